@@ -1,0 +1,197 @@
+"""A model's sizes, read from a published `config.json`, flat or nested."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mtp_jax.errors import require_bool, require_choice, require_int, require_real
+
+MODEL_TYPES = ("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+
+# Settings that would change the maths, with the values that this implementation follows.
+_FIXED = {
+    "hidden_act": ("silu",),
+    "attention_bias": (False,),
+    "attn_output_gate": (True,),
+    "output_gate_type": ("swish", "silu"),
+    "mtp_use_dedicated_embeddings": (False,),
+    "mtp_num_hidden_layers": (0, 1),
+}
+_MAX_LAYERS = 1024
+_MAX_EXPERTS = 4096
+
+
+@dataclass(frozen=True)
+class Yarn:
+    """YaRN context extension (arXiv 2309.00071)."""
+
+    factor: float
+    original_length: int
+    attention_factor: float
+    beta_fast: float
+    beta_slow: float
+    truncate: bool
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """The sizes of a mixture-of-experts MLP."""
+
+    experts: int
+    experts_per_token: int
+    expert_width: int
+    shared_width: int
+    renormalise: bool
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Everything that fixes the model's shapes and maths. Hashable, so it can key a program."""
+
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    full_attention: tuple[bool, ...]  # Per layer; the others are Gated DeltaNet.
+    mlps: tuple[Mixture | int, ...]  # Per layer; an int is a dense MLP's width.
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    rotary_dim: int
+    rope_theta: float
+    yarn: Yarn | None
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+    norm_eps: float
+    context_length: int
+    tied_embeddings: bool
+    has_head: bool = True  # Only the tensors can tell: Qwen3-Next's config never mentions it.
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.full_attention)
+
+    @property
+    def conv_channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+def text_settings(published: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of the text model, with those left unset or null taken from the top level."""
+    nested = _section(published, "text_config")
+    return {key: value for key, value in [*published.items(), *nested.items()] if value is not None}
+
+
+def parse_config(published: Mapping[str, Any]) -> ModelConfig:
+    """Read the contents of a `config.json`; a ValueError names whatever is wrong."""
+    model_type = require_choice("model_type", published.get("model_type"), MODEL_TYPES)
+    text = text_settings(published)
+    for key, allowed in _FIXED.items():
+        if text.get(key, allowed[0]) not in allowed:
+            raise ValueError(f"{key}={text[key]!r} is not supported")
+
+    def size(key: str) -> int:
+        return require_int(key, text.get(key), 1)
+
+    for heads, groups in [
+        ("num_attention_heads", "num_key_value_heads"),
+        ("linear_num_value_heads", "linear_num_key_heads"),
+    ]:
+        if size(heads) % size(groups):
+            raise ValueError(f"{heads} must be a multiple of {groups}")
+
+    layers = require_int("num_hidden_layers", text.get("num_hidden_layers"), 1, _MAX_LAYERS)
+    rope = text | _section(text, "rope_parameters") | _section(text, "rope_scaling")
+    fraction = require_real("partial_rotary_factor", rope.get("partial_rotary_factor", 0.25), 0, 1)
+    rotary_dim = int(size("head_dim") * fraction)
+    if rotary_dim % 2 or not rotary_dim:
+        raise ValueError("head_dim x partial_rotary_factor must be a positive even number")
+    context = size("max_position_embeddings")
+    yarn = _yarn(rope, context)
+    tied = published.get("tie_word_embeddings", text.get("tie_word_embeddings")) or False
+    return ModelConfig(
+        model_type=model_type.removesuffix("_text"),
+        vocab_size=size("vocab_size"),
+        hidden_size=size("hidden_size"),
+        full_attention=_full_attention(text, layers),
+        mlps=tuple(_mlp(text, model_type, layer) for layer in range(layers)),
+        query_heads=size("num_attention_heads"),
+        kv_heads=size("num_key_value_heads"),
+        head_dim=size("head_dim"),
+        rotary_dim=rotary_dim,
+        rope_theta=require_real("rope_theta", rope.get("rope_theta"), 1, above=True),
+        yarn=yarn,
+        key_heads=size("linear_num_key_heads"),
+        value_heads=size("linear_num_value_heads"),
+        key_dim=size("linear_key_head_dim"),
+        value_dim=size("linear_value_head_dim"),
+        conv_width=require_int("linear_conv_kernel_dim", text.get("linear_conv_kernel_dim"), 2, 64),
+        norm_eps=require_real("rms_norm_eps", text.get("rms_norm_eps", 1e-6), 0),
+        context_length=max(context, int(yarn.factor * yarn.original_length)) if yarn else context,
+        tied_embeddings=require_bool("tie_word_embeddings", tied),
+    )
+
+
+def _section(settings: Mapping[str, Any], key: str) -> dict[str, Any]:
+    section = settings.get(key) or {}
+    if not isinstance(section, dict):
+        raise ValueError(f"{key} must be an object, not {section!r:.60}")
+    return {name: value for name, value in section.items() if value is not None}
+
+
+def _full_attention(text: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
+    if "layer_types" not in text:
+        every = require_int("full_attention_interval", text.get("full_attention_interval", 4), 1)
+        return tuple((layer + 1) % every == 0 for layer in range(layers))
+    kinds, known = text["layer_types"], ("linear_attention", "full_attention")
+    if not isinstance(kinds, list) or len(kinds) != layers:
+        raise ValueError(f"layer_types must list num_hidden_layers={layers} layers")
+    return tuple(require_choice("layer_types", kind, known) == "full_attention" for kind in kinds)
+
+
+def _mlp(text: Mapping[str, Any], model_type: str, layer: int) -> Mixture | int:
+    sparse, renormalise = "moe" in model_type, True
+    if model_type == "qwen3_next":  # Only this family can mix dense and sparse layers.
+        step = require_int("decoder_sparse_step", text.get("decoder_sparse_step", 1), 1)
+        dense = text.get("mlp_only_layers", [])
+        if not isinstance(dense, list):
+            raise ValueError(f"mlp_only_layers must be a list, not {dense!r:.60}")
+        sparse = text.get("num_experts") != 0 and layer not in dense and (layer + 1) % step == 0
+        renormalise = require_bool("norm_topk_prob", text.get("norm_topk_prob", True))
+    if not sparse:
+        return require_int("intermediate_size", text.get("intermediate_size"), 1)
+    experts = require_int("num_experts", text.get("num_experts"), 1, _MAX_EXPERTS)
+    routed = require_int("num_experts_per_tok", text.get("num_experts_per_tok"), 1, experts)
+    width, shared = (
+        require_int(key, text.get(key), 1)
+        for key in ("moe_intermediate_size", "shared_expert_intermediate_size")
+    )
+    return Mixture(experts, routed, width, shared, renormalise)
+
+
+def _yarn(rope: Mapping[str, Any], context: int) -> Yarn | None:
+    kind = rope.get("type", rope.get("rope_type", "default"))
+    if require_choice("rope_type", kind, ("default", "mrope", "yarn")) != "yarn":
+        return None
+
+    def positive(key: str, default: float | None) -> float:
+        return require_real(key, rope.get(key, default), 0, above=True)
+
+    key = "original_max_position_embeddings"
+    original = require_int(key, rope.get(key, context), 1)
+    factor = require_real("factor", rope.get("factor", context / original), 1, 2**31 / original)
+    scale = 1 + 0.1 * math.log(factor)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        top, bottom = (1 + (scale - 1) * positive(k, None) for k in ("mscale", "mscale_all_dim"))
+        scale = top / bottom
+    return Yarn(
+        factor=factor,
+        original_length=original,
+        attention_factor=positive("attention_factor", scale),
+        beta_fast=positive("beta_fast", 32),
+        beta_slow=positive("beta_slow", 1),
+        truncate=require_bool("truncate", rope.get("truncate", True)),
+    )

@@ -1,0 +1,44 @@
+"""Errors that name a mistake in what the user supplied, and the checks that raise them."""
+
+import math
+from collections.abc import Collection
+from numbers import Integral, Real
+
+
+class CheckpointError(ValueError):
+    """A checkpoint is missing, damaged or of a kind that is not supported."""
+
+
+def require_int(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
+    """Return `value` as an int if it is an integer from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r:.60}")
+    return int(value)
+
+
+def require_real(
+    name: str, value: object, low: float, high: float = math.inf, *, above: bool = False
+) -> float:
+    """Return `value` as a float if it is finite and from `low` (or `above` it) to `high`."""
+    if isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e38:
+        number = float(value)
+        if low <= number <= high and not (above and number == low):
+            return number
+    bounds = f"{'above' if above else 'at least'} {low:g}"
+    if high != math.inf:
+        bounds += f" and at most {high:g}"
+    raise ValueError(f"{name} must be a finite number {bounds}, not {value!r:.60}")
+
+
+def require_choice(name: str, value: object, choices: Collection[str]) -> str:
+    """Return `value` if it is one of `choices`."""
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")
+    return value
+
+
+def require_bool(name: str, value: object) -> bool:
+    """Return `value` if it is True or False."""
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, not {value!r:.60}")
+    return value

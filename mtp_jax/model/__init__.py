@@ -1,0 +1,1 @@
+"""The Flax model: the weights, under the checkpoint's names, and the maths of each layer."""

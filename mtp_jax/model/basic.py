@@ -1,0 +1,48 @@
+"""The weight matrix and the norm that every layer is made of."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+from jaxtyping import Float32
+
+from mtp_jax.model.passes import Pass
+
+
+def random_matrix(rngs: nnx.Rngs, *shape: int) -> nnx.Param:
+    """A starting point for training: variance 1 / (3 x inputs), with the inputs last."""
+    bound = shape[-1] ** -0.5
+    return nnx.Param(jax.random.uniform(rngs(), shape, jnp.float32, -bound, bound))
+
+
+def unit_rms(x: Float32[Array, "*rows n"], eps: float, run: Pass) -> Float32[Array, "*rows n"]:
+    """Scale each row so that its mean square is one."""
+    return x * lax.rsqrt(run.total(x * x) / x.shape[-1] + eps)
+
+
+class Linear(nnx.Module):
+    """A matrix stored as [outputs, inputs], with no bias."""
+
+    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs) -> None:
+        self.weight = random_matrix(rngs, outputs, inputs)
+
+    def __call__(self, x: Float32[Array, "T n"], run: Pass) -> Float32[Array, "T m"]:
+        return run.linear(x, self.weight.get_value())
+
+
+class Norm(nnx.Module):
+    """RMS norm with a gain of `offset` + weight. Only the DeltaNet's own norm has no offset."""
+
+    def __init__(self, width: int, eps: float, offset: float = 1.0) -> None:
+        self.weight = nnx.Param(jnp.full(width, 1 - offset, jnp.float32))
+        self.eps, self.offset = eps, offset
+
+    def __call__(self, x: Float32[Array, "*rows n"], run: Pass) -> Float32[Array, "*rows n"]:
+        return unit_rms(x, self.eps, run) * (self.offset + self.weight[...].astype(jnp.float32))
+
+
+class Table(nnx.Module):
+    """A bare array under the name `weight`: an embedding, or a convolution's taps."""
+
+    def __init__(self, rngs: nnx.Rngs, *shape: int) -> None:
+        self.weight = random_matrix(rngs, *shape)

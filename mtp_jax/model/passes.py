@@ -1,0 +1,82 @@
+"""What a layer asks of the pass that runs it, answered in the plainest way.
+
+The layers hold the maths that treats each token alone. Whatever sums along an axis or looks at
+other tokens goes through a `Pass`. This one sees a whole sequence in float32 and keeps no cache:
+it is the specification, and what training differentiates. The engine's passes override it.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Float, Float32, Int32, Shaped
+
+from mtp_jax.ops import BLOCK
+from mtp_jax.ops.delta_chunk import DeltaInputs, delta_chunk
+from mtp_jax.ops.storage import unpack
+
+einsum = partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
+
+
+class Pass:
+    """One run of the model over the tokens at `positions`."""
+
+    def __init__(self, positions: Int32[Array, " T"]) -> None:
+        self.positions = positions
+
+    def total(self, x: Float32[Array, "*rows n"]) -> Float32[Array, "*rows 1"]:
+        return x.sum(-1, keepdims=True)
+
+    def embed(
+        self, table: Float[Array, "vocab H"], tokens: Int32[Array, " T"]
+    ) -> Float32[Array, "T H"]:
+        return table[tokens].astype(jnp.float32)
+
+    def linear(self, x: Float32[Array, "T n"], weight: Float[Array, "m n"]) -> Float32[Array, "T m"]:
+        return einsum("tn,mn->tm", x, weight)
+
+    def routed(self, scores: Float32[Array, "T E"], chosen: Int32[Array, "T R"]) -> None:
+        """Told of each router's choice, so that training can balance the experts."""
+
+    def experts(
+        self,
+        x: Float32[Array, "T H"],
+        gate_up: Shaped[Array, "E 2*I H"],
+        down: Shaped[Array, "E H I"],
+        chosen: Int32[Array, "T R"],
+        shares: Float32[Array, "T R"],
+    ) -> Float32[Array, "T H"]:
+        """The sum of each token's chosen experts, weighted by their shares."""
+        mix = (jax.nn.one_hot(chosen, len(down)) * shares[..., None]).sum(1)
+        gate, up = jnp.split(einsum("th,eih->tei", x, unpack(gate_up)), 2, axis=-1)
+        return einsum("tei,ehi->th", jax.nn.silu(gate) * up * mix[..., None], unpack(down))
+
+    def attend(
+        self,
+        layer: int,
+        q: Float32[Array, "T Hq D"],
+        k: Float32[Array, "T G D"],
+        v: Float32[Array, "T G D"],
+    ) -> Float32[Array, "T Hq D"]:
+        """Causal softmax attention; `q` comes scaled."""
+        k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
+        scores = jnp.where(jnp.tri(len(q), dtype=bool), einsum("thd,shd->hts", q, k), -jnp.inf)
+        return einsum("hts,shd->thd", jax.nn.softmax(scores), v)
+
+    def recent(self, layer: int, x: Float32[Array, "T C"], width: int) -> list[Float32[Array, "T C"]]:
+        """For each token the last `width` inputs of the convolution, oldest first."""
+        padded = jnp.pad(x, ((width - 1, 0), (0, 0)))
+        return [padded[tap : tap + len(x)] for tap in range(width)]
+
+    def recur(self, layer: int, inputs: DeltaInputs) -> Float32[Array, "T Hv V"]:
+        """The gated delta rule, from an empty memory."""
+        length, heads, width = inputs.v.shape
+
+        def in_blocks(x: Array) -> Array:
+            padded = jnp.pad(x, [(0, -length % BLOCK)] + [(0, 0)] * (x.ndim - 1))
+            return padded.reshape(-1, BLOCK, *x.shape[1:])
+
+        empty = jnp.zeros((heads, width, inputs.k.shape[-1]), jnp.float32)
+        _, out = lax.scan(delta_chunk, empty, jax.tree.map(in_blocks, inputs))
+        return out.reshape(-1, heads, width)[:length]
