@@ -14,6 +14,7 @@ import numpy as np
 from corpus import conversations
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from mtp_jax.checkpoint.save import save_weights
 from mtp_jax.config import parse_config
 from mtp_jax.model.network import initial_weights
 from mtp_jax.training.losses import backbone_loss, head_loss
@@ -23,8 +24,8 @@ HERE = Path(__file__).parent
 SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 ROWS, LENGTH = 8, 512
 STAGES = {
-    "backbone": Stage(backbone_loss, lambda path: not path.startswith("mtp."), 800, 4e-3),
-    "head": Stage(head_loss, lambda path: path.startswith("mtp."), 400, 4e-3),
+    "backbone": Stage(backbone_loss, lambda path: not path.startswith("mtp."), 1400, 4e-3),
+    "head": Stage(head_loss, lambda path: path.startswith("mtp."), 600, 4e-3),
 }
 
 
@@ -100,8 +101,6 @@ def main(work: Path) -> None:
         weights = train(
             config, weights, stage, batches.__getitem__, held_out, work / name, reporter(name)
         )
-    from mtp_jax.checkpoint.save import save_weights
-
     save_weights(out, config, weights)
 
 

@@ -1,0 +1,1 @@
+"""Checkpoints in the published layouts: finding, checking, loading and saving them."""

@@ -1,0 +1,103 @@
+"""Finding a checkpoint's folder, and reading the small files in it."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mtp_jax.config import ModelConfig, parse_config
+from mtp_jax.errors import CheckpointError
+
+_PACKAGE = Path(__file__).parents[1]
+_SETTINGS = ["*.json", "*.jinja"]
+_MAX_BYTES = 256 << 20  # The largest published file of this kind, a shard index, has 15 MB.
+
+
+def demo_folder() -> Path:
+    """The demo checkpoint: inside the package once installed, beside it in a checkout."""
+    installed = _PACKAGE / "_demo"
+    return installed if installed.is_dir() else _PACKAGE.parent / "checkpoints" / "demo"
+
+
+def find_folder(model: str | os.PathLike[str] | None, *, weights: bool = True) -> Path:
+    """The local folder for a path or a hub id, which is downloaded if need be."""
+    if model is None:
+        return demo_folder()
+    if not isinstance(model, str | os.PathLike) or model == "":
+        raise ValueError(f"model must be a folder or a hub id, not {model!r:.60}")
+    path = os.path.expanduser(model)
+    if os.path.isdir(path):
+        return Path(path)
+    if os.path.exists(path):
+        raise CheckpointError(f"{path} is a file; name the folder that holds config.json")
+    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
+        raise CheckpointError(f"{path} is not a folder, nor a hub id such as Qwen/Qwen3.5-0.8B")
+    folder = _download(model, _SETTINGS)
+    read_config(folder)  # Refuse another architecture before fetching its weights.
+    return _download(model, [*_SETTINGS, "*.safetensors"]) if weights else folder
+
+
+def _download(repository: str, patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, allow_patterns=patterns))
+    except Exception as error:  # The hub's errors share no base class with its HTTP library's.
+        cause = str(error).strip().partition("\n")[0]
+        raise CheckpointError(
+            f"{repository} is not a folder, and the hub did not serve it: {cause}"
+        ) from error
+
+
+def read_text(file: Path) -> str:
+    """The text of a settings file, in whichever Unicode encoding an editor left it."""
+    if not file.is_file():
+        raise CheckpointError(f"{file} is missing")
+    try:
+        if file.stat().st_size > _MAX_BYTES:
+            raise CheckpointError(f"{file} is larger than {_MAX_BYTES >> 20} MB")
+        data = file.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except (OSError, UnicodeError) as error:
+        raise CheckpointError(f"{file} cannot be read: {error}") from error
+    if text.startswith("version https://git-lfs"):
+        raise CheckpointError(f"{file} is a Git LFS pointer; run `git lfs pull`")
+    return text
+
+
+def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
+    """The object in a JSON file; an empty one if the file is optional and absent."""
+    if optional and not os.path.lexists(file):
+        return {}
+    text = read_text(file)
+    try:
+        contents = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise CheckpointError(f"{file} is not valid JSON: {error}") from error
+    if not isinstance(contents, dict):
+        raise CheckpointError(f"{file} must hold a JSON object")
+    return contents
+
+
+def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
+    """The folder's model config. `overrides` apply to the text model, nested or not."""
+    file = folder / "config.json"
+    published = _merged(read_json(file), overrides or {})
+    if overrides and isinstance(published.get("text_config"), dict):
+        published["text_config"] = _merged(published["text_config"], overrides)
+    if published.get("quantization_config"):
+        raise CheckpointError(f"{file}: quantised checkpoints are not supported; use a BF16 one")
+    try:
+        return parse_config(published)
+    except ValueError as error:
+        raise CheckpointError(f"{file}: {error}") from error
+
+
+def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        nested = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        merged[key] = _merged(base[key], value) if nested else value
+    return merged

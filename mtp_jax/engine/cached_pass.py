@@ -1,0 +1,118 @@
+"""What prefill and decode share: the model run on rows of consecutive tokens, over the state."""
+
+import jax.numpy as jnp
+from jax import Array
+from jaxtyping import Float, Float32, Int32, Shaped
+
+from mtp_jax.engine.state import Setup, State
+from mtp_jax.model.network import Model
+from mtp_jax.model.passes import Pass
+from mtp_jax.ops import dense
+from mtp_jax.ops.attention import paged_attention
+from mtp_jax.ops.experts import routed_experts
+
+
+class InvariantPass(Pass):
+    """Replaces each sum by one whose order does not depend on the number of tokens."""
+
+    def __init__(self, setup: Setup, positions: Int32[Array, " T"]) -> None:
+        super().__init__(positions)
+        self.setup, self.exact = setup, setup.dtype == "float32"
+
+    def total(self, x: Float32[Array, "*rows n"]) -> Float32[Array, "*rows 1"]:
+        return dense.total(x)
+
+    def embed(self, table: Float[Array, "vocab H"], tokens: Int32[Array, " T"]) -> Float32[Array, "T H"]:
+        return dense.look_up(table, tokens)
+
+    def linear(self, x: Float32[Array, "T n"], weight: Float[Array, "m n"]) -> Float32[Array, "T m"]:
+        return dense.linear(x, weight, self.exact)
+
+
+class CachedPass(InvariantPass):
+    """Row i holds `lengths[i]` tokens from position `starts[i]`, padded to `width`.
+
+    Rows of length 0 come last and point at the scratch slot and page. The pass holds the arrays
+    that layers replace as they run; `state` gathers them again.
+    """
+
+    expert_tile: int  # Rows in each matmul of an expert.
+    query_group: int  # Tokens that attend together.
+
+    def __init__(
+        self,
+        setup: Setup,
+        state: State,
+        slots: Int32[Array, " rows"],
+        tables: Int32[Array, "rows M"],
+        starts: Int32[Array, " rows"],
+        lengths: Int32[Array, " rows"],
+        width: int,
+    ) -> None:
+        self.grid = starts[:, None] + jnp.arange(width)
+        super().__init__(setup, self.grid.ravel())
+        self.slots, self.tables, self.starts, self.lengths = slots, tables, starts, lengths
+        self.live = jnp.arange(width) < lengths[:, None]
+        self.held = state.slots
+        self.pages, self.memory = dict(state.pages), dict(state.slots.memory)
+        self.log, self.conv = dict(state.slots.log), dict(state.slots.conv)
+
+    def state(self, **changes: object) -> State:
+        """The state as the layers have left it, with `changes` to the rest of the slots."""
+        held = self.held.replace(memory=self.memory, log=self.log, conv=self.conv, **changes)
+        return State(held, self.pages)
+
+    def by_row(self, x: Shaped[Array, "T *rest"]) -> Shaped[Array, "rows width *rest"]:
+        return x.reshape(*self.grid.shape, *x.shape[1:])
+
+    def lagged(
+        self, history: Float32[Array, "rows n C"], x: Float32[Array, "T C"]
+    ) -> list[Float32[Array, "T C"]]:
+        """`x` delayed by n tokens, by n - 1, and so on to `x` itself; `history` comes before it."""
+        joined, width = jnp.concatenate([history, self.by_row(x)], axis=1), self.grid.shape[1]
+        return [joined[:, at : at + width].reshape(x.shape) for at in range(history.shape[1] + 1)]
+
+    def experts(
+        self,
+        x: Float32[Array, "T H"],
+        gate_up: Shaped[Array, "E 2*I H"],
+        down: Shaped[Array, "E H I"],
+        chosen: Int32[Array, "T R"],
+        shares: Float32[Array, "T R"],
+    ) -> Float32[Array, "T H"]:
+        live, tile = self.live.ravel(), self.expert_tile
+        return routed_experts(x, gate_up, down, chosen, shares, live, tile=tile, exact=self.exact)
+
+    def attend(
+        self,
+        layer: int,
+        q: Float32[Array, "T Hq D"],
+        k: Float32[Array, "T G D"],
+        v: Float32[Array, "T G D"],
+    ) -> Float32[Array, "T Hq D"]:
+        self._write(layer, k, v)
+        size = self.query_group
+        return paged_attention(
+            q.reshape(-1, size, *q.shape[1:]),
+            self.pages[layer],
+            self.tables,
+            self.positions[::size],
+            self.live.reshape(-1, size).sum(1),
+            first=int(layer == self.setup.config.num_layers),  # The head has no entry 0.
+        ).reshape(q.shape)
+
+    def teach_head(
+        self,
+        model: Model,
+        tokens: Int32[Array, " T"],
+        before: Float32[Array, "rows 1 H"],
+        hidden: Float32[Array, "T H"],
+    ) -> None:
+        """Write the head's entry i from token i and the backbone's own hidden state at i - 1."""
+        if self.setup.config.has_head:
+            previous, _ = self.lagged(before, hidden)
+            entries = model.mtp.keys_values(model.embed(tokens, self), previous, self)
+            self._write(self.setup.config.num_layers, *entries)
+
+    def _write(self, layer: int, k: Float32[Array, "T G D"], v: Float32[Array, "T G D"]) -> None:
+        self.pages[layer] = self.pages[layer].write(self.tables, self.grid, self.by_row(k), self.by_row(v))

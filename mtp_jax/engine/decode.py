@@ -1,0 +1,148 @@
+"""The decode program: draft, verify, accept, commit."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Bool, Float32, Int32
+
+from mtp_jax.engine.cached_pass import CachedPass
+from mtp_jax.engine.limits import SCRATCH
+from mtp_jax.engine.logprobs import Scores
+from mtp_jax.engine.sampling import sample
+from mtp_jax.engine.state import Setup, State
+from mtp_jax.model.network import Model, Weights, assemble
+from mtp_jax.ops.delta_chunk import DeltaInputs
+from mtp_jax.ops.delta_step import DeltaRows
+
+
+class DecodeBatch(struct.PyTreeNode):
+    """The requests to advance. Padding rows come last and name the scratch slot and page."""
+
+    slots: Int32[Array, " B"]
+    tables: Int32[Array, "B M"]
+    script: Int32[Array, "B k"]  # Drafts to use instead of the head's, for tests and benchmarks.
+    scripted: Bool[Array, " B"]
+
+
+class Decoded(struct.PyTreeNode):
+    """Row i emitted `accepted[i] + 1` tokens: the first ones of `scores`."""
+
+    drafts: Int32[Array, "B k"]
+    accepted: Int32[Array, " B"]
+    scores: Scores
+
+
+def decode(setup: Setup, weights: Weights, state: State, batch: DecodeBatch) -> tuple[State, Decoded]:
+    """Advance each request by one token, and by as many more as were drafted rightly."""
+    model, held, slots = assemble(setup.config, weights), state.slots, batch.slots
+    rows, width = jnp.arange(len(slots)), batch.script.shape[1] + 1
+
+    # Draft.
+    state, drafts = _draft(setup, model, state, batch)
+
+    # Verify: draw the target's own token after the last one emitted and after each draft.
+    run = _DecodePass(setup, state, batch, offset=0, width=width)
+    window = jnp.concatenate([held.token[slots, None], drafts], axis=1).ravel()
+    hidden = model.hidden(window, run)
+    scores = sample(
+        held.sampler,
+        model.logits(hidden, run),
+        slots=jnp.repeat(slots, width),
+        positions=run.positions + 1,
+        drafts=jnp.repeat(drafts, width, axis=0),
+        drafts_before=jnp.tile(jnp.arange(width), len(slots)),
+        live=run.live.ravel(),
+    )
+    scores = jax.tree.map(run.by_row, scores)
+
+    # Accept the drafts up to the first that differs from the target's draw.
+    accepted = jnp.pad(drafts == scores.token[:, :-1], ((0, 0), (0, 1))).argmin(1)
+    kept = jnp.minimum(accepted + 1, run.lengths)
+
+    # Commit. Cache entries past the new length are masked, and are overwritten before it grows.
+    run.teach_head(model, window, held.hidden[slots], hidden)
+    run.keep(kept)
+    state = run.state(
+        length=held.length.at[slots].add(kept),
+        token=held.token.at[slots].set(scores.token[rows, accepted]),
+        hidden=held.hidden.at[slots, 0].set(run.by_row(hidden)[rows, accepted]),
+        pending=held.pending.at[slots].set(kept),
+        sampler=held.sampler.counting(slots, scores.token, jnp.arange(width) < kept[:, None]),
+    )
+    return state, Decoded(drafts, accepted, scores)
+
+
+def head_step(
+    setup: Setup,
+    model: Model,
+    state: State,
+    batch: DecodeBatch,
+    depth: Int32[Array, ""],
+    token: Int32[Array, " B"],
+    previous: Float32[Array, "B H"],
+) -> tuple[State, Float32[Array, "B H"], Float32[Array, "B vocab"]]:
+    """One link in a chain of drafts: a provisional cache entry, the head's output, its logits."""
+    run = _DecodePass(setup, state, batch, offset=depth, width=1)
+    hidden = model.mtp(model.embed(token, run), previous, run)
+    return run.state(), hidden, model.logits(hidden, run)
+
+
+def _draft(
+    setup: Setup, model: Model, state: State, batch: DecodeBatch
+) -> tuple[State, Int32[Array, "B k"]]:
+    held, slots, k = state.slots, batch.slots, batch.script.shape[1]
+    if k == 0:
+        return state, batch.script
+
+    def link(depth: Array, carry: tuple) -> tuple:
+        pages, token, hidden, drafts = carry
+        after, hidden, logits = head_step(setup, model, State(held, pages), batch, depth, token, hidden)
+        positions, before = held.length[slots] + depth + 1, jnp.full_like(slots, depth)
+        live = slots != SCRATCH
+        drawn = sample(held.sampler, logits, slots, positions, drafts, before, live, report=False)
+        token = jnp.where(batch.scripted, batch.script[:, depth], drawn.token)
+        return after.pages, token, hidden, drafts.at[:, depth].set(token)
+
+    start = state.pages, held.token[slots], held.hidden[slots, 0], jnp.zeros_like(batch.script)
+    pages, _, _, drafts = lax.fori_loop(0, k, link, start)
+    return State(held, pages), drafts
+
+
+class _DecodePass(CachedPass):
+    """Runs a window of tokens that may yet be rejected, from `offset` past each request's length."""
+
+    expert_tile, query_group = 8, 1
+
+    def __init__(
+        self, setup: Setup, state: State, batch: DecodeBatch, offset: Array | int, width: int
+    ) -> None:
+        live = batch.slots != SCRATCH
+        starts = jnp.where(live, state.slots.length[batch.slots] + offset, 0)
+        super().__init__(setup, state, batch.slots, batch.tables, starts, live * width, width)
+        self._conv_inputs: dict[int, Array] = {}
+
+    def recent(self, layer: int, x: Float32[Array, "T C"], width: int) -> list[Float32[Array, "T C"]]:
+        history = self.conv[layer][self.slots]
+        self._conv_inputs[layer] = jnp.concatenate([history, self.by_row(x)], axis=1)
+        return self.lagged(history, x)
+
+    def recur(self, layer: int, inputs: DeltaInputs) -> Float32[Array, "T Hv V"]:
+        slots, width = self.slots, self.grid.shape[1]
+        self.memory[layer], entries, out = self.setup.kernels.delta_step(
+            self.memory[layer],
+            jax.tree.map(lambda log: log[slots], self.log[layer]),
+            DeltaRows(slots, self.held.pending[slots], self.lengths),
+            jax.tree.map(self.by_row, inputs),
+        )
+        self.log[layer] = jax.tree.map(
+            lambda log, new: log.at[slots, :width].set(new), self.log[layer], entries
+        )
+        return out.reshape(inputs.v.shape)
+
+    def keep(self, kept: Int32[Array, " B"]) -> None:
+        """Move each convolution's history past the tokens that were accepted."""
+        rows = jnp.arange(len(kept))[:, None]
+        recent = kept[:, None] + jnp.arange(self.setup.config.conv_width - 1)
+        for layer, inputs in self._conv_inputs.items():
+            self.conv[layer] = self.conv[layer].at[self.slots].set(inputs[rows, recent])

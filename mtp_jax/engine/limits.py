@@ -1,0 +1,13 @@
+"""Numbers that the host and the device agree on."""
+
+from mtp_jax.ops import BLOCK
+
+MAX_DRAFTS = 8
+MAX_LOGPROBS = 20
+
+SCRATCH = 0
+"""The slot, and the page, that padding points at. No request is ever given either."""
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // BLOCK)

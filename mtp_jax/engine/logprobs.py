@@ -1,0 +1,38 @@
+"""Log-probabilities of one position. Callers run this in a loop body of fixed shape."""
+
+import jax
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Bool, Float32, Int32
+
+from mtp_jax.engine.limits import MAX_LOGPROBS
+
+
+class Scores(struct.PyTreeNode):
+    """A token, how likely it was, and the likeliest ones."""
+
+    token: Int32[Array, "*rows"]
+    sound: Bool[Array, "*rows"]  # False if the logits were not finite; then the rest means nothing.
+    logprob: Float32[Array, "*rows"]
+    rank: Int32[Array, "*rows"]
+    top_tokens: Int32[Array, "*rows top"]
+    top_logprobs: Float32[Array, "*rows top"]
+
+    @staticmethod
+    def blank(rows: tuple[int, ...], vocab: int) -> "Scores":
+        top = (*rows, min(MAX_LOGPROBS, vocab))
+        integers = jnp.zeros(rows, jnp.int32)
+        return Scores(
+            integers, jnp.ones(rows, bool), jnp.zeros(rows), integers, jnp.zeros(top, jnp.int32), jnp.zeros(top)
+        )
+
+    def with_row(self, row: Array, scores: "Scores") -> "Scores":
+        return jax.tree.map(lambda rows, one: rows.at[row].set(one), self, scores)
+
+
+def score(logits: Float32[Array, " vocab"], token: Int32[Array, ""]) -> Scores:
+    logprobs = jax.nn.log_softmax(logits)
+    top_logprobs, top_tokens = lax.top_k(logprobs, min(MAX_LOGPROBS, len(logits)))
+    rank = 1 + (logprobs > logprobs[token]).sum()
+    return Scores(token, jnp.isfinite(logits).all(), logprobs[token], rank, top_tokens, top_logprobs)

@@ -1,0 +1,80 @@
+"""Everything that requests keep on the device, and the static facts that programs are built from."""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array
+from jaxtyping import Float32, Int32
+
+from mtp_jax.config import ModelConfig
+from mtp_jax.engine.limits import MAX_DRAFTS
+from mtp_jax.engine.sampling import Sampler
+from mtp_jax.ops import BLOCK
+from mtp_jax.ops.attention import Pages
+from mtp_jax.ops.delta_step import DeltaLog
+from mtp_jax.ops.kernels import Kernels
+from mtp_jax.ops.storage import stored_dtype
+
+
+@dataclass(frozen=True)
+class Setup:
+    """With the shapes of its arguments, this identifies a program."""
+
+    config: ModelConfig
+    dtype: str
+    kernels: Kernels
+
+
+class Slots(struct.PyTreeNode):
+    """What a request holds apart from its pages. The dicts are by layer."""
+
+    length: Int32[Array, " S"]  # Tokens that the model has read.
+    token: Int32[Array, " S"]  # The next to read, at position `length`: the last one emitted.
+    hidden: Float32[Array, "S 1 H"]  # The backbone's output at position `length - 1`.
+    pending: Int32[Array, " S"]  # Accepted entries of `log` that `memory` does not hold yet.
+    memory: dict[int, Float32[Array, "S Hv V K"]]
+    log: dict[int, DeltaLog]
+    conv: dict[int, Float32[Array, "S history C"]]
+    sampler: Sampler
+
+
+class State(struct.PyTreeNode):
+    """Its shapes do not depend on the number of drafts, which may change from step to step."""
+
+    slots: Slots
+    pages: dict[int, Pages]  # By layer; the head's layer follows the backbone's last.
+
+
+def empty_state(setup: Setup, slots: int, pages: int) -> State:
+    """A state with that many slots and pages, the scratch ones included."""
+    config, entries = setup.config, MAX_DRAFTS + 1
+    recurrent = [layer for layer, full in enumerate(config.full_attention) if not full]
+    attending = [layer for layer, full in enumerate((*config.full_attention, config.has_head)) if full]
+    keys, values = (config.key_heads, config.key_dim), (config.value_heads, config.value_dim)
+
+    def floats(*shape: int) -> Array:
+        return jnp.zeros((slots, *shape), jnp.float32)
+
+    def pool() -> Array:
+        shape = (pages, config.kv_heads, BLOCK, config.head_dim)
+        return jnp.zeros(shape, stored_dtype(jnp.dtype(setup.dtype)))
+
+    return State(
+        Slots(
+            length=jnp.zeros(slots, jnp.int32),
+            token=jnp.zeros(slots, jnp.int32),
+            hidden=floats(1, config.hidden_size),
+            pending=jnp.zeros(slots, jnp.int32),
+            memory={layer: floats(*values, config.key_dim) for layer in recurrent},
+            log={
+                layer: DeltaLog(
+                    floats(entries, config.value_heads), floats(entries, *keys), floats(entries, *values)
+                )
+                for layer in recurrent
+            },
+            conv={layer: floats(config.conv_width - 1, config.conv_channels) for layer in recurrent},
+            sampler=Sampler.empty(slots, config.vocab_size),
+        ),
+        {layer: Pages(pool(), pool()) for layer in attending},
+    )

@@ -1,0 +1,78 @@
+"""Causal attention over a pool of pages, reading only those that a request has filled."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Float32, Int32, Shaped
+
+from mtp_jax.ops import BLOCK
+from mtp_jax.ops.storage import pack, unpack
+
+_einsum = partial(jnp.einsum, precision="highest")
+_MASKED = -1e30  # Finite, so that a query that sees nothing gives no NaN.
+
+
+class Pages(struct.PyTreeNode):
+    """One layer's keys and values, for all requests."""
+
+    keys: Shaped[Array, "P G L D"]
+    values: Shaped[Array, "P G L D"]
+
+    def write(
+        self,
+        tables: Int32[Array, "rows M"],
+        positions: Int32[Array, "rows Q"],
+        k: Float32[Array, "rows Q G D"],
+        v: Float32[Array, "rows Q G D"],
+    ) -> "Pages":
+        page, offset = jnp.take_along_axis(tables, positions // BLOCK, axis=1), positions % BLOCK
+        return Pages(
+            self.keys.at[page, :, offset].set(pack(k, self.keys.dtype)),
+            self.values.at[page, :, offset].set(pack(v, self.values.dtype)),
+        )
+
+
+def paged_attention(
+    q: Float32[Array, "groups Q Hq D"],
+    pages: Pages,
+    tables: Int32[Array, "rows M"],
+    starts: Int32[Array, " groups"],
+    lengths: Int32[Array, " groups"],
+    first: int,
+) -> Float32[Array, "groups Q Hq D"]:
+    """Attend from groups of consecutive queries to the keys from position `first` onwards.
+
+    Group i holds `lengths[i]` queries from position `starts[i]`. Each page table serves an equal
+    run of groups, and empty groups come last. Groups and pages are visited by loops with one
+    fixed-shape body, so the sums have one order.
+    """
+    _, queries, heads, width = q.shape
+    kv_heads, per_table = pages.keys.shape[1], len(q) // len(tables)
+    shape = (kv_heads, queries * heads // kv_heads)
+    offsets = jnp.repeat(jnp.arange(queries), heads // kv_heads)[:, None]
+
+    def one_group(group: Array, out: Array) -> Array:
+        rows = q[group].reshape(queries, kv_heads, -1).swapaxes(0, 1).reshape(*shape, width)
+        start, end = starts[group], starts[group] + lengths[group]
+
+        def one_page(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            top, mass, mixed = carry
+            page, at = tables[group // per_table, index], index * BLOCK + jnp.arange(BLOCK)
+            filled = (first <= at) & (at < end)
+            k, v = (unpack(pool[page]).astype(jnp.float32) for pool in (pages.keys, pages.values))
+            visible = filled & (at <= start + offsets)
+            scores = jnp.where(visible, _einsum("gqd,gld->gql", rows, k), _MASKED)
+            new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
+            weights, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
+            # The unfilled part of a page may hold NaN, which a zero weight would not hide.
+            added = _einsum("gql,gld->gqd", weights, jnp.where(filled[:, None], v, 0))
+            return new_top, mass * fade + weights.sum(-1, keepdims=True), mixed * fade + added
+
+        empty = jnp.full((*shape, 1), _MASKED), jnp.zeros((*shape, 1)), jnp.zeros_like(rows)
+        _, mass, mixed = lax.fori_loop(0, (end + BLOCK - 1) // BLOCK, one_page, empty)
+        result = (mixed / mass).reshape(kv_heads, queries, -1).swapaxes(0, 1)
+        return out.at[group].set(result.reshape(q.shape[1:]))
+
+    return lax.fori_loop(0, (lengths > 0).sum(), one_group, jnp.zeros_like(q))

@@ -1,0 +1,88 @@
+"""The gated delta rule for decoding, with replay.
+
+A window's tokens are not known to be accepted when they run, so they never touch the stored
+memory. Each leaves an entry in a log instead, and the next step starts by applying the entries
+that were accepted. The rule itself is given in `delta_chunk`.
+"""
+
+from typing import Protocol
+
+import jax.numpy as jnp
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Float32, Int32
+
+from mtp_jax.ops.delta_chunk import DeltaInputs
+
+
+class DeltaLog(struct.PyTreeNode):
+    """Entry i stands for `S <- decay S + update key^T`."""
+
+    decay: Float32[Array, "rows entries Hv"]
+    key: Float32[Array, "rows entries Hk K"]
+    update: Float32[Array, "rows entries Hv V"]
+
+
+class DeltaRows(struct.PyTreeNode):
+    """Where each row of a decode step keeps its memory, and how much there is to do on it."""
+
+    slots: Int32[Array, " B"]
+    pending: Int32[Array, " B"]  # Log entries to apply.
+    widths: Int32[Array, " B"]  # W, or 0 for the padding rows, which come last.
+
+
+class DeltaStep(Protocol):
+    """The signature that the XLA form and the Pallas form share."""
+
+    def __call__(
+        self, memory: Array, log: DeltaLog, rows: DeltaRows, window: DeltaInputs
+    ) -> tuple[Array, DeltaLog, Array]: ...
+
+
+def delta_step(
+    memory: Float32[Array, "S Hv V K"], log: DeltaLog, rows: DeltaRows, window: DeltaInputs
+) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
+    """The memory with the pending entries applied, then the window's own log and its outputs.
+
+    Every loop has a trip count that is known only at run time. The compiler therefore cannot
+    inline a body and round it differently for one batch size or window width.
+    """
+    group = memory.shape[1] // window.k.shape[2]
+    decay = jnp.exp(window.log_decay)
+
+    def per_value_head(x: Float32[Array, "Hk K"]) -> Float32[Array, "Hv K"]:
+        return jnp.repeat(x, group, axis=0)
+
+    def apply(held: Array, decay: Array, key: Array, update: Array) -> Array:
+        return decay[:, None, None] * held + update[:, :, None] * per_value_head(key)[:, None]
+
+    def one_row(row: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        memory, updates, out = carry
+
+        def replay(entry: Array, held: Array) -> Array:
+            return apply(held, log.decay[row, entry], log.key[row, entry], log.update[row, entry])
+
+        def one_token(token: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            held, updates, out = carry
+            at, before = (row, token), (row, jnp.maximum(token - 1, 0))
+            held = lax.fori_loop(  # Applies the token before this one, if there is one.
+                0,
+                jnp.minimum(token, 1),
+                lambda _, held: apply(held, decay[before], window.k[before], updates[before]),
+                held,
+            )
+            k, q = per_value_head(window.k[at]), per_value_head(window.q[at])
+            read = jnp.einsum("hik,hvk->ihv", jnp.stack([k, q], 1), held, precision="highest")
+            recalled, answer = decay[at][:, None] * read
+            update = window.beta[at][:, None] * (window.v[at] - recalled)
+            answer += update * (k * q).sum(-1, keepdims=True)
+            return held, updates.at[at].set(update), out.at[at].set(answer)
+
+        held = lax.fori_loop(0, rows.pending[row], replay, memory[rows.slots[row]])
+        memory = memory.at[rows.slots[row]].set(held)
+        _, updates, out = lax.fori_loop(0, rows.widths[row], one_token, (held, updates, out))
+        return memory, updates, out
+
+    blank = jnp.zeros_like(window.v)
+    memory, updates, out = lax.fori_loop(0, (rows.widths > 0).sum(), one_row, (memory, blank, blank))
+    return memory, DeltaLog(decay, window.k, updates), out
