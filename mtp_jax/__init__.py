@@ -1,0 +1,20 @@
+"""Bit-reproducible speculative decoding for Qwen3-Next and its relatives.
+
+The names below are the public interface. Every other module is private.
+"""
+
+from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Step
+from mtp_jax.engine.params import SamplingParams
+from mtp_jax.errors import CheckpointError
+from mtp_jax.llm import LLM
+
+__version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "CheckpointError",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "Step",
+]

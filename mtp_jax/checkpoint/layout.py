@@ -30,13 +30,20 @@ def layout(config: ModelConfig, names: Collection[str] = ()) -> dict[str, list[P
     prefix = "model.language_model." if nested else "model."
     return {
         path: list(
-            _pieces(path if path.startswith(("mtp.", "lm_head.")) else prefix + path, shape, config, names)
+            _pieces(
+                path if path.startswith(("mtp.", "lm_head.")) else prefix + path,
+                shape,
+                config,
+                names,
+            )
         )
         for path, shape in weight_shapes(config).items()
     }
 
 
-def _pieces(name: str, shape: Shape, config: ModelConfig, names: Collection[str]) -> Iterator[Piece]:
+def _pieces(
+    name: str, shape: Shape, config: ModelConfig, names: Collection[str]
+) -> Iterator[Piece]:
     parent, _, leaf = name.removesuffix(".weight").rpartition(".")
     if parent.endswith(".experts") and not (
         f"{parent}.gate_up_proj" in names or f"{parent}.down_proj" in names
@@ -57,7 +64,9 @@ def _grouped(parent: str, letters: str, config: ModelConfig) -> Piece:
     """Qwen3-Next stores q, k, v and z in one tensor, and b and a in one, key head by key head."""
     group = config.value_heads // config.key_heads
     keys, values = config.key_dim, group * config.value_dim
-    stored, widths = ("ba", [group] * 2) if letters in "ba" else ("qkvz", [keys, keys, values, values])
+    stored, widths = (
+        ("ba", [group] * 2) if letters in "ba" else ("qkvz", [keys, keys, values, values])
+    )
     rows = np.arange(config.key_heads * sum(widths)).reshape(config.key_heads, -1)
     parts = dict(zip(stored, np.split(rows, np.cumsum(widths)[:-1], axis=1), strict=True))
     wanted = np.concatenate([parts[letter].ravel() for letter in letters])

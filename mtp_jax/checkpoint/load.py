@@ -2,15 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from rich.console import Console
-from rich.progress import track
 
 from mtp_jax.checkpoint.layout import Piece, Shape, match
 from mtp_jax.checkpoint.shards import DTYPES, Shards
@@ -18,17 +16,18 @@ from mtp_jax.config import ModelConfig
 from mtp_jax.errors import CheckpointError
 from mtp_jax.model.network import Weights, weight_shapes
 from mtp_jax.ops.storage import stored_dtype
+from mtp_jax.progress import progress_bar
 
 
 def load_weights(
-    folder: Path, config: ModelConfig, dtype: str, *, needs_head: bool = True
+    folder: Path, config: ModelConfig, dtype: str, drafts: int | None = None
 ) -> tuple[ModelConfig, Weights]:
     """The weights in `folder`, with the config completed by what the tensors show.
 
-    Unless the caller `needs_head`, a damaged MTP head is left out with a warning.
+    With `drafts` above 0 there must be an MTP head. With 0, a damaged one is left out.
     """
     with Shards(folder) as shards:
-        config, pieces = _check(folder, config, shards, needs_head)
+        config, pieces = _check(folder, config, shards, drafts)
         weights = {}
         for path, shape in _with_progress(weight_shapes(config)):
             published = {shards.tensors[piece.tensor].dtype for piece in pieces[path]}
@@ -54,19 +53,24 @@ def random_weights(config: ModelConfig, dtype: str) -> Weights:
 
 
 def _check(
-    folder: Path, config: ModelConfig, shards: Shards, needs_head: bool
+    folder: Path, config: ModelConfig, shards: Shards, drafts: int | None
 ) -> tuple[ModelConfig, dict[str, list[Piece]]]:
     found = {name: tensor.shape for name, tensor in shards.tensors.items()}
     try:
         try:
             config, pieces = match(config, found)
         except CheckpointError as error:
-            if needs_head:
+            if drafts != 0:
                 raise
             config, pieces = match(config, found, with_head=False)
             warnings.warn(f"{folder}: the MTP head is left out: {error}", stacklevel=2)
     except CheckpointError as error:
         raise CheckpointError(f"{folder}: {error}") from None
+    if drafts and not config.has_head:
+        raise CheckpointError(
+            f"{folder} has no MTP head (no mtp.fc.weight or other mtp.* tensor), so it cannot draft; "
+            "it generates plainly with num_speculative_tokens=0"
+        )
     for name in (piece.tensor for parts in pieces.values() for piece in parts):
         if (kind := shards.tensors[name].dtype) not in DTYPES:
             raise CheckpointError(f"{folder}: tensor {name} is {kind}, not {' or '.join(DTYPES)}")
@@ -99,7 +103,8 @@ def _to_device(path: str, host: np.ndarray) -> jax.Array:
     return jax.device_put(stored, may_alias=True).block_until_ready()
 
 
-def _with_progress(shapes: Mapping[str, Shape]) -> Iterable[tuple[str, Shape]]:
-    console = Console(stderr=True)
-    hidden = not console.is_terminal
-    return track(shapes.items(), "Loading weights", console=console, transient=True, disable=hidden)
+def _with_progress(shapes: Mapping[str, Shape]) -> Iterator[tuple[str, Shape]]:
+    with progress_bar("Loading weights", sum(map(math.prod, shapes.values()))) as advance:
+        for path, shape in shapes.items():
+            yield path, shape
+            advance(math.prod(shape))

@@ -22,10 +22,14 @@ class InvariantPass(Pass):
     def total(self, x: Float32[Array, "*rows n"]) -> Float32[Array, "*rows 1"]:
         return dense.total(x)
 
-    def embed(self, table: Float[Array, "vocab H"], tokens: Int32[Array, " T"]) -> Float32[Array, "T H"]:
+    def embed(
+        self, table: Float[Array, "vocab H"], tokens: Int32[Array, " T"]
+    ) -> Float32[Array, "T H"]:
         return dense.look_up(table, tokens)
 
-    def linear(self, x: Float32[Array, "T n"], weight: Float[Array, "m n"]) -> Float32[Array, "T m"]:
+    def linear(
+        self, x: Float32[Array, "T n"], weight: Float[Array, "m n"]
+    ) -> Float32[Array, "T m"]:
         return dense.linear(x, weight, self.exact)
 
 
@@ -115,4 +119,6 @@ class CachedPass(InvariantPass):
             self._write(self.setup.config.num_layers, *entries)
 
     def _write(self, layer: int, k: Float32[Array, "T G D"], v: Float32[Array, "T G D"]) -> None:
-        self.pages[layer] = self.pages[layer].write(self.tables, self.grid, self.by_row(k), self.by_row(v))
+        self.pages[layer] = self.pages[layer].write(
+            self.tables, self.grid, self.by_row(k), self.by_row(v)
+        )

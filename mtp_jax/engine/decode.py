@@ -33,7 +33,9 @@ class Decoded(struct.PyTreeNode):
     scores: Scores
 
 
-def decode(setup: Setup, weights: Weights, state: State, batch: DecodeBatch) -> tuple[State, Decoded]:
+def decode(
+    setup: Setup, weights: Weights, state: State, batch: DecodeBatch
+) -> tuple[State, Decoded]:
     """Advance each request by one token, and by as many more as were drafted rightly."""
     model, held, slots = assemble(setup.config, weights), state.slots, batch.slots
     rows, width = jnp.arange(len(slots)), batch.script.shape[1] + 1
@@ -97,7 +99,9 @@ def _draft(
 
     def link(depth: Array, carry: tuple) -> tuple:
         pages, token, hidden, drafts = carry
-        after, hidden, logits = head_step(setup, model, State(held, pages), batch, depth, token, hidden)
+        after, hidden, logits = head_step(
+            setup, model, State(held, pages), batch, depth, token, hidden
+        )
         positions, before = held.length[slots] + depth + 1, jnp.full_like(slots, depth)
         live = slots != SCRATCH
         drawn = sample(held.sampler, logits, slots, positions, drafts, before, live, report=False)
@@ -122,7 +126,9 @@ class _DecodePass(CachedPass):
         super().__init__(setup, state, batch.slots, batch.tables, starts, live * width, width)
         self._conv_inputs: dict[int, Array] = {}
 
-    def recent(self, layer: int, x: Float32[Array, "T C"], width: int) -> list[Float32[Array, "T C"]]:
+    def recent(
+        self, layer: int, x: Float32[Array, "T C"], width: int
+    ) -> list[Float32[Array, "T C"]]:
         history = self.conv[layer][self.slots]
         self._conv_inputs[layer] = jnp.concatenate([history, self.by_row(x)], axis=1)
         return self.lagged(history, x)

@@ -24,7 +24,12 @@ class Scores(struct.PyTreeNode):
         top = (*rows, min(MAX_LOGPROBS, vocab))
         integers = jnp.zeros(rows, jnp.int32)
         return Scores(
-            integers, jnp.ones(rows, bool), jnp.zeros(rows), integers, jnp.zeros(top, jnp.int32), jnp.zeros(top)
+            integers,
+            jnp.ones(rows, bool),
+            jnp.zeros(rows),
+            integers,
+            jnp.zeros(top, jnp.int32),
+            jnp.zeros(top),
         )
 
     def with_row(self, row: Array, scores: "Scores") -> "Scores":
@@ -35,4 +40,6 @@ def score(logits: Float32[Array, " vocab"], token: Int32[Array, ""]) -> Scores:
     logprobs = jax.nn.log_softmax(logits)
     top_logprobs, top_tokens = lax.top_k(logprobs, min(MAX_LOGPROBS, len(logits)))
     rank = 1 + (logprobs > logprobs[token]).sum()
-    return Scores(token, jnp.isfinite(logits).all(), logprobs[token], rank, top_tokens, top_logprobs)
+    return Scores(
+        token, jnp.isfinite(logits).all(), logprobs[token], rank, top_tokens, top_logprobs
+    )

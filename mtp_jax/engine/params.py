@@ -40,7 +40,9 @@ class SamplingParams:
     def __post_init__(self) -> None:
         require_int("n", self.n, 1, MAX_SAMPLES)
         require_int("min_tokens", self.min_tokens, 0)
-        if self.max_tokens is not None and self.min_tokens > require_int("max_tokens", self.max_tokens, 1):
+        if self.max_tokens is not None and self.min_tokens > require_int(
+            "max_tokens", self.max_tokens, 1
+        ):
             raise ValueError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}")
         require_real("temperature", self.temperature, 0)
         require_int("top_k", self.top_k, -1)
@@ -80,4 +82,6 @@ def _bias(token: object, bias: object) -> tuple[int, float]:
     if isinstance(token, str) and token.isdecimal():  # As it comes out of JSON.
         token = int(token)
     token = require_int("an id in logit_bias", token, 0)
-    return token, -math.inf if bias == -math.inf else require_real("a logit_bias", bias, -1e30, 1e30)
+    return token, -math.inf if bias == -math.inf else require_real(
+        "a logit_bias", bias, -1e30, 1e30
+    )

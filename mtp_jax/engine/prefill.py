@@ -69,7 +69,9 @@ class _PrefillPass(CachedPass):
 
         return lax.scan(one_block, tails, (self.slots, self.starts, self.lengths, self.by_row(x)))
 
-    def recent(self, layer: int, x: Float32[Array, "T C"], width: int) -> list[Float32[Array, "T C"]]:
+    def recent(
+        self, layer: int, x: Float32[Array, "T C"], width: int
+    ) -> list[Float32[Array, "T C"]]:
         self.conv[layer], history = self.carry(self.conv[layer], x)
         return self.lagged(history, x)
 

@@ -133,7 +133,9 @@ def sample(
     return lax.fori_loop(0, live.sum(), one_row, Scores.blank((rows,), vocab))
 
 
-def gumbel(seed: UInt32[Array, " 2"], position: Int32[Array, ""], vocab: int) -> Float32[Array, " vocab"]:
+def gumbel(
+    seed: UInt32[Array, " 2"], position: Int32[Array, ""], vocab: int
+) -> Float32[Array, " vocab"]:
     """The noise for a position. `high` mode reaches the far tail of a large vocabulary."""
     with jax.threefry_partitionable(True):
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
@@ -141,14 +143,19 @@ def gumbel(seed: UInt32[Array, " 2"], position: Int32[Array, ""], vocab: int) ->
 
 
 def _penalised(
-    logits: Float32[Array, " vocab"], sampler: Sampler, counts: Int32[Array, " vocab"], position: Array
+    logits: Float32[Array, " vocab"],
+    sampler: Sampler,
+    counts: Int32[Array, " vocab"],
+    position: Array,
 ) -> Float32[Array, " vocab"]:
     logits += sampler.bias
     repeated = jnp.where(
         logits > 0, logits / sampler.repetition_penalty, logits * sampler.repetition_penalty
     )
     logits = jnp.where(sampler.in_prompt | (counts > 0), repeated, logits)
-    logits -= jnp.where(counts > 0, sampler.frequency_penalty * counts + sampler.presence_penalty, 0)
+    logits -= jnp.where(
+        counts > 0, sampler.frequency_penalty * counts + sampler.presence_penalty, 0
+    )
     return jnp.where(sampler.ends & (position < sampler.may_end_at), -jnp.inf, logits)
 
 

@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 from itertools import chain, islice, zip_longest
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from mtp_jax.engine.limits import SCRATCH, pages_for
 from mtp_jax.ops import BLOCK
@@ -17,7 +17,7 @@ class Seat:
     length: int = field(default=0, init=False)  # Tokens that the model has read.
     slot: int = field(default=SCRATCH, init=False)
     pages: list[int] = field(default_factory=list, init=False)
-    swapped: object = field(default=None, init=False)  # Its state, while that is in host memory.
+    swapped: Any = field(default=None, init=False)  # Its state, while that is in host memory.
 
 
 S = TypeVar("S", bound=Seat)
@@ -92,7 +92,10 @@ class Scheduler(Generic[S]):
     def _deal_blocks(self) -> list[tuple[S, int]]:
         """A block to each prompt in turn, so that a short one is not stuck behind a long one."""
         queues = [
-            [(seat, start) for start in range(seat.length, len(seat.prompt), BLOCK)[: self._blocks_per_step]]
+            [
+                (seat, start)
+                for start in range(seat.length, len(seat.prompt), BLOCK)[: self._blocks_per_step]
+            ]
             for seat in self.running
         ]
         dealt = filter(None, chain.from_iterable(zip_longest(*queues)))

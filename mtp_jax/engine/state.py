@@ -50,7 +50,9 @@ def empty_state(setup: Setup, slots: int, pages: int) -> State:
     """A state with that many slots and pages, the scratch ones included."""
     config, entries = setup.config, MAX_DRAFTS + 1
     recurrent = [layer for layer, full in enumerate(config.full_attention) if not full]
-    attending = [layer for layer, full in enumerate((*config.full_attention, config.has_head)) if full]
+    attending = [
+        layer for layer, full in enumerate((*config.full_attention, config.has_head)) if full
+    ]
     keys, values = (config.key_heads, config.key_dim), (config.value_heads, config.value_dim)
 
     def floats(*shape: int) -> Array:
@@ -69,11 +71,15 @@ def empty_state(setup: Setup, slots: int, pages: int) -> State:
             memory={layer: floats(*values, config.key_dim) for layer in recurrent},
             log={
                 layer: DeltaLog(
-                    floats(entries, config.value_heads), floats(entries, *keys), floats(entries, *values)
+                    floats(entries, config.value_heads),
+                    floats(entries, *keys),
+                    floats(entries, *values),
                 )
                 for layer in recurrent
             },
-            conv={layer: floats(config.conv_width - 1, config.conv_channels) for layer in recurrent},
+            conv={
+                layer: floats(config.conv_width - 1, config.conv_channels) for layer in recurrent
+            },
             sampler=Sampler.empty(slots, config.vocab_size),
         ),
         {layer: Pages(pool(), pool()) for layer in attending},

@@ -34,7 +34,9 @@ class Layer(nnx.Module):
             self.linear_attn = GatedDeltaNet(config, layer, rngs)
         self.post_attention_layernorm = Norm(hidden, config.norm_eps)
         self.mlp = (
-            MixtureMlp(hidden, mlp, rngs) if isinstance(mlp, Mixture) else DenseMlp(hidden, mlp, rngs)
+            MixtureMlp(hidden, mlp, rngs)
+            if isinstance(mlp, Mixture)
+            else DenseMlp(hidden, mlp, rngs)
         )
 
     def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Float32[Array, "T H"]:

@@ -33,7 +33,9 @@ class Pass:
     ) -> Float32[Array, "T H"]:
         return table[tokens].astype(jnp.float32)
 
-    def linear(self, x: Float32[Array, "T n"], weight: Float[Array, "m n"]) -> Float32[Array, "T m"]:
+    def linear(
+        self, x: Float32[Array, "T n"], weight: Float[Array, "m n"]
+    ) -> Float32[Array, "T m"]:
         return einsum("tn,mn->tm", x, weight)
 
     def routed(self, scores: Float32[Array, "T E"], chosen: Int32[Array, "T R"]) -> None:
@@ -64,7 +66,9 @@ class Pass:
         scores = jnp.where(jnp.tri(len(q), dtype=bool), einsum("thd,shd->hts", q, k), -jnp.inf)
         return einsum("hts,shd->thd", jax.nn.softmax(scores), v)
 
-    def recent(self, layer: int, x: Float32[Array, "T C"], width: int) -> list[Float32[Array, "T C"]]:
+    def recent(
+        self, layer: int, x: Float32[Array, "T C"], width: int
+    ) -> list[Float32[Array, "T C"]]:
         """For each token the last `width` inputs of the convolution, oldest first."""
         padded = jnp.pad(x, ((width - 1, 0), (0, 0)))
         return [padded[tap : tap + len(x)] for tap in range(width)]

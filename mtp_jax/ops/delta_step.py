@@ -62,7 +62,9 @@ def delta_step(
         def replay(entry: Array, held: Array) -> Array:
             return apply(held, log.decay[row, entry], log.key[row, entry], log.update[row, entry])
 
-        def one_token(token: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        def one_token(
+            token: Array, carry: tuple[Array, Array, Array]
+        ) -> tuple[Array, Array, Array]:
             held, updates, out = carry
             at, before = (row, token), (row, jnp.maximum(token - 1, 0))
             held = lax.fori_loop(  # Applies the token before this one, if there is one.
@@ -84,5 +86,7 @@ def delta_step(
         return memory, updates, out
 
     blank = jnp.zeros_like(window.v)
-    memory, updates, out = lax.fori_loop(0, (rows.widths > 0).sum(), one_row, (memory, blank, blank))
+    memory, updates, out = lax.fori_loop(
+        0, (rows.widths > 0).sum(), one_row, (memory, blank, blank)
+    )
     return memory, DeltaLog(decay, window.k, updates), out

@@ -19,7 +19,9 @@ def total(x: Float32[Array, "*rows n"]) -> Float32[Array, "*rows 1"]:
     return x
 
 
-def linear(x: Float32[Array, "T n"], weight: Float[Array, "m n"], exact: bool) -> Float32[Array, "T m"]:
+def linear(
+    x: Float32[Array, "T n"], weight: Float[Array, "m n"], exact: bool
+) -> Float32[Array, "T m"]:
     """`x @ weight.T`, accumulated in float32.
 
     Against a bfloat16 weight `x` is rounded to bfloat16 or, to be `exact`, split into three

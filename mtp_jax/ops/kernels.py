@@ -3,7 +3,6 @@
 import warnings
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 
 import jax
 
@@ -49,8 +48,6 @@ def choose_kernels(wanted: str, config: ModelConfig) -> Kernels:
 def _obstacle(config: ModelConfig, on_gpu: bool) -> str | None:
     if jax.__version_info__ < (0, 11, 2):
         return f"jax 0.11.2 or newer, on Python 3.12 or newer; this is jax {jax.__version__}"
-    if not find_spec("absl"):
-        return "the absl-py package"
     if on_gpu and not jax.devices()[0].compute_capability.startswith("9."):
         return f"a Hopper GPU, not {jax.devices()[0].device_kind}"
     if config.value_dim % MEMORY_TILE or config.key_dim % 8:

@@ -1,0 +1,75 @@
+"""The engine's options, checked before anything is loaded. They are described in docs/usage.md."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mtp_jax.engine.limits import MAX_DRAFTS
+from mtp_jax.errors import require_choice, require_int, require_real
+
+_DTYPE_NAMES = {
+    "bfloat16": "bfloat16",
+    "auto": "bfloat16",
+    "float32": "float32",
+    "float": "float32",
+}
+
+
+@dataclass
+class Options:
+    model: str | os.PathLike[str] | None = None
+    dtype: str = "bfloat16"
+    num_speculative_tokens: int | None = None
+    speculative_config: Mapping[str, Any] | None = None
+    max_num_seqs: int = 16
+    max_num_batched_tokens: int | None = None
+    max_model_len: int | None = None
+    gpu_memory_utilization: float = 0.9
+    num_gpu_blocks_override: int | None = None
+    enable_prefix_caching: bool | None = None
+    tensor_parallel_size: int = 1
+    logprobs_mode: str = "raw_logprobs"
+    kernels: str = "auto"
+    load_format: str = "auto"
+    hf_overrides: Mapping[str, Any] | None = None
+
+    def __post_init__(self) -> None:
+        self.dtype = _DTYPE_NAMES[require_choice("dtype", self.dtype, _DTYPE_NAMES)]
+        require_choice("logprobs_mode", self.logprobs_mode, ("raw_logprobs", "processed_logprobs"))
+        require_choice("kernels", self.kernels, ("auto", "xla", "pallas"))
+        require_choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
+        require_real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
+        self.max_num_seqs = require_int("max_num_seqs", self.max_num_seqs, 1, 4096)
+        for name in ("speculative_config", "hf_overrides"):
+            if not isinstance(getattr(self, name), Mapping | None):
+                raise ValueError(f"{name} must be a dict, not {getattr(self, name)!r:.60}")
+        if self.speculative_config is not None:
+            self.num_speculative_tokens = self._drafts_in(self.speculative_config)
+        for name, bounds in {
+            "num_speculative_tokens": (0, MAX_DRAFTS),
+            "max_num_batched_tokens": (1, 2**20),
+            "max_model_len": (2, 2**30),
+            "num_gpu_blocks_override": (1, 2**24),
+        }.items():
+            if getattr(self, name) is not None:
+                setattr(self, name, require_int(name, getattr(self, name), *bounds))
+        if self.enable_prefix_caching:
+            raise ValueError("enable_prefix_caching is not supported")
+        if require_int("tensor_parallel_size", self.tensor_parallel_size, 1) != 1:
+            raise ValueError("tensor_parallel_size above 1 is not supported")
+
+    def _drafts_in(self, config: Mapping[str, Any]) -> Any:
+        if unknown := set(config) - {"method", "num_speculative_tokens"}:
+            raise ValueError(
+                f"speculative_config does not take {', '.join(sorted(map(str, unknown)))}"
+            )
+        methods = ("mtp", "qwen3_next_mtp", "qwen3_5_mtp")
+        require_choice("speculative_config's method", config.get("method", "mtp"), methods)
+        given = self.num_speculative_tokens
+        drafts = config.get("num_speculative_tokens", 1 if given is None else given)
+        if given not in (None, drafts):
+            raise ValueError(
+                f"num_speculative_tokens is {given}, but {drafts!r} in speculative_config"
+            )
+        return drafts

@@ -1,0 +1,171 @@
+"""A request and its samples on the host: what they have emitted, and whether they are done."""
+
+import hashlib
+import math
+import secrets
+from dataclasses import replace
+from typing import Any
+
+from mtp_jax.engine.logprobs import Scores
+from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Step
+from mtp_jax.engine.params import SamplingParams
+from mtp_jax.engine.scheduler import Seat
+from mtp_jax.text.frontend import Frontend, Prompt
+from mtp_jax.text.stream import TextStream
+
+
+def sample_seed(seed: int, index: int) -> int:
+    """The seed of sample `index`. Users store seeds, so this must never change."""
+    data = (seed % 2**64).to_bytes(8, "little") + index.to_bytes(8, "little")
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little") >> 1 if index else seed
+
+
+class Request:
+    """Making one checks it in full, so that nothing is refused once it runs."""
+
+    def __init__(
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams,
+        frontend: Frontend,
+        max_model_len: int,
+    ) -> None:
+        if not isinstance(params, SamplingParams):
+            raise ValueError(f"sampling parameters must be a SamplingParams, not {params!r:.60}")
+        self.id, self.frontend = request_id, frontend
+        self.params = params = replace(params)  # A checked copy: the caller may change theirs.
+        self.text, self.prompt = frontend.read_prompt(prompt, max_model_len)
+        if len(self.prompt) == max_model_len:
+            raise ValueError(
+                f"the prompt fills max_model_len={max_model_len}, leaving no room to answer"
+            )
+        self.max_tokens = min(params.max_tokens or max_model_len, max_model_len - len(self.prompt))
+        for name in ("stop_token_ids", "logit_bias"):
+            if (top := max(getattr(params, name) or [0])) >= frontend.vocab_size:
+                raise ValueError(
+                    f"{name} has the id {top}, outside the vocabulary of {frontend.vocab_size}"
+                )
+        self.ends = frontend.end_tokens.union(params.stop_token_ids or ())
+        banned = {token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf}
+        if len(banned.union(self.ends if params.min_tokens else ())) == frontend.vocab_size:
+            raise ValueError("logit_bias and min_tokens leave no token to choose")
+        if params.stop:
+            frontend.need_tokenizer("a stop string")
+
+        self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
+        seed = secrets.randbits(63) if params.seed is None else params.seed
+        self.samples = [Sample(self, index, sample_seed(seed, index)) for index in range(params.n)]
+        self.unfinished = params.n
+
+    def logprobs(self, scores: Scores, at: Any, top: int) -> dict[int, Logprob]:
+        """The token at index `at` of `scores` and the `top` likeliest, less any that were ruled out."""
+        best = zip(
+            scores.top_tokens[at][:top].tolist(),
+            scores.top_logprobs[at][:top].tolist(),
+            strict=True,
+        )
+        entries = {int(scores.token[at]): (float(scores.logprob[at]), int(scores.rank[at]))}
+        entries |= {
+            token: (value, rank) for rank, (token, value) in enumerate(best, 1) if value > -math.inf
+        }
+        tokenizer = self.frontend.tokenizer
+        return {
+            token: Logprob(value, rank, tokenizer.decode([token]) if tokenizer else None)
+            for token, (value, rank) in entries.items()
+        }
+
+    def output(self) -> RequestOutput:
+        return RequestOutput(
+            request_id=self.id,
+            prompt=self.text,
+            prompt_token_ids=list(self.prompt),
+            prompt_logprobs=None
+            if self.params.prompt_logprobs is None
+            else list(self.prompt_logprobs),
+            outputs=[sample.output() for sample in self.samples],
+            finished=not self.unfinished,
+        )
+
+
+class Sample(Seat):
+    """Takes tokens one at a time, so where a step ends can never decide where the text does."""
+
+    def __init__(self, request: Request, index: int, seed: int) -> None:
+        super().__init__(request.prompt)
+        self.request, self.index, self.seed = request, index, seed
+        self.token_ids: list[int] = []
+        self.finish_reason: str | None = None
+        self._stop_reason: int | str | None = None
+        self._error: str | None = None
+        self._logprobs: list[dict[int, Logprob]] = []
+        self._cumulative_logprob = 0.0
+        self._steps: list[Step] = []
+        self._output: CompletionOutput | None = None
+        params, tokenizer = request.params, request.frontend.tokenizer
+        self._stream = tokenizer and TextStream(
+            tokenizer,
+            params.stop or (),
+            keep_stop=params.include_stop_str_in_output,
+            skip_special=params.skip_special_tokens,
+        )
+
+    def take_step(self, scores: Scores, row: int, drafts: list[int], accepted: int) -> None:
+        """Take the tokens of a decode step, up to the one that ends the sample."""
+        position = len(self.token_ids)
+        for column in range(accepted + 1):
+            if self.finish_reason is None:
+                self.take(scores, (row, column))
+        if self.request.params.trace:
+            self._steps.append(
+                Step(position, drafts, min(accepted, len(self.token_ids) - position))
+            )
+
+    def take(self, scores: Scores, at: Any) -> None:
+        """Take the token at index `at` of `scores`."""
+        request, params, token = self.request, self.request.params, int(scores.token[at])
+        if not scores.sound[at]:
+            self.fail_at(len(self.prompt) + len(self.token_ids))
+            return
+        self._output = None
+        self.token_ids.append(token)
+        if params.logprobs is not None:
+            self._logprobs.append(request.logprobs(scores, at, params.logprobs))
+            self._cumulative_logprob += self._logprobs[-1][token].logprob
+
+        ended = token in request.frontend.end_tokens and not params.ignore_eos
+        stopped = ended or token in (params.stop_token_ids or ())
+        if self._stream and (not stopped or params.include_stop_str_in_output):
+            self._stream.add(token, may_stop=len(self.token_ids) > params.min_tokens)
+        if stopped or (self._stream and self._stream.stop):
+            self._stop_reason = None if ended else token
+            self.finish("stop")
+        elif len(self.token_ids) == request.max_tokens:
+            self.finish("length")
+
+    def fail_at(self, position: int) -> None:
+        self.finish("error", f"the logits for position {position} are NaN or infinite")
+
+    def finish(self, reason: str, error: str | None = None) -> None:
+        self.finish_reason, self._error, self._output = reason, error, None
+        self.request.unfinished -= 1
+        if self._stream:
+            self._stream.close()
+            if self._stream.stop and reason in ("stop", "length"):
+                self.finish_reason, self._stop_reason = "stop", self._stream.stop
+
+    def output(self) -> CompletionOutput:
+        params = self.request.params
+        self._output = self._output or CompletionOutput(
+            index=self.index,
+            text=self._stream.text if self._stream else "",
+            token_ids=list(self.token_ids),
+            seed=self.seed,
+            finish_reason=self.finish_reason,
+            stop_reason=self._stop_reason,
+            error=self._error,
+            logprobs=None if params.logprobs is None else list(self._logprobs),
+            cumulative_logprob=None if params.logprobs is None else self._cumulative_logprob,
+            steps=list(self._steps) if params.trace else None,
+        )
+        return self._output

@@ -1,0 +1,130 @@
+"""The device's side of the engine: it holds the weights and the state, and pads each step."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jaxtyping import Float32, Int32
+
+from mtp_jax.engine import programs
+from mtp_jax.engine.capacity import Capacity, bucket
+from mtp_jax.engine.decode import DecodeBatch, Decoded
+from mtp_jax.engine.limits import SCRATCH, pages_for
+from mtp_jax.engine.logprobs import Scores
+from mtp_jax.engine.prefill import PrefillBatch
+from mtp_jax.engine.sampling import Sampler
+from mtp_jax.engine.scheduler import Seat
+from mtp_jax.engine.state import Setup, State
+from mtp_jax.model.network import Weights
+from mtp_jax.ops import BLOCK
+
+
+class Runner:
+    def __init__(self, setup: Setup, weights: Weights, capacity: Capacity) -> None:
+        self.setup, self.weights, self.capacity = setup, weights, capacity
+        self._state: State | None = None
+
+    @property
+    def state(self) -> State:
+        if self._state is None:
+            self._state = programs.new_state(
+                self.setup, self.capacity.slots + 1, self.capacity.pages + 1
+            )
+        return self._state
+
+    @state.setter
+    def state(self, state: State) -> None:
+        self._state = state
+
+    def reset(self) -> None:
+        """Forget the state, which an interrupted call may have donated and not got back."""
+        self._state = None
+
+    def run(self, program: Callable[..., tuple[State, Any]], *inputs: Any) -> Any:
+        self.state, result = program(self.setup, self.weights, self.state, *inputs)
+        return result
+
+    def prefill(
+        self, blocks: Sequence[tuple[Seat, int]], size: int = 0
+    ) -> tuple[Scores, Float32[Array, "N L H"]]:
+        """Run blocks, each given by its start, padded to `size` or else to their bucket."""
+        size = size or bucket(len(blocks), self.capacity.blocks_per_step)
+        tokens, last = np.zeros((size, BLOCK), np.int32), np.zeros(size, bool)
+        starts, lengths = np.zeros((2, size), np.int32)
+        for row, (seat, start) in enumerate(blocks):
+            block = seat.prompt[start : start + BLOCK]
+            tokens[row, : len(block)], starts[row], lengths[row] = block, start, len(block)
+            last[row] = start + BLOCK >= len(seat.prompt)
+        arrays: Any = (
+            tokens,
+            *self._places([seat for seat, _ in blocks], size),
+            starts,
+            lengths,
+            last,
+        )
+        first, hidden = self.run(programs.prefill, PrefillBatch(*arrays))
+        return jax.device_get(first), hidden
+
+    def decode(self, batch: DecodeBatch) -> Decoded:
+        return jax.device_get(self.run(programs.decode, batch))
+
+    def decode_batch(
+        self, seats: Sequence[Seat], k: int, scripts: Mapping[int, Sequence[int]], size: int = 0
+    ) -> DecodeBatch:
+        """`scripts` holds, by row, drafts that replace the head's."""
+        size = size or bucket(len(seats), self.capacity.slots)
+        script, scripted = np.zeros((size, k), np.int32), np.zeros(size, bool)
+        for row, drafts in scripts.items():
+            script[row], scripted[row] = drafts, True
+        arrays: Any = *self._places(seats, size), script, scripted
+        return DecodeBatch(*arrays)
+
+    def score_block(self, hidden: Float32[np.ndarray, "L H"], tokens: Sequence[int]) -> Scores:
+        """How likely each of `tokens` is after the hidden state in its row."""
+        padded = np.zeros(BLOCK, np.int32)
+        padded[: len(tokens)] = tokens
+        return jax.device_get(programs.block_scores(self.setup, self.weights, hidden, padded))
+
+    def start(self, seat: Seat, sampler: Sampler) -> None:
+        slots = self.state.slots
+        sampler = programs.put(slots.sampler, seat.slot, sampler)
+        self.state = State(slots.replace(sampler=sampler), self.state.pages)
+
+    def swap_out(self, seat: Seat) -> None:
+        """Copy to the host: prefill rounds otherwise than decode, so recomputing would change bits."""
+        pages = [
+            jax.device_get(programs.take(self.state.pages, page))
+            for page in seat.pages[: pages_for(seat.length)]
+        ]
+        seat.swapped = jax.device_get(programs.take(self.state.slots, seat.slot)), pages
+
+    def swap_in(self, seat: Seat) -> None:
+        (slot, saved), seat.swapped, pages = seat.swapped, None, self.state.pages
+        for page, contents in zip(seat.pages, saved, strict=False):
+            pages = programs.put(pages, page, contents)
+        self.state = State(programs.put(self.state.slots, seat.slot, slot), pages)
+
+    def warm_up(self, k: int, sampler: Sampler) -> None:
+        """Run every program once, on padding alone."""
+        blocks, slots = self.capacity.blocks_per_step, self.capacity.slots
+        for size in {bucket(count, blocks) for count in range(1, blocks + 1)}:
+            self.prefill([], size)
+        for size in {bucket(count, slots) for count in range(1, slots + 1)}:
+            self.decode(self.decode_batch([], k, {}, size))
+        self.score_block(np.zeros((BLOCK, self.setup.config.hidden_size), np.float32), [])
+        scratch = Seat([])
+        scratch.length, scratch.pages = 1, [SCRATCH]
+        self.start(scratch, sampler)
+        self.swap_out(scratch)
+        self.swap_in(scratch)
+
+    def _places(
+        self, seats: Sequence[Seat], size: int
+    ) -> tuple[Int32[np.ndarray, " rows"], Int32[np.ndarray, "rows M"]]:
+        slots = np.full(size, SCRATCH, np.int32)
+        tables = np.full((size, self.capacity.table_width), SCRATCH, np.int32)
+        for row, seat in enumerate(seats):
+            slots[row], tables[row, : len(seat.pages)] = seat.slot, seat.pages
+        return slots, tables

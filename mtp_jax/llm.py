@@ -1,0 +1,237 @@
+"""The public class."""
+
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float32
+
+from mtp_jax.engine import probe
+from mtp_jax.engine.build import build_engine
+from mtp_jax.engine.limits import MAX_DRAFTS
+from mtp_jax.engine.options import Options
+from mtp_jax.engine.outputs import RequestOutput
+from mtp_jax.engine.params import SamplingParams
+from mtp_jax.engine.request import Request
+from mtp_jax.errors import CheckpointError, require_bool, require_int
+from mtp_jax.progress import progress_bar
+from mtp_jax.text.chat import Conversation
+from mtp_jax.text.frontend import Prompt
+
+_Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model and the engine that runs it.
+
+    A request's tokens and log-probabilities depend only on the weights, `dtype`, `kernels`, its
+    prompt, its parameters and its seed. Calls from several threads take turns.
+
+    Args:
+        model: A folder or a hub id. The default is the demo.
+        dtype: "bfloat16" or "float32".
+        num_speculative_tokens: Drafts per step, 0 to 8. The default is 2, or 0 with no MTP head.
+        speculative_config: The same as vLLM spells it: {"method": "mtp", "num_speculative_tokens": 2}.
+        max_num_seqs: Samples that run at once; the rest wait.
+        max_num_batched_tokens: Prompt tokens per step, rounded down to whole blocks of 64.
+        max_model_len: Prompt and output together. The default is the model's context, or what fits.
+        gpu_memory_utilization: The share of JAX's GPU memory to fill.
+        num_gpu_blocks_override: Pages of 64 tokens in the KV pool.
+        logprobs_mode: "raw_logprobs", or "processed_logprobs" for those that were sampled from.
+        kernels: "auto", "xla", or "pallas", which never falls back.
+        load_format: "dummy" makes random weights from the config alone.
+        hf_overrides: Changes to `config.json`, such as YaRN's `rope_parameters`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | None = None,
+        *,
+        dtype: str = "bfloat16",
+        num_speculative_tokens: int | None = None,
+        speculative_config: Mapping[str, Any] | None = None,
+        max_num_seqs: int = 16,
+        max_num_batched_tokens: int | None = None,
+        max_model_len: int | None = None,
+        gpu_memory_utilization: float = 0.9,
+        num_gpu_blocks_override: int | None = None,
+        enable_prefix_caching: bool | None = None,
+        tensor_parallel_size: int = 1,
+        logprobs_mode: str = "raw_logprobs",
+        kernels: str = "auto",
+        load_format: str = "auto",
+        hf_overrides: Mapping[str, Any] | None = None,
+    ) -> None:
+        options = Options(**{name: value for name, value in locals().items() if name != "self"})
+        self._engine = build_engine(options)
+        self._lock, self._serial = threading.RLock(), count()
+
+    @property
+    def max_model_len(self) -> int:
+        """The most tokens that a prompt and its output can have together."""
+        return self._engine.runner.capacity.max_model_len
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What the checkpoint's generation config asks for; used when a call gives no parameters."""
+        try:
+            return SamplingParams(**self._engine.frontend.sampling_defaults)
+        except ValueError as error:
+            raise CheckpointError(f"generation_config.json: {error}") from error
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: _Params = None,
+        *,
+        use_tqdm: bool = True,
+    ) -> list[RequestOutput]:
+        """One output per prompt, in order. If any prompt or parameter is bad, nothing runs.
+
+        A prompt is a str or {"prompt_token_ids": [...]}. Give one SamplingParams, or one each.
+        `use_tqdm` shows a progress bar when standard error is a terminal.
+        """
+        batch: Any = prompts if isinstance(prompts, list | tuple) else [prompts]
+        each = (
+            sampling_params
+            if isinstance(sampling_params, list | tuple)
+            else [sampling_params] * len(batch)
+        )
+        if len(each) != len(batch):
+            raise ValueError(f"there are {len(batch)} prompts but {len(each)} sampling parameters")
+        requests = []
+        for index, (prompt, params) in enumerate(zip(batch, each, strict=True)):
+            try:
+                requests.append(self._request(str(next(self._serial)), prompt, params))
+            except ValueError as error:
+                raise type(error)(f"prompt {index}: {error}") if len(batch) > 1 else error from None
+        with self._alone(), progress_bar("Generating", len(requests), shown=use_tqdm) as advance:
+            for request in requests:
+                self._engine.add(request)
+            while self._engine.requests:
+                advance(sum(not request.unfinished for request in self._engine.step()))
+        return [request.output() for request in requests]
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: _Params = None,
+        *,
+        use_tqdm: bool = True,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """`generate` for one conversation, or for a list of them."""
+        several = (
+            isinstance(messages, list | tuple)
+            and messages
+            and isinstance(messages[0], list | tuple)
+        )
+        conversations: Any = messages if several else [messages]
+        prompts = [
+            self.chat_prompt(
+                conversation,
+                add_generation_prompt=add_generation_prompt,
+                tools=tools,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+            for conversation in conversations
+        ]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+
+    def chat_prompt(
+        self,
+        messages: Conversation,
+        *,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        """The prompt that the chat template makes of a conversation, for `add_request`."""
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            raise ValueError(
+                f"chat_template_kwargs must be a dict, not {chat_template_kwargs!r:.60}"
+            )
+        variables = {
+            "add_generation_prompt": require_bool("add_generation_prompt", add_generation_prompt),
+            "tools": tools,
+            **(chat_template_kwargs or {}),
+        }
+        text, ids = self._engine.frontend.chat_template.render(
+            messages, self.max_model_len, variables
+        )
+        return {"prompt": text, "prompt_token_ids": ids}
+
+    def logits(self, token_ids: Sequence[int]) -> Float32[np.ndarray, "T vocab"]:
+        """Row t scores the token after `token_ids[t]`, through the engine's prefill."""
+        tokens = self._engine.frontend.read_ids(token_ids, self.max_model_len)
+        with self._alone():
+            return probe.logits(self._engine.runner, tokens)
+
+    def draft_logits(
+        self, token_ids: Sequence[int], depth: int
+    ) -> Float32[np.ndarray, "depth vocab"]:
+        """The MTP head's chain of greedy drafts: row 0 scores the token after `token_ids`."""
+        tokens = self._engine.frontend.read_ids(token_ids, self.max_model_len)
+        depth = require_int("depth", depth, 1, MAX_DRAFTS)
+        if not self._engine.runner.setup.config.has_head:
+            raise CheckpointError(
+                "the checkpoint has no MTP head (its mtp.* tensors), so it cannot draft"
+            )
+        if len(tokens) < 2:
+            raise ValueError(
+                "drafting needs 2 tokens: one for a hidden state, and the one after it"
+            )
+        with self._alone():
+            return probe.draft_logits(self._engine.runner, tokens, depth)
+
+    def add_request(
+        self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
+    ) -> None:
+        """Queue a request for `step`, under an id that no unfinished request has."""
+        if not isinstance(request_id, str):
+            raise ValueError(f"request_id must be a str, not {request_id!r:.60}")
+        request = self._request(request_id, prompt, params)
+        with self._lock:
+            self._engine.add(request)
+
+    def step(self) -> list[RequestOutput]:
+        """Run one prefill or decode; return the whole output so far of each request that advanced."""
+        with self._lock:
+            return [request.output() for request in self._engine.step()]
+
+    def abort_request(self, request_id: str) -> RequestOutput | None:
+        """End a request and return what it had produced; None if it is not running."""
+        with self._lock:
+            request = self._engine.abort(request_id)
+            return request.output() if request else None
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._engine.requests)
+
+    def warm_up(self) -> None:
+        """Compile every program now instead of at its first use. No request compiles one after."""
+        with self._alone():
+            self._engine.warm_up()
+
+    def _request(self, request_id: str, prompt: Prompt, params: Any) -> Request:
+        params = self.get_default_sampling_params() if params is None else params
+        return Request(request_id, prompt, params, self._engine.frontend, self.max_model_len)
+
+    @contextmanager
+    def _alone(self) -> Iterator[None]:
+        """Sole use of the engine, which is left idle whatever happens."""
+        with self._lock:
+            if self._engine.requests:
+                raise RuntimeError(
+                    "requests from add_request are unfinished; step or abort them first"
+                )
+            try:
+                yield
+            except BaseException:
+                self._engine.clear()
+                raise

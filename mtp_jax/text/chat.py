@@ -1,0 +1,104 @@
+"""A checkpoint's chat template, rendered in a sandbox."""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from mtp_jax.checkpoint.folder import read_json, read_text
+from mtp_jax.errors import CheckpointError
+from mtp_jax.text.tokenizer import Tokenizer
+
+Conversation = Sequence[Mapping[str, Any]]
+
+
+def find_template(folder: Path, tokenizer: Tokenizer) -> str | None:
+    """The template's source, from whichever of its three published places has it."""
+    if (folder / "chat_template.jinja").exists():
+        return read_text(folder / "chat_template.jinja").replace("\r\n", "\n")
+    settings = read_json(folder / "chat_template.json", optional=True) or tokenizer.settings
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        named = {
+            entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)
+        }
+        source = named.get("default")
+    return source if isinstance(source, str) else None
+
+
+class ChatTemplate:
+    """Only the template can write a special token: in a message, its spelling stays plain text."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer) -> None:
+        sandbox = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        sandbox.filters["tojson"] = lambda value, **how: json.dumps(
+            value, **{"ensure_ascii": False} | how
+        )
+        sandbox.globals["raise_exception"] = _refuse
+        sandbox.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
+        for name in ("bos_token", "eos_token", "pad_token", "unk_token"):
+            if token := tokenizer.named_token(name):
+                sandbox.globals[name] = token
+        try:
+            self._template = sandbox.from_string(source)
+        except TemplateError as error:
+            raise CheckpointError(f"the chat template is not valid Jinja: {error}") from error
+        self._tokenizer = tokenizer
+        # A mark after the first character of each special token in a message shows where to cut
+        # the rendered text, so that the tokenizer never sees that token whole.
+        self._mark = secrets.token_hex(16)
+        spellings = "|".join(re.escape(token) for token in tokenizer.special_tokens if token[1:])
+        self._special = re.compile(f"(?={spellings or '(?!)'}).", re.DOTALL)
+
+    def render(
+        self, messages: Conversation, limit: int, variables: Mapping[str, Any]
+    ) -> tuple[str, list[int]]:
+        """The prompt for a conversation, as text and as ids."""
+        if not isinstance(messages, list | tuple) or not messages:
+            raise ValueError(f"messages must be a list that is not empty, not {messages!r:.60}")
+        given = {**variables, "messages": [_text_only(message) for message in messages]}
+        try:
+            pieces = self._template.render(self._marked(given)).split(self._mark)
+        except Exception as error:  # A template can fail in any way that an expression can.
+            raise ValueError(f"the chat template refused the messages: {error}") from error
+        ids: list[int] = []
+        for piece in pieces:
+            ids += self._tokenizer.encode(piece, limit, templated=True)
+            if len(ids) > limit:
+                raise ValueError(f"the conversation has more tokens than max_model_len={limit}")
+        return "".join(pieces), ids
+
+    def _marked(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._special.sub(rf"\g<0>{self._mark}", value)
+        if isinstance(value, Mapping):
+            return {self._marked(key): self._marked(item) for key, item in value.items()}
+        return [self._marked(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _text_only(message: object) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise ValueError(f"a message must be a dict with a role and content, not {message!r:.60}")
+    content = message.get("content")
+    if content is None and message["role"] == "assistant":
+        content = ""
+    if isinstance(content, list):
+        for part in content:
+            if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
+                raise ValueError(f"a message can hold only text, not {part!r:.60}")
+        content = "\n".join(part["text"] for part in content)
+    if not isinstance(content, str):
+        raise ValueError(f"a message's content must be text, not {content!r:.60}")
+    return {**message, "content": content}
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise TemplateError(reason)
