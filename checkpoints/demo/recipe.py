@@ -24,8 +24,8 @@ HERE = Path(__file__).parent
 SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 ROWS, LENGTH = 8, 512
 STAGES = {
-    "backbone": Stage(backbone_loss, lambda path: not path.startswith("mtp."), 1400, 4e-3),
-    "head": Stage(head_loss, lambda path: path.startswith("mtp."), 600, 4e-3),
+    "backbone": Stage(backbone_loss, lambda path: not path.startswith("mtp."), 900, 4e-3),
+    "head": Stage(head_loss, lambda path: path.startswith("mtp."), 350, 4e-3),
 }
 
 

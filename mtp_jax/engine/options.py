@@ -8,6 +8,7 @@ from typing import Any
 from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.errors import require_choice, require_int, require_real
 
+MAX_SEQUENCES = 4096
 _DTYPE_NAMES = {
     "bfloat16": "bfloat16",
     "auto": "bfloat16",
@@ -40,7 +41,7 @@ class Options:
         require_choice("kernels", self.kernels, ("auto", "xla", "pallas"))
         require_choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
         require_real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
-        self.max_num_seqs = require_int("max_num_seqs", self.max_num_seqs, 1, 4096)
+        self.max_num_seqs = require_int("max_num_seqs", self.max_num_seqs, 1, MAX_SEQUENCES)
         for name in ("speculative_config", "hf_overrides"):
             if not isinstance(getattr(self, name), Mapping | None):
                 raise ValueError(f"{name} must be a dict, not {getattr(self, name)!r:.60}")

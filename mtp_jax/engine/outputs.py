@@ -1,6 +1,9 @@
 """What a request returns, under vLLM's names."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+from mtp_jax.engine.limits import MAX_DRAFTS
 
 
 @dataclass(frozen=True)
@@ -44,3 +47,17 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0
+
+
+def acceptance_by_position(outputs: Iterable[CompletionOutput]) -> list[float]:
+    """For each draft position, the share of traced steps that accepted the drafts up to it.
+
+    A step does not count at a position past the end of an output that ended on an accepted draft.
+    """
+    verdicts: list[list[bool]] = [[] for _ in range(MAX_DRAFTS)]
+    for out in outputs:
+        for step in out.steps or ():
+            cut_short = step.position + step.accepted == len(out.token_ids)
+            for position in range(step.accepted if cut_short else len(step.drafts)):
+                verdicts[position].append(position < step.accepted)
+    return [sum(accepted) / len(accepted) for accepted in verdicts if accepted]

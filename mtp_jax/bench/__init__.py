@@ -1,0 +1,1 @@
+"""Timing the engine beside the memory-bandwidth floor and beside transformers."""

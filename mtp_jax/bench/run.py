@@ -1,0 +1,108 @@
+"""One benchmark run. The trials take turns, so that a drift in the machine's speed meets all alike."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from mtp_jax.bench.contenders import Ours, Timing, Transformers
+from mtp_jax.bench.floor import step_bytes
+from mtp_jax.llm import LLM
+from mtp_jax.progress import progress_bar
+
+# Real acceptance needs real text. These suit the demo as well as a published model.
+_QUESTIONS = (
+    "Return the first line of the file, without its line ending.",
+    "Parse a list of command-line options and return them as a dict.",
+    "Close the connection and release its resources.",
+    "Return a copy of the mapping with the given keys removed.",
+    "Read all the data from the socket until it is closed.",
+    "Return True if the path names an existing directory.",
+    "Format the exception and its traceback as a list of strings.",
+    "Add a handler to the list, unless it is already there.",
+)
+
+
+@dataclass(frozen=True)
+class Workload:
+    prefill_tokens: int
+    batch_sizes: Sequence[int]
+    drafts: Sequence[int]
+    context: int | None  # Random tokens in each decoding prompt; None for short questions.
+    steps: int
+    repeats: int
+    acceptance: float | None  # Simulated; None for the head's own.
+
+
+@dataclass(frozen=True)
+class Row:
+    """Speeds are in tokens per second, over the whole batch."""
+
+    work: str
+    batch: int
+    k: int
+    simulated_acceptance: float | None
+    speed: float
+    tokens_per_step: float | None
+    floor_speed: float | None
+    transformers_speed: float | None
+
+
+def run(llm: LLM, peer: Transformers | None, load: Workload, bandwidth: float) -> list[Row]:
+    ours, vocab, rng = Ours(llm), llm._engine.frontend.vocab_size, np.random.default_rng(0)
+    long_prompt = rng.integers(vocab, size=load.prefill_tokens).tolist()
+    if load.context or llm._engine.frontend.tokenizer is None:
+        prompts = rng.integers(vocab, size=(max(load.batch_sizes), load.context or 32)).tolist()
+    else:
+        chats = ([{"role": "user", "content": question}] for question in _QUESTIONS)
+        prompts = [llm.chat_prompt(chat)["prompt_token_ids"] for chat in chats]
+        prompts *= max(load.batch_sizes)
+
+    trials: dict[object, Callable[[], Timing]] = {"prefill": partial(ours.prefill, long_prompt)}
+    if peer:
+        trials["peer", "prefill"] = partial(peer.prefill, long_prompt)
+    for batch in load.batch_sizes:
+        for k in load.drafts:
+            trials[batch, k] = partial(ours.decode, prompts[:batch], k, load.steps, load.acceptance)
+        if peer:
+            trials["peer", batch] = partial(peer.decode, prompts[:batch], load.steps)
+    timings = _medians(trials, load.repeats)
+
+    def peer_speed(work: object) -> float | None:
+        return timings["peer", work].speed if peer else None
+
+    rows = [Row("prefill", 1, 0, None, timings["prefill"].speed, None, None, peer_speed("prefill"))]
+    for batch in load.batch_sizes:
+        for k in load.drafts:
+            timing = timings[batch, k]
+            context = statistics.mean(map(len, prompts[:batch])) + timing.tokens / batch / 2
+            least = load.steps * step_bytes(llm._engine.runner, batch, k, context) / bandwidth
+            rows.append(
+                Row(
+                    work="decode",
+                    batch=batch,
+                    k=k,
+                    simulated_acceptance=load.acceptance if k else None,
+                    speed=timing.speed,
+                    tokens_per_step=timing.tokens / batch / load.steps,
+                    floor_speed=timing.tokens / least,
+                    transformers_speed=peer_speed(batch),
+                )
+            )
+    return rows
+
+
+def _medians(trials: dict[object, Callable[[], Timing]], repeats: int) -> dict[object, Timing]:
+    """A first round, which compiles, is left out."""
+    timings: dict[object, list[Timing]] = {name: [] for name in trials}
+    with progress_bar("Timing", (repeats + 1) * len(trials)) as advance:
+        for _ in range(repeats + 1):
+            for name, trial in trials.items():
+                timings[name].append(trial())
+                advance(1)
+    return {
+        name: Timing(rounds[-1].tokens, statistics.median(one.seconds for one in rounds[1:]))
+        for name, rounds in timings.items()
+    }

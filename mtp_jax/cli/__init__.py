@@ -1,0 +1,1 @@
+"""The `mtp-jax` command: a module per subcommand."""

@@ -1,0 +1,131 @@
+"""`mtp-jax generate`: stream one answer, then say how speculation did."""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import Annotated, Any
+
+import typer
+
+from mtp_jax import LLM, CompletionOutput, SamplingParams
+from mtp_jax.cli.flags import with_engine_flags
+from mtp_jax.cli.terminal import console, inert, say
+from mtp_jax.engine.outputs import acceptance_by_position
+from mtp_jax.text.stream import TextStream
+from mtp_jax.text.tokenizer import Tokenizer
+
+_MAX_INPUT = 64 << 20
+_SAMPLING = "Sampling (defaults come from the checkpoint's generation config)"
+_Real = Annotated[float | None, typer.Option(rich_help_panel=_SAMPLING)]
+_Whole = Annotated[int | None, typer.Option(rich_help_panel=_SAMPLING)]
+
+
+@with_engine_flags
+def generate(
+    engine: dict[str, Any],
+    prompt: Annotated[str, typer.Argument(help="The user's message; - reads standard input.")],
+    show_drafts: Annotated[
+        bool, typer.Option("--show-drafts", help="Colour the drafts that were accepted.")
+    ] = False,
+    raw: Annotated[
+        bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")
+    ] = False,
+    max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 512,
+    stop: Annotated[list[str] | None, typer.Option(help="End at this text; repeatable.")] = None,
+    ignore_eos: Annotated[
+        bool, typer.Option("--ignore-eos", help="Go on past an end token.")
+    ] = False,
+    seed: _Whole = None,
+    temperature: _Real = None,
+    top_k: _Whole = None,
+    top_p: _Real = None,
+    min_p: _Real = None,
+    presence_penalty: _Real = None,
+    frequency_penalty: _Real = None,
+    repetition_penalty: _Real = None,
+) -> None:
+    """Stream the answer to a prompt, then show its speed and acceptance."""
+    flags = {name: value for name, value in locals().items() if value is not None}
+    sampling = {name: flags[name] for name in flags.keys() & SamplingParams.__annotations__}
+    SamplingParams(**sampling)  # A bad one is refused before the model loads.
+    prompt = _read_input() if prompt == "-" else prompt
+    if not prompt:
+        raise ValueError("the prompt is empty")
+
+    llm = LLM(**{"max_num_seqs": 1} | engine)
+    tokenizer = llm._engine.frontend.need_tokenizer("a text prompt")
+    llm.add_request(
+        "answer",
+        prompt if raw else llm.chat_prompt([{"role": "user", "content": prompt}]),
+        replace(llm.get_default_sampling_params(), **sampling, trace=True),
+    )
+    outputs, printer = _outputs(llm), _Printer(tokenizer, show_drafts)
+    with console(stderr=True).status("Reading the prompt (the first run compiles)"):
+        first = next(out for out in outputs if out.steps or out.finish_reason)
+    out, start = first, time.perf_counter()
+    printer.show(out)
+    for out in outputs:
+        printer.show(out)
+    seconds = time.perf_counter() - start
+    print(flush=True)
+    if out.error:
+        say("error", out.error)
+        raise typer.Exit(1)
+    _summarise(out, (len(out.token_ids) - len(first.token_ids)) / seconds)
+
+
+def _read_input() -> str:
+    data = sys.stdin.buffer.read(_MAX_INPUT + 1)
+    if len(data) > _MAX_INPUT:
+        raise ValueError(f"standard input is longer than {_MAX_INPUT >> 20} MB")
+    try:
+        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").removesuffix("\n")
+    except UnicodeError as error:
+        raise ValueError(f"standard input is not UTF-8 or UTF-16 text: {error}") from None
+
+
+def _outputs(llm: LLM) -> Iterator[CompletionOutput]:
+    while llm.has_unfinished_requests():
+        yield from (result.outputs[0] for result in llm.step())
+
+
+class _Printer:
+    """Prints what an answer has gained. A character counts as drafted if its last token was."""
+
+    def __init__(self, tokenizer: Tokenizer, colour: bool) -> None:
+        self._stream = TextStream(tokenizer, (), keep_stop=False, skip_special=True)
+        self._colour, self._tokens, self._printed = colour, 0, 0
+        self._drafted: list[bool] = []  # By character.
+
+    def show(self, out: CompletionOutput) -> None:
+        step = out.steps[-1] if out.steps else None
+        for index in range(self._tokens, len(out.token_ids)):
+            self._stream.add(out.token_ids[index], may_stop=False)
+            drafted = step is not None and 0 <= index - step.position < step.accepted
+            self._drafted += [drafted] * (len(self._stream.text) - len(self._drafted))
+        marks = self._drafted[self._printed : len(out.text)]
+        marks += [False] * (len(out.text) - self._printed - len(marks))
+        for drafted, run in groupby(marks):
+            start, self._printed = self._printed, self._printed + len(list(run))
+            text = inert(out.text[start : self._printed])
+            styled = typer.style(text, fg="green", underline=True)
+            print(styled if drafted and self._colour else text, end="", flush=True)
+        self._tokens = len(out.token_ids)
+
+
+def _summarise(out: CompletionOutput, speed: float) -> None:
+    count, steps = len(out.token_ids), out.steps or []
+    ending = " (cut off at the limit)" if out.finish_reason == "length" else ""
+    figures = [f"{count} token{'s' * (count != 1)}{ending}"]
+    if speed:
+        figures.append(f"{speed:.1f} tokens/s")
+    if steps:
+        figures.append(f"{(count - 1) / len(steps):.2f} tokens per step")
+    lines = ["", ", ".join([*figures, f"seed {out.seed}"])]
+    if shares := acceptance_by_position([out]):
+        by_position = (f"{position}: {share:.0%}" for position, share in enumerate(shares, 1))
+        lines.append(f"acceptance by position  {'  '.join(by_position)}")
+    console(stderr=True).print("\n".join(lines), style="dim")

@@ -1,0 +1,24 @@
+"""Printing text that a user or a model wrote, which must not act on the terminal."""
+
+import re
+import sys
+
+from rich.console import Console
+
+# Control characters other than tab and line feed, and those that reorder what is shown.
+_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def inert(text: str) -> str:
+    """`text` with each character that a terminal would act on spelled as an escape."""
+    return _ACTIVE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
+def say(kind: str, message: object) -> None:
+    """One line on standard error."""
+    print(f"mtp-jax: {kind}: {inert(' '.join(str(message).split()))}", file=sys.stderr)
+
+
+def console(*, stderr: bool = False) -> Console:
+    """A console that reads no markup in what it prints."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
