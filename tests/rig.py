@@ -1,0 +1,136 @@
+"""Drives an engine through arranged traffic, and compares each request with its reference."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from unittest import mock
+
+import numpy as np
+
+from mtp_jax import LLM, SamplingParams
+from mtp_jax.engine.scheduler import Scheduler
+
+LIMIT = 320
+
+
+@dataclass
+class Job:
+    prompt: list[int]
+    params: SamplingParams
+
+    @property
+    def ids(self):
+        return {"prompt_token_ids": self.prompt}
+
+    def having(self, **params):
+        return Job(self.prompt, replace(self.params, **params))
+
+
+def job(length, salt=0, **params):
+    """A random prompt. Unless told otherwise it is sampled, and reports log-probabilities."""
+    prompt = np.random.default_rng([length, salt]).integers(256, size=length).tolist()
+    usual = {"max_tokens": 12, "seed": 1000 * length + salt, "logprobs": 5, "ignore_eos": True}
+    return Job(prompt, SamplingParams(**usual | params))
+
+
+def outcome(result):
+    """All that the promise covers. The floats in it compare exactly."""
+    return result.prompt_logprobs, [replace(out, steps=None) for out in result.outputs]
+
+
+class Rig:
+    """Its arrays have one shape whatever a test asks for, so that tests share compiled programs."""
+
+    def __init__(self, folder, **options):
+        self.folder = folder
+        self.llm = LLM(folder, **{"max_num_seqs": 16, "max_model_len": LIMIT} | options)
+        self.engine, self.runner = self.llm._engine, self.llm._engine.runner
+        self.vocab = self.engine.frontend.vocab_size
+        self._references = {}
+        self.reset()
+
+    def reset(self, k=0, slots=16, pages=None, blocks=1):
+        """A fresh state, of which the scheduler may use only so much."""
+        self.engine.clear()
+        self.engine.k, self.engine.script = k, None
+        self.scheduler = self.engine.scheduler = Scheduler(
+            slots, pages or self.runner.capacity.pages, blocks, self.engine
+        )
+        self.latest, self.history, self._expected, self._right = {}, {}, {}, {}
+
+    def reference(self, one):
+        """The request run alone, with no speculation. It resets the engine."""
+        if (key := repr(one)) not in self._references:
+            self.reset()
+            (self._references[key],) = self.llm.generate(one.ids, one.params)
+        return self._references[key]
+
+    def begin(self, jobs, **engine):
+        """Work out the references of the jobs that will be added, then reset the engine."""
+        for one in jobs:
+            self.reference(one)
+        self.reset(**engine)
+
+    def add(self, name, one, right=None):
+        """`right` scripts the drafts: how many are right, or a function of the tokens so far."""
+        self._expected[name] = self._references[repr(one)]
+        if right is not None:
+            self._right[name], self.engine.script = right, self._drafts
+        self.llm.add_request(name, one.ids, one.params)
+
+    def step(self):
+        for result in self.llm.step():
+            self.latest[result.request_id] = result
+            self.history.setdefault(result.request_id, []).append(result)
+
+    def step_until_tokens(self, name, count=1):
+        while name not in self.latest or len(self.latest[name].outputs[0].token_ids) < count:
+            self.step()
+
+    def abort(self, name):
+        """Abort a request, and check what it had produced."""
+        result, expected = self.llm.abort_request(name), self._expected.pop(name)
+        for out, whole in zip(result.outputs, expected.outputs, strict=True):
+            assert out.token_ids == whole.token_ids[: len(out.token_ids)]
+            assert out.logprobs == whole.logprobs[: len(out.token_ids)]
+        return result
+
+    def finish(self, but=()):
+        """Run to the end, and check every request against its reference."""
+        while self.llm.has_unfinished_requests():
+            self.step()
+        for name, expected in self._expected.items():
+            if name not in but:
+                assert outcome(self.latest[name]) == outcome(expected), f"request {name}"
+        assert not self.scheduler.running
+
+    def check(self, jobs, right=None, **engine):
+        """Run the jobs together, check them, and return the first output of each."""
+        self.begin(jobs, **engine)
+        for index, one in enumerate(jobs):
+            self.add(str(index), one, right)
+        self.finish()
+        return [self.latest[str(index)].outputs[0] for index in range(len(jobs))]
+
+    def decoding_padded_to(self, size):
+        """Keep to one bucket while the batch drains, which spares compiling the smaller ones."""
+        padded = partial(type(self.runner).decode_batch, self.runner, size=size)
+        return mock.patch.object(self.runner, "decode_batch", padded)
+
+    def prefill_padded_to(self, size):
+        padded = partial(type(self.runner).prefill, self.runner, size=size)
+        return mock.patch.object(self.runner, "prefill", padded)
+
+    def sample(self, name):
+        return self.engine.requests[name].samples[0]
+
+    def _drafts(self, sample):
+        name, done, k = sample.request.id, len(sample.token_ids), self.engine.k
+        right = self._right.get(name, 0)
+        right = right(done) if callable(right) else right
+        coming = (self._expected[name].outputs[sample.index].token_ids[done:] + [0] * k)[:k]
+        return [(token + (at >= right)) % self.vocab for at, token in enumerate(coming)]
+
+
+def varied(k):
+    """A script whose accepted count wanders over 0 to k."""
+    return lambda done: (done * done + done // 3 + 1) % (k + 1)

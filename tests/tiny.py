@@ -1,0 +1,135 @@
+"""Tiny random checkpoints in the published layouts."""
+
+import json
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors.numpy import save_file
+from tokenizers import pre_tokenizers
+
+from mtp_jax.checkpoint.layout import layout
+from mtp_jax.config import parse_config
+
+PUBLISHED = Path(__file__).parent / "published"
+VOCAB = 272
+END_OF_TEXT, TURN_START, TURN_END = 260, 261, 262  # The ids after these are padding.
+WORDS = ["ab", "cd", "abcd", "xy"]  # Ids 256 to 259; the ids before them are the bytes.
+
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 64,
+    "linear_conv_kernel_dim": 4,
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-6,
+    "eos_token_id": END_OF_TEXT,
+}
+_MIXTURE = {
+    "num_experts": 8,
+    "num_experts_per_tok": 3,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}
+_ROPE = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+_NESTED = _COMMON | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "rope_parameters": _ROPE | {"mrope_interleaved": True, "mrope_section": [2, 1, 1]},
+    "mtp_num_hidden_layers": 1,
+}
+CONFIGS = {
+    "qwen3_next": {
+        "model_type": "qwen3_next",
+        "full_attention_interval": 2,
+        "intermediate_size": 80,
+        "norm_topk_prob": True,
+        "partial_rotary_factor": 0.25,
+        "rope_theta": 1e4,
+        "rope_scaling": None,
+        "tie_word_embeddings": False,
+        **_COMMON,
+        **_MIXTURE,
+    },
+    "qwen3_5": {
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": True,
+        "text_config": _NESTED
+        | {"model_type": "qwen3_5_text", "intermediate_size": 160, "tie_word_embeddings": True},
+    },
+    "qwen3_5_moe": {
+        "model_type": "qwen3_5_moe",
+        "tie_word_embeddings": False,
+        "text_config": _NESTED
+        | _MIXTURE
+        | {
+            "model_type": "qwen3_5_moe_text",
+            "num_hidden_layers": 3,
+            "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+            "linear_num_value_heads": 6,
+        },
+    },
+}
+
+
+def random_tensors(published):
+    """As in Qwen3.5-35B, a nested config has fused experts in the backbone but not in the head."""
+    config, hints = parse_config(published), []
+    if "text_config" in published:
+        prefix = "model.language_model.layers"
+        hints = [f"{prefix}.{layer}.mlp.experts.down_proj" for layer in range(config.num_layers)]
+    pieces = [piece for parts in layout(config, hints).values() for piece in parts]
+    rng = np.random.default_rng(0)
+    return {piece.tensor: _random(rng, piece.tensor, piece.tensor_shape) for piece in pieces}
+
+
+def _random(rng, name, shape):
+    if name.endswith("A_log"):  # Memories of ten to a thousand tokens, so old faults stay visible.
+        return np.linspace(np.log(1e-3), np.log(0.1), shape[0], dtype=np.float32)
+    if name.endswith("linear_attn.norm.weight"):
+        return rng.normal(1, 0.3, shape).astype(np.float32)
+    spread = 0.3 if len(shape) == 1 else shape[-1] ** -0.5
+    output = "embed_tokens" in name or "lm_head" in name
+    return rng.normal(0, spread * (2 if output else 1), shape).astype(jnp.bfloat16)
+
+
+def write_checkpoint(folder, published, tensors=None):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(published))
+    tensors = random_tensors(published) if tensors is None else tensors
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "tokenizer.json").write_text(json.dumps(_tokenizer()))
+    (folder / "chat_template.jinja").write_bytes(
+        (PUBLISHED / "Qwen3.5-0.8B" / "chat_template.jinja").read_bytes()
+    )
+    return folder
+
+
+def _tokenizer():
+    """Byte-level BPE in which byte b has the id b."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    stand_ins = iter(char for char in alphabet if ord(char) > 255)
+    spelled = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    return {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": token, "content": content, "special": True, **flags}
+            for token, content in enumerate(special, END_OF_TEXT)
+        ],
+        "pre_tokenizer": level | {"use_regex": False},
+        "decoder": level | {"use_regex": False},
+        "model": {
+            "type": "BPE",
+            "vocab": {text: token for token, text in enumerate(spelled + WORDS)},
+            "merges": [["a", "b"], ["c", "d"], ["ab", "cd"], ["x", "y"]],
+        },
+    }
