@@ -70,8 +70,8 @@ CONFIGS = {
         | _MIXTURE
         | {
             "model_type": "qwen3_5_moe_text",
-            "num_hidden_layers": 3,
-            "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+            "num_hidden_layers": 4,
+            "layer_types": ["linear_attention", "full_attention"] * 2,
             "linear_num_value_heads": 6,
         },
     },

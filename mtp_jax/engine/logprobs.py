@@ -7,6 +7,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.engine.limits import MAX_LOGPROBS
+from mtp_jax.ops.dense import rounded, total
 
 
 class Scores(struct.PyTreeNode):
@@ -37,7 +38,8 @@ class Scores(struct.PyTreeNode):
 
 
 def score(logits: Float32[Array, " vocab"], token: Int32[Array, ""]) -> Scores:
-    logprobs = jax.nn.log_softmax(logits)
+    shifted = rounded(logits) - logits.max()
+    logprobs = shifted - jnp.log(total(jnp.exp(shifted)))
     top_logprobs, top_tokens = lax.top_k(logprobs, min(MAX_LOGPROBS, len(logits)))
     rank = 1 + (logprobs > logprobs[token]).sum()
     return Scores(

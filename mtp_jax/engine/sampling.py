@@ -19,6 +19,7 @@ from jaxtyping import Bool, Float32, Int32, UInt32
 from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.engine.logprobs import Scores, score
 from mtp_jax.engine.params import SamplingParams
+from mtp_jax.ops.dense import rounded, total
 
 _GREEDY_BELOW = 1e-5
 
@@ -152,9 +153,9 @@ def _penalised(
     repeated = jnp.where(
         logits > 0, logits / sampler.repetition_penalty, logits * sampler.repetition_penalty
     )
-    logits = jnp.where(sampler.in_prompt | (counts > 0), repeated, logits)
+    logits = jnp.where(sampler.in_prompt | (counts > 0), rounded(repeated), logits)
     logits -= jnp.where(
-        counts > 0, sampler.frequency_penalty * counts + sampler.presence_penalty, 0
+        counts > 0, rounded(sampler.frequency_penalty * counts) + sampler.presence_penalty, 0
     )
     return jnp.where(sampler.ends & (position < sampler.may_end_at), -jnp.inf, logits)
 
@@ -169,8 +170,8 @@ def _perturbed(
 
     def top_p(x: Array) -> Array:
         mass = jnp.exp(x)
-        needed = sampler.top_p * mass.sum()
-        return _keep_top(x, lambda kept: kept.any() & (jnp.where(kept, mass, 0).sum() >= needed))
+        needed = sampler.top_p * total(mass)[0]
+        return _keep_top(x, lambda kept: kept.any() & (total(jnp.where(kept, mass, 0))[0] >= needed))
 
     logits = (logits - logits.max()) / sampler.temperature
     logits = jnp.where(logits >= jnp.log(sampler.min_p), logits, -jnp.inf)

@@ -7,6 +7,7 @@ from jax import Array, lax
 from jaxtyping import Float32
 
 from mtp_jax.model.passes import Pass
+from mtp_jax.ops.dense import rounded
 
 
 def random_matrix(rngs: nnx.Rngs, *shape: int) -> nnx.Param:
@@ -17,7 +18,7 @@ def random_matrix(rngs: nnx.Rngs, *shape: int) -> nnx.Param:
 
 def unit_rms(x: Float32[Array, "*rows n"], eps: float, run: Pass) -> Float32[Array, "*rows n"]:
     """Scale each row so that its mean square is one."""
-    return x * lax.rsqrt(run.total(x * x) / x.shape[-1] + eps)
+    return x * lax.rsqrt(rounded(run.total(x * x) / x.shape[-1]) + eps)
 
 
 class Linear(nnx.Module):

@@ -12,6 +12,7 @@ from mtp_jax.config import ModelConfig
 from mtp_jax.model.basic import Linear, Norm, Table
 from mtp_jax.model.passes import Pass
 from mtp_jax.ops.delta_chunk import DeltaInputs
+from mtp_jax.ops.dense import rounded
 
 
 class GatedDeltaNet(nnx.Module):
@@ -33,7 +34,7 @@ class GatedDeltaNet(nnx.Module):
         config, length = self.config, len(x)
         taps = self.conv1d.weight[...].astype(jnp.float32)[:, 0].T
         recent = run.recent(self.layer, self.in_proj_qkv(x, run), config.conv_width)
-        mixed = jax.nn.silu(sum(tap * seen for tap, seen in zip(taps, recent, strict=True)))
+        mixed = jax.nn.silu(sum(rounded(w * seen) for w, seen in zip(taps, recent, strict=True)))
 
         keys = config.key_heads * config.key_dim
         q, k, v = jnp.split(mixed, [keys, 2 * keys], axis=-1)

@@ -9,6 +9,7 @@ from jaxtyping import Float32
 from mtp_jax.config import Mixture
 from mtp_jax.model.basic import Linear, random_matrix
 from mtp_jax.model.passes import Pass
+from mtp_jax.ops.dense import rounded
 
 
 class DenseMlp(nnx.Module):
@@ -46,4 +47,4 @@ class MixtureMlp(nnx.Module):
         shares = jnp.exp(best - top) / run.total(jnp.exp(among - top))
         stacks = self.experts.gate_up_proj.get_value(), self.experts.down_proj.get_value()
         shared = jax.nn.sigmoid(self.shared_expert_gate(x, run)) * self.shared_expert(x, run)
-        return run.experts(x, *stacks, chosen, shares) + shared
+        return run.experts(x, *stacks, chosen, shares) + rounded(shared)

@@ -8,6 +8,7 @@ from jax import Array
 from jaxtyping import Float32, Int32
 
 from mtp_jax.config import ModelConfig
+from mtp_jax.ops.dense import rounded
 
 
 def frequencies(config: ModelConfig) -> Float32[np.ndarray, " pairs"]:
@@ -36,4 +37,5 @@ def rotate(
     scale = config.yarn.attention_factor if config.yarn else 1.0
     cos, sin = scale * jnp.cos(angles), scale * jnp.sin(angles)
     a, b, rest = jnp.split(x, [config.rotary_dim // 2, config.rotary_dim], axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
+    turned = rounded(a * cos) - rounded(b * sin), rounded(b * cos) + rounded(a * sin)
+    return jnp.concatenate([*turned, rest], axis=-1)

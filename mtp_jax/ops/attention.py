@@ -8,6 +8,7 @@ from jax import Array, lax
 from jaxtyping import Float32, Int32, Shaped
 
 from mtp_jax.ops import BLOCK
+from mtp_jax.ops.dense import rounded, total
 from mtp_jax.ops.storage import pack, unpack
 
 _einsum = partial(jnp.einsum, precision="highest")
@@ -68,7 +69,7 @@ def paged_attention(
             weights, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
             # The unfilled part of a page may hold NaN, which a zero weight would not hide.
             added = _einsum("gql,gld->gqd", weights, jnp.where(filled[:, None], v, 0))
-            return new_top, mass * fade + weights.sum(-1, keepdims=True), mixed * fade + added
+            return new_top, rounded(mass * fade) + total(weights), rounded(mixed * fade) + added
 
         empty = jnp.full((*shape, 1), _MASKED), jnp.zeros((*shape, 1)), jnp.zeros_like(rows)
         _, mass, mixed = lax.fori_loop(0, (end + BLOCK - 1) // BLOCK, one_page, empty)

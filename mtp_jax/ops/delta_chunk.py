@@ -15,6 +15,8 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float32
 
+from mtp_jax.ops.dense import rounded
+
 _einsum = partial(jnp.einsum, precision="highest")
 
 
@@ -45,12 +47,13 @@ def delta_chunk(
 
     updates = lax.linalg.triangular_solve(
         beta * between * _einsum("hik,hjk->hij", k, k),
-        beta * (v - since_start * _einsum("hik,hvk->hiv", k, memory)),
+        beta * (v - rounded(since_start * _einsum("hik,hvk->hiv", k, memory))),
         left_side=True,
         lower=True,
         unit_diagonal=True,
     )
-    out = since_start * _einsum("hik,hvk->hiv", q, memory)
+    out = rounded(since_start * _einsum("hik,hvk->hiv", q, memory))
     out += _einsum("hij,hjv->hiv", between * _einsum("hik,hjk->hij", q, k), updates)
-    memory = since_start[:, -1:] * memory + _einsum("hiv,hik->hvk", updates, until_end * k)
+    written = _einsum("hiv,hik->hvk", updates, until_end * k)
+    memory = rounded(since_start[:, -1:] * memory) + written
     return memory, out.swapaxes(0, 1)

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxtyping import Float32, Int32
 
 from mtp_jax.ops.delta_chunk import DeltaInputs
+from mtp_jax.ops.dense import rounded, total
 
 
 class DeltaLog(struct.PyTreeNode):
@@ -44,8 +45,7 @@ def delta_step(
 ) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
     """The memory with the pending entries applied, then the window's own log and its outputs.
 
-    Every loop has a trip count that is known only at run time. The compiler therefore cannot
-    inline a body and round it differently for one batch size or window width.
+    Rows and tokens go one by one through a body of fixed shape, so its matmul has one order.
     """
     group = memory.shape[1] // window.k.shape[2]
     decay = jnp.exp(window.log_decay)
@@ -54,7 +54,8 @@ def delta_step(
         return jnp.repeat(x, group, axis=0)
 
     def apply(held: Array, decay: Array, key: Array, update: Array) -> Array:
-        return decay[:, None, None] * held + update[:, :, None] * per_value_head(key)[:, None]
+        written = update[:, :, None] * per_value_head(key)[:, None]
+        return rounded(decay[:, None, None] * held) + rounded(written)
 
     def one_row(row: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         memory, updates, out = carry
@@ -75,9 +76,9 @@ def delta_step(
             )
             k, q = per_value_head(window.k[at]), per_value_head(window.q[at])
             read = jnp.einsum("hik,hvk->ihv", jnp.stack([k, q], 1), held, precision="highest")
-            recalled, answer = decay[at][:, None] * read
+            recalled, answer = rounded(decay[at][:, None] * read)
             update = window.beta[at][:, None] * (window.v[at] - recalled)
-            answer += update * (k * q).sum(-1, keepdims=True)
+            answer += rounded(update * total(k * q))
             return held, updates.at[at].set(update), out.at[at].set(answer)
 
         held = lax.fori_loop(0, rows.pending[row], replay, memory[rows.slots[row]])

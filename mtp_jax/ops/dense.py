@@ -10,10 +10,20 @@ from mtp_jax.ops.storage import pack, stored_dtype, unpack
 _MIN_ROWS, _MIN_OUTPUTS = 2, 64
 
 
+def rounded(product: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """A product that is about to be added to something, made to round first.
+
+    Otherwise the compiler fuses the multiplication into the addition wherever the two land in one
+    kernel, and where they land depends on the batch. The minimum changes no finite value.
+    """
+    return jnp.minimum(product, jnp.finfo(jnp.float32).max)
+
+
 def total(x: Float32[Array, "*rows n"]) -> Float32[Array, "*rows 1"]:
     """The sum of each row, by halving: a reduction would leave the order to the compiler."""
     width = x.shape[-1]
-    x = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, (1 << (width - 1).bit_length()) - width)])
+    spare = (1 << (width - 1).bit_length()) - width
+    x = jnp.pad(rounded(x), [(0, 0)] * (x.ndim - 1) + [(0, spare)])
     while x.shape[-1] > 1:
         x = jnp.add(*jnp.split(x, 2, axis=-1))
     return x
@@ -28,6 +38,7 @@ def linear(
     bfloat16 terms that add up to it. That costs far less than widening the weight.
     """
     if exact and weight.dtype == jnp.bfloat16:
+        x = rounded(x)
         high = lax.reduce_precision(x, 8, 7)
         middle = lax.reduce_precision(x - high, 8, 7)
         terms = jnp.concatenate([high, middle, x - high - middle])
