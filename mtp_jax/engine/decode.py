@@ -13,7 +13,7 @@ from mtp_jax.engine.sampling import sample
 from mtp_jax.engine.state import Setup, State
 from mtp_jax.model.network import Model, Weights, assemble
 from mtp_jax.ops.delta_chunk import DeltaInputs
-from mtp_jax.ops.delta_step import DeltaRows
+from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
 
 
 class DecodeBatch(struct.PyTreeNode):
@@ -64,7 +64,7 @@ def decode(
 
     # Commit. Cache entries past the new length are masked, and are overwritten before it grows.
     run.teach_head(model, window, held.hidden[slots], hidden)
-    run.keep(kept)
+    run.keep(kept, scores.sound[:, 0])
     state = run.state(
         length=held.length.at[slots].add(kept),
         token=held.token.at[slots].set(scores.token[rows, accepted]),
@@ -125,30 +125,38 @@ class _DecodePass(CachedPass):
         starts = jnp.where(live, state.slots.length[batch.slots] + offset, 0)
         super().__init__(setup, state, batch.slots, batch.tables, starts, live * width, width)
         self._conv_inputs: dict[int, Array] = {}
+        self._entries: dict[int, DeltaLog] = {}
 
     def recent(
         self, layer: int, x: Float32[Array, "T C"], width: int
     ) -> list[Float32[Array, "T C"]]:
-        history = self.conv[layer][self.slots]
+        # One index alone would be a slice, which XLA reads again inside the update, from a copy.
+        history = self.conv[layer][self.slots[:, None], jnp.arange(width - 1)]
         self._conv_inputs[layer] = jnp.concatenate([history, self.by_row(x)], axis=1)
         return self.lagged(history, x)
 
     def recur(self, layer: int, inputs: DeltaInputs) -> Float32[Array, "T Hv V"]:
-        slots, width = self.slots, self.grid.shape[1]
-        self.memory[layer], entries, out = self.setup.kernels.delta_step(
+        slots = self.slots
+        self.memory[layer], self._entries[layer], out = self.setup.kernels.delta_step(
             self.memory[layer],
             jax.tree.map(lambda log: log[slots], self.log[layer]),
             DeltaRows(slots, self.held.pending[slots], self.lengths),
             jax.tree.map(self.by_row, inputs),
         )
-        self.log[layer] = jax.tree.map(
-            lambda log, new: log.at[slots, :width].set(new), self.log[layer], entries
-        )
         return out.reshape(inputs.v.shape)
 
-    def keep(self, kept: Int32[Array, " B"]) -> None:
-        """Move each convolution's history past the tokens that were accepted."""
-        rows = jnp.arange(len(kept))[:, None]
+    def keep(self, kept: Int32[Array, " B"], sound: Bool[Array, " B"]) -> None:
+        """Store each log, and move each convolution's history past the accepted tokens.
+
+        Only sound rows are stored. That also shows XLA that these writes follow every read of the
+        same arrays; otherwise it would copy them, for all slots.
+        """
+        slots, rows = jnp.where(sound, self.slots, SCRATCH), jnp.arange(len(kept))[:, None]
         recent = kept[:, None] + jnp.arange(self.setup.config.conv_width - 1)
         for layer, inputs in self._conv_inputs.items():
-            self.conv[layer] = self.conv[layer].at[self.slots].set(inputs[rows, recent])
+            self.conv[layer] = self.conv[layer].at[slots].set(inputs[rows, recent])
+            self.log[layer] = jax.tree.map(
+                lambda log, new: log.at[slots, : new.shape[1]].set(new),
+                self.log[layer],
+                self._entries[layer],
+            )

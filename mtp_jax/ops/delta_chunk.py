@@ -4,13 +4,15 @@ Token by token and per head, with a memory S of shape [V, K], the rule is
 
     S <- exp(g) S;   u = beta (v - S k);   S <- S + u k^T;   o = S q
 
-Each u depends on the earlier ones only through a triangular system, so a block needs one solve and
+Each u depends on the earlier ones only through a triangular system, so a block needs one inverse and
 a few matmuls.
 """
 
 from functools import partial
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array, lax
 from jaxtyping import Float32
@@ -45,15 +47,35 @@ def delta_chunk(
     between = jnp.exp(jnp.where(causal, total - total.swapaxes(1, 2), -jnp.inf))
     since_start, until_end = jnp.exp(total), jnp.exp(total[:, -1:] - total)
 
-    updates = lax.linalg.triangular_solve(
-        beta * between * _einsum("hik,hjk->hij", k, k),
-        beta * (v - rounded(since_start * _einsum("hik,hvk->hiv", k, memory))),
-        left_side=True,
-        lower=True,
-        unit_diagonal=True,
-    )
+    unmix = _unit_lower_inverse(beta * between * _einsum("hik,hjk->hij", k, k))
+    errors = beta * (v - rounded(since_start * _einsum("hik,hvk->hiv", k, memory)))
+    updates = _einsum("hij,hjv->hiv", unmix, errors)
     out = rounded(since_start * _einsum("hik,hvk->hiv", q, memory))
     out += _einsum("hij,hjv->hiv", between * _einsum("hik,hjk->hij", q, k), updates)
     written = _einsum("hiv,hik->hvk", updates, until_end * k)
     memory = rounded(since_start[:, -1:] * memory) + written
     return memory, out.swapaxes(0, 1)
+
+
+@jax.custom_jvp
+def _unit_lower_inverse(matrix: Float32[Array, "Hv L L"]) -> Float32[Array, "Hv L L"]:
+    """The inverse of the identity plus the part of `matrix` below its diagonal.
+
+    Each round joins the inverses of diagonal blocks into those of blocks twice the size. JAX's own
+    solver is no option: on a CPU it deadlocks once every thread of the pool is inside one.
+    """
+    row, column = np.indices(matrix.shape[1:])
+    rounds = (len(row) - 1).bit_length()
+    first, *later = ((row > column) & ((row ^ column) >> bit == 1) for bit in range(rounds))
+
+    def join(inverse: Array, corners: Array) -> tuple[Array, None]:
+        across = _einsum("hij,hjk->hik", inverse, jnp.where(corners, matrix, 0))
+        return inverse - _einsum("hij,hjk->hik", across, inverse), None
+
+    return lax.scan(join, jnp.where(first, -matrix, row == column), np.stack(later))[0]
+
+
+@_unit_lower_inverse.defjvp
+def _inverse_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    inverse = _unit_lower_inverse(*primals)
+    return inverse, -_einsum("hij,hjk,hkl->hil", inverse, jnp.tril(tangents[0], -1), inverse)

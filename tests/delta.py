@@ -1,0 +1,49 @@
+"""The delta rule in NumPy, and a check that every form of its decode step must pass."""
+
+import jax
+import numpy as np
+
+from mtp_jax.ops.delta_chunk import DeltaInputs
+from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
+
+
+def random_inputs(tokens, forgetting=0.05, value_dim=64):
+    rng = np.random.default_rng(tokens)
+    q, k = rng.standard_normal((2, *tokens, 2, 32), np.float32)
+    return DeltaInputs(
+        q=q / np.linalg.norm(q, axis=-1, keepdims=True),
+        k=k / np.linalg.norm(k, axis=-1, keepdims=True),
+        v=rng.standard_normal((*tokens, 4, value_dim), np.float32),
+        log_decay=-forgetting * rng.random((*tokens, 4), np.float32),
+        beta=rng.random((*tokens, 4), np.float32),
+    )
+
+
+def by_the_rule(memory, inputs):
+    memory, outputs = memory.astype(float), []
+    for q, k, v, log_decay, beta in zip(*jax.tree.leaves(inputs), strict=True):
+        q, k = q.repeat(2, axis=0), k.repeat(2, axis=0)
+        memory = np.exp(log_decay)[:, None, None] * memory
+        error = beta[:, None] * (v - np.einsum("hvk,hk->hv", memory, k))
+        memory = memory + np.einsum("hv,hk->hvk", error, k)
+        outputs.append(np.einsum("hvk,hk->hv", memory, q))
+    return memory, np.array(outputs)
+
+
+def check_replay(step):
+    """Two windows of three tokens, for three requests and two padding rows."""
+    step, windows = jax.jit(step), random_inputs((2, 5, 3), value_dim=128)
+    first, second = (jax.tree.map(lambda x, at=at: x[at], windows) for at in (0, 1))
+    start = np.random.default_rng(0).standard_normal((6, 4, 128, 32), np.float32)
+    slots, widths, kept = np.array([[5, 1, 3, 0, 0], [3, 3, 3, 0, 0], [3, 1, 2, 0, 0]], np.int32)
+    stale = DeltaLog(*(np.full_like(x, np.nan) for x in (first.beta, first.k, first.v)))
+
+    memory, log, _ = step(start, stale, DeltaRows(slots, 0 * kept, widths), first)
+    np.testing.assert_array_equal(memory, start)
+    memory, _, out = step(memory, log, DeltaRows(slots, kept, widths), second)
+    np.testing.assert_array_equal(np.asarray(memory)[::2], start[::2])
+    for row, slot in enumerate(slots[:3]):
+        held, _ = by_the_rule(start[slot], jax.tree.map(lambda x, r=row: x[r, : kept[r]], first))
+        _, expected = by_the_rule(held, jax.tree.map(lambda x, r=row: x[r], second))
+        np.testing.assert_allclose(memory[slot], held, atol=1e-5)
+        np.testing.assert_allclose(out[row], expected, atol=1e-5)

@@ -1,0 +1,154 @@
+"""Properties of the two programs themselves, which hold whatever the traffic."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+
+import jax
+import numpy as np
+import pytest
+from jax.experimental import checkify
+from jax.extend.core import Var, jaxprs_in_params
+from rig import LIMIT, Rig, job, varied
+
+from mtp_jax.engine import programs
+from mtp_jax.engine.capacity import size_in_bytes
+from mtp_jax.engine.decode import DecodeBatch
+from mtp_jax.engine.state import empty_state
+
+
+@contextmanager
+def compilations():
+    """Tracing counts too, since a program found in the cache on disk would stall all the same."""
+    events = []
+
+    def listen(event, duration, **about):
+        if event.startswith("/jax/core/compile/"):
+            events.append(about)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def test_nothing_compiles_after_warm_up(checkpoint):
+    """No other test uses these sizes, so none can have compiled a program for this one."""
+    sizes = {"max_num_seqs": 3, "max_model_len": 200, "max_num_batched_tokens": 128}
+    llm = Rig(checkpoint("qwen3_5"), **sizes, num_gpu_blocks_override=5).llm
+    llm._engine.k, llm._engine.scheduler = 2, llm._engine._new_scheduler()
+    with compilations() as events:
+        llm.warm_up()
+    assert events
+    jobs = [
+        job(60, max_tokens=100, n=3),
+        job(1, temperature=0, logprobs=None, stop="e"),
+        job(199, prompt_logprobs=20, top_k=5, top_p=0.5, min_p=0.1, seed=None),
+        job(64, logit_bias={1: 2.0}, min_tokens=5, repetition_penalty=1.2, trace=True),
+    ]
+    with compilations() as events:
+        llm.generate([one.ids for one in jobs], [one.params for one in jobs])
+        llm.add_request("aborted", "text")
+        llm.step()
+        llm.abort_request("aborted")
+        llm.chat([{"role": "user", "content": "Hello"}])
+    assert llm._engine.scheduler.preemptions
+    assert not events
+
+
+def test_no_index_is_out_of_range(rig, monkeypatch):
+    """JAX would clamp it silently. checkify lets negative indices pass, so the host sends none."""
+    jobs = [job(LIMIT - 2, max_tokens=None), job(1), job(64)]
+    rig.begin(jobs, k=3, blocks=2)
+    rig.scheduler.free_slots.rotate(1)
+    rig.scheduler.free_pages.rotate(6)
+
+    @cache
+    def checked(program):
+        plain = partial(program.__wrapped__, rig.runner.setup)
+        return jax.jit(checkify.checkify(plain, checkify.index_checks))
+
+    def run(program, batch):
+        assert all((leaf >= 0).all() for leaf in jax.tree.leaves(batch))
+        error, (state, result) = checked(program)(rig.runner.weights, rig.runner.state, batch)
+        error.throw()
+        rig.runner.state = state
+        return result
+
+    monkeypatch.setattr(rig.runner, "run", run)
+    with rig.decoding_padded_to(4), rig.prefill_padded_to(2):
+        for index, one in enumerate(jobs):
+            rig.add(str(index), one, varied(3))
+        while rig.llm.has_unfinished_requests():
+            rig.step()
+        stray = rig.runner.decode_batch([], 3, {})
+        stray.tables[:] = rig.runner.capacity.pages + 1
+        with pytest.raises(checkify.JaxRuntimeError, match="out-of-bounds"):
+            rig.runner.decode(stray)
+
+
+_MOVES = {
+    *("broadcast_in_dim", "concatenate", "convert_element_type", "copy", "dynamic_slice", "gather"),
+    *("neg", "pad", "reshape", "select_n", "slice", "split", "squeeze", "stack", "transpose"),
+    "unstack",
+}
+
+
+def unordered_arithmetic(jaxpr, products=()):
+    """Where the compiler could choose how to round; and which results are unrounded products."""
+    products, found = set(products), []
+    for eqn in jaxpr.eqns:
+        name, fed = eqn.primitive.name, [isinstance(x, Var) and x in products for x in eqn.invars]
+        made = [name == "mul" or (name in _MOVES and any(fed))] * len(eqn.outvars)
+        if eqn.params.get("name") == "_gumbel":  # JAX's own, which sees no batch.
+            continue
+        for inner in jaxprs_in_params(eqn.params):
+            inputs = [x for x, one in zip(inner.invars, fed, strict=False) if one and name == "jit"]
+            faults, outputs = unordered_arithmetic(inner, inputs)
+            found, made = found + faults, outputs if name == "jit" else made
+        if eqn.outvars and eqn.outvars[0].aval.dtype == np.float32:
+            if name in ("reduce_sum", "cumsum") or (name in ("add", "sub") and any(fed)):
+                found.append(f"{name} at {eqn.source_info.traceback.frames[:40]}"[:3000])
+            products.update(x for x, one in zip(eqn.outvars, made, strict=True) if one)
+    return found, [isinstance(x, Var) and x in products for x in jaxpr.outvars]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_no_sum_or_multiply_add_is_left_to_the_compiler(rigs, monkeypatch, dtype):
+    """Either can change with the batch on some processor, though it does not on this one."""
+    runner, faults = rigs("qwen3_next", dtype).runner, []
+
+    def inspect(program, batch):
+        traced = program.trace(runner.setup, runner.weights, runner.state, batch)
+        faults.extend(unordered_arithmetic(traced.jaxpr.jaxpr)[0])
+        return None, None
+
+    monkeypatch.setattr(runner, "run", inspect)
+    runner.prefill([], 2)
+    runner.decode(runner.decode_batch([], 2, {}, 2))
+    assert not faults
+    for careless in (lambda x: (x * x)[:1] + 1, lambda x: x.sum()):
+        assert unordered_arithmetic(jax.make_jaxpr(careless)(np.ones(2, np.float32)).jaxpr)[0]
+
+
+def test_a_step_copies_neither_the_pool_nor_the_experts_nor_the_slots(rigs):
+    """Each is made far larger than all else, and the step's own memory must not follow."""
+    runner = rigs("qwen3_next", "bfloat16").runner
+    config, experts, slots, pages = runner.setup.config, 2048, 1024, 8192
+    mixtures = tuple(replace(mlp, experts=experts) for mlp in config.mlps)
+    setup = replace(runner.setup, config=replace(config, mlps=mixtures))
+
+    def widened(path, array):
+        per_expert = ".experts." in path or path.endswith("mlp.gate.weight")
+        shape = (experts, *array.shape[1:]) if per_expert else array.shape
+        return jax.ShapeDtypeStruct(shape, array.dtype)
+
+    weights = {path: widened(path, array) for path, array in runner.weights.items()}
+    state = jax.eval_shape(partial(empty_state, setup, slots, pages))
+    for rows, k in [(1, 0), (2, 2)]:
+        tables, script = np.zeros((rows, 4096), np.int32), np.zeros((rows, k), np.int32)
+        batch = DecodeBatch(tables[:, 0], tables, script, np.zeros(rows, bool))
+        memory = programs.decode.lower(setup, weights, state, batch).compile().memory_analysis()
+        assert memory.alias_size_in_bytes >= size_in_bytes(state)
+        assert memory.temp_size_in_bytes < 1 << 20 < size_in_bytes(state.slots.conv)
