@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 from numbers import Integral, Real
+from typing import Any
 
 
 class CheckpointError(ValueError):
@@ -20,8 +21,9 @@ def require_real(
     name: str, value: object, low: float, high: float = math.inf, *, above: bool = False
 ) -> float:
     """Return `value` as a float if it is finite and from `low` (or `above` it) to `high`."""
-    if isinstance(value, Real) and not isinstance(value, bool) and abs(value) < 1e38:
-        number = float(value)
+    number: Any = value
+    if isinstance(value, Real) and not isinstance(value, bool) and abs(number) < 1e38:
+        number = float(number)
         if low <= number <= high and not (above and number == low):
             return number
     bounds = f"{'above' if above else 'at least'} {low:g}"

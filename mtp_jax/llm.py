@@ -35,7 +35,7 @@ class LLM:
         model: A folder or a hub id. The default is the demo.
         dtype: "bfloat16" or "float32".
         num_speculative_tokens: Drafts per step, 0 to 8. The default is 2, or 0 with no MTP head.
-        speculative_config: The same as vLLM spells it: {"method": "mtp", "num_speculative_tokens": 2}.
+        speculative_config: The same in vLLM's form: {"method": "mtp", "num_speculative_tokens": 2}.
         max_num_seqs: Samples that run at once; the rest wait.
         max_num_batched_tokens: Prompt tokens per step, rounded down to whole blocks of 64.
         max_model_len: Prompt and output together. The default is the model's context, or what fits.
@@ -76,7 +76,7 @@ class LLM:
         return self._engine.runner.capacity.max_model_len
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What the checkpoint's generation config asks for; used when a call gives no parameters."""
+        """The checkpoint's generation config, which applies when a call gives no parameters."""
         try:
             return SamplingParams(**self._engine.frontend.sampling_defaults)
         except ValueError as error:
@@ -200,7 +200,7 @@ class LLM:
             self._engine.add(request)
 
     def step(self) -> list[RequestOutput]:
-        """Run one prefill or decode; return the whole output so far of each request that advanced."""
+        """Run one prefill or decode; return the output so far of each request that advanced."""
         with self._lock:
             return [request.output() for request in self._engine.step()]
 

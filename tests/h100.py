@@ -38,7 +38,9 @@ _TARGET = (
 
 def compile_for_h100(function, shapes, donate):
     pytest.importorskip("jax_cuda13_plugin")
-    (device,) = topologies.get_topology_desc("", "cuda", target_config=_TARGET, topology="1x1x1").devices
+    (device,) = topologies.get_topology_desc(
+        "", "cuda", target_config=_TARGET, topology="1x1x1"
+    ).devices
     mesh = jax.sharding.Mesh([device], ("card",))
     whole = jax.NamedSharding(mesh, jax.P())
     placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=whole), shapes)

@@ -1,4 +1,4 @@
-"""The ways in which engines have mixed up requests' state. Each request must equal its reference."""
+"""The ways in which engines have mixed up requests' state. Each must equal its reference."""
 
 from itertools import cycle, permutations
 
@@ -115,7 +115,9 @@ def test_rejected_drafts_leave_nothing_in_the_state(rig, accepted):
         rig.step()
         seat, state = rig.sample("only"), on_host(rig.runner.state)
         held = jax.tree.map(lambda array, slot=seat.slot: array[slot], state.slots.replace(log={}))
-        cache = [np.hstack(pool[seat.pages])[:, : seat.length] for pool in jax.tree.leaves(state.pages)]
+        cache = [
+            np.hstack(pool[seat.pages])[:, : seat.length] for pool in jax.tree.leaves(state.pages)
+        ]
         states.append((held, cache))
     assert states[0][0].length == 62 + accepted
     assert_same_bits(*states)

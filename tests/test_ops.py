@@ -41,7 +41,9 @@ def test_experts_are_right_and_those_not_chosen_are_not_read():
     gate_up[5] = down[5] = np.nan
     chosen, shares = np.argsort(normal(21, 5))[:, :2], softmax(normal(21, 2), axis=1)
     live = np.arange(21) < 19
-    out = routed_experts(*map(jnp.array, (x, gate_up, down, chosen, shares, live)), tile=4, exact=True)
+    out = routed_experts(
+        *map(jnp.array, (x, gate_up, down, chosen, shares, live)), tile=4, exact=True
+    )
     gate, up = np.split(np.einsum("th,trih->tri", x, gate_up[chosen]), 2, axis=-1)
     expected = np.einsum("tri,trhi,tr->th", gate * expit(gate) * up, down[chosen], shares)
     np.testing.assert_allclose(out[:19], expected[:19], atol=1e-4)
@@ -65,7 +67,9 @@ def test_attention_is_right_and_reads_only_what_was_written(first):
 @pytest.mark.parametrize("forgetting", [0.01, 30.0])
 def test_a_block_of_the_delta_rule_equals_its_tokens_one_by_one(forgetting):
     inputs, memory = random_inputs((BLOCK,), forgetting), normal(4, 64, 32)
-    for ours, expected in zip(delta_chunk(memory, inputs), by_the_rule(memory, inputs), strict=True):
+    for ours, expected in zip(
+        delta_chunk(memory, inputs), by_the_rule(memory, inputs), strict=True
+    ):
         np.testing.assert_allclose(ours, expected, atol=2e-4)
 
 
@@ -73,14 +77,19 @@ def test_a_run_of_one_token_keeps_the_block_stable():
     """Equal keys that are never forgotten make the hardest system to solve."""
     inputs, memory = random_inputs((BLOCK,), 0.0), normal(4, 64, 32)
     inputs = inputs.replace(k=inputs.k[:1].repeat(BLOCK, 0), beta=0.99 + 0 * inputs.beta)
-    np.testing.assert_allclose(delta_chunk(memory, inputs)[1], by_the_rule(memory, inputs)[1], atol=1e-4)
+    np.testing.assert_allclose(
+        delta_chunk(memory, inputs)[1], by_the_rule(memory, inputs)[1], atol=1e-4
+    )
 
 
 def test_a_block_has_the_right_gradient_and_calls_no_library():
     inputs, memory = random_inputs((BLOCK,)), normal(4, 64, 32)
     block = jax.jit(lambda beta: delta_chunk(memory, inputs.replace(beta=beta))[1])
     check_grads(block, [inputs.beta], order=1, modes=["rev"], eps=1e-2)
-    assert "custom_call" not in jax.jit(jax.grad(lambda x: block(x).sum())).lower(inputs.beta).as_text()
+    assert (
+        "custom_call"
+        not in jax.jit(jax.grad(lambda x: block(x).sum())).lower(inputs.beta).as_text()
+    )
 
 
 def test_the_delta_step_replays_what_was_accepted():

@@ -1,4 +1,4 @@
-"""The Pallas kernel: interpreted with race detection where there is no GPU, and compiled for one."""
+"""The Pallas kernel: interpreted with race detection if there is no GPU, and compiled for one."""
 
 import json
 from dataclasses import replace
@@ -40,7 +40,10 @@ def test_the_kernel_replays_what_was_accepted():
 
 @needs_recent_jax
 def test_generating_through_the_kernel_keeps_the_promise(rigs):
-    xla, jobs = rigs("qwen3_5", "float32"), [job(n, max_tokens=7, temperature=0) for n in (3, 70, 9)]
+    xla, jobs = (
+        rigs("qwen3_5", "float32"),
+        [job(n, max_tokens=7, temperature=0) for n in (3, 70, 9)],
+    )
     pallas = Rig(xla.folder, dtype="float32", kernels="pallas")
     pallas.begin(jobs)
     with pallas.decoding_padded_to(4):

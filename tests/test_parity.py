@@ -12,8 +12,8 @@ from tiny import CONFIGS, write_checkpoint
 from mtp_jax import LLM, CheckpointError, SamplingParams
 from mtp_jax.checkpoint.folder import demo_folder, find_folder
 from mtp_jax.model.network import assemble
-from mtp_jax.training.losses import chain_logits
 from mtp_jax.model.passes import Pass
+from mtp_jax.training.losses import chain_logits
 
 reference = cache(Reference)
 every_model_type = pytest.mark.parametrize("kind", CONFIGS)
@@ -59,7 +59,9 @@ def test_logits_and_draft_logits_match(rigs, kind):
 def test_the_plain_forward_pass_matches(rigs, kind):
     rig, tokens = rigs(kind, "float32"), job(150).prompt
     forward = jax.jit(lambda weights, ids: assemble(rig.runner.setup.config, weights)(ids))
-    assert_close(forward(rig.runner.weights, np.array(tokens)), reference(rig.folder).logits(tokens))
+    assert_close(
+        forward(rig.runner.weights, np.array(tokens)), reference(rig.folder).logits(tokens)
+    )
 
 
 @every_model_type
@@ -109,7 +111,9 @@ def test_yarn_reaches_the_backbone_and_the_head(tmp_path, rig):
     stretched = Rig(folder, dtype="float32", max_model_len=128, hf_overrides={"rope_scaling": yarn})
     theirs = Reference(write_checkpoint(tmp_path / "yarn", native | {"rope_scaling": yarn}))
     long, short = (job(n, temperature=0, prompt_logprobs=5, trace=True) for n in (110, 9))
-    assert np.abs(theirs.logits(long.prompt) - reference(rig.folder).logits(long.prompt)).max() > 0.1
+    assert (
+        np.abs(theirs.logits(long.prompt) - reference(rig.folder).logits(long.prompt)).max() > 0.1
+    )
 
     with stretched.decoding_padded_to(2):
         (alone,) = stretched.check([short], k=2)

@@ -1,4 +1,4 @@
-"""Every sampling rule holds at every position of a window, and tokens have the right distribution."""
+"""Every rule holds at every position of a window, and tokens have the right distribution."""
 
 import math
 from collections import Counter
@@ -75,7 +75,11 @@ def test_stored_seeds_keep_their_meaning():
     seeds = [np.array(words, np.uint32) for words in [(0, 7), (1, 7)]]
     draws = [[int(gumbel(seed, at, 248320).argmax()) for at in (1, 2)] for seed in seeds]
     assert draws == [[232299, 92032], [175525, 95360]]
-    assert [sample_seed(7, index) for index in range(3)] == [7, 4437621911717437240, 7579910184600955082]
+    assert [sample_seed(7, index) for index in range(3)] == [
+        7,
+        4437621911717437240,
+        7579910184600955082,
+    ]
 
 
 def test_all_64_bits_of_a_seed_count(rig):

@@ -10,7 +10,7 @@ from tiny import END_OF_TEXT, TURN_END, TURN_START, VOCAB, WORDS
 
 from mtp_jax.text.stream import TextStream
 
-LETTERS = {token: 30 for token in [*b"abcdefghxy", *range(256, 256 + len(WORDS))]}
+LETTERS = dict.fromkeys([*b"abcdefghxy", *range(256, 256 + len(WORDS))], 30)
 WIDE_BYTES = dict.fromkeys("語🙂".encode(), 30)
 
 
@@ -49,7 +49,10 @@ def test_a_stop_token_within_an_accepted_run(rig, keep):
     free = job(5, logit_bias=LETTERS)
     tokens, decode = rig.reference(free).outputs[0].token_ids, rig.engine.frontend.tokenizer.decode
     for stop in set(tokens):
-        one, at = free.having(stop_token_ids=[stop], include_stop_str_in_output=keep), tokens.index(stop)
+        one, at = (
+            free.having(stop_token_ids=[stop], include_stop_str_in_output=keep),
+            tokens.index(stop),
+        )
         (out,) = rig.check([one], 3, k=3)
         assert (out.token_ids, out.stop_reason) == (tokens[: at + 1], stop)
         assert out.text == decode(tokens[: at + keep])
@@ -64,7 +67,9 @@ def test_a_stop_string_ending_at_every_character(rig, size, keep):
     assert len(whole.text) > len(whole.token_ids)
     for start in range(len(whole.text) - size + 1):
         stop = whole.text[start : start + size]
-        (out,) = rig.check([free.having(stop=["zz", stop], include_stop_str_in_output=keep)], 3, k=3)
+        (out,) = rig.check(
+            [free.having(stop=["zz", stop], include_stop_str_in_output=keep)], 3, k=3
+        )
         count = next(n for n in range(15) if stop in decode(whole.token_ids[:n]))
         assert out.text == whole.text[: whole.text.index(stop) + size * keep]
         assert (out.token_ids, out.logprobs) == (whole.token_ids[:count], whole.logprobs[:count])

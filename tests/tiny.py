@@ -1,12 +1,12 @@
 """Tiny random checkpoints in the published layouts."""
 
 import json
+from itertools import count
 from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
 from safetensors.numpy import save_file
-from tokenizers import pre_tokenizers
 
 from mtp_jax.checkpoint.layout import layout
 from mtp_jax.config import parse_config
@@ -113,9 +113,8 @@ def write_checkpoint(folder, published, tensors=None):
 
 def _tokenizer():
     """Byte-level BPE in which byte b has the id b."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    stand_ins = iter(char for char in alphabet if ord(char) > 255)
-    spelled = [chr(byte) if chr(byte) in alphabet else next(stand_ins) for byte in range(256)]
+    stand_ins = map(chr, count(256))  # For the bytes that would not show.
+    spelled = [c if c.isprintable() and c != " " else next(stand_ins) for c in map(chr, range(256))]
     level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]

@@ -1,4 +1,4 @@
-"""One benchmark run. The trials take turns, so that a drift in the machine's speed meets all alike."""
+"""One benchmark run. Trials take turns, so that a drift in the machine's speed meets all alike."""
 
 import statistics
 from collections.abc import Callable, Sequence

@@ -30,6 +30,8 @@ def find_folder(model: str | os.PathLike[str] | None, *, weights: bool = True) -
     path = os.path.expanduser(model)
     if os.path.isdir(path):
         return Path(path)
+    if os.path.isfile(path) and Path(path).name == "config.json":
+        return Path(path).parent
     if os.path.exists(path):
         raise CheckpointError(f"{path} is a file; name the folder that holds config.json")
     if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):

@@ -68,8 +68,8 @@ def _check(
         raise CheckpointError(f"{folder}: {error}") from None
     if drafts and not config.has_head:
         raise CheckpointError(
-            f"{folder} has no MTP head (no mtp.fc.weight or other mtp.* tensor), so it cannot draft; "
-            "it generates plainly with num_speculative_tokens=0"
+            f"{folder} has no MTP head (no mtp.fc.weight or other mtp.* tensor), so it cannot "
+            "draft; it generates plainly with num_speculative_tokens=0"
         )
     for name in (piece.tensor for parts in pieces.values() for piece in parts):
         if (kind := shards.tensors[name].dtype) not in DTYPES:

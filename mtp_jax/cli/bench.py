@@ -30,7 +30,9 @@ def bench(
     batch_sizes: Annotated[str, typer.Option(help="Requests that decode together.")] = "1,8",
     drafts: Annotated[
         str | None,
-        typer.Option("--drafts", "-k", help="Values of k, as in 0,2,3. Default: 0 and the engine's."),
+        typer.Option(
+            "--drafts", "-k", help="Values of k, as in 0,2,3. Default: 0 and the engine's."
+        ),
     ] = None,
     prefill_tokens: Annotated[int, typer.Option(min=1, help="The prompt to prefill.")] = 512,
     context: Annotated[
@@ -65,8 +67,9 @@ def bench(
         engine["load_format"] = "dummy"
     if ks and "speculative_config" not in engine:
         engine["num_speculative_tokens"] = max(ks)
+    engine.setdefault("max_num_seqs", max(sizes))
 
-    llm = LLM(**{"max_num_seqs": max(sizes)} | engine)
+    llm = LLM(**engine)
     for flag, length in {"--prefill-tokens": prefill_tokens, "--context": context or 1}.items():
         require_int(flag, length, 1, llm.max_model_len - 1)
     setup, peer = llm._engine.runner.setup, None

@@ -55,7 +55,8 @@ def generate(
     if not prompt:
         raise ValueError("the prompt is empty")
 
-    llm = LLM(**{"max_num_seqs": 1} | engine)
+    engine.setdefault("max_num_seqs", 1)
+    llm = LLM(**engine)
     tokenizer = llm._engine.frontend.need_tokenizer("a text prompt")
     llm.add_request(
         "answer",

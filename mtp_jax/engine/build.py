@@ -21,7 +21,8 @@ def build_engine(options: Options) -> Engine:
     config = read_config(folder, options.hf_overrides)
     if (options.max_model_len or 0) > config.context_length:
         raise ValueError(
-            f"max_model_len={options.max_model_len} exceeds the model's context of {config.context_length}"
+            f"max_model_len={options.max_model_len} exceeds the model's context of "
+            f"{config.context_length}"
         )
     kernels, frontend = choose_kernels(options.kernels, config), Frontend(folder, config.vocab_size)
     if random:

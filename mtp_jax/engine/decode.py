@@ -114,7 +114,7 @@ def _draft(
 
 
 class _DecodePass(CachedPass):
-    """Runs a window of tokens that may yet be rejected, from `offset` past each request's length."""
+    """Runs a window of tokens that may be rejected, from `offset` past each request's length."""
 
     expert_tile, query_group = 8, 1
 

@@ -59,7 +59,7 @@ class Request:
         self.unfinished = params.n
 
     def logprobs(self, scores: Scores, at: Any, top: int) -> dict[int, Logprob]:
-        """The token at index `at` of `scores` and the `top` likeliest, less any that were ruled out."""
+        """The token at index `at` of `scores` and the `top` likeliest, less any ruled out."""
         best = zip(
             scores.top_tokens[at][:top].tolist(),
             scores.top_logprobs[at][:top].tolist(),

@@ -93,7 +93,7 @@ class Runner:
         self.state = State(slots.replace(sampler=sampler), self.state.pages)
 
     def swap_out(self, seat: Seat) -> None:
-        """Copy to the host: prefill rounds otherwise than decode, so recomputing would change bits."""
+        """Copy to the host. Recomputing by prefill would round otherwise than decode did."""
         pages = [
             jax.device_get(programs.take(self.state.pages, page))
             for page in seat.pages[: pages_for(seat.length)]

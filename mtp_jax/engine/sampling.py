@@ -171,7 +171,9 @@ def _perturbed(
     def top_p(x: Array) -> Array:
         mass = jnp.exp(x)
         needed = sampler.top_p * total(mass)[0]
-        return _keep_top(x, lambda kept: kept.any() & (total(jnp.where(kept, mass, 0))[0] >= needed))
+        return _keep_top(
+            x, lambda kept: kept.any() & (total(jnp.where(kept, mass, 0))[0] >= needed)
+        )
 
     logits = (logits - logits.max()) / sampler.temperature
     logits = jnp.where(logits >= jnp.log(sampler.min_p), logits, -jnp.inf)

@@ -1,4 +1,4 @@
-"""Everything that requests keep on the device, and the static facts that programs are built from."""
+"""What requests keep on the device, and the static facts that programs are built from."""
 
 from dataclasses import dataclass
 

@@ -4,8 +4,8 @@ Token by token and per head, with a memory S of shape [V, K], the rule is
 
     S <- exp(g) S;   u = beta (v - S k);   S <- S + u k^T;   o = S q
 
-Each u depends on the earlier ones only through a triangular system, so a block needs one inverse and
-a few matmuls.
+Each u depends on the earlier ones only through a triangular system, so a block needs one inverse
+and a few matmuls.
 """
 
 from functools import partial
@@ -72,7 +72,7 @@ def _unit_lower_inverse(matrix: Float32[Array, "Hv L L"]) -> Float32[Array, "Hv 
         across = _einsum("hij,hjk->hik", inverse, jnp.where(corners, matrix, 0))
         return inverse - _einsum("hij,hjk->hik", across, inverse), None
 
-    return lax.scan(join, jnp.where(first, -matrix, row == column), np.stack(later))[0]
+    return lax.scan(join, jnp.where(first, -matrix, row == column), jnp.stack(later))[0]
 
 
 @_unit_lower_inverse.defjvp

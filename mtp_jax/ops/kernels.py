@@ -52,7 +52,7 @@ def _obstacle(config: ModelConfig, on_gpu: bool) -> str | None:
         return f"a Hopper GPU, not {jax.devices()[0].device_kind}"
     if config.value_dim % MEMORY_TILE or config.key_dim % 8:
         return (
-            f"a linear_value_head_dim that is a multiple of {MEMORY_TILE} and a linear_key_head_dim "
-            f"that is a multiple of 8, not {config.value_dim} and {config.key_dim}"
+            f"a linear_value_head_dim that is a multiple of {MEMORY_TILE} and a "
+            f"linear_key_head_dim that is one of 8, not {config.value_dim} and {config.key_dim}"
         )
     return None

@@ -87,7 +87,7 @@ class Frontend:
         ]
 
     def _end_tokens(self, *settings: Mapping[str, Any]) -> frozenset[int]:
-        """Every end token that any file names: Qwen3.5-0.8B's config omits the one that ends a turn."""
+        """Every end token that any file names: Qwen3.5-0.8B's config omits that of a turn."""
         ends: list[Any] = []
         for given in (one.get("eos_token_id") for one in settings):
             ends += given if isinstance(given, list) else [given]

@@ -38,7 +38,7 @@ class Tokenizer:
         return self._backend.token_to_id(token)
 
     def encode(self, text: str, limit: int, *, templated: bool = False) -> list[int]:
-        """The ids of `text`. One that is far over `limit` tokens is refused before it is all read."""
+        """The ids of `text`. One far over `limit` tokens is refused before it is all read."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -58,7 +58,7 @@ class Tokenizer:
         return self._backend.decode(ids, skip_special_tokens=skip_special)
 
     def stream(self, *, skip_special: bool) -> Callable[[int], str | None]:
-        """A function from each next id to the text it adds; None while a character is unfinished."""
+        """A function from each next id to the text it adds, or None within a character."""
         if hasattr(self._backend, "decode_stream"):
             return self._backend.decode_stream(skip_special_tokens=skip_special).step
         stream = tokenizers.decoders.DecodeStream(skip_special_tokens=skip_special)

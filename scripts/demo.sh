@@ -1,0 +1,7 @@
+#!/bin/sh
+# Install, then generate with the demo. Arguments go to `mtp-jax generate`.
+set -eu
+cd "$(dirname "$0")/.."
+. scripts/install.sh
+[ $# -gt 0 ] || set -- "Read the file and return its lines."
+exec "$VENV/bin/mtp-jax" generate --show-drafts "$@"

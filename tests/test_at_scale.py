@@ -1,0 +1,62 @@
+"""The promise where small tests cannot reach: a published model's widths, and a long prompt."""
+
+import resource
+import sys
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+import pytest
+from rig import Rig, job, varied
+from tiny import PUBLISHED
+
+from mtp_jax.checkpoint.folder import demo_folder
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "fewer"),
+    [
+        ("Qwen3.5-0.8B", "float32", {}),
+        ("Qwen3.5-0.8B", "bfloat16", {}),
+        ("Qwen3-Next-80B-A3B-Instruct", "bfloat16", {"num_experts": 32}),
+    ],
+)
+def test_the_promise_at_published_widths(name, dtype, fewer):
+    """XLA picks kernels, and splits work among threads, by size. The weights are random."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    rig = Rig(PUBLISHED / name, dtype=dtype, load_format="dummy", hf_overrides=layers | fewer)
+    jobs = [job(5 + 13 * index, max_tokens=9, top_p=0.9) for index in range(9)]
+    rig.begin(jobs)
+    with rig.decoding_padded_to(16), rig.prefill_padded_to(8):
+        rig.check(jobs, varied(3), k=3, blocks=8)
+    rig.check(jobs[:1], varied(2), k=2)
+
+
+def long_prompt_beside_short_ones():
+    rig = Rig(demo_folder(), max_model_len=65536 + 64, max_num_seqs=8)
+    shorts = []
+    for seed, task in enumerate(["Open the file.", "Close it.", "Parse a date.", "Sort the keys."]):
+        one = job(1, seed=seed, max_tokens=400, temperature=0.6 * (seed % 2), trace=True)
+        one.prompt = rig.llm.chat_prompt([{"role": "user", "content": task}])["prompt_token_ids"]
+        shorts.append(one)
+    alone = rig.check(shorts, k=2, blocks=8)
+
+    long = job(65536, max_tokens=8)
+    rig.reset(k=2, slots=8, blocks=8)
+    rig.llm.add_request("long", long.ids, long.params)
+    for index, one in enumerate(shorts):
+        rig.add(str(index), one)
+    rig.finish()
+    assert [rig.latest[str(index)].outputs[0] for index in range(4)] == alone  # Drafts and all.
+    assert rig.latest["long"].outputs[0].finish_reason == "length"
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1024 if sys.platform == "linux" else 1
+    )
+
+
+def test_a_64k_prompt_leaves_short_requests_alone_and_stays_under_4_gb():
+    with ProcessPoolExecutor(1, get_context("spawn")) as fresh_process:
+        peak = fresh_process.submit(long_prompt_beside_short_ones).result()
+    print(f"peak memory: {peak / 1e9:.2f} GB")
+    assert peak < 4e9
