@@ -48,11 +48,15 @@ class Rig:
         self._references = {}
         self.reset()
 
+    @property
+    def scheduler(self):
+        return self.engine.scheduler
+
     def reset(self, k=0, slots=16, pages=None, blocks=1):
         """A fresh state, of which the scheduler may use only so much."""
         self.engine.clear()
         self.engine.k, self.engine.script = k, None
-        self.scheduler = self.engine.scheduler = Scheduler(
+        self.engine.scheduler = Scheduler(
             slots, pages or self.runner.capacity.pages, blocks, self.engine
         )
         self.latest, self.history, self._expected, self._right = {}, {}, {}, {}

@@ -71,7 +71,7 @@ def test_padding_touches_no_slot_or_page_but_the_scratch_ones(rig):
     rig.finish()
 
 
-@pytest.mark.parametrize("slots", permutations([1, 2, 3]))
+@pytest.mark.parametrize("slots", list(permutations([1, 2, 3])))
 def test_a_prompt_is_admitted_while_others_decode(rig, slots):
     jobs = [job(5, max_tokens=20), job(6, max_tokens=20), job(BLOCK + 1)]
     rig.begin(jobs, k=2)

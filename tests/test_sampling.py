@@ -182,13 +182,16 @@ def next_token_odds(rig):
 
 
 def fit(answers, odds):
-    """The p-value of a chi-squared test over the 64 answers."""
+    """The p-value of two chi-squared tests: over the 64 answers, and over all tokens pooled."""
     counts, possible = Counter(map(tuple, answers)), list(product(ALLOWED, repeat=3))
     expected = [
         DRAWS * math.prod(odds[answer[:at]][ALLOWED.index(answer[at])] for at in range(3))
         for answer in possible
     ]
-    return chisquare([counts[answer] for answer in possible], expected).pvalue
+    whole = chisquare([counts[answer] for answer in possible], expected)
+    tokens = Counter(token for answer in answers for token in answer)
+    due = sum(odds[tuple(answer[:at])] for answer in answers for at in range(3))
+    return 2 * min(whole.pvalue, chisquare([tokens[token] for token in ALLOWED], due).pvalue)
 
 
 def test_sampled_answers_follow_the_targets_distribution(rig):
@@ -200,7 +203,7 @@ def test_sampled_answers_follow_the_targets_distribution(rig):
 
 
 def test_the_same_test_catches_a_ratio_test_that_shares_its_noise(rig):
-    odds, rng, drafter = next_token_odds(rig), np.random.default_rng(0), [0.05, 0.6, 0.3, 0.05]
+    odds, rng, drafter = next_token_odds(rig), np.random.default_rng(0), [0.15, 0.83, 0.01, 0.01]
 
     def broken(answer):
         target, noise = odds[answer], rng.gumbel(size=4)
