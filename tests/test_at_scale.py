@@ -10,6 +10,7 @@ from rig import Rig, job, varied
 from tiny import PUBLISHED
 
 from mtp_jax.checkpoint.folder import demo_folder
+from mtp_jax.engine import programs
 
 pytestmark = pytest.mark.slow
 
@@ -31,6 +32,11 @@ def test_the_promise_at_published_widths(name, dtype, fewer):
     with rig.decoding_padded_to(16), rig.prefill_padded_to(8):
         rig.check(jobs, varied(3), k=3, blocks=8)
     rig.check(jobs[:1], varied(2), k=2)
+
+    runner = rig.runner
+    step = runner.setup, runner.weights, runner.state, runner.decode_batch([], 2, {}, 1)
+    temporary = programs.decode.lower(*step).compile().memory_analysis().temp_size_in_bytes
+    assert temporary < runner.weights["embed_tokens.weight"].nbytes / 4  # It is never copied.
 
 
 def long_prompt_beside_short_ones():

@@ -132,5 +132,5 @@ class Transformers:
     def _forward(self, tokens: Prompts, cache: Any) -> tuple[Prompts, Any]:
         with self._torch.inference_mode():
             ids = self._torch.tensor(tokens, device=self._model.device)
-            out = self._model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-            return out.logits.argmax(-1).tolist(), out.past_key_values
+            out = self._model(ids, cache=cache, use_cache=True, logits_to_keep=1)
+            return out.logits.argmax(-1).tolist(), out.cache

@@ -93,7 +93,9 @@ def bench(
         "jax": jax.__version__,
     } | ({"transformers": peer.version} if peer else {})
     console().print(inert(", ".join(f"{key.replace('_', ' ')}: {x}" for key, x in about.items())))
-    console().print(_table(rows, load, beside_peer=transformers))
+    console().print(_table(rows, load, beside_peer=transformers), soft_wrap=False)
+    if simulate_acceptance is not None and any(ks):
+        console().print(f"* simulated acceptance of {simulate_acceptance:g}")
     if json_file:
         report = about | {"workload": asdict(load), "rows": list(map(asdict, rows))}
         json_file.write_text(json.dumps(report, indent=2) + "\n")
@@ -120,6 +122,4 @@ def _table(rows: list[Row], load: Workload, *, beside_peer: bool) -> Table:
         if row.transformers_speed:
             cells += [f"{row.transformers_speed:.1f}", f"{row.speed / row.transformers_speed:.2f}x"]
         table.add_row(*map(str, cells))
-    if any(row.simulated_acceptance is not None for row in rows):
-        table.caption = f"* simulated acceptance of {load.acceptance:g}"
     return table

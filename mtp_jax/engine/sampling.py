@@ -122,7 +122,7 @@ def sample(
             lambda greedy: (greedy, greedy),
             processed,
         )
-        token, scores = noisy.argmax(), Scores.blank((), vocab)
+        token, scores = _first_maximum(noisy), Scores.blank((), vocab)
         if report:
             scores = lax.cond(
                 sampler.wants_logprobs,
@@ -141,6 +141,11 @@ def gumbel(
     with jax.threefry_partitionable(True):
         key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
         return jax.random.gumbel(key, (vocab,), jnp.float32, mode="high")
+
+
+def _first_maximum(x: Float32[Array, " vocab"]) -> Int32[Array, ""]:
+    """`argmax`, as two plain reductions, which XLA vectorises. In range even if `x` is NaN."""
+    return jnp.where(x == x.max(), jnp.arange(len(x)), len(x) - 1).min()
 
 
 def _penalised(

@@ -61,4 +61,6 @@ def _at_least(x: Float[Array, "rows n"], rows: int) -> Float[Array, "padded n"]:
 
 def look_up(table: Float[Array, "vocab H"], tokens: Int32[Array, " T"]) -> Float32[Array, "T H"]:
     """Rows of the table, read in its stored type so that the rest of it is not converted."""
+    # Tied to the tokens, the view cannot be hoisted out of a loop, where it would be a whole copy.
+    table, tokens = lax.optimization_barrier((table, tokens))
     return unpack(pack(table, stored_dtype(table.dtype))[tokens]).astype(jnp.float32)
