@@ -3,14 +3,19 @@
 import resource
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 from rig import Rig, job, varied
 from tiny import PUBLISHED
 
 from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.engine import programs
+from mtp_jax.ops.dense import linear
 
 pytestmark = pytest.mark.slow
 
@@ -66,3 +71,11 @@ def test_a_64k_prompt_leaves_short_requests_alone_and_stays_under_4_gb():
         peak = fresh_process.submit(long_prompt_beside_short_ones).result()
     print(f"peak memory: {peak / 1e9:.2f} GB")
     assert peak < 4e9
+
+
+@pytest.mark.parametrize("stored", [jnp.bfloat16, np.float32])
+@pytest.mark.parametrize("shape", [(32, 2048), (2048, 4096), (1024, 17408)])
+def test_a_row_of_a_matmul_has_the_same_bits_under_a_large_budget(shape, stored):
+    rng, product = np.random.default_rng(0), jax.jit(partial(linear, exact=False))
+    weight, x = rng.normal(size=shape).astype(stored), rng.standard_normal((4096, shape[1]), "f4")
+    np.testing.assert_array_equal(product(x, weight)[-3:], product(x[-3:], weight))

@@ -51,7 +51,7 @@ class Frontend:
     @cached_property
     def chat_template(self) -> ChatTemplate:
         tokenizer = self.need_tokenizer("a chat")
-        if (source := find_template(self._folder, tokenizer)) is None:
+        if not (source := find_template(self._folder, tokenizer)):
             raise CheckpointError(f"{self._folder} has no chat template; give it a plain prompt")
         return ChatTemplate(source, tokenizer)
 
