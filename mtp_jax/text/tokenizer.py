@@ -25,8 +25,9 @@ class Tokenizer:
             raise CheckpointError(
                 f"{folder}: tokenizer.json, or tokenizer_config.json's added tokens: {error}"
             ) from error
-        added = self._backend.get_added_tokens_decoder().values()
-        self.special_tokens: list[str] = [token.content for token in added if token.special]
+        added = getattr(self._backend, "added_tokens", None)
+        added = self._backend.get_added_tokens_decoder() if added is None else added
+        self.special_tokens: list[str] = [one.content for one in added.values() if one.special]
 
     def named_token(self, name: str) -> str | None:
         """The token that `tokenizer_config.json` gives as, for example, `eos_token`."""
