@@ -3,5 +3,5 @@
 set -eu
 cd "$(dirname "$0")/.."
 . scripts/install.sh
-[ $# -gt 0 ] || set -- "Read the file and return its lines."
+[ $# -gt 0 ] || set -- --seed 1 "Read the file and return its lines."
 exec "$VENV/bin/mtp-jax" generate --show-drafts "$@"
