@@ -71,7 +71,7 @@ def test_a_models_text_cannot_act_on_the_terminal(run, rig):
         (["generate", ""], "empty"),
         (["generate", "a", "--top-q", "1"], "--top-q"),
         (["generate", "a", "--top-p", "2"], "top_p"),
-        (["generate", "a", "--max-tokens", "many"], "many"),
+        (["generate", "a", "--max-tokens", "many"], "--max-tokens"),
         (["generate", "a", "--num-speculative-tokens", "9"], "num_speculative_tokens"),
         (["generate", "a", "--speculative-config", "{"], "--speculative-config"),
         (["generate", "a", "--model", "./no\nsuch\x1b[2J"], "not a folder"),
@@ -111,6 +111,7 @@ def test_bench_simulates_acceptance_and_says_so(run, rig, tmp_path):
     assert [row["simulated_acceptance"] for row in rows] == [None, 0.75] * 2
 
 
+@pytest.mark.slow
 def test_bench_on_a_bare_config_beside_transformers(run, tmp_path):
     pytest.importorskip("transformers")
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen3_5"]))

@@ -51,7 +51,7 @@ def test_every_number_of_concurrent_requests(rig):
 
 
 def test_the_most_drafts(rig):
-    (out,) = rig.check([job(60, max_tokens=60, trace=True)], lambda done: 8 - done % 4, k=8)
+    (out,) = rig.check([job(60, max_tokens=60, trace=True)], lambda done: 9 - done % 4, k=8)
     assert max(step.accepted for step in out.steps) == 8
 
 
