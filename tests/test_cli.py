@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shutil
 
 import pytest
 from rig import LIMIT
@@ -121,6 +122,18 @@ def test_bench_on_a_bare_config_beside_transformers(run, tmp_path):
     assert code == 0
     assert "weights: random" in out
     assert len(re.findall(r" [\d.]+x", out)) == 2
+
+
+@pytest.mark.parametrize("without", [[], ["*.jinja"]])
+def test_bench_asks_real_questions_with_or_without_a_chat_template(run, rig, tmp_path, without):
+    folder = shutil.copytree(
+        rig.folder, tmp_path / "model", ignore=shutil.ignore_patterns(*without)
+    )
+    work = ("--batch-sizes", 1, "-k", 2, "--prefill-tokens", 64, "--repeats", 1, "--steps", 2)
+    code, out, _ = run("bench", *like_the_rig(rig), "--model", folder, *work)
+    assert code == 0
+    assert re.search(r"decode +1 +2 ", out)
+    assert "simulated" not in out
 
 
 def test_the_floor_counts_only_the_experts_that_are_read(rig):

@@ -9,6 +9,7 @@ import numpy as np
 
 from mtp_jax.bench.contenders import Ours, Timing, Transformers
 from mtp_jax.bench.floor import step_bytes
+from mtp_jax.errors import CheckpointError
 from mtp_jax.llm import LLM
 from mtp_jax.progress import progress_bar
 
@@ -56,9 +57,7 @@ def run(llm: LLM, peer: Transformers | None, load: Workload, bandwidth: float) -
     if load.context or llm._engine.frontend.tokenizer is None:
         prompts = rng.integers(vocab, size=(max(load.batch_sizes), load.context or 32)).tolist()
     else:
-        chats = ([{"role": "user", "content": question}] for question in _QUESTIONS)
-        prompts = [llm.chat_prompt(chat)["prompt_token_ids"] for chat in chats]
-        prompts *= max(load.batch_sizes)
+        prompts = [_asked(llm, question) for question in _QUESTIONS] * max(load.batch_sizes)
 
     trials: dict[object, Callable[[], Timing]] = {"prefill": partial(ours.prefill, long_prompt)}
     if peer:
@@ -92,6 +91,13 @@ def run(llm: LLM, peer: Transformers | None, load: Workload, bandwidth: float) -
                 )
             )
     return rows
+
+
+def _asked(llm: LLM, question: str) -> list[int]:
+    try:
+        return llm.chat_prompt([{"role": "user", "content": question}])["prompt_token_ids"]
+    except CheckpointError:  # A base model may have no chat template.
+        return llm._engine.frontend.read_prompt(question, llm.max_model_len)[1]
 
 
 def _medians(trials: dict[object, Callable[[], Timing]], repeats: int) -> dict[object, Timing]:

@@ -65,7 +65,7 @@ def bench(
         raise ValueError(f"--json: {json_file.parent} is not a folder that can be written to")
     if random := random_weights or engine.get("load_format") == "dummy":
         engine["load_format"] = "dummy"
-    if ks and "speculative_config" not in engine:
+    if ks:
         engine["num_speculative_tokens"] = max(ks)
     engine.setdefault("max_num_seqs", max(sizes))
 

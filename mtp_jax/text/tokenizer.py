@@ -62,8 +62,8 @@ class Tokenizer:
         """A function from each next id to the text it adds, or None within a character."""
         if hasattr(self._backend, "decode_stream"):
             return self._backend.decode_stream(skip_special_tokens=skip_special).step
-        stream = tokenizers.decoders.DecodeStream(skip_special_tokens=skip_special)
-        return partial(stream.step, self._backend)
+        decoders: Any = tokenizers.decoders
+        return partial(decoders.DecodeStream(skip_special_tokens=skip_special).step, self._backend)
 
 
 def _build(source: str, added: dict[str, dict[str, Any]]) -> Any:
