@@ -8,6 +8,8 @@ from typing import Any
 from mtp_jax.errors import require_bool, require_choice, require_int, require_real
 
 MODEL_TYPES = ("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+FP8_BLOCK = 128
+"""Rows, and columns, of an FP8 matrix that share a published scale."""
 
 # Settings that would change the maths, with the values that this implementation follows.
 _FIXED = {
@@ -68,6 +70,7 @@ class ModelConfig:
     norm_eps: float
     context_length: int
     tied_embeddings: bool
+    unquantised: frozenset[str] | None  # Modules that an FP8 config exempts; None without FP8.
     has_head: bool = True  # Only the tensors can tell: Qwen3-Next's config never mentions it.
 
     @property
@@ -132,6 +135,7 @@ def parse_config(published: Mapping[str, Any]) -> ModelConfig:
         norm_eps=require_real("rms_norm_eps", text.get("rms_norm_eps", 1e-6), 0),
         context_length=max(context, int(yarn.factor * yarn.original_length)) if yarn else context,
         tied_embeddings=require_bool("tie_word_embeddings", tied),
+        unquantised=_unquantised(_section(text, "quantization_config")),
     )
 
 
@@ -140,6 +144,21 @@ def _section(settings: Mapping[str, Any], key: str) -> dict[str, Any]:
     if not isinstance(section, dict):
         raise ValueError(f"{key} must be an object, not {section!r:.60}")
     return {name: value for name, value in section.items() if value is not None}
+
+
+def _unquantised(settings: Mapping[str, Any]) -> frozenset[str] | None:
+    if not settings:
+        return None
+    method, block = settings.get("quant_method"), settings.get("weight_block_size")
+    if method != "fp8" or block != [FP8_BLOCK] * 2:
+        raise ValueError(
+            f"only checkpoints quantised to fp8 in blocks of {FP8_BLOCK} x {FP8_BLOCK} are "
+            f"supported, not quant_method={method!r:.40} with weight_block_size={block!r:.40}"
+        )
+    exempt = settings.get("modules_to_not_convert", [])
+    if not isinstance(exempt, list) or not all(isinstance(name, str) for name in exempt):
+        raise ValueError(f"modules_to_not_convert must be a list of names, not {exempt!r:.60}")
+    return frozenset(name.removeprefix("model.").removeprefix("language_model.") for name in exempt)
 
 
 def _full_attention(text: Mapping[str, Any], layers: int) -> tuple[bool, ...]:

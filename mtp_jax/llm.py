@@ -28,8 +28,8 @@ _Params = SamplingParams | Sequence[SamplingParams] | None
 class LLM:
     """A model and the engine that runs it.
 
-    A request's tokens and log-probabilities depend only on the weights, `dtype`, `kernels`, its
-    prompt, its parameters and its seed. Calls from several threads take turns.
+    A request's tokens and log-probabilities depend only on the weights, `dtype`, `kernels`, the
+    mesh, its prompt, its parameters and its seed. Calls from several threads take turns.
 
     Args:
         model: A folder or a hub id. The default is the demo.
@@ -39,8 +39,9 @@ class LLM:
         max_num_seqs: Samples that run at once; the rest wait.
         max_num_batched_tokens: Prompt tokens per step, rounded down to whole blocks of 64.
         max_model_len: Prompt and output together. The default is the model's context, or what fits.
-        gpu_memory_utilization: The share of JAX's GPU memory to fill.
+        gpu_memory_utilization: The share of each GPU's memory to fill.
         num_gpu_blocks_override: Pages of 64 tokens in the KV pool.
+        tensor_parallel_size: Devices that share the model: 1, 2, 4 or 8.
         logprobs_mode: "raw_logprobs", or "processed_logprobs" for those that were sampled from.
         kernels: "auto", "xla", or "pallas", which never falls back.
         load_format: "dummy" makes random weights from the config alone.

@@ -5,19 +5,31 @@ from pathlib import Path
 # Workers, and the processes that tests start, share compiled programs through this folder.
 os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache" / "programs")
 
+import jax
 import pytest
 from hypothesis import settings
 from rig import Rig
-from tiny import CONFIGS, write_checkpoint
+from tiny import CONFIGS, FP8_CONFIG, quantised, random_tensors, write_checkpoint
 
+jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    """From a model type to the folder of its tiny checkpoint."""
-    return cache(lambda kind: write_checkpoint(tmp_path_factory.mktemp(kind), CONFIGS[kind]))
+    """From a name in CONFIGS to its folder. `name.fp8` is quantised; `name.meant` its values."""
+
+    @cache
+    def folder(kind):
+        name, _, form = kind.partition(".")
+        published, tensors = CONFIGS[name], None
+        if form:
+            tensors = quantised(random_tensors(published))[form == "meant"]
+        published = published | FP8_CONFIG if form == "fp8" else published
+        return write_checkpoint(tmp_path_factory.mktemp(name), published, tensors)
+
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""The delta rule in NumPy, and a check that every form of its decode step must pass."""
+"""The delta rule in NumPy, and a check of its decode step with replay."""
 
 import jax
 import numpy as np

@@ -1,9 +1,11 @@
 """Drives an engine through arranged traffic, and compares each request with its reference."""
 
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from unittest import mock
 
+import jax
 import numpy as np
 
 from mtp_jax import LLM, SamplingParams
@@ -138,3 +140,19 @@ class Rig:
 def varied(k):
     """A script whose accepted count wanders over 0 to k."""
     return lambda done: (done * done + done // 3 + 1) % (k + 1)
+
+
+@contextmanager
+def compilations():
+    """Tracing counts too, since a program found in the cache on disk would stall all the same."""
+    events = []
+
+    def listen(event, duration, **about):
+        if event.startswith("/jax/core/compile/"):
+            events.append(about)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,10 +1,11 @@
 """The promise where small tests cannot reach: a published model's widths, and a long prompt."""
 
-import resource
+import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from tiny import PUBLISHED
 
 from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.engine import programs
+from mtp_jax.ops import Regime
 from mtp_jax.ops.dense import linear
 
 pytestmark = pytest.mark.slow
@@ -61,11 +63,11 @@ def long_prompt_beside_short_ones():
     rig.finish()
     assert [rig.latest[str(index)].outputs[0] for index in range(4)] == alone  # Drafts and all.
     assert rig.latest["long"].outputs[0].finish_reason == "length"
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1024 if sys.platform == "linux" else 1
-    )
+    # Unlike getrusage's peak, this one does not start from that of the process that spawned us.
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_64k_prompt_leaves_short_requests_alone_and_stays_under_4_gb():
     with ProcessPoolExecutor(1, get_context("spawn")) as fresh_process:
         peak = fresh_process.submit(long_prompt_beside_short_ones).result()
@@ -76,6 +78,6 @@ def test_a_64k_prompt_leaves_short_requests_alone_and_stays_under_4_gb():
 @pytest.mark.parametrize("stored", [jnp.bfloat16, np.float32])
 @pytest.mark.parametrize("shape", [(32, 2048), (2048, 4096), (1024, 17408)])
 def test_a_row_of_a_matmul_has_the_same_bits_under_a_large_budget(shape, stored):
-    rng, product = np.random.default_rng(0), jax.jit(partial(linear, exact=False))
+    rng, product = np.random.default_rng(0), jax.jit(partial(linear, regime=Regime(False, True)))
     weight, x = rng.normal(size=shape).astype(stored), rng.standard_normal((4096, shape[1]), "f4")
     np.testing.assert_array_equal(product(x, weight)[-3:], product(x[-3:], weight))

@@ -1,16 +1,14 @@
 """Every published layout loads to the same weights, and every fault gets an error that names it."""
 
-import csv
 import json
-import re
 import shutil
 import subprocess
 import sys
-from itertools import product
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from listed import listed_tensors
 from rig import Rig, job, outcome
 from safetensors.numpy import load_file, save_file
 from tiny import CONFIGS, PUBLISHED, random_tensors, write_checkpoint
@@ -19,39 +17,20 @@ from mtp_jax import LLM, CheckpointError
 from mtp_jax.checkpoint import shards
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.layout import match
-from mtp_jax.checkpoint.load import load_weights
+from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.save import save_weights
-from mtp_jax.config import Mixture
 
 NEXT, MOE = CONFIGS["qwen3_next"], CONFIGS["qwen3_5_moe"]
 
 
 def load(folder, dtype="float32"):
-    return load_weights(folder, read_config(folder), dtype)[1]
+    return Checkpoint.check(folder, read_config(folder), dtype).load()
 
 
 def assert_same_weights(ours, theirs):
     assert ours.keys() == theirs.keys()
     for path in ours:
         np.testing.assert_array_equal(ours[path], theirs[path], path, strict=True)
-
-
-def listed_tensors(folder, config):
-    full, mlp = config.full_attention, config.mlps[0]
-    ranges = {
-        "layer": range(len(full)),
-        "full": [layer for layer in range(len(full)) if layer % 4 == 3],
-        "linear": [layer for layer in range(len(full)) if layer % 4 != 3],
-        "expert": range(mlp.experts if isinstance(mlp, Mixture) else 0),
-    }
-    for row in csv.DictReader((folder / "tensors.tsv").read_text().splitlines(), delimiter="\t"):
-        keys = re.findall(r"{(\w+)}", row["name"])
-        choices = list(product(*(ranges.get(key, range(int(row["count"]))) for key in keys)))
-        assert len(choices) == int(row["count"])
-        assert row["dtype"] in shards.DTYPES
-        for choice in choices:
-            name = row["name"].format(**dict(zip(keys, choice, strict=True)))
-            yield name, tuple(map(int, row["shape"].split(",")))
 
 
 @pytest.mark.parametrize(
@@ -66,7 +45,7 @@ def listed_tensors(folder, config):
 )
 def test_every_published_name_and_shape_is_accepted(name, count):
     config = read_config(PUBLISHED / name)
-    found = dict(listed_tensors(PUBLISHED / name, config))
+    found = {name: shape for name, shape, _ in listed_tensors(PUBLISHED / name, config)}
     config, pieces = match(config, found)
     used = {piece.tensor for parts in pieces.values() for piece in parts}
     assert len(found) == count
@@ -266,14 +245,14 @@ import re, sys
 from pathlib import Path
 import jax
 from mtp_jax.checkpoint.folder import read_config
-from mtp_jax.checkpoint.load import load_weights
+from mtp_jax.checkpoint.load import Checkpoint
 
 def resident(key):
     return 1024 * int(re.search(key + r":\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 jax.devices()
 before, folder = resident("VmRSS"), Path(sys.argv[1])
-weights = load_weights(folder, read_config(folder), sys.argv[2])
+weights = Checkpoint.check(folder, read_config(folder), sys.argv[2]).load()
 print(resident("VmHWM") - before)
 """
 

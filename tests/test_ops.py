@@ -10,10 +10,10 @@ from delta import by_the_rule, check_replay, random_inputs
 from jax.test_util import check_grads
 from scipy.special import expit, softmax
 
-from mtp_jax.ops import BLOCK
+from mtp_jax.ops import BLOCK, Regime
 from mtp_jax.ops.attention import Pages, paged_attention
 from mtp_jax.ops.delta_chunk import delta_chunk
-from mtp_jax.ops.delta_step import delta_step
+from mtp_jax.ops.delta_step import _rule
 from mtp_jax.ops.dense import linear
 from mtp_jax.ops.experts import routed_experts
 
@@ -28,7 +28,7 @@ def normal(*shape):
 @pytest.mark.parametrize("shape", [(1, 2048), (16, 1024), (48, 5120), (512, 2048), (1024, 3584)])
 def test_a_row_of_a_matmul_has_the_same_bits_in_any_batch(shape, stored, exact):
     weight, x = (normal(*shape) / shape[1] ** 0.5).astype(stored), normal(513, shape[1])
-    product = jax.jit(partial(linear, exact=exact))
+    product = jax.jit(partial(linear, regime=Regime(exact, prefill=False)))
     whole = np.asarray(product(x, weight))
     expected = x.astype(float) @ weight.astype(float).T
     np.testing.assert_allclose(whole, expected, atol=2e-5 if exact else 2e-2)
@@ -40,9 +40,9 @@ def test_experts_are_right_and_those_not_chosen_are_not_read():
     x, gate_up, down = normal(21, 32), normal(6, 16, 32) / 6, normal(6, 32, 8)
     gate_up[5] = down[5] = np.nan
     chosen, shares = np.argsort(normal(21, 5))[:, :2], softmax(normal(21, 2), axis=1)
-    live = np.arange(21) < 19
+    live = (np.arange(21) < 19)[:, None].repeat(2, 1)
     out = routed_experts(
-        *map(jnp.array, (x, gate_up, down, chosen, shares, live)), tile=4, exact=True
+        *map(jnp.array, (x, gate_up, down, chosen, shares, live)), Regime(exact=True, prefill=False)
     )
     gate, up = np.split(np.einsum("th,trih->tri", x, gate_up[chosen]), 2, axis=-1)
     expected = np.einsum("tri,trhi,tr->th", gate * expit(gate) * up, down[chosen], shares)
@@ -57,7 +57,10 @@ def test_attention_is_right_and_reads_only_what_was_written(first):
     pages = Pages(dead, dead).write(table, at[None], k[None, first:], v[None, first:])
     starts, lengths = jnp.arange(3) * BLOCK, jnp.array([BLOCK, BLOCK, 5])
     grouped = jnp.array(q).reshape(3, BLOCK, 4, 16)
-    out = paged_attention(grouped, pages, jnp.array(table), starts, lengths, first).reshape(q.shape)
+    out = paged_attention(
+        grouped, pages, jnp.array(table), starts, lengths, first, Regime(True, True)
+    )
+    out = out.reshape(q.shape)
     scores = np.einsum("thd,shd->hts", q[at], k[at].repeat(2, 1))
     weights = softmax(np.where(np.tri(len(at)), scores, -np.inf), axis=-1)
     expected = np.einsum("hts,shd->thd", weights, v[at].repeat(2, 1))
@@ -93,4 +96,4 @@ def test_a_block_has_the_right_gradient_and_calls_no_library():
 
 
 def test_the_delta_step_replays_what_was_accepted():
-    check_replay(delta_step)
+    check_replay(_rule)

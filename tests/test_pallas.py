@@ -1,85 +1,88 @@
-"""The Pallas kernel: interpreted with race detection if there is no GPU, and compiled for one."""
+"""The kernels, interpreted with race detection if there is no GPU."""
 
-import json
 from dataclasses import replace
 from functools import partial
 
 import jax
 import numpy as np
 import pytest
-from delta import check_replay
-from h100 import compile_for_h100, spilled_bytes
 from rig import Rig, job, varied
-from tiny import PUBLISHED
 
 from mtp_jax import LLM
-from mtp_jax.config import parse_config
-from mtp_jax.engine.capacity import size_in_bytes
-from mtp_jax.engine.decode import DecodeBatch, decode
-from mtp_jax.engine.state import Setup, empty_state
-from mtp_jax.model.network import weight_shapes
-from mtp_jax.ops.kernels import Kernels
+from mtp_jax.checkpoint.formats import FP8
+from mtp_jax.engine.selection import machine_obstacle, start_up_cases, vetted
+from mtp_jax.ops import Regime, cases, checks
+from mtp_jax.ops.kernels import OPERATIONS, Kernels
 
-RECENT = jax.__version_info__ >= (0, 11, 2)
-INTERPRETED = jax.default_backend() == "cpu"
-needs_recent_jax = pytest.mark.skipif(not RECENT, reason="Pallas needs jax 0.11.2 (Python 3.12)")
+pytestmark = pytest.mark.hopper
+GPU = jax.default_backend() == "gpu"
+KERNELS = Kernels(OPERATIONS, GPU)
+DECODE, PREFILL = Regime(exact=False, prefill=False), Regime(exact=False, prefill=True)
+EXACT_DECODE, EXACT_PREFILL = Regime(exact=True, prefill=False), Regime(exact=True, prefill=True)
+
+# With those of `mtp-jax doctor`, which test_doctor runs, each kernel meets each type and phase.
+CASES = [
+    partial(cases.linear_case, 9, (128, 384), FP8, DECODE),
+    partial(cases.linear_case, 130, (1, 192), "bfloat16", PREFILL),
+    partial(cases.linear_case, 9, (72, 192), "float32", EXACT_DECODE),
+    partial(cases.experts_case, 21, 2, (3, 128, 64), "bfloat16", DECODE),
+    partial(cases.experts_case, 70, 2, (3, 64, 128), FP8, EXACT_PREFILL),
+    partial(cases.attention_case, 130, 9, (8, 1, 64), EXACT_DECODE, first=1),
+    partial(cases.attention_case, 8 * 64 + 1, 2, (44, 44, 64), DECODE),  # Lanes take a second turn.
+    partial(cases.attention_case, 67, 1, (1, 1, 128), EXACT_PREFILL, first=1),
+    partial(cases.delta_prefill_case, 3, (1, 2, 128, 128), EXACT_PREFILL),
+    partial(cases.delta_step_case, 1, 9, (2, 2, 128, 128), taps=2),
+]
 
 
-def assert_no_race():
-    if INTERPRETED and jax.__version_info__ < (0, 12):  # Later versions raise.
-        from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import get_races
-
-        assert not get_races().races_found
-
-
-@needs_recent_jax
-def test_the_kernel_replays_what_was_accepted():
-    check_replay(Kernels(pallas=True, interpret=INTERPRETED).delta_step)
-    assert_no_race()
+@pytest.fixture(autouse=True)
+def _needs_the_kernels():
+    if obstacle := machine_obstacle():
+        pytest.skip(f"the kernels need {obstacle}")
 
 
-@needs_recent_jax
-def test_generating_through_the_kernel_keeps_the_promise(rigs):
-    xla, jobs = (
-        rigs("qwen3_5", "float32"),
-        [job(n, max_tokens=7, temperature=0) for n in (3, 70, 9)],
+@pytest.mark.parametrize("recipe", CASES, ids=lambda recipe: recipe.func.__name__)
+def test_a_kernel_matches_its_twin(recipe):
+    assert checks.check(recipe(), KERNELS).fault is None
+
+
+def test_a_race_is_caught(monkeypatch):
+    from mtp_jax.ops.pallas import mosaic
+
+    if GPU:
+        pytest.skip("only the interpreter sees races")
+    monkeypatch.setattr(mosaic.plgpu, "commit_smem", lambda: None)
+    fault = checks.check(cases.linear_case(2, (64, 64), FP8, DECODE), KERNELS).fault
+    assert "race" in fault.lower()
+
+
+def test_generating_through_the_kernels_keeps_the_promise(checkpoint, monkeypatch):
+    """A tensor core sums each result in one order wherever it lies; NumPy has to be made to."""
+
+    def ordered(a, b, dtype):
+        terms = a.astype(dtype).T[:, :, None] * b.astype(dtype)[:, None]
+        return np.ascontiguousarray(terms).sum(0)
+
+    monkeypatch.setattr(np, "matmul", ordered)
+    jobs = [job(n, max_tokens=8, temperature=0) for n in (3, 60)]
+    xla, pallas = (
+        Rig(checkpoint("for_kernels.fp8"), dtype="float32", kernels=kernels, max_num_seqs=2)
+        for kernels in ("xla", "pallas")
     )
-    pallas = Rig(xla.folder, dtype="float32", kernels="pallas")
-    pallas.begin(jobs)
-    with pallas.decoding_padded_to(4):
-        outs = pallas.check(jobs, varied(2), k=2)
-    assert_no_race()
-    totals = [xla.reference(one).outputs[0].cumulative_logprob for one in jobs]
-    assert [out.token_ids for out in outs] == [xla.reference(j).outputs[0].token_ids for j in jobs]
-    assert [out.cumulative_logprob for out in outs] == pytest.approx(totals, abs=1e-4)
-    assert [out.cumulative_logprob for out in outs] != totals  # The kernel sums in its own order.
+    with pallas.runner.padded(), pallas.prefill_padded_to(2):
+        pallas.begin(jobs)
+        outs = pallas.check(jobs, varied(2), k=2, slots=2, blocks=2)
+    assert GPU or not checks._raced()
+    expected = [xla.reference(one).outputs[0] for one in jobs]
+    assert [out.token_ids for out in outs] == [out.token_ids for out in expected]
+    totals = [out.cumulative_logprob for out in expected]
+    assert [out.cumulative_logprob for out in outs] == pytest.approx(totals, abs=1e-3)
+    assert [out.cumulative_logprob for out in outs] != totals  # The kernels sum in their own order.
 
 
-@needs_recent_jax
-def test_a_decode_step_compiles_for_h100_in_place_and_without_spills(tmp_path, monkeypatch):
-    """One DeltaNet layer, one attention layer and the head, at Qwen3-Next-80B's sizes."""
-    published = json.loads((PUBLISHED / "Qwen3-Next-80B-A3B-Instruct/config.json").read_text())
-    config = parse_config(published)
-    config = replace(config, full_attention=(False, True), mlps=config.mlps[:2])
-    setup = Setup(config, "bfloat16", Kernels(pallas=True))
-    weights = {
-        path: jax.ShapeDtypeStruct(shape, "uint16" if ".experts." in path else "bfloat16")
-        for path, shape in weight_shapes(config).items()
-    }
-    state, rows = jax.eval_shape(partial(empty_state, setup, 257, 4096)), np.zeros(8, np.int32)
-    batch = DecodeBatch(rows, np.zeros((8, 512), np.int32), np.zeros((8, 2), np.int32), rows > 0)
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    compiled = compile_for_h100(partial(decode, setup), (weights, state, batch), donate=1)
-
-    memory = compiled.memory_analysis()
-    assert memory.alias_size_in_bytes >= size_in_bytes(state)
-    assert memory.temp_size_in_bytes < size_in_bytes(state.slots.memory) / 4
-    (ptx,) = tmp_path.glob("*.ptx")
-    assert "delta_step" in ptx.read_text()
-    assert spilled_bytes(ptx) == 0
-
-
-def test_pallas_never_falls_back(checkpoint):
-    cause = "multiple of 64" if RECENT else "jax 0.11.2 or newer"
-    with pytest.raises(ValueError, match=cause):
-        LLM(checkpoint("qwen3_5"), kernels="pallas", hf_overrides={"linear_value_head_dim": 48})
+@pytest.mark.skipif(GPU, reason="on a GPU they would compile")
+def test_a_kernel_that_does_not_compile_is_replaced_with_a_warning(checkpoint):
+    footprint = LLM(checkpoint("for_kernels.fp8"))._engine.runner.capacity.footprint
+    with pytest.warns(UserWarning, match="failed to compile.*slower.*may vary") as warnings:
+        kernels = vetted(replace(KERNELS, gpu=True), start_up_cases(footprint))
+    assert (kernels, len(warnings)) == (Kernels(gpu=True), len(OPERATIONS))

@@ -16,7 +16,7 @@ from mtp_jax.model.passes import Pass
 from mtp_jax.training.losses import chain_logits
 
 reference = cache(Reference)
-every_model_type = pytest.mark.parametrize("kind", CONFIGS)
+every_model_type = pytest.mark.parametrize("kind", ["qwen3_next", "qwen3_5", "qwen3_5_moe"])
 
 
 def assert_close(ours, theirs):

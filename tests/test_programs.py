@@ -1,6 +1,5 @@
 """Properties of the two programs themselves, which hold whatever the traffic."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 
@@ -9,28 +8,12 @@ import numpy as np
 import pytest
 from jax.experimental import checkify
 from jax.extend.core import Var, jaxprs_in_params
-from rig import LIMIT, Rig, job, varied
+from rig import LIMIT, Rig, compilations, job, varied
 
 from mtp_jax.engine import programs
-from mtp_jax.engine.capacity import size_in_bytes
 from mtp_jax.engine.decode import DecodeBatch
+from mtp_jax.engine.footprint import size_in_bytes
 from mtp_jax.engine.state import empty_state
-
-
-@contextmanager
-def compilations():
-    """Tracing counts too, since a program found in the cache on disk would stall all the same."""
-    events = []
-
-    def listen(event, duration, **about):
-        if event.startswith("/jax/core/compile/"):
-            events.append(about)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def test_nothing_compiles_after_warm_up(checkpoint):
@@ -147,7 +130,7 @@ def test_a_step_copies_neither_the_pool_nor_the_experts_nor_the_slots(rigs):
         return jax.ShapeDtypeStruct(shape, array.dtype)
 
     weights = {path: widened(path, array) for path, array in runner.weights.items()}
-    state = jax.eval_shape(partial(empty_state, setup, slots, pages))
+    state = jax.eval_shape(partial(empty_state, setup.config, setup.dtype, slots, pages))
     for rows, k in [(1, 0), (2, 2)]:
         tables, script = np.zeros((rows, 4096), np.int32), np.zeros((rows, k), np.int32)
         batch = DecodeBatch(tables[:, 0], tables, script, np.zeros(rows, bool))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from tiny import CONFIGS
 
-from mtp_jax.checkpoint.load import random_weights
+from mtp_jax.checkpoint.load import RandomCheckpoint
 from mtp_jax.config import parse_config
 from mtp_jax.training.losses import head_loss
 from mtp_jax.training.trainer import Stage, train
@@ -14,7 +14,7 @@ from mtp_jax.training.trainer import Stage, train
 def test_a_broken_off_run_resumes_to_the_same_weights(tmp_path):
     small = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
     config = parse_config(CONFIGS["qwen3_5"]["text_config"] | small)
-    start, losses = random_weights(config, "float32"), []
+    start, losses = RandomCheckpoint(config, "float32").load(), []
     batches = np.random.default_rng(0).integers(8, size=(13, 2, 16))
     stage = Stage(head_loss, lambda path: path == "mtp.fc.weight", 12, 0.02, report_every=4)
 

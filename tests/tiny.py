@@ -1,6 +1,7 @@
 """Tiny random checkpoints in the published layouts."""
 
 import json
+import re
 from itertools import count
 from pathlib import Path
 
@@ -76,6 +77,56 @@ CONFIGS = {
         },
     },
 }
+
+FP8_CONFIG = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+# Eight devices divide it, and its matrices end in partial FP8 blocks.
+CONFIGS["broad"] = CONFIGS["qwen3_next"] | {
+    "hidden_size": 192,
+    "shared_expert_intermediate_size": 320,
+    "moe_intermediate_size": 160,
+    "num_attention_heads": 8,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+# The smallest sizes that the kernels take.
+CONFIGS["for_kernels"] = CONFIGS["qwen3_next"] | {
+    "hidden_size": 64,
+    "mlp_only_layers": [0],
+    "intermediate_size": 64,
+    "num_experts": 2,
+    "num_experts_per_tok": 1,
+    "moe_intermediate_size": 64,
+    "shared_expert_intermediate_size": 64,
+    "num_attention_heads": 1,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 1,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+
+
+def quantised(tensors):
+    """The tensors in FP8 as they are published, and the float32 values that those stand for.
+
+    Every block has a scale of its own. Like real checkpoints, it leaves some matrices in BF16.
+    """
+    rng, stored, meant = np.random.default_rng(0), dict(tensors), dict(tensors)
+    for name, tensor in tensors.items():
+        if re.search(r"(?<![.]k)_proj(_qkvz?|_z)?([.]weight)?$", name):
+            *stack, rows, columns = tensor.shape
+            grid = (*stack, -(-rows // 128), -(-columns // 128))
+            scales = (2 ** rng.uniform(-9, -6, grid)).astype(
+                jnp.bfloat16 if "mtp" in name else "f4"
+            )
+            each = scales.astype("f4").repeat(128, -2).repeat(128, -1)[..., :rows, :columns]
+            values = (tensor.astype("f4") / each).clip(-448, 448).astype(jnp.float8_e4m3fn)
+            stored |= {name: values, f"{name}_scale_inv": scales}
+            meant[name] = values.astype("f4") * each
+    return stored, meant
 
 
 def random_tensors(published):

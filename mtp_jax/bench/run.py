@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 
 from mtp_jax.bench.contenders import Ours, Timing, Transformers
-from mtp_jax.bench.floor import step_bytes
 from mtp_jax.errors import CheckpointError
 from mtp_jax.llm import LLM
 from mtp_jax.progress import progress_bar
@@ -67,7 +66,7 @@ def run(llm: LLM, peer: Transformers | None, load: Workload, bandwidth: float) -
             trials[batch, k] = partial(ours.decode, prompts[:batch], k, load.steps, load.acceptance)
         if peer:
             trials["peer", batch] = partial(peer.decode, prompts[:batch], load.steps)
-    timings = _medians(trials, load.repeats)
+    timings, footprint = _medians(trials, load.repeats), llm._engine.runner.capacity.footprint
 
     def peer_speed(work: object) -> float | None:
         return timings["peer", work].speed if peer else None
@@ -77,7 +76,7 @@ def run(llm: LLM, peer: Transformers | None, load: Workload, bandwidth: float) -
         for k in load.drafts:
             timing = timings[batch, k]
             context = statistics.mean(map(len, prompts[:batch])) + timing.tokens / batch / 2
-            least = load.steps * step_bytes(llm._engine.runner, batch, k, context) / bandwidth
+            least = load.steps * footprint.step_bytes(batch, k, context) / bandwidth
             rows.append(
                 Row(
                     work="decode",

@@ -89,8 +89,6 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
     published = _merged(read_json(file), overrides or {})
     if overrides and isinstance(published.get("text_config"), dict):
         published["text_config"] = _merged(published["text_config"], overrides)
-    if published.get("quantization_config"):
-        raise CheckpointError(f"{file}: quantised checkpoints are not supported; use a BF16 one")
     try:
         return parse_config(published)
     except ValueError as error:

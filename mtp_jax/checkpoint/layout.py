@@ -6,11 +6,13 @@ from types import EllipsisType
 
 import numpy as np
 
-from mtp_jax.config import ModelConfig
+from mtp_jax.config import FP8_BLOCK, ModelConfig
 from mtp_jax.errors import CheckpointError
 from mtp_jax.model.network import weight_shapes
 
 Shape = tuple[int, ...]
+SCALES = "_scale_inv"
+"""Ends the name of an FP8 tensor's scales. Despite the name, they multiply."""
 _VISION = ("model.visual.", "visual.")
 
 
@@ -74,11 +76,16 @@ def _grouped(parent: str, letters: str, config: ModelConfig) -> Piece:
 
 
 def match(
-    config: ModelConfig, found: Mapping[str, Shape], *, with_head: bool = True
+    config: ModelConfig,
+    found: Mapping[str, Shape],
+    fp8: Collection[str] = (),
+    *,
+    with_head: bool = True,
 ) -> tuple[ModelConfig, dict[str, list[Piece]]]:
     """Check a checkpoint's tensors against its config, and settle what only they can tell.
 
-    An output matrix that is present is used even if the config ties it, as transformers does.
+    Exactly the tensors in `fp8` must have scales. An output matrix that is present is used even if
+    the config ties it, as transformers does.
     """
     skipped = _VISION if with_head else (*_VISION, "mtp.")
     found = {name: shape for name, shape in found.items() if not name.startswith(skipped)}
@@ -89,6 +96,11 @@ def match(
     )
     pieces = layout(config, found)
     expected = {piece.tensor: piece.tensor_shape for parts in pieces.values() for piece in parts}
+    expected |= {
+        name + SCALES: (*shape[:-2], *(-(-size // FP8_BLOCK) for size in shape[-2:]))
+        for name, shape in expected.items()
+        if name in fp8
+    }
     faults = {
         "missing": [name for name in expected if name not in found],
         "unused": [name for name in found if name not in expected],

@@ -1,84 +1,114 @@
-"""Putting weights on the device, one at a time."""
+"""Where weights come from: a checkpoint's shards, or a random generator."""
 
-import math
 import warnings
-from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.sharding import Mesh
 
-from mtp_jax.checkpoint.layout import Piece, Shape, match
-from mtp_jax.checkpoint.shards import DTYPES, Shards
-from mtp_jax.config import ModelConfig
+from mtp_jax.checkpoint.formats import FP8, Formats, expected_formats, plain_format
+from mtp_jax.checkpoint.layout import SCALES, Piece, match
+from mtp_jax.checkpoint.place import place_weights
+from mtp_jax.checkpoint.shards import FP8_TENSOR, PLAIN_TENSORS, Tensor, list_tensors
+from mtp_jax.config import FP8_BLOCK, ModelConfig
 from mtp_jax.errors import CheckpointError
 from mtp_jax.model.network import Weights, weight_shapes
-from mtp_jax.ops.storage import stored_dtype
-from mtp_jax.progress import progress_bar
 
 
-def load_weights(
-    folder: Path, config: ModelConfig, dtype: str, drafts: int | None = None
-) -> tuple[ModelConfig, Weights]:
-    """The weights in `folder`, with the config completed by what the tensors show.
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder whose tensors have been checked against its config, which they complete."""
 
-    With `drafts` above 0 there must be an MTP head. With 0, a damaged one is left out.
-    """
-    with Shards(folder) as shards:
-        config, pieces = _check(folder, config, shards, drafts)
-        weights = {}
-        for path, shape in _with_progress(weight_shapes(config)):
-            published = {shards.tensors[piece.tensor].dtype for piece in pieces[path]}
-            narrow = dtype == "bfloat16" or published == {"BF16"}
-            host = _aligned(shape, _held_as(shape, narrow))
-            for piece in pieces[path]:
-                _fill(host[piece.index], piece, shards)
-            weights[path] = _to_device(path, host)
-    return config, weights
+    tensors: dict[str, Tensor]
+    config: ModelConfig
+    formats: Formats
+    pieces: dict[str, list[Piece]]
 
-
-def random_weights(config: ModelConfig, dtype: str) -> Weights:
-    """Weights of the right shapes and a sane scale, for timing a model that is not at hand."""
-    rng, weights = np.random.default_rng(0), {}
-    for path, shape in _with_progress(weight_shapes(config)):
-        host = _aligned(shape, _held_as(shape, dtype == "bfloat16"))
-        # A run of prime length, repeated: drawing every value would take minutes.
-        run = rng.normal(0, shape[-1] ** -0.5, min(host.size, 1_000_003)).astype(host.dtype)
-        for start in range(0, host.size, len(run)):
-            host.ravel()[start : start + len(run)] = run[: host.size - start]
-        weights[path] = _to_device(path, host)
-    return weights
-
-
-def _check(
-    folder: Path, config: ModelConfig, shards: Shards, drafts: int | None
-) -> tuple[ModelConfig, dict[str, list[Piece]]]:
-    found = {name: tensor.shape for name, tensor in shards.tensors.items()}
-    try:
+    @staticmethod
+    def check(
+        folder: Path, config: ModelConfig, dtype: str, drafts: int | None = None
+    ) -> "Checkpoint":
+        """With `drafts` above 0 there must be an MTP head. With 0, a damaged one is left out."""
+        tensors = list_tensors(folder)
         try:
-            config, pieces = match(config, found)
+            try:
+                checked = _checked(tensors, config, dtype, with_head=True)
+            except CheckpointError as error:
+                if drafts != 0:
+                    raise
+                checked = _checked(tensors, config, dtype, with_head=False)
+                warnings.warn(f"{folder}: the MTP head is left out: {error}", stacklevel=2)
         except CheckpointError as error:
-            if drafts != 0:
-                raise
-            config, pieces = match(config, found, with_head=False)
-            warnings.warn(f"{folder}: the MTP head is left out: {error}", stacklevel=2)
-    except CheckpointError as error:
-        raise CheckpointError(f"{folder}: {error}") from None
-    if drafts and not config.has_head:
-        raise CheckpointError(
-            f"{folder} has no MTP head (no mtp.fc.weight or other mtp.* tensor), so it cannot "
-            "draft; it generates plainly with num_speculative_tokens=0"
-        )
-    for name in (piece.tensor for parts in pieces.values() for piece in parts):
-        if (kind := shards.tensors[name].dtype) not in DTYPES:
-            raise CheckpointError(f"{folder}: tensor {name} is {kind}, not {' or '.join(DTYPES)}")
-    return config, pieces
+            raise CheckpointError(f"{folder}: {error}") from None
+        if drafts and not checked.config.has_head:
+            raise CheckpointError(
+                f"{folder} has no MTP head (no mtp.fc.weight or other mtp.* tensor), so it cannot "
+                "draft; it generates plainly with num_speculative_tokens=0"
+            )
+        return checked
+
+    def load(self, mesh: Mesh | None = None) -> Weights:
+        def fill(path: str, values: np.ndarray, scales: np.ndarray | None) -> None:
+            for piece in self.pieces[path]:
+                _fill(values[piece.index], piece, self.tensors[piece.tensor])
+                if scales is not None:
+                    scales[piece.index] = _row_scales(piece, self.tensors[piece.tensor + SCALES])
+
+        return place_weights(self.config, self.formats, mesh, fill)
 
 
-def _fill(target: np.ndarray, piece: Piece, shards: Shards) -> None:
-    for start, rows in shards.slices(piece.tensor):
+@dataclass(frozen=True)
+class RandomCheckpoint:
+    """Weights of the right shapes and a sane scale, for timing a model that is not at hand."""
+
+    config: ModelConfig
+    dtype: str
+
+    @property
+    def formats(self) -> Formats:
+        return expected_formats(self.config, self.dtype)
+
+    def load(self, mesh: Mesh | None = None) -> Weights:
+        rng = np.random.default_rng(0)
+
+        def fill(path: str, values: np.ndarray, scales: np.ndarray | None) -> None:
+            spread = values.shape[-1] ** -0.5
+            if scales is not None:
+                scales[...], spread = spread, 1
+            # A run of prime length, repeated: drawing every value would take minutes.
+            run = rng.normal(0, spread, min(values.size, 1_000_003)).astype(values.dtype)
+            for start in range(0, values.size, len(run)):
+                values.ravel()[start : start + len(run)] = run[: values.size - start]
+
+        return place_weights(self.config, self.formats, mesh, fill)
+
+
+def _checked(
+    tensors: dict[str, Tensor], config: ModelConfig, dtype: str, *, with_head: bool
+) -> Checkpoint:
+    formats = {}
+    quantised = {name for name, tensor in tensors.items() if tensor.dtype == FP8_TENSOR}
+    shapes = {name: tensor.shape for name, tensor in tensors.items()}
+    config, pieces = match(config, shapes, quantised, with_head=with_head)
+    for path, shape in weight_shapes(config).items():
+        names = [piece.tensor for piece in pieces[path]]
+        scaled = [name for name in names if name in quantised]
+        plain = [name for name in names if name not in quantised]
+        if scaled and (len(shape) == 1 or path.endswith(("embed_tokens.weight", "conv1d.weight"))):
+            raise CheckpointError(f"tensor {scaled[0]} is FP8, which only a matmul's weight may be")
+        if scaled and plain:
+            raise CheckpointError(f"tensor {scaled[0]} is FP8, but {plain[0]} beside it is not")
+        for name in plain + [name + SCALES for name in scaled]:
+            if (kind := tensors[name].dtype) not in PLAIN_TENSORS:
+                raise CheckpointError(f"tensor {name} is {kind}, not {' or '.join(PLAIN_TENSORS)}")
+        narrow = all(tensors[name].dtype == "BF16" for name in names)
+        formats[path] = FP8 if scaled else plain_format(shape, "bfloat16" if narrow else dtype)
+    return Checkpoint(tensors, config, formats, pieces)
+
+
+def _fill(target: np.ndarray, piece: Piece, tensor: Tensor) -> None:
+    for start, rows in tensor.slices():
         if piece.rows is None:
             target[start : start + len(rows)] = rows
         else:
@@ -86,25 +116,8 @@ def _fill(target: np.ndarray, piece: Piece, shards: Shards) -> None:
             target[here] = rows[piece.rows[here] - start]
 
 
-def _held_as(shape: Shape, narrow: bool) -> DTypeLike:
-    """Vectors are few and stay exact in float32."""
-    return jnp.bfloat16 if narrow and len(shape) > 1 else np.float32
-
-
-def _aligned(shape: Shape, dtype: DTypeLike) -> np.ndarray:
-    """An empty array on a 64-byte boundary, which the CPU backend adopts without a copy."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.empty(size + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
-
-
-def _to_device(path: str, host: np.ndarray) -> jax.Array:
-    stored = host.view(stored_dtype(host.dtype)) if ".experts." in path else host
-    return jax.device_put(stored, may_alias=True).block_until_ready()
-
-
-def _with_progress(shapes: Mapping[str, Shape]) -> Iterator[tuple[str, Shape]]:
-    with progress_bar("Loading weights", sum(map(math.prod, shapes.values()))) as advance:
-        for path, shape in shapes.items():
-            yield path, shape
-            advance(math.prod(shape))
+def _row_scales(piece: Piece, scales: Tensor) -> np.ndarray:
+    """Blocks follow the rows as they were published, before any regrouping."""
+    published = np.concatenate([rows for _, rows in scales.slices()])
+    rows = np.arange(piece.tensor_shape[-2]) if piece.rows is None else piece.rows
+    return published[..., rows // FP8_BLOCK, :]

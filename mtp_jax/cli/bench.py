@@ -1,24 +1,20 @@
 """`mtp-jax bench`: time prefill and decode, and print a table."""
 
-import json
 import os
 import platform
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Any
 
 import jax
 import typer
-from rich import box
-from rich.table import Table
 
 from mtp_jax import LLM
 from mtp_jax.bench.contenders import Transformers
 from mtp_jax.bench.floor import read_bandwidth
 from mtp_jax.bench.run import Row, Workload, run
 from mtp_jax.checkpoint.folder import find_folder
-from mtp_jax.cli.flags import with_engine_flags
-from mtp_jax.cli.terminal import console, inert
+from mtp_jax.cli.flags import JsonFile, with_engine_flags, write_json
+from mtp_jax.cli.terminal import console, inert, show_table
 from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.engine.options import MAX_SEQUENCES
 from mtp_jax.errors import require_int, require_real
@@ -50,9 +46,7 @@ def bench(
     transformers: Annotated[
         bool, typer.Option("--transformers", help="Time transformers in the same run.")
     ] = False,
-    json_file: Annotated[
-        Path | None, typer.Option("--json", dir_okay=False, help="Write the figures here too.")
-    ] = None,
+    json_file: JsonFile = None,
 ) -> None:
     """Time prefill and decode beside the memory-bandwidth floor."""
     sizes = _numbers("--batch-sizes", batch_sizes, 1, engine.get("max_num_seqs", MAX_SEQUENCES))
@@ -61,8 +55,6 @@ def bench(
         require_real("--simulate-acceptance", simulate_acceptance, 0, 1)
     if transformers and "hf_overrides" in engine:
         raise ValueError("--transformers reads config.json as it is, so it excludes --hf-overrides")
-    if json_file and not os.access(json_file.parent, os.W_OK):
-        raise ValueError(f"--json: {json_file.parent} is not a folder that can be written to")
     if random := random_weights or engine.get("load_format") == "dummy":
         engine["load_format"] = "dummy"
     if ks:
@@ -86,19 +78,17 @@ def bench(
         "model": engine.get("model", "demo"),
         "weights": "random" if random else "trained",
         "dtype": setup.dtype,
-        "kernels": ("pallas" if setup.kernels.pallas else "xla")
-        + " (interpreted)" * setup.kernels.interpret,
+        "kernels": str(setup.kernels),
         "device": cpu if device.platform == "cpu" else device.device_kind,
+        "tensor_parallel_size": setup.mesh.size if setup.mesh else 1,
         "read_bandwidth": f"{bandwidth / 1e9:.1f} GB/s",
         "jax": jax.__version__,
     } | ({"transformers": peer.version} if peer else {})
     console().print(inert(", ".join(f"{key.replace('_', ' ')}: {x}" for key, x in about.items())))
-    console().print(_table(rows, load, beside_peer=transformers), soft_wrap=False)
+    _show(rows, load, beside_peer=transformers)
     if simulate_acceptance is not None and any(ks):
         console().print(f"* simulated acceptance of {simulate_acceptance:g}")
-    if json_file:
-        report = about | {"workload": asdict(load), "rows": list(map(asdict, rows))}
-        json_file.write_text(json.dumps(report, indent=2) + "\n")
+    write_json(json_file, about | {"workload": asdict(load), "rows": list(map(asdict, rows))})
 
 
 def _numbers(flag: str, text: str, low: int, high: int) -> list[int]:
@@ -106,11 +96,8 @@ def _numbers(flag: str, text: str, low: int, high: int) -> list[int]:
     return sorted({require_int(f"each of {flag}", part, low, high) for part in list(parts) or [""]})
 
 
-def _table(rows: list[Row], load: Workload, *, beside_peer: bool) -> Table:
-    table = Table("work", box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    headings = ["batch", "k", "tokens/s", "per step", "floor", "of floor"]
-    for heading in headings + ["transformers", "ratio"] * beside_peer:
-        table.add_column(heading, justify="right")
+def _show(rows: list[Row], load: Workload, *, beside_peer: bool) -> None:
+    headings, lines = ["work", "batch", "k", "tokens/s", "per step", "floor", "of floor"], []
     for row in rows:
         name = f"prefill {load.prefill_tokens}" if row.work == "prefill" else row.work
         cells = [name + "*" * (row.simulated_acceptance is not None), row.batch]
@@ -121,5 +108,5 @@ def _table(rows: list[Row], load: Workload, *, beside_peer: bool) -> Table:
             cells += ["", f"{row.speed:.1f}", "", "", ""]
         if row.transformers_speed:
             cells += [f"{row.transformers_speed:.1f}", f"{row.speed / row.transformers_speed:.2f}x"]
-        table.add_row(*map(str, cells))
-    return table
+        lines.append(cells)
+    show_table(headings + ["transformers", "ratio"] * beside_peer, lines)

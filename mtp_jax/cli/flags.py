@@ -1,9 +1,11 @@
-"""The engine's options as flags, which every subcommand takes."""
+"""The engine's options as flags, which every subcommand takes; and `--json`."""
 
 import inspect
 import json
+import os
 from collections.abc import Callable
 from functools import wraps
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -16,7 +18,8 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "max_num_seqs": (int, "Samples that run at once."),
     "max_num_batched_tokens": (int, "Prompt tokens per step."),
     "max_model_len": (int, "Prompt and output together, in tokens."),
-    "gpu_memory_utilization": (float, "The share of JAX's GPU memory to fill."),
+    "gpu_memory_utilization": (float, "The share of each GPU's memory to fill."),
+    "tensor_parallel_size": (int, "Devices that share the model: 1 (default), 2, 4 or 8."),
     "num_gpu_blocks_override": (int, "Pages of 64 tokens in the KV pool."),
     "logprobs_mode": (str, "raw_logprobs (default) or processed_logprobs."),
     "kernels": (str, "auto (default), xla or pallas."),
@@ -55,3 +58,26 @@ def _parsed(name: str, value: Any) -> Any:
         return json.loads(value) if _FLAGS[name][0] is dict else value
     except (ValueError, RecursionError) as error:
         raise ValueError(f"--{name.replace('_', '-')} is not valid JSON: {error}") from None
+
+
+def _writable(file: Path | None) -> Path | None:
+    if file and not os.access(file.parent, os.W_OK):
+        raise ValueError(f"--json: {file.parent} is not a folder that can be written to")
+    return file
+
+
+JsonFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--json",
+        dir_okay=False,
+        writable=True,
+        callback=_writable,
+        help="Write the figures here too.",
+    ),
+]
+
+
+def write_json(file: Path | None, report: dict[str, Any]) -> None:
+    if file:
+        file.write_text(json.dumps(report, indent=2) + "\n")

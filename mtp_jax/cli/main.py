@@ -9,7 +9,9 @@ import typer
 
 from mtp_jax import __version__
 from mtp_jax.cli.bench import bench
+from mtp_jax.cli.doctor import doctor
 from mtp_jax.cli.generate import generate
+from mtp_jax.cli.plan import plan
 from mtp_jax.cli.terminal import say
 
 app = typer.Typer(
@@ -19,6 +21,8 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(bench)
+app.command()(plan)
+app.command()(doctor)
 
 
 def _show_version(wanted: bool) -> None:

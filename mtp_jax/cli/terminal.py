@@ -2,8 +2,11 @@
 
 import re
 import sys
+from collections.abc import Iterable, Sequence
 
+from rich import box
 from rich.console import Console
+from rich.table import Table
 
 # Control characters other than tab and line feed, and those that reorder what is shown.
 _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -22,3 +25,15 @@ def say(kind: str, message: object) -> None:
 def console(*, stderr: bool = False) -> Console:
     """A console that reads no markup in what it prints."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def show_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], *, numbers: bool = True
+) -> None:
+    """With `numbers`, every column but the first is aligned to the right."""
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for index, heading in enumerate(headings):
+        table.add_column(heading, justify="right" if numbers and index else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(inert(str(cell)) for cell in row))
+    console().print(table, soft_wrap=False)

@@ -1,23 +1,30 @@
 """What prefill and decode share: the model run on rows of consecutive tokens, over the state."""
 
+from functools import reduce
+
 import jax.numpy as jnp
-from jax import Array
-from jaxtyping import Float, Float32, Int32, Shaped
+from jax import Array, lax
+from jaxtyping import Bool, Float, Float32, Int32, Shaped
 
 from mtp_jax.engine.state import Setup, State
 from mtp_jax.model.network import Model
 from mtp_jax.model.passes import Pass
-from mtp_jax.ops import dense
-from mtp_jax.ops.attention import paged_attention
-from mtp_jax.ops.experts import routed_experts
+from mtp_jax.model.shares import AXIS
+from mtp_jax.ops import Regime, dense
+from mtp_jax.ops.storage import Matrix
 
 
 class InvariantPass(Pass):
-    """Replaces each sum by one whose order does not depend on the number of tokens."""
+    """Replaces each sum by one whose order does not depend on the number of tokens.
+
+    On a mesh it runs on every device, with that device's share of the weights.
+    """
+
+    prefill = True
 
     def __init__(self, setup: Setup, positions: Int32[Array, " T"]) -> None:
         super().__init__(positions)
-        self.setup, self.exact = setup, setup.dtype == "float32"
+        self.setup, self.regime = setup, Regime(setup.dtype == "float32", self.prefill)
 
     def total(self, x: Float32[Array, "*rows n"]) -> Float32[Array, "*rows 1"]:
         return dense.total(x)
@@ -25,12 +32,27 @@ class InvariantPass(Pass):
     def embed(
         self, table: Float[Array, "vocab H"], tokens: Int32[Array, " T"]
     ) -> Float32[Array, "T H"]:
-        return dense.look_up(table, tokens)
+        rows, ours = self.own(tokens, len(table))
+        return self.join(jnp.where(ours[:, None], dense.look_up(table, rows), 0))
 
-    def linear(
-        self, x: Float32[Array, "T n"], weight: Float[Array, "m n"]
-    ) -> Float32[Array, "T m"]:
-        return dense.linear(x, weight, self.exact)
+    def linear(self, x: Float32[Array, "T n"], weight: Matrix) -> Float32[Array, "T m"]:
+        return self.setup.kernels["linear"](x, weight, self.regime)
+
+    def logits(self, hidden: Float32[Array, "T H"], table: Matrix) -> Float32[Array, "T vocab"]:
+        ours = self.linear(hidden, table)
+        return lax.all_gather(ours, AXIS, axis=1, tiled=True) if self.setup.mesh else ours
+
+    def join(self, x: Float32[Array, "T H"]) -> Float32[Array, "T H"]:
+        """In the order of the devices. An all-reduce chooses its order by the array's size."""
+        return reduce(jnp.add, lax.all_gather(x, AXIS)) if self.setup.mesh else x
+
+    def own(
+        self, indices: Int32[Array, "*shape"], count: int
+    ) -> tuple[Int32[Array, "*shape"], Bool[Array, "*shape"]]:
+        """Indices into this device's `count` rows of a divided array, and which are really here."""
+        if self.setup.mesh is None:
+            return indices, jnp.ones(indices.shape, bool)
+        return indices % count, indices // count == lax.axis_index(AXIS)
 
 
 class CachedPass(InvariantPass):
@@ -39,9 +61,6 @@ class CachedPass(InvariantPass):
     Rows of length 0 come last and point at the scratch slot and page. The pass holds the arrays
     that layers replace as they run; `state` gathers them again.
     """
-
-    expert_tile: int  # Rows in each matmul of an expert.
-    query_group: int  # Tokens that attend together.
 
     def __init__(
         self,
@@ -79,13 +98,16 @@ class CachedPass(InvariantPass):
     def experts(
         self,
         x: Float32[Array, "T H"],
-        gate_up: Shaped[Array, "E 2*I H"],
-        down: Shaped[Array, "E H I"],
+        gate_up: Matrix,
+        down: Matrix,
         chosen: Int32[Array, "T R"],
         shares: Float32[Array, "T R"],
     ) -> Float32[Array, "T H"]:
-        live, tile = self.live.ravel(), self.expert_tile
-        return routed_experts(x, gate_up, down, chosen, shares, live, tile=tile, exact=self.exact)
+        chosen, ours = self.own(chosen, down.shape[0])
+        live = ours & self.live.reshape(-1, 1)
+        return self.setup.kernels["routed_experts"](
+            x, gate_up, down, chosen, shares, live, self.regime
+        )
 
     def attend(
         self,
@@ -95,14 +117,10 @@ class CachedPass(InvariantPass):
         v: Float32[Array, "T G D"],
     ) -> Float32[Array, "T Hq D"]:
         self._write(layer, k, v)
-        size = self.query_group
-        return paged_attention(
-            q.reshape(-1, size, *q.shape[1:]),
-            self.pages[layer],
-            self.tables,
-            self.positions[::size],
-            self.live.reshape(-1, size).sum(1),
-            first=int(layer == self.setup.config.num_layers),  # The head has no entry 0.
+        first = int(layer == self.setup.config.num_layers)  # The head has no entry 0.
+        places = self.tables, self.starts, self.lengths
+        return self.setup.kernels["paged_attention"](
+            self.by_row(q), self.pages[layer], *places, first, self.regime
         ).reshape(q.shape)
 
     def teach_head(

@@ -2,35 +2,57 @@
 
 import math
 import os
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from bisect import bisect
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import jax
 
+from mtp_jax.checkpoint.formats import FP8, expected_formats
+from mtp_jax.engine.footprint import Footprint
 from mtp_jax.engine.limits import MAX_DRAFTS, pages_for
-from mtp_jax.engine.options import Options
-from mtp_jax.engine.state import Setup, empty_state
-from mtp_jax.model.network import Weights
+from mtp_jax.engine.options import MESH_SIZES, Options
 from mtp_jax.ops import BLOCK
 
 _MIN_CPU_POOL = 256 << 20
-_GPU_WORKSPACE = 0.1  # The share of the memory budget that is left for a step's temporaries.
+_SHORTEST_CONTEXT = 2048  # Unless one is asked for, a shorter one counts as not fitting.
+_MAX_ELEMENTS = 2**31 - 1  # In any array that a step writes, so that no 32-bit offset overflows.
+
+
+class DoesNotFit(ValueError):
+    """The model needs more memory than there is."""
 
 
 @dataclass(frozen=True)
 class Capacity:
-    """The counts leave out the scratch slot and the scratch page."""
+    """The counts leave out the scratch slot and the scratch page. Bytes are of one device."""
 
     slots: int
     pages: int
     blocks_per_step: int
     max_model_len: int
+    footprint: Footprint
+    workspace_bytes: int
+    available_bytes: int
 
     @property
     def table_width(self) -> int:
         """Pages in a table. A window may reach past the limit; what it finds there is dropped."""
         return pages_for(self.max_model_len + MAX_DRAFTS)
+
+    @property
+    def parts(self) -> dict[str, int]:
+        return {
+            "weights": self.footprint.weight_bytes,
+            "recurrent state": self.footprint.slot_bytes * (self.slots + 1),
+            "KV pool": self.footprint.page_bytes * (self.pages + 1),
+            "workspace": self.workspace_bytes,
+        }
+
+    @property
+    def fits(self) -> bool:
+        return sum(self.parts.values()) <= self.available_bytes
 
 
 def bucket(count: int, most: int) -> int:
@@ -38,38 +60,101 @@ def bucket(count: int, most: int) -> int:
     return min(1 << (count - 1).bit_length(), most)
 
 
-def size_in_bytes(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+def plan_capacity(options: Options, footprint: Footprint, gpu_bytes: int | None) -> Capacity:
+    """Size the pool, for GPUs of which `gpu_bytes` each may be filled, or else for the host.
+
+    With no `max_model_len`, the context is the model's own or what fits.
+    """
+    if (options.max_model_len or 0) > (context := footprint.config.context_length):
+        raise ValueError(
+            f"max_model_len={options.max_model_len} exceeds the model's context of {context}"
+        )
+    capacity = _sized(options, footprint, gpu_bytes)
+    if not capacity.fits:
+        parts = ", ".join(
+            f"{name} {size / 1e9:.1f}" for name, size in capacity.parts.items() if size
+        )
+        remedies = list(_remedies(options, capacity, gpu_bytes))
+        raise DoesNotFit(
+            f"with max_num_seqs={capacity.slots} and max_model_len={capacity.max_model_len} the "
+            f"model needs {sum(capacity.parts.values()) / 1e9:.1f} GB a device ({parts}), and "
+            f"there are {capacity.available_bytes / 1e9:.1f} GB; "
+            + (f"it would fit with {', or '.join(remedies)}" if remedies else "no one change helps")
+        )
+    _refuse_overflow(capacity, options.drafts)
+    return capacity
 
 
-def plan_capacity(options: Options, setup: Setup, weights: Weights) -> Capacity:
-    """Size the pool. With no `max_model_len`, the context is the model's own or what fits."""
-    one = jax.eval_shape(partial(empty_state, setup, 1, 1))
-    page_bytes, weight_bytes = max(size_in_bytes(one.pages), 1), size_in_bytes(weights)
-    fixed = weight_bytes + size_in_bytes(one.slots) * (options.max_num_seqs + 1)
-    device = jax.devices()[0].memory_stats()
-    if device and "bytes_limit" in device:
-        memory = int(device["bytes_limit"] * options.gpu_memory_utilization * (1 - _GPU_WORKSPACE))
-        pages = (memory - fixed) // page_bytes
-    else:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        pages = max(_MIN_CPU_POOL, weight_bytes // 4) // page_bytes
-
-    pages = options.num_gpu_blocks_override or pages
-    length = options.max_model_len or min(
-        setup.config.context_length, max(pages, 1) * BLOCK - MAX_DRAFTS
+def _sized(options: Options, footprint: Footprint, gpu_bytes: int | None) -> Capacity:
+    slots, context = options.max_num_seqs, footprint.config.context_length
+    blocks = max(
+        (options.max_num_batched_tokens or (512 if gpu_bytes is None else 2048)) // BLOCK, 1
     )
+    if gpu_bytes is None:
+        available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // footprint.devices
+        workspace, pool = 0, max(_MIN_CPU_POOL, footprint.weight_bytes // 4)
+    else:
+        available = gpu_bytes
+        workspace = footprint.workspace_bytes(blocks * BLOCK, slots, options.drafts)
+        pool = available - workspace - footprint.weight_bytes - footprint.slot_bytes * (slots + 1)
+
+    room = min(pool // footprint.page_bytes, _MAX_ELEMENTS // _largest(footprint.unit_state.pages))
+    room = max(room - 1, pages_for(_SHORTEST_CONTEXT + MAX_DRAFTS) * (not options.max_model_len))
+    pages = options.num_gpu_blocks_override or room
+    length = options.max_model_len or min(context, pages * BLOCK - MAX_DRAFTS)
     needed = pages_for(length + MAX_DRAFTS)
     if not options.num_gpu_blocks_override:
-        pages = min(max(pages, needed), needed * options.max_num_seqs)
+        pages = min(max(pages, needed), needed * slots)
     if pages < needed:
         raise ValueError(
             f"max_model_len={length} needs {needed} pages; num_gpu_blocks_override={pages}"
         )
-    if (total := fixed + (pages + 1) * page_bytes) > memory:
-        raise ValueError(
-            f"the weights, max_num_seqs={options.max_num_seqs} and max_model_len={length} need "
-            f"{total / 1e9:.1f} GB, and there are {memory / 1e9:.1f} GB"
-        )
-    budget = options.max_num_batched_tokens or (2048 if device else 512)
-    return Capacity(options.max_num_seqs, pages, max(min(budget // BLOCK, pages), 1), length)
+    return Capacity(slots, pages, min(blocks, pages), length, footprint, workspace, available)
+
+
+def _remedies(options: Options, capacity: Capacity, gpu_bytes: int | None) -> Iterator[str]:
+    footprint = capacity.footprint
+
+    def fits(footprint: Footprint = footprint, **changes: int) -> bool:
+        with suppress(ValueError):
+            return _sized(replace(options, **changes), footprint, gpu_bytes).fits  # type: ignore[arg-type]
+        return False
+
+    for name, least, now in (
+        ("max_model_len", BLOCK, capacity.max_model_len),
+        ("max_num_seqs", 1, capacity.slots),
+        ("max_num_batched_tokens", BLOCK, options.max_num_batched_tokens or 0),
+    ):
+        values = range(least, now, least)
+        if count := bisect(values, False, key=lambda x, name=name: not fits(**{name: x})):  # type: ignore[misc]
+            yield f"{name}={values[count - 1]}"
+    for devices in MESH_SIZES if gpu_bytes is not None else ():
+        if devices > footprint.devices and fits(replace(footprint, devices=devices)):
+            yield f"tensor_parallel_size={devices}"
+            break
+    if FP8 not in footprint.formats.values():
+        quantised = expected_formats(replace(footprint.config, unquantised=frozenset()), "bfloat16")
+        if fits(replace(footprint, formats=quantised)):
+            yield "an FP8 checkpoint"
+
+
+def _largest(tree: object) -> int:
+    return max((math.prod(leaf.shape) for leaf in jax.tree.leaves(tree)), default=1)
+
+
+def _refuse_overflow(capacity: Capacity, k: int) -> None:
+    footprint = capacity.footprint
+    per_slot = max(_largest(footprint.unit_state.slots), footprint.request_width(k))
+    per_page = _largest(footprint.unit_state.pages)
+    for name, value, most in (
+        ("max_num_seqs", capacity.slots, _MAX_ELEMENTS // per_slot - 1),
+        ("max_model_len", capacity.max_model_len, (_MAX_ELEMENTS // per_page - 2) * BLOCK),
+        ("num_gpu_blocks_override", capacity.pages, _MAX_ELEMENTS // per_page - 1),
+        (
+            "max_num_batched_tokens",
+            capacity.blocks_per_step * BLOCK,
+            _MAX_ELEMENTS // (8 * footprint.token_width),  # With room for terms and for padding.
+        ),
+    ):
+        if value > most:
+            raise ValueError(f"{name}={value} would overflow a 32-bit index; the most is {most}")

@@ -12,7 +12,7 @@ from mtp_jax.engine.logprobs import Scores
 from mtp_jax.engine.sampling import sample
 from mtp_jax.engine.state import Setup, State
 from mtp_jax.model.network import Model, Weights, assemble
-from mtp_jax.ops.delta_chunk import DeltaInputs
+from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
 
 
@@ -55,6 +55,7 @@ def decode(
         drafts=jnp.repeat(drafts, width, axis=0),
         drafts_before=jnp.tile(jnp.arange(width), len(slots)),
         live=run.live.ravel(),
+        together=setup.kernels.gpu,
     )
     scores = jax.tree.map(run.by_row, scores)
 
@@ -104,7 +105,8 @@ def _draft(
         )
         positions, before = held.length[slots] + depth + 1, jnp.full_like(slots, depth)
         live = slots != SCRATCH
-        drawn = sample(held.sampler, logits, slots, positions, drafts, before, live, report=False)
+        rows = logits, slots, positions, drafts, before, live
+        drawn = sample(held.sampler, *rows, together=setup.kernels.gpu, report=False)
         token = jnp.where(batch.scripted, batch.script[:, depth], drawn.token)
         return after.pages, token, hidden, drafts.at[:, depth].set(token)
 
@@ -116,7 +118,7 @@ def _draft(
 class _DecodePass(CachedPass):
     """Runs a window of tokens that may be rejected, from `offset` past each request's length."""
 
-    expert_tile, query_group = 8, 1
+    prefill = False
 
     def __init__(
         self, setup: Setup, state: State, batch: DecodeBatch, offset: Array | int, width: int
@@ -127,23 +129,19 @@ class _DecodePass(CachedPass):
         self._conv_inputs: dict[int, Array] = {}
         self._entries: dict[int, DeltaLog] = {}
 
-    def recent(
-        self, layer: int, x: Float32[Array, "T C"], width: int
-    ) -> list[Float32[Array, "T C"]]:
+    def delta(self, layer: int, gates: DeltaGates, x: Projections) -> Float32[Array, "T Hv V"]:
+        slots, window = self.slots, jax.tree.map(self.by_row, x)
         # One index alone would be a slice, which XLA reads again inside the update, from a copy.
-        history = self.conv[layer][self.slots[:, None], jnp.arange(width - 1)]
-        self._conv_inputs[layer] = jnp.concatenate([history, self.by_row(x)], axis=1)
-        return self.lagged(history, x)
-
-    def recur(self, layer: int, inputs: DeltaInputs) -> Float32[Array, "T Hv V"]:
-        slots = self.slots
-        self.memory[layer], self._entries[layer], out = self.setup.kernels.delta_step(
+        history = self.conv[layer][slots[:, None], jnp.arange(len(gates.taps) - 1)]
+        self._conv_inputs[layer] = jnp.concatenate([history, window.qkv], axis=1)
+        self.memory[layer], self._entries[layer], out = self.setup.kernels["delta_step"](
             self.memory[layer],
-            jax.tree.map(lambda log: log[slots], self.log[layer]),
+            self.log[layer],
             DeltaRows(slots, self.held.pending[slots], self.lengths),
-            jax.tree.map(self.by_row, inputs),
+            gates,
+            window.replace(qkv=self._conv_inputs[layer]),
         )
-        return out.reshape(inputs.v.shape)
+        return out.reshape(x.z.shape)
 
     def keep(self, kept: Int32[Array, " B"], sound: Bool[Array, " B"]) -> None:
         """Store each log, and move each convolution's history past the accepted tokens.

@@ -1,4 +1,4 @@
-"""Log-probabilities of one position. Callers run this in a loop body of fixed shape."""
+"""Log-probabilities of one position."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,8 @@ from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.engine.limits import MAX_LOGPROBS
 from mtp_jax.ops.dense import rounded, total
+
+_RUN = 128
 
 
 class Scores(struct.PyTreeNode):
@@ -40,8 +42,21 @@ class Scores(struct.PyTreeNode):
 def score(logits: Float32[Array, " vocab"], token: Int32[Array, ""]) -> Scores:
     shifted = rounded(logits) - logits.max()
     logprobs = shifted - jnp.log(total(jnp.exp(shifted)))
-    top_logprobs, top_tokens = lax.top_k(logprobs, min(MAX_LOGPROBS, len(logits)))
+    top_logprobs, top_tokens = likeliest(logprobs, min(MAX_LOGPROBS, len(logits)))
     rank = 1 + (logprobs > logprobs[token]).sum()
     return Scores(
         token, jnp.isfinite(logits).all(), logprobs[token], rank, top_tokens, top_logprobs
     )
+
+
+def likeliest(
+    x: Float32[Array, " vocab"], count: int
+) -> tuple[Float32[Array, " count"], Int32[Array, " count"]]:
+    """`lax.top_k`, which on a GPU would sort the vocabulary.
+
+    The largest values lie in the runs with the largest maxima, so only those runs are searched.
+    """
+    runs = jnp.pad(x, (0, -len(x) % _RUN), constant_values=-jnp.inf).reshape(-1, _RUN)
+    searched = jnp.sort(lax.top_k(runs.max(1), min(count, len(runs)))[1])
+    values, places = lax.top_k(runs[searched].ravel(), count)
+    return values, searched[places // _RUN] * _RUN + places % _RUN

@@ -9,6 +9,8 @@ from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.errors import require_choice, require_int, require_real
 
 MAX_SEQUENCES = 4096
+MESH_SIZES = (1, 2, 4, 8)
+_DEFAULT_DRAFTS = 2
 _DTYPE_NAMES = {
     "bfloat16": "bfloat16",
     "auto": "bfloat16",
@@ -57,8 +59,19 @@ class Options:
                 setattr(self, name, require_int(name, getattr(self, name), *bounds))
         if self.enable_prefix_caching:
             raise ValueError("enable_prefix_caching is not supported")
-        if require_int("tensor_parallel_size", self.tensor_parallel_size, 1) != 1:
-            raise ValueError("tensor_parallel_size above 1 is not supported")
+        self.tensor_parallel_size = require_int(
+            "tensor_parallel_size", self.tensor_parallel_size, 1
+        )
+        if self.tensor_parallel_size not in MESH_SIZES:
+            raise ValueError(
+                f"tensor_parallel_size must be 1, 2, 4 or 8, not {self.tensor_parallel_size}"
+            )
+
+    @property
+    def drafts(self) -> int:
+        """Drafts per step, if the checkpoint has an MTP head."""
+        given = self.num_speculative_tokens
+        return _DEFAULT_DRAFTS if given is None else given
 
     def _drafts_in(self, config: Mapping[str, Any]) -> Any:
         if unknown := set(config) - {"method", "num_speculative_tokens"}:

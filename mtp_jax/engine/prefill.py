@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.engine.cached_pass import CachedPass
@@ -13,7 +13,7 @@ from mtp_jax.engine.sampling import sample
 from mtp_jax.engine.state import Setup, State
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops import BLOCK
-from mtp_jax.ops.delta_chunk import DeltaInputs, delta_chunk
+from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
 
 
 class PrefillBatch(struct.PyTreeNode):
@@ -39,7 +39,8 @@ def prefill(
 
     held, ends, zeros = state.slots, batch.starts + batch.lengths, jnp.zeros(blocks, jnp.int32)
     logits = model.logits(latest[batch.slots, 0], run)
-    first = sample(held.sampler, logits, batch.slots, ends, zeros[:, None], zeros, batch.last)
+    rows = logits, batch.slots, ends, zeros[:, None], zeros, batch.last
+    first = sample(held.sampler, *rows, together=setup.kernels.gpu)
     ready = jnp.where(batch.last, batch.slots, SCRATCH)
     state = run.state(
         length=held.length.at[ready].set(ends),
@@ -54,20 +55,23 @@ def prefill(
 class _PrefillPass(CachedPass):
     """A prompt's first block starts from zeros, so nothing of a slot's last occupant is read."""
 
-    expert_tile, query_group = 32, BLOCK
-
     def carry(
         self, tails: Float32[Array, "S n C"], x: Float32[Array, "T C"]
     ) -> tuple[Float32[Array, "S n C"], Float32[Array, "N n C"]]:
         """Keep each slot's last n values of `x`; also give the n that came before each block."""
-
-        def one_block(tails: Array, block: tuple[Array, ...]) -> tuple[Array, Array]:
-            slot, start, length, values = block
-            before = jnp.where(start > 0, tails[slot], 0)
-            tail = lax.dynamic_slice_in_dim(jnp.concatenate([before, values]), length, len(before))
-            return tails.at[slot].set(tail), before
-
-        return lax.scan(one_block, tails, (self.slots, self.starts, self.lengths, self.by_row(x)))
+        blocks, index, count = self.by_row(x), jnp.arange(len(self.slots)), tails.shape[1]
+        follows = (self.slots[:, None] == self.slots) & (
+            self.starts[:, None] == self.starts + BLOCK
+        )
+        stored = tails[self.slots[:, None], jnp.arange(count)]
+        before = jnp.where(
+            follows.any(1)[:, None, None],
+            blocks[follows.argmax(1), -count:],
+            jnp.where(self.starts[:, None, None] > 0, stored, 0),
+        )
+        latest = self.lengths[:, None] + jnp.arange(count)
+        tail = jnp.concatenate([before, blocks], axis=1)[index[:, None], latest]
+        return tails.at[jnp.where(follows.any(0), SCRATCH, self.slots)].set(tail), before
 
     def recent(
         self, layer: int, x: Float32[Array, "T C"], width: int
@@ -76,16 +80,10 @@ class _PrefillPass(CachedPass):
         return self.lagged(history, x)
 
     def recur(self, layer: int, inputs: DeltaInputs) -> Float32[Array, "T Hv V"]:
-        blocks = jax.tree.map(self.by_row, inputs)
-
-        def one_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            memory, out = carry
-            slot = self.slots[index]
-            # A token whose inputs are all zero leaves the memory as it is.
-            block = jax.tree.map(lambda x: jnp.where(self.live[index], x[index].T, 0).T, blocks)
-            held, result = delta_chunk(jnp.where(self.starts[index] > 0, memory[slot], 0), block)
-            return memory.at[slot].set(held), out.at[index].set(result)
-
-        start = self.memory[layer], jnp.zeros_like(blocks.v)
-        self.memory[layer], out = lax.fori_loop(0, (self.lengths > 0).sum(), one_block, start)
+        self.memory[layer], out = self.setup.kernels["delta_prefill"](
+            self.memory[layer],
+            DeltaBlocks(self.slots, self.starts, self.lengths),
+            jax.tree.map(self.by_row, inputs),
+            self.regime,
+        )
         return out.reshape(inputs.v.shape)

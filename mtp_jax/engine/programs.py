@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,12 +12,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float32, Int32
 
+from mtp_jax.checkpoint.place import weight_spec
 from mtp_jax.engine import decode as decoding
 from mtp_jax.engine import prefill as prefilling
 from mtp_jax.engine.cached_pass import InvariantPass
 from mtp_jax.engine.logprobs import Scores, score
-from mtp_jax.engine.state import Setup, State, empty_state
+from mtp_jax.engine.state import Setup, State, empty_state, state_specs
 from mtp_jax.model.network import Weights, assemble
+from mtp_jax.ops import COMPILER_OPTIONS
 
 Tree = TypeVar("Tree")
 
@@ -32,12 +34,35 @@ def use_compilation_cache() -> None:
                 jax.config.update("jax_compilation_cache_dir", str(folder))
 
 
-def _program(function: Callable[..., Any], donate: tuple[str, ...] = ()) -> Any:
-    # With excess precision XLA may skip a rounding to bfloat16 in one program and not in another.
-    options = {"xla_allow_excess_precision": False}
+def _program(function: Callable[..., Any], *, stateful: bool = False) -> Any:
+    """Jit a function of the setup, the weights and, if `stateful`, a state that it replaces.
+
+    On a mesh every device runs it on its own share, and all of them get the same result.
+    """
+
+    @wraps(function)
+    def on_devices(setup: Setup, weights: Weights, *inputs: Any) -> Any:
+        if setup.mesh is None:
+            return function(setup, weights, *inputs)
+        state = [state_specs()] * stateful
+        return jax.shard_map(
+            partial(function, setup),
+            mesh=setup.mesh,
+            in_specs=(weight_specs(weights), *state, *[jax.P()] * (len(inputs) - stateful)),
+            out_specs=(*state, jax.P()) if stateful else jax.P(),
+            check_vma=False,
+        )(weights, *inputs)
+
     return jax.jit(
-        function, static_argnames="setup", donate_argnames=donate, compiler_options=options
+        on_devices,
+        static_argnums=0,
+        donate_argnums=(2,) * stateful,
+        compiler_options=COMPILER_OPTIONS,
     )
+
+
+def weight_specs(weights: Weights) -> dict[str, jax.P]:
+    return {path: weight_spec(path) for path in weights}
 
 
 def _block_logits(
@@ -51,7 +76,8 @@ def _block_logits(
 def _block_scores(
     setup: Setup, weights: Weights, hidden: Float32[Array, "L H"], tokens: Int32[Array, " L"]
 ) -> Scores:
-    return lax.map(lambda row: score(*row), (_block_logits(setup, weights, hidden), tokens))
+    rows = _block_logits(setup, weights, hidden), tokens
+    return jax.vmap(score)(*rows) if setup.kernels.gpu else lax.map(lambda row: score(*row), rows)
 
 
 def _head_step(
@@ -61,12 +87,21 @@ def _head_step(
     return state, (hidden, logits)
 
 
-prefill = _program(prefilling.prefill, donate=("state",))
-decode = _program(decoding.decode, donate=("state",))
-head_step = _program(_head_step, donate=("state",))
+prefill = _program(prefilling.prefill, stateful=True)
+decode = _program(decoding.decode, stateful=True)
+head_step = _program(_head_step, stateful=True)
 block_logits = _program(_block_logits)
 block_scores = _program(_block_scores)
-new_state = jax.jit(empty_state, static_argnums=(0, 1, 2))
+
+
+@partial(jax.jit, static_argnums=(0, 1, 2))
+def new_state(setup: Setup, slots: int, pages: int) -> State:
+    share = partial(empty_state, setup.config, setup.dtype, slots, pages)
+    if setup.mesh is None:
+        return share()
+    return jax.shard_map(
+        share, mesh=setup.mesh, in_specs=(), out_specs=state_specs(), check_vma=False
+    )()
 
 
 @jax.jit

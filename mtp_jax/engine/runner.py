@@ -1,6 +1,7 @@
 """The device's side of the engine: it holds the weights and the state, and pads each step."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -25,6 +26,7 @@ class Runner:
     def __init__(self, setup: Setup, weights: Weights, capacity: Capacity) -> None:
         self.setup, self.weights, self.capacity = setup, weights, capacity
         self._state: State | None = None
+        self._padded = False
 
     @property
     def state(self) -> State:
@@ -42,6 +44,15 @@ class Runner:
         """Forget the state, which an interrupted call may have donated and not got back."""
         self._state = None
 
+    @contextmanager
+    def padded(self) -> Iterator[None]:
+        """Pad every step to the largest size, so that only one of each program is compiled."""
+        self._padded = True
+        try:
+            yield
+        finally:
+            self._padded = False
+
     def run(self, program: Callable[..., tuple[State, Any]], *inputs: Any) -> Any:
         self.state, result = program(self.setup, self.weights, self.state, *inputs)
         return result
@@ -50,7 +61,7 @@ class Runner:
         self, blocks: Sequence[tuple[Seat, int]], size: int = 0
     ) -> tuple[Scores, Float32[Array, "N L H"]]:
         """Run blocks, each given by its start, padded to `size` or else to their bucket."""
-        size = size or bucket(len(blocks), self.capacity.blocks_per_step)
+        size = size or self._bucket(len(blocks), self.capacity.blocks_per_step)
         tokens, last = np.zeros((size, BLOCK), np.int32), np.zeros(size, bool)
         starts, lengths = np.zeros((2, size), np.int32)
         for row, (seat, start) in enumerate(blocks):
@@ -74,7 +85,7 @@ class Runner:
         self, seats: Sequence[Seat], k: int, scripts: Mapping[int, Sequence[int]], size: int = 0
     ) -> DecodeBatch:
         """`scripts` holds, by row, drafts that replace the head's."""
-        size = size or bucket(len(seats), self.capacity.slots)
+        size = size or self._bucket(len(seats), self.capacity.slots)
         script, scripted = np.zeros((size, k), np.int32), np.zeros(size, bool)
         for row, drafts in scripts.items():
             script[row], scripted[row] = drafts, True
@@ -119,6 +130,9 @@ class Runner:
         self.start(scratch, sampler)
         self.swap_out(scratch)
         self.swap_in(scratch)
+
+    def _bucket(self, count: int, most: int) -> int:
+        return most if self._padded else bucket(count, most)
 
     def _places(
         self, seats: Sequence[Seat], size: int

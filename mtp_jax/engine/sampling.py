@@ -6,7 +6,6 @@ target's own draw. So the output has the target's distribution whatever is draft
 """
 
 from collections.abc import Callable, Collection, Sequence
-from functools import partial
 from typing import Any
 
 import jax
@@ -22,6 +21,7 @@ from mtp_jax.engine.params import SamplingParams
 from mtp_jax.ops.dense import rounded, total
 
 _GREEDY_BELOW = 1e-5
+_When = Callable[[Array, Callable[[], Any], Any], Any]
 
 
 class Sampler(struct.PyTreeNode):
@@ -99,39 +99,53 @@ def sample(
     drafts_before: Int32[Array, " rows"],
     live: Bool[Array, " rows"],
     *,
+    together: bool,
     report: bool = True,
 ) -> Scores:
     """Draw the token at `positions` for each live row; with `report`, score it where asked.
 
-    The first `drafts_before` of a row's drafts precede its position, and count as emitted. Rows go
-    one by one through a body whose shapes are the same in every program.
+    The first `drafts_before` of a row's drafts precede its position, and count as emitted. A CPU
+    takes the rows in turn and a GPU takes them `together`; the arithmetic is the same.
     """
     rows, vocab = logits.shape
     drafts = jnp.pad(drafts, ((0, 0), (0, MAX_DRAFTS - drafts.shape[1])))
-    (order,) = jnp.nonzero(live, size=rows)
 
-    def one_row(index: Array, results: Scores) -> Scores:
-        row = order[index]
+    def draw(row: Array) -> Scores:
+        def when(wanted: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
+            if not together:
+                return lax.cond(wanted, compute, lambda: otherwise)
+            # Under vmap a plain `cond` would always compute; this skips what no row wants.
+            anyone = lax.pmax((wanted & live[row]).astype(jnp.int32), "rows") > 0
+            computed = lax.cond(anyone, compute, lambda: otherwise)
+            return jax.tree.map(lambda a, b: jnp.where(wanted, a, b), computed, otherwise)
+
         sampler, raw = jax.tree.map(lambda x: x[slots[row]], samplers), logits[row]
         counts = sampler.counts.at[drafts[row]].add(jnp.arange(MAX_DRAFTS) < drafts_before[row])
-        processed = _penalised(raw, sampler, counts, positions[row])
-        sound = jnp.isfinite(raw).all() & jnp.isfinite(processed.max())
-        processed, noisy = lax.cond(
+        greedy = _penalised(raw, sampler, counts, positions[row])
+        sound = jnp.isfinite(raw).all() & jnp.isfinite(greedy.max())
+        processed, noisy = when(
             sampler.temperature > 0,
-            partial(_perturbed, sampler=sampler, position=positions[row]),
-            lambda greedy: (greedy, greedy),
-            processed,
+            lambda: _perturbed(greedy, sampler, positions[row], when),
+            (greedy, greedy),
         )
         token, scores = _first_maximum(noisy), Scores.blank((), vocab)
         if report:
-            scores = lax.cond(
+            scores = when(
                 sampler.wants_logprobs,
                 lambda: score(jnp.where(sampler.processed_logprobs, processed, raw), token),
-                lambda: scores,
+                scores,
             )
-        return results.with_row(row, scores.replace(token=token, sound=sound))
+        return scores.replace(token=token, sound=sound)
 
-    return lax.fori_loop(0, live.sum(), one_row, Scores.blank((rows,), vocab))
+    if together:
+        return jax.vmap(draw, axis_name="rows")(jnp.arange(rows))
+    (order,) = jnp.nonzero(live, size=rows)
+    return lax.fori_loop(
+        0,
+        live.sum(),
+        lambda index, results: results.with_row(order[index], draw(order[index])),
+        Scores.blank((rows,), vocab),
+    )
 
 
 def gumbel(
@@ -166,7 +180,7 @@ def _penalised(
 
 
 def _perturbed(
-    logits: Float32[Array, " vocab"], sampler: Sampler, position: Array
+    logits: Float32[Array, " vocab"], sampler: Sampler, position: Array, when: _When
 ) -> tuple[Float32[Array, " vocab"], Float32[Array, " vocab"]]:
     """The logits after temperature, min-p, top-k and top-p; and the same with noise added."""
 
@@ -182,8 +196,8 @@ def _perturbed(
 
     logits = (logits - logits.max()) / sampler.temperature
     logits = jnp.where(logits >= jnp.log(sampler.min_p), logits, -jnp.inf)
-    logits = lax.cond(sampler.top_k > 0, top_k, lambda x: x, logits)
-    logits = lax.cond(sampler.top_p < 1, top_p, lambda x: x, logits)
+    logits = when(sampler.top_k > 0, lambda: top_k(logits), logits)
+    logits = when(sampler.top_p < 1, lambda: top_p(logits), logits)
     return logits, logits + gumbel(sampler.seed, position, len(logits))
 
 

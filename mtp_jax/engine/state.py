@@ -1,15 +1,19 @@
 """What requests keep on the device, and the static facts that programs are built from."""
 
 from dataclasses import dataclass
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
+from jax.sharding import Mesh
 from jaxtyping import Float32, Int32
 
 from mtp_jax.config import ModelConfig
 from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.engine.sampling import Sampler
+from mtp_jax.model.shares import AXIS
 from mtp_jax.ops import BLOCK
 from mtp_jax.ops.attention import Pages
 from mtp_jax.ops.delta_step import DeltaLog
@@ -21,9 +25,10 @@ from mtp_jax.ops.storage import stored_dtype
 class Setup:
     """With the shapes of its arguments, this identifies a program."""
 
-    config: ModelConfig
+    config: ModelConfig  # With one device's share of the heads.
     dtype: str
     kernels: Kernels
+    mesh: Mesh | None = None
 
 
 class Slots(struct.PyTreeNode):
@@ -46,9 +51,17 @@ class State(struct.PyTreeNode):
     pages: dict[int, Pages]  # By layer; the head's layer follows the backbone's last.
 
 
-def empty_state(setup: Setup, slots: int, pages: int) -> State:
-    """A state with that many slots and pages, the scratch ones included."""
-    config, entries = setup.config, MAX_DRAFTS + 1
+def state_specs() -> State:
+    """What belongs to heads is divided as they are. Every device holds the rest, and samples."""
+    whole: Any = jax.P()
+    second: Any = jax.P(None, AXIS)
+    third: Any = jax.P(None, None, AXIS)
+    return State(Slots(whole, whole, whole, whole, second, third, third, whole), pages=second)
+
+
+def empty_state(config: ModelConfig, dtype: str, slots: int, pages: int) -> State:
+    """A device's state with that many slots and pages, the scratch ones included."""
+    entries = MAX_DRAFTS + 1
     recurrent = [layer for layer, full in enumerate(config.full_attention) if not full]
     attending = [
         layer for layer, full in enumerate((*config.full_attention, config.has_head)) if full
@@ -60,7 +73,7 @@ def empty_state(setup: Setup, slots: int, pages: int) -> State:
 
     def pool() -> Array:
         shape = (pages, config.kv_heads, BLOCK, config.head_dim)
-        return jnp.zeros(shape, stored_dtype(jnp.dtype(setup.dtype)))
+        return jnp.zeros(shape, stored_dtype(jnp.dtype(dtype)))
 
     return State(
         Slots(

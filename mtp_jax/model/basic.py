@@ -12,13 +12,10 @@ from mtp_jax.ops.dense import rounded
 
 def random_matrix(rngs: nnx.Rngs, *shape: int) -> nnx.Param:
     """A starting point for training: variance 1 / (3 x inputs), with the inputs last."""
+    if not rngs:  # A skeleton. Tracing every draw would take seconds for a large model.
+        return nnx.Param(jax.ShapeDtypeStruct(shape, jnp.float32))
     bound = shape[-1] ** -0.5
     return nnx.Param(jax.random.uniform(rngs(), shape, jnp.float32, -bound, bound))
-
-
-def unit_rms(x: Float32[Array, "*rows n"], eps: float, run: Pass) -> Float32[Array, "*rows n"]:
-    """Scale each row so that its mean square is one."""
-    return x * lax.rsqrt(rounded(run.total(x * x) / x.shape[-1]) + eps)
 
 
 class Linear(nnx.Module):
@@ -32,14 +29,21 @@ class Linear(nnx.Module):
 
 
 class Norm(nnx.Module):
-    """RMS norm with a gain of `offset` + weight. Only the DeltaNet's own norm has no offset."""
+    """RMS norm with a gain of 1 + weight."""
 
-    def __init__(self, width: int, eps: float, offset: float = 1.0) -> None:
-        self.weight = nnx.Param(jnp.full(width, 1 - offset, jnp.float32))
-        self.eps, self.offset = eps, offset
+    def __init__(self, width: int, eps: float) -> None:
+        self.weight, self.eps = nnx.Param(jnp.zeros(width, jnp.float32)), eps
 
     def __call__(self, x: Float32[Array, "*rows n"], run: Pass) -> Float32[Array, "*rows n"]:
-        return unit_rms(x, self.eps, run) * (self.offset + self.weight[...].astype(jnp.float32))
+        unit = x * lax.rsqrt(rounded(run.total(x * x) / x.shape[-1]) + self.eps)
+        return unit * (1 + self.weight[...])
+
+
+class Gain(nnx.Module):
+    """The weight of a DeltaNet's gated norm, the one norm to which no 1 is added."""
+
+    def __init__(self, width: int) -> None:
+        self.weight = nnx.Param(jnp.ones(width, jnp.float32))
 
 
 class Table(nnx.Module):

@@ -17,8 +17,8 @@ from mtp_jax.model.deltanet import GatedDeltaNet
 from mtp_jax.model.mlp import DenseMlp, MixtureMlp
 from mtp_jax.model.passes import Pass
 
-Weights = dict[str, Array]
-"""A model's arrays by dotted path: the form in which they are loaded, jitted and optimised."""
+Weights = dict[str, Any]
+"""A model's arrays, FP8 ones as `Scaled`, by dotted path: how they are loaded and jitted."""
 
 
 class Layer(nnx.Module):
@@ -41,8 +41,8 @@ class Layer(nnx.Module):
 
     def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Float32[Array, "T H"]:
         mixer = self.self_attn if self.full_attention else self.linear_attn
-        x += mixer(self.input_layernorm(x, run), run)
-        return x + self.mlp(self.post_attention_layernorm(x, run), run)
+        x += run.join(mixer(self.input_layernorm(x, run), run))
+        return x + run.join(self.mlp(self.post_attention_layernorm(x, run), run))
 
 
 class Head(nnx.Module):
@@ -105,7 +105,7 @@ class Model(nnx.Module):
 
     def logits(self, hidden: Float32[Array, "T H"], run: Pass) -> Float32[Array, "T vocab"]:
         table = self.embed_tokens if self.config.tied_embeddings else self.lm_head
-        return run.linear(hidden, table.weight.get_value())
+        return run.logits(hidden, table.weight.get_value())
 
 
 def _by_path(model: Model) -> dict[str, Any]:
@@ -115,7 +115,7 @@ def _by_path(model: Model) -> dict[str, Any]:
 
 @cache
 def _skeleton(config: ModelConfig) -> Model:
-    return nnx.eval_shape(lambda: Model(config, nnx.Rngs(0)))
+    return nnx.eval_shape(lambda: Model(config, nnx.Rngs()))
 
 
 def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
@@ -128,7 +128,7 @@ def initial_weights(config: ModelConfig, seed: int) -> Weights:
     return _by_path(Model(config, nnx.Rngs(seed)))
 
 
-def assemble(config: ModelConfig, weights: Mapping[str, Array]) -> Model:
+def assemble(config: ModelConfig, weights: Mapping[str, Any]) -> Model:
     """The model that holds `weights`. Meant to be called inside a jitted function."""
     graph, state = nnx.split(_skeleton(config))
     leaves = [weights[path] for path in weight_shapes(config)]

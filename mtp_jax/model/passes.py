@@ -10,11 +10,12 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Float32, Int32, Shaped
+from jaxtyping import Float, Float32, Int32
 
 from mtp_jax.ops import BLOCK
 from mtp_jax.ops.delta_chunk import DeltaInputs, delta_chunk
-from mtp_jax.ops.storage import unpack
+from mtp_jax.ops.delta_gates import DeltaGates, Projections
+from mtp_jax.ops.storage import Matrix, widen
 
 einsum = partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
 
@@ -33,10 +34,15 @@ class Pass:
     ) -> Float32[Array, "T H"]:
         return table[tokens].astype(jnp.float32)
 
-    def linear(
-        self, x: Float32[Array, "T n"], weight: Float[Array, "m n"]
-    ) -> Float32[Array, "T m"]:
-        return einsum("tn,mn->tm", x, weight)
+    def linear(self, x: Float32[Array, "T n"], weight: Matrix) -> Float32[Array, "T m"]:
+        return einsum("tn,mn->tm", x, widen(weight))
+
+    def logits(self, hidden: Float32[Array, "T H"], table: Matrix) -> Float32[Array, "T vocab"]:
+        return self.linear(hidden, table)
+
+    def join(self, x: Float32[Array, "T H"]) -> Float32[Array, "T H"]:
+        """The sum of what each device's share of a mixer or an MLP gave."""
+        return x
 
     def routed(self, scores: Float32[Array, "T E"], chosen: Int32[Array, "T R"]) -> None:
         """Told of each router's choice, so that training can balance the experts."""
@@ -44,15 +50,15 @@ class Pass:
     def experts(
         self,
         x: Float32[Array, "T H"],
-        gate_up: Shaped[Array, "E 2*I H"],
-        down: Shaped[Array, "E H I"],
+        gate_up: Matrix,
+        down: Matrix,
         chosen: Int32[Array, "T R"],
         shares: Float32[Array, "T R"],
     ) -> Float32[Array, "T H"]:
         """The sum of each token's chosen experts, weighted by their shares."""
-        mix = (jax.nn.one_hot(chosen, len(down)) * shares[..., None]).sum(1)
-        gate, up = jnp.split(einsum("th,eih->tei", x, unpack(gate_up)), 2, axis=-1)
-        return einsum("tei,ehi->th", jax.nn.silu(gate) * up * mix[..., None], unpack(down))
+        mix = (jax.nn.one_hot(chosen, down.shape[0]) * shares[..., None]).sum(1)
+        gate, up = jnp.split(einsum("th,eih->tei", x, widen(gate_up)), 2, axis=-1)
+        return einsum("tei,ehi->th", jax.nn.silu(gate) * up * mix[..., None], widen(down))
 
     def attend(
         self,
@@ -65,6 +71,11 @@ class Pass:
         k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
         scores = jnp.where(jnp.tri(len(q), dtype=bool), einsum("thd,shd->hts", q, k), -jnp.inf)
         return einsum("hts,shd->thd", jax.nn.softmax(scores), v)
+
+    def delta(self, layer: int, gates: DeltaGates, x: Projections) -> Float32[Array, "T Hv V"]:
+        """A DeltaNet, from its projections to what `out_proj` reads."""
+        inputs = gates.inputs(self.recent(layer, x.qkv, len(gates.taps)), x, self.total)
+        return gates.output(self.recur(layer, inputs), x, self.total)
 
     def recent(
         self, layer: int, x: Float32[Array, "T C"], width: int

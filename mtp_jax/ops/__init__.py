@@ -11,5 +11,27 @@ One axis legend serves the whole package:
     R  experts per token    M  pages in a request's table
 """
 
+from dataclasses import dataclass
+
 BLOCK = 64
 """Tokens in a prefill block, a KV page and a delta-rule chunk, which are one and the same."""
+
+SMS = 132
+"""Multiprocessors of an H100 or an H200. Kernels split sums by this, never by the card at hand."""
+
+COMPILER_OPTIONS = {
+    # With excess precision XLA may skip a rounding to bfloat16 in one program and not in another.
+    "xla_allow_excess_precision": False,
+    # This pass counts a pool that is updated in place twice, and then labours to make room.
+    "xla_disable_hlo_passes": "rematerialization",
+    # By timing, XLA would choose between two GPU code generators anew for each program.
+    "xla_gpu_experimental_enable_fusion_autotuner": False,
+}
+
+
+@dataclass(frozen=True)
+class Regime:
+    """All that an operation may choose its order of sums by, apart from the model's shapes."""
+
+    exact: bool  # Matmuls keep float32's precision; otherwise their inputs are bfloat16.
+    prefill: bool

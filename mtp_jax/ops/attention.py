@@ -7,12 +7,12 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float32, Int32, Shaped
 
-from mtp_jax.ops import BLOCK
+from mtp_jax.ops import BLOCK, Regime
 from mtp_jax.ops.dense import rounded, total
 from mtp_jax.ops.storage import pack, unpack
 
 _einsum = partial(jnp.einsum, precision="highest")
-_MASKED = -1e30  # Finite, so that a query that sees nothing gives no NaN.
+MASKED = -1e30  # Finite, so that a query that sees nothing gives no NaN.
 
 
 class Pages(struct.PyTreeNode):
@@ -36,6 +36,28 @@ class Pages(struct.PyTreeNode):
 
 
 def paged_attention(
+    q: Float32[Array, "rows Q Hq D"],
+    pages: Pages,
+    tables: Int32[Array, "rows M"],
+    starts: Int32[Array, " rows"],
+    lengths: Int32[Array, " rows"],
+    first: int,
+    regime: Regime,
+) -> Float32[Array, "rows Q Hq D"]:
+    """Attend from consecutive queries to the keys from position `first` onwards.
+
+    Row i holds `lengths[i]` queries from position `starts[i]`. Empty rows come last, and in
+    decoding the others are full. A block's queries go together, and a window's one by one.
+    """
+    if regime.prefill:
+        return _by_group(q, pages, tables, starts, lengths, first)
+    offsets, singles = jnp.arange(q.shape[1]), q.reshape(-1, 1, *q.shape[2:])
+    starts, lengths = starts[:, None] + offsets, (offsets < lengths[:, None]).astype(jnp.int32)
+    out = _by_group(singles, pages, tables, starts.ravel(), lengths.ravel(), first)
+    return out.reshape(q.shape)
+
+
+def _by_group(
     q: Float32[Array, "groups Q Hq D"],
     pages: Pages,
     tables: Int32[Array, "rows M"],
@@ -43,12 +65,7 @@ def paged_attention(
     lengths: Int32[Array, " groups"],
     first: int,
 ) -> Float32[Array, "groups Q Hq D"]:
-    """Attend from groups of consecutive queries to the keys from position `first` onwards.
-
-    Group i holds `lengths[i]` queries from position `starts[i]`. Each page table serves an equal
-    run of groups, and empty groups come last. Groups and pages are visited by loops with one
-    fixed-shape body, so the sums have one order.
-    """
+    """Groups and pages are visited by loops with one fixed-shape body, so sums have one order."""
     _, queries, heads, width = q.shape
     kv_heads, per_table = pages.keys.shape[1], len(q) // len(tables)
     shape = (kv_heads, queries * heads // kv_heads)
@@ -64,14 +81,14 @@ def paged_attention(
             filled = (first <= at) & (at < end)
             k, v = (unpack(pool[page]).astype(jnp.float32) for pool in (pages.keys, pages.values))
             visible = filled & (at <= start + offsets)
-            scores = jnp.where(visible, _einsum("gqd,gld->gql", rows, k), _MASKED)
+            scores = jnp.where(visible, _einsum("gqd,gld->gql", rows, k), MASKED)
             new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
             weights, fade = jnp.exp(scores - new_top), jnp.exp(top - new_top)
             # The unfilled part of a page may hold NaN, which a zero weight would not hide.
             added = _einsum("gql,gld->gqd", weights, jnp.where(filled[:, None], v, 0))
             return new_top, rounded(mass * fade) + total(weights), rounded(mixed * fade) + added
 
-        empty = jnp.full((*shape, 1), _MASKED), jnp.zeros((*shape, 1)), jnp.zeros_like(rows)
+        empty = jnp.full((*shape, 1), MASKED), jnp.zeros((*shape, 1)), jnp.zeros_like(rows)
         _, mass, mixed = lax.fori_loop(0, (end + BLOCK - 1) // BLOCK, one_page, empty)
         result = (mixed / mass).reshape(kv_heads, queries, -1).swapaxes(0, 1)
         return out.at[group].set(result.reshape(q.shape[1:]))

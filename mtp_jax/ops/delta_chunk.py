@@ -15,8 +15,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float32
+from jaxtyping import Float32, Int32
 
+from mtp_jax.ops import BLOCK, Regime
 from mtp_jax.ops.dense import rounded
 
 _einsum = partial(jnp.einsum, precision="highest")
@@ -30,6 +31,37 @@ class DeltaInputs(struct.PyTreeNode):
     v: Float32[Array, "*tokens Hv V"]
     log_decay: Float32[Array, "*tokens Hv"]
     beta: Float32[Array, "*tokens Hv"]
+
+
+class DeltaBlocks(struct.PyTreeNode):
+    """Where each block of a prefill belongs. A prompt's are in order, and empty ones come last."""
+
+    slots: Int32[Array, " N"]
+    starts: Int32[Array, " N"]
+    lengths: Int32[Array, " N"]
+
+    def masked(self, inputs: DeltaInputs) -> DeltaInputs:
+        """Zero for the padding: a token whose inputs are all zero leaves the memory as it is."""
+        live = jnp.arange(BLOCK) < self.lengths[:, None]
+        return jax.tree.map(
+            lambda x: jnp.where(jnp.expand_dims(live, range(2, x.ndim)), x, 0), inputs
+        )
+
+
+def delta_prefill(
+    memory: Float32[Array, "S Hv V K"], blocks: DeltaBlocks, inputs: DeltaInputs, regime: Regime
+) -> tuple[Float32[Array, "S Hv V K"], Float32[Array, "N L Hv V"]]:
+    """Each block in turn, on its slot's memory. A prompt's first block starts from zeros."""
+    inputs = blocks.masked(inputs)
+
+    def one_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        (memory, out), slot = carry, blocks.slots[index]
+        held = jnp.where(blocks.starts[index] > 0, memory[slot], 0)
+        held, result = delta_chunk(held, jax.tree.map(lambda x: x[index], inputs))
+        return memory.at[slot].set(held), out.at[index].set(result)
+
+    start = memory, jnp.zeros_like(inputs.v)
+    return lax.fori_loop(0, (blocks.lengths > 0).sum(), one_block, start)
 
 
 def delta_chunk(

@@ -5,14 +5,16 @@ memory. Each leaves an entry in a log instead, and the next step starts by apply
 that were accepted. The rule itself is given in `delta_chunk`.
 """
 
-from typing import Protocol
+from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
 from jaxtyping import Float32, Int32
 
 from mtp_jax.ops.delta_chunk import DeltaInputs
+from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.dense import rounded, total
 
 
@@ -32,21 +34,33 @@ class DeltaRows(struct.PyTreeNode):
     widths: Int32[Array, " B"]  # W, or 0 for the padding rows, which come last.
 
 
-class DeltaStep(Protocol):
-    """The signature that the XLA form and the Pallas form share."""
-
-    def __call__(
-        self, memory: Array, log: DeltaLog, rows: DeltaRows, window: DeltaInputs
-    ) -> tuple[Array, DeltaLog, Array]: ...
-
-
 def delta_step(
-    memory: Float32[Array, "S Hv V K"], log: DeltaLog, rows: DeltaRows, window: DeltaInputs
+    memory: Float32[Array, "S Hv V K"],
+    log: DeltaLog,
+    rows: DeltaRows,
+    gates: DeltaGates,
+    x: Projections,
 ) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
     """The memory with the pending entries applied, then the window's own log and its outputs.
 
-    Rows and tokens go one by one through a body of fixed shape, so its matmul has one order.
+    `log` is by slot, and the new one by row. `x.qkv` starts with the convolution's history.
     """
+    pending = jax.tree.map(lambda entries: entries[rows.slots], log)
+    memory, log, read = _rule(memory, pending, rows, window_inputs(gates, x, total))
+    return memory, log, gates.output(read, x, total)
+
+
+def window_inputs(
+    gates: DeltaGates, x: Projections, total: Callable[[Array], Array]
+) -> DeltaInputs:
+    recent = [x.qkv[:, tap : tap + x.z.shape[1]] for tap in range(len(gates.taps))]
+    return gates.inputs(recent, x, total)
+
+
+def _rule(
+    memory: Float32[Array, "S Hv V K"], log: DeltaLog, rows: DeltaRows, window: DeltaInputs
+) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
+    """Rows and tokens go one by one through a body of fixed shape, so its matmul has one order."""
     group = memory.shape[1] // window.k.shape[2]
     decay = jnp.exp(window.log_decay)
 

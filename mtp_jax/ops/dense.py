@@ -2,12 +2,15 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Float32, Int32
+from jaxtyping import BFloat16, Float, Float32, Int32
 
-from mtp_jax.ops.storage import pack, stored_dtype, unpack
+from mtp_jax.ops import Regime
+from mtp_jax.ops.storage import Matrix, Scaled, pack, stored_dtype, unpack
 
 # XLA's CPU backend sums in another order for a matmul with fewer rows or outputs than these.
 _MIN_ROWS, _MIN_OUTPUTS = 2, 64
+# Left alone, XLA fuses a whole sum into one GPU thread, which is slow to compile and to run.
+_FUSED_LEVELS = 4
 
 
 def rounded(product: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
@@ -24,29 +27,60 @@ def total(x: Float32[Array, "*rows n"]) -> Float32[Array, "*rows 1"]:
     width = x.shape[-1]
     spare = (1 << (width - 1).bit_length()) - width
     x = jnp.pad(rounded(x), [(0, 0)] * (x.ndim - 1) + [(0, spare)])
-    while x.shape[-1] > 1:
+    for level in range(1, x.shape[-1].bit_length()):
         x = jnp.add(*jnp.split(x, 2, axis=-1))
+        if level % _FUSED_LEVELS == 0:
+            x = lax.optimization_barrier(x)
     return x
 
 
-def linear(
-    x: Float32[Array, "T n"], weight: Float[Array, "m n"], exact: bool
-) -> Float32[Array, "T m"]:
+def bfloat16_terms(x: Float32[Array, "*shape"], count: int) -> BFloat16[Array, "count *shape"]:
+    """Terms that add up to `x`, largest first. Three hold all of its bits."""
+    terms = []
+    for _ in range(count - 1):
+        x = rounded(x)
+        terms.append(lax.reduce_precision(x, 8, 7))
+        x -= terms[-1]
+    return jnp.stack([*terms, x]).astype(jnp.bfloat16)
+
+
+def linear(x: Float32[Array, "T n"], weight: Matrix, regime: Regime) -> Float32[Array, "T m"]:
     """`x @ weight.T`, accumulated in float32.
 
-    Against a bfloat16 weight `x` is rounded to bfloat16 or, to be `exact`, split into three
-    bfloat16 terms that add up to it. That costs far less than widening the weight.
+    Against a narrower weight `x` is rounded to bfloat16 or, to be exact, split into three terms of
+    it. That costs far less than widening the weight.
     """
-    if exact and weight.dtype == jnp.bfloat16:
-        x = rounded(x)
-        high = lax.reduce_precision(x, 8, 7)
-        middle = lax.reduce_precision(x - high, 8, 7)
-        terms = jnp.concatenate([high, middle, x - high - middle])
-        high, middle, low = jnp.split(linear(terms, weight, exact=False), 3)
-        return high + (middle + low)
+    if not isinstance(weight, Scaled):
+        weight = unpack(weight)
+        if weight.dtype == jnp.float32:
+            return _product(x, weight)
+    terms = bfloat16_terms(x, 3 if regime.exact else 1).reshape(-1, x.shape[1])
+    out = _scaled_product(terms, weight) if isinstance(weight, Scaled) else _product(terms, weight)
+    if not regime.exact:
+        return out
+    high, middle, low = jnp.split(out, 3)
+    return high + (middle + low)
+
+
+def _scaled_product(x: BFloat16[Array, "T n"], weight: Scaled) -> Float32[Array, "T m"]:
+    """One column of blocks at a time. bfloat16 holds every FP8 value, so nothing is lost."""
+    height, width = weight.block
+
+    def add_column(index: Array, so_far: Array) -> Array:
+        inputs, values = (
+            lax.dynamic_slice_in_dim(y, index * width, width, 1) for y in (x, weight.values)
+        )
+        term = _product(inputs, unpack(values).astype(jnp.bfloat16))
+        return so_far + rounded(term * jnp.repeat(weight.scales[:, index], height))
+
+    zeros = jnp.zeros((len(x), weight.shape[0]), jnp.float32)
+    return lax.fori_loop(0, weight.scales.shape[1], add_column, zeros)
+
+
+def _product(x: Float[Array, "T n"], weight: Float[Array, "m n"]) -> Float32[Array, "T m"]:
     rows, outputs = len(x), len(weight)
     product = lax.dot_general(
-        _at_least(x.astype(weight.dtype), _MIN_ROWS),
+        _at_least(x, _MIN_ROWS),
         _at_least(weight, _MIN_OUTPUTS),
         (((1,), (1,)), ((), ())),
         precision="highest" if weight.dtype == jnp.float32 else None,

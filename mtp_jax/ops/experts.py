@@ -5,31 +5,32 @@ from functools import reduce
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Bool, Float32, Int32, Shaped
+from jaxtyping import Bool, Float32, Int32
 
+from mtp_jax.ops import Regime
 from mtp_jax.ops.dense import linear
-from mtp_jax.ops.storage import unpack
+from mtp_jax.ops.storage import Matrix, pick
 
 
 def routed_experts(
     x: Float32[Array, "T H"],
-    gate_up: Shaped[Array, "E 2*I H"],
-    down: Shaped[Array, "E H I"],
+    gate_up: Matrix,
+    down: Matrix,
     chosen: Int32[Array, "T R"],
     shares: Float32[Array, "T R"],
-    live: Bool[Array, " T"],
-    *,
-    tile: int,
-    exact: bool,
+    live: Bool[Array, "T R"],
+    regime: Regime,
 ) -> Float32[Array, "T H"]:
-    """The sum of each live token's chosen experts, weighted by their shares.
+    """The sum of each token's live choices, weighted by their shares.
+
+    `gate_up` is [E, 2 I, H], the gate's rows first, and `down` is [E, H, I].
 
     The choices are sorted by expert and run in tiles of a fixed height, so that a token meets the
     same matmul whoever else chose its expert. A tile that reaches into the next expert's choices
     computes them wrongly, and the next tile starts there and overwrites them.
     """
-    nobody, per_token = len(down), chosen.shape[1]
-    experts = jnp.where(live[:, None], chosen, nobody).ravel()
+    nobody, per_token, tile = down.shape[0], chosen.shape[1], 32 if regime.prefill else 8
+    experts = jnp.where(live, chosen, nobody).ravel()
     order = jnp.argsort(experts)
     experts = jnp.pad(experts[order], (0, tile), constant_values=nobody)
     tokens = jnp.pad(order // per_token, (0, tile))
@@ -38,12 +39,13 @@ def routed_experts(
     def run_tile(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         at, out = carry
         expert, rows = experts[at], x[lax.dynamic_slice_in_dim(tokens, at, tile)]
-        gate, up = jnp.split(linear(rows, unpack(gate_up[expert]), exact), 2, axis=-1)
-        result = linear(jax.nn.silu(gate) * up, unpack(down[expert]), exact)
+        gate, up = jnp.split(linear(rows, pick(gate_up, expert), regime), 2, axis=-1)
+        result = linear(jax.nn.silu(gate) * up, pick(down, expert), regime)
         result *= lax.dynamic_slice_in_dim(shares, at, tile)
         done = (lax.dynamic_slice_in_dim(experts, at, tile) == expert).sum()
         return at + done, lax.dynamic_update_slice_in_dim(out, result, at, 0)
 
     start = jnp.int32(0), jnp.zeros((len(experts), x.shape[1]), jnp.float32)
     _, out = lax.while_loop(lambda carry: experts[carry[0]] != nobody, run_tile, start)
-    return reduce(jnp.add, out[jnp.argsort(order).reshape(chosen.shape).T])
+    results = out[jnp.argsort(order).reshape(chosen.shape).T]
+    return reduce(jnp.add, jnp.where(live.T[..., None], results, 0))

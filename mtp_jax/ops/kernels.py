@@ -1,58 +1,43 @@
-"""The choice between the XLA and the Pallas form of each operation."""
+"""The forms of each hot operation, and which of them a program is built from."""
 
-import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
+from typing import Any
 
-import jax
+from mtp_jax.ops import attention, delta_chunk, delta_step, dense, experts, wide
 
-from mtp_jax.config import ModelConfig
-from mtp_jax.ops.delta_step import DeltaStep, delta_step
+Operation = Callable[..., Any]
 
-MEMORY_TILE = 64
-"""Rows of a head's recurrent memory that one Pallas program holds."""
+# By name: the XLA form that keeps the promise, the XLA form for a GPU, and the kernel's module.
+_FORMS: dict[str, tuple[Operation, Operation, str]] = {
+    "linear": (dense.linear, wide.linear, "matmul"),
+    "routed_experts": (experts.routed_experts, wide.routed_experts, "matmul"),
+    "paged_attention": (attention.paged_attention, wide.paged_attention, "attention"),
+    "delta_prefill": (delta_chunk.delta_prefill, delta_chunk.delta_prefill, "delta_prefill"),
+    "delta_step": (delta_step.delta_step, wide.delta_step, "delta_step"),
+}
+OPERATIONS = frozenset(_FORMS)
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """Which forms a program is built from. Hashable, so it can key the program."""
+    """Hashable, so it can key a program. An operation's forms share one signature."""
 
-    pallas: bool = False
-    interpret: bool = False
+    pallas: frozenset[str] = frozenset()  # The operations that run as kernels.
+    gpu: bool = False  # Otherwise kernels are interpreted, and XLA's forms take rows in turn.
 
-    @property
-    def delta_step(self) -> DeltaStep:
+    def __getitem__(self, name: str) -> Operation:
+        serial, for_gpu, module = _FORMS[name]
+        if name not in self.pallas:
+            return for_gpu if self.gpu else serial
+        # Imported late, since the kernels need a newer JAX than the rest.
+        kernel = getattr(import_module(f"mtp_jax.ops.pallas.{module}"), name)
+        return partial(kernel, interpret=not self.gpu)
+
+    def __str__(self) -> str:
         if not self.pallas:
-            return delta_step
-        from mtp_jax.ops.delta_step_pallas import delta_step_pallas
-
-        return partial(delta_step_pallas, interpret=self.interpret)
-
-
-def choose_kernels(wanted: str, config: ModelConfig) -> Kernels:
-    """`auto` takes Pallas on a GPU that can run it. `pallas` never falls back."""
-    on_gpu = jax.default_backend() == "gpu"
-    obstacle = _obstacle(config, on_gpu)
-    if wanted == "pallas" and obstacle:
-        raise ValueError(f"kernels='pallas' needs {obstacle}")
-    if on_gpu:
-        warnings.warn(
-            "XLA's GPU matmuls choose their algorithm by row count, so on a GPU the output may "
-            "depend on the batch and on the number of drafts",
-            stacklevel=2,
-        )
-    pallas = wanted == "pallas" or (wanted == "auto" and on_gpu and not obstacle)
-    return Kernels(pallas, interpret=pallas and not on_gpu)
-
-
-def _obstacle(config: ModelConfig, on_gpu: bool) -> str | None:
-    if jax.__version_info__ < (0, 11, 2):
-        return f"jax 0.11.2 or newer, on Python 3.12 or newer; this is jax {jax.__version__}"
-    if on_gpu and not jax.devices()[0].compute_capability.startswith("9."):
-        return f"a Hopper GPU, not {jax.devices()[0].device_kind}"
-    if config.value_dim % MEMORY_TILE or config.key_dim % 8:
-        return (
-            f"a linear_value_head_dim that is a multiple of {MEMORY_TILE} and a "
-            f"linear_key_head_dim that is one of 8, not {config.value_dim} and {config.key_dim}"
-        )
-    return None
+            return "xla"
+        others = ", ".join(sorted(OPERATIONS - self.pallas))
+        return "pallas" + " (interpreted)" * (not self.gpu) + f" but for {others}" * bool(others)

@@ -1,0 +1,95 @@
+"""Each kernel against its twin, and against the time that its memory traffic alone would take."""
+
+import timeit
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import jax
+from jax import lax
+
+from mtp_jax.checkpoint.formats import FP8
+from mtp_jax.doctor.result import Result, judged
+from mtp_jax.ops import COMPILER_OPTIONS, Regime, cases
+from mtp_jax.ops.cases import Case
+from mtp_jax.ops.checks import bound, check
+from mtp_jax.ops.kernels import Kernels
+
+Recipe = Callable[[], Case]
+"""A case is made only when its turn comes, since some are large."""
+
+_BF16 = "bfloat16"
+_DECODE, _PREFILL = Regime(exact=False, prefill=False), Regime(exact=False, prefill=True)
+_EXACT_DECODE, _EXACT_PREFILL = Regime(exact=True, prefill=False), Regime(exact=True, prefill=True)
+_NEXT_DELTA, _NEXT_HEADS = (16, 32, 128, 128), (16, 2, 256)
+
+SMALL: list[Recipe] = [
+    partial(cases.linear_case, 3, (200, 256), _BF16, _DECODE),
+    partial(cases.linear_case, 70, (192, 256), FP8, _EXACT_PREFILL),
+    partial(cases.experts_case, 11, 2, (3, 128, 64), FP8, _DECODE),
+    partial(cases.attention_case, 257, 3, (6, 2, 256), _DECODE, first=1),
+    partial(cases.attention_case, 140, 3, (2, 1, 256), _PREFILL),
+    partial(cases.delta_prefill_case, 3, (1, 1, 128, 128), _PREFILL),
+    partial(cases.delta_step_case, 2, 3, (1, 2, 128, 128)),
+]
+"""Sizes that the interpreter gets through in seconds."""
+
+TIMED: list[Recipe] = [
+    partial(cases.linear_case, 4, (151936, 2048), _BF16, _DECODE),
+    partial(cases.linear_case, 4, (17408, 5120), FP8, _DECODE),
+    partial(cases.linear_case, 2048, (8192, 2048), FP8, _PREFILL),
+    partial(cases.experts_case, 4, 10, (128, 2048, 512), FP8, _DECODE),
+    partial(cases.experts_case, 512, 10, (128, 2048, 512), _BF16, _PREFILL),
+    partial(cases.attention_case, 65536, 4, _NEXT_HEADS, _DECODE),
+    partial(cases.attention_case, 8192, 4, _NEXT_HEADS, _PREFILL),
+    partial(cases.delta_prefill_case, 32, _NEXT_DELTA, _PREFILL),
+    partial(cases.delta_step_case, 32, 4, _NEXT_DELTA),
+]
+"""Qwen3-Next-80B's and the 27B's shapes, mostly with more traffic than a card's cache holds."""
+
+REAL: list[Recipe] = [
+    *TIMED,
+    partial(cases.linear_case, 144, (2048, 4096), FP8, _DECODE),
+    partial(cases.linear_case, 130, (1, 2048), _BF16, _EXACT_PREFILL),
+    partial(cases.experts_case, 130, 10, (32, 2048, 512), FP8, _EXACT_PREFILL),
+    partial(cases.attention_case, 4099, 9, (24, 4, 256), _EXACT_DECODE, first=1),
+    partial(cases.delta_prefill_case, 4, (16, 48, 128, 128), _EXACT_PREFILL),
+]
+
+
+def against_twin(case: Case, kernels: Kernels) -> Iterator[Result]:
+    finding = check(case, kernels)
+    figures = {} if finding.error is None else {"error": finding.error}
+    detail = finding.fault or f"within {finding.error:.0e}; " + (
+        "the same bits alone" if kernels.gpu and kernels.pallas else str(kernels)
+    )
+    yield judged("twin", str(case), finding.fault is None, detail, **figures)
+
+
+def against_floor(case: Case, kernels: Kernels, bandwidth: float) -> Iterator[Result]:
+    """Timed in a loop on the device, with the XLA operations around the kernel itself."""
+    operation, turns = bound(case, kernels), 50 if kernels.gpu else 2
+
+    def turn(_: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        # The barrier ties each turn to the last, so that none can be hoisted or dropped.
+        arrays, _ = lax.optimization_barrier(carry)
+        result = operation(*arrays)
+        return (
+            ((result[0], *arrays[1:]), result[1:])
+            if isinstance(result, tuple)
+            else (arrays, result)
+        )
+
+    def loop(arrays: Any) -> Any:
+        return lax.fori_loop(1, turns, turn, turn(jax.numpy.int32(0), (arrays, None)))
+
+    run = jax.jit(loop, donate_argnums=0, compiler_options=COMPILER_OPTIONS)
+    arrays = jax.tree.map(jax.numpy.array, case.arrays)
+
+    def trial() -> None:
+        nonlocal arrays
+        arrays, _ = jax.block_until_ready(run(arrays))
+
+    seconds, floor = min(timeit.repeat(trial, number=1, repeat=4)) / turns, case.traffic / bandwidth
+    detail = f"{kernels}: {seconds * 1e6:,.0f} us, {seconds / floor:.1f}x the memory floor"
+    yield Result("time", str(case), "measured", detail, {"seconds": seconds, "floor": floor})

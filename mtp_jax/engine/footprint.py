@@ -1,0 +1,105 @@
+"""The bytes that one device holds and moves. They follow from shapes alone."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import jax
+
+from mtp_jax.checkpoint.formats import Formats, share_shapes
+from mtp_jax.config import Mixture, ModelConfig
+from mtp_jax.engine.state import State, empty_state
+from mtp_jax.model.shares import share_config
+from mtp_jax.ops import BLOCK, SMS
+
+
+def size_in_bytes(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+@dataclass(frozen=True)
+class Footprint:
+    config: ModelConfig
+    formats: Formats
+    dtype: str
+    devices: int
+
+    @cached_property
+    def share(self) -> ModelConfig:
+        return share_config(self.config, self.devices)
+
+    @cached_property
+    def weights(self) -> dict[str, Any]:
+        share_config(self.config, self.devices)  # Refuses a size that does not divide.
+        return share_shapes(self.config, self.formats, self.devices)
+
+    @cached_property
+    def unit_state(self) -> State:
+        """Of one slot and one page."""
+        return jax.eval_shape(partial(empty_state, self.share, self.dtype, 1, 1))
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return size_in_bytes(self.weights)
+
+    @property
+    def slot_bytes(self) -> int:
+        return size_in_bytes(self.unit_state.slots)
+
+    @property
+    def page_bytes(self) -> int:
+        return max(size_in_bytes(self.unit_state.pages), 1)
+
+    @cached_property
+    def mixture(self) -> Mixture | None:
+        return next((mlp for mlp in self.config.mlps if isinstance(mlp, Mixture)), None)
+
+    @cached_property
+    def token_width(self) -> int:
+        """The most values that a token has in any one array of a prefill."""
+        config, routed = self.config, self.mixture.experts_per_token if self.mixture else 1
+        layers = (x.shape for path, x in self.weights.items() if "layers." in path)
+        return max(max(map(max, layers)), config.hidden_size * max(routed, self.devices))
+
+    def request_width(self, k: int) -> int:
+        """The most values that a request has in one array of a decode: logits, or attention's."""
+        share = self.share
+        query_rows = -(-(k + 1) * share.query_heads // share.kv_heads // 64) * 64
+        return max((k + 1) * share.vocab_size, (SMS + share.kv_heads) * query_rows * share.head_dim)
+
+    def workspace_bytes(self, tokens: int, slots: int, k: int) -> int:
+        """Room for the temporaries of a GPU's step: a prefill of `tokens`, or a full decode.
+
+        The factors are generous counts of the arrays alive at once. `plan --compile` gives the
+        compiler's own figure, and the tests hold it below this one.
+        """
+        config, experts = self.config, self.mixture.experts // self.devices if self.mixture else 0
+        prefill = 48 * tokens * self.token_width + 16 * experts * BLOCK * config.hidden_size
+        decode = 32 * slots * self.request_width(k)
+        # XLA's forms widen a matrix, the output's being the largest, before they multiply by it.
+        widened = 4 * config.vocab_size // self.devices * config.hidden_size
+        return max(prefill, decode) + widened // (1 if self.dtype == "float32" else 4)
+
+    def step_bytes(self, batch: int, k: int, context: float) -> float:
+        """Weights read once a pass, recurrent memory read and written, and live keys and values.
+
+        Experts count as often as they would be read if tokens chose them evenly.
+        """
+        weights, mixture, state = self.weights, self.mixture, self.unit_state
+        passed_over = 1 - mixture.experts_per_token / mixture.experts if mixture else 0
+        output = size_in_bytes(weights.get("lm_head.weight", weights["embed_tokens.weight"]))
+        cache = size_in_bytes(next(iter(state.pages.values()), ())) * context / BLOCK
+
+        def one_pass(prefix: str, tokens: int, attending: int) -> float:
+            layers = sum(
+                size_in_bytes(array) * (1 - passed_over**tokens if ".experts." in path else 1)
+                for path, array in weights.items()
+                if path.startswith(prefix)
+            )
+            return layers + output + batch * attending * cache
+
+        verify = one_pass("layers.", batch * (k + 1), sum(self.config.full_attention))
+        return (
+            verify + k * one_pass("mtp.", batch, 1) + 2 * batch * size_in_bytes(state.slots.memory)
+        )

@@ -1,0 +1,92 @@
+"""Which form of each operation the engine uses. On a GPU, `auto` trusts no kernel unchecked."""
+
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import jax
+
+from mtp_jax.engine.footprint import Footprint
+from mtp_jax.ops import BLOCK, Regime, cases
+from mtp_jax.ops.checks import check
+from mtp_jax.ops.kernels import OPERATIONS, Kernels
+from mtp_jax.ops.storage import Scaled
+
+_CONSEQUENCE = (
+    "which is slower and sums in an order that depends on the batch, so the output may vary with "
+    "the batch and the number of drafts"
+)
+
+
+def choose_kernels(wanted: str, footprint: Footprint) -> Kernels:
+    """`auto` takes the kernels on a GPU that can run them. `pallas` never falls back."""
+    gpu = jax.default_backend() == "gpu"
+    if not gpu and wanted != "pallas":
+        return Kernels()
+    obstacle = machine_obstacle() or model_obstacle(footprint)
+    if wanted == "pallas":
+        if obstacle:
+            raise ValueError(f"kernels='pallas' needs {obstacle}")
+        return Kernels(OPERATIONS, gpu)
+    if wanted == "auto" and not obstacle:
+        return vetted(Kernels(OPERATIONS, gpu), start_up_cases(footprint))
+    cause = "kernels='xla'" if wanted == "xla" else f"the kernels need {obstacle}"
+    warnings.warn(f"{cause}; XLA's form of each operation runs, {_CONSEQUENCE}", stacklevel=2)
+    return Kernels(gpu=True)
+
+
+def machine_obstacle() -> str | None:
+    """What the kernels need that this installation lacks."""
+    if jax.__version_info__ < (0, 11, 2):
+        return f"jax 0.11.2 or newer, on Python 3.12 or newer; this is jax {jax.__version__}"
+    device = jax.devices()[0]
+    if device.platform == "gpu" and not device.compute_capability.startswith("9."):
+        return f"a Hopper GPU, not {device.device_kind}"
+    return None
+
+
+def model_obstacle(footprint: Footprint) -> str | None:
+    """What the kernels need that the model's sizes lack. Every published model has it."""
+    config = footprint.config
+    if (config.key_dim, config.value_dim) != (128, 128):
+        return f"DeltaNet heads of 128 x 128, not {config.value_dim} x {config.key_dim}"
+    if config.head_dim % 64 or config.head_dim > 256:
+        return f"a head_dim that is a multiple of 64, up to 256, not {config.head_dim}"
+    for path, weight in footprint.weights.items():
+        if len(weight.shape) > 1 and "conv1d" not in path:
+            sizes = weight.block if isinstance(weight, Scaled) else weight.shape[-1:]
+            if any(size % 64 for size in sizes):
+                return f"widths that are multiples of 64, but a device has {weight.shape} of {path}"
+    return None
+
+
+def vetted(kernels: Kernels, work: Iterable[cases.Case]) -> Kernels:
+    """Without those kernels that fail a case."""
+    for case in work:
+        if case.operation in kernels.pallas and (fault := check(case, kernels).fault):
+            kernels = replace(kernels, pallas=kernels.pallas - {case.operation})
+            warnings.warn(
+                f"the {case.operation} kernel {fault}; its XLA twin takes over, {_CONSEQUENCE}. "
+                "`mtp-jax doctor` says more",
+                stacklevel=2,
+            )
+    return kernels
+
+
+def start_up_cases(footprint: Footprint) -> Iterator[cases.Case]:
+    """Small work of the model's own widths and types."""
+    share, mixture, formats = footprint.share, footprint.mixture, footprint.formats
+    hidden, heads = share.hidden_size, (share.query_heads, share.kv_heads, share.head_dim)
+    delta = share.key_heads, share.value_heads, share.key_dim, share.value_dim
+    dense = sorted({formats[path] for path, x in footprint.weights.items() if len(x.shape) == 2})
+    routed = sorted({kind for path, kind in formats.items() if ".experts." in path})
+    stacks = 8, hidden, mixture.expert_width if mixture else 0
+    for prefill in (False, True):
+        regime, tokens = Regime(footprint.dtype == "float32", prefill), 130 if prefill else 36
+        for kind in dense:
+            yield cases.linear_case(tokens, (512, hidden), kind, regime)
+        for kind in routed:
+            yield cases.experts_case(tokens, 2, stacks, kind, regime)
+        yield cases.attention_case(9 * BLOCK + 2, 4, heads, regime)
+    yield cases.delta_prefill_case(4, delta, regime)
+    yield cases.delta_step_case(3, 4, delta, share.conv_width)

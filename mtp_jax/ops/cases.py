@@ -1,0 +1,207 @@
+"""Random work for each operation, on which its forms are compared and timed.
+
+Every case has ragged edges and padding rows, and NaN wherever nothing may be read.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from mtp_jax.ops import BLOCK, Regime
+from mtp_jax.ops.attention import Pages
+from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
+from mtp_jax.ops.delta_gates import DeltaGates, Projections
+from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
+from mtp_jax.ops.storage import Scaled, stored_dtype
+
+_RUN = 1_000_003  # A prime. Longer arrays repeat a run this long, which is quick.
+
+
+@dataclass(frozen=True)
+class Case:
+    operation: str
+    about: str
+    arrays: tuple[Any, ...]
+    settings: tuple[Any, ...]  # The static arguments, which follow the arrays.
+    live: Callable[[Any], list[np.ndarray]]  # The parts of a result that mean something.
+    alone: tuple[Any, ...]  # The arrays for just one token or block of this work.
+    place: tuple[int, ...]  # Where that one is in the last part of the result.
+    tolerance: float  # As a share of the largest value. It covers what the forms round differently.
+    traffic: int  # The fewest bytes that must move.
+
+    @property
+    def exact(self) -> bool:
+        return all(x.exact for x in self.settings if isinstance(x, Regime))
+
+    def __str__(self) -> str:
+        return f"{self.operation}: {self.about}" + ", in float32" * self.exact
+
+
+def noise(shape: tuple[int, ...], dtype: DTypeLike = np.float32, spread: float = 1) -> np.ndarray:
+    size = math.prod(shape)
+    run = np.random.default_rng(shape).normal(0, spread, min(size, _RUN)).astype(dtype)
+    return np.resize(run, shape)
+
+
+def linear_case(tokens: int, shape: tuple[int, int], kind: str, regime: Regime) -> Case:
+    x, weight = noise((tokens, shape[1])), _matrix(shape, kind)
+    return Case(
+        "linear",
+        f"{tokens} tokens, {shape[0]} x {shape[1]} {kind}",
+        (x, weight),
+        (regime,),
+        live=lambda out: [out],
+        alone=(x[-1:], weight),
+        place=(tokens - 1,),
+        tolerance=1e-4,
+        traffic=_size(weight),
+    )
+
+
+def experts_case(
+    tokens: int, routed: int, shape: tuple[int, int, int], kind: str, regime: Regime
+) -> Case:
+    """`shape` is (experts, hidden size, an expert's width). Only dead choices name expert 0."""
+    experts, hidden, width = shape
+    stacks = _matrix((experts, 2 * width, hidden), kind), _matrix((experts, hidden, width), kind)
+    for stack in stacks:
+        jax.tree.leaves(stack)[-1][0] = np.nan
+    stacks = jax.tree.map(_stored, stacks)
+    chosen = np.argsort(noise((tokens, experts)))[:, :routed].astype(np.int32)
+    x, shares, live = noise((tokens, hidden)), np.abs(noise(chosen.shape)), chosen > 0
+    return Case(
+        "routed_experts",
+        f"{tokens} tokens, {routed} of {experts} experts, {width} x {hidden} {kind}",
+        (x, *stacks, chosen, shares, live),
+        (regime,),
+        live=lambda out: [out],
+        alone=(x[-1:], *stacks, chosen[-1:], shares[-1:], live[-1:]),
+        place=(tokens - 1,),
+        tolerance=1e-4 if regime.exact else 4e-3,
+        traffic=_size(stacks) * len(np.unique(chosen[live])) // experts,
+    )
+
+
+def attention_case(
+    context: int, window: int, shape: tuple[int, int, int], regime: Regime, first: int = 0
+) -> Case:
+    """`shape` is (query heads, KV heads, their width). A short request runs beside the long one."""
+    (heads, kv_heads, width), dtype = shape, np.float32 if regime.exact else jnp.bfloat16
+    queries, ends = BLOCK if regime.prefill else window, np.array([context, window + first + 2, 0])
+    starts = (ends - 1) // BLOCK * BLOCK if regime.prefill else ends - window
+    starts, count = np.maximum(starts, 0).astype(np.int32), -(-context // BLOCK)
+    tables = np.zeros((3, count + 1), np.int32)
+    tables[0, :count], tables[1, 0] = 2 + np.random.default_rng(0).permutation(count), 1
+    pools = noise((2, count + 2, kv_heads, BLOCK, width), dtype)
+    pools[:, 0] = pools[:, tables[:, 0], :, :first] = np.nan
+    for table, end in zip(tables, ends, strict=True):
+        pools[:, table[end // BLOCK], :, end % BLOCK :] = np.nan
+    q, pages = noise((3, queries, heads, width), spread=2 / width**0.5), Pages(*_stored(pools))
+    lengths = (ends - starts).astype(np.int32)
+    positions = starts[:, None] + np.arange(queries)
+    skipped = 0 if regime.prefill else window - 1
+    lone = q[:1, skipped:], pages, tables[:1], starts[:1] + skipped, lengths[:1] - skipped
+    return Case(
+        "paged_attention",
+        f"{lengths[0]} queries at {context} tokens, {heads} heads on {kv_heads} of {width}",
+        (q, pages, tables, starts, lengths),
+        (first, regime),
+        live=lambda out: [out[(first <= positions) & (positions < ends[:, None])]],
+        alone=lone,
+        place=(0, lengths[0] - 1) if not regime.prefill else (0,),
+        tolerance=1e-4 if regime.exact else 2e-2,
+        traffic=pools[:, :count].nbytes,
+    )
+
+
+def delta_prefill_case(count: int, shape: tuple[int, int, int, int], regime: Regime) -> Case:
+    """`shape` is (key heads, value heads, their widths). One prompt goes on, around a new one."""
+    key_heads, heads, key_dim, value_dim = shape
+    slots, starts, lengths = np.array(
+        [(2, BLOCK, BLOCK), (1, 0, 7)]
+        + [(2, (2 + at) * BLOCK, BLOCK - (at == count - 3)) for at in range(count - 2)]
+        + [(0, 0, 0)],
+        np.int32,
+    ).T
+    tokens, live = (count + 1, BLOCK), np.arange(BLOCK) < lengths[:, None]
+    q, k = noise((2, *tokens, key_heads, key_dim), spread=key_dim**-0.5)
+    log_decay, beta = np.abs(noise((2, *tokens, heads)))
+    arrays: Any = q, k, noise((*tokens, heads, value_dim)), log_decay / -20, np.tanh(beta)
+    for array in arrays:
+        array[~live] = np.nan
+    memory = noise((4, heads, value_dim, key_dim))
+    memory[:2] = np.nan
+    work = DeltaBlocks(slots, starts, lengths), DeltaInputs(*arrays)
+    return Case(
+        "delta_prefill",
+        f"{count} blocks, {heads} heads of {value_dim} x {key_dim}",
+        (memory, *work),
+        (regime,),
+        live=lambda result: [result[0][1:], result[1][live]],
+        alone=(memory, *jax.tree.map(lambda x: x[:1], work)),
+        place=(0,),
+        tolerance=1e-4 if regime.exact else 1e-3,
+        traffic=_size(arrays) + arrays[2].nbytes + 3 * memory[0].nbytes,
+    )
+
+
+def delta_step_case(
+    batch: int, window: int, shape: tuple[int, int, int, int], taps: int = 4
+) -> Case:
+    """`shape` is (key heads, value heads, their widths). Two rows of padding follow the batch."""
+    key_heads, heads, key_dim, value_dim = shape
+    live, channels = np.arange(batch + 2) < batch, 2 * key_heads * key_dim + heads * value_dim
+    slots = (live * (batch - np.arange(batch + 2))).astype(np.int32)
+    pending, widths = (slots + window - batch) % (window + 1), live * np.int32(window)
+    memory, entries = noise((batch + 2, heads, value_dim, key_dim)), (batch + 2, window + 1)
+    log: Any = [
+        np.exp(-np.abs(noise((*entries, heads), spread=0.1))),
+        noise((*entries, key_heads, key_dim), spread=key_dim**-0.5),
+        noise((*entries, heads, value_dim)),
+    ]
+    for array in log:
+        for slot, count in zip(slots, pending * live, strict=True):
+            array[slot, count:] = np.nan
+    memory[0] = np.nan
+    small: Any = noise((taps, channels)), *(noise((2, heads)) - 1), noise((value_dim,))
+    gates = DeltaGates(*small, key_dim=key_dim, eps=1e-6)
+    qkv, z = noise((batch + 2, taps - 1 + window, channels)), (batch + 2, window, heads, value_dim)
+    x: Any = qkv, noise(z), *noise((2, *z[:3]))
+    rows: Any = slots, pending, widths
+    lone_rows: Any = slots[:1], pending[:1], np.ones(1, np.int32)
+    lone: Any = qkv[:1, :taps], *(y[:1, :1] for y in x[1:])
+    return Case(
+        "delta_step",
+        f"{batch} windows of {window}, {heads} heads of {value_dim} x {key_dim}",
+        (memory, DeltaLog(*log), DeltaRows(*rows), gates, Projections(*x)),
+        (),
+        live=lambda result: [result[0][1:], *(y[:batch] for y in jax.tree.leaves(result[1:]))],
+        alone=(memory, DeltaLog(*log), DeltaRows(*lone_rows), gates, Projections(*lone)),
+        place=(0, 0),
+        tolerance=1e-4,
+        traffic=2 * batch * memory[0].nbytes,
+    )
+
+
+def _matrix(shape: tuple[int, ...], kind: str) -> Any:
+    """`kind` is a dtype's name."""
+    if jnp.dtype(kind) != jnp.float8_e4m3fn:
+        return noise(shape, jnp.dtype(kind), shape[-1] ** -0.5)
+    grid = *shape[:-2], *(size // math.gcd(size, 128) for size in shape[-2:])
+    scales = np.exp(noise(grid, spread=0.5)) / 32 / shape[-1] ** 0.5
+    arrays: Any = _stored(noise(shape, jnp.float8_e4m3fn, 32)), scales
+    return Scaled(*arrays)
+
+
+def _stored(array: np.ndarray) -> Any:
+    return array.view(stored_dtype(array.dtype))
+
+
+def _size(tree: Any) -> int:
+    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))

@@ -1,0 +1,68 @@
+"""Holding an operation's form against the XLA form that defines it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from mtp_jax.ops import COMPILER_OPTIONS
+from mtp_jax.ops.cases import Case
+from mtp_jax.ops.kernels import Kernels
+
+
+@dataclass(frozen=True)
+class Finding:
+    error: float | None  # The largest, as a share of the largest value.
+    fault: str | None  # Reads on from "the kernel".
+
+
+def bound(case: Case, kernels: Kernels) -> Callable[..., Any]:
+    """The case's operation, as a function of its arrays."""
+    return lambda *arrays: kernels[case.operation](*arrays, *case.settings)
+
+
+def check(case: Case, kernels: Kernels) -> Finding:
+    """On a GPU a kernel must also give a token the same bits alone as in the batch."""
+    tried, twin = (
+        jax.jit(bound(case, one), compiler_options=COMPILER_OPTIONS) for one in (kernels, Kernels())
+    )
+    is_kernel = case.operation in kernels.pallas
+    try:
+        result = jax.device_get(tried(*case.arrays))
+        # The interpreter multiplies with NumPy, whose bits say nothing of a tensor core's.
+        alone = jax.device_get(tried(*case.alone)) if is_kernel and kernels.gpu else None
+    except Exception as failure:  # Lowering, compiling and running share no class of error.
+        cause = str(failure).strip().partition("\n")[0]
+        return Finding(None, f"failed to compile or run ({type(failure).__name__}: {cause:.200})")
+
+    pairs = zip(case.live(result), case.live(jax.device_get(twin(*case.arrays))), strict=True)
+    error = float(
+        np.max([np.abs(ours - right).max() / np.abs(right).max() for ours, right in pairs])
+    )
+    if not np.isfinite(error):
+        return Finding(None, "gave NaN or infinity")
+    # XLA's forms for a GPU round more than a kernel does: FP8 weights to bfloat16, for one.
+    tolerance = case.tolerance if is_kernel or case.exact else 2e-2
+    if error > tolerance:
+        return Finding(error, f"differs from its twin by {error:.1e}, above {tolerance:.0e}")
+    if is_kernel and not kernels.gpu and _raced():
+        return Finding(error, "has a race")
+    if alone is not None and not same_bits(case, result, alone):
+        return Finding(error, "gives a token other bits alone than in a batch")
+    return Finding(error, None)
+
+
+def same_bits(case: Case, result: Any, alone: Any) -> bool:
+    among, lone = (jax.tree.leaves(one)[-1] for one in (result, alone))
+    return np.array_equal(among[case.place], lone[(0,) * len(case.place)])
+
+
+def _raced() -> bool:
+    """From jax 0.12 a race raises. Before that it only sets a private flag."""
+    if jax.__version_info__ >= (0, 12):
+        return False
+    from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
+
+    return bool(interpret_pallas_call.get_races().races_found)

@@ -1,0 +1,155 @@
+"""Paged attention as a kernel.
+
+A program takes 64 query rows of one KV head through a run of pages. In decoding, a request's pages
+are dealt to lanes a few at a time, so that one long request fills the card. A page's lane depends
+on its position alone, and a page that a query cannot see changes none of its bits; so a token gets
+the same result at any place in any window.
+"""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jaxtyping import Float32, Int32
+
+from mtp_jax.ops import BLOCK, SMS, Regime
+from mtp_jax.ops.attention import MASKED, Pages
+from mtp_jax.ops.dense import total
+from mtp_jax.ops.pallas import mosaic
+from mtp_jax.ops.pallas.mosaic import DOWN, ROWS, Ref, by_row, plgpu
+from mtp_jax.ops.storage import unpack
+
+DEALT = 2
+"""Consecutive pages that go to one lane."""
+_STRIP, _NARROW = 64, 32  # Columns in one product: of values, and of float32 keys.
+
+_Sums = tuple[Array, Array, list[Array]]
+
+
+@partial(jax.jit, static_argnames=("first", "regime", "interpret"))
+def paged_attention(
+    q: Float32[Array, "rows Q Hq D"],
+    pages: Pages,
+    tables: Int32[Array, "rows M"],
+    starts: Int32[Array, " rows"],
+    lengths: Int32[Array, " rows"],
+    first: int,
+    regime: Regime,
+    *,
+    interpret: bool,
+) -> Float32[Array, "rows Q Hq D"]:
+    keys, values = unpack(pages.keys), unpack(pages.values)
+    (rows, queries, heads, width), kv_heads = q.shape, keys.shape[1]
+    group, terms = heads // kv_heads, 3 if regime.exact else 1
+    used, tiles = queries * group, pl.cdiv(queries * group, ROWS)
+    # A wide head's sums would not fit the registers, so programs share the columns of its values.
+    columns = _STRIP if regime.exact or width % (2 * _STRIP) else 2 * _STRIP
+    lanes = 1 if regime.prefill else max(SMS // (kv_heads * width // columns), 1)
+    lanes = min(lanes, pl.cdiv(tables.shape[1], DEALT))  # No other could be dealt a page.
+    strips = [pl.ds(at, _STRIP) for at in range(0, columns, _STRIP)]
+    grid = {"row": rows, "lane": lanes, "head": kv_heads, "tile": tiles, "part": width // columns}
+    product = partial(mosaic.product, interpret=interpret)
+
+    def attention(
+        q: Ref, keys: Ref, values: Ref, tables: Ref, starts: Ref, lengths: Ref, *outs: Ref
+    ) -> None:
+        row, lane, head, tile, part = map(lax.axis_index, grid)
+        start, end, mine = starts[row], starts[row] + lengths[row], pl.ds(tile * ROWS, ROWS)
+        count = lax.div(end + BLOCK - 1, BLOCK)
+        rounds, rest = lax.div(count, lanes * DEALT), lax.rem(count, lanes * DEALT)
+        steps = rounds * DEALT + jnp.minimum(jnp.maximum(rest - lane * DEALT, 0), DEALT)
+
+        def page_at(step: Array) -> Array:
+            return (lax.div(step, DEALT) * lanes + lane) * DEALT + lax.rem(step, DEALT)
+
+        def one_page(q: Ref, step: tuple[Array], k: Ref, v: Ref, sums: _Sums) -> _Sums:
+            (top, mass, mixed), base, shape = sums, page_at(step[0]) * BLOCK, (ROWS, BLOCK)
+
+            def clean(index: Array, _: None) -> None:
+                strip, at = pl.ds(index * _STRIP, _STRIP), base + mosaic.indices(shape, 0)
+                held = mosaic.read(v.at[:, strip]).astype(jnp.float32)
+                sound = (first <= at) & ((at <= start) | (jnp.abs(held) < jnp.inf))
+                v[:, strip] = jnp.where(sound, held, 0.0).astype(v.dtype)
+
+            @pl.when((base < first) | (base + BLOCK > start + 1))
+            def _() -> None:  # A zero weight would not hide a NaN in a dead row, or in a draft's.
+                lax.fori_loop(0, len(strips), clean, None)
+
+            def add_strip(index: Array, scores: Array) -> Array:
+                strip = pl.ds(index * _NARROW, _NARROW)
+                left, right = (mosaic.operand(x.at[:, strip], terms) for x in (q, k))
+                return scores + product(left, right, transposed=True)
+
+            if regime.exact:
+                scores = lax.fori_loop(0, width // _NARROW, add_strip, mosaic.filled(shape, 0))
+            else:
+                scores = product([q], [k], transposed=True)
+            at, query = base + mosaic.indices(shape, 1), tile * ROWS + mosaic.indices(shape, 0)
+            visible = (first <= at) & (at < end) & (jnp.maximum(at - start, 0) * group <= query)
+            scores = jnp.where(visible, scores, MASKED)
+            new_top = jnp.maximum(top, scores.max(1))
+            weights, fade = jnp.exp(scores - by_row(new_top, shape)), jnp.exp(top - new_top)
+            mass = mass * fade + weights.sum(1)
+            left = mosaic.split(weights, terms)
+            mixed = [
+                so_far * by_row(fade, so_far.shape)
+                + product(left, mosaic.operand(v.at[:, strip], terms), transposed=False)
+                for so_far, strip in zip(mixed, strips, strict=True)
+            ]
+            return new_top, mass, mixed
+
+        def of_page(size: int, part: Array | int) -> object:
+            block = None, None, BLOCK, size
+            return mosaic.streamed(keys, block, lambda i: (tables[row, page_at(i)], head, 0, part))
+
+        def run(own: Ref) -> None:
+            mosaic.fetch(q.at[row, head, mine], own)
+            top, mass, mixed = plgpu.emit_pipeline(
+                partial(one_page, own),
+                grid=(steps,),
+                in_specs=[of_page(width, 0), of_page(columns, part)],
+                max_concurrent_steps=1 if regime.exact else 3,
+                init_carry=(
+                    mosaic.filled((ROWS,), MASKED, DOWN),
+                    mosaic.filled((ROWS,), 0, DOWN),
+                    [mosaic.filled((ROWS, _STRIP), 0) for _ in strips],
+                ),
+            )(keys, values)
+            for at, strip in enumerate(mixed):
+                outs[2][row, head, lane, mine, pl.ds(part * columns + at * _STRIP, _STRIP)] = strip
+
+            @pl.when(part == 0)
+            def _() -> None:
+                outs[0][row, head, lane, mine], outs[1][row, head, lane, mine] = top, mass
+
+        @pl.when((steps > 0) & (end > start))
+        def _() -> None:
+            pl.run_scoped(run, mosaic.shared((ROWS, width), q.dtype))
+
+    stacked = q.reshape(rows, queries, kv_heads, -1).swapaxes(1, 2).reshape(rows, -1, used, width)
+    stacked = jnp.pad(stacked, ((0, 0), (0, 0), (0, tiles * ROWS - used), (0, 0)))
+    shape = rows, kv_heads, lanes, tiles * ROWS
+    parts = mosaic.launch(
+        attention,
+        [mosaic.floats(*shape), mosaic.floats(*shape), mosaic.floats(*shape, width)],
+        grid,
+        interpret=interpret,
+    )(stacked.astype(keys.dtype), keys, values, tables, starts, lengths)
+
+    ran = jnp.arange(lanes) * DEALT * BLOCK < jnp.where(lengths > 0, starts + lengths, 0)[:, None]
+    out = _join(*(jnp.moveaxis(part[:, :, :, :used], 2, -1) for part in parts), ran[:, None, None])
+    return out.reshape(rows, kv_heads, queries, -1).swapaxes(1, 2).reshape(q.shape)
+
+
+def _join(
+    tops: Float32[Array, "*rows lanes"],
+    masses: Float32[Array, "*rows lanes"],
+    mixed: Float32[Array, "*rows D lanes"],
+    ran: Array,
+) -> Float32[Array, "*rows D"]:
+    """One softmax from the lanes' own. Those that did not run left their memory unwritten."""
+    weights = jnp.exp(tops - jnp.where(ran, tops, MASKED).max(-1, keepdims=True))
+    mixed = total(jnp.where(ran[..., None, :], weights[..., None, :] * mixed, 0))[..., 0]
+    return mixed / total(jnp.where(ran, weights * masses, 0))

@@ -1,0 +1,1 @@
+"""What a model would need on a GPU that is not at hand."""

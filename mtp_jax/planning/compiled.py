@@ -1,0 +1,110 @@
+"""The engine's own programs, compiled for a card, and what the compiler says of them."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from mtp_jax.checkpoint.place import whole_shape
+from mtp_jax.engine import programs
+from mtp_jax.engine.capacity import Capacity
+from mtp_jax.engine.decode import DecodeBatch
+from mtp_jax.engine.footprint import size_in_bytes
+from mtp_jax.engine.prefill import PrefillBatch
+from mtp_jax.engine.state import Setup, empty_state, state_specs
+from mtp_jax.ops import BLOCK
+from mtp_jax.ops.kernels import Kernels
+from mtp_jax.planning.deviceless import KernelUse, compile_and_report
+
+_COLLECTIVE = re.compile("kAllGather|kAllReduce|kAllToAll|kReduceScatter|kCollective")
+_CONTROL = {"kWhile", "kConditional", "kSequential", "kCommandBuffer", "kAsyncStart", "kAsyncDone"}
+
+
+@dataclass(frozen=True)
+class Program:
+    """Bytes are of one device. A loop's body counts once, and so does each branch."""
+
+    name: str
+    total_bytes: int
+    temporary_bytes: int
+    state_in_place: bool
+    launches: int
+    collectives: int
+    kernels: list[KernelUse]  # Those that no earlier program in this process had.
+
+
+def abstract_call(
+    name: str, capacity: Capacity, kernels: Kernels, mesh: Mesh, k: int, rows: int | None = None
+) -> tuple[Any, tuple[Any, ...]]:
+    """`prefill`, `decode` or `score`, and stand-ins for its arguments; by default the largest."""
+    footprint = capacity.footprint
+    setup = Setup(footprint.share, footprint.dtype, kernels, mesh if mesh.size > 1 else None)
+
+    def across(specs: Any, shares: Any) -> Any:
+        def whole(spec: jax.P, share: Any) -> Any:
+            shape, sharding = (
+                whole_shape(share.shape, spec, mesh.size),
+                jax.NamedSharding(mesh, spec),
+            )
+            return jax.ShapeDtypeStruct(shape, share.dtype, sharding=sharding)
+
+        return jax.tree.map(
+            lambda spec, tree: jax.tree.map(lambda x: whole(spec, x), tree), specs, shares
+        )
+
+    def given(*shape: int, dtype: Any = jnp.int32) -> Any:
+        return across(jax.P(), jax.ShapeDtypeStruct(shape, dtype))
+
+    weights = across(programs.weight_specs(footprint.weights), footprint.weights)
+    if name == "score":
+        hidden = given(BLOCK, setup.config.hidden_size, dtype=jnp.float32)
+        return programs.block_scores, (setup, weights, hidden, given(BLOCK))
+    state = across(state_specs(), _state(capacity))
+    rows = rows or (capacity.slots if name == "decode" else capacity.blocks_per_step)
+    each, tables, flags = given(rows), given(rows, capacity.table_width), given(rows, dtype=bool)
+    if name == "decode":
+        return programs.decode, (
+            setup,
+            weights,
+            state,
+            DecodeBatch(each, tables, given(rows, k), flags),
+        )
+    batch = PrefillBatch(given(rows, BLOCK), each, tables, each, each, flags)
+    return programs.prefill, (setup, weights, state, batch)
+
+
+def compile_program(
+    name: str, capacity: Capacity, kernels: Kernels, mesh: Mesh, k: int, rows: int | None = None
+) -> Program:
+    program, arguments = abstract_call(name, capacity, kernels, mesh, k, rows)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        compiled, listing, new_kernels = compile_and_report(program.lower(*arguments))
+    memory, state_bytes = compiled.memory_analysis(), size_in_bytes(_state(capacity))
+    steps = Counter(re.findall(r"^\s*\d+: (k\w+)", listing, re.MULTILINE))
+    collectives = sum(count for kind, count in steps.items() if _COLLECTIVE.match(kind))
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    return Program(
+        name=name,
+        total_bytes=capacity.footprint.weight_bytes
+        + state_bytes
+        + results
+        + memory.temp_size_in_bytes,
+        temporary_bytes=memory.temp_size_in_bytes,
+        state_in_place=name == "score" or memory.alias_size_in_bytes >= state_bytes,
+        launches=sum(count for kind, count in steps.items() if kind not in _CONTROL) - collectives,
+        collectives=collectives,
+        kernels=new_kernels,
+    )
+
+
+def _state(capacity: Capacity) -> Any:
+    footprint = capacity.footprint
+    return jax.eval_shape(
+        lambda: empty_state(
+            footprint.share, footprint.dtype, capacity.slots + 1, capacity.pages + 1
+        )
+    )

@@ -1,0 +1,28 @@
+"""The models and cards that the project is meant for."""
+
+from tiny import FP8_CONFIG, PUBLISHED
+
+from mtp_jax.engine.options import Options
+from mtp_jax.planning.cards import CARDS, Card
+from mtp_jax.planning.plan import capacity_on
+
+NEXT, DENSE = PUBLISHED / "Qwen3-Next-80B-A3B-Instruct", PUBLISHED / "Qwen3.6-27B"
+FP8 = {"hf_overrides": FP8_CONFIG}
+EIGHT_LONG = {"max_num_seqs": 8, "max_model_len": 65536}
+DEPLOYMENTS = {
+    "80B-FP8-1xH200": (CARDS["h200"], {"model": NEXT, **FP8}),
+    "80B-FP8-2xH100": (CARDS["h100"], {"model": NEXT, "tensor_parallel_size": 2, **FP8}),
+    "80B-BF16-4xH200": (CARDS["h200"], {"model": NEXT, "tensor_parallel_size": 4}),
+    "27B-FP8-1xH100": (CARDS["h100"], {"model": DENSE, **FP8}),
+    "27B-FP8-2xH100": (
+        CARDS["h100"],
+        {"model": DENSE, "tensor_parallel_size": 2, **FP8, **EIGHT_LONG},
+    ),
+    "27B-FP8-48GB": (Card("GPU", 48 * 10**9, None, hopper=False), {"model": DENSE, **FP8}),
+}
+
+
+def planned(name, **changes):
+    card, settings = DEPLOYMENTS[name]
+    options = Options(**{"num_speculative_tokens": 3} | settings | changes)
+    return card, options, capacity_on(card, options)

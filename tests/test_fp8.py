@@ -1,0 +1,129 @@
+"""Block-scaled FP8 checkpoints: they mean what their scales say, and stay FP8 in memory."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from listed import listed_tensors
+from rig import job, varied
+from tiny import CONFIGS, FP8_CONFIG, PUBLISHED, quantised, random_tensors, write_checkpoint
+
+from mtp_jax import LLM, CheckpointError
+from mtp_jax.checkpoint.folder import read_config
+from mtp_jax.checkpoint.formats import FP8, expected_formats
+from mtp_jax.checkpoint.layout import match
+from mtp_jax.checkpoint.load import Checkpoint
+from mtp_jax.config import parse_config
+from mtp_jax.engine.footprint import size_in_bytes
+from mtp_jax.ops import Regime, cases
+from mtp_jax.ops.dense import linear
+from mtp_jax.ops.storage import Scaled, widen
+
+
+def load(folder, dtype):
+    return Checkpoint.check(folder, read_config(folder), dtype).load()
+
+
+@pytest.mark.parametrize("kind", ["broad", "qwen3_5", "qwen3_5_moe"])
+def test_each_value_meets_its_own_scale(checkpoint, kind):
+    """Through Qwen3-Next's regrouped rows, fused and separate experts, and partial blocks."""
+    ours, meant = (load(checkpoint(f"{kind}.{form}"), "float32") for form in ("fp8", "meant"))
+    assert isinstance(ours["mtp.layers.0.self_attn.q_proj.weight"], Scaled)
+    assert size_in_bytes(ours) < size_in_bytes(meant) / 2.5
+    for path, weight in ours.items():
+        np.testing.assert_array_equal(jax.jit(widen)(weight), widen(meant[path]), path)
+
+
+def test_logits_match_transformers_on_the_dequantised_weights(rigs, checkpoint):
+    from reference import Reference
+
+    llm, tokens = rigs("broad.fp8", "float32").llm, job(60).prompt
+    reference = Reference(checkpoint("broad.meant"))
+    np.testing.assert_allclose(llm.logits(tokens), reference.logits(tokens), atol=1e-3)
+    np.testing.assert_allclose(
+        llm.draft_logits(tokens, 2), reference.draft_logits(tokens, 2), atol=1e-3
+    )
+
+
+@pytest.mark.slow
+def test_the_promise_holds(rigs):
+    rig, jobs = rigs("broad.fp8", "bfloat16"), [job(n, top_p=0.9) for n in (70, 3, 64)]
+    rig.begin(jobs)
+    with rig.decoding_padded_to(4), rig.prefill_padded_to(4):
+        rig.check(jobs, varied(3), k=3, blocks=4)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_row_of_a_scaled_matmul_has_the_same_bits_in_any_batch(exact):
+    regime = Regime(exact, prefill=False)
+    x, weight = cases.linear_case(300, (512, 2048), FP8, regime).arrays
+    product = jax.jit(partial(linear, regime=regime))
+    whole = np.asarray(product(x, weight))
+    np.testing.assert_allclose(whole, x @ np.asarray(widen(weight)).T, atol=1e-4 if exact else 3e-2)
+    for rows in (1, 3, 64):
+        np.testing.assert_array_equal(product(x[7 : 7 + rows], weight), whole[7 : 7 + rows])
+
+
+@pytest.mark.parametrize(
+    ("name", "sibling", "count"),
+    [
+        ("Qwen3-Next-80B-A3B-Instruct-FP8", "Qwen3-Next-80B-A3B-Instruct", 151479),
+        ("Qwen3.6-35B-A3B-FP8", "Qwen3.6-35B-A3B", 64196),
+        ("Qwen3.8-27B-FP8", "Qwen3.6-27B", 1606),
+    ],
+)
+def test_the_published_lists_are_accepted_and_the_config_foretells_them(name, sibling, count):
+    config = read_config(PUBLISHED / sibling, FP8_CONFIG)
+    tensors = list(listed_tensors(PUBLISHED / name, config))
+    fp8 = {name for name, _, dtype in tensors if dtype == "F8_E4M3"}
+    config, pieces = match(config, {name: shape for name, shape, _ in tensors}, fp8)
+    assert len(tensors) == count
+    assert {path for path, parts in pieces.items() if parts[0].tensor in fp8} == {
+        path for path, kind in expected_formats(config, "bfloat16").items() if kind == FP8
+    }
+
+
+def test_an_exempt_module_is_matched_whole():
+    exempt = ["model.layers.0.mlp.shared_expert.gate", "model.layers.0.linear_attn.in_proj_qkvz", "mtp.layers.0"]
+    settings = FP8_CONFIG["quantization_config"] | {"modules_to_not_convert": exempt}
+    config = parse_config(CONFIGS["broad"] | {"quantization_config": settings})
+    formats = expected_formats(config, "bfloat16")
+    assert formats["layers.0.mlp.shared_expert.gate_proj.weight"] == FP8
+    assert formats["layers.0.linear_attn.in_proj_z.weight"] == "bfloat16"
+    assert formats["mtp.layers.0.mlp.experts.down_proj"] == "bfloat16"
+
+
+GATE, EXPERT = "model.layers.0.mlp.shared_expert.gate_proj.weight", "model.layers.1.mlp.experts.3.up_proj.weight"
+EMBEDDING = "model.embed_tokens.weight"
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({f"{GATE}_scale_inv": None}, f"missing tensors: {GATE}_scale_inv"),
+        ({GATE: np.zeros((320, 192), jnp.bfloat16)}, f"unused tensors: {GATE}_scale_inv"),
+        ({f"{GATE}_scale_inv": np.ones((2, 1), "f4")}, f"misshapen tensors: {GATE}_scale_inv"),
+        ({f"{GATE}_scale_inv": np.ones((3, 2), np.uint8)}, f"{GATE}_scale_inv is U8"),
+        ({EXPERT: np.zeros((160, 192), "f4"), f"{EXPERT}_scale_inv": None}, f"{EXPERT} beside it"),
+        (
+            {
+                EMBEDDING: np.zeros((272, 192), jnp.float8_e4m3fn),
+                f"{EMBEDDING}_scale_inv": np.ones((3, 2), "f4"),
+            },
+            f"{EMBEDDING} is FP8",
+        ),
+    ],
+)
+def test_a_bad_scale_is_named(tmp_path, changes, message):
+    tensors = quantised(random_tensors(CONFIGS["broad"]))[0] | changes
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    with pytest.raises(CheckpointError, match=message):
+        LLM(write_checkpoint(tmp_path, CONFIGS["broad"] | FP8_CONFIG, tensors))
+
+
+@pytest.mark.parametrize("settings", [{"quant_method": "awq"}, {"weight_block_size": None}])
+def test_another_quantisation_is_refused(checkpoint, settings):
+    with pytest.raises(CheckpointError, match="fp8 in blocks of 128 x 128"):
+        LLM(checkpoint("broad.fp8"), hf_overrides={"quantization_config": settings})

@@ -1,0 +1,138 @@
+"""What a GPU runs in place of the CPU's loops, and how it is chosen. It runs on a CPU too."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+from rig import Rig, job, varied
+
+from mtp_jax import LLM, SamplingParams
+from mtp_jax.checkpoint.formats import FP8
+from mtp_jax.engine import devices, selection
+from mtp_jax.engine.logprobs import likeliest
+from mtp_jax.engine.sampling import Sampler, sample
+from mtp_jax.ops import Regime, cases, checks, dense
+from mtp_jax.ops.kernels import OPERATIONS, Kernels
+
+DECODE, PREFILL = Regime(exact=True, prefill=False), Regime(exact=True, prefill=True)
+CASES = [
+    partial(cases.linear_case, 5, (200, 256), FP8, Regime(exact=False, prefill=False)),
+    partial(cases.experts_case, 150, 2, (5, 128, 64), FP8, DECODE),
+    partial(cases.attention_case, 17 * 64 + 1, 3, (6, 2, 16), DECODE, first=1),
+    partial(cases.attention_case, 140, 3, (2, 1, 16), PREFILL),
+    partial(cases.delta_step_case, 3, 3, (1, 2, 16, 8)),
+]
+
+
+@pytest.mark.parametrize("recipe", CASES, ids=lambda recipe: recipe.func.__name__)
+def test_the_form_for_a_gpu_matches_its_twin(recipe):
+    assert checks.check(recipe(), Kernels(gpu=True)).fault is None
+
+
+@pytest.mark.slow
+def test_generating_through_the_forms_for_a_gpu(rig):
+    jobs = [job(70, top_p=0.9, top_k=9, prompt_logprobs=1), job(3, temperature=0), job(64)]
+    expected = [rig.reference(one) for one in jobs]
+    wide = Rig(rig.folder, dtype="float32", max_num_seqs=4, max_num_batched_tokens=256)
+    wide.runner.setup = replace(wide.runner.setup, kernels=Kernels(gpu=True))
+    wide.reset(k=2, slots=4, blocks=4)
+    wide._references = rig._references
+    with wide.runner.padded():
+        for index, one in enumerate(jobs):
+            wide.add(str(index), one, varied(2))
+        wide.finish(but=["0", "1", "2"])
+    for index, result in enumerate(expected):
+        (ours,), (right,) = wide.latest[str(index)].outputs, result.outputs
+        assert ours.token_ids == right.token_ids
+        assert ours.cumulative_logprob == pytest.approx(right.cumulative_logprob, abs=1e-3)
+
+
+def test_rows_sampled_together_get_the_bits_that_they_get_in_turn():
+    styles = [
+        {"temperature": 0},
+        {"top_k": 7},
+        {"top_p": 0.6, "min_p": 0.01},
+        {"presence_penalty": 1},
+    ]
+    each = [
+        Sampler.of(SamplingParams(logprobs=3, **style), seed, [1], [2], 700, seed % 2 == 1)
+        for seed, style in enumerate(styles)
+    ]
+    samplers, rows = jax.tree.map(lambda *xs: np.stack(xs), *each), np.arange(8)
+    arguments = samplers, cases.noise((8, 700)), rows % 4, rows, rows[:, None], rows % 2, rows >= 0
+    in_turn, together = (
+        jax.jit(partial(sample, together=way))(*arguments) for way in (False, True)
+    )
+    jax.tree.map(np.testing.assert_array_equal, in_turn, together)
+
+
+@pytest.mark.parametrize("vocab", [21, 5000])
+def test_the_likeliest_tokens_are_those_of_a_full_sort(vocab):
+    tied = np.round(cases.noise((vocab,)) * 2) + 100
+    for x in (tied, np.where(np.arange(vocab) % 997 == 5, tied, -np.inf)):
+        np.testing.assert_array_equal(likeliest(x, 20)[1], np.argsort(-x, kind="stable")[:20])
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (lambda out: out * 1.01, "differs from its twin by 1.0e-02"),
+        (lambda out: out.at[1, 1].set(np.nan), "gave NaN"),
+        (lambda out: out * (1 + 1e-6 * (len(out) > 1)), "other bits alone than in a batch"),
+        (lambda out: 1 / 0, "failed to compile or run .ZeroDivisionError"),
+    ],
+)
+def test_a_kernel_that_fails_its_check_is_replaced_by_its_twin(monkeypatch, fault, message):
+    def form(kernels, name):
+        return (lambda *given: fault(dense.linear(*given))) if kernels.pallas else dense.linear
+
+    monkeypatch.setattr(Kernels, "__getitem__", form)
+    work = [cases.linear_case(3, (64, 64), "bfloat16", DECODE)]
+    with pytest.warns(UserWarning, match=f"linear kernel.*{message}.*slower.*may vary"):
+        kernels = selection.vetted(Kernels(OPERATIONS, gpu=True), work)
+    assert str(kernels) == "pallas but for linear"
+
+
+@pytest.mark.parametrize(("capability", "wanted"), [("12.0", "auto"), ("9.0", "xla")])
+def test_xla_on_a_gpu_comes_with_a_warning(rig, monkeypatch, capability, wanted):
+    card = SimpleNamespace(
+        platform="gpu", compute_capability=capability, device_kind="RTX PRO 5000"
+    )
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(jax, "devices", lambda: [card])
+    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
+    cause = "Hopper GPU, not RTX PRO 5000" if wanted == "auto" else "kernels='xla'"
+    with pytest.warns(UserWarning, match=f"{cause}.*slower.*may vary"):
+        assert selection.choose_kernels(wanted, rig.runner.capacity.footprint) == Kernels(gpu=True)
+
+
+def test_pallas_never_falls_back(checkpoint):
+    with pytest.raises(ValueError, match=selection.machine_obstacle() or "heads of 128 x 128"):
+        LLM(checkpoint("qwen3_5"), kernels="pallas")
+
+
+def test_the_share_of_memory_is_of_the_card_and_not_of_what_jax_reserved(monkeypatch):
+    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
+    card = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 750})
+    monkeypatch.setattr(jax, "devices", lambda: [card])
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "")
+    assert devices.gpu_bytes(0.375) == 375
+    with pytest.warns(UserWarning, match="reserved 0.75"):
+        assert devices.gpu_bytes(0.9) == 750
+    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.9")
+    assert devices.gpu_bytes(0.9) == 750
+
+
+def test_jax_is_told_the_share_before_it_starts():
+    code = (
+        "import os, mtp_jax.cli.main; mtp_jax.LLM(gpu_memory_utilization=0.85); "
+        "print(os.environ['XLA_CLIENT_MEM_FRACTION'])"
+    )
+    settings = {name: value for name, value in os.environ.items() if "MEM_FRACTION" not in name}
+    assert subprocess.check_output([sys.executable, "-c", code], env=settings) == b"0.85\n"
