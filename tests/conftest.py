@@ -11,6 +11,8 @@ from hypothesis import settings
 from rig import Rig
 from tiny import CONFIGS, FP8_CONFIG, quantised, random_tensors, write_checkpoint
 
+from mtp_jax.cli.main import main
+
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -43,3 +45,15 @@ def rig(rigs):
     shared = rigs("qwen3_next", "float32")
     shared.reset()
     return shared
+
+
+@pytest.fixture
+def run(capsys):
+    """The command: from its arguments to its exit code, output and errors."""
+
+    def call(*arguments):
+        with pytest.raises(SystemExit) as stopped:
+            main(list(map(str, arguments)))
+        return stopped.value.code, *capsys.readouterr()
+
+    return call

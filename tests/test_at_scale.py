@@ -19,7 +19,7 @@ from mtp_jax.engine import programs
 from mtp_jax.ops import Regime
 from mtp_jax.ops.dense import linear
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.thorough
 
 
 @pytest.mark.parametrize(

@@ -10,22 +10,10 @@ from rig import LIMIT
 from tiny import CONFIGS
 
 from mtp_jax import LLM, SamplingParams
-from mtp_jax.bench.floor import step_bytes
-from mtp_jax.cli.main import main
 
 QUESTION = "Return the name of the file."
 ANSWER = ("generate", QUESTION, "--temperature", "0", "--max-tokens", "40")
 DRAFTED = re.compile(r"\x1b\[32m\x1b\[4m(.*?)\x1b\[0m", re.DOTALL)
-
-
-@pytest.fixture
-def run(capsys):
-    def call(*arguments):
-        with pytest.raises(SystemExit) as stopped:
-            main(list(map(str, arguments)))
-        return stopped.value.code, *capsys.readouterr()
-
-    return call
 
 
 def like_the_rig(rig):
@@ -112,7 +100,7 @@ def test_bench_simulates_acceptance_and_says_so(run, rig, tmp_path):
     assert [row["simulated_acceptance"] for row in rows] == [None, 0.75] * 2
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_bench_on_a_bare_config_beside_transformers(run, tmp_path):
     pytest.importorskip("transformers")
     (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen3_5"]))
@@ -141,4 +129,4 @@ def test_the_floor_counts_only_the_experts_that_are_read(rig):
     experts = sum(size for path, size in sizes.items() if ".experts." in path)
     output, memory, cache = 272 * 96 * 2, 4 * 64 * 32 * 4, 2 * 2 * 32 * 4
     expected = sum(sizes.values()) - experts * 5 / 8 + output + 2 * memory + 100 * cache
-    assert step_bytes(rig.runner, batch=1, k=0, context=100) == expected
+    assert rig.runner.capacity.footprint.step_bytes(batch=1, k=0, context=100) == expected

@@ -36,6 +36,7 @@ def test_each_value_meets_its_own_scale(checkpoint, kind):
         np.testing.assert_array_equal(jax.jit(widen)(weight), widen(meant[path]), path)
 
 
+@pytest.mark.slow
 def test_logits_match_transformers_on_the_dequantised_weights(rigs, checkpoint):
     from reference import Reference
 
@@ -86,7 +87,11 @@ def test_the_published_lists_are_accepted_and_the_config_foretells_them(name, si
 
 
 def test_an_exempt_module_is_matched_whole():
-    exempt = ["model.layers.0.mlp.shared_expert.gate", "model.layers.0.linear_attn.in_proj_qkvz", "mtp.layers.0"]
+    exempt = [
+        "model.layers.0.mlp.shared_expert.gate",
+        "model.layers.0.linear_attn.in_proj_qkvz",
+        "mtp.layers.0",
+    ]
     settings = FP8_CONFIG["quantization_config"] | {"modules_to_not_convert": exempt}
     config = parse_config(CONFIGS["broad"] | {"quantization_config": settings})
     formats = expected_formats(config, "bfloat16")
@@ -95,7 +100,10 @@ def test_an_exempt_module_is_matched_whole():
     assert formats["mtp.layers.0.mlp.experts.down_proj"] == "bfloat16"
 
 
-GATE, EXPERT = "model.layers.0.mlp.shared_expert.gate_proj.weight", "model.layers.1.mlp.experts.3.up_proj.weight"
+GATE, EXPERT = (
+    "model.layers.0.mlp.shared_expert.gate_proj.weight",
+    "model.layers.1.mlp.experts.3.up_proj.weight",
+)
 EMBEDDING = "model.embed_tokens.weight"
 
 

@@ -1,17 +1,17 @@
-"""The real programs, compiled to sm_90a at full size with no device."""
+"""The real programs, compiled to sm_90a with no device."""
 
 import math
 import re
+from dataclasses import replace
 
 import jax
 import pytest
 from deployments import DEPLOYMENTS, planned
 
-from mtp_jax.engine.footprint import size_in_bytes
+from mtp_jax.checkpoint.formats import expected_formats
 from mtp_jax.planning import compiled
 from mtp_jax.planning.plan import compile_on, kernels_on
 
-pytestmark = pytest.mark.hopper
 KERNELS = {
     "decode": {"linear", "attention", "delta_step"},
     "prefill": {"linear", "attention", "delta_solve", "delta_carry"},
@@ -38,13 +38,10 @@ def copies(hlo, sizes):
     return found
 
 
-@pytest.mark.parametrize("work", ["decode", "prefill", "float32 scoring"])
-@pytest.mark.parametrize("name", DEPLOYMENTS)
-def test_the_programs_fit_in_place_with_no_spill_and_no_copy(name, work, monkeypatch):
-    scoring = work == "float32 scoring"
-    card, options, capacity = planned(
-        name, **{"dtype": "float32", "max_model_len": None} if scoring else {}
-    )
+@pytest.fixture
+def hlo(monkeypatch):
+    """The text of each program that gets compiled."""
+    pytest.importorskip("jax_plugins", reason="needs the `deviceless` extra")
     texts, compile_and_report = [], compiled.compile_and_report
 
     def keeping_the_text(lowered):
@@ -53,33 +50,47 @@ def test_the_programs_fit_in_place_with_no_spill_and_no_copy(name, work, monkeyp
         return result
 
     monkeypatch.setattr(compiled, "compile_and_report", keeping_the_text)
+    return texts
+
+
+def one_layer_of_each_kind(capacity):
+    """The same widths, slots and pool. A model's other layers repeat these."""
+    whole = capacity.footprint
+    config = replace(whole.config, full_attention=(False, True), mlps=whole.config.mlps[:2])
+    formats = expected_formats(config, "bfloat16")
+    return replace(capacity, footprint=replace(whole, config=config, formats=formats))
+
+
+@pytest.mark.parametrize("work", ["decode", "prefill", "scoring"])
+@pytest.mark.parametrize("name", DEPLOYMENTS)
+@pytest.mark.parametrize(
+    "depth",
+    [
+        pytest.param("two layers", marks=pytest.mark.hopper),
+        pytest.param("every layer", marks=pytest.mark.thorough),
+    ],
+)
+def test_a_program_fits_in_place_with_no_spill_and_no_copy(hlo, depth, name, work):
+    card, options, whole = planned(name, **{"dtype": "float32"} if work == "scoring" else {})
+    capacity = whole if depth == "every layer" else one_layer_of_each_kind(whole)
     footprint, state = capacity.footprint, compiled._state(capacity)
-    stacks = [x for path, x in footprint.weights.items() if ".experts." in path]
-    large = [getattr(x, "values", x) for x in stacks] + jax.tree.leaves(
-        [state.pages, state.slots.memory]
-    )
-    for which in ["prefill", "score"] if scoring else [work]:
+    stacks = [
+        getattr(x, "values", x) for path, x in footprint.weights.items() if ".experts." in path
+    ]
+    large = {x.size for x in stacks + jax.tree.leaves([state.pages, state.slots.memory])}
+    for which in ["prefill", "score"] if work == "scoring" else [work]:
         program = compile_on(card, options, capacity, which)
-        print(
-            name,
-            work,
-            f"{program.temporary_bytes / 1e9:.2f} of {capacity.workspace_bytes / 1e9:.2f} GB,",
-            f"{program.launches} launches, {program.collectives} collectives",
-        )
-        assert program.total_bytes <= capacity.available_bytes
-        assert (
-            program.temporary_bytes
-            <= capacity.workspace_bytes
-            < size_in_bytes(footprint.weights) / 2
-        )
+        print(name, work, replace(program, kernels=[]), f"workspace {whole.workspace_bytes}")
+        assert program.total_bytes <= whole.available_bytes
+        assert program.temporary_bytes <= whole.workspace_bytes < whole.parts["weights"] / 2
         assert program.state_in_place
-        assert not copies(texts[-1], {x.size for x in large})
+        assert not copies(hlo[-1], large)
         assert bool(program.collectives) == (footprint.devices > 1)
-        assert not re.search(rf"{footprint.config.vocab_size}\]\S*\)? sort\(|all-reduce", texts[-1])
+        assert not re.search(rf"{footprint.config.vocab_size}\]\S*\)? sort\(|all-reduce", hlo[-1])
         _uses.extend(program.kernels)
         if kernels_on(card, options, capacity).pallas:
             assert KERNELS[which] <= {use.name for use in _uses}
-            assert not re.search(r"__cublas| dot\(", texts[-1])
+            assert not re.search(r"__cublas| dot\(", hlo[-1])
         assert not [use for use in program.kernels if use.spilled_bytes]
 
 

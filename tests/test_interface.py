@@ -41,7 +41,7 @@ def test_a_bad_sampling_parameter_is_named(bad):
         {"speculative_config": {"num_speculative_tokens": 1}, "num_speculative_tokens": 2},
         *({"max_model_len": 4097}, {"max_num_batched_tokens": 0}, {"gpu_memory_utilization": 2}),
         {"num_gpu_blocks_override": 2, "max_model_len": 1000},
-        *({"tensor_parallel_size": 2}, {"enable_prefix_caching": True}, {"hf_overrides": "{}"}),
+        *({"tensor_parallel_size": 0}, {"enable_prefix_caching": True}, {"hf_overrides": "{}"}),
     ],
     ids=str,
 )
@@ -52,7 +52,7 @@ def test_a_bad_option_is_named(checkpoint, bad):
 
 def test_a_pool_that_cannot_fit_is_refused_with_the_numbers(checkpoint):
     huge = {"max_model_len": 2**30, "hf_overrides": {"max_position_embeddings": 2**30}}
-    with pytest.raises(ValueError, match=r"need [\d.]+ GB, and there are"):
+    with pytest.raises(ValueError, match=r"needs [\d.]+ GB a device .*, and there are"):
         LLM(checkpoint("qwen3_5"), **huge)
 
 

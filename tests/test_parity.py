@@ -17,6 +17,13 @@ from mtp_jax.training.losses import chain_logits
 
 reference = cache(Reference)
 every_model_type = pytest.mark.parametrize("kind", ["qwen3_next", "qwen3_5", "qwen3_5_moe"])
+when_decoding = pytest.mark.parametrize(
+    "kind",
+    [
+        "qwen3_next",
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3_5", "qwen3_5_moe")),
+    ],
+)
 
 
 def assert_close(ours, theirs):
@@ -64,7 +71,7 @@ def test_the_plain_forward_pass_matches(rigs, kind):
     )
 
 
-@every_model_type
+@when_decoding
 def test_logprobs_of_prompt_and_of_accepted_corrected_and_bonus_tokens_match(rigs, kind):
     rig = rigs(kind, "float32")
     (out,) = rig.check([job(100, max_tokens=60, prompt_logprobs=5, trace=True)], varied(3), k=3)
@@ -72,7 +79,7 @@ def test_logprobs_of_prompt_and_of_accepted_corrected_and_bonus_tokens_match(rig
     assert_logprobs(reference(rig.folder), rig.latest["0"])
 
 
-@every_model_type
+@when_decoding
 def test_the_engines_drafts_are_those_of_the_reference_head(rigs, kind):
     """A random head is rarely right, so every other step is scripted to accept some drafts."""
     rig, one = rigs(kind, "float32"), job(50, max_tokens=40, temperature=0, trace=True)
@@ -103,6 +110,7 @@ def test_training_sees_at_each_depth_what_drafting_sees(rig):
     assert_close(last_chain(rig.runner.weights, np.append(tokens, chain.argmax(1)[:2])), chain)
 
 
+@pytest.mark.slow
 def test_yarn_reaches_the_backbone_and_the_head(tmp_path, rig):
     """A long request past the native context leaves a short one's drafts as they were."""
     native = CONFIGS["qwen3_next"] | {"max_position_embeddings": 32}
@@ -137,6 +145,7 @@ def check_trained(folder):
     assert sum(step.accepted for step in out.steps) > len(out.steps) / 2
 
 
+@pytest.mark.slow
 def test_the_demo_matches():
     check_trained(demo_folder())
 

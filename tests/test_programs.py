@@ -16,6 +16,7 @@ from mtp_jax.engine.footprint import size_in_bytes
 from mtp_jax.engine.state import empty_state
 
 
+@pytest.mark.slow
 def test_nothing_compiles_after_warm_up(checkpoint):
     """No other test uses these sizes, so none can have compiled a program for this one."""
     sizes = {"max_num_seqs": 3, "max_model_len": 200, "max_num_batched_tokens": 128}
@@ -40,7 +41,7 @@ def test_nothing_compiles_after_warm_up(checkpoint):
     assert not events
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_no_index_is_out_of_range(rig, monkeypatch):
     """JAX would clamp it silently. checkify lets negative indices pass, so the host sends none."""
     jobs = [job(LIMIT - 2, max_tokens=None), job(1), job(64)]
@@ -116,7 +117,7 @@ def test_no_sum_or_multiply_add_is_left_to_the_compiler(rigs, monkeypatch, dtype
         assert unordered_arithmetic(jax.make_jaxpr(careless)(np.ones(2, np.float32)).jaxpr)[0]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_step_copies_neither_the_pool_nor_the_experts_nor_the_slots(rigs):
     """Each is made far larger than all else, and the step's own memory must not follow."""
     runner = rigs("qwen3_next", "bfloat16").runner

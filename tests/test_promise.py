@@ -35,7 +35,15 @@ def test_the_cases_cover_every_pair_of_settings():
         assert {(case[a], case[b]) for case in CASES} == set(product(axes[a], axes[b]))
 
 
-@pytest.mark.parametrize(("kind", "dtype", "k", "crowd", "blocks"), sorted(CASES))
+def marked(case):
+    """Each case compiles programs of its own, so the usual run keeps to a few."""
+    usual = case[:2] == ("qwen3_next", "float32") or case[:3] == ("qwen3_5", "bfloat16", 2)
+    return pytest.param(*case, marks=() if usual else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "k", "crowd", "blocks"), list(map(marked, sorted(CASES)))
+)
 def test_output_is_bit_identical(rigs, kind, dtype, k, crowd, blocks):
     rig = rigs(kind, dtype)
     rig.begin(JOBS)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import partial
 from itertools import product
 
 import jax
@@ -19,7 +20,7 @@ from mtp_jax.engine.request import sample_seed
 from mtp_jax.engine.sampling import Sampler, gumbel, sample
 from mtp_jax.ops import BLOCK
 
-sample_rows = jax.jit(sample)
+sample_rows = jax.jit(partial(sample, together=False))
 
 
 def by_the_book(logits, params, prompt, emitted, ends=()):
@@ -194,6 +195,7 @@ def fit(answers, odds):
     return 2 * min(whole.pvalue, chisquare([tokens[token] for token in ALLOWED], due).pvalue)
 
 
+@pytest.mark.slow
 def test_sampled_answers_follow_the_targets_distribution(rig):
     """The drafter is the random head: a poor one, which the shared noise makes right at times."""
     rig.reset(k=2, blocks=8)

@@ -8,10 +8,12 @@ from rig import Rig, compilations, job, varied
 from mtp_jax import LLM
 from mtp_jax.engine.footprint import size_in_bytes
 
-slow = pytest.mark.slow
+slow, thorough = pytest.mark.slow, pytest.mark.thorough
 
 
-@pytest.mark.parametrize("devices", [pytest.param(2, marks=slow), pytest.param(4, marks=slow), 8])
+@pytest.mark.parametrize(
+    "devices", [pytest.param(n, marks=slow if n == 8 else thorough) for n in (2, 4, 8)]
+)
 def test_sharded_logits_match_and_each_device_holds_only_its_share(rigs, devices):
     """With 4 and 8 devices the two KV heads are replicated, and FP8 blocks are cut."""
     whole, tokens = rigs("broad.fp8", "float32"), job(60).prompt

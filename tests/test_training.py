@@ -10,7 +10,7 @@ from mtp_jax.training.losses import head_loss
 from mtp_jax.training.trainer import Stage, train
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_broken_off_run_resumes_to_the_same_weights(tmp_path):
     small = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
     config = parse_config(CONFIGS["qwen3_5"]["text_config"] | small)

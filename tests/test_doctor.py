@@ -1,0 +1,64 @@
+"""`mtp-jax doctor` passes what is sound and fails what is not."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from mtp_jax import LLM
+from mtp_jax.checkpoint.folder import demo_folder
+from mtp_jax.doctor import kernels, model
+from mtp_jax.doctor.run import SMALL_ENGINE
+from mtp_jax.engine.selection import machine_obstacle
+from mtp_jax.ops.kernels import OPERATIONS
+
+pytestmark = pytest.mark.hopper
+OPTIONS = SMALL_ENGINE | {"max_model_len": 512, "num_speculative_tokens": 3}
+
+
+def test_the_demo_and_this_installation_pass(run, tmp_path):
+    flags = "--max-model-len", 512, "--num-speculative-tokens", 3, "--json", tmp_path / "out.json"
+    code, out, _ = run("doctor", "--model", demo_folder(), *flags)
+    report = json.loads((tmp_path / "out.json").read_text())
+    assert (code, report["ok"]) == (0, True), out
+    found = {(one["check"], one["subject"].partition(":")[0]) for one in report["results"]}
+    assert found >= {("time", name) for name in OPERATIONS}
+    assert machine_obstacle() or found >= {("twin", name) for name in OPERATIONS}
+    passed = [one["check"] for one in report["results"] if one["status"] == "ok"]
+    assert passed[-4:] == ["promise", "perplexity", "acceptance", "promise"]
+
+
+@pytest.mark.parametrize(
+    ("tensor", "check"),
+    [("mtp.fc.weight", "acceptance"), ("model.embed_tokens.weight", "perplexity")],
+)
+def test_a_checkpoint_that_was_converted_wrongly_fails(run, tmp_path, monkeypatch, tensor, check):
+    folder = shutil.copytree(demo_folder(), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    tensors[tensor] = np.roll(tensors[tensor], tensors[tensor].shape[1] // 2, axis=1)
+    save_file(tensors, folder / "model.safetensors")
+    monkeypatch.setattr(kernels, "SMALL", [])
+    flags = "--max-model-len", 512, "--num-speculative-tokens", 3, "--json", tmp_path / "out.json"
+    assert run("doctor", "--model", folder, *flags)[0] == 1
+    results = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert next(one["check"] for one in results if one["status"] == "FAILED") == check
+
+
+def test_one_bit_that_depends_on_the_batch_fails(monkeypatch):
+    llm = LLM(**OPTIONS)
+    runner = llm._engine.runner
+    decode = runner.decode
+
+    def nudged(batch):
+        result = decode(batch)
+        logprob = np.nextafter(result.scores.logprob, -np.inf)
+        return (
+            result.replace(scores=result.scores.replace(logprob=logprob))
+            if batch.slots[1:].any()
+            else result
+        )
+
+    monkeypatch.setattr(runner, "decode", nudged)
+    assert [result.status for result in model.promise(llm, "the demo")] == ["FAILED"]
