@@ -47,7 +47,7 @@ class Rig:
         self.llm = LLM(folder, **{"max_num_seqs": 16, "max_model_len": LIMIT} | options)
         self.engine, self.runner = self.llm._engine, self.llm._engine.runner
         self.vocab = self.engine.frontend.vocab_size
-        self._references = {}
+        self.references = {}
         self.reset()
 
     @property
@@ -65,10 +65,10 @@ class Rig:
 
     def reference(self, one):
         """The request run alone, with no speculation. It resets the engine."""
-        if (key := repr(one)) not in self._references:
+        if (key := repr(one)) not in self.references:
             self.reset()
-            (self._references[key],) = self.llm.generate(one.ids, one.params)
-        return self._references[key]
+            (self.references[key],) = self.llm.generate(one.ids, one.params)
+        return self.references[key]
 
     def begin(self, jobs, **engine):
         """Work out the references of the jobs that will be added, then reset the engine."""
@@ -78,7 +78,7 @@ class Rig:
 
     def add(self, name, one, right=None):
         """`right` scripts the drafts: how many are right, or a function of the tokens so far."""
-        self._expected[name] = self._references[repr(one)]
+        self._expected[name] = self.references[repr(one)]
         if right is not None:
             self._right[name], self.engine.script = right, self._drafts
         self.llm.add_request(name, one.ids, one.params)

@@ -42,7 +42,7 @@ def test_generating_through_the_forms_for_a_gpu(rig):
     wide = Rig(rig.folder, dtype="float32", max_num_seqs=4, max_num_batched_tokens=256)
     wide.runner.setup = replace(wide.runner.setup, kernels=Kernels(gpu=True))
     wide.reset(k=2, slots=4, blocks=4)
-    wide._references = rig._references
+    wide.references = rig.references
     with wide.runner.padded():
         for index, one in enumerate(jobs):
             wide.add(str(index), one, varied(2))

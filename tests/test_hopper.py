@@ -61,18 +61,33 @@ def one_layer_of_each_kind(capacity):
     return replace(capacity, footprint=replace(whole, config=config, formats=formats))
 
 
-@pytest.mark.parametrize("work", ["decode", "prefill", "scoring"])
-@pytest.mark.parametrize("name", DEPLOYMENTS)
-@pytest.mark.parametrize(
-    "depth",
-    [
-        pytest.param("two layers", marks=pytest.mark.hopper),
-        pytest.param("every layer", marks=pytest.mark.thorough),
-    ],
-)
+WORK = ["decode", "prefill", "scoring"]
+IN_CI = {
+    "80B-FP8-1xH200": WORK,
+    "80B-FP8-2xH100": ["decode"],
+    "80B-BF16-4xH200": ["prefill"],
+    "27B-FP8-1xH100": ["scoring"],
+    "27B-FP8-2xH100": ["decode"],
+    "27B-FP8-48GB": ["decode", "prefill"],
+}
+CASES = [
+    *(
+        pytest.param("short", name, work, marks=pytest.mark.hopper)
+        for name in IN_CI
+        for work in IN_CI[name]
+    ),
+    *(
+        pytest.param("whole", name, work, marks=pytest.mark.thorough)
+        for name in DEPLOYMENTS
+        for work in WORK
+    ),
+]
+
+
+@pytest.mark.parametrize(("depth", "name", "work"), CASES)
 def test_a_program_fits_in_place_with_no_spill_and_no_copy(hlo, depth, name, work):
     card, options, whole = planned(name, **{"dtype": "float32"} if work == "scoring" else {})
-    capacity = whole if depth == "every layer" else one_layer_of_each_kind(whole)
+    capacity = whole if depth == "whole" else one_layer_of_each_kind(whole)
     footprint, state = capacity.footprint, compiled._state(capacity)
     stacks = [
         getattr(x, "values", x) for path, x in footprint.weights.items() if ".experts." in path

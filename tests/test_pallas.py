@@ -28,7 +28,6 @@ CASES = [
     partial(cases.experts_case, 21, 2, (3, 128, 64), "bfloat16", DECODE),
     partial(cases.experts_case, 70, 2, (3, 64, 128), FP8, EXACT_PREFILL),
     partial(cases.attention_case, 130, 9, (8, 1, 64), EXACT_DECODE, first=1),
-    partial(cases.attention_case, 8 * 64 + 1, 2, (44, 44, 64), DECODE),  # Lanes take a second turn.
     partial(cases.attention_case, 67, 1, (1, 1, 128), EXACT_PREFILL, first=1),
     partial(cases.delta_prefill_case, 3, (1, 2, 128, 128), EXACT_PREFILL),
     partial(cases.delta_step_case, 1, 9, (2, 2, 128, 128), taps=2),
@@ -46,17 +45,29 @@ def test_a_kernel_matches_its_twin(recipe):
     assert checks.check(recipe(), KERNELS).fault is None
 
 
-def test_a_race_is_caught(monkeypatch):
-    from mtp_jax.ops.pallas import mosaic
+def test_attentions_lanes_take_several_turns(monkeypatch):
+    monkeypatch.setattr("mtp_jax.ops.pallas.attention.SMS", 2)
+    case = cases.attention_case(10 * 64 + 1, 2, (2, 1, 64), DECODE)
+    assert checks.check(case, KERNELS).fault is None
 
-    if GPU:
-        pytest.skip("only the interpreter sees races")
-    monkeypatch.setattr(mosaic.plgpu, "commit_smem", lambda: None)
+
+@pytest.mark.skipif(GPU, reason="only the interpreter sees races")
+def test_a_race_is_caught_though_the_result_is_right(monkeypatch):
+    from mtp_jax.ops.pallas import matmul, mosaic
+
+    def both_write(out):
+        out[0] = 1.0
+
+    def racing(x, weight, regime, linear=matmul.linear, **how):
+        one = mosaic.launch(both_write, mosaic.floats(1), {"program": 2}, **how)()
+        return linear(x * one, weight, regime, **how)
+
+    monkeypatch.setattr(matmul, "linear", racing)
     fault = checks.check(cases.linear_case(2, (64, 64), FP8, DECODE), KERNELS).fault
     assert "race" in fault.lower()
 
 
-def test_generating_through_the_kernels_keeps_the_promise(checkpoint, monkeypatch):
+def test_generating_through_the_kernels_keeps_the_promise(checkpoint, monkeypatch, capsys):
     """A tensor core sums each result in one order wherever it lies; NumPy has to be made to."""
 
     def ordered(a, b, dtype):
@@ -70,9 +81,11 @@ def test_generating_through_the_kernels_keeps_the_promise(checkpoint, monkeypatc
         for kernels in ("xla", "pallas")
     )
     with pallas.runner.padded(), pallas.prefill_padded_to(2):
-        pallas.begin(jobs)
+        pallas.reset(slots=2, blocks=2)
+        plain = pallas.llm.generate([one.ids for one in jobs], [one.params for one in jobs])
+        pallas.references = dict(zip(map(repr, jobs), plain, strict=True))
         outs = pallas.check(jobs, varied(2), k=2, slots=2, blocks=2)
-    assert GPU or not checks._raced()
+    assert checks.RACE not in capsys.readouterr().out
     expected = [xla.reference(one).outputs[0] for one in jobs]
     assert [out.token_ids for out in outs] == [out.token_ids for out in expected]
     totals = [out.cumulative_logprob for out in expected]

@@ -73,7 +73,7 @@ def perplexity(llm: LLM, subject: str) -> Iterator[Result]:
             return
         pairs = zip(result.prompt_token_ids, result.prompt_logprobs or [], strict=True)
         mean = np.mean([scores[token].logprob for token, scores in pairs if scores])
-        found[name] = math.exp(min(-mean, 700))
+        found[name] = math.exp(min(-float(mean), 700))
     most = llm._engine.frontend.vocab_size**0.5
     detail = ", ".join(f"{value:,.1f} on {name}" for name, value in found.items())
     passed = min(found.values()) < most

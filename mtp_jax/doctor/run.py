@@ -68,8 +68,12 @@ def check_checkpoint(llm: LLM, name: str) -> Iterator[Result]:
 
 
 def _built_in_promise(options: dict[str, Any], gpu: bool, subject: str) -> Iterator[Result]:
-    shared = {name: options[name] for name in ("dtype", "tensor_parallel_size") if name in options}
-    settings = SMALL_ENGINE | shared | {"num_speculative_tokens": 3, "max_model_len": 512}
+    shared: dict[str, Any] = {
+        name: options[name] for name in ("dtype", "tensor_parallel_size") if name in options
+    }
+    settings: dict[str, Any] = (
+        SMALL_ENGINE | shared | {"num_speculative_tokens": 3, "max_model_len": 512}
+    )
     if not gpu:
         yield from model.promise(LLM(**settings), subject)
         return

@@ -169,8 +169,14 @@ def delta_step_case(
         for slot, count in zip(slots, pending * live, strict=True):
             array[slot, count:] = np.nan
     memory[0] = np.nan
-    small: Any = noise((taps, channels)), *(noise((2, heads)) - 1), noise((value_dim,))
-    gates = DeltaGates(*small, key_dim=key_dim, eps=1e-6)
+    small: Any = (
+        noise((taps, channels)),
+        *(noise((2, heads)) - 1),
+        noise((value_dim,)),
+        key_dim,
+        1e-6,
+    )
+    gates = DeltaGates(*small)
     qkv, z = noise((batch + 2, taps - 1 + window, channels)), (batch + 2, window, heads, value_dim)
     x: Any = qkv, noise(z), *noise((2, *z[:3]))
     rows: Any = slots, pending, widths

@@ -1,6 +1,8 @@
 """Holding an operation's form against the XLA form that defines it."""
 
+import io
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,9 @@ import numpy as np
 from mtp_jax.ops import COMPILER_OPTIONS
 from mtp_jax.ops.cases import Case
 from mtp_jax.ops.kernels import Kernels
+
+RACE = "RACE DETECTED"
+"""What the interpreter of jax 0.11 prints, where later ones raise."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +35,9 @@ def check(case: Case, kernels: Kernels) -> Finding:
     )
     is_kernel = case.operation in kernels.pallas
     try:
-        result = jax.device_get(tried(*case.arrays))
+        with redirect_stdout(io.StringIO()) as printed:
+            result = jax.device_get(tried(*case.arrays))
+            jax.effects_barrier()
         # The interpreter multiplies with NumPy, whose bits say nothing of a tensor core's.
         alone = jax.device_get(tried(*case.alone)) if is_kernel and kernels.gpu else None
     except Exception as failure:  # Lowering, compiling and running share no class of error.
@@ -47,7 +54,7 @@ def check(case: Case, kernels: Kernels) -> Finding:
     tolerance = case.tolerance if is_kernel or case.exact else 2e-2
     if error > tolerance:
         return Finding(error, f"differs from its twin by {error:.1e}, above {tolerance:.0e}")
-    if is_kernel and not kernels.gpu and _raced():
+    if RACE in printed.getvalue():
         return Finding(error, "has a race")
     if alone is not None and not same_bits(case, result, alone):
         return Finding(error, "gives a token other bits alone than in a batch")
@@ -57,12 +64,3 @@ def check(case: Case, kernels: Kernels) -> Finding:
 def same_bits(case: Case, result: Any, alone: Any) -> bool:
     among, lone = (jax.tree.leaves(one)[-1] for one in (result, alone))
     return np.array_equal(among[case.place], lone[(0,) * len(case.place)])
-
-
-def _raced() -> bool:
-    """From jax 0.12 a race raises. Before that it only sets a private flag."""
-    if jax.__version_info__ >= (0, 12):
-        return False
-    from jax._src.pallas.mosaic_gpu.interpret import interpret_pallas_call
-
-    return bool(interpret_pallas_call.get_races().races_found)

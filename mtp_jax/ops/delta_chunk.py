@@ -52,16 +52,18 @@ def delta_prefill(
     memory: Float32[Array, "S Hv V K"], blocks: DeltaBlocks, inputs: DeltaInputs, regime: Regime
 ) -> tuple[Float32[Array, "S Hv V K"], Float32[Array, "N L Hv V"]]:
     """Each block in turn, on its slot's memory. A prompt's first block starts from zeros."""
-    inputs = blocks.masked(inputs)
+    inputs, shape = blocks.masked(inputs), memory.shape
 
     def one_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
         (memory, out), slot = carry, blocks.slots[index]
-        held = jnp.where(blocks.starts[index] > 0, memory[slot], 0)
+        held = jnp.where(blocks.starts[index] > 0, memory[slot].reshape(shape[1:]), 0)
         held, result = delta_chunk(held, jax.tree.map(lambda x: x[index], inputs))
-        return memory.at[slot].set(held), out.at[index].set(result)
+        return memory.at[slot].set(held.ravel()), out.at[index].set(result)
 
-    start = memory, jnp.zeros_like(inputs.v)
-    return lax.fori_loop(0, (blocks.lengths > 0).sum(), one_block, start)
+    # Flat, or on a GPU XLA would transpose every slot's memory to suit the matmuls.
+    start = memory.reshape(len(memory), -1), jnp.zeros_like(inputs.v)
+    memory, out = lax.fori_loop(0, (blocks.lengths > 0).sum(), one_block, start)
+    return memory.reshape(shape), out
 
 
 def delta_chunk(

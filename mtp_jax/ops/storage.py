@@ -13,7 +13,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float, Float32, Shaped, UInt8
 
-_STORED = {
+_STORED: dict[np.dtype, np.dtype] = {
     np.dtype(jnp.bfloat16): np.dtype(np.uint16),
     np.dtype(jnp.float8_e4m3fn): np.dtype(np.uint8),
 }

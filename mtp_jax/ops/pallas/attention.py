@@ -139,7 +139,8 @@ def paged_attention(
     )(stacked.astype(keys.dtype), keys, values, tables, starts, lengths)
 
     ran = jnp.arange(lanes) * DEALT * BLOCK < jnp.where(lengths > 0, starts + lengths, 0)[:, None]
-    out = _join(*(jnp.moveaxis(part[:, :, :, :used], 2, -1) for part in parts), ran[:, None, None])
+    tops, masses, mixed = (jnp.moveaxis(part[:, :, :, :used], 2, -1) for part in parts)
+    out = _join(tops, masses, mixed, ran[:, None, None])
     return out.reshape(rows, kv_heads, queries, -1).swapaxes(1, 2).reshape(q.shape)
 
 

@@ -46,7 +46,7 @@ def delta_prefill(
     same = (blocks.slots[:, None] == blocks.slots) & live
     leads = live & ~(same & (index < index[:, None])).any(1)
     runs = {"count": same.sum(1) * leads, "blocks": jnp.argsort(~same, axis=1, stable=True)}
-    product = partial(mosaic.product, interpret=interpret)
+    product = partial(mosaic.product, interpret=interpret, staged=regime.exact)
 
     def delta_carry(
         blocks: DeltaBlocks, runs: dict[str, Ref], qk: Ref, solved: Ref, *refs: Ref
@@ -69,7 +69,7 @@ def delta_prefill(
                 def add(strip: Any, found: Array) -> Array:
                     right = [term.at[:, strip] for term in probes]
                     left = mosaic.operand(held.at[:, strip], terms)
-                    return found + product(left, right, transposed=True, staged=regime.exact)
+                    return found + product(left, right, transposed=True)
 
                 found = each_strip(add, mosaic.filled(_SQUARE, 0))
                 return found * by_column(jnp.exp(load(so_far, ACROSS)), _SQUARE)
