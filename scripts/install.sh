@@ -5,7 +5,7 @@ installed="$VENV/installed-${EXTRAS:-base}"
 if ! cmp -s pyproject.toml "$installed"; then
     echo "Installing into $VENV, which takes a minute or two." >&2
     "${PYTHON:-python3}" -m venv "$VENV"
-    "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check \
+    "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
         --editable ".${EXTRAS:+[$EXTRAS]}"
     cp pyproject.toml "$installed"
 fi
