@@ -57,3 +57,13 @@ def run(capsys):
         return stopped.value.code, *capsys.readouterr()
 
     return call
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests of one rig go to one worker, or both workers would compile its programs."""
+    for item in items:
+        if "rigs" in item.fixturenames:
+            given = item.callspec.params if hasattr(item, "callspec") else {}
+            rig = given.get("kind", "qwen3_next"), given.get("dtype", "float32")
+            item.add_marker(pytest.mark.xdist_group("-".join(rig)))

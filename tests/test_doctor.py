@@ -14,7 +14,7 @@ from mtp_jax.doctor.run import SMALL_ENGINE
 from mtp_jax.engine.selection import machine_obstacle
 from mtp_jax.ops.kernels import OPERATIONS
 
-pytestmark = pytest.mark.hopper
+pytestmark = [pytest.mark.hopper, pytest.mark.xdist_group("doctor")]
 OPTIONS = SMALL_ENGINE | {"max_model_len": 512, "num_speculative_tokens": 3}
 
 

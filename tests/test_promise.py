@@ -37,7 +37,7 @@ def test_the_cases_cover_every_pair_of_settings():
 
 def marked(case):
     """Each case compiles programs of its own, so the usual run keeps to a few."""
-    usual = case[:2] == ("qwen3_next", "float32") or case[:3] == ("qwen3_5", "bfloat16", 2)
+    usual = case[:3] in [("qwen3_next", "float32", 1), ("qwen3_5", "bfloat16", 2)]
     return pytest.param(*case, marks=() if usual else pytest.mark.slow)
 
 
