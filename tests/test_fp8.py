@@ -48,7 +48,7 @@ def test_logits_match_transformers_on_the_dequantised_weights(rigs, checkpoint):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_promise_holds(rigs):
     rig, jobs = rigs("broad.fp8", "bfloat16"), [job(n, top_p=0.9) for n in (70, 3, 64)]
     rig.begin(jobs)

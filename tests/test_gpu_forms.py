@@ -35,7 +35,7 @@ def test_the_form_for_a_gpu_matches_its_twin(recipe):
     assert checks.check(recipe(), Kernels(gpu=True)).fault is None
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_generating_through_the_forms_for_a_gpu(rig):
     jobs = [job(70, top_p=0.9, top_k=9, prompt_logprobs=1), job(3, temperature=0), job(64)]
     expected = [rig.reference(one) for one in jobs]

@@ -222,7 +222,7 @@ def test_a_hub_id_is_fetched_settings_first(folder, monkeypatch):
     assert asked == [("someone/model", False), ("someone/model", True), ("someone/other", False)]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_checkpoint_with_no_head_generates_plainly_and_says_why_it_cannot_draft(tmp_path, rig):
     tensors = random_tensors(NEXT)
     headless = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
@@ -258,7 +258,7 @@ print(resident("VmHWM") - before)
 """
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_loading_peaks_under_1_3_times_the_weights(tmp_path):
     """The hardest case: one tensor is nearly the whole checkpoint."""

@@ -21,7 +21,7 @@ when_decoding = pytest.mark.parametrize(
     "kind",
     [
         "qwen3_next",
-        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3_5", "qwen3_5_moe")),
+        *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("qwen3_5", "qwen3_5_moe")),
     ],
 )
 
@@ -110,7 +110,7 @@ def test_training_sees_at_each_depth_what_drafting_sees(rig):
     assert_close(last_chain(rig.runner.weights, np.append(tokens, chain.argmax(1)[:2])), chain)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_yarn_reaches_the_backbone_and_the_head(tmp_path, rig):
     """A long request past the native context leaves a short one's drafts as they were."""
     native = CONFIGS["qwen3_next"] | {"max_position_embeddings": 32}
@@ -145,7 +145,7 @@ def check_trained(folder):
     assert sum(step.accepted for step in out.steps) > len(out.steps) / 2
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_demo_matches():
     check_trained(demo_folder())
 
