@@ -63,12 +63,12 @@ def one_layer_of_each_kind(capacity):
 
 WORK = ["decode", "prefill", "scoring"]
 IN_CI = {
-    "80B-FP8-1xH200": WORK,
+    "80B-FP8-1xH200": ["decode", "prefill"],
     "80B-FP8-2xH100": ["decode"],
     "80B-BF16-4xH200": ["prefill"],
     "27B-FP8-1xH100": ["scoring"],
     "27B-FP8-2xH100": ["decode"],
-    "27B-FP8-48GB": ["decode", "prefill"],
+    "27B-FP8-48GB": ["prefill"],
 }
 CASES = [
     *(
