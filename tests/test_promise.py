@@ -37,7 +37,7 @@ def test_the_cases_cover_every_pair_of_settings():
 
 def marked(case):
     """Each case compiles programs of its own, so the usual run keeps to a few."""
-    usual = case[:3] in [("qwen3_next", "float32", 1), ("qwen3_5", "bfloat16", 2)]
+    usual = case[:3] == ("qwen3_5", "bfloat16", 2)
     return pytest.param(*case, marks=() if usual else pytest.mark.slow)
 
 
@@ -53,6 +53,7 @@ def test_output_is_bit_identical(rigs, kind, dtype, k, crowd, blocks):
         rig.check(JOBS[:crowd], k=k, blocks=blocks)  # With the head's own drafts.
 
 
+@pytest.mark.slow
 def test_every_number_of_concurrent_requests(rig):
     for crowd in range(1, 17):
         rig.check(JOBS[:crowd], varied(2), k=2, blocks=8)
