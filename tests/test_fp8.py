@@ -16,10 +16,9 @@ from mtp_jax.checkpoint.formats import FP8, expected_formats
 from mtp_jax.checkpoint.layout import match
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.config import parse_config
-from mtp_jax.engine.footprint import size_in_bytes
 from mtp_jax.ops import Regime, cases
 from mtp_jax.ops.dense import linear
-from mtp_jax.ops.storage import Scaled, widen
+from mtp_jax.ops.storage import Scaled, size_in_bytes, widen
 
 
 def load(folder, dtype):

@@ -15,12 +15,12 @@ from mtp_jax import LLM
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.engine import build
-from mtp_jax.engine.footprint import size_in_bytes
 from mtp_jax.model.rotary import frequencies, rotate
 from mtp_jax.model.shares import AXIS
 from mtp_jax.ops import Regime, cases
 from mtp_jax.ops.attention import paged_attention
 from mtp_jax.ops.kernels import Kernels
+from mtp_jax.ops.storage import size_in_bytes
 from mtp_jax.planning.compiled import abstract_call
 
 FP8 = "--hf-overrides", json.dumps(FP8_CONFIG)

@@ -12,8 +12,8 @@ from rig import LIMIT, Rig, compilations, job, varied
 
 from mtp_jax.engine import programs
 from mtp_jax.engine.decode import DecodeBatch
-from mtp_jax.engine.footprint import size_in_bytes
 from mtp_jax.engine.state import empty_state
+from mtp_jax.ops.storage import size_in_bytes
 
 
 @pytest.mark.slow

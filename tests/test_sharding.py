@@ -6,7 +6,7 @@ import pytest
 from rig import Rig, compilations, job, varied
 
 from mtp_jax import LLM
-from mtp_jax.engine.footprint import size_in_bytes
+from mtp_jax.ops.storage import size_in_bytes
 
 slow, thorough = pytest.mark.slow, pytest.mark.thorough
 

@@ -1,6 +1,5 @@
 """The bytes that one device holds and moves. They follow from shapes alone."""
 
-import math
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -12,10 +11,7 @@ from mtp_jax.config import Mixture, ModelConfig
 from mtp_jax.engine.state import State, empty_state
 from mtp_jax.model.shares import share_config
 from mtp_jax.ops import BLOCK, SMS
-
-
-def size_in_bytes(tree: Any) -> int:
-    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+from mtp_jax.ops.storage import size_in_bytes
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from mtp_jax.ops.attention import Pages
 from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
-from mtp_jax.ops.storage import Scaled, stored_dtype
+from mtp_jax.ops.storage import Scaled, size_in_bytes, stored_dtype
 
 _RUN = 1_000_003  # A prime. Longer arrays repeat a run this long, which is quick.
 
@@ -60,7 +60,7 @@ def linear_case(tokens: int, shape: tuple[int, int], kind: str, regime: Regime) 
         alone=(x[-1:], weight),
         place=(tokens - 1,),
         tolerance=1e-4,
-        traffic=_size(weight),
+        traffic=size_in_bytes(weight),
     )
 
 
@@ -84,7 +84,7 @@ def experts_case(
         alone=(x[-1:], *stacks, chosen[-1:], shares[-1:], live[-1:]),
         place=(tokens - 1,),
         tolerance=1e-4 if regime.exact else 4e-3,
-        traffic=_size(stacks) * len(np.unique(chosen[live])) // experts,
+        traffic=size_in_bytes(stacks) * len(np.unique(chosen[live])) // experts,
     )
 
 
@@ -147,7 +147,7 @@ def delta_prefill_case(count: int, shape: tuple[int, int, int, int], regime: Reg
         alone=(memory, *jax.tree.map(lambda x: x[:1], work)),
         place=(0,),
         tolerance=1e-4 if regime.exact else 1e-3,
-        traffic=_size(arrays) + arrays[2].nbytes + 3 * memory[0].nbytes,
+        traffic=size_in_bytes(arrays) + arrays[2].nbytes + 3 * memory[0].nbytes,
     )
 
 
@@ -207,7 +207,3 @@ def _matrix(shape: tuple[int, ...], kind: str) -> Any:
 
 def _stored(array: np.ndarray) -> Any:
     return array.view(stored_dtype(array.dtype))
-
-
-def _size(tree: Any) -> int:
-    return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))

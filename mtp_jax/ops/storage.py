@@ -5,6 +5,9 @@ expert stacks, KV pools and FP8 values are kept as unsigned integers, and only a
 as floats.
 """
 
+import math
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -65,3 +68,7 @@ def widen(weight: Matrix) -> Float[Array, "*E m n"]:
     (*stack, down, across), (height, width) = weight.scales.shape, weight.block
     blocks = unpack(weight.values).astype(jnp.float32).reshape(*stack, down, height, across, width)
     return (blocks * weight.scales[..., None, :, None]).reshape(weight.shape)
+
+
+def size_in_bytes(tree: Any) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

@@ -13,11 +13,11 @@ from mtp_jax.checkpoint.place import whole_shape
 from mtp_jax.engine import programs
 from mtp_jax.engine.capacity import Capacity
 from mtp_jax.engine.decode import DecodeBatch
-from mtp_jax.engine.footprint import size_in_bytes
 from mtp_jax.engine.prefill import PrefillBatch
 from mtp_jax.engine.state import Setup, empty_state, state_specs
 from mtp_jax.ops import BLOCK
 from mtp_jax.ops.kernels import Kernels
+from mtp_jax.ops.storage import size_in_bytes
 from mtp_jax.planning.deviceless import KernelUse, compile_and_report
 
 _COLLECTIVE = re.compile("kAllGather|kAllReduce|kAllToAll|kReduceScatter|kCollective")
@@ -38,9 +38,9 @@ class Program:
 
 
 def abstract_call(
-    name: str, capacity: Capacity, kernels: Kernels, mesh: Mesh, k: int, rows: int | None = None
+    name: str, capacity: Capacity, kernels: Kernels, mesh: Mesh, k: int
 ) -> tuple[Any, tuple[Any, ...]]:
-    """`prefill`, `decode` or `score`, and stand-ins for its arguments; by default the largest."""
+    """`prefill`, `decode` or `score`, and stand-ins for its largest arguments."""
     footprint = capacity.footprint
     setup = Setup(footprint.share, footprint.dtype, kernels, mesh if mesh.size > 1 else None)
 
@@ -64,7 +64,7 @@ def abstract_call(
         hidden = given(BLOCK, setup.config.hidden_size, dtype=jnp.float32)
         return programs.block_scores, (setup, weights, hidden, given(BLOCK))
     state = across(state_specs(), _state(capacity))
-    rows = rows or (capacity.slots if name == "decode" else capacity.blocks_per_step)
+    rows = capacity.slots if name == "decode" else capacity.blocks_per_step
     each, tables, flags = given(rows), given(rows, capacity.table_width), given(rows, dtype=bool)
     if name == "decode":
         return programs.decode, (
@@ -77,10 +77,8 @@ def abstract_call(
     return programs.prefill, (setup, weights, state, batch)
 
 
-def compile_program(
-    name: str, capacity: Capacity, kernels: Kernels, mesh: Mesh, k: int, rows: int | None = None
-) -> Program:
-    program, arguments = abstract_call(name, capacity, kernels, mesh, k, rows)
+def compile_program(name: str, capacity: Capacity, kernels: Kernels, mesh: Mesh, k: int) -> Program:
+    program, arguments = abstract_call(name, capacity, kernels, mesh, k)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         compiled, listing, new_kernels = compile_and_report(program.lower(*arguments))
     memory, state_bytes = compiled.memory_analysis(), size_in_bytes(_state(capacity))
