@@ -3,10 +3,11 @@
 The names below are the public interface. Every other module is private.
 """
 
-from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Step
+from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Stats, Step
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.errors import CheckpointError
 from mtp_jax.llm import LLM
+from mtp_jax.text.reply import Reply, ReplyParser, ToolCall
 
 __version__ = "0.1.0"
 __all__ = [
@@ -14,7 +15,11 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "Logprob",
+    "Reply",
+    "ReplyParser",
     "RequestOutput",
     "SamplingParams",
+    "Stats",
     "Step",
+    "ToolCall",
 ]

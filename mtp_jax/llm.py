@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -14,13 +15,15 @@ from mtp_jax.engine import probe
 from mtp_jax.engine.build import build_engine
 from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.engine.options import Options
-from mtp_jax.engine.outputs import RequestOutput
+from mtp_jax.engine.outputs import RequestOutput, Stats
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.engine.request import Request
 from mtp_jax.errors import CheckpointError, require_bool, require_int
 from mtp_jax.progress import progress_bar
 from mtp_jax.text.chat import Conversation
 from mtp_jax.text.frontend import Prompt
+from mtp_jax.text.reply import ReplyParser
+from mtp_jax.text.tool_calls import Tools
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -41,6 +44,8 @@ class LLM:
         max_model_len: Prompt and output together. The default is the model's context, or what fits.
         gpu_memory_utilization: The share of each GPU's memory to fill.
         num_gpu_blocks_override: Pages of 64 tokens in the KV pool.
+        enable_prefix_caching: Reuse the blocks that a prompt shares with earlier ones; the default.
+        prefix_cache_memory_bytes: The cache's budget for recurrent snapshots, on each device.
         tensor_parallel_size: Devices that share the model: 1, 2, 4 or 8.
         logprobs_mode: "raw_logprobs", or "processed_logprobs" for those that were sampled from.
         kernels: "auto", "xla", or "pallas", which never falls back.
@@ -61,6 +66,7 @@ class LLM:
         gpu_memory_utilization: float = 0.9,
         num_gpu_blocks_override: int | None = None,
         enable_prefix_caching: bool | None = None,
+        prefix_cache_memory_bytes: int | None = None,
         tensor_parallel_size: int = 1,
         logprobs_mode: str = "raw_logprobs",
         kernels: str = "auto",
@@ -76,10 +82,14 @@ class LLM:
         """The most tokens that a prompt and its output can have together."""
         return self._engine.runner.capacity.max_model_len
 
-    def get_default_sampling_params(self) -> SamplingParams:
-        """The checkpoint's generation config, which applies when a call gives no parameters."""
+    def get_default_sampling_params(self, *, max_tokens: int | None = 16) -> SamplingParams:
+        """The checkpoint's generation config, which applies when a call gives no parameters.
+
+        `max_tokens` stands if the config has no limit of its own.
+        """
+        params = SamplingParams(max_tokens=max_tokens)
         try:
-            return SamplingParams(**self._engine.frontend.sampling_defaults)
+            return replace(params, **self._engine.frontend.sampling_defaults)
         except ValueError as error:
             raise CheckpointError(f"generation_config.json: {error}") from error
 
@@ -125,8 +135,9 @@ class LLM:
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
     ) -> list[RequestOutput]:
-        """`generate` for one conversation, or for a list of them."""
+        """`generate` for one conversation, or for a list of them. Each output has a `reply`."""
         several = (
             isinstance(messages, list | tuple)
             and messages
@@ -140,9 +151,11 @@ class LLM:
                 tools=tools,
                 chat_template_kwargs=chat_template_kwargs,
             )
+            | {"cache_salt": cache_salt}
             for conversation in conversations
         ]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        results = self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
+        return [_with_replies(result, tools) for result in results]
 
     def chat_prompt(
         self,
@@ -151,8 +164,12 @@ class LLM:
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        limit: int | None = None,
     ) -> dict[str, Any]:
-        """The prompt that the chat template makes of a conversation, for `add_request`."""
+        """The prompt that the chat template makes of a conversation, for `add_request`.
+
+        More than `limit` tokens are refused; by default, more than `max_model_len`.
+        """
         if not isinstance(chat_template_kwargs, Mapping | None):
             raise ValueError(
                 f"chat_template_kwargs must be a dict, not {chat_template_kwargs!r:.60}"
@@ -162,15 +179,38 @@ class LLM:
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
-        text, ids = self._engine.frontend.chat_template.render(
-            messages, self.max_model_len, variables
-        )
+        most, name = self._limit(limit)
+        text, ids = self._engine.frontend.chat_template.render(messages, most, variables, name)
         return {"prompt": text, "prompt_token_ids": ids}
+
+    def tokenize(
+        self, text: str, *, add_special_tokens: bool = True, limit: int | None = None
+    ) -> list[int]:
+        """The ids of a prompt, with `limit` as in `chat_prompt`."""
+        if not isinstance(text, str):
+            raise ValueError(f"text must be a str, not {text!r:.60}")
+        most, name = self._limit(limit)
+        tokenizer = self._engine.frontend.need_tokenizer("a text prompt")
+        ids = tokenizer.encode(text, most, name, templated=not add_special_tokens)
+        if len(ids) > most:
+            raise ValueError(f"the prompt has {len(ids)} tokens, more than {name}={most}")
+        return ids
+
+    def detokenize(self, token_ids: Sequence[int]) -> str:
+        """Their text, with special tokens."""
+        frontend = self._engine.frontend
+        return frontend.need_tokenizer("detokenizing").decode(frontend.check_ids(token_ids))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token's UTF-8, which may be part of a character."""
+        frontend = self._engine.frontend
+        return frontend.need_tokenizer("detokenizing").token_bytes(*frontend.check_ids([token_id]))
 
     def logits(self, token_ids: Sequence[int]) -> Float32[np.ndarray, "T vocab"]:
         """Row t scores the token after `token_ids[t]`, through the engine's prefill."""
         tokens = self._engine.frontend.read_ids(token_ids, self.max_model_len)
         with self._alone():
+            self._engine.forget_prefixes()
             return probe.logits(self._engine.runner, tokens)
 
     def draft_logits(
@@ -188,6 +228,7 @@ class LLM:
                 "drafting needs 2 tokens: one for a hidden state, and the one after it"
             )
         with self._alone():
+            self._engine.forget_prefixes()
             return probe.draft_logits(self._engine.runner, tokens, depth)
 
     def add_request(
@@ -214,6 +255,14 @@ class LLM:
     def has_unfinished_requests(self) -> bool:
         return bool(self._engine.requests)
 
+    def stats(self) -> Stats:
+        with self._lock:
+            return self._engine.stats()
+
+    def reset_prefix_cache(self) -> None:
+        with self._alone():
+            self._engine.forget_prefixes()
+
     def warm_up(self) -> None:
         """Compile every program now instead of at its first use. No request compiles one after."""
         with self._alone():
@@ -222,6 +271,11 @@ class LLM:
     def _request(self, request_id: str, prompt: Prompt, params: Any) -> Request:
         params = self.get_default_sampling_params() if params is None else params
         return Request(request_id, prompt, params, self._engine.frontend, self.max_model_len)
+
+    def _limit(self, limit: int | None) -> tuple[int, str]:
+        if limit is None:
+            return self.max_model_len, "max_model_len"
+        return require_int("limit", limit, 1), "limit"
 
     @contextmanager
     def _alone(self) -> Iterator[None]:
@@ -236,3 +290,11 @@ class LLM:
             except BaseException:
                 self._engine.clear()
                 raise
+
+
+def _with_replies(result: RequestOutput, tools: Tools | None) -> RequestOutput:
+    outputs = [
+        replace(out, reply=ReplyParser(result.prompt, tools).feed(out.text, last=True))
+        for out in result.outputs
+    ]
+    return replace(result, outputs=outputs)

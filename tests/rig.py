@@ -18,13 +18,14 @@ LIMIT = 320
 class Job:
     prompt: list[int]
     params: SamplingParams
+    salt: str | None = None
 
     @property
     def ids(self):
-        return {"prompt_token_ids": self.prompt}
+        return {"prompt_token_ids": self.prompt, "cache_salt": self.salt}
 
     def having(self, **params):
-        return Job(self.prompt, replace(self.params, **params))
+        return replace(self, params=replace(self.params, **params))
 
 
 def job(length, salt=0, **params):
@@ -54,13 +55,18 @@ class Rig:
     def scheduler(self):
         return self.engine.scheduler
 
-    def reset(self, k=0, slots=16, pages=None, blocks=1):
+    @property
+    def preemptions(self):
+        return self.llm.stats().preemptions - self._preemptions
+
+    def reset(self, k=0, slots=16, pages=None, blocks=1, snapshots=0):
         """A fresh state, of which the scheduler may use only so much."""
         self.engine.clear()
         self.engine.k, self.engine.script = k, None
         self.engine.scheduler = Scheduler(
-            slots, pages or self.runner.capacity.pages, blocks, self.engine
+            slots, pages or self.runner.capacity.pages, snapshots, blocks, self.engine
         )
+        self._preemptions = self.llm.stats().preemptions
         self.latest, self.history, self._expected, self._right = {}, {}, {}, {}
 
     def reference(self, one):

@@ -49,7 +49,7 @@ def test_padding_touches_no_slot_or_page_but_the_scratch_ones(rig):
     jobs = [job(length, max_tokens=60) for length in (7, 70, 9)]
     rig.begin(jobs, k=2)
     rig.scheduler.free_slots.rotate(1)  # The last slot, the first, the second.
-    rig.scheduler.free_pages.rotate(1)
+    rig.scheduler.pool.free.rotate(1)
     poison(rig, 3.0)
     before = on_host(rig.runner.state)
     for index, one in enumerate(jobs):
@@ -147,7 +147,7 @@ def test_an_aborted_request_leaves_nothing_in_its_slot(rig, steps):
     assert rig.abort("first").outputs[0].finish_reason == "abort"
     rig.add("second", second, varied(2))
     rig.finish()
-    assert (len(rig.scheduler.free_slots), len(rig.scheduler.free_pages)) == (1, 4)
+    assert (len(rig.scheduler.free_slots), len(rig.scheduler.pool.free)) == (1, 4)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -169,7 +169,7 @@ def test_a_request_resumes_in_another_slot_after_any_step(rig, steps, temperatur
 
 def test_requests_give_way_when_pages_run_out(rig):
     rig.check([job(60, salt, max_tokens=80) for salt in range(4)], varied(2), k=2, pages=5)
-    assert rig.scheduler.preemptions >= 2
+    assert rig.preemptions >= 2
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

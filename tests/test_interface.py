@@ -41,7 +41,7 @@ def test_a_bad_sampling_parameter_is_named(bad):
         {"speculative_config": {"num_speculative_tokens": 1}, "num_speculative_tokens": 2},
         *({"max_model_len": 4097}, {"max_num_batched_tokens": 0}, {"gpu_memory_utilization": 2}),
         {"num_gpu_blocks_override": 2, "max_model_len": 1000},
-        *({"tensor_parallel_size": 0}, {"enable_prefix_caching": True}, {"hf_overrides": "{}"}),
+        *({"tensor_parallel_size": 0}, {"enable_prefix_caching": "no"}, {"hf_overrides": "{}"}),
     ],
     ids=str,
 )

@@ -37,7 +37,7 @@ def test_nothing_compiles_after_warm_up(checkpoint):
         llm.step()
         llm.abort_request("aborted")
         llm.chat([{"role": "user", "content": "Hello"}])
-    assert llm._engine.scheduler.preemptions
+    assert llm.stats().preemptions
     assert not events
 
 
@@ -47,7 +47,7 @@ def test_no_index_is_out_of_range(rig, monkeypatch):
     jobs = [job(LIMIT - 2, max_tokens=None), job(1), job(64)]
     rig.begin(jobs, k=3, blocks=2)
     rig.scheduler.free_slots.rotate(1)
-    rig.scheduler.free_pages.rotate(6)
+    rig.scheduler.pool.free.rotate(6)
 
     @cache
     def checked(program):
@@ -110,7 +110,7 @@ def test_no_sum_or_multiply_add_is_left_to_the_compiler(rigs, monkeypatch, dtype
         return None, None
 
     monkeypatch.setattr(runner, "run", inspect)
-    runner.prefill([], 2)
+    runner.prefill([], size=2)
     runner.decode(runner.decode_batch([], 2, {}, 2))
     assert not faults
     for careless in (lambda x: (x * x)[:1] + 1, lambda x: x.sum()):
@@ -131,7 +131,7 @@ def test_a_step_copies_neither_the_pool_nor_the_experts_nor_the_slots(rigs):
         return jax.ShapeDtypeStruct(shape, array.dtype)
 
     weights = {path: widened(path, array) for path, array in runner.weights.items()}
-    state = jax.eval_shape(partial(empty_state, setup.config, setup.dtype, slots, pages))
+    state = jax.eval_shape(partial(empty_state, setup.config, setup.dtype, slots, pages, 0))
     for rows, k in [(1, 0), (2, 2)]:
         tables, script = np.zeros((rows, 4096), np.int32), np.zeros((rows, k), np.int32)
         batch = DecodeBatch(tables[:, 0], tables, script, np.zeros(rows, bool))

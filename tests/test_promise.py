@@ -95,4 +95,4 @@ def test_arrivals_aborts_and_preemptions_change_nothing(rigs, events, slots, pag
         elif event == "drafts":
             rig.engine.k = number
     rig.finish()
-    assert (len(rig.scheduler.free_slots), len(rig.scheduler.free_pages)) == (slots, pages)
+    assert (len(rig.scheduler.free_slots), len(rig.scheduler.pool.free)) == (slots, pages)

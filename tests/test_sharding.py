@@ -34,7 +34,7 @@ def test_the_promise_holds_on_a_mesh_through_preemption_with_no_new_compilation(
     rig.begin(jobs)
     with rig.decoding_padded_to(3), rig.prefill_padded_to(2):
         rig.check(jobs, varied(3), k=3, slots=3, pages=3, blocks=2)
-        assert rig.scheduler.preemptions
+        assert rig.preemptions
         with compilations() as events:
             rig.check(jobs[::-1], k=3, slots=3, pages=3, blocks=2)
     assert not events

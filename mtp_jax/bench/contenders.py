@@ -34,6 +34,7 @@ class Ours:
         self._answers: dict[tuple[int, ...], list[int]] = {}
 
     def prefill(self, prompt: list[int]) -> Timing:
+        self._llm.reset_prefix_cache()
         start = time.perf_counter()
         self._llm.generate({"prompt_token_ids": prompt}, _greedy(1), use_tqdm=False)
         return Timing(len(prompt), time.perf_counter() - start)

@@ -6,21 +6,25 @@ import os
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NewType
 
 import typer
 
-_FLAGS: dict[str, tuple[type, str]] = {
+_Size = NewType("_Size", int)
+_UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_FLAGS: dict[str, tuple[Any, str]] = {
     "model": (str, "A folder or a hub id. Default: the demo."),
     "dtype": (str, "bfloat16 (default) or float32."),
     "num_speculative_tokens": (int, "Drafts per step, 0 to 8. Default: 2, or 0 with no MTP head."),
     "speculative_config": (dict, "The same as vLLM spells it."),
     "max_num_seqs": (int, "Samples that run at once."),
-    "max_num_batched_tokens": (int, "Prompt tokens per step."),
-    "max_model_len": (int, "Prompt and output together, in tokens."),
+    "max_num_batched_tokens": (_Size, "Prompt tokens per step."),
+    "max_model_len": (_Size, "Prompt and output together, in tokens."),
     "gpu_memory_utilization": (float, "The share of each GPU's memory to fill."),
     "tensor_parallel_size": (int, "Devices that share the model: 1 (default), 2, 4 or 8."),
     "num_gpu_blocks_override": (int, "Pages of 64 tokens in the KV pool."),
+    "enable_prefix_caching": (bool, "Reuse the blocks that prompts share. Default: on."),
+    "prefix_cache_memory_bytes": (_Size, "The prefix cache's budget for recurrent snapshots."),
     "logprobs_mode": (str, "raw_logprobs (default) or processed_logprobs."),
     "kernels": (str, "auto (default), xla or pallas."),
     "load_format": (str, "dummy makes random weights from the config alone."),
@@ -43,21 +47,51 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _parameter(name: str, kind: type, purpose: str) -> inspect.Parameter:
+def _parameter(name: str, kind: Any, purpose: str) -> inspect.Parameter:
+    flag = _flag(name)
     option = typer.Option(
-        help=purpose, metavar="JSON" if kind is dict else None, rich_help_panel="Engine"
+        f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
+        *["-tp"] * (name == "tensor_parallel_size"),
+        help=purpose,
+        metavar={dict: "JSON", _Size: "SIZE"}.get(kind),
+        rich_help_panel="Engine",
     )
-    annotation: Any = Annotated[(str if kind is dict else kind) | None, option]
+    annotation: Any = Annotated[(str if kind in (dict, _Size) else kind) | None, option]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
     )
 
 
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def _parsed(name: str, value: Any) -> Any:
+    kind = _FLAGS[name][0]
+    if kind is _Size:
+        return _size(name, value)
+    return json_object(name, value) if kind is dict else value
+
+
+def _size(name: str, text: str) -> int:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    unit = _UNITS.get(text[-1:], 1)
     try:
-        return json.loads(value) if _FLAGS[name][0] is dict else value
+        return int(text) if unit == 1 else round(float(text[:-1]) * unit)
+    except (ValueError, OverflowError):
+        raise ValueError(
+            f"{_flag(name)} must be a size such as 4096 or 32K, not {text!r:.60}"
+        ) from None
+
+
+def json_object(name: str, text: str) -> Any:
+    try:
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"--{name.replace('_', '-')} is not valid JSON: {error}") from None
+        raise ValueError(f"{_flag(name)} is not valid JSON: {error}") from None
+    if not isinstance(value, dict | None):
+        raise ValueError(f"{_flag(name)} must be a JSON object, not {text!r:.60}")
+    return value
 
 
 def _writable(file: Path | None) -> Path | None:

@@ -55,7 +55,7 @@ def generate(
     if not prompt:
         raise ValueError("the prompt is empty")
 
-    engine.setdefault("max_num_seqs", 1)
+    engine = {"max_num_seqs": 1, "enable_prefix_caching": False} | engine
     llm = LLM(**engine)
     tokenizer = llm._engine.frontend.need_tokenizer("a text prompt")
     llm.add_request(

@@ -53,7 +53,8 @@ def plan(
     console().print(
         f"It fits {cards}: {capacity.slots} requests at once and {holds['pool_tokens']:,} tokens "
         f"of context, so {holds['requests_at_max_model_len']} of the longest, at "
-        f"{capacity.max_model_len:,} tokens. Kernels: {kernels}."
+        f"{capacity.max_model_len:,} tokens. Prefix cache: {capacity.snapshots} snapshots. "
+        f"Kernels: {kernels}."
     )
     parts = capacity.parts | {"available": capacity.available_bytes}
     show_table(["on each GPU", "GB"], [(name, f"{size / 1e9:.2f}") for name, size in parts.items()])
@@ -106,6 +107,7 @@ def _holds(capacity: Capacity) -> dict[str, int]:
         "max_num_seqs": capacity.slots,
         "max_model_len": capacity.max_model_len,
         "pool_tokens": capacity.pages * BLOCK,
+        "snapshots": capacity.snapshots,
         "requests_at_max_model_len": min(longest, capacity.slots),
     }
 

@@ -31,7 +31,7 @@ _LENGTHS = 70, 5, 129, 1, 64, 33, 17, 100
 
 
 def promise(llm: LLM, subject: str) -> Iterator[Result]:
-    """Each request alone with no drafts, then all together with drafts."""
+    """Each request alone with no drafts, then all together with drafts, cold and then warm."""
     engine, rng = llm._engine, np.random.default_rng(0)
     lengths = [min(length, llm.max_model_len // 2) for length in _LENGTHS]
     prompts = [
@@ -53,12 +53,13 @@ def promise(llm: LLM, subject: str) -> Iterator[Result]:
         alone = [out for at in range(len(prompts)) for out in outputs(at, at + 1)]
     finally:
         engine.k = k
+    llm.reset_prefix_cache()
     with runner.padded():  # Spares compiling every size that the batch drains through.
-        together = outputs(0, len(prompts))
-    if error := next((out.error for out in alone + together if out.error), None):
+        cold, warm = outputs(0, len(prompts)), outputs(0, len(prompts))
+    if error := next((out.error for out in alone + cold + warm if out.error), None):
         yield judged("promise", subject, False, error)
         return
-    same = sum(a == b for a, b in zip(alone, together, strict=True))
+    same = sum(a == b == c for a, b, c in zip(alone, cold, warm, strict=True))
     detail = f"{same} of {len(alone)} requests bit-identical alone, and batched with {k} drafts"
     yield judged("promise", subject, same == len(alone), detail, identical=same)
 

@@ -1,5 +1,7 @@
 """From options to a running engine. What can be refused without the weights is refused first."""
 
+import warnings
+
 from mtp_jax.checkpoint.folder import find_folder, read_config
 from mtp_jax.checkpoint.load import Checkpoint, RandomCheckpoint
 from mtp_jax.engine.capacity import plan_capacity
@@ -29,6 +31,13 @@ def build_engine(options: Options) -> Engine:
     )
     footprint = Footprint(source.config, source.formats, dtype, options.tensor_parallel_size)
     capacity = plan_capacity(options, footprint, gpu_bytes(options.gpu_memory_utilization))
+    if options.enable_prefix_caching and not capacity.snapshots:
+        warnings.warn(
+            f"the prefix cache is off, as it has no room for a snapshot of "
+            f"{footprint.snapshot_bytes:,} bytes; lower max_model_len, or raise "
+            "prefix_cache_memory_bytes",
+            stacklevel=3,
+        )
     setup = Setup(footprint.share, dtype, choose_kernels(options.kernels, footprint), mesh)
     return Engine(
         Runner(setup, source.load(mesh), capacity),

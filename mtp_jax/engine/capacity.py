@@ -35,6 +35,12 @@ class Capacity:
     footprint: Footprint
     workspace_bytes: int
     available_bytes: int
+    snapshots: int = 0
+
+    @property
+    def rows(self) -> tuple[int, int, int]:
+        """The slots, pages and snapshots of the state's arrays."""
+        return self.slots + 1, self.pages + 1, self.snapshots
 
     @property
     def table_width(self) -> int:
@@ -47,12 +53,17 @@ class Capacity:
             "weights": self.footprint.weight_bytes,
             "recurrent state": self.footprint.slot_bytes * (self.slots + 1),
             "KV pool": self.footprint.page_bytes * (self.pages + 1),
+            "snapshots": self.footprint.snapshot_bytes * self.snapshots,
             "workspace": self.workspace_bytes,
         }
 
     @property
+    def spare_bytes(self) -> int:
+        return self.available_bytes - sum(self.parts.values())
+
+    @property
     def fits(self) -> bool:
-        return sum(self.parts.values()) <= self.available_bytes
+        return self.spare_bytes >= 0
 
 
 def bucket(count: int, most: int) -> int:
@@ -104,12 +115,30 @@ def _sized(options: Options, footprint: Footprint, gpu_bytes: int | None) -> Cap
     length = options.max_model_len or min(context, pages * BLOCK - MAX_DRAFTS)
     needed = pages_for(length + MAX_DRAFTS)
     if not options.num_gpu_blocks_override:
-        pages = min(max(pages, needed), needed * slots)
+        pages = max(pages, needed)
+        if not (options.enable_prefix_caching and gpu_bytes):  # A GPU's memory is ours already.
+            pages = min(pages, needed * slots * (2 if options.enable_prefix_caching else 1))
     if pages < needed:
         raise ValueError(
             f"max_model_len={length} needs {needed} pages; num_gpu_blocks_override={pages}"
         )
-    return Capacity(slots, pages, min(blocks, pages), length, footprint, workspace, available)
+    capacity = Capacity(slots, pages, min(blocks, pages), length, footprint, workspace, available)
+    if not options.enable_prefix_caching:
+        return capacity
+    # On a GPU snapshots displace pages, but never those of the longest request.
+    kept = needed if gpu_bytes and not options.num_gpu_blocks_override else pages
+    return _with_snapshots(capacity, kept, pool // 4 if gpu_bytes else pool, options)
+
+
+def _with_snapshots(capacity: Capacity, kept_pages: int, usual: int, options: Options) -> Capacity:
+    """Spend the bytes that were asked for; or else the `usual` ones, as far as they are spare."""
+    footprint, least = capacity.footprint, replace(capacity, pages=kept_pages)
+    budget = options.prefix_cache_memory_bytes or min(usual, least.spare_bytes)
+    indexable = _MAX_ELEMENTS // _largest(footprint.unit_state.slots.recurrence) - least.slots - 1
+    count = min(budget // footprint.snapshot_bytes, capacity.pages, indexable)
+    least = replace(least, snapshots=max(count, 0))
+    pages = kept_pages + max(least.spare_bytes, 0) // footprint.page_bytes
+    return replace(least, pages=min(pages, capacity.pages))
 
 
 def _remedies(options: Options, capacity: Capacity, gpu_bytes: int | None) -> Iterator[str]:
@@ -128,6 +157,8 @@ def _remedies(options: Options, capacity: Capacity, gpu_bytes: int | None) -> It
         values = range(least, now, least)
         if count := bisect(values, False, key=lambda x, name=name: not fits(**{name: x})):  # type: ignore[misc]
             yield f"{name}={values[count - 1]}"
+    if options.prefix_cache_memory_bytes and fits(prefix_cache_memory_bytes=1):
+        yield "a lower prefix_cache_memory_bytes"
     for devices in MESH_SIZES if gpu_bytes is not None else ():
         if devices > footprint.devices and fits(replace(footprint, devices=devices)):
             yield f"tensor_parallel_size={devices}"

@@ -33,7 +33,7 @@ class Footprint:
     @cached_property
     def unit_state(self) -> State:
         """Of one slot and one page."""
-        return jax.eval_shape(partial(empty_state, self.share, self.dtype, 1, 1))
+        return jax.eval_shape(partial(empty_state, self.share, self.dtype, 1, 1, 0))
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -42,6 +42,10 @@ class Footprint:
     @property
     def slot_bytes(self) -> int:
         return size_in_bytes(self.unit_state.slots)
+
+    @property
+    def snapshot_bytes(self) -> int:
+        return size_in_bytes(self.unit_state.slots.recurrence)
 
     @property
     def page_bytes(self) -> int:

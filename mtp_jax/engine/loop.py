@@ -1,15 +1,18 @@
 """The step loop, which joins the scheduler, the device and the requests."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 from jaxtyping import Float32
 
+from mtp_jax.engine.outputs import Stats
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.engine.request import Request, Sample
 from mtp_jax.engine.runner import Runner
 from mtp_jax.engine.sampling import Sampler
-from mtp_jax.engine.scheduler import Scheduler
+from mtp_jax.engine.scheduler import Plan, Scheduler
 from mtp_jax.ops import BLOCK
 from mtp_jax.text.frontend import Frontend
 
@@ -24,6 +27,7 @@ class Engine:
         self.requests: dict[str, Request] = {}  # Those whose last output has yet to be given.
         self._processed_logprobs = processed_logprobs
         self._interrupted: list[Request] = []
+        self._counts = Stats(accepted_by_position=[0] * k)
         self.scheduler = self._new_scheduler()
 
     def add(self, request: Request) -> None:
@@ -60,6 +64,25 @@ class Engine:
         self.runner.reset()
         self.requests, self._interrupted, self.scheduler = {}, [], self._new_scheduler()
 
+    def forget_prefixes(self) -> None:
+        """The engine must be idle."""
+        pool = self.scheduler.pool
+        while pool.cache.idle:
+            pool.free.append(pool.cache.evict())
+
+    def stats(self) -> Stats:
+        scheduler, capacity = self.scheduler, self.runner.capacity
+        return replace(
+            self._counts,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            free_slots=len(scheduler.free_slots),
+            pages=capacity.pages,
+            free_pages=scheduler.pool.available,
+            snapshots=capacity.snapshots,
+            accepted_by_position=list(self._counts.accepted_by_position),
+        )
+
     def warm_up(self) -> None:
         self.runner.warm_up(
             self.k, Sampler.of(SamplingParams(), 0, [], [], self.frontend.vocab_size, False)
@@ -70,6 +93,7 @@ class Engine:
             self.runner.swap_in(sample)
             return
         request, vocab = sample.request, self.frontend.vocab_size
+        request.start()
         sampler = Sampler.of(
             request.params,
             sample.seed,
@@ -81,34 +105,42 @@ class Engine:
         self.runner.start(sample, sampler)
 
     def move_out(self, sample: Sample) -> None:
+        self._counts.preemptions += 1
         self.runner.swap_out(sample)
+
+    def restore(self, sample: Sample, snapshot: int) -> None:
+        self.runner.restore(sample, snapshot)
 
     def _advance(self) -> list[Request]:
         plan = self.scheduler.plan(window=self.k + 1)
-        samples = self._prefill(plan.blocks) if plan.blocks else self._decode(plan.decoding)
+        samples = self._prefill(plan) if plan.blocks else self._decode(plan.decoding)
         for sample in samples:
             if sample.finish_reason is not None:
                 self.scheduler.remove(sample)
         return list(dict.fromkeys(sample.request for sample in samples))
 
-    def _prefill(self, blocks: list[tuple[Sample, int]]) -> Iterable[Sample]:
-        first, hidden = self.runner.prefill(blocks)
-        for row, (sample, start) in enumerate(blocks):
+    def _prefill(self, plan: Plan[Sample]) -> Iterable[Sample]:
+        first, hidden = self.runner.prefill(plan.blocks, plan.snapshots)
+        for row, (sample, start) in enumerate(plan.blocks):
             sample.length = min(start + BLOCK, len(sample.prompt))
-            top = sample.request.params.prompt_logprobs
-            if top is not None and sample.index == 0 and sample.finish_reason is None:
-                self._score_prompt(sample, start, np.asarray(hidden)[row], top)
+            if sample.scores_prompt and sample.finish_reason is None:
+                self._score_prompt(sample, start, np.asarray(hidden)[row])
             if sample.length == len(sample.prompt) and sample.finish_reason is None:
                 sample.take(first, row)
+                self._counts.prompt_tokens += sample.length
+                self._counts.cached_tokens += sample.skipped
+                self._counts.generated_tokens += len(sample.token_ids)
+        self.scheduler.file(plan)
         return dict.fromkeys(
-            sample for sample, _ in blocks if sample.token_ids or sample.finish_reason
+            sample for sample, _ in plan.blocks if sample.token_ids or sample.finish_reason
         )
 
-    def _score_prompt(
-        self, sample: Sample, start: int, hidden: Float32[np.ndarray, "L H"], top: int
-    ) -> None:
+    def _score_prompt(self, sample: Sample, start: int, hidden: Float32[np.ndarray, "L H"]) -> None:
         request, following = sample.request, sample.prompt[start + 1 : start + 1 + BLOCK]
-        scores = self.runner.score_block(hidden, following)
+        scores, top = (
+            self.runner.score_block(hidden, following),
+            request.params.prompt_logprobs or 0,
+        )
         for row in range(len(following)):
             if not scores.sound[row]:
                 sample.fail_at(start + row + 1)
@@ -120,14 +152,25 @@ class Engine:
             scripts = dict(enumerate(map(self.script, samples))) if self.script else {}
             result = self.runner.decode(self.runner.decode_batch(samples, self.k, scripts))
             for row, sample in enumerate(samples):
-                accepted = int(result.accepted[row])
+                accepted, before = int(result.accepted[row]), len(sample.token_ids)
                 sample.length += accepted + 1
                 sample.take_step(result.scores, row, result.drafts[row].tolist(), accepted)
+                self._count_step(len(sample.token_ids) - before, accepted)
         return samples
+
+    def _count_step(self, emitted: int, accepted: int) -> None:
+        counts = self._counts
+        counts.generated_tokens += emitted
+        counts.drafts += self.k > 0
+        counts.draft_tokens += self.k
+        pairs = zip_longest(counts.accepted_by_position, [1] * accepted, fillvalue=0)
+        counts.accepted_by_position = list(map(sum, pairs))
 
     def _new_scheduler(self) -> Scheduler[Sample]:
         capacity = self.runner.capacity
-        return Scheduler(capacity.slots, capacity.pages, capacity.blocks_per_step, self)
+        return Scheduler(
+            capacity.slots, capacity.pages, capacity.snapshots, capacity.blocks_per_step, self
+        )
 
     def _start_afresh(self, error: BaseException) -> None:
         """After a step that broke off, host and device may disagree: nothing that ran may go on."""

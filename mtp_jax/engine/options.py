@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtp_jax.engine.limits import MAX_DRAFTS
-from mtp_jax.errors import require_choice, require_int, require_real
+from mtp_jax.errors import require_bool, require_choice, require_int, require_real
 
 MAX_SEQUENCES = 4096
 MESH_SIZES = (1, 2, 4, 8)
@@ -31,6 +31,7 @@ class Options:
     gpu_memory_utilization: float = 0.9
     num_gpu_blocks_override: int | None = None
     enable_prefix_caching: bool | None = None
+    prefix_cache_memory_bytes: int | None = None
     tensor_parallel_size: int = 1
     logprobs_mode: str = "raw_logprobs"
     kernels: str = "auto"
@@ -54,11 +55,14 @@ class Options:
             "max_num_batched_tokens": (1, 2**20),
             "max_model_len": (2, 2**30),
             "num_gpu_blocks_override": (1, 2**24),
+            "prefix_cache_memory_bytes": (1, 2**50),
         }.items():
             if getattr(self, name) is not None:
                 setattr(self, name, require_int(name, getattr(self, name), *bounds))
-        if self.enable_prefix_caching:
-            raise ValueError("enable_prefix_caching is not supported")
+        caching = self.enable_prefix_caching
+        self.enable_prefix_caching = caching is None or (
+            caching != 0 and require_bool("enable_prefix_caching", caching)
+        )
         self.tensor_parallel_size = require_int(
             "tensor_parallel_size", self.tensor_parallel_size, 1
         )

@@ -1,9 +1,10 @@
 """What a request returns, under vLLM's names."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from mtp_jax.engine.limits import MAX_DRAFTS
+from mtp_jax.text.reply import Reply
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     cumulative_logprob: float | None
     steps: list[Step] | None
+    reply: Reply | None = field(default=None, compare=False)  # From `chat`: the text, parsed.
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,26 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0
+    queued_seconds: float | None = field(default=None, compare=False)  # Until it had a slot.
+
+
+@dataclass
+class Stats:
+    """The engine's load, in samples and pages, and its counts since it was made."""
+
+    running: int = 0
+    waiting: int = 0
+    free_slots: int = 0
+    pages: int = 0
+    free_pages: int = 0  # With those that only the prefix cache holds.
+    snapshots: int = 0  # That the prefix cache can hold; 0 if it is off.
+    preemptions: int = 0
+    prompt_tokens: int = 0  # Of each sample, once its prompt is read.
+    cached_tokens: int = 0  # Those of them that came from the prefix cache.
+    generated_tokens: int = 0
+    drafts: int = 0  # One for each sample in each step that drafted.
+    draft_tokens: int = 0
+    accepted_by_position: list[int] = field(default_factory=list)
 
 
 def acceptance_by_position(outputs: Iterable[CompletionOutput]) -> list[float]:

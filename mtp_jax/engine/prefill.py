@@ -25,6 +25,7 @@ class PrefillBatch(struct.PyTreeNode):
     starts: Int32[Array, " N"]
     lengths: Int32[Array, " N"]  # 0 for the padding blocks, which come last.
     last: Bool[Array, " N"]  # The prompt ends here.
+    snapshots: Int32[Array, " N"]  # The row that keeps the recurrent state after it, or scratch.
 
 
 def prefill(
@@ -32,7 +33,7 @@ def prefill(
 ) -> tuple[State, tuple[Scores, Float32[Array, "N L H"]]]:
     """The new state, the token after each last block, and the hidden states."""
     model, tokens, blocks = assemble(setup.config, weights), batch.tokens.ravel(), len(batch.slots)
-    run = _PrefillPass(setup, state, batch.slots, batch.tables, batch.starts, batch.lengths, BLOCK)
+    run = _PrefillPass(setup, state, batch)
     hidden = model.hidden(tokens, run)
     latest, before = run.carry(state.slots.hidden, hidden)
     run.teach_head(model, tokens, before, hidden)
@@ -55,6 +56,12 @@ def prefill(
 class _PrefillPass(CachedPass):
     """A prompt's first block starts from zeros, so nothing of a slot's last occupant is read."""
 
+    def __init__(self, setup: Setup, state: State, batch: PrefillBatch) -> None:
+        super().__init__(
+            setup, state, batch.slots, batch.tables, batch.starts, batch.lengths, BLOCK
+        )
+        self._snapshots = batch.snapshots
+
     def carry(
         self, tails: Float32[Array, "S n C"], x: Float32[Array, "T C"]
     ) -> tuple[Float32[Array, "S n C"], Float32[Array, "N n C"]]:
@@ -71,7 +78,8 @@ class _PrefillPass(CachedPass):
         )
         latest = self.lengths[:, None] + jnp.arange(count)
         tail = jnp.concatenate([before, blocks], axis=1)[index[:, None], latest]
-        return tails.at[jnp.where(follows.any(0), SCRATCH, self.slots)].set(tail), before
+        rows = jnp.stack([jnp.where(follows.any(0), SCRATCH, self.slots), self._snapshots])
+        return tails.at[rows].set(tail), before
 
     def recent(
         self, layer: int, x: Float32[Array, "T C"], width: int
@@ -82,7 +90,7 @@ class _PrefillPass(CachedPass):
     def recur(self, layer: int, inputs: DeltaInputs) -> Float32[Array, "T Hv V"]:
         self.memory[layer], out = self.setup.kernels["delta_prefill"](
             self.memory[layer],
-            DeltaBlocks(self.slots, self.starts, self.lengths),
+            DeltaBlocks(self.slots, self.starts, self.lengths, self._snapshots),
             jax.tree.map(self.by_row, inputs),
             self.regime,
         )

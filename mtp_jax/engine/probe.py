@@ -1,4 +1,7 @@
-"""Raw logits through the engine's own programs. They borrow a slot, so the engine must be idle."""
+"""Raw logits through the engine's own programs.
+
+They borrow a slot and pages, so the engine must be idle and its prefix cache empty.
+"""
 
 from collections.abc import Iterator
 
@@ -8,7 +11,7 @@ from jaxtyping import Float32
 from mtp_jax.engine import programs
 from mtp_jax.engine.limits import SCRATCH, pages_for
 from mtp_jax.engine.runner import Runner
-from mtp_jax.engine.scheduler import Seat
+from mtp_jax.engine.seats import Seat
 from mtp_jax.ops import BLOCK
 
 

@@ -94,9 +94,9 @@ block_logits = _program(_block_logits)
 block_scores = _program(_block_scores)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2))
-def new_state(setup: Setup, slots: int, pages: int) -> State:
-    share = partial(empty_state, setup.config, setup.dtype, slots, pages)
+@partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def new_state(setup: Setup, slots: int, pages: int, snapshots: int) -> State:
+    share = partial(empty_state, setup.config, setup.dtype, slots, pages, snapshots)
     if setup.mesh is None:
         return share()
     return jax.shard_map(

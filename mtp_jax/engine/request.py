@@ -3,13 +3,14 @@
 import hashlib
 import math
 import secrets
+import time
 from dataclasses import replace
 from typing import Any
 
 from mtp_jax.engine.logprobs import Scores
 from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Step
 from mtp_jax.engine.params import SamplingParams
-from mtp_jax.engine.scheduler import Seat
+from mtp_jax.engine.seats import Seat
 from mtp_jax.text.frontend import Frontend, Prompt
 from mtp_jax.text.stream import TextStream
 
@@ -36,6 +37,7 @@ class Request:
         self.id, self.frontend = request_id, frontend
         self.params = params = replace(params)  # A checked copy: the caller may change theirs.
         self.text, self.prompt = frontend.read_prompt(prompt, max_model_len)
+        self.salt = frontend.read_salt(prompt)
         if len(self.prompt) == max_model_len:
             raise ValueError(
                 f"the prompt fills max_model_len={max_model_len}, leaving no room to answer"
@@ -57,6 +59,13 @@ class Request:
         seed = secrets.randbits(63) if params.seed is None else params.seed
         self.samples = [Sample(self, index, sample_seed(seed, index)) for index in range(params.n)]
         self.unfinished = params.n
+        self._shown_prompt = list(self.prompt)  # Copied once, not at every step.
+        self._arrived = time.monotonic()
+        self._queued: float | None = None
+
+    def start(self) -> None:
+        if self._queued is None:
+            self._queued = time.monotonic() - self._arrived
 
     def logprobs(self, scores: Scores, at: Any, top: int) -> dict[int, Logprob]:
         """The token at index `at` of `scores` and the `top` likeliest, less any ruled out."""
@@ -79,12 +88,14 @@ class Request:
         return RequestOutput(
             request_id=self.id,
             prompt=self.text,
-            prompt_token_ids=list(self.prompt),
+            prompt_token_ids=self._shown_prompt,
             prompt_logprobs=None
             if self.params.prompt_logprobs is None
             else list(self.prompt_logprobs),
             outputs=[sample.output() for sample in self.samples],
             finished=not self.unfinished,
+            num_cached_tokens=self.samples[0].skipped,
+            queued_seconds=self._queued,
         )
 
 
@@ -92,7 +103,8 @@ class Sample(Seat):
     """Takes tokens one at a time, so where a step ends can never decide where the text does."""
 
     def __init__(self, request: Request, index: int, seed: int) -> None:
-        super().__init__(request.prompt)
+        self.scores_prompt = index == 0 and request.params.prompt_logprobs is not None
+        super().__init__(request.prompt, request.salt, may_skip=not self.scores_prompt)
         self.request, self.index, self.seed = request, index, seed
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None

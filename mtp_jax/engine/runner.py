@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from mtp_jax.engine.limits import SCRATCH, pages_for
 from mtp_jax.engine.logprobs import Scores
 from mtp_jax.engine.prefill import PrefillBatch
 from mtp_jax.engine.sampling import Sampler
-from mtp_jax.engine.scheduler import Seat
+from mtp_jax.engine.seats import Seat
 from mtp_jax.engine.state import Setup, State
 from mtp_jax.model.network import Weights
 from mtp_jax.ops import BLOCK
@@ -31,9 +32,7 @@ class Runner:
     @property
     def state(self) -> State:
         if self._state is None:
-            self._state = programs.new_state(
-                self.setup, self.capacity.slots + 1, self.capacity.pages + 1
-            )
+            self._state = programs.new_state(self.setup, *self.capacity.rows)
         return self._state
 
     @state.setter
@@ -58,23 +57,19 @@ class Runner:
         return result
 
     def prefill(
-        self, blocks: Sequence[tuple[Seat, int]], size: int = 0
+        self, blocks: Sequence[tuple[Seat, int]], snapshots: Sequence[int] = (), size: int = 0
     ) -> tuple[Scores, Float32[Array, "N L H"]]:
         """Run blocks, each given by its start, padded to `size` or else to their bucket."""
         size = size or self._bucket(len(blocks), self.capacity.blocks_per_step)
         tokens, last = np.zeros((size, BLOCK), np.int32), np.zeros(size, bool)
-        starts, lengths = np.zeros((2, size), np.int32)
+        starts, lengths, saves = np.zeros((3, size), np.int32)
+        saves[: len(snapshots)] = snapshots
         for row, (seat, start) in enumerate(blocks):
             block = seat.prompt[start : start + BLOCK]
             tokens[row, : len(block)], starts[row], lengths[row] = block, start, len(block)
             last[row] = start + BLOCK >= len(seat.prompt)
-        arrays: Any = (
-            tokens,
-            *self._places([seat for seat, _ in blocks], size),
-            starts,
-            lengths,
-            last,
-        )
+        places = self._places([seat for seat, _ in blocks], size)
+        arrays: Any = tokens, *places, starts, lengths, last, saves
         first, hidden = self.run(programs.prefill, PrefillBatch(*arrays))
         return jax.device_get(first), hidden
 
@@ -103,6 +98,11 @@ class Runner:
         sampler = programs.put(slots.sampler, seat.slot, sampler)
         self.state = State(slots.replace(sampler=sampler), self.state.pages)
 
+    def restore(self, seat: Seat, snapshot: int) -> None:
+        slots = self.state.slots
+        held = programs.put(slots.recurrence, seat.slot, programs.take(slots.recurrence, snapshot))
+        self.state = State(slots.replace(**held), self.state.pages)
+
     def swap_out(self, seat: Seat) -> None:
         """Copy to the host. Recomputing by prefill would round otherwise than decode did."""
         pages = [
@@ -113,7 +113,7 @@ class Runner:
 
     def swap_in(self, seat: Seat) -> None:
         (slot, saved), seat.swapped, pages = seat.swapped, None, self.state.pages
-        for page, contents in zip(seat.pages, saved, strict=False):
+        for page, contents in islice(zip(seat.pages, saved, strict=False), len(seat.shared), None):
             pages = programs.put(pages, page, contents)
         self.state = State(programs.put(self.state.slots, seat.slot, slot), pages)
 
@@ -121,13 +121,14 @@ class Runner:
         """Run every program once, on padding alone."""
         blocks, slots = self.capacity.blocks_per_step, self.capacity.slots
         for size in {bucket(count, blocks) for count in range(1, blocks + 1)}:
-            self.prefill([], size)
+            self.prefill([], size=size)
         for size in {bucket(count, slots) for count in range(1, slots + 1)}:
             self.decode(self.decode_batch([], k, {}, size))
         self.score_block(np.zeros((BLOCK, self.setup.config.hidden_size), np.float32), [])
         scratch = Seat([])
         scratch.length, scratch.pages = 1, [SCRATCH]
         self.start(scratch, sampler)
+        self.restore(scratch, SCRATCH)
         self.swap_out(scratch)
         self.swap_in(scratch)
 

@@ -2,34 +2,27 @@
 
 from collections import deque
 from dataclasses import dataclass, field
-from itertools import chain, islice, zip_longest
-from typing import Any, Generic, Protocol, TypeVar
+from itertools import chain, islice, takewhile, zip_longest
+from operator import eq
+from typing import Generic, Protocol, TypeVar
 
-from mtp_jax.engine.limits import SCRATCH, pages_for
+from mtp_jax.engine.limits import SCRATCH
+from mtp_jax.engine.prefixes import PrefixCache, whole_blocks, worth_saving
+from mtp_jax.engine.seats import Pool, Seat
 from mtp_jax.ops import BLOCK
-
-
-@dataclass(eq=False)
-class Seat:
-    """What the scheduler knows of a sequence. Whoever runs a step advances `length`."""
-
-    prompt: list[int]
-    length: int = field(default=0, init=False)  # Tokens that the model has read.
-    slot: int = field(default=SCRATCH, init=False)
-    pages: list[int] = field(default_factory=list, init=False)
-    swapped: Any = field(default=None, init=False)  # Its state, while that is in host memory.
-
 
 S = TypeVar("S", bound=Seat)
 S_contra = TypeVar("S_contra", bound=Seat, contravariant=True)
 
 
 class Mover(Protocol[S_contra]):
-    """Moves a sequence's state when it gains or loses its slot and pages."""
+    """Moves a sequence's state when it gains or loses its slot and pages, or skips ahead."""
 
     def move_in(self, seat: S_contra) -> None: ...
 
     def move_out(self, seat: S_contra) -> None: ...
+
+    def restore(self, seat: S_contra, snapshot: int) -> None: ...
 
 
 @dataclass
@@ -37,22 +30,27 @@ class Plan(Generic[S]):
     """A step prefills blocks, each given by its start, or it decodes. It never does both."""
 
     blocks: list[tuple[S, int]] = field(default_factory=list)
+    snapshots: list[int] = field(default_factory=list)  # Where to save the state after each block.
     decoding: list[S] = field(default_factory=list)
 
 
 class Scheduler(Generic[S]):
     """First come, first served. When pages run out the youngest sequence gives way.
 
-    The pool must hold the longest sequence and a window, so the oldest can always finish.
+    The pool must hold the longest sequence and a window, so the oldest can always finish. With no
+    snapshots there is no prefix cache.
     """
 
-    def __init__(self, slots: int, pages: int, blocks_per_step: int, mover: Mover[S]) -> None:
-        self.free_slots = deque(range(SCRATCH + 1, SCRATCH + 1 + slots))
-        self.free_pages = deque(range(SCRATCH + 1, SCRATCH + 1 + pages))
+    def __init__(
+        self, slots: int, pages: int, snapshots: int, blocks_per_step: int, mover: Mover[S]
+    ) -> None:
+        rows = range(SCRATCH + 1, SCRATCH + 1 + slots + snapshots)
+        self.free_slots, self.cache = deque(rows[:slots]), PrefixCache(rows[slots:])
+        self.pool = Pool(pages, self.cache)
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # Oldest first, and all older than any that wait.
-        self.preemptions = 0
         self._blocks_per_step, self._mover, self._prefilled_last = blocks_per_step, mover, False
+        self._following: dict[S, tuple[S, int]] = {}  # Who waits for whom to read how many blocks.
 
     def add(self, seat: S) -> None:
         self.waiting.append(seat)
@@ -62,15 +60,16 @@ class Scheduler(Generic[S]):
             self.waiting.remove(seat)
         else:
             self._release(seat)
-        seat.swapped = None
+        seat.swapped, seat.contents = None, []
 
     def plan(self, window: int) -> Plan[S]:
         """The next step, in which a sequence that decodes may write `window` positions."""
-        while self.waiting and self.free_slots and self._reserve(self.waiting[0], window):
-            seat = self.waiting.popleft()
-            seat.slot = self.free_slots.popleft()
-            self.running.append(seat)
-            self._mover.move_in(seat)
+        for seat, (leader, count) in list(self._following.items()):
+            if leader.slot == SCRATCH or leader.length >= count * BLOCK:
+                del self._following[seat]
+                self._catch_up(seat)
+        while self.waiting and self.free_slots and self._admit(self.waiting[0], window):
+            self.waiting.popleft()
 
         # The phases take turns, so that a long prompt does not stall those that are decoding.
         blocks = self._deal_blocks()
@@ -80,14 +79,64 @@ class Scheduler(Generic[S]):
                 return Plan(decoding=decoding)
             blocks = self._deal_blocks()
         self._prefilled_last = True
-        return Plan(blocks=blocks)
+        snapshots = [
+            self.cache.claim_snapshot() if start // BLOCK + 1 in seat.saves else SCRATCH
+            for seat, start in reversed(blocks)  # If rows are short, the later blocks matter more.
+        ]
+        return Plan(blocks, snapshots[::-1])
+
+    def file(self, plan: Plan[S]) -> None:
+        """Tell the cache what a prefill wrote, once it has run."""
+        for (seat, start), row in zip(plan.blocks, plan.snapshots, strict=True):
+            self.pool.file(seat)
+            if row != SCRATCH:
+                self.cache.attach_snapshot(seat.shared[start // BLOCK], row)
 
     def preempt(self, seat: S) -> None:
         """Swap a running sequence out, to resume before any that has yet to start."""
         self._mover.move_out(seat)
         self._release(seat)
         self.waiting.appendleft(seat)
-        self.preemptions += 1
+
+    def _admit(self, seat: S, window: int) -> bool:
+        if self.cache.enabled and not seat.contents:
+            seat.contents, seat.saves = whole_blocks(seat.prompt), worth_saving(len(seat.prompt))
+        self._share_cached(seat)
+        if not self.pool.reserve(seat, window):
+            self.pool.release(seat)
+            return False
+        seat.slot = self.free_slots.popleft()
+        self._mover.move_in(seat)
+        self._catch_up(seat)
+        self._follow(seat)
+        self.running.append(seat)
+        return True
+
+    def _share_cached(self, seat: S) -> None:
+        """Take the cache's pages for what it has read already, and up to the last snapshot."""
+        found = self.cache.match(seat.salt, seat.contents)
+        saved = {count for count, block in enumerate(found, 1) if block.snapshot != SCRATCH}
+        usable = max([seat.length // BLOCK, *(count for count in saved if count <= seat.skippable)])
+        self.pool.share(seat, found[len(seat.shared) : usable])
+        # Where two prompts have parted, more are likely to.
+        seat.saves = (seat.saves | {len(found)}) - saved
+
+    def _catch_up(self, seat: S) -> None:
+        self._share_cached(seat)
+        if (gain := len(seat.shared) * BLOCK - seat.length) > 0:
+            self._mover.restore(seat, self.cache.use_snapshot(seat.shared[-1]))
+            seat.length, seat.skipped = seat.length + gain, seat.skipped + gain
+
+    def _follow(self, seat: S) -> None:
+        """Rather than read the same blocks beside an older sequence, wait for its snapshot."""
+        most, wanted = seat.length // BLOCK, seat.contents[: seat.skippable]
+        for other in self.running:
+            if other.salt == seat.salt and other.length < len(other.prompt):
+                common = sum(takewhile(bool, map(eq, wanted, other.contents)))
+                if common > max(most, other.length // BLOCK):
+                    most, self._following[seat] = common, (other, common)
+        if seat in self._following:
+            self._following[seat][0].saves.add(most)
 
     def _deal_blocks(self) -> list[tuple[S, int]]:
         """A block to each prompt in turn, so that a short one is not stuck behind a long one."""
@@ -97,6 +146,7 @@ class Scheduler(Generic[S]):
                 for start in range(seat.length, len(seat.prompt), BLOCK)[: self._blocks_per_step]
             ]
             for seat in self.running
+            if seat not in self._following
         ]
         dealt = filter(None, chain.from_iterable(zip_longest(*queues)))
         return list(islice(dealt, self._blocks_per_step))
@@ -106,21 +156,15 @@ class Scheduler(Generic[S]):
         decoding = []
         for seat in self.running:  # Preemption shortens the list only from its end.
             if seat.length >= len(seat.prompt):
-                while seat.slot != SCRATCH and not self._reserve(seat, window):
+                while seat.slot != SCRATCH and not self.pool.reserve(seat, window):
                     self.preempt(self.running[-1])
                 if seat.slot != SCRATCH:
                     decoding.append(seat)
         return decoding
 
-    def _reserve(self, seat: S, window: int) -> bool:
-        needed = pages_for(max(seat.length, len(seat.prompt)) + window) - len(seat.pages)
-        if needed > len(self.free_pages):
-            return False
-        seat.pages += [self.free_pages.popleft() for _ in range(needed)]
-        return True
-
     def _release(self, seat: S) -> None:
         self.running.remove(seat)
+        self._following.pop(seat, None)
         self.free_slots.append(seat.slot)
-        self.free_pages.extend(seat.pages)
-        seat.slot, seat.pages = SCRATCH, []
+        self.pool.release(seat)
+        seat.slot = SCRATCH

@@ -32,7 +32,10 @@ class Setup:
 
 
 class Slots(struct.PyTreeNode):
-    """What a request holds apart from its pages. The dicts are by layer."""
+    """What a request holds apart from its pages. The dicts are by layer.
+
+    The arrays of `recurrence` have more rows than there are slots: the prefix cache's snapshots.
+    """
 
     length: Int32[Array, " S"]  # Tokens that the model has read.
     token: Int32[Array, " S"]  # The next to read, at position `length`: the last one emitted.
@@ -42,6 +45,11 @@ class Slots(struct.PyTreeNode):
     log: dict[int, DeltaLog]
     conv: dict[int, Float32[Array, "S history C"]]
     sampler: Sampler
+
+    @property
+    def recurrence(self) -> dict[str, Any]:
+        """All that prefill carries from one block to the next, but for the pages."""
+        return {"hidden": self.hidden, "memory": self.memory, "conv": self.conv}
 
 
 class State(struct.PyTreeNode):
@@ -59,9 +67,9 @@ def state_specs() -> State:
     return State(Slots(whole, whole, whole, whole, second, third, third, whole), pages=second)
 
 
-def empty_state(config: ModelConfig, dtype: str, slots: int, pages: int) -> State:
+def empty_state(config: ModelConfig, dtype: str, slots: int, pages: int, snapshots: int) -> State:
     """A device's state with that many slots and pages, the scratch ones included."""
-    entries = MAX_DRAFTS + 1
+    entries, rows = MAX_DRAFTS + 1, slots + snapshots
     recurrent = [layer for layer, full in enumerate(config.full_attention) if not full]
     attending = [
         layer for layer, full in enumerate((*config.full_attention, config.has_head)) if full
@@ -69,7 +77,7 @@ def empty_state(config: ModelConfig, dtype: str, slots: int, pages: int) -> Stat
     keys, values = (config.key_heads, config.key_dim), (config.value_heads, config.value_dim)
 
     def floats(*shape: int) -> Array:
-        return jnp.zeros((slots, *shape), jnp.float32)
+        return jnp.zeros(shape, jnp.float32)
 
     def pool() -> Array:
         shape = (pages, config.kv_heads, BLOCK, config.head_dim)
@@ -79,19 +87,20 @@ def empty_state(config: ModelConfig, dtype: str, slots: int, pages: int) -> Stat
         Slots(
             length=jnp.zeros(slots, jnp.int32),
             token=jnp.zeros(slots, jnp.int32),
-            hidden=floats(1, config.hidden_size),
+            hidden=floats(rows, 1, config.hidden_size),
             pending=jnp.zeros(slots, jnp.int32),
-            memory={layer: floats(*values, config.key_dim) for layer in recurrent},
+            memory={layer: floats(rows, *values, config.key_dim) for layer in recurrent},
             log={
                 layer: DeltaLog(
-                    floats(entries, config.value_heads),
-                    floats(entries, *keys),
-                    floats(entries, *values),
+                    floats(slots, entries, config.value_heads),
+                    floats(slots, entries, *keys),
+                    floats(slots, entries, *values),
                 )
                 for layer in recurrent
             },
             conv={
-                layer: floats(config.conv_width - 1, config.conv_channels) for layer in recurrent
+                layer: floats(rows, config.conv_width - 1, config.conv_channels)
+                for layer in recurrent
             },
             sampler=Sampler.empty(slots, config.vocab_size),
         ),

@@ -123,10 +123,10 @@ def attention_case(
 def delta_prefill_case(count: int, shape: tuple[int, int, int, int], regime: Regime) -> Case:
     """`shape` is (key heads, value heads, their widths). One prompt goes on, around a new one."""
     key_heads, heads, key_dim, value_dim = shape
-    slots, starts, lengths = np.array(
-        [(2, BLOCK, BLOCK), (1, 0, 7)]
-        + [(2, (2 + at) * BLOCK, BLOCK - (at == count - 3)) for at in range(count - 2)]
-        + [(0, 0, 0)],
+    slots, starts, lengths, snapshots = np.array(
+        [(2, BLOCK, BLOCK, 4), (1, 0, 7, 0)]
+        + [(2, (2 + at) * BLOCK, BLOCK - (at == count - 3), 0) for at in range(count - 2)]
+        + [(0, 0, 0, 0)],
         np.int32,
     ).T
     tokens, live = (count + 1, BLOCK), np.arange(BLOCK) < lengths[:, None]
@@ -135,9 +135,9 @@ def delta_prefill_case(count: int, shape: tuple[int, int, int, int], regime: Reg
     arrays: Any = q, k, noise((*tokens, heads, value_dim)), log_decay / -20, np.tanh(beta)
     for array in arrays:
         array[~live] = np.nan
-    memory = noise((4, heads, value_dim, key_dim))
-    memory[:2] = np.nan
-    work = DeltaBlocks(slots, starts, lengths), DeltaInputs(*arrays)
+    memory = noise((5, heads, value_dim, key_dim))
+    memory[:2] = memory[4] = np.nan
+    work = DeltaBlocks(slots, starts, lengths, snapshots), DeltaInputs(*arrays)
     return Case(
         "delta_prefill",
         f"{count} blocks, {heads} heads of {value_dim} x {key_dim}",
@@ -147,7 +147,7 @@ def delta_prefill_case(count: int, shape: tuple[int, int, int, int], regime: Reg
         alone=(memory, *jax.tree.map(lambda x: x[:1], work)),
         place=(0,),
         tolerance=1e-4 if regime.exact else 1e-3,
-        traffic=size_in_bytes(arrays) + arrays[2].nbytes + 3 * memory[0].nbytes,
+        traffic=size_in_bytes(arrays) + arrays[2].nbytes + 4 * memory[0].nbytes,
     )
 
 

@@ -39,6 +39,7 @@ class DeltaBlocks(struct.PyTreeNode):
     slots: Int32[Array, " N"]
     starts: Int32[Array, " N"]
     lengths: Int32[Array, " N"]
+    snapshots: Int32[Array, " N"]  # Another row for the memory after the block, or scratch: 0.
 
     def masked(self, inputs: DeltaInputs) -> DeltaInputs:
         """Zero for the padding: a token whose inputs are all zero leaves the memory as it is."""
@@ -58,7 +59,8 @@ def delta_prefill(
         (memory, out), slot = carry, blocks.slots[index]
         held = jnp.where(blocks.starts[index] > 0, memory[slot].reshape(shape[1:]), 0)
         held, result = delta_chunk(held, jax.tree.map(lambda x: x[index], inputs))
-        return memory.at[slot].set(held.ravel()), out.at[index].set(result)
+        rows = jnp.stack([slot, blocks.snapshots[index]])
+        return memory.at[rows].set(held.ravel()), out.at[index].set(result)
 
     # Flat, or on a GPU XLA would transpose every slot's memory to suit the matmuls.
     start = memory.reshape(len(memory), -1), jnp.zeros_like(inputs.v)

@@ -73,7 +73,7 @@ def abstract_call(
             state,
             DecodeBatch(each, tables, given(rows, k), flags),
         )
-    batch = PrefillBatch(given(rows, BLOCK), each, tables, each, each, flags)
+    batch = PrefillBatch(given(rows, BLOCK), each, tables, each, each, flags, each)
     return programs.prefill, (setup, weights, state, batch)
 
 
@@ -101,8 +101,4 @@ def compile_program(name: str, capacity: Capacity, kernels: Kernels, mesh: Mesh,
 
 def _state(capacity: Capacity) -> Any:
     footprint = capacity.footprint
-    return jax.eval_shape(
-        lambda: empty_state(
-            footprint.share, footprint.dtype, capacity.slots + 1, capacity.pages + 1
-        )
-    )
+    return jax.eval_shape(lambda: empty_state(footprint.share, footprint.dtype, *capacity.rows))

@@ -4,6 +4,7 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -59,21 +60,21 @@ class ChatTemplate:
         self._special = re.compile(f"(?={spellings or '(?!)'}).", re.DOTALL)
 
     def render(
-        self, messages: Conversation, limit: int, variables: Mapping[str, Any]
+        self, messages: Conversation, limit: int, variables: Mapping[str, Any], name: str
     ) -> tuple[str, list[int]]:
-        """The prompt for a conversation, as text and as ids."""
+        """The prompt for a conversation, as text and as ids. Errors call the limit `name`."""
         if not isinstance(messages, list | tuple) or not messages:
             raise ValueError(f"messages must be a list that is not empty, not {messages!r:.60}")
-        given = {**variables, "messages": [_text_only(message) for message in messages]}
+        given = {**variables, "messages": [_for_template(message) for message in messages]}
         try:
             pieces = self._template.render(self._marked(given)).split(self._mark)
         except Exception as error:  # A template can fail in any way that an expression can.
             raise ValueError(f"the chat template refused the messages: {error}") from error
         ids: list[int] = []
         for piece in pieces:
-            ids += self._tokenizer.encode(piece, limit, templated=True)
+            ids += self._tokenizer.encode(piece, limit, name, templated=True)
             if len(ids) > limit:
-                raise ValueError(f"the conversation has more tokens than max_model_len={limit}")
+                raise ValueError(f"the conversation has more tokens than {name}={limit}")
         return "".join(pieces), ids
 
     def _marked(self, value: Any) -> Any:
@@ -84,7 +85,8 @@ class ChatTemplate:
         return [self._marked(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _text_only(message: object) -> dict[str, Any]:
+def _for_template(message: object) -> dict[str, Any]:
+    """A message in OpenAI's form, as Qwen's templates expect it."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise ValueError(f"a message must be a dict with a role and content, not {message!r:.60}")
     content = message.get("content")
@@ -97,7 +99,23 @@ def _text_only(message: object) -> dict[str, Any]:
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
         raise ValueError(f"a message's content must be text, not {content!r:.60}")
-    return {**message, "content": content}
+    changed: dict[str, Any] = {"content": content}
+    if message["role"] == "developer":
+        changed["role"] = "system"
+    if isinstance(message.get("reasoning"), str) and not message.get("reasoning_content"):
+        changed["reasoning_content"] = message["reasoning"]
+    if isinstance(message.get("tool_calls"), list):
+        changed["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
+    return {**message, **changed}
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if isinstance(function, Mapping) and isinstance(function.get("arguments"), str):
+        with suppress(ValueError, RecursionError):  # The template may take any text.
+            arguments = json.loads(function["arguments"] or "{}")
+            return {**call, "function": {**function, "arguments": arguments}}
+    return call
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -61,7 +61,7 @@ class Frontend:
         if (
             not isinstance(parts, Mapping)
             or not parts
-            or set(parts) - {"prompt", "prompt_token_ids"}
+            or set(parts) - {"prompt", "prompt_token_ids", "cache_salt"}
         ):
             raise ValueError(
                 f'a prompt must be a str or {{"prompt_token_ids": [...]}}, not {prompt!r:.60}'
@@ -73,15 +73,26 @@ class Frontend:
             raise ValueError(f"a prompt's text must be a str, not {text!r:.60}")
         return text, self.read_ids(self.need_tokenizer("a text prompt").encode(text, limit), limit)
 
+    def read_salt(self, prompt: Prompt) -> str | None:
+        salt = None if isinstance(prompt, str) else prompt.get("cache_salt")
+        if salt is not None and not (isinstance(salt, str) and salt):
+            raise ValueError(f"cache_salt must be a str that is not empty, not {salt!r:.60}")
+        return salt
+
     def read_ids(self, ids: Any, limit: int) -> list[int]:
+        if not (checked := self.check_ids(ids)):
+            raise ValueError("the prompt is empty")
+        if (count := len(checked)) > limit:
+            raise ValueError(f"the prompt has {count} tokens, more than max_model_len={limit}")
+        return checked
+
+    def check_ids(self, ids: Any) -> list[int]:
         if hasattr(ids, "__array__"):
             ids = np.asarray(ids).tolist()
         if isinstance(ids, str | bytes) or not isinstance(ids, Sequence):
             raise ValueError(f"token ids must be a list of integers, not {ids!r:.60}")
-        if not ids:
-            raise ValueError("the prompt is empty")
-        if len(ids) > limit:
-            raise ValueError(f"the prompt has {len(ids)} tokens, more than max_model_len={limit}")
+        if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.vocab_size:
+            return list(ids)  # Checking a long prompt id by id would stall the step loop.
         return [
             require_int("a token id in this vocabulary", i, 0, self.vocab_size - 1) for i in ids
         ]

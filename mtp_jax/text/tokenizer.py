@@ -11,6 +11,9 @@ from mtp_jax.checkpoint.folder import read_json, read_text
 from mtp_jax.errors import CheckpointError
 
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# A byte-level vocabulary spells each byte that would not show as a character from U+0100 on.
+_UNSEEN = [*range(33), *range(127, 161), 173]
+_BYTES = {chr(256 + _UNSEEN.index(byte) if byte in _UNSEEN else byte): byte for byte in range(256)}
 
 
 class Tokenizer:
@@ -38,7 +41,9 @@ class Tokenizer:
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
 
-    def encode(self, text: str, limit: int, *, templated: bool = False) -> list[int]:
+    def encode(
+        self, text: str, limit: int, name: str = "max_model_len", *, templated: bool = False
+    ) -> list[int]:
         """The ids of `text`. One far over `limit` tokens is refused before it is all read."""
         try:
             text.encode()
@@ -48,15 +53,24 @@ class Tokenizer:
             ) from None
         size = 4 * limit + 4096
         while True:
-            ids = self._backend.encode(text[:size], add_special_tokens=not templated).ids
+            # Unlike `encode`, this lets other threads run meanwhile.
+            ids = self._backend.encode_batch([text[:size]], add_special_tokens=not templated)[0].ids
             if size >= len(text):
                 return list(ids)
             if len(ids) > limit + 1024:  # Cutting a text can only add a few tokens at the cut.
-                raise ValueError(f"the prompt has more tokens than max_model_len={limit}")
+                raise ValueError(f"the prompt has more tokens than {name}={limit}")
             size *= 2
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
         return self._backend.decode(ids, skip_special_tokens=skip_special)
+
+    def token_bytes(self, token: int) -> bytes:
+        """Exact even for part of a character, if the vocabulary is byte-level, as Qwen's are."""
+        text = self.decode([token])
+        spelled = self._backend.id_to_token(token) if "\ufffd" in text else None
+        if spelled and set(spelled) <= _BYTES.keys():
+            return bytes(map(_BYTES.__getitem__, spelled))
+        return text.encode()
 
     def stream(self, *, skip_special: bool) -> Callable[[int], str | None]:
         """A function from each next id to the text it adds, or None within a character."""

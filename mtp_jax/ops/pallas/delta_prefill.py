@@ -91,6 +91,11 @@ def delta_prefill(
 
             each_strip(write)
 
+            def save(strip: Any, _: None) -> None:
+                memory[blocks.snapshots[block], head, part, strip] = mosaic.read(held.at[:, strip])
+
+            pl.when(blocks.snapshots[block] > 0)(lambda: each_strip(save))
+
         def of_head(ref: Ref, sharing: int) -> object:
             return mosaic.streamed(
                 ref,

@@ -1,0 +1,121 @@
+"""A warm request equals a cold one bit for bit, drafts included."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from rig import Job, job, varied
+
+from mtp_jax import LLM
+from mtp_jax.ops import BLOCK
+
+CACHED = {"k": 2, "snapshots": 16}
+
+
+def cold_then_warm(rig, waves, **engine):
+    """Each wave runs together, after the one before. Gives the tokens that each job skipped."""
+    jobs = [one.having(trace=True) for wave in waves for one in wave]
+    cold = [rig.check([one], k=2)[0] for one in jobs]
+    rig.reset(**CACHED | engine)
+    names = iter(range(len(jobs)))
+    for wave in waves:
+        for _, index in zip(wave, names, strict=False):
+            rig.add(str(index), jobs[index])
+        rig.finish()
+    results = [rig.latest[str(index)] for index in range(len(jobs))]
+    assert [result.outputs[0] for result in results] == cold  # With every step's drafts.
+    return [result.num_cached_tokens for result in results]
+
+
+def sibling(one, common, length=150):
+    return replace(one, prompt=one.prompt[:common] + job(length - common, salt=7).prompt)
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_a_snapshot_is_filed_under_its_own_length(rig, blocks):
+    """Two prompts share the budget, and each ends within a block."""
+    first, second = job(150), job(200, temperature=0)
+    waves = [[first, second], [second], [first], [first, second]]
+    assert cold_then_warm(rig, waves, blocks=blocks) == [0, 0, 192, 128, 128, 192]
+
+
+def test_a_budget_that_is_no_multiple_of_a_block_is_rounded_down(checkpoint):
+    llm = LLM(checkpoint("qwen3_5"), max_num_batched_tokens=150)
+    assert llm._engine.runner.capacity.blocks_per_step == 2
+
+
+@pytest.mark.parametrize(
+    ("common", "skipped"), [(63, 0), (64, 64), (65, 64), (127, 64), (128, 128), (140, 128)]
+)
+def test_pages_and_recurrent_state_resume_at_the_same_place(rig, common, skipped):
+    first = job(140)
+    assert cold_then_warm(rig, [[first], [sibling(first, common)], [first]]) == [0, skipped, 128]
+
+
+def test_a_prompt_of_whole_blocks_reads_its_last_again(rig):
+    first = job(128)
+    assert cold_then_warm(rig, [[first], [first], [sibling(first, 128, 129)]]) == [0, 64, 128]
+
+
+def test_a_second_turn_that_holds_our_answer(rig):
+    """Decode wrote the answer's pages, and rounded them otherwise, so they must not be reused."""
+    first = job(100, max_tokens=60)
+    answer = rig.reference(first).outputs[0].token_ids
+    second = Job(first.prompt + answer + [1, 2, 3], first.params)
+    assert cold_then_warm(rig, [[first], [second], [second]]) == [0, 64, 128]
+
+
+def test_a_prompt_to_be_scored_is_read_whole_and_warms_the_cache(rig):
+    scored = job(140, prompt_logprobs=2)
+    waves = [[scored], [scored.having(prompt_logprobs=None)], [scored]]
+    assert cold_then_warm(rig, waves) == [0, 128, 0]
+    assert len(rig.latest["2"].prompt_logprobs) == 140
+
+
+@pytest.mark.parametrize("slots", [2, 4])
+def test_samples_of_one_prompt_share_all_but_its_last_block(rig, monkeypatch, slots):
+    one, starts, prefill = job(200, n=4, prompt_logprobs=1), [], rig.runner.prefill
+
+    def counting(blocks, snapshots):
+        starts.extend(start // BLOCK for _, start in blocks)
+        return prefill(blocks, snapshots)
+
+    rig.reference(one)
+    monkeypatch.setattr(rig.runner, "prefill", counting)
+    rig.check([one], slots=slots, blocks=2, **CACHED)
+    assert sorted(starts) == [0, 1, 2, 3, 3, 3, 3]
+
+
+def test_a_salt_keeps_tenants_apart(rig):
+    ours, theirs, none = (replace(job(70), salt=salt) for salt in ("ours", "theirs", None))
+    waves = [[ours, theirs], [none], [theirs], [replace(ours, salt="others")]]
+    assert cold_then_warm(rig, waves) == [0, 0, 0, 64, 0]
+    with pytest.raises(ValueError, match="cache_salt"):
+        rig.llm.generate({"prompt": "a", "cache_salt": ""})
+
+
+def test_sharers_survive_preemption_and_eviction(rig):
+    first = job(125, max_tokens=70)
+    jobs = [first, sibling(first, 70, 126), job(190), sibling(first, 125, 127), first]
+    rig.check(jobs, varied(2), k=2, slots=3, pages=6, snapshots=2, blocks=2)
+    assert rig.preemptions
+    assert rig.latest["1"].num_cached_tokens == 64
+
+
+def test_asking_for_logits_leaves_no_stale_page(rig):
+    one = job(70)
+    rig.check([one], **CACHED)
+    assert np.isfinite(rig.llm.logits(job(130, salt=1).prompt[:64])).all()
+    rig.add("again", one)
+    rig.finish()
+
+
+def test_it_is_on_by_default_and_keeps_to_its_budget(checkpoint):
+    def snapshots(**options):
+        return LLM(checkpoint("qwen3_next"), **options).stats().snapshots
+
+    assert snapshots() > 0 == snapshots(enable_prefix_caching=False)
+    one = 4 * (4 * 64 * 32 + 3 * (2 * 2 * 32 + 4 * 64) + 96)  # Memory, convolution, hidden state.
+    assert snapshots(prefix_cache_memory_bytes=4 * one - 1) == 3
+    with pytest.warns(UserWarning, match="the prefix cache is off"):
+        assert snapshots(prefix_cache_memory_bytes=one - 1) == 0

@@ -1,0 +1,128 @@
+"""Reasoning and tool calls: what is parsed, and that it does not depend on how the text is cut."""
+
+import json
+from itertools import combinations, pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mtp_jax import Reply, ReplyParser, ToolCall
+
+THINKING = "<|im_start|>assistant\n<think>\n"
+SCHEMAS = {
+    "text": {"type": "string"},
+    "count": {"type": "integer"},
+    "flag": {"type": "boolean"},
+    "items": {"type": "array"},
+    "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "level": {"enum": [1, 2]},
+    "place": {"$ref": "#/$defs/Place"},
+}
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": SCHEMAS}}}]
+AS_JSON = '<tool_call>\n{"name": "f", "arguments": {"text": "é"}}\n</tool_call>'
+
+
+def tagged(**values):
+    inner = "".join(f"<parameter={key}>\n{x}\n</parameter>\n" for key, x in values.items())
+    return f"<tool_call>\n<function=f>\n{inner}</function>\n</tool_call>"
+
+
+def call(**arguments):
+    return ToolCall("f", json.dumps(arguments, ensure_ascii=False))
+
+
+def parsed(text, prompt="", tools=TOOLS, cuts=()):
+    parser, edges = ReplyParser(prompt, tools), [0, *sorted(cuts), len(text)]
+    parts = [parser.feed(text[a:b]) for a, b in pairwise(edges)] + [parser.feed("", last=True)]
+    return Reply(
+        "".join(part.reasoning for part in parts),
+        "".join(part.content for part in parts),
+        [one for part in parts for one in part.tool_calls],
+    )
+
+
+def test_reasoning_text_and_two_calls_cut_at_any_two_places():
+    text = f"<think>\nHm.\n\n<b>\n</think>\n\nLooking.\n\n{AS_JSON}\n{tagged(count=3)}\n"
+    expected = Reply("Hm.\n\n<b>", "Looking.", [call(text="é"), call(count=3)])
+    assert ReplyParser("", TOOLS).feed(text, last=True) == expected
+    for cuts in [*combinations(range(len(text)), 2), range(len(text))]:
+        assert parsed(text, cuts=cuts) == expected, cuts
+
+
+@pytest.mark.parametrize(
+    ("prompt", "text", "expected"),
+    [
+        (THINKING, "Hm.\n</think>\n\n  Yes.\n", Reply("Hm.", "  Yes.\n")),
+        (THINKING, "Cut short </thi", Reply("Cut short </thi")),
+        (THINKING, f"I might {AS_JSON}", Reply(f"I might {AS_JSON}")),
+        (THINKING + "\n</think>\n\n", "Write <think> and </think>.", None),
+        ("", "\n\n  def f():\n", None),
+        ("", " <thi", None),
+        ("", f"Here:\n{AS_JSON[:-5]}", None),
+        ("", '\n<tool_call>{"name": "f", "arguments": {"count": NaN}}</tool_call>\n', None),
+        ("", '<tool_call>{"name": 1}</tool_call> <tool_call>[]</tool_call>', None),
+        ("", "<tool_call><function=f>stray</function></tool_call>", None),
+        ("", f"<tool_call>{'[' * 5000}</tool_call>", None),
+        ("", f"Use <tool_call>.\n{AS_JSON}", Reply("", "Use <tool_call>.", [call(text="é")])),
+        ("", '<tool_call>{"name": "f"}</tool_call>\nDone.', Reply("", "Done.", [call()])),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_what_is_no_tag_and_no_call_stays_text(prompt, text, expected):
+    assert parsed(text, prompt) == (expected or Reply(content=text))
+
+
+def test_without_tools_a_call_is_text():
+    assert parsed(AS_JSON, tools=None) == Reply(content=AS_JSON)
+
+
+@pytest.mark.parametrize(
+    ("key", "written", "meant"),
+    [
+        *(("text", "007", "007"), ("text", "null", "null"), ("text", "\n a\n", "\n a\n")),
+        *(("count", "7", 7), ("count", "seven", "seven"), ("count", "NaN", "NaN")),
+        *(("flag", "true", True), ("flag", "False", False), ("items", '["a", 1]', ["a", 1])),
+        *(("maybe", "None", None), ("maybe", "12", "12"), ("level", "2", 2)),
+        *(("place", '{"x": 1}', {"x": 1}), ("unlisted", "1", "1")),
+    ],
+)
+def test_a_tagged_value_takes_its_type_from_the_schema(key, written, meant):
+    assert parsed(tagged(**{key: written})).tool_calls == [call(**{key: meant})]
+
+
+def test_an_argument_may_hold_the_tags():
+    text = 'Write </parameter> and "</tool_call>" last.'
+    quoted = json.dumps({"name": "f", "arguments": {"text": text}})
+    for written in (f"<tool_call>{quoted}</tool_call>", tagged(text=text)):
+        assert parsed(written) == Reply(tool_calls=[call(text=text)])
+
+
+def test_a_dropped_closing_tag_loses_no_parameter():
+    written = tagged(count=1, flag="true").replace("</parameter>\n", "")
+    assert parsed(written).tool_calls == [call(count=1, flag=True)]
+
+
+PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", AS_JSON, tagged(count=1)]
+
+
+@settings(max_examples=500)
+@given(
+    pieces=st.lists(st.sampled_from([*PIECES, *'\n\n <{"a']), max_size=12),
+    prompt=st.sampled_from(["", THINKING]),
+    data=st.data(),
+)
+def test_any_text_cut_anywhere_gives_the_same_reply(pieces, prompt, data):
+    text = "".join(pieces)
+    whole = ReplyParser(prompt, TOOLS).feed(text, last=True)
+    assert parsed(text, prompt, cuts=data.draw(st.lists(st.integers(0, len(text))))) == whole
+    assert parsed(text, prompt, cuts=range(len(text))) == whole
+
+
+def test_a_call_that_we_parsed_goes_back_through_the_published_template(rig):
+    written = tagged(text="a\nb", flag=True, items="[1]")
+    (one,) = parsed(written).tool_calls
+    turn = {"role": "assistant", "reasoning": "Hm.", "tool_calls": [{"function": vars(one)}]}
+    messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Go."}]
+    prompt = rig.llm.chat_prompt([*messages, turn], tools=TOOLS, limit=4096)["prompt"]
+    assert f"<think>\nHm.\n</think>\n\n{written}<|im_end|>" in prompt
