@@ -9,6 +9,7 @@ import jax
 import pytest
 from hypothesis import settings
 from rig import Rig
+from serving import Served, write_speaker
 from tiny import CONFIGS, FP8_CONFIG, quantised, random_tensors, write_checkpoint
 
 from mtp_jax.cli.main import main
@@ -45,6 +46,19 @@ def rig(rigs):
     shared = rigs("qwen3_next", "float32")
     shared.reset()
     return shared
+
+
+@pytest.fixture(scope="session")
+def speaker(rigs, tmp_path_factory):
+    """It has the shapes of `rig`, and so shares its programs."""
+    return Rig(write_speaker(tmp_path_factory.mktemp("speaker")), dtype="float32")
+
+
+@pytest.fixture
+def served(speaker):
+    """A server on loopback, with two drafts and four slots."""
+    with Served(speaker) as server:
+        yield server
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from mtp_jax import LLM, SamplingParams
+from mtp_serve import schema
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,6 +21,14 @@ EXAMPLES = [
 def test_an_example_runs(code, capsys):
     exec(code, {})
     assert capsys.readouterr().out.strip()
+
+
+def test_every_field_of_a_request_is_described():
+    pages = "".join((ROOT / "docs" / name).read_text() for name in ("usage.md", "server.md"))
+    bodies = schema.Completion, schema.Chat, schema.Tokenize, schema.Detokenize
+    assert {
+        name for body in bodies for name in body.model_fields if f"`{name}`" not in pages
+    } == set()
 
 
 def test_every_option_and_parameter_is_described():

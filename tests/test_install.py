@@ -30,7 +30,10 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
     pip(python, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
     (wheel,) = tmp_path.glob("mtp_jax-*-py3-none-any.whl")
     installed = {Path(name).parts[0] for name in zipfile.ZipFile(wheel).namelist()}
-    assert {name for name in installed if not name.endswith(".dist-info")} == {"mtp_jax"}
+    assert {name for name in installed if not name.endswith(".dist-info")} == {
+        "mtp_jax",
+        "mtp_serve",
+    }
     (tmp_path / "sitecustomize.py").write_text(NO_NETWORK)
     settings = os.environ | {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
 

@@ -12,6 +12,7 @@ from mtp_jax.cli.bench import bench
 from mtp_jax.cli.doctor import doctor
 from mtp_jax.cli.generate import generate
 from mtp_jax.cli.plan import plan
+from mtp_jax.cli.serve import from_vllm, serve
 from mtp_jax.cli.terminal import say
 
 app = typer.Typer(
@@ -20,6 +21,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(generate)
+app.command()(serve)
 app.command()(bench)
 app.command()(plan)
 app.command()(doctor)
@@ -47,6 +49,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: say("warning", message)
         try:
+            arguments = from_vllm(arguments) if arguments[:1] == ["serve"] else arguments
             sys.exit(app(arguments or ["--help"], prog_name="mtp-jax", standalone_mode=False) or 0)
         except typer.TyperException as error:
             say("error", error.format_message())

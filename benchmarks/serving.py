@@ -1,0 +1,100 @@
+"""What HTTP costs, and what the prefix cache saves. The arguments are `LLM`'s, as one JSON object.
+
+It starts `mtp-jax serve` on loopback, and holds the same engine in this process. Trials take turns.
+"""
+
+import asyncio
+import json
+import re
+import statistics
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from openai import AsyncOpenAI
+
+from mtp_jax import LLM
+
+CROWD, TOKENS, PREFIX, QUESTION, ROUNDS = 16, 256, 4096, 32, 7
+
+
+@contextmanager
+def served(options: dict[str, Any]) -> Iterator[str]:
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    flags += ["--port=0", "--disable-uvicorn-access-log"]
+    command = [sys.executable, "-m", "mtp_jax", "serve", *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as child:
+        try:
+            for line in child.stderr or ():
+                print(line, end="", file=sys.stderr)
+                if ready := re.search(r"Ready at (\S+)", line):
+                    yield ready[1]
+                    return
+            sys.exit(1)
+        finally:
+            child.terminate()
+
+
+async def ask(client: AsyncOpenAI, prompt: list[int], seed: int, tokens: int, stream: bool) -> None:
+    """A stream's bytes are read but not parsed: the client's work would compete for the cores."""
+    async with client.completions.with_streaming_response.create(
+        model="",
+        prompt=prompt,
+        seed=seed,
+        max_tokens=tokens,
+        stream=stream,
+        extra_body={"ignore_eos": True},
+    ) as response:
+        await response.read()
+
+
+async def measure(llm: LLM, url: str) -> dict[str, float]:
+    rng, seconds = np.random.default_rng(0), defaultdict(list)
+    params = replace(llm.get_default_sampling_params(), max_tokens=TOKENS, ignore_eos=True)
+
+    @contextmanager
+    def timed(name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        seconds[name].append(time.perf_counter() - start)
+
+    async with AsyncOpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0) as client:
+        for _ in range(1 + ROUNDS):
+            prompts = rng.integers(256, size=(CROWD, QUESTION)).tolist()
+            with timed("llm.generate"):
+                each = [replace(params, seed=seed) for seed in range(CROWD)]
+                llm.generate([{"prompt_token_ids": ids} for ids in prompts], each, use_tqdm=False)
+            for name, stream in {"whole": False, "streamed": True}.items():
+                with timed(name):
+                    await asyncio.gather(
+                        *(
+                            ask(client, ids, seed, TOKENS, stream)
+                            for seed, ids in enumerate(prompts)
+                        )
+                    )
+            prefix = rng.integers(256, size=PREFIX).tolist()
+            for name, question in zip(["cold", "warm"], prompts, strict=False):
+                with timed(name):
+                    await ask(client, prefix + question, 0, 1, stream=False)
+    return {name: statistics.median(rounds[1:]) for name, rounds in seconds.items()}
+
+
+def main() -> None:
+    options = json.loads(sys.argv[1]) if sys.argv[1:] else {}
+    with served(options) as url:
+        seconds = asyncio.run(measure(LLM(**options), url))
+    for name in ("llm.generate", "whole", "streamed"):
+        speed, share = CROWD * TOKENS / seconds[name], seconds["llm.generate"] / seconds[name]
+        print(f"{CROWD} at once, {name}: {speed:.0f} tokens/s, {share:.2f}x")
+    cold, warm = seconds["cold"], seconds["warm"]
+    print(f"first token: {1000 * cold:.0f} ms cold, {1000 * warm:.0f} ms warm, {cold / warm:.1f}x")
+
+
+if __name__ == "__main__":
+    main()

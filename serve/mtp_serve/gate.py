@@ -1,0 +1,46 @@
+"""What is checked before a body is read: the API key and the size."""
+
+import secrets
+from collections.abc import Sequence
+
+from fastapi import HTTPException
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from mtp_serve.errors import ApiError
+from mtp_serve.responses import error_response
+from mtp_serve.schema import MAX_BODY_BYTES
+
+_OPEN_PATHS = "/health", "/metrics"
+
+
+class Gate:
+    """FastAPI has a limit on size too, but it answers in plain text, which clients cannot read."""
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app, self._keys = app, [key.encode() for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, received = dict(scope["headers"]), 0
+
+        async def limited() -> Message:
+            nonlocal received
+            _check_size(int(headers.get(b"content-length", 0)))
+            message = await receive()
+            _check_size(received := received + len(message.get("body", b"")))
+            return message
+
+        if scope["path"] in _OPEN_PATHS or self._admits(headers.get(b"authorization", b"")):
+            await self._app(scope, limited, send)
+        else:
+            refusal = error_response(ApiError(401, "the API key is missing or wrong"))
+            await refusal(scope, receive, send)
+
+    def _admits(self, authorization: bytes) -> bool:
+        scheme, _, given = authorization.partition(b" ")
+        known = any(secrets.compare_digest(given, key) for key in self._keys)
+        return not self._keys or (known and scheme.lower() == b"bearer")
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")

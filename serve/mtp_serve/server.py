@@ -1,0 +1,102 @@
+"""The process: it binds its port, warms up, serves, and drains when told to stop."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import uvicorn
+
+from mtp_serve.app import build_app
+from mtp_serve.jobs import Reader
+from mtp_serve.metrics import Metrics
+from mtp_serve.worker import Worker, log
+
+_GRACE = 5  # Seconds for the last errors to be sent.
+
+
+@dataclass(frozen=True)
+class Settings:
+    keys: Sequence[str]
+    queue_limit: int
+    shutdown_timeout: float
+    access_log: bool
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Done before the model loads, so that a port in use is reported at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[
+            0
+        ]
+        # With the protocol named, asyncio turns off Nagle's delay for each connection.
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise OSError(f"cannot listen on {host} port {port}: {error}") from None
+    return listener
+
+
+class Server(uvicorn.Server):
+    def __init__(self, reader: Reader, settings: Settings) -> None:
+        reader.llm.get_default_sampling_params()  # A bad generation config is no client's fault.
+        metrics = Metrics(reader.names[0], reader.llm.stats())
+        self.worker, self._settings = Worker(reader.llm, metrics, settings.queue_limit), settings
+        super().__init__(
+            uvicorn.Config(
+                build_app(reader, self.worker, metrics, settings.keys),
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=settings.access_log,
+                timeout_keep_alive=75,  # Longer than clients keep theirs, so they close first.
+                timeout_graceful_shutdown=int(settings.shutdown_timeout) + _GRACE,
+            )
+        )
+        self._warm = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        host, port, *_ = self.servers[0].sockets[0].getsockname()
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        log.info("Warming up at %s; the first start compiles for minutes", url)
+
+        def ready() -> None:
+            self._warm = True
+            log.info("Ready at %s", url)
+
+        self.worker.start(ready)
+
+    async def on_tick(self, counter: int) -> bool:
+        """An engine that failed later leaves the server up, so that `/health` can say why."""
+        return await super().on_tick(counter) or (self.worker.failed and not self._warm)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        reason = "the server is shutting down"
+        asyncio.get_running_loop().call_later(
+            self._settings.shutdown_timeout, self.worker.stop, reason
+        )
+        await super().shutdown(sockets)
+        self.worker.stop(reason)
+
+
+def serve(reader: Reader, settings: Settings, listener: socket.socket) -> int:
+    """Serve until SIGTERM or SIGINT, and give the exit code."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    for logger in (log, logging.getLogger("uvicorn")):
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    server = Server(reader, settings)
+    for number in (signal.SIGINT, signal.SIGTERM):  # Uvicorn raises it again once it has drained.
+        signal.signal(number, server.handle_exit)
+    server.run([listener])
+    code = int(server.worker.failed)
+    if not server.worker.ended(1):  # Python's own exit can crash while a thread is inside XLA.
+        os._exit(code)
+    return code

@@ -1,0 +1,129 @@
+"""Clients that leave, stall or crowd, an engine that dies, and shutting down."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from serving import COMPLETIONS, Served, events, until
+
+from mtp_serve.schema import MAX_BODY_BYTES
+
+LONG = {"prompt": "a", "max_tokens": 300, "ignore_eos": True, "seed": 1}
+SHORT = LONG | {"max_tokens": 8}
+
+
+def send(served, body, length=None):
+    """A client that reads nothing, through a small buffer."""
+    client, data = socket.socket(), json.dumps(body).encode()
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+    client.connect(("127.0.0.1", served.port))
+    headers = (
+        f"host: test\r\ncontent-type: application/json\r\ncontent-length: {length or len(data)}"
+    )
+    client.sendall(f"POST {COMPLETIONS} HTTP/1.1\r\n{headers}\r\n\r\n".encode() + data)
+    return client
+
+
+def tickets(served):
+    return len(served.server.worker._open)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_everything_within_a_step(served, stream):
+    llm, idle = served.rig.llm, served.rig.llm.stats()
+    with served.held() as permits:
+        with send(served, LONG | {"stream": stream, "n": 6}):
+            permits.release(3)
+            until(lambda: llm.stats().drafts > idle.drafts)
+            assert (llm.stats().running, llm.stats().waiting) == (4, 2)
+        until(lambda: not tickets(served))
+        permits.release(1)  # For the step that had begun.
+        until(lambda: not llm.has_unfinished_requests())
+    assert (llm.stats().free_slots, llm.stats().free_pages) == (4, idle.free_pages)
+    until(lambda: served.metrics()["request_success_total:abort"] == 6)
+
+
+def test_a_slow_reader_holds_up_no_one_and_loses_nothing(served):
+    body = LONG | {"stream": True, "n": 4, "logprobs": 20, "return_tokens_as_token_ids": True}
+    served._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1024)
+    with send(served, body) as slow:
+        until(lambda: served.metrics()["request_success_total:length"] == 4)
+        assert served.ask(COMPLETIONS, **SHORT)["usage"]["completion_tokens"] == 8
+        assert until(lambda: tickets(served) == 1)  # Its reply is still being sent.
+        text = b""
+        while b"[DONE]" not in text[-20:]:
+            text += slow.recv(1 << 16)
+    chunks = [json.loads(x[6:]) for x in text.splitlines() if x.startswith(b"data: {")]
+    assert sum(len(x["choices"][0]["logprobs"]["tokens"]) for x in chunks) == 4 * 300
+
+
+def test_a_full_queue_gets_a_429_while_the_engine_is_busy(speaker):
+    with Served(speaker, queue_limit=1) as served, ThreadPoolExecutor() as pool:
+        with served.held():
+            first = pool.submit(served.ask, COMPLETIONS, **SHORT, n=5)
+            until(lambda: tickets(served))
+            refused = served.post(COMPLETIONS, json=SHORT)
+            assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+            assert served.get("/health").status_code == 200
+        assert served.ask(COMPLETIONS, **SHORT, n=len(first.result()["choices"]) + 1)
+
+
+def test_a_large_body_gets_a_413_before_it_is_read(served):
+    with send(served, SHORT, length=MAX_BODY_BYTES + 1) as client:
+        assert b" 413 " in client.recv(100)
+    for content in (b" " * (MAX_BODY_BYTES + 1), iter([b" " * (1 << 20)] * 17)):
+        response = served.post(COMPLETIONS, content=content)
+        assert "16 MiB" in response.json()["error"]["message"]
+
+
+def test_when_the_engine_dies_everyone_is_told(served, monkeypatch):
+    with ThreadPoolExecutor() as pool:
+        with served.held():
+            waiting = pool.submit(served.post, COMPLETIONS, json=LONG | {"n": 5})
+            streamed = pool.submit(served.post, COMPLETIONS, json=LONG | {"stream": True})
+            until(lambda: tickets(served) == 2)
+            monkeypatch.setattr(served.rig.runner, "decode", lambda batch: 1 / 0)
+        replies = [waiting.result(), served.get("/health"), served.post(COMPLETIONS, json=SHORT)]
+    assert [reply.status_code for reply in replies] == [503] * 3
+    for body in [*(reply.json() for reply in replies), events(streamed.result().text)[-1]]:
+        assert "ZeroDivisionError" in body["error"]["message"]
+
+
+def test_a_request_that_turns_nan_gets_an_error_and_the_rest_go_on(served, monkeypatch):
+    weights = served.rig.runner.weights
+    table = np.array(weights["embed_tokens.weight"])
+    table[ord("z")] = np.nan
+    monkeypatch.setitem(weights, "embed_tokens.weight", table)
+    assert "NaN" in served.post(COMPLETIONS, json={"prompt": "z"}).json()["error"]["message"]
+    assert "NaN" in served.ask(COMPLETIONS, prompt="z", stream=True)[-1]["error"]["message"]
+    assert served.ask(COMPLETIONS, **SHORT)["choices"][0]["finish_reason"] == "length"
+    assert served.metrics()["corrupted_requests_total"] == 2
+
+
+def test_health_is_ready_only_after_the_warm_up(speaker):
+    warm = threading.Event()
+    with Served(speaker, warm_up=lambda: warm.wait(60)) as served:
+        for early in (served.get("/health"), served.post(COMPLETIONS, json=SHORT)):
+            assert (early.status_code, "warming up" in early.text) == (503, True)
+        warm.set()
+        until(lambda: served.get("/health").status_code == 200)
+
+
+def test_a_failed_warm_up_ends_the_server(speaker):
+    with Served(speaker, warm_up=lambda: 1 / 0) as served:
+        served.thread.join(30)
+        assert (served.thread.is_alive(), served.server.worker.failed) == (False, True)
+
+
+@pytest.mark.parametrize(("seconds", "status"), [(30, 200), (0, 503)])
+def test_shutting_down_drains_until_the_timeout(speaker, seconds, status):
+    with Served(speaker, shutdown_timeout=seconds) as served, ThreadPoolExecutor() as pool:
+        with served.held():
+            reply = pool.submit(served.post, COMPLETIONS, json=SHORT | {"n": 5})
+            until(lambda: tickets(served))
+            served.server.should_exit = True
+            until(lambda: served._listener.fileno() < 0 and (seconds or reply.done()))
+        assert reply.result().status_code == status

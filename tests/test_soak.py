@@ -1,0 +1,118 @@
+"""Bounded floods on loopback: mixed traffic with cancellations, and bodies made from the schema."""
+
+import asyncio
+import json
+from collections import Counter
+
+import httpx
+import numpy as np
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from rig import job
+from serving import CHAT, COMPLETIONS, HELLO, events, joined, process, until
+
+STYLES = [
+    {"temperature": 0},
+    {"top_p": 0.9, "stop": ["a", "e", "i"]},
+    {"n": 2, "presence_penalty": 1},
+    {"prompt_logprobs": 1},
+    {"cache_salt": "other", "min_tokens": 2},
+]
+
+
+def body(index):
+    usual = {"seed": index, "max_tokens": 2 + index % 13, "return_token_ids": True}
+    usual |= STYLES[index % 5]
+    if index % 3:
+        prompt = [*job(200, salt=index % 4).prompt[: index * 7 % 200], index]
+        return COMPLETIONS, usual | {"prompt": prompt, "logprobs": 1}
+    return CHAT, usual | {"messages": [{"role": "user", "content": f"{index} " * (index % 40)}]}
+
+
+async def flood(url, expected, count, tally):
+    rng, clients = np.random.default_rng(sum(tally.values())), 24
+
+    async def one(client, index, stream, cancel):
+        path, asked = body(index)
+        if cancel is not None:
+            asked |= {"max_tokens": 100, "ignore_eos": True}
+        posting = asyncio.ensure_future(client.post(path, json=asked | {"stream": stream}))
+        if cancel is not None:
+            await asyncio.sleep(cancel)
+            posting.cancel()
+            await asyncio.wait([posting])
+            assert posting.cancelled() or posting.result().status_code == 200
+            return "cancelled"
+        response = await posting
+        assert response.status_code == 200, response.text
+        choices = joined(events(response.text)) if stream else response.json()["choices"]
+        assert choices == expected[index]
+        return "checked"
+
+    async def one_client(serials):
+        async with httpx.AsyncClient(
+            base_url=url, timeout=300, trust_env=False, verify=False
+        ) as client:
+            for serial in serials:
+                cancel = rng.uniform(0, 0.3) if serial % 10 == 0 else None
+                index, stream = int(rng.integers(len(expected))), bool(rng.integers(2))
+                outcome = await one(client, index, stream, cancel)
+                tally[outcome] += 1
+
+    serials = iter(range(count))
+    await asyncio.gather(*(one_client(serials) for _ in range(clients)))
+
+
+@pytest.mark.thorough
+def test_5000_requests_with_a_tenth_cancelled(checkpoint, tmp_path):
+    """The pool is small, so that requests are preempted and the cache is evicted from."""
+    flags = "--max-num-seqs", 8, "--max-model-len", 320, "--num-gpu-blocks-override", 16
+    with process(tmp_path / "log", checkpoint("qwen3_next"), *flags) as server:
+        expected = [server.ask(path, **asked)["choices"] for path, asked in map(body, range(200))]
+        tally, memory = Counter(), []
+        for _ in range(5):
+            asyncio.run(flood(server.url, expected, 1000, tally))
+            until(lambda: not server.metrics()["num_requests_running"], seconds=5)
+            metrics = server.metrics()
+            assert (metrics["kv_cache_usage_perc"], metrics["num_requests_waiting"]) == (0, 0)
+            memory.append(metrics["process_resident_memory_bytes"])
+        with server.stream("POST", COMPLETIONS, json=EVERY_SLOT):
+            until(lambda: server.metrics()["num_requests_running"] == 8)
+    print([f"{size / 1e6:.1f} MB" for size in memory], {name: metrics[name] for name in SEEN})
+    assert tally == {"checked": 4500, "cancelled": 500}
+    assert all(metrics[name] for name in SEEN)
+    assert memory[-1] < 1.02 * memory[0]
+
+
+EVERY_SLOT = {"prompt": "a", "n": 8, "max_tokens": 100, "ignore_eos": True, "stream": True}
+SEEN = "num_preemptions_total", "prefix_cache_hits_total", "request_success_total:abort"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT, "/tokenize", "/detokenize"])
+def test_no_body_made_from_the_schema_gets_a_500(served, path, mode):
+    """Most bodies that fit the schema name another model or ask too much; half are reined in."""
+    operation, statuses = (
+        schemathesis.openapi.from_dict(served.get("/openapi.json").json())[path],
+        Counter(),
+    )
+    sound = {COMPLETIONS: {"prompt": "a"}, CHAT: {"messages": HELLO}}.get(path, {})
+
+    @settings(max_examples=60, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+    @given(case=operation["POST"].as_strategy(generation_mode=mode), keep=st.integers(0, 5))
+    def check(case, keep):
+        if isinstance(case.body, dict):
+            case.body.pop("model", None)
+            if sound and keep:
+                case.body = sound | {"max_tokens": 4} | dict(list(case.body.items())[-keep:])
+        response = case.call(base_url=served.url, timeout=300)
+        statuses[response.status_code] += 1
+        assert response.status_code < 500
+        assert response.status_code == 200 or json.loads(response.text)["error"]["message"]
+
+    check()
+    print(statuses)
+    assert statuses[200 if mode == schemathesis.GenerationMode.POSITIVE else 400]
