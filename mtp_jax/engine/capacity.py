@@ -71,6 +71,10 @@ def bucket(count: int, most: int) -> int:
     return min(1 << (count - 1).bit_length(), most)
 
 
+def buckets(most: int) -> list[int]:
+    return sorted({bucket(1 << bit, most) for bit in range(most.bit_length() + 1)})
+
+
 def plan_capacity(options: Options, footprint: Footprint, gpu_bytes: int | None) -> Capacity:
     """Size the pool, for GPUs of which `gpu_bytes` each may be filled, or else for the host.
 

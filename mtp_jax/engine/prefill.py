@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from flax import struct
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.engine.cached_pass import CachedPass
@@ -78,6 +78,8 @@ class _PrefillPass(CachedPass):
         )
         latest = self.lengths[:, None] + jnp.arange(count)
         tail = jnp.concatenate([before, blocks], axis=1)[index[:, None], latest]
+        # Or XLA may leave the tails to the end, and hold every layer's `x` until then.
+        tail, before = lax.optimization_barrier((tail, before))
         rows = jnp.stack([jnp.where(follows.any(0), SCRATCH, self.slots), self._snapshots])
         return tails.at[rows].set(tail), before
 

@@ -1,6 +1,8 @@
 """The device's side of the engine: it holds the weights and the state, and pads each step."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
@@ -11,7 +13,7 @@ from jax import Array
 from jaxtyping import Float32, Int32
 
 from mtp_jax.engine import programs
-from mtp_jax.engine.capacity import Capacity, bucket
+from mtp_jax.engine.capacity import Capacity, bucket, buckets
 from mtp_jax.engine.decode import DecodeBatch, Decoded
 from mtp_jax.engine.limits import SCRATCH, pages_for
 from mtp_jax.engine.logprobs import Scores
@@ -21,6 +23,8 @@ from mtp_jax.engine.seats import Seat
 from mtp_jax.engine.state import Setup, State
 from mtp_jax.model.network import Weights
 from mtp_jax.ops import BLOCK
+
+_MOST_COMPILERS = 8  # Each takes a few GB of host memory for a large model.
 
 
 class Runner:
@@ -59,7 +63,13 @@ class Runner:
     def prefill(
         self, blocks: Sequence[tuple[Seat, int]], snapshots: Sequence[int] = (), size: int = 0
     ) -> tuple[Scores, Float32[Array, "N L H"]]:
-        """Run blocks, each given by its start, padded to `size` or else to their bucket."""
+        first, hidden = self.run(programs.prefill, self.prefill_batch(blocks, snapshots, size))
+        return jax.device_get(first), hidden
+
+    def prefill_batch(
+        self, blocks: Sequence[tuple[Seat, int]], snapshots: Sequence[int], size: int
+    ) -> PrefillBatch:
+        """Blocks, each given by its start, padded to `size` or else to their bucket."""
         size = size or self._bucket(len(blocks), self.capacity.blocks_per_step)
         tokens, last = np.zeros((size, BLOCK), np.int32), np.zeros(size, bool)
         starts, lengths, saves = np.zeros((3, size), np.int32)
@@ -70,8 +80,7 @@ class Runner:
             last[row] = start + BLOCK >= len(seat.prompt)
         places = self._places([seat for seat, _ in blocks], size)
         arrays: Any = tokens, *places, starts, lengths, last, saves
-        first, hidden = self.run(programs.prefill, PrefillBatch(*arrays))
-        return jax.device_get(first), hidden
+        return PrefillBatch(*arrays)
 
     def decode(self, batch: DecodeBatch) -> Decoded:
         return jax.device_get(self.run(programs.decode, batch))
@@ -118,12 +127,20 @@ class Runner:
         self.state = State(programs.put(self.state.slots, seat.slot, slot), pages)
 
     def warm_up(self, k: int, sampler: Sampler) -> None:
-        """Run every program once, on padding alone."""
-        blocks, slots = self.capacity.blocks_per_step, self.capacity.slots
-        for size in {bucket(count, blocks) for count in range(1, blocks + 1)}:
-            self.prefill([], size=size)
-        for size in {bucket(count, slots) for count in range(1, slots + 1)}:
-            self.decode(self.decode_batch([], k, {}, size))
+        """Compile every program, side by side, and run each once on padding alone."""
+        calls: list[tuple[Any, Any]] = [
+            (programs.prefill, self.prefill_batch([], (), size))
+            for size in buckets(self.capacity.blocks_per_step)
+        ]
+        calls += [
+            (programs.decode, self.decode_batch([], k, {}, size))
+            for size in buckets(self.capacity.slots)
+        ]
+        lowered = (one.lower(self.setup, self.weights, self.state, batch) for one, batch in calls)
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as pool:
+            list(pool.map(lambda program: program.compile(), lowered))
+        for call in calls:
+            self.run(*call)
         self.score_block(np.zeros((BLOCK, self.setup.config.hidden_size), np.float32), [])
         scratch = Seat([])
         scratch.length, scratch.pages = 1, [SCRATCH]

@@ -63,7 +63,9 @@ def delta_prefill(
         return memory.at[rows].set(held.ravel()), out.at[index].set(result)
 
     # Flat, or on a GPU XLA would transpose every slot's memory to suit the matmuls.
-    start = memory.reshape(len(memory), -1), jnp.zeros_like(inputs.v)
+    flat = memory.reshape(len(memory), -1)
+    # The outputs start from the values: XLA would make every layer's zeros at once.
+    start = flat, inputs.v
     memory, out = lax.fori_loop(0, (blocks.lengths > 0).sum(), one_block, start)
     return memory.reshape(shape), out
 

@@ -1,6 +1,7 @@
 """XLA forms for a GPU that cannot run the kernels. They take all rows at once.
 
-They leave the order of sums to XLA and cuBLAS, so they do not keep the promise.
+They leave the order of sums to XLA and cuBLAS, so they do not keep the promise. No loop starts
+from a large array of zeros, since XLA would make those of every layer at once.
 """
 
 from functools import partial
@@ -57,8 +58,7 @@ def routed_experts(
         result = linear(jax.nn.silu(gate) * up, pick(down, experts), regime)
         return lax.dynamic_update_slice_in_dim(results, result, at, 0)
 
-    blank = jnp.zeros((*tiles.tokens.shape, x.shape[1]), jnp.float32)
-    results = lax.fori_loop(0, (tiles.count + group - 1) // group, some_tiles, blank)
+    results = lax.fori_loop(0, (tiles.count + group - 1) // group, some_tiles, x[tiles.tokens])
     return tiles.mix(results, shares, live)
 
 
@@ -99,7 +99,7 @@ def paged_attention(
         return new_top, mass * fade + _total(weights), mixed * fade + added
 
     nothing = jnp.zeros_like(grouped[..., :1])
-    start = nothing + MASKED, nothing, jnp.zeros_like(grouped)
+    start = nothing + MASKED, nothing, grouped  # It fades to nothing at the first key.
     _, mass, mixed = lax.fori_loop(0, (ends.max() + span - 1) // span, some_pages, start)
     return (mixed / mass).reshape(q.shape)
 
@@ -133,5 +133,7 @@ def delta_step(
     held = lax.fori_loop(0, rows.pending.max(), replay, memory[rows.slots])
     tokens = tuple(y.swapaxes(0, 1) for y in (window.q, window.k, window.v, decay, window.beta))
     updates, read = (y.swapaxes(0, 1) for y in lax.scan(one_token, held, tokens)[1])
+    # Or XLA would leave the write to the end, and hold every layer's rows until then.
+    memory, read = lax.optimization_barrier((memory.at[rows.slots].set(held), read))
     out = gates.output(read, x, _total)
-    return memory.at[rows.slots].set(held), DeltaLog(decay, window.k, updates), out
+    return memory, DeltaLog(decay, window.k, updates), out
