@@ -44,3 +44,8 @@ def require_bool(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError(f"{name} must be True or False, not {value!r:.60}")
     return value
+
+
+def first_line(error: BaseException) -> str:
+    """Libraries follow a cause with pages of advice."""
+    return str(error).strip().partition("\n")[0]

@@ -95,6 +95,7 @@ def test_a_stream_adds_up_to_the_whole_reply(served, path, body):
     *chunks, last = served.ask(path, **body, stream=True, stream_options={"include_usage": True})
     assert joined(chunks) == whole["choices"]
     assert (last["choices"], last["usage"]) == ([], whole["usage"])
+    assert joined(served.ask(path, **body, stream=True)) == whole["choices"]  # With a warm cache.
     assert chunks[0].get("prompt_token_ids") == whole.get("prompt_token_ids")
 
 
@@ -197,6 +198,7 @@ REFUSED = [
     (CHAT, {"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
     (CHAT, {"messages": IMAGE}, "image_url"),
     (CHAT, {"messages": []}, "messages"),
+    (CHAT, {"messages": HELLO * 16385}, "at most 16384"),
     (CHAT, {"messages": [{"role": "user", "content": 5}]}, "messages[0].content"),
     (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, "lone surrogate"),
     (CHAT, {"tools": [{"function": {}}]}, "tools[0].function.name"),

@@ -44,7 +44,7 @@ def test_a_pasted_vllm_command_line_starts(started, checkpoint):
         --max-num-batched-tokens 128 --gpu-memory-utilization 0.95 --no-enable-prefix-caching
         --served-model-name one two --api-key my_key --enable-chunked-prefill --trust-remote-code
         --reasoning-parser qwen3 --enable-auto-tool-choice --tool-call-parser=qwen3_coder
-        --language-model-only --logprobs-mode processed_logprobs
+        --language-model-only --seed 0 --logprobs-mode processed_logprobs
         --default-chat-template-kwargs '{{"enable_thinking": true}}'"""
     )
     engine = reader.llm._engine
@@ -52,6 +52,11 @@ def test_a_pasted_vllm_command_line_starts(started, checkpoint):
     assert (engine.k, engine.runner.setup.mesh.size, reader.llm.max_model_len) == (3, 2, 2048)
     assert (reader.llm.stats().free_slots, reader.llm.stats().snapshots) == (4, 0)
     assert reader.template_defaults == {"enable_thinking": True}
+
+
+def test_a_model_named_last_is_not_taken_for_another_key(started, checkpoint):
+    reader, settings, _ = started(f"--max-model-len auto --api-key key {checkpoint('qwen3_5')}")
+    assert (reader.names, settings.keys) == ([str(checkpoint("qwen3_5"))], ["key"])
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mtp_jax.config import ModelConfig, parse_config
-from mtp_jax.errors import CheckpointError
+from mtp_jax.errors import CheckpointError, first_line
 
 _PACKAGE = Path(__file__).parents[1]
 _SETTINGS = ["*.json", "*.jinja"]
@@ -47,7 +47,7 @@ def _download(repository: str, patterns: list[str]) -> Path:
     try:
         return Path(snapshot_download(repository, allow_patterns=patterns))
     except Exception as error:  # The hub's errors share no base class with its HTTP library's.
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise CheckpointError(
             f"{repository} is not a folder, and the hub did not serve it: {cause}"
         ) from error

@@ -12,8 +12,9 @@ from mtp_jax.cli.bench import bench
 from mtp_jax.cli.doctor import doctor
 from mtp_jax.cli.generate import generate
 from mtp_jax.cli.plan import plan
-from mtp_jax.cli.serve import from_vllm, serve
+from mtp_jax.cli.serve import serve
 from mtp_jax.cli.terminal import say
+from mtp_jax.cli.vllm_flags import from_vllm
 
 app = typer.Typer(
     add_completion=False,
@@ -49,7 +50,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: say("warning", message)
         try:
-            arguments = from_vllm(arguments) if arguments[:1] == ["serve"] else arguments
+            if arguments[:1] == ["serve"]:
+                arguments = ["serve", *from_vllm(arguments[1:])]
             sys.exit(app(arguments or ["--help"], prog_name="mtp-jax", standalone_mode=False) or 0)
         except typer.TyperException as error:
             say("error", error.format_message())

@@ -6,22 +6,6 @@ import typer
 
 from mtp_jax import LLM
 from mtp_jax.cli.flags import json_object, with_engine_flags
-from mtp_jax.errors import require_choice
-
-# These change how vLLM works and not what it answers, or they ask for what is always on here.
-_IDLE_SWITCHES = {
-    *("async-scheduling", "disable-custom-all-reduce", "disable-log-requests", "disable-log-stats"),
-    *("enable-auto-tool-choice", "enable-chunked-prefill", "enable-expert-parallel"),
-    *("enable-prompt-tokens-details", "enforce-eager", "language-model-only", "trust-remote-code"),
-}
-_IDLE_CHOICES = {
-    "generation-config": ("auto",),
-    "kv-cache-dtype": ("auto",),
-    "mamba-cache-mode": ("align", "all", "none"),
-    "reasoning-parser": ("qwen3", "deepseek_r1"),
-    "tokenizer-mode": ("auto", "hf"),
-    "tool-call-parser": ("hermes", "qwen", "qwen25", "qwen3_coder", "qwen3_xml"),
-}
 
 
 @with_engine_flags
@@ -67,26 +51,3 @@ def serve(
     with server.bind(host, port) as listener:
         reader = jobs.Reader(LLM(**engine), names, template_defaults or {})
         raise typer.Exit(server.serve(reader, settings, listener))
-
-
-def from_vllm(arguments: list[str]) -> list[str]:
-    """Its command line in the form that ours takes.
-
-    vLLM reads underscores as hyphens, and several values after one flag.
-    """
-    kept, rest = [], arguments[::-1]
-    while rest:
-        argument = rest.pop()
-        flag, equals, value = argument.partition("=")
-        name = flag.removeprefix("--").replace("_", "-")
-        if not flag.startswith("--"):
-            kept.append(argument)
-        elif name in _IDLE_CHOICES:
-            require_choice(flag, value if equals or not rest else rest.pop(), _IDLE_CHOICES[name])
-        elif name.removeprefix("no-") not in _IDLE_SWITCHES:
-            kept.append(f"--{name}{equals}{value}")
-            if name in ("served-model-name", "api-key") and rest and not equals:
-                kept.append(rest.pop())
-                while rest and not rest[-1].startswith("-"):
-                    kept += [f"--{name}", rest.pop()]
-    return kept

@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
+from mtp_jax.errors import first_line
+
 
 @dataclass(frozen=True)
 class Result:
@@ -23,5 +25,4 @@ def guarded(check: str, subject: str, run: Callable[[], Iterable[Result]]) -> It
     try:
         yield from run()
     except Exception as error:
-        cause = str(error).strip().partition("\n")[0]
-        yield judged(check, subject, False, f"{type(error).__name__}: {cause:.300}")
+        yield judged(check, subject, False, f"{type(error).__name__}: {first_line(error):.300}")

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from mtp_jax.errors import first_line
 from mtp_jax.ops import COMPILER_OPTIONS
 from mtp_jax.ops.cases import Case
 from mtp_jax.ops.kernels import Kernels
@@ -41,7 +42,7 @@ def check(case: Case, kernels: Kernels) -> Finding:
         # The interpreter multiplies with NumPy, whose bits say nothing of a tensor core's.
         alone = jax.device_get(tried(*case.alone)) if is_kernel and kernels.gpu else None
     except Exception as failure:  # Lowering, compiling and running share no class of error.
-        cause = str(failure).strip().partition("\n")[0]
+        cause = first_line(failure)
         return Finding(None, f"failed to compile or run ({type(failure).__name__}: {cause:.200})")
 
     pairs = zip(case.live(result), case.live(jax.device_get(twin(*case.arrays))), strict=True)

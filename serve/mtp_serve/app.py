@@ -31,7 +31,7 @@ def build_app(reader: Reader, worker: Worker, metrics: Metrics, keys: Sequence[s
         redoc_url=None,
         responses={"4XX": {"model": ErrorBody}, 503: {"model": ErrorBody}},
         exception_handlers=dict.fromkeys(
-            [ApiError, RequestValidationError, HTTPException], _refuse
+            [ApiError, RequestValidationError, HTTPException, Exception], _refuse
         ),
     )
     app.add_middleware(Gate, keys=keys)
@@ -87,6 +87,8 @@ async def _refuse(_: Request, error: Any) -> Response:
         return error_response(invalid_body(error.errors()))
     if isinstance(error, ApiError):
         return error_response(error)
+    if not isinstance(error, HTTPException):  # Its traceback goes to the log.
+        return error_response(ApiError(500, f"the server failed: {type(error).__name__}"))
     cause = "the body cannot be read as JSON" if error.status_code == 400 else error.detail
     response = error_response(ApiError(error.status_code, cause))
     response.headers.update(error.headers or {})

@@ -58,7 +58,7 @@ class Generating(Response):
                 return
             while not done:
                 results, done = await ticket.news()
-            response = json_response(self._answer.whole(results))
+            response = json_response(await asyncio.to_thread(self._answer.whole, results))
         except ApiError as error:
             response = error_response(error)
         await response(scope, receive, send)

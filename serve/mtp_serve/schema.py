@@ -17,6 +17,7 @@ from typing_extensions import TypedDict
 from mtp_serve.errors import ApiError
 
 MAX_BODY_BYTES = 16 << 20
+MAX_MESSAGES = 16384
 MAX_N = 128
 MAX_SAMPLES = 1024  # In one request: its prompts times `n`.
 MAX_STOPS = 128
@@ -69,6 +70,9 @@ class Message(TypedDict):
     role: str
     content: NotRequired[str | Many[dict[str, Any]] | None]
     tool_calls: NotRequired[Many[dict[str, Any]] | None]
+
+
+Messages = Annotated[Many[Message], Field(max_length=MAX_MESSAGES)]
 
 
 @with_config(extra="allow")
@@ -158,7 +162,7 @@ class Completion(Generation):
 
 
 class Chat(Generation, Templated):
-    messages: Many[Message]
+    messages: Messages
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
@@ -170,7 +174,7 @@ class Chat(Generation, Templated):
 
 class Tokenize(Templated):
     prompt: str | None = None
-    messages: Many[Message] | None = None
+    messages: Messages | None = None
     add_special_tokens: bool | None = None
     return_token_strs: bool = False
 
