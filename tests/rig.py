@@ -40,6 +40,10 @@ def outcome(result):
     return result.prompt_logprobs, [replace(out, steps=None) for out in result.outputs]
 
 
+def chosen_logprobs(out):
+    return [x[token].logprob for token, x in zip(out.token_ids, out.logprobs, strict=True)]
+
+
 class Rig:
     """Its arrays have one shape whatever a test asks for, so that tests share compiled programs."""
 
@@ -54,6 +58,12 @@ class Rig:
     @property
     def scheduler(self):
         return self.engine.scheduler
+
+    @property
+    def flags(self):
+        """Under these a command shares the rig's compiled programs."""
+        sizes = "--max-num-seqs", 16, "--max-model-len", LIMIT, "--enable-prefix-caching"
+        return "--model", self.folder, "--dtype", self.runner.setup.dtype, *sizes
 
     @property
     def preemptions(self):

@@ -6,7 +6,6 @@ import re
 import shutil
 
 import pytest
-from rig import LIMIT
 from tiny import CONFIGS
 
 from mtp_jax import LLM, SamplingParams
@@ -16,22 +15,17 @@ ANSWER = ("generate", QUESTION, "--temperature", "0", "--max-tokens", "40")
 DRAFTED = re.compile(r"\x1b\[32m\x1b\[4m(.*?)\x1b\[0m", re.DOTALL)
 
 
-def like_the_rig(rig):
-    """Flags under which the command shares the rig's compiled programs."""
-    sizes = ("--max-num-seqs", 16, "--max-model-len", LIMIT)
-    return "--model", rig.folder, "--dtype", "float32", *sizes
-
-
 def test_generate_prints_the_answer_then_speed_and_acceptance(run):
     code, out, err = run(*ANSWER)
     params = SamplingParams(temperature=0, max_tokens=40, trace=True)
-    (answer,) = LLM(max_num_seqs=1).chat([{"role": "user", "content": QUESTION}], params)[0].outputs
+    llm = LLM(max_num_seqs=1, enable_prefix_caching=False)
+    (answer,) = llm.chat([{"role": "user", "content": QUESTION}], params)[0].outputs
     assert (code, out) == (0, answer.text + "\n")
     assert re.search(rf"{len(answer.token_ids)} tokens.* [\d.]+ tokens/s", err)
     assert re.search(r"acceptance by position  1: [1-9]\d+%  2: \d+%", err)
 
     _, coloured, _ = run(*ANSWER, "--show-drafts")
-    decode = LLM()._engine.frontend.tokenizer.decode
+    decode = llm._engine.frontend.tokenizer.decode
     runs = [answer.token_ids[step.position :][: step.accepted] for step in answer.steps]
     expected = [decode(tokens, skip_special=True) for tokens in runs]
     assert DRAFTED.findall(coloured) == [text for text in expected if text]
@@ -40,14 +34,14 @@ def test_generate_prints_the_answer_then_speed_and_acceptance(run):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_generate_reads_standard_input(run, rig, monkeypatch, encoding):
-    flags = (*like_the_rig(rig), "--raw", "--seed", 1, "--max-tokens", 9)
+    flags = (*rig.flags, "--raw", "--seed", 1, "--max-tokens", 9)
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("é\r\nb\r\n".encode(encoding))))
     assert run("generate", "-", *flags)[:2] == run("generate", "é\nb", *flags)[:2]
 
 
 def test_a_models_text_cannot_act_on_the_terminal(run, rig):
     flags = ("--raw", "--seed", 1, "--temperature", 50, "--ignore-eos", "--max-tokens", 300)
-    code, out, _ = run("generate", "a", *like_the_rig(rig), *flags)
+    code, out, _ = run("generate", "a", *rig.flags, *flags)
     assert code == 0
     assert "\\x1" in out
     assert not re.search(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", out)
@@ -91,7 +85,7 @@ def test_help(run, arguments):
 def test_bench_simulates_acceptance_and_says_so(run, rig, tmp_path):
     work = ("--batch-sizes", "1,2", "-k", "0,2", "--prefill-tokens", 64, "--context", 20)
     flags = ("--repeats", 1, "--simulate-acceptance", 0.75, "--json", tmp_path / "out.json")
-    code, out, _ = run("bench", *like_the_rig(rig), *work, *flags)
+    code, out, _ = run("bench", *rig.flags, *work, *flags)
     prefill, *rows = json.loads((tmp_path / "out.json").read_text())["rows"]
     assert (code, prefill["work"]) == (0, "prefill")
     assert "simulated acceptance of 0.75" in out
@@ -118,7 +112,7 @@ def test_bench_asks_real_questions_with_or_without_a_chat_template(run, rig, tmp
         rig.folder, tmp_path / "model", ignore=shutil.ignore_patterns(*without)
     )
     work = ("--batch-sizes", 1, "-k", 2, "--prefill-tokens", 64, "--repeats", 1, "--steps", 2)
-    code, out, _ = run("bench", *like_the_rig(rig), "--model", folder, *work)
+    code, out, _ = run("bench", *rig.flags, "--model", folder, *work)
     assert code == 0
     assert re.search(r"decode +1 +2 ", out)
     assert "simulated" not in out

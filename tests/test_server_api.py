@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 from openai import OpenAI
-from rig import LIMIT, job
+from rig import LIMIT, chosen_logprobs, job
 from serving import CHAT, COMPLETIONS, HELLO, SPEECH, Served, joined
 from tiny import VOCAB
 
@@ -72,7 +72,7 @@ def test_a_completion_is_the_librarys_output(speaker, params):
     for index, (choice, out) in enumerate(zip(reply["choices"], outs, strict=True)):
         names = "text", "token_ids", "finish_reason", "stop_reason", "seed"
         assert [choice[name] for name in names] == [getattr(out, name) for name in names]
-        chosen = [scores[x].logprob for x, scores in zip(out.token_ids, out.logprobs, strict=True)]
+        chosen = chosen_logprobs(out)
         assert (choice["index"], choice["logprobs"]["token_logprobs"]) == (index, chosen)
     assert reply["usage"]["prompt_tokens"] == 2 + 80
     assert reply["usage"]["completion_tokens"] == sum(len(out.token_ids) for out in outs)
