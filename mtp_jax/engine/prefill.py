@@ -33,7 +33,7 @@ def prefill(
 ) -> tuple[State, tuple[Scores, Float32[Array, "N L H"]]]:
     """The new state, the token after each last block, and the hidden states."""
     model, tokens, blocks = assemble(setup.config, weights), batch.tokens.ravel(), len(batch.slots)
-    run = _PrefillPass(setup, state, batch)
+    run = PrefillPass(setup, state, batch)
     hidden = model.hidden(tokens, run)
     latest, before = run.carry(state.slots.hidden, hidden)
     run.teach_head(model, tokens, before, hidden)
@@ -53,7 +53,7 @@ def prefill(
     return state, (first, run.by_row(hidden))
 
 
-class _PrefillPass(CachedPass):
+class PrefillPass(CachedPass):
     """A prompt's first block starts from zeros, so nothing of a slot's last occupant is read."""
 
     def __init__(self, setup: Setup, state: State, batch: PrefillBatch) -> None:

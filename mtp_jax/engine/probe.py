@@ -17,7 +17,7 @@ from mtp_jax.ops import BLOCK
 
 def logits(runner: Runner, tokens: list[int]) -> Float32[np.ndarray, "T vocab"]:
     result = np.empty((len(tokens), runner.setup.config.vocab_size), np.float32)
-    for start, hidden in _prefill(runner, _borrow_seat(tokens, spare=0)):
+    for start, hidden in _prefill(runner, borrow_seat(tokens, spare=0)):
         rows = result[start : start + BLOCK]
         rows[:] = np.asarray(programs.block_logits(runner.setup, runner.weights, hidden))[
             : len(rows)
@@ -29,7 +29,7 @@ def draft_logits(
     runner: Runner, tokens: list[int], depth: int
 ) -> Float32[np.ndarray, "depth vocab"]:
     """The head's greedy chain when the last of `tokens` has just been emitted."""
-    seat = _borrow_seat(tokens[:-1], spare=depth)
+    seat = borrow_seat(tokens[:-1], spare=depth)
     for start, hidden in _prefill(runner, seat):
         previous = hidden[min(len(seat.prompt) - start, BLOCK) - 1][None]
     batch, token, chain = runner.decode_batch([seat], 0, {}), tokens[-1], []
@@ -42,7 +42,7 @@ def draft_logits(
     return np.stack(chain)
 
 
-def _borrow_seat(tokens: list[int], spare: int) -> Seat:
+def borrow_seat(tokens: list[int], spare: int) -> Seat:
     seat = Seat(tokens)
     seat.slot = SCRATCH + 1
     seat.pages = [SCRATCH + 1 + page for page in range(pages_for(len(tokens) + spare))]

@@ -34,7 +34,7 @@ def use_compilation_cache() -> None:
                 jax.config.update("jax_compilation_cache_dir", str(folder))
 
 
-def _program(function: Callable[..., Any], *, stateful: bool = False) -> Any:
+def program(function: Callable[..., Any], *, stateful: bool = False) -> Any:
     """Jit a function of the setup, the weights and, if `stateful`, a state that it replaces.
 
     On a mesh every device runs it on its own share, and all of them get the same result.
@@ -87,11 +87,11 @@ def _head_step(
     return state, (hidden, logits)
 
 
-prefill = _program(prefilling.prefill, stateful=True)
-decode = _program(decoding.decode, stateful=True)
-head_step = _program(_head_step, stateful=True)
-block_logits = _program(_block_logits)
-block_scores = _program(_block_scores)
+prefill = program(prefilling.prefill, stateful=True)
+decode = program(decoding.decode, stateful=True)
+head_step = program(_head_step, stateful=True)
+block_logits = program(_block_logits)
+block_scores = program(_block_scores)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))

@@ -113,21 +113,22 @@ def sample(
     def draw(row: Array) -> Scores:
         def when(wanted: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
             if not together:
-                return lax.cond(wanted, compute, lambda: otherwise)
+                return _when(wanted, compute, otherwise)
             # Under vmap a plain `cond` would always compute; this skips what no row wants.
             anyone = lax.pmax((wanted & live[row]).astype(jnp.int32), "rows") > 0
-            computed = lax.cond(anyone, compute, lambda: otherwise)
+            computed = _when(anyone, compute, otherwise)
             return jax.tree.map(lambda a, b: jnp.where(wanted, a, b), computed, otherwise)
 
         sampler, raw = jax.tree.map(lambda x: x[slots[row]], samplers), logits[row]
         counts = sampler.counts.at[drafts[row]].add(jnp.arange(MAX_DRAFTS) < drafts_before[row])
-        greedy = _penalised(raw, sampler, counts, positions[row])
+        greedy = penalised(raw, sampler, counts, positions[row])
         sound = jnp.isfinite(raw).all() & jnp.isfinite(greedy.max())
-        processed, noisy = when(
-            sampler.temperature > 0,
-            lambda: _perturbed(greedy, sampler, positions[row], when),
-            (greedy, greedy),
-        )
+
+        def perturbed() -> tuple[Array, Array]:
+            kept = filtered(greedy, sampler, when)
+            return kept, kept + gumbel(sampler.seed, positions[row], vocab)
+
+        processed, noisy = when(sampler.temperature > 0, perturbed, (greedy, greedy))
         token, scores = _first_maximum(noisy), Scores.blank((), vocab)
         if report:
             scores = when(
@@ -162,7 +163,11 @@ def _first_maximum(x: Float32[Array, " vocab"]) -> Int32[Array, ""]:
     return jnp.where(x == x.max(), jnp.arange(len(x)), len(x) - 1).min()
 
 
-def _penalised(
+def _when(wanted: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
+    return lax.cond(wanted, compute, lambda: otherwise)
+
+
+def penalised(
     logits: Float32[Array, " vocab"],
     sampler: Sampler,
     counts: Int32[Array, " vocab"],
@@ -179,10 +184,10 @@ def _penalised(
     return jnp.where(sampler.ends & (position < sampler.may_end_at), -jnp.inf, logits)
 
 
-def _perturbed(
-    logits: Float32[Array, " vocab"], sampler: Sampler, position: Array, when: _When
-) -> tuple[Float32[Array, " vocab"], Float32[Array, " vocab"]]:
-    """The logits after temperature, min-p, top-k and top-p; and the same with noise added."""
+def filtered(
+    logits: Float32[Array, " vocab"], sampler: Sampler, when: _When = _when
+) -> Float32[Array, " vocab"]:
+    """The logits after temperature, min-p, top-k and top-p."""
 
     def top_k(x: Array) -> Array:
         return _keep_top(x, lambda kept: kept.sum() >= sampler.top_k)
@@ -197,8 +202,7 @@ def _perturbed(
     logits = (logits - logits.max()) / sampler.temperature
     logits = jnp.where(logits >= jnp.log(sampler.min_p), logits, -jnp.inf)
     logits = when(sampler.top_k > 0, lambda: top_k(logits), logits)
-    logits = when(sampler.top_p < 1, lambda: top_p(logits), logits)
-    return logits, logits + gumbel(sampler.seed, position, len(logits))
+    return when(sampler.top_p < 1, lambda: top_p(logits), logits)
 
 
 def _keep_top(

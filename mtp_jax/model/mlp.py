@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float32
 
 from mtp_jax.config import Mixture
@@ -40,8 +40,7 @@ class MixtureMlp(nnx.Module):
 
     def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Float32[Array, "T H"]:
         scores = self.gate(x, run)
-        best, chosen = lax.top_k(scores, self.mixture.experts_per_token)
-        run.routed(scores, chosen)
+        best, chosen = run.route(scores, self.mixture.experts_per_token)
         top = best[:, :1]
         among = best if self.mixture.renormalise else scores
         shares = jnp.exp(best - top) / run.total(jnp.exp(among - top))

@@ -26,7 +26,7 @@ class Layer(nnx.Module):
 
     def __init__(self, config: ModelConfig, layer: int, rngs: nnx.Rngs) -> None:
         hidden, mlp = config.hidden_size, (*config.mlps, config.mlps[-1])[layer]
-        self.full_attention = (*config.full_attention, True)[layer]
+        self.layer, self.full_attention = layer, (*config.full_attention, True)[layer]
         self.input_layernorm = Norm(hidden, config.norm_eps)
         if self.full_attention:
             self.self_attn = Attention(config, layer, rngs)
@@ -41,8 +41,8 @@ class Layer(nnx.Module):
 
     def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Float32[Array, "T H"]:
         mixer = self.self_attn if self.full_attention else self.linear_attn
-        x += run.join(mixer(self.input_layernorm(x, run), run))
-        return x + run.join(self.mlp(self.post_attention_layernorm(x, run), run))
+        x = run.add(self.layer, "mixer", x, mixer(self.input_layernorm(x, run), run))
+        return run.add(self.layer, "mlp", x, self.mlp(self.post_attention_layernorm(x, run), run))
 
 
 class Head(nnx.Module):

@@ -44,8 +44,18 @@ class Pass:
         """The sum of what each device's share of a mixer or an MLP gave."""
         return x
 
-    def routed(self, scores: Float32[Array, "T E"], chosen: Int32[Array, "T R"]) -> None:
-        """Told of each router's choice, so that training can balance the experts."""
+    def add(
+        self, layer: int, part: str, stream: Float32[Array, "T H"], x: Float32[Array, "T H"]
+    ) -> Float32[Array, "T H"]:
+        """The residual stream with what a layer's `part`, its mixer or its MLP, gave."""
+        return stream + self.join(x)
+
+    def route(
+        self, scores: Float32[Array, "T E"], count: int
+    ) -> tuple[Float32[Array, "T R"], Int32[Array, "T R"]]:
+        """The best `count` of a router's scores, best first, and whose they are."""
+        best, chosen = lax.top_k(scores, count)
+        return best, chosen
 
     def experts(
         self,

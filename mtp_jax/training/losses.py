@@ -20,10 +20,13 @@ class _BalancedPass(Pass):
         super().__init__(positions)
         self.imbalance = jnp.zeros(())
 
-    def routed(self, scores: Float32[Array, "T E"], chosen: Int32[Array, "T R"]) -> None:
-        experts = scores.shape[-1]
+    def route(
+        self, scores: Float32[Array, "T E"], count: int
+    ) -> tuple[Float32[Array, "T R"], Int32[Array, "T R"]]:
+        (best, chosen), experts = super().route(scores, count), scores.shape[-1]
         load = jax.nn.one_hot(chosen, experts).mean((0, 1))
         self.imbalance += experts * load @ jax.nn.softmax(scores).mean(0)
+        return best, chosen
 
 
 class _ChainPass(_BalancedPass):
