@@ -7,6 +7,7 @@ from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Sta
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.errors import CheckpointError
 from mtp_jax.llm import LLM
+from mtp_jax.oracle.verification import verify
 from mtp_jax.text.reply import Reply, ReplyParser, ToolCall
 
 __version__ = "0.1.0"
@@ -22,4 +23,5 @@ __all__ = [
     "Stats",
     "Step",
     "ToolCall",
+    "verify",
 ]

@@ -66,6 +66,11 @@ class Rig:
         return "--model", self.folder, "--dtype", self.runner.setup.dtype, *sizes
 
     @property
+    def sizes(self):
+        """The same as options."""
+        return {"max_num_seqs": 16, "max_model_len": LIMIT, "enable_prefix_caching": True}
+
+    @property
     def preemptions(self):
         return self.llm.stats().preemptions - self._preemptions
 

@@ -125,9 +125,9 @@ class Served(Client):
 
 
 @contextmanager
-def process(log, *arguments):
+def process(log, *arguments, program=("-m", "mtp_jax")):
     """The real command. Gives a client once the server is ready, and then sends SIGTERM."""
-    command = [sys.executable, "-m", "mtp_jax", "serve", *map(str, arguments), "--port", "0"]
+    command = [sys.executable, *program, "serve", *map(str, arguments), "--port", "0"]
     settings = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}  # As here, to share compiled programs.
     with log.open("w") as stream, subprocess.Popen(command, stderr=stream, env=settings) as child:
 

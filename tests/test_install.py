@@ -34,6 +34,7 @@ def test_from_a_wheel_and_from_a_git_url(tmp_path):
         "mtp_jax",
         "mtp_serve",
     }
+    assert "mtp_jax/oracle/page.html" in zipfile.ZipFile(wheel).namelist()
     (tmp_path / "sitecustomize.py").write_text(NO_NETWORK)
     settings = os.environ | {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
 

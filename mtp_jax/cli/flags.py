@@ -3,7 +3,7 @@
 import inspect
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, NewType
@@ -94,22 +94,26 @@ def json_object(name: str, text: str) -> Any:
     return value
 
 
-def _writable(file: Path | None) -> Path | None:
-    if file and not os.access(file.parent, os.W_OK):
-        raise ValueError(f"--json: {file.parent} is not a folder that can be written to")
-    return file
+def output_file(flag: str, purpose: str) -> Any:
+    """An option for a file that is written at the end, and so is checked at the start."""
+
+    def writable(file: Path | None) -> Path | None:
+        if file and not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
+            raise ValueError(f"{flag}: {file.parent} is not a folder that can be written to")
+        return file
+
+    return typer.Option(flag, dir_okay=False, writable=True, callback=writable, help=purpose)
 
 
-JsonFile = Annotated[
-    Path | None,
-    typer.Option(
-        "--json",
-        dir_okay=False,
-        writable=True,
-        callback=_writable,
-        help="Write the figures here too.",
-    ),
-]
+JsonFile = Annotated[Path | None, output_file("--json", "Write the figures here too.")]
+
+
+def refuse_overwrite(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+    taken = {file.resolve() for file in inputs if file}
+    for file in filter(None, outputs):
+        if file.resolve() in taken:
+            raise ValueError(f"{file} is named twice, and would be written over")
+        taken.add(file.resolve())
 
 
 def write_json(file: Path | None, report: dict[str, Any]) -> None:

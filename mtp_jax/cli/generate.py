@@ -12,8 +12,9 @@ import typer
 
 from mtp_jax import LLM, CompletionOutput, SamplingParams
 from mtp_jax.cli.flags import with_engine_flags
-from mtp_jax.cli.terminal import console, inert, say
+from mtp_jax.cli.terminal import console, say
 from mtp_jax.engine.outputs import acceptance_by_position
+from mtp_jax.text.inert import inert
 from mtp_jax.text.stream import TextStream
 from mtp_jax.text.tokenizer import Tokenizer
 

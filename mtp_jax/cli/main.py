@@ -10,10 +10,13 @@ import typer
 from mtp_jax import __version__
 from mtp_jax.cli.bench import bench
 from mtp_jax.cli.doctor import doctor
+from mtp_jax.cli.dump import diff, dump
 from mtp_jax.cli.generate import generate
 from mtp_jax.cli.plan import plan
 from mtp_jax.cli.serve import serve
+from mtp_jax.cli.sweep import sweep
 from mtp_jax.cli.terminal import say
+from mtp_jax.cli.verify import verify
 from mtp_jax.cli.vllm_flags import from_vllm
 
 app = typer.Typer(
@@ -23,6 +26,10 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(serve)
+app.command()(verify)
+app.command()(sweep)
+app.command()(dump)
+app.command()(diff)
 app.command()(bench)
 app.command()(plan)
 app.command()(doctor)

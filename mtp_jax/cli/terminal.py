@@ -1,6 +1,5 @@
 """Printing text that a user or a model wrote, which must not act on the terminal."""
 
-import re
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -8,13 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-# Control characters other than tab and line feed, and those that reorder what is shown.
-_ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
-
-
-def inert(text: str) -> str:
-    """`text` with each character that a terminal would act on spelled as an escape."""
-    return _ACTIVE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+from mtp_jax.text.inert import inert
 
 
 def say(kind: str, message: object) -> None:

@@ -1,0 +1,81 @@
+"""`mtp-jax dump` and `mtp-jax diff`: find the first layer at which a port departs."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from safetensors.numpy import save_file
+
+from mtp_jax.cli.flags import JsonFile, output_file, refuse_overwrite, with_engine_flags, write_json
+from mtp_jax.cli.terminal import console, show_table
+from mtp_jax.dumps.compare import compare
+from mtp_jax.dumps.record import MAX_TOKENS, METADATA, activations
+from mtp_jax.engine.options import Options
+from mtp_jax.errors import require_real
+from mtp_jax.oracle.reading import Reader
+from mtp_jax.oracle.rescoring import READING, scoring_engine
+from mtp_jax.text.inert import inert
+
+_Dump = Annotated[Path, typer.Argument(exists=True, dir_okay=False)]
+
+
+@with_engine_flags
+def dump(
+    engine: dict[str, Any],
+    out: Annotated[Path, output_file("--out", "The safetensors file to write.")],
+    prompt: Annotated[str | None, typer.Argument(help="The user's message.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Use no chat template.")] = False,
+    token_ids: Annotated[
+        str | None, typer.Option(metavar="1,2,3", help="These in place of a prompt.")
+    ] = None,
+) -> None:
+    """Write every layer's activations, recurrent state and routing, and the head's logits."""
+    if (prompt is None) == (token_ids is None):
+        raise ValueError("give either a prompt or --token-ids")
+    options = Options(**READING | engine)
+    reader = Reader(options, {}, prompt)
+    tokens = reader.prompt(
+        {"prompt": _ids(token_ids)} if token_ids else {"prompt": prompt} if raw else {}
+    )
+    if len(tokens) > MAX_TOKENS:
+        raise ValueError(f"a dump takes at most {MAX_TOKENS} tokens, not {len(tokens)}")
+    runner = scoring_engine(options, MAX_TOKENS, reader.limit).runner
+    tensors = activations(runner, tokens)
+    save_file(tensors, out, METADATA | {"dtype": options.dtype})
+    console().print(inert(f"{len(tensors)} tensors of {len(tokens)} tokens are in {out}"))
+
+
+def _ids(text: str) -> list[int]:
+    try:
+        return list(map(int, text.strip(" []\n").replace(",", " ").split()))
+    except ValueError:
+        raise ValueError(f"--token-ids must be integers, as in 1,2,3, not {text!r:.60}") from None
+
+
+def diff(
+    first: _Dump,
+    second: _Dump,
+    tolerance: Annotated[
+        float,
+        typer.Option(help="For a token's error, relative to its length. 0.05 suits bfloat16."),
+    ] = 1e-3,
+    json_file: JsonFile = None,
+) -> None:
+    """Name the first tensor at which two dumps differ. Exits with 1 if there is one."""
+    refuse_overwrite([json_file], [first, second])
+    differences, left_out = compare(first, second, require_real("--tolerance", tolerance, 0))
+    cells = [(x.name, "" if x.error is None else f"{x.error:.1e}", x.detail) for x in differences]
+    show_table(["tensor", "worst error", "departs"], cells, numbers=False)
+    if left_out:
+        console().print(inert(f"Not compared: {', '.join(left_out)}"))
+    departure = next((x for x in differences if x.departs), None)
+    console().print(
+        f"The first to depart is {departure.name}: {departure.detail}."
+        if departure
+        else f"All {len(differences)} tensors agree within {tolerance:g}."
+    )
+    report = {"first_departure": departure and departure.name, "not_compared": left_out}
+    write_json(json_file, report | {"tensors": list(map(asdict, differences))})
+    if departure:
+        raise typer.Exit(1)

@@ -1,0 +1,1 @@
+"""Activations under fixed names, for people who port the model."""

@@ -1,0 +1,1 @@
+"""Judging the output of other engines. docs/oracle.md gives the method."""

@@ -1,0 +1,1 @@
+"""Driving a server through varied traffic, to find what makes it fail."""

@@ -1,0 +1,172 @@
+"""Faults of other engines, planted in a real decode by changing its state between steps."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from operator import ne
+from unittest import mock
+
+import jax
+import numpy as np
+from rig import chosen_logprobs
+
+from mtp_jax import SamplingParams
+from mtp_jax.engine.probe import borrow_seat
+from mtp_jax.engine.programs import put, take
+
+
+class Planter:
+    """Each fault acts after a decode step, on its victims: a dict from row to sample."""
+
+    def __init__(self, engine):
+        self.engine, self.runner = engine, engine.runner
+        self.onsets = {}  # By sample: how many tokens it had when the fault first struck.
+        self._early = {}
+
+    def stale_state(self, victims, result):
+        """Once, the recurrent memory goes back to what it was after the prompt."""
+        for sample in self._fresh(victims):
+            self._set("memory", sample.slot, self._early[sample])
+
+    def rejected_drafts_kept(self, victims, result):
+        for sample in victims.values():
+            self._set("pending", sample.slot, self.engine.k + 1)
+
+    def slots_swapped(self, victims, result):
+        """Once, two requests trade their recurrent states."""
+        fresh = self._fresh(victims)
+        if len(fresh) % 2:
+            del victims[next(row for row, sample in victims.items() if sample is fresh[-1])]
+        for one, other in zip(fresh[::2], fresh[1::2], strict=False):
+            for name in ("memory", "log", "pending", "conv"):
+                first, second = self._get(name, one.slot), self._get(name, other.slot)
+                self._set(name, one.slot, second)
+                self._set(name, other.slot, first)
+
+    def conv_off_by_one(self, victims, result):
+        """After each step the window of the convolution lags by a token."""
+        for sample in victims.values():
+            lagging = jax.tree.map(lambda x: np.roll(x, 1, 0), self._get("conv", sample.slot))
+            self._set("conv", sample.slot, lagging)
+
+    def drafts_unverified(self, victims, result):
+        """The first draft that is wrong goes out in place of its correction."""
+        for row, sample in victims.items():
+            if (accepted := result.accepted[row]) < self.engine.k:
+                self._emit(result, row, sample, result.drafts[row, accepted])
+
+    def run_of_zeros(self, victims, result):
+        for row, sample in victims.items():
+            if len(sample.token_ids) < self.onsets.get(sample, np.inf) + 16:
+                result.accepted[row] = 0
+                self._set("length", sample.slot, sample.length + 1)
+                self._set("pending", sample.slot, 1)
+                self._emit(result, row, sample, 0)
+
+    @contextmanager
+    def planted(self, fault, strikes):
+        """`strikes` says of a running sample whether the fault is to act on it now."""
+        decode = self.runner.decode
+
+        def faulty(batch):
+            running = {sample.slot: sample for sample in self.engine.scheduler.running}
+            rows = {row: running[slot] for row, slot in enumerate(batch.slots) if slot}
+            for sample in rows.values():
+                if fault == "stale_state" and sample not in self._early:
+                    self._early[sample] = self._get("memory", sample.slot)
+            result = jax.tree.map(np.array, decode(batch))
+            victims = {row: sample for row, sample in rows.items() if strikes(sample)}
+            getattr(self, fault)(victims, result)
+            for sample in victims.values():
+                self.onsets.setdefault(sample, len(sample.token_ids))
+            return result
+
+        with mock.patch.object(self.runner, "decode", faulty):
+            yield self
+
+    @contextmanager
+    def stale_snapshots(self, llm, prompts):
+        """The snapshot of each prompt's first block is filed eight tokens before it ends."""
+        restore, stale = self.runner.restore, {}
+        for prompt in prompts:
+            llm.reset_prefix_cache()
+            seat = borrow_seat(prompt[:56], spare=0)
+            self.runner.prefill([(seat, 0)])
+            stale[tuple(prompt)] = self._get("memory", seat.slot)
+        generated(llm, prompts, SamplingParams(max_tokens=1))
+
+        def faulty(seat, snapshot):
+            restore(seat, snapshot)
+            self._set("memory", seat.slot, stale[tuple(seat.prompt)])
+
+        with mock.patch.object(self.runner, "restore", faulty):
+            yield self
+
+    def _fresh(self, victims):
+        return [sample for sample in victims.values() if sample not in self.onsets]
+
+    def _emit(self, result, row, sample, token):
+        result.scores.token[row, result.accepted[row]] = token
+        self._set("token", sample.slot, token)
+
+    def _get(self, name, slot):
+        return jax.device_get(take(getattr(self.runner.state.slots, name), slot))
+
+    def _set(self, name, slot, value):
+        state = self.runner.state
+        changed = put(getattr(state.slots, name), slot, value)
+        self.runner.state = state.replace(slots=state.slots.replace(**{name: changed}))
+
+
+IN_DECODE = [
+    "stale_state",
+    "rejected_drafts_kept",
+    "slots_swapped",
+    "conv_off_by_one",
+    "drafts_unverified",
+    "run_of_zeros",
+]
+FAULTS = [*IN_DECODE, "stale_snapshot"]
+
+
+def generated(llm, prompts, params, seed=0):
+    """Rows for `verify`."""
+    each = [replace(params, seed=seed + index, logprobs=0) for index in range(len(prompts))]
+    results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], each, use_tqdm=False)
+    outs = [result.outputs[0] for result in results]
+    return [
+        row(index, prompt, out.token_ids, chosen_logprobs(out), params)
+        for index, (prompt, out) in enumerate(zip(prompts, outs, strict=True))
+    ]
+
+
+def row(name, prompt, tokens, logprobs, params):
+    given = {
+        name: getattr(params, name) for name in ("temperature", "top_k", "top_p", "ignore_eos")
+    }
+    return {
+        "id": name,
+        "prompt_token_ids": prompt,
+        "token_ids": tokens,
+        "logprobs": logprobs,
+    } | given
+
+
+def corrupted(llm, fault, prompts, params, seed=0, onset=None):
+    """The same with a fault, which starts after `onset` tokens or else after 16 to 95."""
+    planter = Planter(llm._engine)
+    if fault == "stale_snapshot":
+        with planter.stale_snapshots(llm, prompts):
+            return generated(llm, prompts, params, seed)
+
+    def strikes(sample):
+        return len(sample.token_ids) >= (onset or 16 + sample.seed // 2 * 37 % 80)
+
+    with planter.planted(fault, strikes):
+        return generated(llm, prompts, params, seed)
+
+
+def first_change(row, clean, logprobs=True):
+    """The index of the first token, or log-probability, that a fault changed."""
+    keys = ["token_ids", "logprobs"][: 1 + logprobs]
+    differences = zip(*(map(ne, row[key], clean[key]) for key in keys), strict=True)
+    return next((at for at, differs in enumerate(differences) if any(differs)), None)

@@ -1,0 +1,250 @@
+"""What `mtp-jax verify` reads, and what it writes."""
+
+import json
+import math
+from html.parser import HTMLParser
+
+import pytest
+from faults import generated
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rig import job
+from serving import CHAT, COMPLETIONS, HELLO
+
+from mtp_jax import SamplingParams, verify
+from mtp_jax.engine.options import Options
+from mtp_jax.oracle.reading import Reader
+from mtp_jax.oracle.records import read_records
+
+ROW = {"id": "a", "prompt_token_ids": [1, 2], "token_ids": [3, 4]}
+SCORES = [-0.5, -0.25]
+
+
+def lines(*records):
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+def stream(*chunks):
+    return "".join(f"data: {json.dumps(x)}\n\n" for x in chunks) + "data: [DONE]\n\n"
+
+
+def reply(**choice):
+    return {"id": "a", "choices": [{"index": 0} | choice]}
+
+
+def entries(**more):
+    return {
+        "content": [
+            {"token": "?", "logprob": x, "id": i} | more
+            for i, x in zip([3, 4], SCORES, strict=True)
+        ]
+    }
+
+
+FORMS = {
+    "rows": lines(ROW | {"logprobs": SCORES}),
+    "a list": json.dumps([ROW | {"logprobs": SCORES}], indent=1),
+    "maps": lines(ROW | {"logprobs": [{"3": {"logprob": -0.5}, "9": {}}, {"4": -0.25}]}),
+    "vLLM": json.dumps(reply(**ROW, logprobs={"token_logprobs": SCORES}), indent=2),
+    "vLLM's chat": lines(
+        reply(token_ids=[3, 4], logprobs=entries()) | {"prompt_token_ids": [1, 2]}
+    ),
+    "SGLang's chat": lines(
+        reply(prompt_token_ids=[1, 2], response_token_ids=[3, 4], logprobs=entries())
+    ),
+    "SGLang": lines(
+        {
+            "text": "?",
+            "meta_info": {
+                "id": "a",
+                "prompt_tokens": 2,
+                "input_token_logprobs": [[None, 1, None], [-3, 2, None]],
+                "output_token_logprobs": [[-0.5, 3, None], [-0.25, 4, None]],
+            },
+        }
+    ),
+    "llama.cpp": lines({"request": {"prompt": [1, 2]}, "response": reply(logprobs=entries())}),
+    "a stream": stream(
+        reply(prompt_token_ids=[1, 2], token_ids=[3], logprobs={"token_logprobs": [-0.5]}),
+        reply(prompt_token_ids=None, token_ids=[4], logprobs={"token_logprobs": [-0.25]}),
+        {"id": "a", "choices": [], "usage": {}},
+    ),
+    "a batch": lines(
+        {
+            "custom_id": "a",
+            "error": None,
+            "id": "x",
+            "response": {"body": reply(token_ids=[3, 4], logprobs=entries())},
+        },
+        {"custom_id": "a", "body": {"prompt": "\x01\x02", "logprobs": 2}},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def reader(checkpoint):
+    return Reader(Options(checkpoint("qwen3_next")), {})
+
+
+@pytest.fixture
+def read(reader, tmp_path):
+    def call(text, encoding="utf-8"):
+        (tmp_path / "file").write_bytes(text.encode(encoding))
+        return reader.outputs(read_records(tmp_path / "file"))[0]
+
+    return call
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-16", "\r\n")])
+def test_every_form_gives_the_same_output(read, form, encoding, newline):
+    (x,) = read(FORMS[form].replace("\n", newline), encoding)
+    assert (x.id, x.prompt, x.tokens, x.logprobs) == ("a", [1, 2], [3, 4], SCORES)
+    assert not x.retokenised
+
+
+def test_what_llama_cpp_leaves_out_is_not_taken_for_a_fault(read):
+    asked = {"request": {"prompt": [1, 2]}}
+    (x,) = read(lines(asked | {"response": reply(logprobs=entries(logprob=0.0, top_logprobs=[]))}))
+    assert all(map(math.isnan, x.logprobs))
+    short = reply(logprobs=entries(), text="abc") | {"timings": {"predicted_n": 3}}
+    (x,) = read(lines(asked | {"response": short}))
+    assert (x.tokens, x.logprobs, x.retokenised) == ([256, 99], None, True)
+
+
+def test_parameters_come_from_the_row_then_flags_then_the_generation_config(speaker):
+    def params(row, **flags):
+        x = Reader(Options(speaker.folder), flags).output(ROW | row, 0)
+        return x.params.temperature, x.params.top_k, x.params.max_tokens, x.source
+
+    assert params({}) == (0.7, 50, None, "generation config")
+    assert params({}, temperature=0, max_tokens=9) == (0, 50, 9, "flags")
+    assert params({"temperature": 1, "max_new_tokens": 5}, temperature=0, top_k=3) == (
+        1,
+        3,
+        5,
+        "row",
+    )
+
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers(-1, 300) | st.floats() | st.text(max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(
+            st.sampled_from(["body", "choices", "id", "logprob", "content"]), inner, max_size=3
+        )
+    ),
+    max_leaves=6,
+)
+KEYS = [*ROW, "logprobs", "choices", "meta_info", "response", "request", "messages", "prompt"]
+KEYS += ["custom_id", "body", "stop", "sampling_params", "text", "condition", "rows", "logit_bias"]
+
+
+@settings(max_examples=300)
+@given(changes=st.dictionaries(st.sampled_from(KEYS), JSON, max_size=3))
+def test_any_record_is_read_or_refused_with_its_place(reader, changes):
+    try:
+        outputs, _ = reader.outputs([("here", ROW | changes)])
+    except ValueError as error:
+        assert str(error).startswith("here")  # noqa: PT017
+    else:
+        assert all(x.prompt and isinstance(x.tokens, list) for x in outputs)
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "cause"),
+    [
+        ("", [], "holds no output"),
+        ("Some text.", [], "plain text needs --prompt"),
+        (lines(ROW) + '{"id": ', [], "line 2 is not valid JSON"),
+        (lines(ROW, ROW | {"token_ids": [272]}), [], "line 2: a token id"),
+        (lines(ROW | {"logprobs": [-1]}), [], "each of 2 tokens"),
+        (lines(ROW | {"token_ids": [1] * 4095}), [], "more than max_model_len=4096"),
+        (lines(ROW | {"response_format": {"type": "json_object"}}), [], "response_format"),
+        (lines(reply(text="a")), [], "return_token_ids"),
+        (lines(reply(**ROW) | {"usage": {"completion_tokens": 4}}), [], "usage counts 4"),
+        (lines({"error": {"message": "full"}}), [], "holds an error"),
+        (lines(ROW), ["--engine-dtype", "int4"], "engine_dtype must be"),
+        (lines(ROW), ["--dtype", "bfloat16"], "runs in float32"),
+        (lines(ROW), ["--top-p", 0], "top_p"),
+        (lines(ROW), ["--baseline", "file"], "a baseline needs 1000 tokens"),
+        (lines(ROW), ["--json", "file"], "written over"),
+        (lines(ROW), ["--html", "no/page"], "not a folder"),
+    ],
+)
+def test_bad_input_is_one_line_and_code_2(
+    run, checkpoint, tmp_path, monkeypatch, text, flags, cause
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "file").write_text(text)
+    code, out, err = run("verify", "file", "--model", checkpoint("qwen3_next"), *flags)
+    assert (code, out, cause in err, err.count("\n")) == (2, "", True, 1), err
+    assert (tmp_path / "file").read_text() == text
+
+
+def test_our_servers_replies_verify_whole_and_streamed(served, speaker, run, tmp_path):
+    asked = {"max_tokens": 20, "return_token_ids": True, "n": 2}
+    bodies = {
+        COMPLETIONS: {"prompt": "a", "logprobs": 1},
+        CHAT: {"messages": HELLO, "logprobs": True},
+    }
+    for streamed in (False, True):
+        replies = [
+            served.post(path, json=asked | x | {"stream": streamed}) for path, x in bodies.items()
+        ]
+        (tmp_path / "file").write_text("\n".join(x.text for x in replies))
+        code, out, _ = run("verify", tmp_path / "file", *speaker.flags)
+        assert (code, "4 exact" in out) == (0, True)
+        assert "4 with temperature=0.7 top_k=50 (from the generation config)" in out
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.names, self.text = set(), set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.names.update(name for name, _ in attributes)
+
+    def handle_data(self, text):
+        self.text += text
+
+
+def test_the_command_writes_what_the_function_returns_and_text_stays_text(rig, run, tmp_path):
+    hostile = '"><script src=x>\x1b[2J\u202e[red]{{ 1 }}'
+    rig.reset(k=2, blocks=8)
+    with rig.runner.padded():
+        good, bad = generated(
+            rig.llm, [job(9).prompt] * 2, SamplingParams(temperature=0, ignore_eos=True)
+        )
+    bad |= {"id": f"{hostile}\nVerdict: exact\ud800", "logprobs": None}
+    bad["token_ids"] += hostile.encode()
+    file, report, page = (tmp_path / name for name in ("file", "report", "page"))
+    file.write_text(lines(good, bad))
+    code, out, _ = run("verify", file, *rig.flags, "--json", report, "--html", page)
+    assert json.loads(report.read_text()) == verify([good, bad], rig.folder, **rig.sizes)
+    assert (code, out.count("\nVerdict"), "[red]" in out) == (1, 1, True)
+    shown = Page(page.read_text(encoding="utf-8"))
+    assert not {"script", "src", "href"} & (shown.tags | shown.names)
+    assert '"><script src=x>\\x1b[2J' in shown.text
+    assert not {"\x1b", "\u202e"} & set(out + shown.text)
+
+
+def test_plain_text_is_retokenised_with_a_warning(rig, run, tmp_path):
+    letters = {"logit_bias": dict.fromkeys(range(65, 91), 100.0)}
+    rig.reset(k=2, blocks=8)
+    with rig.runner.padded():
+        text = (
+            rig.llm.chat(HELLO, SamplingParams(temperature=0, max_tokens=40, **letters))[0]
+            .outputs[0]
+            .text
+        )
+    rows = [{"messages": HELLO, "text": x} | letters for x in (text, text + "a", text + "a" * 20)]
+    report = verify(rows, rig.folder, temperature=0, **rig.sizes)
+    assert [x["verdict"] for x in report["sequences"]] == ["exact", "inconclusive", "corrupted"]
+    (tmp_path / "answer.txt").write_text(text[0])
+    code, _, err = run("verify", tmp_path / "answer.txt", "--prompt", "Hello", *rig.flags)
+    assert (code, "re-tokenised" in err) == (3, True)
