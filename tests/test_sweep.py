@@ -81,7 +81,8 @@ def test_it_names_the_trigger_of_each_fault_in_a_server_process(rig, sweep, run,
 @pytest.mark.thorough
 def test_a_miswired_head_of_the_demo_shows_as_an_acceptance_gap(sweep, tmp_path):
     flags = "--max-concurrency", 1, "--max-tokens", 128
-    with faulty(tmp_path, "--max-num-seqs", 1, "--max-model-len", 512) as (url, plant):
+    sizes = "--max-num-seqs", 4, "--max-num-batched-tokens", 64, "--max-model-len", 512
+    with faulty(tmp_path, *sizes) as (url, plant):
         code, healthy, _ = sweep(url, *flags, engine=())
         assert (code, failing(healthy)) == (0, [])
         plant("head")
@@ -223,6 +224,8 @@ def test_collecting_needs_no_weights_and_sends_no_more_than_it_says(sweep, run, 
 def test_a_mistake_is_one_line(sweep):
     Path("later").write_text('{"version": 2}')
     Path("damaged").write_text('{"version": 1, "condition": {"name": "x", "probes": 3}}')
+    one = {"name": "x", "probes": [{"prompt": [1], "max_tokens": 1}]}
+    Path("hot").write_text(json.dumps({"version": 1, "condition": one, "sampling": {"top_p": 2}}))
     with socket.create_server(("127.0.0.1", 0), backlog=1) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         for arguments, cause in [
@@ -232,6 +235,7 @@ def test_a_mistake_is_one_line(sweep):
             ([url, "--save", "prompts.txt"], "written over"),
             ([url, "--top-p", 2], "top_p"),
             ([url, "--replay", "damaged"], "condition.probes"),
+            ([url, "--replay", "hot"], "top_p must be"),
             (["later"], "later release"),
         ]:
             code, _, shown = sweep(*arguments)

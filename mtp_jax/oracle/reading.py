@@ -31,15 +31,19 @@ _UNKNOWN_RULES = (
 )
 
 
+def check_sampling(given: Mapping[str, Any]) -> None:
+    if unknown := given.keys() - set(SAMPLING):
+        raise ValueError(f"there is no option or sampling parameter {min(unknown)}")
+    replace(SamplingParams(max_tokens=None), **given)
+
+
 class Reader:
     """`flags` are sampling parameters, and `prompt` a user's message, for rows that lack them."""
 
     def __init__(
         self, options: Options, flags: Mapping[str, Any], prompt: str | None = None
     ) -> None:
-        if unknown := flags.keys() - set(SAMPLING):
-            raise ValueError(f"there is no option or sampling parameter {min(unknown)}")
-        replace(SamplingParams(max_tokens=None), **flags)
+        check_sampling(flags)
         folder = find_folder(options.model, weights=False)
         self.config = read_config(folder, options.hf_overrides)
         self.frontend = Frontend(folder, self.config.vocab_size)

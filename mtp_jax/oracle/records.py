@@ -34,7 +34,7 @@ def read_records(file: Path, *, may_be_plain: bool = False) -> list[Placed]:
     if re.match(r"\s*data: ?\{", text):
         with located(str(file)):
             return [(str(file), reply) for reply in joined(events(text.split("\n")))]
-    if may_be_plain and (file.suffix == ".txt" or not re.match(r"\s*\[?\s*\{", text)):
+    if may_be_plain and (file.suffix.lower() == ".txt" or not re.match(r"\s*\[?\s*\{", text)):
         return [(str(file), {"id": file.name, "text": text.replace("\r\n", "\n")})]
     records: list[Placed] = []
     decoder, start, end, line = json.JSONDecoder(), 0, 0, 1

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from mtp_jax.oracle.reading import check_sampling
 from mtp_jax.oracle.records import Placed, read_records
 from mtp_jax.oracle.replies import Row
 from mtp_jax.sweep.acceptance import Acceptance
@@ -20,6 +21,9 @@ T = TypeVar("T")
 class Replay:
     condition: Condition
     sampling: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        check_sampling(self.sampling)  # Or the server would be blamed for refusing it.
 
 
 @dataclass(frozen=True)
@@ -53,4 +57,5 @@ def _parsed(placed: Placed, kind: type[T]) -> T:
         return TypeAdapter(kind).validate_python(record)
     except ValidationError as error:
         fault = error.errors()[0]
-        raise ValueError(f"{place}: {'.'.join(map(str, fault['loc']))}: {fault['msg']}") from None
+        parts = place, ".".join(map(str, fault["loc"])), fault["msg"]
+        raise ValueError(": ".join(filter(None, parts))) from None
