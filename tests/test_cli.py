@@ -6,6 +6,7 @@ import re
 import shutil
 
 import pytest
+from rig import LIMIT
 from tiny import CONFIGS
 
 from mtp_jax import LLM, SamplingParams
