@@ -94,6 +94,10 @@ def test_log_probabilities_may_be_scaled_by_the_temperature_but_not_by_another(l
         return row | {"logprobs": scaled[np.arange(128), row["token_ids"]].tolist()}
 
     assert verdicts(judge([at(0.5), at(1), at(0.7)])) == ["exact", "exact", "corrupted"]
+    assert judge(without([at(0.5)], "temperature"))["verdict"] == "inconclusive"
+    late = row | {"logprobs": at(1)["logprobs"][:64] + at(0.7)["logprobs"][64:]}
+    (found,) = judge(without([late], "temperature"))["sequences"]
+    assert (found["first_bad_token"], found["expected"]) == (64, None)
 
 
 @pytest.mark.parametrize("value", [0.0, float("nan"), -9999.0, 3.0])
@@ -206,6 +210,7 @@ def test_too_little_evidence_is_inconclusive(llm, judge):
     assert judge([short, empty])["verdict"] == judge([empty])["verdict"] == "inconclusive"
     assert verdicts(report := judge([short, row])) == ["inconclusive", "exact"]
     assert report["verdict"] == "noise"
+    assert judge([short, short, cut(row, 9)])["verdict"] == "inconclusive"
 
 
 def test_a_missed_stop_and_an_overshot_limit_are_findings(llm, judge):

@@ -39,20 +39,24 @@ def wrong_settings(
     suspects = list(failed) or [case for case in cases if not case.output.greedy]
     sources = {case.output.source for case in suspects}
     kinds = {finding.kind for finding in (*failed.values(), pooled) if finding}
-    if "row" in sources or not kinds or kinds - {"token", "flat", "sharp"}:
+    if "row" in sources or not kinds:
         return None
     taken = f"the sampling parameters, from the {' and '.join(sorted(sources))},"
     if kinds == {"sharp"}:
         return f"{taken} look wrong: the output is greedy or colder, so give its --temperature"
+    # Log-probabilities that are scaled by another temperature are all wrong from the start.
+    early = [finding.at for finding in failed.values() if (finding.at or 0) < 8]
+    if "logprob" in kinds and ("flags" in sources or len(early) < _NEARLY_ALL * outputs):
+        return None
     if (not pooled and len(failed) < outputs / 2) or not all(map(_may_be_sampled, suspects)):
         return None
     if "flags" in sources and not _even(suspects):
         return None
-    return f"{taken} look wrong: the output is like the model's with a warmer or wider sampler"
+    return f"{taken} look wrong: the output is like the model's under others, so state them"
 
 
 def _may_be_sampled(case: Case) -> bool:
-    """At a temperature near 1 or below, and with any log-probabilities in the right range."""
+    """At a temperature near 1 or below."""
     surprise, entropy = -case.evidence.raw, case.evidence.entropy
     loop = final_loop(case.output.tokens)
     forced = loop and surprise[loop.start :].mean() > entropy[loop.start :].mean() + 1

@@ -1,6 +1,6 @@
 """From evidence to a verdict on each output, and on all of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -35,19 +35,16 @@ class Judgement:
 
     @property
     def verdict(self) -> str:
-        if self.doubt:
-            return combined([*(x.verdict for x in self.rulings if x.verdict == "corrupted")])
-        return "corrupted" if self.pooled else combined(x.verdict for x in self.rulings)
-
-
-def combined(verdicts: Iterable[str]) -> str:
-    """Outputs that say too little do not count against those that say enough."""
-    seen = set(verdicts)
-    if "corrupted" in seen:
-        return "corrupted"
-    if seen <= {"inconclusive"}:
-        return "inconclusive"
-    return "exact" if seen == {"exact"} else "noise"
+        """Outputs that say too little count against the rest by their length."""
+        seen = {x.verdict for x in self.rulings}
+        if "corrupted" in seen or (self.pooled and not self.doubt):
+            return "corrupted"
+        lead = sum(
+            len(x.output.tokens) * (-1) ** (x.verdict == "inconclusive") for x in self.rulings
+        )
+        if self.doubt or lead <= 0:
+            return "inconclusive"
+        return "exact" if seen == {"exact"} else "noise"
 
 
 def judge(

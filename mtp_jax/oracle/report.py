@@ -87,8 +87,9 @@ def _sequence(ruling: Ruling, frontend: Frontend) -> Report:
     about |= {"token": output.tokens[at], "text": spelled(output.tokens[at], frontend)}
     if ruling.finding.kind in ("stop", "limit"):
         return about
-    expected = int(case.evidence.best[at])
-    about |= {"expected": expected, "expected_text": spelled(expected, frontend)}
+    if output.greedy or ruling.finding.kind == "token":  # Otherwise the token itself may stand.
+        expected = int(case.evidence.best[at])
+        about |= {"expected": expected, "expected_text": spelled(expected, frontend)}
     return about | {"margin": float(case.margin[at]), "tolerance": float(tolerance.usual[at])}
 
 
