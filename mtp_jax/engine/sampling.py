@@ -20,7 +20,7 @@ from mtp_jax.engine.logprobs import Scores, score
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.ops.dense import rounded, total
 
-_GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5
 _When = Callable[[Array, Callable[[], Any], Any], Any]
 
 
@@ -62,7 +62,7 @@ class Sampler(struct.PyTreeNode):
         bias = params.logit_bias or {}
         fields: dict[str, Any] = {
             "seed": np.array(divmod(seed % 2**64, 2**32), np.uint32),
-            "temperature": np.float32(params.temperature * (params.temperature >= _GREEDY_BELOW)),
+            "temperature": np.float32(params.temperature * (params.temperature >= GREEDY_BELOW)),
             "top_k": np.int32(params.top_k if params.top_k < vocab else 0),
             "top_p": np.float32(params.top_p),
             "min_p": np.float32(params.min_p),

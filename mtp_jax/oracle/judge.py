@@ -13,6 +13,7 @@ from mtp_jax.oracle.output import Output
 from mtp_jax.oracle.tolerance import LEAST, Tolerance, tolerances
 from mtp_jax.text.frontend import Frontend
 
+VERDICTS = "corrupted", "inconclusive", "noise", "exact"  # The worst first.
 _FEWEST_SAMPLED = 16
 _RETOKENISED = 12, 32  # So many wrong tokens within so many are more than a tokenizer would make.
 
@@ -20,7 +21,7 @@ _RETOKENISED = 12, 32  # So many wrong tokens within so many are more than a tok
 @dataclass(frozen=True)
 class Ruling:
     output: Output
-    verdict: str  # "exact", "noise", "corrupted" or "inconclusive".
+    verdict: str  # One of VERDICTS.
     reason: str
     finding: Finding | None = None
     case: Case | None = None  # None for an output with no tokens.

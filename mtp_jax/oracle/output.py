@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from mtp_jax.engine.params import SamplingParams
+from mtp_jax.engine.sampling import GREEDY_BELOW
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +19,7 @@ class Output:
 
     @property
     def greedy(self) -> bool:
-        return self.params.temperature < 1e-5 or self.params.top_k == 1
+        return self.params.temperature < GREEDY_BELOW or self.params.top_k == 1
 
     @property
     def length(self) -> int:

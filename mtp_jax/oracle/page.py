@@ -7,13 +7,12 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mtp_jax.oracle.judge import Ruling
+from mtp_jax.oracle.judge import VERDICTS, Ruling
 from mtp_jax.oracle.report import Report, spelled
 from mtp_jax.text.frontend import Frontend
 from mtp_jax.text.inert import inert
 
 _SHOWN, _BEFORE, _TOKENS, _PROMPT, _BINS = 12, 400, 1200, 60, 128
-_ORDER = "corrupted", "inconclusive", "noise", "exact"
 
 
 def write_page(file: Path, report: Report, rulings: Sequence[Ruling], frontend: Frontend) -> None:
@@ -25,7 +24,7 @@ def write_page(file: Path, report: Report, rulings: Sequence[Ruling], frontend: 
         finalize=lambda value: inert(value) if type(value) is str else value,
     )
     pairs = zip(report["sequences"], rulings, strict=True)
-    worst = sorted(pairs, key=lambda pair: _ORDER.index(pair[1].verdict))[:_SHOWN]
+    worst = sorted(pairs, key=lambda pair: VERDICTS.index(pair[1].verdict))[:_SHOWN]
     page = templates.get_template("page.html").render(
         report=report,
         positions=_by_position(rulings),

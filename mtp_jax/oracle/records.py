@@ -92,16 +92,16 @@ def _rows(record: Mapping[str, Any], request: Mapping[str, Any]) -> Iterator[Row
             row["prompt"] = prompts[index * len(prompts) // len(rows)]
         if "meta_info" in reply:
             row["prompt"] = request.get("input_ids") or request.get("text")
-        yield asked | {"logprobs": None, "text": None} | _given(row)
+        yield asked | {"logprobs": None, "text": None} | without_nulls(row)
 
 
 def _flat(fields: Mapping[str, Any]) -> Row:
     """Of the fields that two levels share, such as `logprobs`, the outer one stands."""
     inner = {**(fields.get("sampling_params") or {}), **(fields.get("extra_body") or {})}
-    return _given(inner) | _given(fields)
+    return without_nulls(inner) | without_nulls(fields)
 
 
-def _given(fields: Mapping[str, Any]) -> Row:
+def without_nulls(fields: Mapping[str, Any]) -> Row:
     return {key: value for key, value in fields.items() if value is not None}
 
 

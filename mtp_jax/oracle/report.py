@@ -6,7 +6,7 @@ from typing import Any
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.oracle.endings import final_loop
 from mtp_jax.oracle.findings import FALSE_ALARM_RATE
-from mtp_jax.oracle.judge import Judgement, Ruling
+from mtp_jax.oracle.judge import VERDICTS, Judgement, Ruling
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.output import Output
 from mtp_jax.oracle.reading import SAMPLING
@@ -47,7 +47,7 @@ def spelled(token: int, frontend: Frontend) -> str:
 
 def _summary(judgement: Judgement) -> str:
     counts = Counter(x.verdict for x in judgement.rulings)
-    kinds = [x for x in ("corrupted", "inconclusive", "noise", "exact") if counts[x]]
+    kinds = [x for x in VERDICTS if counts[x]]
     parts = [", ".join(f"{counts[kind]} {kind}" for kind in kinds) or "no output"]
     if judgement.doubt or (judgement.pooled and not counts["corrupted"]):
         parts.append(judgement.doubt or judgement.pooled.reason)  # type: ignore[union-attr]

@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 
 from mtp_jax.errors import first_line, require_int
-from mtp_jax.oracle.records import located
+from mtp_jax.oracle.records import located, without_nulls
 from mtp_jax.oracle.replies import Row, events, joined, rows_of
 from mtp_jax.sweep.acceptance import acceptance_between
 from mtp_jax.sweep.conditions import Condition, Probe
@@ -108,7 +108,7 @@ class Server:
                 details = (reply.get("usage") or {}).get("prompt_tokens_details") or {}
                 row["cached_tokens"] = details.get("cached_tokens")
                 row["logprobs"] = row["logprobs"] if self.logprobs else None
-                return {name: value for name, value in row.items() if value is not None}
+                return without_nulls(row)
         except TimeoutError:
             return {"error": f"no answer in {self.timeout:g} s", "unanswered": True}
         except httpx.HTTPError as error:
