@@ -49,3 +49,9 @@ def require_bool(name: str, value: object) -> bool:
 def first_line(error: BaseException) -> str:
     """Libraries follow a cause with pages of advice."""
     return str(error).strip().partition("\n")[0]
+
+
+def missing_extra(purpose: str, extra: str, error: ImportError) -> ValueError:
+    return ValueError(
+        f"{purpose} needs the `{extra}` extra, as in pip install '.[{extra}]': {error}"
+    )

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float32
 
+from mtp_jax.checkpoint.update import NewWeights, checked_update
 from mtp_jax.engine import probe
 from mtp_jax.engine.build import build_engine
 from mtp_jax.engine.limits import MAX_DRAFTS
@@ -74,7 +75,7 @@ class LLM:
         hf_overrides: Mapping[str, Any] | None = None,
     ) -> None:
         options = Options(**{name: value for name, value in locals().items() if name != "self"})
-        self._engine = build_engine(options)
+        self._options, self._engine = options, build_engine(options)
         self._lock, self._serial = threading.RLock(), count()
 
     @property
@@ -262,6 +263,21 @@ class LLM:
     def reset_prefix_cache(self) -> None:
         with self._alone():
             self._engine.forget_prefixes()
+
+    def update_weights(self, weights: NewWeights) -> None:
+        """Swap in new weights with no compilation, and empty the prefix cache.
+
+        Give a checkpoint of the same model, or any of its tensors as JAX or NumPy arrays under
+        their published names. They are copied, and all are checked before the first is swapped.
+        """
+        runner, options = self._engine.runner, self._options
+        held = runner.capacity.footprint
+        update = checked_update(
+            weights, held.config, held.formats, held.dtype, options.hf_overrides
+        )
+        with self._alone():
+            self._engine.forget_prefixes()
+            runner.replace_weights(update.pieces, update.weights(runner.setup.mesh))
 
     def warm_up(self) -> None:
         """Compile every program now instead of at its first use. No request compiles one after."""

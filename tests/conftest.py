@@ -13,6 +13,7 @@ from serving import Served, write_speaker
 from tiny import CONFIGS, FP8_CONFIG, quantised, random_tensors, write_checkpoint
 
 from mtp_jax.cli.main import main
+from mtp_jax.engine.runner import Runner
 
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -59,6 +60,12 @@ def served(speaker):
     """A server on loopback, with two drafts and four slots."""
     with Served(speaker) as server:
         yield server
+
+
+@pytest.fixture
+def padded(monkeypatch):
+    """Every engine pads its steps to the largest size, and so needs only one of each program."""
+    monkeypatch.setattr(Runner, "_bucket", lambda runner, count, most: most)
 
 
 @pytest.fixture

@@ -11,6 +11,7 @@ import jax
 from mtp_jax.engine.limits import pages_for
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.engine.request import Sample
+from mtp_jax.errors import missing_extra
 from mtp_jax.llm import LLM
 
 Prompts = Sequence[list[int]]
@@ -104,7 +105,7 @@ class Transformers:
             import torch
             import transformers
         except ImportError as error:
-            raise ValueError(f"--transformers needs the `transformers` extra: {error}") from None
+            raise missing_extra("--transformers", "transformers", error) from None
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         models, kind = transformers.AutoModelForCausalLM, getattr(torch, dtype)

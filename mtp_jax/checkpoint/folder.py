@@ -11,7 +11,12 @@ from mtp_jax.config import ModelConfig, parse_config
 from mtp_jax.errors import CheckpointError, first_line
 
 _PACKAGE = Path(__file__).parents[1]
-_SETTINGS = ["*.json", "*.jinja"]
+SETTINGS = (
+    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
+    *("chat_template.jinja", "chat_template.json"),
+)
+"""The files that are read, apart from the weights."""
+_SMALL = ["*.json", "*.jinja"]
 _MAX_BYTES = 256 << 20  # The largest published file of this kind, a shard index, has 15 MB.
 
 
@@ -36,9 +41,9 @@ def find_folder(model: str | os.PathLike[str] | None, *, weights: bool = True) -
         raise CheckpointError(f"{path} is a file; name the folder that holds config.json")
     if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise CheckpointError(f"{path} is not a folder, nor a hub id such as Qwen/Qwen3.5-0.8B")
-    folder = _download(model, _SETTINGS)
+    folder = _download(model, _SMALL)
     read_config(folder)  # Refuse another architecture before fetching its weights.
-    return _download(model, [*_SETTINGS, "*.safetensors"]) if weights else folder
+    return _download(model, [*_SMALL, "*.safetensors"]) if weights else folder
 
 
 def _download(repository: str, patterns: list[str]) -> Path:

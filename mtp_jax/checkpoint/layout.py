@@ -13,7 +13,7 @@ from mtp_jax.model.network import weight_shapes
 Shape = tuple[int, ...]
 SCALES = "_scale_inv"
 """Ends the name of an FP8 tensor's scales. Despite the name, they multiply."""
-_VISION = ("model.visual.", "visual.")
+VISION = ("model.visual.", "visual.")
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def match(
     Exactly the tensors in `fp8` must have scales. An output matrix that is present is used even if
     the config ties it, as transformers does.
     """
-    skipped = _VISION if with_head else (*_VISION, "mtp.")
+    skipped = VISION if with_head else (*VISION, "mtp.")
     found = {name: shape for name, shape in found.items() if not name.startswith(skipped)}
     config = replace(
         config,
@@ -95,6 +95,13 @@ def match(
         tied_embeddings=config.tied_embeddings and "lm_head.weight" not in found,
     )
     pieces = layout(config, found)
+    check_tensors(pieces, found, fp8)
+    return config, pieces
+
+
+def check_tensors(
+    pieces: Mapping[str, list[Piece]], found: Mapping[str, Shape], fp8: Collection[str]
+) -> None:
     expected = {piece.tensor: piece.tensor_shape for parts in pieces.values() for piece in parts}
     expected |= {
         name + SCALES: (*shape[:-2], *(-(-size // FP8_BLOCK) for size in shape[-2:]))
@@ -114,7 +121,6 @@ def match(
         raise CheckpointError(
             "; ".join(f"{kind} tensors: {_some(names)}" for kind, names in faults.items() if names)
         )
-    return config, pieces
 
 
 def _some(names: list[str], shown: int = 5) -> str:

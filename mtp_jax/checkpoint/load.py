@@ -1,14 +1,16 @@
 """Where weights come from: a checkpoint's shards, or a random generator."""
 
 import warnings
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from jax.sharding import Mesh
 
 from mtp_jax.checkpoint.formats import FP8, Formats, expected_formats, plain_format
-from mtp_jax.checkpoint.layout import SCALES, Piece, match
+from mtp_jax.checkpoint.layout import SCALES, Piece, check_tensors, layout, match
 from mtp_jax.checkpoint.place import place_weights
 from mtp_jax.checkpoint.shards import FP8_TENSOR, PLAIN_TENSORS, Tensor, list_tensors
 from mtp_jax.config import FP8_BLOCK, ModelConfig
@@ -48,14 +50,26 @@ class Checkpoint:
             )
         return checked
 
+    @staticmethod
+    def of_some(
+        tensors: dict[str, Tensor], config: ModelConfig, dtype: str, paths: Collection[str]
+    ) -> "Checkpoint":
+        """The tensors must be exactly those of the weights at `paths`."""
+        pieces = {path: x for path, x in layout(config, tensors).items() if path in paths}
+        check_tensors(pieces, *_shapes_and_fp8(tensors))
+        return Checkpoint(tensors, config, _formats(tensors, config, dtype, pieces), pieces)
+
     def load(self, mesh: Mesh | None = None) -> Weights:
+        return dict(self.weights(mesh))
+
+    def weights(self, mesh: Mesh | None) -> Iterator[tuple[str, Any]]:
         def fill(path: str, values: np.ndarray, scales: np.ndarray | None) -> None:
             for piece in self.pieces[path]:
                 _fill(values[piece.index], piece, self.tensors[piece.tensor])
                 if scales is not None:
                     scales[piece.index] = _row_scales(piece, self.tensors[piece.tensor + SCALES])
 
-        return place_weights(self.config, self.formats, mesh, fill)
+        return place_weights(self.config, self.formats, mesh, fill, self.pieces)
 
 
 @dataclass(frozen=True)
@@ -81,18 +95,27 @@ class RandomCheckpoint:
             for start in range(0, values.size, len(run)):
                 values.ravel()[start : start + len(run)] = run[: values.size - start]
 
-        return place_weights(self.config, self.formats, mesh, fill)
+        return dict(place_weights(self.config, self.formats, mesh, fill, self.formats))
 
 
 def _checked(
     tensors: dict[str, Tensor], config: ModelConfig, dtype: str, *, with_head: bool
 ) -> Checkpoint:
-    formats = {}
+    config, pieces = match(config, *_shapes_and_fp8(tensors), with_head=with_head)
+    return Checkpoint(tensors, config, _formats(tensors, config, dtype, pieces), pieces)
+
+
+def _shapes_and_fp8(tensors: dict[str, Tensor]) -> tuple[dict[str, tuple[int, ...]], set[str]]:
     quantised = {name for name, tensor in tensors.items() if tensor.dtype == FP8_TENSOR}
-    shapes = {name: tensor.shape for name, tensor in tensors.items()}
-    config, pieces = match(config, shapes, quantised, with_head=with_head)
-    for path, shape in weight_shapes(config).items():
-        names = [piece.tensor for piece in pieces[path]]
+    return {name: tensor.shape for name, tensor in tensors.items()}, quantised
+
+
+def _formats(
+    tensors: dict[str, Tensor], config: ModelConfig, dtype: str, pieces: dict[str, list[Piece]]
+) -> Formats:
+    formats, shapes, (_, quantised) = {}, weight_shapes(config), _shapes_and_fp8(tensors)
+    for path, parts in pieces.items():
+        shape, names = shapes[path], [piece.tensor for piece in parts]
         scaled = [name for name in names if name in quantised]
         plain = [name for name in names if name not in quantised]
         if scaled and (len(shape) == 1 or path.endswith(("embed_tokens.weight", "conv1d.weight"))):
@@ -104,7 +127,7 @@ def _checked(
                 raise CheckpointError(f"tensor {name} is {kind}, not {' or '.join(PLAIN_TENSORS)}")
         narrow = all(tensors[name].dtype == "BF16" for name in names)
         formats[path] = FP8 if scaled else plain_format(shape, "bfloat16" if narrow else dtype)
-    return Checkpoint(tensors, config, formats, pieces)
+    return formats
 
 
 def _fill(target: np.ndarray, piece: Piece, tensor: Tensor) -> None:
@@ -118,6 +141,6 @@ def _fill(target: np.ndarray, piece: Piece, tensor: Tensor) -> None:
 
 def _row_scales(piece: Piece, scales: Tensor) -> np.ndarray:
     """Blocks follow the rows as they were published, before any regrouping."""
-    published = np.concatenate([rows for _, rows in scales.slices()])
+    published = scales.whole()
     rows = np.arange(piece.tensor_shape[-2]) if piece.rows is None else piece.rows
     return published[..., rows // FP8_BLOCK, :]

@@ -1,7 +1,7 @@
 """Putting weights on the devices, one weight at a time, and on each device only its share."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from mtp_jax.checkpoint.formats import Formats, share_shapes
 from mtp_jax.config import FP8_BLOCK, ModelConfig
-from mtp_jax.model.network import Weights, weight_shapes
+from mtp_jax.model.network import weight_shapes
 from mtp_jax.model.shares import AXIS, divided_axis, share_indices
 from mtp_jax.ops.storage import Scaled
 from mtp_jax.progress import progress_bar
@@ -27,19 +27,18 @@ def weight_spec(path: str) -> jax.P:
 
 
 def place_weights(
-    config: ModelConfig, formats: Formats, mesh: Mesh | None, fill: Filler
-) -> Weights:
+    config: ModelConfig, formats: Formats, mesh: Mesh | None, fill: Filler, paths: Collection[str]
+) -> Iterator[tuple[str, Any]]:
     shapes, held = weight_shapes(config), share_shapes(config, formats, mesh.size if mesh else 1)
-    weights = {}
+    shapes = {path: shapes[path] for path in paths}
     with progress_bar("Loading weights", sum(map(math.prod, shapes.values()))) as advance:
         for path, shape in shapes.items():
             values, scales = _aligned(shape, jax.numpy.dtype(formats[path])), None
             if isinstance(held[path], Scaled):
                 scales = np.empty((*shape[:-1], -(-shape[-1] // FP8_BLOCK)), np.float32)
             fill(path, values, scales)
-            weights[path] = _placed(path, values, scales, held[path], config, mesh)
+            yield path, _placed(path, values, scales, held[path], config, mesh)
             advance(math.prod(shape))
-    return weights
 
 
 def _placed(

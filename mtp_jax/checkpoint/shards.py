@@ -6,10 +6,13 @@ from where the header says they are.
 
 import json
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -19,22 +22,40 @@ from mtp_jax.errors import CheckpointError
 
 PLAIN_TENSORS = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32}
 FP8_TENSOR = "F8_E4M3"
+DTYPES: dict[str, Any] = PLAIN_TENSORS | {FP8_TENSOR: jnp.float8_e4m3fn}
 _SLICE = 4 << 20  # Elements.
 
 
 @dataclass(frozen=True)
-class Tensor:
-    file: Path
-    offset: int
+class Tensor(ABC):
+    """Under its published name, wherever it is kept. `dtype` is as safetensors spells it."""
+
     shape: tuple[int, ...]
     dtype: str
 
+    @abstractmethod
     def slices(self) -> Iterator[tuple[int, np.ndarray]]:
         """Runs of the leading axis, each with the index of its first row."""
-        dtype = np.dtype(
-            jnp.float8_e4m3fn if self.dtype == FP8_TENSOR else PLAIN_TENSORS[self.dtype]
-        )
-        rows, *rest = self.shape
+
+    def whole(self) -> np.ndarray:
+        return np.concatenate([rows for _, rows in self.slices()])
+
+
+@dataclass(frozen=True)
+class ArrayTensor(Tensor):
+    array: Any
+
+    def slices(self) -> Iterator[tuple[int, np.ndarray]]:
+        yield 0, np.asarray(self.array)
+
+
+@dataclass(frozen=True)
+class ShardTensor(Tensor):
+    file: Path
+    offset: int
+
+    def slices(self) -> Iterator[tuple[int, np.ndarray]]:
+        dtype, (rows, *rest) = np.dtype(DTYPES[self.dtype]), self.shape
         step = max(_SLICE // math.prod(rest), 1)
         with self.file.open("rb") as stream:
             stream.seek(self.offset)
@@ -45,9 +66,18 @@ class Tensor:
                 yield start, np.frombuffer(data, dtype).reshape(-1, *rest)
 
 
+def array_tensor(name: str, array: Any) -> Tensor:
+    if not isinstance(array, jax.Array | np.ndarray):
+        raise ValueError(f"{name} must be a JAX or NumPy array, not {type(array).__name__}")
+    if isinstance(array, jax.Array) and array.is_deleted():
+        raise ValueError(f"{name} has been deleted, or donated to a program")
+    kind = next((x for x, dtype in DTYPES.items() if array.dtype == dtype), str(array.dtype))
+    return ArrayTensor(tuple(array.shape), kind, array)
+
+
 def list_tensors(folder: Path) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for file in _shard_files(folder):
+    tensors: dict[str, Any] = {}
+    for file in weight_files(folder):
         for name, tensor in _header(file):
             if name in tensors:
                 raise CheckpointError(
@@ -57,7 +87,7 @@ def list_tensors(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _shard_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     if not index.exists():
         if files := sorted(folder.glob("[!.]*.safetensors")):
@@ -86,4 +116,4 @@ def _header(file: Path) -> Iterator[tuple[str, Tensor]]:
     for name in names:
         entry = header[name]
         offset = 8 + length + entry["data_offsets"][0]
-        yield name, Tensor(file, offset, tuple(entry["shape"]), entry["dtype"])
+        yield name, ShardTensor(tuple(entry["shape"]), entry["dtype"], file, offset)

@@ -3,13 +3,14 @@
 import inspect
 import json
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, NewType
 
 import typer
 
+Command = Callable[..., None]
 _Size = NewType("_Size", int)
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _FLAGS: dict[str, tuple[Any, str]] = {
@@ -32,22 +33,36 @@ _FLAGS: dict[str, tuple[Any, str]] = {
 }
 
 
-def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the flags to a command, whose first argument receives those given, named as in `LLM`."""
+def with_flags(
+    command: Command,
+    argument: str,
+    flags: Mapping[str, Any],
+    parsed: Callable[[str, Any], Any] = lambda _, value: value,
+) -> Command:
+    """Add flags, given as annotations, to a command whose `argument` gets those that were set."""
 
     @wraps(command)
-    def run(**flags: Any) -> None:
-        given = {name: value for name in _FLAGS if (value := flags.pop(name)) is not None}
-        command({name: _parsed(name, value) for name, value in given.items()}, **flags)
+    def run(**values: Any) -> None:
+        given = {name: parsed(name, x) for name in flags if (x := values.pop(name)) is not None}
+        command(**values, **{argument: given})
 
-    _, *own = inspect.signature(command).parameters.values()
-    parameters = [*own, *(_parameter(name, *about) for name, about in _FLAGS.items())]
+    parameters = [x for x in inspect.signature(command).parameters.values() if x.name != argument]
+    parameters += [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in flags.items()
+    ]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
-def _parameter(name: str, kind: Any, purpose: str) -> inspect.Parameter:
+def with_engine_flags(command: Command) -> Command:
+    """Its argument `engine` gets the options that were given, named as in `LLM`."""
+    flags = {name: _annotation(name, *about) for name, about in _FLAGS.items()}
+    return with_flags(command, "engine", flags, _parsed)
+
+
+def _annotation(name: str, kind: Any, purpose: str) -> Any:
     flag = _flag(name)
     option = typer.Option(
         f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
@@ -56,10 +71,7 @@ def _parameter(name: str, kind: Any, purpose: str) -> inspect.Parameter:
         metavar={dict: "JSON", _Size: "SIZE"}.get(kind),
         rich_help_panel="Engine",
     )
-    annotation: Any = Annotated[(str if kind in (dict, _Size) else kind) | None, option]
-    return inspect.Parameter(
-        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-    )
+    return Annotated[(str if kind in (dict, _Size) else kind) | None, option]
 
 
 def _flag(name: str) -> str:
@@ -94,7 +106,7 @@ def json_object(name: str, text: str) -> Any:
     return value
 
 
-def output_file(flag: str, purpose: str) -> Any:
+def output_file(flag: str, purpose: str, *short: str) -> Any:
     """An option for a file that is written at the end, and so is checked at the start."""
 
     def writable(file: Path | None) -> Path | None:
@@ -102,7 +114,9 @@ def output_file(flag: str, purpose: str) -> Any:
             raise ValueError(f"{flag}: {file.parent} is not a folder that can be written to")
         return file
 
-    return typer.Option(flag, dir_okay=False, writable=True, callback=writable, help=purpose)
+    return typer.Option(
+        flag, *short, dir_okay=False, writable=True, callback=writable, help=purpose
+    )
 
 
 JsonFile = Annotated[Path | None, output_file("--json", "Write the figures here too.")]

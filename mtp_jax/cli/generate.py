@@ -1,32 +1,30 @@
 """`mtp-jax generate`: stream one answer, then say how speculation did."""
 
-import json
-import sys
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from mtp_jax import LLM, CompletionOutput, SamplingParams
 from mtp_jax.cli.flags import with_engine_flags
+from mtp_jax.cli.sampling_flags import with_sampling_flags
 from mtp_jax.cli.terminal import console, say
 from mtp_jax.engine.outputs import acceptance_by_position
+from mtp_jax.records.source import MAX_RECORD, opened
 from mtp_jax.text.inert import inert
 from mtp_jax.text.stream import TextStream
 from mtp_jax.text.tokenizer import Tokenizer
 
-_MAX_INPUT = 64 << 20
-_SAMPLING = "Sampling (defaults come from the checkpoint's generation config)"
-_Real = Annotated[float | None, typer.Option(rich_help_panel=_SAMPLING)]
-_Whole = Annotated[int | None, typer.Option(rich_help_panel=_SAMPLING)]
-
 
 @with_engine_flags
+@with_sampling_flags()
 def generate(
     engine: dict[str, Any],
+    sampling: dict[str, Any],
     prompt: Annotated[str, typer.Argument(help="The user's message; - reads standard input.")],
     show_drafts: Annotated[
         bool, typer.Option("--show-drafts", help="Colour the drafts that were accepted.")
@@ -34,23 +32,10 @@ def generate(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")
     ] = False,
-    max_tokens: Annotated[int, typer.Option(help="The longest answer.")] = 512,
-    stop: Annotated[list[str] | None, typer.Option(help="End at this text; repeatable.")] = None,
-    ignore_eos: Annotated[
-        bool, typer.Option("--ignore-eos", help="Go on past an end token.")
-    ] = False,
-    seed: _Whole = None,
-    temperature: _Real = None,
-    top_k: _Whole = None,
-    top_p: _Real = None,
-    min_p: _Real = None,
-    presence_penalty: _Real = None,
-    frequency_penalty: _Real = None,
-    repetition_penalty: _Real = None,
+    seed: Annotated[int | None, typer.Option(help="Default: a random one.")] = None,
 ) -> None:
-    """Stream the answer to a prompt, then show its speed and acceptance."""
-    flags = {name: value for name, value in locals().items() if value is not None}
-    sampling = {name: flags[name] for name in flags.keys() & SamplingParams.__annotations__}
+    """Stream the answer to a prompt, of up to 512 tokens by default, then show its figures."""
+    sampling = {"max_tokens": 512, "seed": seed} | sampling
     SamplingParams(**sampling)  # A bad one is refused before the model loads.
     prompt = _read_input() if prompt == "-" else prompt
     if not prompt:
@@ -80,13 +65,8 @@ def generate(
 
 
 def _read_input() -> str:
-    data = sys.stdin.buffer.read(_MAX_INPUT + 1)
-    if len(data) > _MAX_INPUT:
-        raise ValueError(f"standard input is longer than {_MAX_INPUT >> 20} MB")
-    try:
-        return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").removesuffix("\n")
-    except UnicodeError as error:
-        raise ValueError(f"standard input is not UTF-8 or UTF-16 text: {error}") from None
+    with opened(Path("-"), MAX_RECORD) as source:
+        return source.whole().removesuffix("\n")
 
 
 def _outputs(llm: LLM) -> Iterator[CompletionOutput]:

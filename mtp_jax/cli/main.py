@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from mtp_jax import __version__
+from mtp_jax.cli.batch import batch
 from mtp_jax.cli.bench import bench
 from mtp_jax.cli.doctor import doctor
 from mtp_jax.cli.dump import diff, dump
@@ -26,6 +27,7 @@ app = typer.Typer(
 )
 app.command()(generate)
 app.command()(serve)
+app.command()(batch)
 app.command()(verify)
 app.command()(sweep)
 app.command()(dump)

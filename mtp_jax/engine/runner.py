@@ -1,7 +1,7 @@
 """The device's side of the engine: it holds the weights and the state, and pads each step."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import islice
@@ -32,6 +32,14 @@ class Runner:
         self.setup, self.weights, self.capacity = setup, weights, capacity
         self._state: State | None = None
         self._padded = False
+        self._stale: set[str] = set()  # Weights that an update broke off before it had replaced.
+
+    def replace_weights(self, paths: Iterable[str], new: Iterable[tuple[str, Any]]) -> None:
+        """One at a time, since a device has no room for two sets."""
+        self._stale.update(paths)
+        for path, weight in new:
+            self.weights[path] = weight
+            self._stale.discard(path)
 
     @property
     def state(self) -> State:
@@ -57,6 +65,8 @@ class Runner:
             self._padded = False
 
     def run(self, program: Callable[..., tuple[State, Any]], *inputs: Any) -> Any:
+        if self._stale:
+            raise RuntimeError("update_weights broke off, leaving a mix; call it again")
         self.state, result = program(self.setup, self.weights, self.state, *inputs)
         return result
 

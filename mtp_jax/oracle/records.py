@@ -1,6 +1,5 @@
 """From a file of any of the forms that `verify` reads, to rows of our own form."""
 
-import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -8,59 +7,54 @@ from pathlib import Path
 from typing import Any
 
 from mtp_jax.oracle.replies import Row, events, joined, rows_of
+from mtp_jax.records.columns import PARAMETERS
+from mtp_jax.records.layout import Layout, find_layout, head
+from mtp_jax.records.source import opened
 
 MAX_BYTES = 1 << 30
 Placed = tuple[str, Any]
 """A record, after its place in words."""
 
-_SPACE = re.compile(r"[\s\ufeff]*")
-
-
-def read_text(file: Path) -> str:
-    """It may be a pipe."""
-    too_large = file.is_file() and file.stat().st_size > MAX_BYTES
-    with file.open("rb") as stream:
-        if too_large or len(data := stream.read(MAX_BYTES + 1)) > MAX_BYTES:
-            raise ValueError(f"{file} is larger than {MAX_BYTES >> 30} GiB; split it")
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeError as error:
-        raise ValueError(f"{file} is not UTF-8 or UTF-16 text: {error}") from None
+_OBJECTS = re.compile(r"\s*\[?\s*\{")
+_COLUMNS = ("token_ids", "text")
+# Of a row from `mtp-jax batch`, whose other columns are the user's and may have any name.
+_BATCH_MARKS = {"sample_index", "prompt_token_ids", "token_ids", "seed", "sampling_params"}
+_BATCH_FIELDS = ("prompt_token_ids", "token_ids", "logprobs", "finish_reason", "error", *PARAMETERS)
 
 
 def read_records(file: Path, *, may_be_plain: bool = False) -> list[Placed]:
-    """JSON values one after another, a list of them, a saved stream, or else one plain text."""
-    text = read_text(file)
-    if re.match(r"\s*data: ?\{", text):
-        with located(str(file)):
-            return [(str(file), reply) for reply in joined(events(text.split("\n")))]
-    if may_be_plain and (file.suffix.lower() == ".txt" or not re.match(r"\s*\[?\s*\{", text)):
-        return [(str(file), {"id": file.name, "text": text.replace("\r\n", "\n")})]
-    records: list[Placed] = []
-    decoder, start, end, line = json.JSONDecoder(), 0, 0, 1
-    while (at := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, start = line + text.count("\n", start, at), at
-        try:
-            value, end = decoder.raw_decode(text, at)
-        except (ValueError, RecursionError) as error:
-            hint = "; plain text needs --prompt" * (at == 0 and text[0] not in "[{")
-            raise ValueError(f"{file}, line {line} is not valid JSON ({error}){hint}") from None
-        place = f"{file}, line {line}"
-        if isinstance(value, list):
-            records += [(f"{place}, item {index}", item) for index, item in enumerate(value)]
-        else:
-            records.append((place, value))
-    return records
+    """Rows in any format, a saved stream, or else one plain text."""
+    with opened(file, MAX_BYTES) as source:
+        layout = find_layout(source, _COLUMNS)
+        start = "" if layout.format == "parquet" else head(source)
+        if re.match(r"\s*data: ?\{", start):
+            text = source.whole()
+            with located(source.name):
+                return [(source.name, reply) for reply in joined(events(text.split("\n")))]
+        plain = layout.format == "text"
+        table = layout.format == "parquet" or source.suffix in (".csv", ".tsv")
+        if may_be_plain and not table and (source.suffix == ".txt" or not _OBJECTS.match(start)):
+            return [(source.name, {"id": file.name, "text": source.whole()})]
+        records: list[Placed] = []
+        for record in Layout(source, "json") if plain else layout:
+            if record.fault:
+                hint = "; plain text needs --prompt" * (plain and not records)
+                raise ValueError(f"{record.place(source)} is {record.fault}{hint}")
+            records.append((record.place(source), record.value))
+        return records
 
 
 def to_rows(records: Iterable[Placed]) -> Iterator[tuple[str, Row]]:
     """Replies are joined with their requests: in one record, or by `custom_id` in a batch."""
-    requests, answers = {}, []
+    requests: dict[Any, Any] = {}
+    answers: list[Placed] = []
     for place, record in records:
         with located(place):
             if not isinstance(record, Mapping):
                 raise ValueError(f"a record must be a JSON object, not {record!r:.60}")
-            if "custom_id" in record and "body" in record:
+            if record.keys() >= _BATCH_MARKS:
+                answers += [(place, row) for row in _from_batch(record)]
+            elif "custom_id" in record and "body" in record:
                 requests[record["custom_id"]] = record["body"]
             elif "condition" in record and "rows" in record:  # What a sweep collected.
                 answers += [(place, row) for row in record["rows"]]
@@ -71,6 +65,15 @@ def to_rows(records: Iterable[Placed]) -> Iterator[tuple[str, Row]]:
             request = record.get("request") or requests.get(record.get("custom_id"), {})
             rows = list(_rows(record, request))
         yield from ((place, row) for row in rows)
+
+
+def _from_batch(record: Mapping[str, Any]) -> Iterator[Row]:
+    name, sample = record.get("id"), record["sample_index"]
+    name = f"{name}/{sample}" if sample else name
+    for turn, row in enumerate([record, *record.get("later_turns", ())], 1):
+        fields = {key: row[key] for key in _BATCH_FIELDS if key in row}
+        about = {"id": f"{name}, turn {turn}" if turn > 1 else name}
+        yield about | {"sampling_params": record.get("sampling_params")} | fields
 
 
 def _rows(record: Mapping[str, Any], request: Mapping[str, Any]) -> Iterator[Row]:

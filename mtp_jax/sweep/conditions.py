@@ -9,7 +9,8 @@ from typing import Annotated
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from mtp_jax.oracle.reading import Reader
-from mtp_jax.oracle.records import located, read_records, read_text
+from mtp_jax.oracle.records import MAX_BYTES, located, read_records
+from mtp_jax.records.source import opened
 
 MAX_CONCURRENCY, MAX_TOKENS = 512, 1 << 20
 _QUESTIONS = (
@@ -81,7 +82,7 @@ def read_prompts(file: Path | None, reader: Reader) -> list[list[int]]:
     if file and file.suffix.lower() in (".json", ".jsonl"):
         records = read_records(file)
     else:
-        lines = read_text(file).splitlines() if file else _QUESTIONS
+        lines = _lines(file) if file else _QUESTIONS
         records = [
             (f"{file or 'the built-in prompts'}, line {at}", line.strip())
             for at, line in enumerate(lines, 1)
@@ -96,6 +97,11 @@ def read_prompts(file: Path | None, reader: Reader) -> list[list[int]]:
     if not prompts:
         raise ValueError(f"{file} holds no prompt")
     return prompts
+
+
+def _lines(file: Path) -> list[str]:
+    with opened(file, MAX_BYTES) as source:
+        return source.whole().splitlines()
 
 
 def conditions(prompts: Sequence[list[int]], sizes: Sizes, limit: int) -> Iterator[Condition]:

@@ -1,0 +1,86 @@
+"""How `mtp-jax batch` grows with its file, and how it keeps up with `llm.generate`."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from tiny import CONFIGS, write_checkpoint
+
+from mtp_jax import LLM, SamplingParams
+from mtp_jax.batch.job import Job
+from mtp_jax.batch.run import run_batch
+from mtp_jax.cli.data_flags import data_file
+
+SHORT, ROWS, ROUNDS = 4, 400, 5
+
+
+def write_rows(file: Path, lengths: list[int]) -> list[str]:
+    prompts = [f"def read_{at}(self):" for at in range(len(lengths))]
+    with file.open("w") as stream:
+        for at, (prompt, length) in enumerate(zip(prompts, lengths, strict=True)):
+            print(json.dumps({"prompt": prompt, "max_tokens": length, "seed": at}), file=stream)
+    return prompts
+
+
+def growth(work: Path) -> None:
+    """On a tiny random model, beside which anything that grew would show most."""
+    model, figures = write_checkpoint(work / "model", CONFIGS["qwen3_5"]), []
+    for rows in (1_000, 10_000, 100_000):  # The first fills the cache of compiled programs.
+        write_rows(work / "in", [SHORT] * rows)
+        command = [sys.executable, "-m", "mtp_jax", "batch", work / "in", "-o", work / str(rows)]
+        start = time.perf_counter()
+        with subprocess.Popen([*command, "--model", model, "--max-model-len", "64"]) as child:
+            _, status, usage = os.wait4(child.pid, 0)
+        assert status == 0
+        figures.append((time.perf_counter() - start, usage.ru_maxrss / 1024))
+        print(f"{rows:,} rows: {figures[-1][0]:.1f} s, {figures[-1][1]:.0f} MiB at the peak")
+    (seconds, memory), (more_seconds, more_memory) = figures[1:]
+    print(f"time {more_seconds / seconds:.2f}x, memory {more_memory / memory:.3f}x", flush=True)
+
+
+def throughput(work: Path, llm: LLM, name: str, lengths: list[int]) -> None:
+    """On one engine, in turns. The batch's time includes its reading, hashing and saving."""
+    prompts, ratios = write_rows(work / "in", lengths), []
+    params = [
+        SamplingParams(max_tokens=x, seed=at, ignore_eos=True) for at, x in enumerate(lengths)
+    ]
+    job = Job(sampling={"ignore_eos": True, "temperature": 1, "top_k": 0, "top_p": 1})
+    for _ in range(ROUNDS):
+        start = time.perf_counter()
+        results = llm.generate(prompts, params, use_tqdm=False)
+        middle = time.perf_counter()
+        with (
+            mock.patch("mtp_jax.batch.worker.LLM", return_value=llm),
+            data_file(work / "in", None, None) as layout,
+        ):
+            run_batch(layout, work / "out", job)
+        ratios.append((middle - start) / (time.perf_counter() - middle))
+        written = [json.loads(line)["token_ids"] for line in (work / "out").open()]
+        assert written == [result.outputs[0].token_ids for result in results]
+        (work / "out").unlink()
+    speed, spread = sum(lengths) / (middle - start), f"{min(ratios):.3f} to {max(ratios):.3f}"
+    print(
+        f"{name}: {statistics.median(ratios):.3f}x of {speed:.0f} tokens/s ({spread})", flush=True
+    )
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        llm = LLM(max_model_len=1024)
+        llm.warm_up()
+        throughput(Path(folder), llm, "short rows", [SHORT] * ROWS)
+        mixed = [SHORT * (100 if at % 100 == 0 else 1) for at in range(ROWS)]
+        throughput(Path(folder), llm, "1% are 100x longer", mixed)
+        growth(Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,55 @@
+"""The flags of the commands that read a file of prompts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from mtp_jax.records.layout import Layout, find_layout
+from mtp_jax.records.prompts import wanted_columns
+from mtp_jax.records.source import opened
+
+_PANEL = "Input"
+DataFile = Annotated[
+    Path,
+    typer.Argument(
+        exists=True,
+        dir_okay=False,
+        allow_dash=True,
+        help="JSON Lines, JSON, CSV, Parquet or text, plain or in gzip; - reads standard input.",
+    ),
+]
+Format = Annotated[
+    str | None,
+    typer.Option(
+        "--format", help="json, csv, parquet or text. Default: a guess.", rich_help_panel=_PANEL
+    ),
+]
+PromptColumn = Annotated[
+    str | None, typer.Option(help="Where its name is not obvious.", rich_help_panel=_PANEL)
+]
+Chat = Annotated[
+    bool,
+    typer.Option("--chat", help="Take a text prompt as a user's message.", rich_help_panel=_PANEL),
+]
+System = Annotated[
+    str | None,
+    typer.Option(
+        help="A system message for chats with none; implies --chat.", rich_help_panel=_PANEL
+    ),
+]
+TemplateKwargs = Annotated[
+    str, typer.Option(metavar="JSON", help="Unless a row has its own.", rich_help_panel=_PANEL)
+]
+Seed = Annotated[int, typer.Option(help="With a row's identity, it gives the row's seed.")]
+
+
+@contextmanager
+def data_file(file: Path, form: str | None, column: str | None) -> Iterator[Layout]:
+    with opened(file) as source:
+        layout = find_layout(source, wanted_columns(column), form, "; name it with --prompt-column")
+        if column and layout.format == "text" and form is None:
+            raise ValueError(f"{source} has no header with the column {column!r:.60}")
+        yield layout

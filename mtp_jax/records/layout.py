@@ -1,0 +1,84 @@
+"""Which format a file has, told by its name and its first lines."""
+
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from mtp_jax.errors import require_choice
+from mtp_jax.records import Record
+from mtp_jax.records.json_values import json_records
+from mtp_jax.records.source import Source, undecoded
+from mtp_jax.records.tables import Header, csv_records, find_header, parquet_records
+
+FORMATS = ("json", "csv", "parquet", "text")
+_SUFFIXES = {
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    ".parquet": "parquet",
+}
+_FOREIGN = {
+    b"PK\x03\x04": "a zip archive or a workbook",
+    b"\xd0\xcf\x11\xe0": "a workbook",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd",
+    b"\xfd7zXZ": "compressed with xz",
+    b"BZh9": "compressed with bzip2",
+    b"ARROW1": "an Arrow file",
+}
+_JSON = re.compile(r'\s*(\[\s*)?\{\s*("|\})|\s*\[\s*("(\\.|[^"\\])*"\s*)?[,\]]\s*("|$)')
+_HEAD = 1 << 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    source: Source
+    format: str
+    header: Header | None = None
+
+    def __iter__(self) -> Iterator[Record]:
+        if self.header:
+            return csv_records(self.source, self.header)
+        readers = {"json": json_records, "parquet": parquet_records, "text": _text_records}
+        return readers[self.format](self.source)
+
+
+def find_layout(
+    source: Source, wanted: Collection[str], form: str | None = None, hint: str = ""
+) -> Layout:
+    """A CSV file's header is known by a `wanted` column. `form` overrides the guess."""
+    with source.binary() as stream:
+        magic = stream.read(8)
+    if form is not None:
+        require_choice("the format", form, FORMATS)
+    if kind := next((kind for start, kind in _FOREIGN.items() if magic.startswith(start)), None):
+        raise ValueError(f"{source} is {kind}; give JSON, CSV, Parquet or text, plain or in gzip")
+    named = form or _SUFFIXES.get(source.suffix)
+    if named == "parquet" or (form is None and magic.startswith(b"PAR1\x15")):
+        return Layout(source, "parquet")
+    text = head(source)
+    if named == "json" or (form is None and _JSON.match(text)):
+        return Layout(source, "json")
+    if named == "text" or not text.strip():
+        return Layout(source, "text")
+    header = find_header(text, wanted)
+    if named == "csv" and header is None:
+        first = text.strip().partition("\n")[0]
+        raise ValueError(
+            f"{source} starts {first!r:.80}, and has no header with a column named "
+            f"{' or '.join(wanted)}{hint}"
+        )
+    if header and (named or header.regular):
+        return Layout(source, "csv", header)
+    return Layout(source, "text")
+
+
+def head(source: Source) -> str:
+    with source.text() as text:
+        return text.read(_HEAD).lstrip("\ufeff")
+
+
+def _text_records(source: Source) -> Iterator[Record]:
+    for number, line in enumerate(source.lines(), 1):
+        if fault := undecoded(line):
+            yield Record(number, fault=fault)
+        elif line.strip():
+            yield Record(number, line.removesuffix("\n"))

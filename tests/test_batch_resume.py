@@ -1,0 +1,243 @@
+"""A batch that is broken off resumes to the same bytes, and leaves others' files alone."""
+
+import errno
+import json
+import os
+import random
+import resource
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from itertools import count, pairwise
+
+import psutil
+import pytest
+from serving import until
+
+from mtp_jax.batch import output
+from mtp_jax.batch.journal import Identity, Journal
+from mtp_jax.batch.tasks import Work
+
+FRESH = Journal(Identity("input", "model", {"seed": 0}), "here")
+LINES = [b'{"row":%d}\n' % row for row in range(3)]
+
+
+@pytest.fixture
+def write(monkeypatch):
+    """Writes the lines that are missing, saving each by itself."""
+    monkeypatch.setattr(output, "_MOST_UNSAVED", 0)
+
+    def call(file, lines=LINES):
+        with output.open_output(file, FRESH) as out:
+            for line in lines[out.journal.rows :]:
+                out.add(Work(bytearray(line), rows=1))
+        return file.read_bytes()
+
+    return call
+
+
+def test_it_resumes_from_every_state_that_the_disk_passes_through(write, tmp_path, monkeypatch):
+    states, file, journal = [], tmp_path / "out", tmp_path / "out.resume"
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            os,
+            "fsync",
+            lambda _: states.append([x.exists() and x.read_bytes() for x in (file, journal)]),
+        )
+        whole = write(file)
+    assert whole == b"".join(LINES)
+    for (before, _), (after, saved) in pairwise(states):
+        for size in range(len(before), len(after) + 1):
+            for padding in (0, len(after) - size):  # A power cut may leave zeros.
+                file.write_bytes(after[:size] + bytes(padding))
+                journal.write_bytes(saved) if saved else journal.unlink()
+                assert write(file) == whole
+
+
+def test_a_full_disk_leaves_whole_rows(write, tmp_path, monkeypatch):
+    for failing in range(9):
+        file, calls = tmp_path / str(failing), count()
+
+        def sync(_, failing=failing, calls=calls):
+            if next(calls) >= failing:
+                raise OSError(errno.ENOSPC, "No space left")
+
+        with monkeypatch.context() as patch:
+            patch.setattr(os, "fsync", sync)
+            with pytest.raises(OSError, match="No space left; the same command resumes"):
+                write(file)
+        assert file.read_bytes() == b"".join(LINES[: failing // 3])
+        assert write(file) == b"".join(LINES)
+
+
+def test_a_journal_of_version_1_resumes(write, tmp_path):
+    (tmp_path / "out").write_bytes(LINES[0] + LINES[1][:3])
+    (tmp_path / "out.resume").write_bytes(
+        b"mtp-jax batch journal, version 1\n"
+        b'{"identity":{"input":"input","model":"model","settings":{"seed":0}},'
+        b'"installation":"elsewhere","context":null,"size":10,"rows":2,"failed":0,"cut_off":0,'
+        b'"digest":"34f1ab4dc16ad9b872df56f2d56c8ba6a25faf61a07428e14a99ddaf0531b26e"}\n' + LINES[1]
+    )
+    with pytest.warns(UserWarning, match="was begun on elsewhere"):
+        assert write(tmp_path / "out") == b"".join(LINES)
+
+
+def test_what_is_not_its_own_is_left_alone(write, tmp_path):
+    file, journal = tmp_path / "out", tmp_path / "out.resume"
+    begun, saved = write(file, LINES[:2]), journal.read_bytes()
+    for text, beside, cause in [
+        (begun.replace(b"1", b"7"), saved, "has been changed"),
+        (begun[:-1], saved, "has been changed"),
+        (begun + b"my note", saved, "has been changed"),
+        (begun, saved.replace(b"version 1", b"version 2"), "a later release"),
+        (begun, saved[:-9], "damaged"),
+        (b"", b"my curriculum vitae", "was not written by"),
+        (begun, None, "no out.resume shows"),
+    ]:
+        file.write_bytes(text)
+        journal.write_bytes(beside) if beside else journal.unlink()
+        with pytest.raises(ValueError, match=cause):
+            write(file)
+        assert (file.read_bytes(), journal.read_bytes() if beside else None) == (text, beside)
+
+
+def test_two_runs_cannot_share_an_output(write, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "out")
+    with (
+        output.open_output(tmp_path / "out", FRESH),
+        pytest.raises(ValueError, match="another run"),
+    ):
+        write(tmp_path / "link")
+
+
+def prompts(file, rows):
+    lines = ({"prompt": "ab" * (at % 90), "max_tokens": 2 + at * at % 23} for at in range(rows))
+    file.write_text("\n".join(map(json.dumps, lines)))  # Each 90th is empty, and so fails.
+    return file
+
+
+@pytest.mark.usefixtures("padded")
+def test_it_resumes_only_with_the_same_input_model_and_settings(rig, speaker, run, tmp_path):
+    file, out = prompts(tmp_path / "in", 40), tmp_path / "out"
+    assert run("batch", file, "-o", tmp_path / "whole", *rig.flags)[0] == 1
+    whole, limits = (tmp_path / "whole").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) - 9, limits[1]))
+    try:
+        code, _, err = run("batch", file, "-o", out, *rig.flags)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    begun = out.read_bytes()
+    assert (code, "resumes" in err, whole.startswith(begun), begun[-1:]) == (2, True, True, b"\n")
+
+    tuned = shutil.copytree(rig.folder, tmp_path / "tuned") / "model.safetensors"
+    tuned.write_bytes(tuned.read_bytes()[:-2] + b"\1\1")
+    for other, flags, cause in [
+        (prompts(tmp_path / "other", 41), [], "another input"),
+        (file, ["--model", tuned.parent], "another model"),
+        (file, ["--model", speaker.folder], "another model"),
+        (file, ["--seed", 1], "--seed 0, not 1"),
+        (file, ["--top-k", 5], "--top-k unset, not 5"),
+        (file, ["--dtype", "bfloat16"], "--dtype"),
+        (file, ["--chat"], "--chat"),
+    ]:
+        code, _, err = run("batch", other, "-o", out, *rig.flags, *flags)
+        assert (code, cause in err, out.read_bytes()) == (2, True, begun), err
+    moved = shutil.copytree(rig.folder, tmp_path / "moved")
+    flags = "--model", moved, "--num-speculative-tokens", 0
+    assert run("batch", file, "-o", out, *rig.flags, *flags)[0] == 1
+    assert out.read_bytes() == whole
+
+
+_PADDED = (
+    "from mtp_jax.engine.runner import Runner; Runner._bucket = lambda runner, count, most: most;"
+    "from mtp_jax.cli.main import main; main()"
+)
+_LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_SETTINGS = os.environ | _LOOPBACK | {"JAX_NUM_CPU_DEVICES": "8"}
+
+
+@contextmanager
+def started(*arguments, code=_PADDED):
+    command = [sys.executable, "-c", code, *map(str, arguments)]
+    with subprocess.Popen(command, env=_SETTINGS, stdin=subprocess.PIPE) as child:
+        try:
+            yield child
+        finally:
+            child.kill()
+
+
+def await_growth(file, child):
+    size = file.stat().st_size if file.exists() else 0
+    until(lambda: child.poll() is not None or (file.exists() and file.stat().st_size > size), 600)
+    assert child.poll() is None
+
+
+@pytest.fixture(scope="module")
+def unbroken(rigs, tmp_path_factory):
+    """An input, and the bytes of its output."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    file, flags = prompts(folder / "in", 600), rigs("qwen3_next", "float32").flags
+    with started("batch", file, "-o", folder / "out", *flags) as child:
+        assert child.wait(600) == 1
+    return file, (folder / "out").read_bytes()
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        pytest.param([[], ["--num-speculative-tokens", 0], []], marks=pytest.mark.slow),
+        pytest.param(
+            [["--max-num-seqs", 3], ["--num-speculative-tokens", 5], *[[]] * 6],
+            marks=pytest.mark.thorough,
+        ),
+    ],
+)
+def test_a_run_killed_at_random_moments_gives_the_same_bytes(rig, unbroken, tmp_path, others):
+    (file, whole), out, rng = unbroken, tmp_path / "out", random.Random(0)
+    for flags in others:
+        with started("batch", file, "-o", out, *rig.flags, *flags) as child:
+            await_growth(out, child)
+            time.sleep(rng.uniform(0, 0.3))
+        assert whole[:-1].startswith(out.read_bytes())
+    with started("batch", file, "-o", out, *rig.flags) as child:
+        assert child.wait(600) == 1
+    assert out.read_bytes() == whole
+
+
+# Even with usage reporting off, Ray's API server asks the clouds' metadata services where it is.
+_HEAD = """
+import pathlib, sys, ray
+from ray._private.node import Node
+Node.start_api_server = lambda *_, **__: None
+about = ray.init("local", num_cpus=2, num_gpus=0, object_store_memory=200 << 20)
+pathlib.Path(sys.argv[1]).write_text(about.address_info["address"])
+sys.stdin.read()
+"""
+
+
+@pytest.mark.slow
+def test_ray_gives_the_same_bytes_with_a_worker_killed(rig, unbroken, tmp_path):
+    pytest.importorskip("ray")
+    (file, whole), out, named = unbroken, tmp_path / "out", tmp_path / "address"
+    with started(named, code=_HEAD) as head:
+        try:
+            address = until(lambda: named.exists() and named.read_text(), 120)
+            assert address.startswith("127.0.0.1:")
+
+            def workers():
+                children = psutil.Process(head.pid).children(recursive=True)
+                return [x for x in children if "MapBatches(Replica)" in "".join(x.cmdline())]
+
+            flags = *rig.flags, "--ray", address, "--replicas", 2
+            with started("batch", file, "-o", out, *flags) as child:
+                await_growth(out, child)
+                victim, _ = workers()
+                victim.kill()
+                assert out.stat().st_size < len(whole) / 2
+                assert child.wait(600) == 1
+        finally:
+            head.stdin.close()
+            head.wait(60)
+    assert out.read_bytes() == whole

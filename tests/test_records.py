@@ -1,0 +1,176 @@
+"""The reader of data files: every format gives the same rows, however it was saved."""
+
+import gzip
+import io
+import json
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mtp_jax.batch.job import Job, rows, survey
+from mtp_jax.cli.data_flags import data_file
+from mtp_jax.records import json_values, source
+
+ROWS = [
+    {"id": "a", "prompt": 'Say "é",\nthen stop; or not', "temperature": 0.5, "max_tokens": 3},
+    {"id": "b", "prompt": "[x]", "temperature": None, "max_tokens": None},
+]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+CSV = 'id,prompt,temperature,max_tokens\na,"Say ""é"",\nthen stop; or not",0.5,3\nb,[x],,\n'
+EXCEL = 'sep=;\nMy prompts;;;\n;;;\nID;Prompt; Temperature;Max Tokens\na;"Say ""é"",\nthen stop; or not";0,5;3,0\n;;;\nb;[x]\n'  # noqa: E501
+FILES = {
+    "a.jsonl": JSONL,
+    "blank.jsonl": "\n" + JSONL.replace("\n", "\n \n\ufeff").replace('"prompt"', '"Prompt"'),
+    "array.json": json.dumps(ROWS),
+    "indented.json": json.dumps(ROWS, indent=2),
+    "values": "".join(json.dumps(row, indent=2) for row in ROWS),
+    "a.csv": CSV,
+    "titled.csv": "Prompt\n\n" + CSV,
+    "excel.csv": EXCEL,
+    "tabs.txt": "Exported today\n" + CSV.replace(",", "\t").replace('"\t\n', '",\n'),
+    "unnamed": CSV,
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def call(name, data, column=None, form=None):
+        (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
+        with data_file(tmp_path / name, form, column) as layout:
+            count, found = (
+                survey(layout, column).rows,
+                list(rows(layout, Job(prompt_column=column))),
+            )
+        assert count == len(found)
+        return found
+
+    return call
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_every_way_to_save_gives_the_same_rows_and_seeds(read, name):
+    expected = [(row.id, row.seed, ROWS[at]) for at, row in enumerate(read("clean.jsonl", JSONL))]
+    for encoding, newline in [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]:
+        data = FILES[name].replace("\n", newline).encode(encoding)
+        for found in read(name, data), read(name + ".gz", gzip.compress(data)):
+            assert [(row.id, row.seed, row.columns) for row in found] == expected
+
+
+def test_parquet_and_standard_input(read, monkeypatch):
+    widened = [ROWS[0] | {"max_tokens": 3.0}, ROWS[1] | {"max_tokens": float("nan")}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(widened), data := io.BytesIO())
+    assert repr([row.columns for row in read("a.parquet", data.getvalue())]) == repr(ROWS)
+    for piped in data.getvalue(), gzip.compress(CSV.encode()):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(piped)))
+        with data_file(Path("-"), None, None) as layout:
+            assert [record.value for record in layout] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.txt", 'One, text\n\n{two} "2"\n[three]'),
+        ("a.csv", 'prompt\nOne, text\n\n"{two} ""2"""\n[three]\n'),
+        ("a.json", json.dumps(["One, text", '{two} "2"', "[three]"])),
+    ],
+)
+def test_a_line_may_be_all_prompt(read, name, text):
+    found = [row.columns for row in read(name, text)]
+    assert found == [{"prompt": x} for x in ("One, text", '{two} "2"', "[three]")]
+
+
+def test_cells_take_their_columns_types(read):
+    header = "Ask,messages,stop,ignore_eos,seed,top_k,Note\n"
+    (row,) = read("a.csv", header + "7,[{'role': 'user'}],END,TRUE,1.2E+15,1.000,007", "ask")
+    assert list(row.columns.values()) == [
+        *("7", [{"role": "user"}], "END", True),
+        *("1.2E+15", "1.000", "007"),  # The first two are then refused as parameters.
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "cause"),
+    [
+        ("a.jsonl", b'{"prompt": "cut', "not valid JSON"),
+        ("a.jsonl", b'{"prompt":', "not valid JSON"),
+        ("a.jsonl", b"2 more to do", "not valid JSON"),
+        ("a.jsonl", b'[{"prompt"', "not valid JSON"),
+        ("a.jsonl", b'{"a":' * 9999, "not valid JSON"),
+        ("a.jsonl", b'{"prompt": "caf\xe9"}', "byte 0xe9"),
+        ("a.csv", b"1,a,b", "3 cells under a header of 2"),
+        ("a.csv", b'1,"a" b', "not valid CSV"),
+        ("a.txt", b"caf\xe9", "byte 0xe9"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_line_spoils_only_its_own_row(read, name, bad, cause):
+    first, good = {"a.jsonl": (b"", b'{"prompt": "a"}'), "a.csv": (b"x,prompt", b"1,a")}.get(
+        name, (b"", b"a")
+    )
+    before, spoiled, after = read(name, b"\n".join([first, good, bad, good]))
+    assert (spoiled.line, cause in spoiled.fault, after.line) == (3, True, 4)
+    assert before.columns["prompt"] == after.columns["prompt"] == "a"
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "cause"),
+    [
+        ("a.jsonl", " \n", "is empty"),
+        ("a.json", '[{"prompt": "a"},\n{"prompt" "b"}]', "line 2 is not valid JSON"),
+        ("a.json", '[{"prompt": "a"}', "needs a comma or its end"),
+        ("a.jsonl", '{"ask": "a"}', r"\['ask'\] with --prompt-column"),
+        ("a.jsonl", '{"instruction": "a", "input": ""}', "instruction or input"),
+        ("a.csv", "ask,b\n1,2", "starts 'ask,b'.*--prompt-column"),
+        ("a.csv", 'prompt,b\n"a,1\nc,2\n', "line 2 is not valid CSV"),
+        ("a.csv", "prompt,Prompt\na,b", "two columns named"),
+        ("a.gz", gzip.compress(JSONL.encode())[:-9], "cut-off or damaged gzip"),
+        ("a.parquet", "PAR1", "cannot be read as Parquet"),
+        ("a.xlsx", b"PK\x03\x04", "workbook"),
+        ("a.txt", "a".encode("utf-16") + b"\x00", "not UTF-8 or UTF-16"),
+        ("a.txt", "a\n" + "b" * 200_000, "line 2 is longer than"),
+        ("a.jsonl", '"a"\n"' + "b" * 200_000, "line 2 is longer than"),
+    ],
+    ids=range(14),
+)
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(read, monkeypatch, name, data, cause):
+    monkeypatch.setattr(source, "MAX_RECORD", 100_000)
+    with pytest.raises(ValueError, match=cause):
+        read(name, data)
+
+
+def test_a_limit_holds_for_what_gzip_unpacks_to(tmp_path):
+    (tmp_path / "a").write_bytes(gzip.compress(bytes(1001)))
+    with source.opened(tmp_path / "a", 1001) as within:
+        assert within.digest()
+    with pytest.raises(ValueError, match="is larger than"), source.opened(tmp_path / "a", 1000):
+        pass
+
+
+VALUES = st.dictionaries(st.text(max_size=3), st.integers() | st.text() | st.lists(st.booleans()))
+
+
+@settings(max_examples=60)
+@given(st.lists(VALUES | st.text(), max_size=5), st.integers(1, 9), st.sampled_from([None, 1]))
+def test_json_is_the_same_wherever_a_read_ends(tmp_path_factory, values, piece, indent):
+    file = tmp_path_factory.getbasetemp() / "pieces"
+    apart = "\n".join(json.dumps(value, indent=indent) for value in values)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(json_values, "_PIECE", piece)
+        for text in apart, json.dumps(values, indent=indent):
+            file.write_text(text)
+            assert [x.value for x in json_values.json_records(source.Source(file, ""))] == values
+
+
+def test_a_seed_follows_the_id_and_repeats_differ(read):
+    def seeds(*ids):
+        text = "\n".join(json.dumps({"id": name, "prompt": "a"}) for name in ids)
+        return [row.seed for row in read("a.jsonl", text)]
+
+    a, b, again, nameless = seeds("a", 7, "a", None)
+    assert len({a, b, again, nameless}) == 4
+    assert seeds("7", "a") == [b, a]
+    assert a == 1602278757458409  # Stored runs resume with these.

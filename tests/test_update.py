@@ -1,0 +1,111 @@
+"""After `update_weights` an engine is a fresh one on the new weights, with nothing compiled."""
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from rig import Rig, compilations, job
+from tiny import CONFIGS, FP8_CONFIG, quantised, random_tensors, write_checkpoint
+
+from mtp_jax import CheckpointError
+from mtp_jax.checkpoint.shards import ArrayTensor
+
+pytestmark = pytest.mark.usefixtures("padded", "rigs")
+CONFIG = CONFIGS["qwen3_next"]
+OLD = random_tensors(CONFIG)
+NEW = {name: np.roll(tensor, 1, 0) for name, tensor in OLD.items()}
+
+
+def behaviour(rig):
+    """Outputs with their drafts. The prompt is long enough to be found in the prefix cache."""
+    one = job(150, trace=True)
+    return rig.llm.generate(one.ids, one.params)[0].outputs
+
+
+def fresh(folder, tensors, config=CONFIG, **options):
+    rig = Rig(write_checkpoint(folder, config, tensors), **{"dtype": "float32"} | options)
+    rig.reset(k=2, blocks=8, snapshots=8)
+    return rig
+
+
+@pytest.mark.parametrize("given", ["folder", "arrays", "the head", "a folder with no head"])
+def test_output_and_drafts_equal_a_fresh_engines(tmp_path, given):
+    changed = {
+        name: x
+        for name, x in NEW.items()
+        if "head" not in given or name.startswith("mtp.") == (given == "the head")
+    }
+    expected = behaviour(fresh(tmp_path / "new", OLD | changed))
+    rig, arrays = (
+        fresh(tmp_path / "old", OLD),
+        {name: jnp.asarray(x) for name, x in changed.items()},
+    )
+    assert behaviour(rig) != expected
+    folder = write_checkpoint(tmp_path / "update", CONFIG, changed)
+    with compilations() as events:
+        if given == "a folder with no head":
+            with pytest.warns(UserWarning, match="the old one goes on drafting"):
+                rig.llm.update_weights(folder)
+        else:
+            rig.llm.update_weights(folder if given == "folder" else arrays.items())
+        for array in arrays.values():
+            array.delete()  # As a trainer's next step would.
+        assert (behaviour(rig), events) == (expected, [])
+
+
+@pytest.mark.thorough
+def test_fp8_on_a_mesh(tmp_path):
+    old, _ = quantised(random_tensors(CONFIGS["broad"]))
+    new = {name: np.roll(tensor, 1, 0) for name, tensor in old.items()}
+    config = CONFIGS["broad"] | FP8_CONFIG
+    rig, other = (
+        fresh(tmp_path / name, tensors, config, tensor_parallel_size=2)
+        for name, tensors in (("old", old), ("new", new))
+    )
+    assert behaviour(rig) != (expected := behaviour(other))
+    with compilations() as events:
+        rig.llm.update_weights(new)
+        assert (behaviour(rig), events) == (expected, [])
+
+
+def test_a_bad_update_changes_nothing(tmp_path, checkpoint):
+    rig, name = fresh(tmp_path, OLD), "model.layers.1.mlp.experts.7.up_proj.weight"
+    before = behaviour(rig)
+    for bad, cause in [
+        (NEW | {name: NEW[name].T}, "misshapen"),
+        (NEW | {"lm_head.weight": NEW["lm_head.weight"].astype("f4")}, "compiled for bfloat16"),
+        (NEW | {"optimizer.step": np.zeros(1)}, "unused tensors: optimizer.step"),
+        (NEW | {name: [1.0]}, "JAX or NumPy array"),
+        ({name: NEW[name]}, "missing tensors"),
+        (checkpoint("qwen3_5"), "another model"),
+        (None, "give a folder"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            rig.llm.update_weights(bad)
+    rig.llm.add_request("running", "a")
+    with pytest.raises(RuntimeError, match="unfinished"):
+        rig.llm.update_weights(NEW)
+    rig.llm.abort_request("running")
+    assert behaviour(rig) == before
+
+
+def test_a_tied_matrix_may_come_under_both_names(tmp_path):
+    tensors = random_tensors(CONFIGS["qwen3_5"])
+    rig = fresh(tmp_path, tensors, CONFIGS["qwen3_5"])
+    name = "model.language_model.embed_tokens.weight"
+    rig.llm.update_weights({name: -tensors[name], "lm_head.weight": -tensors[name]})
+    np.testing.assert_array_equal(rig.runner.weights["embed_tokens.weight"], -tensors[name])
+    with pytest.raises(CheckpointError, match="is tied"):
+        rig.llm.update_weights(tensors | {"lm_head.weight": -tensors[name]})
+
+
+def test_an_update_that_breaks_off_cannot_generate_from_a_mix(tmp_path, monkeypatch):
+    rig, slices = fresh(tmp_path, OLD), ArrayTensor.slices
+    before = behaviour(rig)
+    with monkeypatch.context() as patch:
+        patch.setattr(ArrayTensor, "slices", lambda x: slices(x) if x.shape != (96, 192) else 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            rig.llm.update_weights(NEW)
+    with pytest.raises(RuntimeError, match="call it again"):
+        behaviour(rig)
+    rig.llm.update_weights(OLD)
+    assert behaviour(rig) == before
