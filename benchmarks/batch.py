@@ -1,7 +1,6 @@
 """How `mtp-jax batch` grows with its file, and how it keeps up with `llm.generate`."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -19,7 +18,14 @@ from mtp_jax.batch.job import Job
 from mtp_jax.batch.run import run_batch
 from mtp_jax.cli.data_flags import data_file
 
-SHORT, ROWS, ROUNDS = 4, 400, 5
+SHORT, ROWS, ROUNDS = 4, 300, 7
+SMALL = {"hidden_size": 32, "intermediate_size": 32, "linear_num_value_heads": 2}
+SMALL |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "head_dim": 8}
+# A child's own count of its peak would start from this process's size.
+MEASURED = """import atexit, re
+atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
+from mtp_jax.cli.main import main
+main()"""
 
 
 def write_rows(file: Path, lengths: list[int]) -> list[str]:
@@ -32,15 +38,14 @@ def write_rows(file: Path, lengths: list[int]) -> list[str]:
 
 def growth(work: Path) -> None:
     """On a tiny random model, beside which anything that grew would show most."""
-    model, figures = write_checkpoint(work / "model", CONFIGS["qwen3_5"]), []
+    model = write_checkpoint(work / "model", CONFIGS["qwen3_5"]["text_config"] | SMALL)
+    figures = []
     for rows in (1_000, 10_000, 100_000):  # The first fills the cache of compiled programs.
         write_rows(work / "in", [SHORT] * rows)
-        command = [sys.executable, "-m", "mtp_jax", "batch", work / "in", "-o", work / str(rows)]
+        command = [sys.executable, "-c", MEASURED, "batch", work / "in", "-o", work / str(rows)]
         start = time.perf_counter()
-        with subprocess.Popen([*command, "--model", model, "--max-model-len", "64"]) as child:
-            _, status, usage = os.wait4(child.pid, 0)
-        assert status == 0
-        figures.append((time.perf_counter() - start, usage.ru_maxrss / 1024))
+        peak = subprocess.check_output([*command, "--model", model, "--max-model-len", "64"])
+        figures.append((time.perf_counter() - start, int(peak) / 1024))
         print(f"{rows:,} rows: {figures[-1][0]:.1f} s, {figures[-1][1]:.0f} MiB at the peak")
     (seconds, memory), (more_seconds, more_memory) = figures[1:]
     print(f"time {more_seconds / seconds:.2f}x, memory {more_memory / memory:.3f}x", flush=True)
@@ -73,13 +78,16 @@ def throughput(work: Path, llm: LLM, name: str, lengths: list[int]) -> None:
 
 
 def main() -> None:
+    parts = sys.argv[1:] or ["throughput", "growth"]
     with tempfile.TemporaryDirectory() as folder:
-        llm = LLM(max_model_len=1024)
-        llm.warm_up()
-        throughput(Path(folder), llm, "short rows", [SHORT] * ROWS)
-        mixed = [SHORT * (100 if at % 100 == 0 else 1) for at in range(ROWS)]
-        throughput(Path(folder), llm, "1% are 100x longer", mixed)
-        growth(Path(folder))
+        if "throughput" in parts:
+            llm = LLM(max_model_len=1024)
+            llm.warm_up()
+            throughput(Path(folder), llm, "short rows", [SHORT] * ROWS)
+            mixed = [SHORT * (100 if at % 100 == 0 else 1) for at in range(ROWS)]
+            throughput(Path(folder), llm, "1% are 100x longer", mixed)
+        if "growth" in parts:
+            growth(Path(folder))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,9 @@
 The names below are the public interface. Every other module is private.
 """
 
+from mtp_jax.drafters.interface import Draft, DraftContext, Drafter, Observed
+from mtp_jax.drafters.mtp import MtpDrafter
+from mtp_jax.drafters.ngram import NgramDrafter
 from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Stats, Step
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.errors import CheckpointError
@@ -15,7 +18,13 @@ __all__ = [
     "LLM",
     "CheckpointError",
     "CompletionOutput",
+    "Draft",
+    "DraftContext",
+    "Drafter",
     "Logprob",
+    "MtpDrafter",
+    "NgramDrafter",
+    "Observed",
     "Reply",
     "ReplyParser",
     "RequestOutput",

@@ -2,6 +2,9 @@
 
 import fcntl
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 
@@ -17,6 +20,40 @@ def write_atomically(file: Path, data: bytes) -> None:
     finally:
         draft.unlink(missing_ok=True)
     _sync(file.parent)
+
+
+def check_new(folder: Path) -> None:
+    if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+        raise ValueError(f"{folder} exists already; delete it, or name another output")
+
+
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """Gives a draft to fill, which takes the folder's name once all of it is on the disk."""
+    check_new(folder)
+    folder = folder.resolve()
+    with locked_folder(_draft(folder), folder) as draft:
+        try:
+            shutil.rmtree(inner := draft / "new", ignore_errors=True)  # A killed run's.
+            inner.mkdir()
+            yield inner
+            for path in [*inner.rglob("*"), inner]:
+                _sync(path)
+            inner.rename(folder)  # It fails if the folder has gained a file meanwhile.
+            _sync(folder.parent)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+
+
+@contextmanager
+def locked_folder(folder: Path, name: object) -> Iterator[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        lock(descriptor, name)
+        yield folder
+    finally:
+        os.close(descriptor)
 
 
 def lock(descriptor: int, name: object) -> None:

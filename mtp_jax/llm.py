@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float32
 
 from mtp_jax.checkpoint.update import NewWeights, checked_update
+from mtp_jax.drafters.interface import Drafter
 from mtp_jax.engine import probe
 from mtp_jax.engine.build import build_engine
 from mtp_jax.engine.limits import MAX_DRAFTS
@@ -39,7 +40,7 @@ class LLM:
         model: A folder or a hub id. The default is the demo.
         dtype: "bfloat16" or "float32".
         num_speculative_tokens: Drafts per step, 0 to 8. The default is 2, or 0 with no MTP head.
-        speculative_config: The same in vLLM's form: {"method": "mtp", "num_speculative_tokens": 2}.
+        speculative_config: vLLM's form, as in {"method": "ngram", "num_speculative_tokens": 2}.
         max_num_seqs: Samples that run at once; the rest wait.
         max_num_batched_tokens: Prompt tokens per step, rounded down to whole blocks of 64.
         max_model_len: Prompt and output together. The default is the model's context, or what fits.
@@ -52,6 +53,7 @@ class LLM:
         kernels: "auto", "xla", or "pallas", which never falls back.
         load_format: "dummy" makes random weights from the config alone.
         hf_overrides: Changes to `config.json`, such as YaRN's `rope_parameters`.
+        drafter: What guesses the drafts. The default is the checkpoint's MTP head.
     """
 
     def __init__(
@@ -73,6 +75,7 @@ class LLM:
         kernels: str = "auto",
         load_format: str = "auto",
         hf_overrides: Mapping[str, Any] | None = None,
+        drafter: Drafter | None = None,
     ) -> None:
         options = Options(**{name: value for name, value in locals().items() if name != "self"})
         self._options, self._engine = options, build_engine(options)

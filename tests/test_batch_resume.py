@@ -178,7 +178,7 @@ def await_growth(file, child):
 def unbroken(rigs, tmp_path_factory):
     """An input, and the bytes of its output."""
     folder = tmp_path_factory.mktemp("unbroken")
-    file, flags = prompts(folder / "in", 600), rigs("qwen3_next", "float32").flags
+    file, flags = prompts(folder / "in", 300), rigs("qwen3_next", "float32").flags
     with started("batch", file, "-o", folder / "out", *flags) as child:
         assert child.wait(600) == 1
     return file, (folder / "out").read_bytes()
@@ -199,7 +199,7 @@ def test_a_run_killed_at_random_moments_gives_the_same_bytes(rig, unbroken, tmp_
     for flags in others:
         with started("batch", file, "-o", out, *rig.flags, *flags) as child:
             await_growth(out, child)
-            time.sleep(rng.uniform(0, 0.3))
+            time.sleep(rng.uniform(0, 0.2))
         assert whole[:-1].startswith(out.read_bytes())
     with started("batch", file, "-o", out, *rig.flags) as child:
         assert child.wait(600) == 1

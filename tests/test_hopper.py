@@ -3,14 +3,22 @@
 import math
 import re
 from dataclasses import replace
+from functools import partial
 
 import jax
 import pytest
-from deployments import DEPLOYMENTS, planned
+from deployments import DENSE, DEPLOYMENTS, planned
 
+from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.formats import expected_formats
+from mtp_jax.ops.storage import size_in_bytes
 from mtp_jax.planning import compiled
-from mtp_jax.planning.plan import compile_on, kernels_on
+from mtp_jax.planning.cards import CARDS
+from mtp_jax.planning.deviceless import hopper_mesh
+from mtp_jax.planning.plan import capacity_on, compile_on, kernels_on
+from mtp_jax.training.head_loss import Row
+from mtp_jax.training.trainer import start_state, update
+from mtp_jax.training.tuning import Recipe
 
 KERNELS = {
     "decode": {"linear", "attention", "delta_step"},
@@ -112,3 +120,32 @@ def test_a_program_fits_in_place_with_no_spill_and_no_copy(hlo, depth, name, wor
 def test_a_copy_would_be_seen():
     hlo = "ENTRY %main (x: u8[4,3]) -> f32[12] {\n  %y = f32[3,4]{1,0} convert(%x)\n}\n"
     assert copies(hlo, {12}) == ["convert 3,4"]
+
+
+@pytest.mark.hopper
+def test_a_training_step_for_the_27b_head_fits_an_h200_beside_its_teacher(hlo):
+    card, recipe, config = CARDS["h200"], Recipe(), read_config(DENSE)
+    engine = capacity_on(card, recipe.engine_options({"model": DENSE}, config.context_length))
+    stage, mesh = recipe.stage(config, "bfloat16", 1000, 100), hopper_mesh(1, card.memory)
+
+    def given(shape, dtype):
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))
+
+    weights, rows = engine.footprint.weights, (recipe.batch_size, recipe.max_length)
+    head = {path: given(x.shape, "f4") for path, x in weights.items() if stage.trains(path)}
+    state = jax.eval_shape(partial(start_state, stage), head)
+    batch = Row(
+        *(given(rows, x) for x in ("i4", "i4", bool)), given((*rows, config.hidden_size), "f4")
+    )
+    arguments = jax.tree.map(lambda x: given(x.shape, x.dtype), (state, weights, batch))
+    step = jax.jit(partial(update, config, stage), donate_argnums=0)
+    memory = compiled.compile_and_report(step.lower(*arguments))[0].memory_analysis()
+    results = memory.output_size_in_bytes - memory.alias_size_in_bytes
+    needed = size_in_bytes([state, head, batch]) + memory.temp_size_in_bytes + results
+    print(f"engine {sum(engine.parts.values())}, training {needed}, of {engine.available_bytes}")
+    assert needed < engine.spare_bytes
+    shapes = re.findall(r"\[([\d,]+)\]", hlo[-1])
+    sizes = {math.prod(map(int, x.split(","))) for x in shapes if str(config.vocab_size) in x}
+    assert {size // config.vocab_size for size in sizes if size > 64 * 3 * config.vocab_size} == {
+        config.hidden_size  # Only the two tables are larger than a block's logits.
+    }

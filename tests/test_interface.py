@@ -38,6 +38,8 @@ def test_a_bad_sampling_parameter_is_named(bad):
         *({"dtype": "float16"}, {"kernels": "triton"}, {"logprobs_mode": "raw"}),
         *({"num_speculative_tokens": 9}, {"num_speculative_tokens": -1}, {"max_num_seqs": 0}),
         *({"speculative_config": {"method": "eagle"}}, {"speculative_config": {"model": "x"}}),
+        {"speculative_config": {"prompt_lookup_max": 2}},
+        {"speculative_config": {"method": "ngram", "prompt_lookup_max": 2, "prompt_lookup_min": 3}},
         {"speculative_config": {"num_speculative_tokens": 1}, "num_speculative_tokens": 2},
         *({"max_model_len": 4097}, {"max_num_batched_tokens": 0}, {"gpu_memory_utilization": 2}),
         {"num_gpu_blocks_override": 2, "max_model_len": 1000},

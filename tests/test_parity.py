@@ -12,8 +12,6 @@ from tiny import CONFIGS, write_checkpoint
 from mtp_jax import LLM, CheckpointError, SamplingParams
 from mtp_jax.checkpoint.folder import demo_folder, find_folder
 from mtp_jax.model.network import assemble
-from mtp_jax.model.passes import Pass
-from mtp_jax.training.losses import chain_logits
 
 reference = cache(Reference)
 every_model_type = pytest.mark.parametrize("kind", ["qwen3_next", "qwen3_5", "qwen3_5_moe"])
@@ -95,19 +93,6 @@ def test_the_engines_drafts_are_those_of_the_reference_head(rigs, kind):
     assert {step.accepted for step in out.steps[::2]} >= {1, 2}
     del out.steps[::2]
     assert_drafts(reference(rig.folder), one.prompt, out)
-
-
-def test_training_sees_at_each_depth_what_drafting_sees(rig):
-    tokens = job(30).prompt
-    chain = reference(rig.folder).draft_logits(tokens, 3)
-
-    @jax.jit
-    def last_chain(weights, ids):
-        model = assemble(rig.runner.setup.config, weights)
-        logits, _ = chain_logits(model, ids, model.hidden(ids, Pass(np.arange(len(ids)))), 3)
-        return [depth[-1] for depth in logits]
-
-    assert_close(last_chain(rig.runner.weights, np.append(tokens, chain.argmax(1)[:2])), chain)
 
 
 @pytest.mark.thorough

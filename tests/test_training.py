@@ -1,35 +1,158 @@
-"""The trainer learns, leaves frozen weights alone, and resumes where it stopped."""
+"""Training the head: it sees what decoding sees, learns, and resumes where it stopped."""
 
+import json
+import subprocess
+import sys
+
+import jax
 import numpy as np
 import pytest
-from tiny import CONFIGS
+from rig import job
+from serving import HELLO
+from shipped import tensors_in, write_shipped
+from tiny import CONFIGS, write_checkpoint
 
-from mtp_jax.checkpoint.load import RandomCheckpoint
-from mtp_jax.config import parse_config
-from mtp_jax.training.losses import head_loss
-from mtp_jax.training.trainer import Stage, train
+from mtp_jax import LLM
+from mtp_jax.cli.data_flags import data_file
+from mtp_jax.model.network import assemble
+from mtp_jax.training.corpus import Corpus, Span
+from mtp_jax.training.examples import COLUMNS, Example, Examples
+from mtp_jax.training.head_loss import HeadLoss
+from mtp_jax.training.teacher import Teacher
+
+
+def test_its_logits_at_every_depth_are_those_of_drafting(rig):
+    """Two examples share the row, and each ends with its own greedy drafts."""
+    prompts = job(70).prompt, job(30).prompt
+    chains = [rig.llm.draft_logits(prompt, 3) for prompt in prompts]
+    texts = [[*x, *chain.argmax(1).tolist()] for x, chain in zip(prompts, chains, strict=True)]
+    corpus = Corpus([Example(text, len(text) - 4) for text in texts], 128)
+    rows = Teacher(rig.runner, corpus).rows([[Span(b"", 0, 73, 69), Span(b"", 73, 33, 29)]])
+
+    @jax.jit
+    def logits_and_metrics(weights, rows):
+        model, row = assemble(rig.runner.setup.config, weights), jax.tree.map(lambda x: x[0], rows)
+        guesses, run = HeadLoss().chains(model, row)
+        return [model.logits(x, run) for x in guesses], HeadLoss(temperature=0)(model, row)[1]
+
+    logits, metrics = logits_and_metrics(rig.runner.weights, rows)
+    for start, chain in zip((69, 73 + 29), chains, strict=True):
+        ours = [logits[depth][start + depth] for depth in range(3)]
+        np.testing.assert_allclose(ours, chain, atol=2e-4)
+
+    # The loss counts just the chains that start at an emitted token and stay in their example.
+    true = [jax.nn.log_softmax(rig.llm.logits(text) / 0.5) for text in texts]
+    by_depth = [
+        np.mean([
+            np.exp(p[at]) @ (p[at] - jax.nn.log_softmax(logits[depth][offset + at] / 0.5))
+            for p, offset in zip(true, (0, 73), strict=True)
+            for at in range(len(p) - 4 + depth, len(p) - 1)
+        ])
+        for depth in range(3)
+    ]  # fmt: skip
+    assert metrics["loss"] == pytest.approx(np.average(by_depth, weights=[1, 0.6, 0.36]), 1e-3)
+
+
+def test_text_chats_and_a_batchs_output_are_read(speaker, tmp_path):
+    def read(name, text):
+        (tmp_path / name).write_text(text)
+        with data_file(tmp_path / name, None, None, COLUMNS) as layout:
+            found = list((examples := Examples(frontend, 16, None)).read(layout))
+        return [(speaker.llm.detokenize(x.tokens), x.given) for x in found], examples
+
+    frontend, turn = speaker.engine.frontend, {"prompt_token_ids": [65], "token_ids": [66] * 20}
+    rows = [
+        turn | {"text": "passed over", "later_turns": [turn | {"token_ids": [67]}]},
+        {"line": 2, "error": "the prompt is empty"},
+        {"messages": [*HELLO, {"role": "assistant", "content": "Hi"}]},
+        {"prompt": "1+1", "completion": "=2"},
+        {"text": "Words."},
+    ]
+    found, examples = read("a.jsonl", "\n".join(map(json.dumps, rows)))
+    chat = "<|im_start|>Hello<|im_end|><|im_start|>Hi<|im_end|>"
+    assert found == [("A" + "B" * 15, 1), (chat, 7), ("1+1=2", 3), ("Words.", 0)]
+    assert (examples.cut, examples.left_out) == (1, 2)
+    assert read("a.txt", "One line.\n\nThe next line.")[0] == [
+        ("One line.\n\nThe n", 0),
+        ("ext line.", 0),
+    ]
+    with pytest.raises(ValueError, match="line 1: the chat has no answer"):
+        read("a.jsonl", json.dumps({"messages": HELLO}))
+
+
+def test_answers_to_one_prompt_are_held_out_together():
+    examples = [Example([at % 50, *[at] * (2 + at % 9)], 1) for at in range(200)]
+    corpus = Corpus(examples, 64)
+    seen, unseen = (
+        [x for row in rows for x in corpus.examples_of(row)]
+        for rows in (corpus.training, corpus.held_out)
+    )
+    assert sorted(seen + unseen, key=lambda x: x.tokens[1]) == examples
+    assert 10 < len(unseen) < 30
+    assert not {x.tokens[0] for x in seen} & {x.tokens[0] for x in unseen}
+    assert max(sum(x.length for x in row) for row in corpus.training) <= 64
+
+
+@pytest.fixture
+def text(tmp_path):
+    (tmp_path / "data.txt").write_text("".join(f"{x} + {x * x}\n" for x in range(200)))
+    return tmp_path / "data.txt"
+
+
+def held_out_losses(out):
+    return [float(line.split("held-out loss ")[1].split(",")[0]) for line in out.splitlines()]
+
+
+SHORT = "--max-length", 64, "--batch-size", 2, "--steps", 30, "--report-every", 10, "--depths", 2
+
+
+@pytest.mark.slow
+def test_a_killed_run_resumes_to_the_same_weights(run, text, tmp_path, monkeypatch):
+    small = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    model = write_checkpoint(tmp_path / "model", CONFIGS["qwen3_5"]["text_config"] | small)
+    flags = ["train", text, "--model", model, *SHORT, "-o"]
+    code, out, _ = run(*flags, tmp_path / "unbroken")
+    losses = held_out_losses(out)
+    assert (code, len(losses), losses[-1] < losses[0] * 0.8) == (0, 4, True)
+
+    monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "8")
+    command = [sys.executable, "-m", "mtp_jax", *map(str, flags), tmp_path / "broken"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as child:
+        next(line for line in child.stdout if line.startswith(b"step 10"))
+        child.kill()
+    assert not (tmp_path / "broken").exists()
+    code, _, err = run(*flags, tmp_path / "broken", "--seed", 1)
+    assert (code, "begun with another seed" in err) == (2, True)
+    code, out, _ = run(*flags, tmp_path / "broken")
+    assert (code, out.startswith("step 0"), held_out_losses(out)[-1]) == (0, False, losses[-1])
+    assert tensors_in(tmp_path / "broken") == tensors_in(tmp_path / "unbroken") != tensors_in(model)
 
 
 @pytest.mark.thorough
-def test_a_broken_off_run_resumes_to_the_same_weights(tmp_path):
-    small = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
-    config = parse_config(CONFIGS["qwen3_5"]["text_config"] | small)
-    start, losses = RandomCheckpoint(config, "float32").load(), []
-    batches = np.random.default_rng(0).integers(8, size=(13, 2, 16))
-    stage = Stage(head_loss, lambda path: path == "mtp.fc.weight", 12, 0.02, report_every=4)
+def test_a_new_head_for_an_fp8_checkpoint_trains_alike_on_a_mesh(run, text, tmp_path):
+    model, losses = write_shipped(tmp_path / "model", "qwen3_5_moe", fp8=True, head=False), []
+    for devices in (1, 2):
+        flags = "--model", model, *SHORT, "--dtype", "float32", "-tp", devices
+        code, out, _ = run("train", text, *flags, "-o", tmp_path / str(devices))
+        assert code == 0
+        losses.append(held_out_losses(out))
+    np.testing.assert_allclose(*losses, rtol=0.02)
+    assert losses[1][-1] < losses[1][0] * 0.8
+    assert LLM(tmp_path / "2")._engine.k == 2
 
-    def run(name, batches):
-        def report(step, metrics):
-            losses.append(metrics["held_out_loss"])
 
-        return train(config, start, stage, batches.__getitem__, batches[0], tmp_path / name, report)
-
-    unbroken = run("unbroken", batches)
-    with pytest.raises(IndexError):
-        run("broken", batches[:6])
-    resumed = run("broken", batches)
-    assert losses[:3] == losses[3:]
-    assert losses[2] < losses[0]
-    for path, before in start.items():
-        np.testing.assert_array_equal(resumed[path], unbroken[path])
-        assert np.array_equal(resumed[path], before) == (path != "mtp.fc.weight")
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--max-length", 100], "multiple of 64"),
+        (["--max-length", 4096], "two different examples"),
+        (["--learning-rate", "nan"], "--learning-rate"),
+        (["--text-column", "body"], "no header with the column"),
+        (["-o", "."], "exists already"),
+    ],
+)
+def test_a_mistake_is_one_line_and_code_2(run, checkpoint, text, monkeypatch, flags, cause):
+    monkeypatch.chdir(text.parent)
+    code, _, err = run("train", text, "--model", checkpoint("qwen3_5"), "-o", "out", *flags)
+    assert (code, cause in err, err.count("\n")) == (2, True, 1), err
+    assert list(text.parent.iterdir()) == [text]

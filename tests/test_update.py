@@ -7,7 +7,7 @@ from rig import Rig, compilations, job
 from tiny import CONFIGS, FP8_CONFIG, quantised, random_tensors, write_checkpoint
 
 from mtp_jax import CheckpointError
-from mtp_jax.checkpoint.shards import ArrayTensor
+from mtp_jax.checkpoint.tensors import ArrayTensor
 
 pytestmark = pytest.mark.usefixtures("padded", "rigs")
 CONFIG = CONFIGS["qwen3_next"]

@@ -10,19 +10,30 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import jax
 import numpy as np
 from corpus import conversations
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from mtp_jax.checkpoint.save import save_weights
 from mtp_jax.config import parse_config
-from mtp_jax.model.network import initial_weights
-from mtp_jax.training.losses import backbone_loss, head_loss
+from mtp_jax.model.network import Model, initial_weights
+from mtp_jax.model.passes import Pass
+from mtp_jax.training.backbone_loss import Metrics, backbone_loss
+from mtp_jax.training.head_loss import HeadLoss, Row
 from mtp_jax.training.trainer import Stage, train
 
 HERE = Path(__file__).parent
 SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 ROWS, LENGTH = 8, 512
+
+
+def head_loss(model: Model, tokens: jax.Array) -> tuple[jax.Array, Metrics]:
+    positions = jax.numpy.arange(len(tokens))
+    hidden = model.hidden(tokens, Pass(positions))
+    return HeadLoss()(model, Row(tokens, positions, positions >= 0, hidden))
+
+
 STAGES = {
     "backbone": Stage(backbone_loss, lambda path: not path.startswith("mtp."), 900, 4e-3),
     "head": Stage(head_loss, lambda path: path.startswith("mtp."), 350, 4e-3),

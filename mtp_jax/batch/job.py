@@ -5,7 +5,7 @@ import json
 import sqlite3
 from collections.abc import Iterator, Mapping
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mtp_jax.checkpoint.fingerprint import fingerprint
@@ -21,6 +21,7 @@ _DECISIVE = (
     *("dtype", "kernels", "tensor_parallel_size", "max_model_len"),
     *("logprobs_mode", "load_format", "hf_overrides"),
 )
+_OWN = ("seed", "prompt_column", "chat", "system", "chat_template_kwargs")
 _IDS = ("custom_id", "id", "question_id")
 
 
@@ -49,9 +50,9 @@ class Job:
     @property
     def settings(self) -> dict[str, Any]:
         """All that decides the output, apart from the input and the checkpoint."""
-        own, options = asdict(self), Options(**self.engine)
-        del own["engine"], own["openai"]
-        return own.pop("sampling") | own | {name: getattr(options, name) for name in _DECISIVE}
+        options = Options(**self.engine)
+        own = {name: getattr(self, name) for name in _OWN}
+        return {**self.sampling, **own, **{name: getattr(options, name) for name in _DECISIVE}}
 
 
 @dataclass(frozen=True)

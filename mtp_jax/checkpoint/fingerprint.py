@@ -5,8 +5,8 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from mtp_jax.checkpoint.contents import weight_files
 from mtp_jax.checkpoint.folder import SETTINGS, find_folder
-from mtp_jax.checkpoint.shards import weight_files
 
 
 def fingerprint(model: str | os.PathLike[str] | None, *, weights: bool = True) -> str:

@@ -26,8 +26,13 @@ def demo_folder() -> Path:
     return installed if installed.is_dir() else _PACKAGE.parent / "checkpoints" / "demo"
 
 
-def find_folder(model: str | os.PathLike[str] | None, *, weights: bool = True) -> Path:
-    """The local folder for a path or a hub id, which is downloaded if need be."""
+def find_folder(
+    model: str | os.PathLike[str] | None, *, weights: bool = True, whole: bool = False
+) -> Path:
+    """The local folder for a path or a hub id, which is downloaded if need be.
+
+    Only the files that are read here are fetched, unless it is wanted `whole`, to be copied.
+    """
     if model is None:
         return demo_folder()
     if not isinstance(model, str | os.PathLike) or model == "":
@@ -43,7 +48,9 @@ def find_folder(model: str | os.PathLike[str] | None, *, weights: bool = True) -
         raise CheckpointError(f"{path} is not a folder, nor a hub id such as Qwen/Qwen3.5-0.8B")
     folder = _download(model, _SMALL)
     read_config(folder)  # Refuse another architecture before fetching its weights.
-    return _download(model, [*_SMALL, "*.safetensors"]) if weights else folder
+    if whole:
+        return _download(model, ["*"])
+    return _download(model, [*_SMALL, "*.safetensors", "orbax/*"]) if weights else folder
 
 
 def _download(repository: str, patterns: list[str]) -> Path:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 from jax.sharding import Mesh
 
+from mtp_jax.checkpoint.contents import list_tensors
 from mtp_jax.checkpoint.formats import FP8, Formats, expected_formats, plain_format
 from mtp_jax.checkpoint.layout import SCALES, Piece, check_tensors, layout, match
 from mtp_jax.checkpoint.place import place_weights
-from mtp_jax.checkpoint.shards import FP8_TENSOR, PLAIN_TENSORS, Tensor, list_tensors
+from mtp_jax.checkpoint.tensors import FP8_TENSOR, PLAIN_TENSORS, Tensor
 from mtp_jax.config import FP8_BLOCK, ModelConfig
 from mtp_jax.errors import CheckpointError
 from mtp_jax.model.network import Weights, weight_shapes

@@ -6,47 +6,20 @@ from where the header says they are.
 
 import json
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from mtp_jax.checkpoint.folder import read_json
+from mtp_jax.checkpoint.tensors import DTYPES, Tensor
 from mtp_jax.errors import CheckpointError
 
-PLAIN_TENSORS = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32}
-FP8_TENSOR = "F8_E4M3"
-DTYPES: dict[str, Any] = PLAIN_TENSORS | {FP8_TENSOR: jnp.float8_e4m3fn}
+INDEX = "model.safetensors.index.json"
 _SLICE = 4 << 20  # Elements.
-
-
-@dataclass(frozen=True)
-class Tensor(ABC):
-    """Under its published name, wherever it is kept. `dtype` is as safetensors spells it."""
-
-    shape: tuple[int, ...]
-    dtype: str
-
-    @abstractmethod
-    def slices(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Runs of the leading axis, each with the index of its first row."""
-
-    def whole(self) -> np.ndarray:
-        return np.concatenate([rows for _, rows in self.slices()])
-
-
-@dataclass(frozen=True)
-class ArrayTensor(Tensor):
-    array: Any
-
-    def slices(self) -> Iterator[tuple[int, np.ndarray]]:
-        yield 0, np.asarray(self.array)
 
 
 @dataclass(frozen=True)
@@ -55,29 +28,28 @@ class ShardTensor(Tensor):
     offset: int
 
     def slices(self) -> Iterator[tuple[int, np.ndarray]]:
-        dtype, (rows, *rest) = np.dtype(DTYPES[self.dtype]), self.shape
+        rows, *rest = self.shape
         step = max(_SLICE // math.prod(rest), 1)
         with self.file.open("rb") as stream:
             stream.seek(self.offset)
             for start in range(0, rows, step):
-                size = min(step, rows - start) * math.prod(rest) * dtype.itemsize
-                if len(data := stream.read(size)) < size:
-                    raise CheckpointError(f"shard {self.file} was cut off while it was being read")
-                yield start, np.frombuffer(data, dtype).reshape(-1, *rest)
+                yield start, self._read(stream, (min(step, rows - start), *rest))
+
+    def whole(self) -> np.ndarray:
+        with self.file.open("rb") as stream:
+            stream.seek(self.offset)
+            return self._read(stream, self.shape)
+
+    def _read(self, stream: IO[bytes], shape: tuple[int, ...]) -> np.ndarray:
+        dtype = np.dtype(DTYPES[self.dtype])
+        if len(data := stream.read(size := math.prod(shape) * dtype.itemsize)) < size:
+            raise CheckpointError(f"shard {self.file} was cut off while it was being read")
+        return np.frombuffer(data, dtype).reshape(shape)
 
 
-def array_tensor(name: str, array: Any) -> Tensor:
-    if not isinstance(array, jax.Array | np.ndarray):
-        raise ValueError(f"{name} must be a JAX or NumPy array, not {type(array).__name__}")
-    if isinstance(array, jax.Array) and array.is_deleted():
-        raise ValueError(f"{name} has been deleted, or donated to a program")
-    kind = next((x for x, dtype in DTYPES.items() if array.dtype == dtype), str(array.dtype))
-    return ArrayTensor(tuple(array.shape), kind, array)
-
-
-def list_tensors(folder: Path) -> dict[str, Tensor]:
-    tensors: dict[str, Any] = {}
-    for file in weight_files(folder):
+def shard_tensors(folder: Path) -> dict[str, ShardTensor]:
+    tensors: dict[str, ShardTensor] = {}
+    for file in shard_files(folder):
         for name, tensor in _header(file):
             if name in tensors:
                 raise CheckpointError(
@@ -87,8 +59,8 @@ def list_tensors(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
+def shard_files(folder: Path) -> list[Path]:
+    index = folder / INDEX
     if not index.exists():
         if files := sorted(folder.glob("[!.]*.safetensors")):
             return files
@@ -102,7 +74,12 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(names.values()))]
 
 
-def _header(file: Path) -> Iterator[tuple[str, Tensor]]:
+def shard_metadata(file: Path) -> dict[str, str] | None:
+    with safe_open(file, "numpy", backend="pread") as checked:
+        return checked.metadata()
+
+
+def _header(file: Path) -> Iterator[tuple[str, ShardTensor]]:
     if not file.is_file():
         raise CheckpointError(f"shard {file} is missing")
     try:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from mtp_jax.checkpoint.contents import list_tensors
 from mtp_jax.checkpoint.folder import find_folder, read_config
 from mtp_jax.checkpoint.formats import Formats
 from mtp_jax.checkpoint.layout import VISION, layout
 from mtp_jax.checkpoint.load import Checkpoint
-from mtp_jax.checkpoint.shards import Tensor, array_tensor, list_tensors
+from mtp_jax.checkpoint.tensors import Tensor, array_tensor
 from mtp_jax.config import ModelConfig
 from mtp_jax.errors import CheckpointError
 

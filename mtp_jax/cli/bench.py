@@ -13,7 +13,7 @@ from mtp_jax.bench.contenders import Transformers
 from mtp_jax.bench.floor import read_bandwidth
 from mtp_jax.bench.run import Row, Workload, run
 from mtp_jax.checkpoint.folder import find_folder
-from mtp_jax.cli.flags import JsonFile, with_engine_flags, write_json
+from mtp_jax.cli.flags import JsonFile, number_list, with_engine_flags, write_json
 from mtp_jax.cli.terminal import console, inert, show_table
 from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.engine.options import MAX_SEQUENCES
@@ -49,8 +49,8 @@ def bench(
     json_file: JsonFile = None,
 ) -> None:
     """Time prefill and decode beside the memory-bandwidth floor."""
-    sizes = _numbers("--batch-sizes", batch_sizes, 1, engine.get("max_num_seqs", MAX_SEQUENCES))
-    ks = None if drafts is None else _numbers("--drafts", drafts, 0, MAX_DRAFTS)
+    sizes = number_list("--batch-sizes", batch_sizes, 1, engine.get("max_num_seqs", MAX_SEQUENCES))
+    ks = None if drafts is None else number_list("--drafts", drafts, 0, MAX_DRAFTS)
     if simulate_acceptance is not None:
         require_real("--simulate-acceptance", simulate_acceptance, 0, 1)
     if transformers and "hf_overrides" in engine:
@@ -89,11 +89,6 @@ def bench(
     if simulate_acceptance is not None and any(ks):
         console().print(f"* simulated acceptance of {simulate_acceptance:g}")
     write_json(json_file, about | {"workload": asdict(load), "rows": list(map(asdict, rows))})
-
-
-def _numbers(flag: str, text: str, low: int, high: int) -> list[int]:
-    parts = (int(part) if part.isdecimal() else part for part in text.replace(",", " ").split())
-    return sorted({require_int(f"each of {flag}", part, low, high) for part in list(parts) or [""]})
 
 
 def _show(rows: list[Row], load: Workload, *, beside_peer: bool) -> None:

@@ -1,6 +1,6 @@
 """The flags of the commands that read a file of prompts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
@@ -47,9 +47,17 @@ Seed = Annotated[int, typer.Option(help="With a row's identity, it gives the row
 
 
 @contextmanager
-def data_file(file: Path, form: str | None, column: str | None) -> Iterator[Layout]:
+def data_file(
+    file: Path,
+    form: str | None,
+    column: str | None,
+    usual: Sequence[str] = wanted_columns(None),
+    flag: str = "--prompt-column",
+) -> Iterator[Layout]:
+    """A table's header is known by `column`, which `flag` names, or else by a `usual` one."""
     with opened(file) as source:
-        layout = find_layout(source, wanted_columns(column), form, "; name it with --prompt-column")
+        wanted = wanted_columns(column) if column else usual
+        layout = find_layout(source, wanted, form, f"; name it with {flag}")
         if column and layout.format == "text" and form is None:
             raise ValueError(f"{source} has no header with the column {column!r:.60}")
         yield layout

@@ -3,6 +3,8 @@
 import inspect
 import json
 import os
+import pkgutil
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
 from pathlib import Path
@@ -10,14 +12,17 @@ from typing import Annotated, Any, NewType
 
 import typer
 
+from mtp_jax.errors import require_int
+
 Command = Callable[..., None]
 _Size = NewType("_Size", int)
+_Import = NewType("_Import", str)
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _FLAGS: dict[str, tuple[Any, str]] = {
     "model": (str, "A folder or a hub id. Default: the demo."),
     "dtype": (str, "bfloat16 (default) or float32."),
     "num_speculative_tokens": (int, "Drafts per step, 0 to 8. Default: 2, or 0 with no MTP head."),
-    "speculative_config": (dict, "The same as vLLM spells it."),
+    "speculative_config": (dict, "The same as vLLM spells it; its method may be ngram."),
     "max_num_seqs": (int, "Samples that run at once."),
     "max_num_batched_tokens": (_Size, "Prompt tokens per step."),
     "max_model_len": (_Size, "Prompt and output together, in tokens."),
@@ -30,6 +35,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "kernels": (str, "auto (default), xla or pallas."),
     "load_format": (str, "dummy makes random weights from the config alone."),
     "hf_overrides": (dict, "Changes to config.json."),
+    "drafter": (_Import, "A Drafter of yours, or a class or function that makes one."),
 }
 
 
@@ -68,10 +74,10 @@ def _annotation(name: str, kind: Any, purpose: str) -> Any:
         f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
         *["-tp"] * (name == "tensor_parallel_size"),
         help=purpose,
-        metavar={dict: "JSON", _Size: "SIZE"}.get(kind),
+        metavar={dict: "JSON", _Size: "SIZE", _Import: "MODULE:NAME"}.get(kind),
         rich_help_panel="Engine",
     )
-    return Annotated[(str if kind in (dict, _Size) else kind) | None, option]
+    return Annotated[(str if kind in (dict, _Size, _Import) else kind) | None, option]
 
 
 def _flag(name: str) -> str:
@@ -82,7 +88,23 @@ def _parsed(name: str, value: Any) -> Any:
     kind = _FLAGS[name][0]
     if kind is _Size:
         return _size(name, value)
+    if kind is _Import:
+        return _imported(name, value)
     return json_object(name, value) if kind is dict else value
+
+
+def _imported(name: str, text: str) -> Any:
+    sys.path.append(os.getcwd())
+    try:
+        found = pkgutil.resolve_name(text.replace(".py:", ":"))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(f"{_flag(name)} cannot import {text!r:.80}: {error}") from None
+    return found() if callable(found) else found
+
+
+def number_list(flag: str, text: str, low: int, high: int) -> list[int]:
+    parts = (int(part) if part.isdecimal() else part for part in text.replace(",", " ").split())
+    return sorted({require_int(f"each of {flag}", part, low, high) for part in list(parts) or [""]})
 
 
 def _size(name: str, text: str) -> int:

@@ -8,8 +8,10 @@ from typing import Annotated, NoReturn
 import typer
 
 from mtp_jax import __version__
+from mtp_jax.cli.acceptance import acceptance
 from mtp_jax.cli.batch import batch
 from mtp_jax.cli.bench import bench
+from mtp_jax.cli.convert import convert
 from mtp_jax.cli.doctor import doctor
 from mtp_jax.cli.dump import diff, dump
 from mtp_jax.cli.generate import generate
@@ -17,6 +19,7 @@ from mtp_jax.cli.plan import plan
 from mtp_jax.cli.serve import serve
 from mtp_jax.cli.sweep import sweep
 from mtp_jax.cli.terminal import say
+from mtp_jax.cli.train import train
 from mtp_jax.cli.verify import verify
 from mtp_jax.cli.vllm_flags import from_vllm
 
@@ -32,6 +35,9 @@ app.command()(verify)
 app.command()(sweep)
 app.command()(dump)
 app.command()(diff)
+app.command()(acceptance)
+app.command()(train)
+app.command()(convert)
 app.command()(bench)
 app.command()(plan)
 app.command()(doctor)

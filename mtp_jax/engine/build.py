@@ -2,10 +2,13 @@
 
 import warnings
 
+import jax
+
 from mtp_jax.checkpoint.folder import find_folder, read_config
 from mtp_jax.checkpoint.load import Checkpoint, RandomCheckpoint
 from mtp_jax.engine.capacity import plan_capacity
 from mtp_jax.engine.devices import claim_gpu_memory, gpu_bytes, make_mesh
+from mtp_jax.engine.drafting import HEAD
 from mtp_jax.engine.footprint import Footprint
 from mtp_jax.engine.loop import Engine
 from mtp_jax.engine.options import Options
@@ -24,12 +27,16 @@ def build_engine(options: Options) -> Engine:
     folder = find_folder(options.model, weights=not random)
     config = read_config(folder, options.hf_overrides)
     frontend = Frontend(folder, config.vocab_size)
+    drafting = options.drafting
+    asked = options.drafts if options.drafter else options.num_speculative_tokens
     source = (
         RandomCheckpoint(config, dtype)
         if random
-        else Checkpoint.check(folder, config, dtype, options.num_speculative_tokens)
+        else Checkpoint.check(folder, config, dtype, asked if drafting is HEAD else 0)
     )
-    footprint = Footprint(source.config, source.formats, dtype, options.tensor_parallel_size)
+    footprint = Footprint(
+        source.config, source.formats, dtype, options.tensor_parallel_size, drafting
+    )
     capacity = plan_capacity(options, footprint, gpu_bytes(options.gpu_memory_utilization))
     if options.enable_prefix_caching and not capacity.snapshots:
         warnings.warn(
@@ -38,10 +45,15 @@ def build_engine(options: Options) -> Engine:
             "prefix_cache_memory_bytes",
             stacklevel=3,
         )
-    setup = Setup(footprint.share, dtype, choose_kernels(options.kernels, footprint), mesh)
+    setup = Setup(
+        footprint.share, dtype, choose_kernels(options.kernels, footprint), mesh, drafting
+    )
+    params = jax.device_put(
+        drafting.params, mesh and jax.NamedSharding(mesh, jax.P()), may_alias=False
+    )
     return Engine(
-        Runner(setup, source.load(mesh), capacity),
+        Runner(setup, source.load(mesh) | params, capacity),
         frontend,
-        k=options.drafts * source.config.has_head,
+        k=options.drafts * (source.config.has_head or drafting is not HEAD),
         processed_logprobs=options.logprobs_mode == "processed_logprobs",
     )

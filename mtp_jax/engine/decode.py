@@ -6,12 +6,15 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
+from mtp_jax.drafters.interface import DraftContext
 from mtp_jax.engine.cached_pass import CachedPass
+from mtp_jax.engine.drafting import HEAD, Chain, as_ids
 from mtp_jax.engine.limits import SCRATCH
 from mtp_jax.engine.logprobs import Scores
 from mtp_jax.engine.sampling import sample
 from mtp_jax.engine.state import Setup, State
 from mtp_jax.model.network import Model, Weights, assemble
+from mtp_jax.model.shares import AXIS
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
 
@@ -21,7 +24,7 @@ class DecodeBatch(struct.PyTreeNode):
 
     slots: Int32[Array, " B"]
     tables: Int32[Array, "B M"]
-    script: Int32[Array, "B k"]  # Drafts to use instead of the head's, for tests and benchmarks.
+    script: Int32[Array, "B k"]  # Drafts to use instead of the drafter's, for tests and benchmarks.
     scripted: Bool[Array, " B"]
 
 
@@ -41,7 +44,7 @@ def decode(
     rows, width = jnp.arange(len(slots)), batch.script.shape[1] + 1
 
     # Draft.
-    state, drafts = _draft(setup, model, state, batch)
+    state, drafts = _draft(setup, weights, state, batch)
 
     # Verify: draw the target's own token after the last one emitted and after each draft.
     run = _DecodePass(setup, state, batch, offset=0, width=width)
@@ -66,7 +69,10 @@ def decode(
     # Commit. Cache entries past the new length are masked, and are overwritten before it grows.
     run.teach_head(model, window, held.hidden[slots], hidden)
     run.keep(kept, scores.sound[:, 0])
+    seen = run.by_row(window), run.by_row(hidden), run.starts, kept
+    taught = setup.drafting.observe(weights, first_link(state, slots).state, *seen)
     state = run.state(
+        drafter=jax.tree.map(lambda rows, new: rows.at[slots].set(new), held.drafter, taught),
         length=held.length.at[slots].add(kept),
         token=held.token.at[slots].set(scores.token[rows, accepted]),
         hidden=held.hidden.at[slots, 0].set(run.by_row(hidden)[rows, accepted]),
@@ -91,27 +97,59 @@ def head_step(
     return run.state(), hidden, model.logits(hidden, run)
 
 
+def first_link(state: State, slots: Int32[Array, " B"]) -> Chain:
+    held = state.slots
+    own = jax.tree.map(lambda rows: rows[slots], held.drafter)
+    return Chain(held.token[slots], held.hidden[slots, 0], own)
+
+
+def guess_next(
+    setup: Setup,
+    weights: Weights,
+    state: State,
+    batch: DecodeBatch,
+    depth: Int32[Array, ""],
+    chain: Chain,
+) -> tuple[State, Array, Chain]:
+    """Ask the drafter for ids or logits. Only the head's provisional cache entries change."""
+    model, vocab = assemble(setup.config, weights), setup.config.vocab_size
+    run = _DecodePass(setup, state, batch, offset=depth, width=1)
+
+    def embed(tokens: Array) -> Array:
+        return model.embed(as_ids(tokens, vocab), run)
+
+    def head(tokens: Array, hidden: Array) -> Array:
+        if not setup.config.has_head:
+            raise ValueError("the drafter calls the MTP head, and the checkpoint has none")
+        return model.mtp(embed(tokens), hidden, run)
+
+    facts = chain.token, chain.hidden, run.starts, depth
+    context = DraftContext(*facts, embed, lambda hidden: model.logits(hidden, run), head)
+    guess, chain = setup.drafting.draft(weights, chain, context, vocab)
+    return run.state(), guess, chain
+
+
 def _draft(
-    setup: Setup, model: Model, state: State, batch: DecodeBatch
+    setup: Setup, weights: Weights, state: State, batch: DecodeBatch
 ) -> tuple[State, Int32[Array, "B k"]]:
     held, slots, k = state.slots, batch.slots, batch.script.shape[1]
     if k == 0:
         return state, batch.script
 
     def link(depth: Array, carry: tuple) -> tuple:
-        pages, token, hidden, drafts = carry
-        after, hidden, logits = head_step(
-            setup, model, State(held, pages), batch, depth, token, hidden
-        )
-        positions, before = held.length[slots] + depth + 1, jnp.full_like(slots, depth)
-        live = slots != SCRATCH
-        rows = logits, slots, positions, drafts, before, live
-        drawn = sample(held.sampler, *rows, together=setup.kernels.gpu, report=False)
-        token = jnp.where(batch.scripted, batch.script[:, depth], drawn.token)
-        return after.pages, token, hidden, drafts.at[:, depth].set(token)
+        pages, chain, drafts = carry
+        after, guess, chain = guess_next(setup, weights, State(held, pages), batch, depth, chain)
+        if guess.ndim == 2:
+            positions, before = held.length[slots] + depth + 1, jnp.full_like(slots, depth)
+            rows = guess, slots, positions, drafts, before, slots != SCRATCH
+            guess = sample(held.sampler, *rows, together=setup.kernels.gpu, report=False).token
+        token = jnp.where(batch.scripted, batch.script[:, depth], guess)
+        return after.pages, chain._replace(token=token), drafts.at[:, depth].set(token)
 
-    start = state.pages, held.token[slots], held.hidden[slots, 0], jnp.zeros_like(batch.script)
-    pages, _, _, drafts = lax.fori_loop(0, k, link, start)
+    start = state.pages, first_link(state, slots), jnp.zeros_like(batch.script)
+    pages, _, drafts = lax.fori_loop(0, k, link, start)
+    if setup.mesh and setup.drafting is not HEAD:  # It may not guess alike on every device.
+        drafts = lax.all_gather(drafts, AXIS)[0]
     return State(held, pages), drafts
 
 

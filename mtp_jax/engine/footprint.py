@@ -8,6 +8,7 @@ import jax
 
 from mtp_jax.checkpoint.formats import Formats, share_shapes
 from mtp_jax.config import Mixture, ModelConfig
+from mtp_jax.engine.drafting import HEAD, Drafting
 from mtp_jax.engine.state import State, empty_state
 from mtp_jax.model.shares import share_config
 from mtp_jax.ops import BLOCK, SMS
@@ -20,6 +21,7 @@ class Footprint:
     formats: Formats
     dtype: str
     devices: int
+    drafting: Drafting = HEAD
 
     @cached_property
     def share(self) -> ModelConfig:
@@ -33,11 +35,19 @@ class Footprint:
     @cached_property
     def unit_state(self) -> State:
         """Of one slot and one page."""
-        return jax.eval_shape(partial(empty_state, self.share, self.dtype, 1, 1, 0))
+        return self.state(1, 1, 0)
+
+    def state(self, slots: int, pages: int, snapshots: int) -> State:
+        rows = slots, pages, snapshots
+        return jax.eval_shape(partial(empty_state, self.share, self.dtype, *rows, self.drafting))
+
+    @cached_property
+    def drafter_params(self) -> dict[str, Any]:
+        return jax.eval_shape(lambda x: x, self.drafting.params)
 
     @cached_property
     def weight_bytes(self) -> int:
-        return size_in_bytes(self.weights)
+        return size_in_bytes([self.weights, self.drafter_params])
 
     @property
     def slot_bytes(self) -> int:
@@ -100,6 +110,6 @@ class Footprint:
             return layers + output + batch * attending * cache
 
         verify = one_pass("layers.", batch * (k + 1), sum(self.config.full_attention))
-        return (
-            verify + k * one_pass("mtp.", batch, 1) + 2 * batch * size_in_bytes(state.slots.memory)
-        )
+        head = self.drafting is HEAD
+        draft = one_pass("mtp.", batch, 1) if head else size_in_bytes(self.drafter_params)
+        return verify + k * draft + 2 * batch * size_in_bytes(state.slots.memory)

@@ -5,12 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mtp_jax.drafters.interface import Drafter
+from mtp_jax.drafters.ngram import NgramDrafter
+from mtp_jax.engine.drafting import Drafting
 from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.errors import require_bool, require_choice, require_int, require_real
 
 MAX_SEQUENCES = 4096
 MESH_SIZES = (1, 2, 4, 8)
 _DEFAULT_DRAFTS = 2
+_METHODS = ("mtp", "qwen3_next_mtp", "qwen3_5_mtp", "ngram")
+_NGRAM_KEYS = {"prompt_lookup_max", "prompt_lookup_min", "window"}
 _DTYPE_NAMES = {
     "bfloat16": "bfloat16",
     "auto": "bfloat16",
@@ -37,6 +42,7 @@ class Options:
     kernels: str = "auto"
     load_format: str = "auto"
     hf_overrides: Mapping[str, Any] | None = None
+    drafter: Drafter | None = None
 
     def __post_init__(self) -> None:
         self.dtype = _DTYPE_NAMES[require_choice("dtype", self.dtype, _DTYPE_NAMES)]
@@ -48,8 +54,13 @@ class Options:
         for name in ("speculative_config", "hf_overrides"):
             if not isinstance(getattr(self, name), Mapping | None):
                 raise ValueError(f"{name} must be a dict, not {getattr(self, name)!r:.60}")
+        if not isinstance(self.drafter, Drafter | None):
+            raise ValueError(f"drafter must be an instance of Drafter, not {self.drafter!r:.60}")
+        drafter = self.drafter
         if self.speculative_config is not None:
+            drafter = self._drafter_in(self.speculative_config)
             self.num_speculative_tokens = self._drafts_in(self.speculative_config)
+        self.drafting = Drafting.of(drafter)
         for name, bounds in {
             "num_speculative_tokens": (0, MAX_DRAFTS),
             "max_num_batched_tokens": (1, 2**20),
@@ -73,17 +84,24 @@ class Options:
 
     @property
     def drafts(self) -> int:
-        """Drafts per step, if the checkpoint has an MTP head."""
+        """Drafts per step, if there is a head or another drafter."""
         given = self.num_speculative_tokens
         return _DEFAULT_DRAFTS if given is None else given
 
-    def _drafts_in(self, config: Mapping[str, Any]) -> Any:
-        if unknown := set(config) - {"method", "num_speculative_tokens"}:
+    def _drafter_in(self, config: Mapping[str, Any]) -> Drafter | None:
+        if self.drafter and "method" in config:
+            raise ValueError("give either a drafter or speculative_config's method")
+        method = require_choice(
+            "speculative_config's method", config.get("method", "mtp"), _METHODS
+        )
+        own = {key: x for key, x in config.items() if key in _NGRAM_KEYS and method == "ngram"}
+        if unknown := set(config) - {"method", "num_speculative_tokens", *own}:
             raise ValueError(
                 f"speculative_config does not take {', '.join(sorted(map(str, unknown)))}"
             )
-        methods = ("mtp", "qwen3_next_mtp", "qwen3_5_mtp")
-        require_choice("speculative_config's method", config.get("method", "mtp"), methods)
+        return NgramDrafter(**own) if method == "ngram" else self.drafter
+
+    def _drafts_in(self, config: Mapping[str, Any]) -> Any:
         given = self.num_speculative_tokens
         drafts = config.get("num_speculative_tokens", 1 if given is None else given)
         if given not in (None, drafts):

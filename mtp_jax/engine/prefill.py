@@ -1,5 +1,7 @@
 """The prefill program: blocks of prompts in, the first token of each finished prompt out."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -44,6 +46,7 @@ def prefill(
     first = sample(held.sampler, *rows, together=setup.kernels.gpu)
     ready = jnp.where(batch.last, batch.slots, SCRATCH)
     state = run.state(
+        drafter=_show_drafter(setup, weights, held.drafter, batch, run.by_row(hidden)),
         length=held.length.at[ready].set(ends),
         token=held.token.at[ready].set(first.token),
         hidden=latest,
@@ -51,6 +54,25 @@ def prefill(
         sampler=held.sampler.counting(ready, first.token[:, None], batch.last[:, None]),
     )
     return state, (first, run.by_row(hidden))
+
+
+def _show_drafter(
+    setup: Setup, weights: Weights, held: Any, batch: PrefillBatch, hidden: Float32[Array, "N L H"]
+) -> Any:
+    """A block at a time, since one prompt may have several here."""
+    if not jax.tree.leaves(held):
+        return held
+
+    def one_block(index: Array, held: Any) -> Any:
+        slot, start = batch.slots[index, None], batch.starts[index, None]
+        fresh = setup.drafting.fresh(setup.config, 1)
+        own = jax.tree.map(lambda rows, new: jnp.where(start[0] > 0, rows[slot], new), held, fresh)
+        seen = batch.tokens[index, None], hidden[index, None], start, batch.lengths[index, None]
+        taught = setup.drafting.observe(weights, own, *seen)
+        places = jnp.append(slot, batch.snapshots[index])
+        return jax.tree.map(lambda rows, new: rows.at[places].set(new), held, taught)
+
+    return lax.fori_loop(0, (batch.lengths > 0).sum(), one_block, held)
 
 
 class PrefillPass(CachedPass):

@@ -96,7 +96,7 @@ block_scores = program(_block_scores)
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def new_state(setup: Setup, slots: int, pages: int, snapshots: int) -> State:
-    share = partial(empty_state, setup.config, setup.dtype, slots, pages, snapshots)
+    share = partial(empty_state, setup.config, setup.dtype, slots, pages, snapshots, setup.drafting)
     if setup.mesh is None:
         return share()
     return jax.shard_map(

@@ -159,6 +159,11 @@ class Runner:
         self.swap_out(scratch)
         self.swap_in(scratch)
 
+    def warm_up_decoding(self, k: int, most: int) -> None:
+        slots = self.capacity.slots
+        for size in {self._bucket(count + 1, slots) for count in range(min(most, slots))}:
+            self.decode(self.decode_batch([], k, {}, size))
+
     def _bucket(self, count: int, most: int) -> int:
         return most if self._padded else bucket(count, most)
 

@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Float32, Int32
 
 from mtp_jax.config import ModelConfig
+from mtp_jax.engine.drafting import HEAD, Drafting
 from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.engine.sampling import Sampler
 from mtp_jax.model.shares import AXIS
@@ -29,6 +30,7 @@ class Setup:
     dtype: str
     kernels: Kernels
     mesh: Mesh | None = None
+    drafting: Drafting = HEAD
 
 
 class Slots(struct.PyTreeNode):
@@ -45,11 +47,12 @@ class Slots(struct.PyTreeNode):
     log: dict[int, DeltaLog]
     conv: dict[int, Float32[Array, "S history C"]]
     sampler: Sampler
+    drafter: Any
 
     @property
     def recurrence(self) -> dict[str, Any]:
         """All that prefill carries from one block to the next, but for the pages."""
-        return {"hidden": self.hidden, "memory": self.memory, "conv": self.conv}
+        return {name: getattr(self, name) for name in ("hidden", "memory", "conv", "drafter")}
 
 
 class State(struct.PyTreeNode):
@@ -64,10 +67,19 @@ def state_specs() -> State:
     whole: Any = jax.P()
     second: Any = jax.P(None, AXIS)
     third: Any = jax.P(None, None, AXIS)
-    return State(Slots(whole, whole, whole, whole, second, third, third, whole), pages=second)
+    return State(
+        Slots(whole, whole, whole, whole, second, third, third, whole, whole), pages=second
+    )
 
 
-def empty_state(config: ModelConfig, dtype: str, slots: int, pages: int, snapshots: int) -> State:
+def empty_state(
+    config: ModelConfig,
+    dtype: str,
+    slots: int,
+    pages: int,
+    snapshots: int,
+    drafting: Drafting = HEAD,
+) -> State:
     """A device's state with that many slots and pages, the scratch ones included."""
     entries, rows = MAX_DRAFTS + 1, slots + snapshots
     recurrent = [layer for layer, full in enumerate(config.full_attention) if not full]
@@ -103,6 +115,7 @@ def empty_state(config: ModelConfig, dtype: str, slots: int, pages: int, snapsho
                 for layer in recurrent
             },
             sampler=Sampler.empty(slots, config.vocab_size),
+            drafter=drafting.fresh(config, rows),
         ),
         {layer: Pages(pool(), pool()) for layer in attending},
     )

@@ -108,7 +108,7 @@ class Model(nnx.Module):
         return run.logits(hidden, table.weight.get_value())
 
 
-def _by_path(model: Model) -> dict[str, Any]:
+def _by_path(model: nnx.Module) -> dict[str, Any]:
     flat = nnx.to_flat_state(nnx.state(model))
     return {".".join(map(str, path)): param.get_value() for path, param in flat}
 
@@ -126,6 +126,10 @@ def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 def initial_weights(config: ModelConfig, seed: int) -> Weights:
     """Float32 weights to start training from."""
     return _by_path(Model(config, nnx.Rngs(seed)))
+
+
+def initial_head(config: ModelConfig, seed: int) -> Weights:
+    return {f"mtp.{path}": x for path, x in _by_path(Head(config, nnx.Rngs(seed))).items()}
 
 
 def assemble(config: ModelConfig, weights: Mapping[str, Any]) -> Model:

@@ -24,7 +24,7 @@ class Pass:
     """One run of the model over the tokens at `positions`."""
 
     def __init__(self, positions: Int32[Array, " T"]) -> None:
-        self.positions = positions
+        self.positions, self.einsum = positions, einsum
 
     def total(self, x: Float32[Array, "*rows n"]) -> Float32[Array, "*rows 1"]:
         return x.sum(-1, keepdims=True)
@@ -35,7 +35,7 @@ class Pass:
         return table[tokens].astype(jnp.float32)
 
     def linear(self, x: Float32[Array, "T n"], weight: Matrix) -> Float32[Array, "T m"]:
-        return einsum("tn,mn->tm", x, widen(weight))
+        return self.einsum("tn,mn->tm", x, widen(weight))
 
     def logits(self, hidden: Float32[Array, "T H"], table: Matrix) -> Float32[Array, "T vocab"]:
         return self.linear(hidden, table)
@@ -67,8 +67,8 @@ class Pass:
     ) -> Float32[Array, "T H"]:
         """The sum of each token's chosen experts, weighted by their shares."""
         mix = (jax.nn.one_hot(chosen, down.shape[0]) * shares[..., None]).sum(1)
-        gate, up = jnp.split(einsum("th,eih->tei", x, widen(gate_up)), 2, axis=-1)
-        return einsum("tei,ehi->th", jax.nn.silu(gate) * up * mix[..., None], widen(down))
+        gate, up = jnp.split(self.einsum("th,eih->tei", x, widen(gate_up)), 2, axis=-1)
+        return self.einsum("tei,ehi->th", jax.nn.silu(gate) * up * mix[..., None], widen(down))
 
     def attend(
         self,
@@ -79,8 +79,8 @@ class Pass:
     ) -> Float32[Array, "T Hq D"]:
         """Causal softmax attention; `q` comes scaled."""
         k, v = (jnp.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
-        scores = jnp.where(jnp.tri(len(q), dtype=bool), einsum("thd,shd->hts", q, k), -jnp.inf)
-        return einsum("hts,shd->thd", jax.nn.softmax(scores), v)
+        scores = jnp.where(jnp.tri(len(q), dtype=bool), self.einsum("thd,shd->hts", q, k), -jnp.inf)
+        return self.einsum("hts,shd->thd", jax.nn.softmax(scores), v)
 
     def delta(self, layer: int, gates: DeltaGates, x: Projections) -> Float32[Array, "T Hv V"]:
         """A DeltaNet, from its projections to what `out_proj` reads."""

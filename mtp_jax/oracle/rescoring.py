@@ -33,7 +33,11 @@ def scoring_options(given: dict[str, Any]) -> Options:
 def scoring_engine(options: Options, longest: int, context: int) -> Engine:
     """Its context is a power of two, so that like files find their programs compiled."""
     length = min(max(1 << (longest - 1).bit_length(), 512), context)
-    plain: dict[str, Any] = {"num_speculative_tokens": 0, "speculative_config": None}
+    plain: dict[str, Any] = {
+        "num_speculative_tokens": 0,
+        "speculative_config": None,
+        "drafter": None,
+    }
     return build_engine(replace(options, max_model_len=options.max_model_len or length, **plain))
 
 

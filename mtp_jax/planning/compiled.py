@@ -14,7 +14,7 @@ from mtp_jax.engine import programs
 from mtp_jax.engine.capacity import Capacity
 from mtp_jax.engine.decode import DecodeBatch
 from mtp_jax.engine.prefill import PrefillBatch
-from mtp_jax.engine.state import Setup, empty_state, state_specs
+from mtp_jax.engine.state import Setup, state_specs
 from mtp_jax.ops import BLOCK
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.storage import size_in_bytes
@@ -42,7 +42,13 @@ def abstract_call(
 ) -> tuple[Any, tuple[Any, ...]]:
     """`prefill`, `decode` or `score`, and stand-ins for its largest arguments."""
     footprint = capacity.footprint
-    setup = Setup(footprint.share, footprint.dtype, kernels, mesh if mesh.size > 1 else None)
+    setup = Setup(
+        footprint.share,
+        footprint.dtype,
+        kernels,
+        mesh if mesh.size > 1 else None,
+        footprint.drafting,
+    )
 
     def across(specs: Any, shares: Any) -> Any:
         def whole(spec: jax.P, share: Any) -> Any:
@@ -59,7 +65,8 @@ def abstract_call(
     def given(*shape: int, dtype: Any = jnp.int32) -> Any:
         return across(jax.P(), jax.ShapeDtypeStruct(shape, dtype))
 
-    weights = across(programs.weight_specs(footprint.weights), footprint.weights)
+    shares = footprint.weights | footprint.drafter_params
+    weights = across(programs.weight_specs(shares), shares)
     if name == "score":
         hidden = given(BLOCK, setup.config.hidden_size, dtype=jnp.float32)
         return programs.block_scores, (setup, weights, hidden, given(BLOCK))
@@ -100,5 +107,4 @@ def compile_program(name: str, capacity: Capacity, kernels: Kernels, mesh: Mesh,
 
 
 def _state(capacity: Capacity) -> Any:
-    footprint = capacity.footprint
-    return jax.eval_shape(lambda: empty_state(footprint.share, footprint.dtype, *capacity.rows))
+    return capacity.footprint.state(*capacity.rows)

@@ -29,7 +29,9 @@ def capacity_on(card: Card, options: Options) -> Capacity:
     """Weights count as published: FP8 where the config says so, and otherwise BF16."""
     config = read_config(find_folder(options.model, weights=False), options.hf_overrides)
     formats = expected_formats(config, "bfloat16")
-    footprint = Footprint(config, formats, options.dtype, options.tensor_parallel_size)
+    footprint = Footprint(
+        config, formats, options.dtype, options.tensor_parallel_size, options.drafting
+    )
     return plan_capacity(options, footprint, int(card.memory * options.gpu_memory_utilization))
 
 

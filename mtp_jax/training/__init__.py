@@ -1,1 +1,1 @@
-"""Training with optax and Orbax: the backbone from scratch, and the MTP head on a frozen one."""
+"""Training with optax and Orbax: a backbone from scratch, and the MTP head on a frozen one."""

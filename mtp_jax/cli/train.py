@@ -1,0 +1,61 @@
+"""`mtp-jax train`: fine-tune a checkpoint's MTP head, or give it one."""
+
+import time
+from functools import partial
+from typing import Annotated, Any
+
+import typer
+
+from mtp_jax.cli import data_flags
+from mtp_jax.cli.convert import NewFolder
+from mtp_jax.cli.flags import with_engine_flags
+from mtp_jax.cli.terminal import say
+
+
+def _option(purpose: str) -> Any:
+    return typer.Option(help=purpose, rich_help_panel="Training")
+
+
+@with_engine_flags
+def train(
+    engine: dict[str, Any],
+    file: data_flags.DataFile,
+    output: NewFolder,
+    form: data_flags.Format = None,
+    text_column: Annotated[
+        str | None, typer.Option(help="The column with a text or a chat.", rich_help_panel="Input")
+    ] = None,
+    epochs: Annotated[float, _option("Passes over the data.")] = 1,
+    steps: Annotated[int | None, _option("In place of --epochs.")] = None,
+    batch_size: Annotated[int, _option("Rows in a step.")] = 8,
+    max_length: Annotated[int, _option("Tokens in a row, and so in an example.")] = 1024,
+    learning_rate: Annotated[float | None, _option("Default: 0.5 / hidden size.")] = None,
+    depths: Annotated[int, _option("Drafts in each chain.")] = 3,
+    temperature: Annotated[
+        float | None, _option("That you will sample at. Default: the generation config's.")
+    ] = None,
+    seed: Annotated[int, _option("Of the rows' order, and of a new head.")] = 0,
+    report_every: Annotated[
+        int, typer.Option(min=1, help="Steps between saves too.", rich_help_panel="Training")
+    ] = 100,
+) -> None:
+    """Train the MTP head on text, chats or a batch's output. The same command resumes."""
+    from mtp_jax.training.examples import COLUMNS
+    from mtp_jax.training.tuning import Recipe, tune_head, work_folder  # Orbax takes a second.
+
+    recipe = Recipe(steps, epochs, batch_size, max_length, learning_rate, depths, temperature, seed)
+    start = time.monotonic()
+
+    def report(step: int, metrics: dict[str, float]) -> None:
+        shares = (metrics[f"held_out_acceptance_{depth + 1}"] for depth in range(depths))
+        seen = f"loss {metrics['loss']:.4f}, " if "loss" in metrics else ""
+        print(
+            f"step {step}, {time.monotonic() - start:.0f} s: {seen}held-out loss "
+            f"{metrics['held_out_loss']:.4f}, acceptance {' '.join(f'{x:.3f}' for x in shares)}",
+            flush=True,
+        )
+
+    with data_flags.data_file(file, form, text_column, COLUMNS, "--text-column") as layout:
+        note = partial(say, "note")
+        tune_head(layout, text_column, output, engine, recipe, report_every, note, report)
+    say("done", f"the checkpoint is {output}; {work_folder(output)} is no longer needed")

@@ -1,0 +1,130 @@
+"""Conversion to Orbax and back, and the export of a head: nothing else changes by a bit."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from shipped import files_in, tensors_in, write_shipped
+
+from mtp_jax import LLM, CheckpointError
+from mtp_jax.checkpoint import convert
+from mtp_jax.checkpoint.contents import Contents
+from mtp_jax.checkpoint.folder import read_config
+from mtp_jax.checkpoint.head import export_head, read_head
+from mtp_jax.model.network import initial_head
+from mtp_jax.ops.storage import widen
+
+
+def weights(folder, **options):
+    return LLM(folder, max_model_len=64, **options)._engine.runner.weights
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """An FP8 checkpoint, and the same in Orbax."""
+    source = write_shipped(tmp_path_factory.mktemp("source"), "broad", fp8=True)
+    convert.convert(Contents.of(source), target := tmp_path_factory.mktemp("orbax"), "orbax")
+    return source, target
+
+
+def test_there_and_back_returns_every_file_and_tensor(pair, run, tmp_path):
+    source, orbax = pair
+    assert not list(orbax.glob("*.safetensors*"))
+    assert json.loads((orbax / "orbax.json").read_text())["version"] == 1
+    assert run("convert", "--model", orbax, "-o", tmp_path / "back", "--to", "safetensors")[0] == 0
+    assert files_in(tmp_path / "back") == files_in(source)
+    assert [file.name for file in tmp_path.iterdir()] == ["back"]
+
+
+@pytest.mark.parametrize("devices", [1, 4])
+def test_orbax_opens_on_any_mesh_with_the_same_weights(pair, devices):
+    theirs, ours = (jax.tree.leaves(weights(x, tensor_parallel_size=devices)) for x in pair)
+    for a, b in zip(theirs, ours, strict=True):
+        assert (a.sharding, a.dtype, np.asarray(a).tobytes()) == (
+            b.sharding,
+            b.dtype,
+            np.asarray(b).tobytes(),
+        )
+
+
+def test_a_damaged_or_later_folder_is_refused(pair, tmp_path):
+    def edit(old, new):
+        return lambda x: (x / "orbax.json").write_text(
+            (x / "orbax.json").read_text().replace(old, new)
+        )
+
+    def truncate(folder):
+        for file in (folder / "orbax").rglob("d/*"):
+            file.write_bytes(file.read_bytes()[:9])
+
+    for at, (damage, cause) in enumerate([
+        (edit('"version":1', '"version":2'), "from a later mtp-jax"),
+        (edit('"shard":"outside', '"shard":"../outside'), "not the name of a file"),
+        (edit('"part":1,', '"part":0,'), "does not hold"),
+        (lambda x: shutil.rmtree(x / "orbax" / "1"), "is missing"),
+        (truncate, "is damaged"),
+    ]):  # fmt: skip
+        damage(folder := shutil.copytree(pair[1], tmp_path / str(at)))
+        with pytest.raises(CheckpointError, match=cause):
+            weights(folder)
+
+
+def test_nothing_is_overwritten_or_left_half_written(pair, run, tmp_path, monkeypatch):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "notes").write_text("Mine.")
+    monkeypatch.setattr(convert, "write_shards", lambda *_: (tmp_path / "no" / "space").read_text())
+    for target, cause in [
+        (tmp_path / "mine", "exists already"),
+        (tmp_path / "mine" / "notes", "exists already"),
+        (pair[0] / "inside", "inside the model's folder"),
+        (tmp_path / "new", "space"),
+    ]:
+        code, _, err = run("convert", "--model", pair[0], "-o", target, "--to", "safetensors")
+        assert (code, cause in err) == (2, True), err
+    assert (files_in(tmp_path), len(list(tmp_path.iterdir()))) == ({"mine/notes": b"Mine."}, 1)
+
+
+@pytest.mark.parametrize(
+    ("fp8", "head", "sharded"),
+    [(True, True, True), (False, True, False), (True, False, True), (False, False, False)],
+)
+def test_an_export_changes_only_the_head(tmp_path, fp8, head, sharded):
+    source = write_shipped(tmp_path / "in", "qwen3_5_moe", fp8=fp8, head=head, sharded=sharded)
+    contents, config, out = Contents.of(source), read_config(source), tmp_path / "out"
+    if head:
+        loaded = weights(source)
+        for path, values in read_head(contents, config).items():
+            np.testing.assert_array_equal(values, widen(loaded[path]))
+    new = {path: x + 0.01 for path, x in initial_head(config, 1).items()}
+    export_head(contents, config, new, out)
+
+    before, after = tensors_in(source), tensors_in(out)
+    ours = {name for name in after if name.startswith("mtp.")}
+    assert {name for name in before | after if before.get(name) != after.get(name)} == ours
+    assert all(after[name][:3] == before[name][:3] for name in ours & before.keys())
+    assert (after["mtp.layers.0.self_attn.q_proj.weight"][1] == "F8_E4M3") == fp8
+    old, files = files_in(source), files_in(out)
+    allowed = {after[name][0] for name in ours}
+    allowed |= set() if head else {"config.json", "model.safetensors.index.json"}
+    assert {name for name in old | files if old.get(name) != files.get(name)} <= allowed
+    published = json.loads(files["config.json"])
+    assert published["text_config"]["mtp_num_hidden_layers"] == 1
+    if fp8 and not head:
+        assert "mtp.fc" in published["quantization_config"]["modules_to_not_convert"]
+    loaded = weights(out, num_speculative_tokens=1)
+    for path, values in new.items():
+        np.testing.assert_allclose(widen(loaded[path]).astype("f4"), values, rtol=0.07, atol=1e-5)
+
+
+def test_transformers_loads_an_exported_head(checkpoint, tmp_path):
+    from reference import Reference
+
+    source = checkpoint("qwen3_next")
+    new = initial_head(config := read_config(source), 1)
+    export_head(Contents.of(source), config, new, tmp_path / "out")
+    theirs = [x.detach().numpy() for x in Reference(tmp_path / "out").head.parameters()]
+    for path, values in new.items():
+        rounded = np.asarray(values.astype("bfloat16"), "f4")
+        assert any(np.array_equal(rounded, x) for x in theirs), path
