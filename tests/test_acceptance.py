@@ -67,7 +67,8 @@ def test_a_chance_is_the_ratio_of_the_two_distributions(rig):
 
 
 @pytest.mark.usefixtures("padded")
-def test_the_command_reports_by_k_temperature_and_category(rig, run, tmp_path):
+def test_the_command_reports_by_k_temperature_and_category(rig, run, tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     odd = "$\\frac{$[red]\x1b"
     rows = [
         {"prompt": "ab" * at, "category": ["code", odd][at % 2], "logit_bias": FEW, "seed": at}

@@ -33,7 +33,9 @@ def test_its_logits_at_every_depth_are_those_of_drafting(rig):
     def logits_and_metrics(weights, rows):
         model, row = assemble(rig.runner.setup.config, weights), jax.tree.map(lambda x: x[0], rows)
         guesses, run = HeadLoss().chains(model, row)
-        return [model.logits(x, run) for x in guesses], HeadLoss(temperature=0)(model, row)[1]
+        return [model.logits(x, run) for x in guesses], HeadLoss(temperature=0, variation=0)(
+            model, row
+        )[1]
 
     logits, metrics = logits_and_metrics(rig.runner.weights, rows)
     for start, chain in zip((69, 73 + 29), chains, strict=True):

@@ -31,7 +31,7 @@ ROWS, LENGTH = 8, 512
 def head_loss(model: Model, tokens: jax.Array) -> tuple[jax.Array, Metrics]:
     positions = jax.numpy.arange(len(tokens))
     hidden = model.hidden(tokens, Pass(positions))
-    return HeadLoss()(model, Row(tokens, positions, positions >= 0, hidden))
+    return HeadLoss(variation=0)(model, Row(tokens, positions, positions >= 0, hidden))
 
 
 STAGES = {

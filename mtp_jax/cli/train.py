@@ -29,7 +29,9 @@ def train(
     steps: Annotated[int | None, _option("In place of --epochs.")] = None,
     batch_size: Annotated[int, _option("Rows in a step.")] = 8,
     max_length: Annotated[int, _option("Tokens in a row, and so in an example.")] = 1024,
-    learning_rate: Annotated[float | None, _option("Default: 0.5 / hidden size.")] = None,
+    learning_rate: Annotated[
+        float | None, _option("Default: 0.15 / hidden size; for a new head, 1 / that size.")
+    ] = None,
     depths: Annotated[int, _option("Drafts in each chain.")] = 3,
     temperature: Annotated[
         float | None, _option("That you will sample at. Default: the generation config's.")

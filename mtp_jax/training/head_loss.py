@@ -66,6 +66,7 @@ class HeadLoss:
 
     depths: int = 3
     temperature: float = 1.0  # That the model will be sampled at.
+    variation: float = 0.9  # The share of total variation in the loss; the rest is KL divergence.
     exact: bool = True  # Otherwise a GPU may round the inputs of matmuls, as decoding does.
 
     def chains(self, model: Model, row: Row) -> tuple[Float32[Array, "depths T H"], _ChainPass]:
@@ -110,10 +111,8 @@ class HeadLoss:
     def _distance(
         self, true: Float32[Array, "L vocab"], drafted: Float32[Array, "depths L vocab"]
     ) -> Float32[Array, "depths L"]:
-        import os
-
+        """Total variation is what drafts lose, but far from the target it has little gradient."""
         p, q = (jax.nn.log_softmax(x / max(self.temperature, _COLDEST)) for x in (true, drafted))
-        kl = (jnp.exp(p) * (p - q)).sum(-1)
-        tv = jnp.abs(jnp.exp(p) - jnp.exp(q)).sum(-1) / 2
-        w = float(os.environ.get("TV", 0))
-        return (1 - w) * kl + w * tv
+        divergence = (jnp.exp(p) * (p - q)).sum(-1)
+        variation = jnp.abs(jnp.exp(p) - jnp.exp(q)).sum(-1) / 2
+        return self.variation * variation + (1 - self.variation) * divergence

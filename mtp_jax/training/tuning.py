@@ -77,7 +77,7 @@ class Recipe:
             HeadLoss(self.depths, temperature, exact=dtype == "float32"),
             lambda path: path.startswith("mtp."),
             self.steps or math.ceil(self.epochs * rows / self.batch_size),
-            self.learning_rate or 0.5 / max(config.hidden_size, 256),
+            self.learning_rate or (0.15 if config.has_head else 1) / max(config.hidden_size, 256),
             report_every,
         )
 
@@ -103,6 +103,8 @@ def tune_head(
     corpus = Corpus(examples.read(layout), recipe.max_length)
     if recipe.temperature is None:
         recipe = replace(recipe, temperature=frontend.sampling_defaults.get("temperature", 1.0))
+    contents = Contents.of(find_folder(options.model, whole=True))
+    config = replace(config, has_head=any(name.startswith("mtp.") for name in contents.tensors))
     stage = recipe.stage(config, options.dtype, len(corpus.training), report_every)
     say(
         f"{corpus.examples:,} examples of {corpus.tokens:,} tokens ({examples.cut:,} cut short, "
@@ -111,7 +113,6 @@ def tune_head(
         f"{stage.learning_rate:.2g} and a temperature of {recipe.temperature:g}"
     )
 
-    contents = Contents.of(find_folder(options.model, whole=True))
     identity = {"data": corpus.digest, "model": fingerprint(options.model), **asdict(recipe)}
     identity |= {"dtype": options.dtype, "hf_overrides": options.hf_overrides}
     with locked_folder(work_folder(target), target) as work:
