@@ -6,6 +6,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +20,7 @@ from mtp_jax.batch.job import Job
 from mtp_jax.batch.run import run_batch
 from mtp_jax.cli.data_flags import data_file
 
-SHORT, ROWS, ROUNDS = 4, 300, 7
+SHORT, ROWS, ROUNDS = 4, 600, 5
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "linear_num_value_heads": 2}
 SMALL |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "head_dim": 8}
 # A child's own count of its peak would start from this process's size.
@@ -51,30 +53,51 @@ def growth(work: Path) -> None:
     print(f"time {more_seconds / seconds:.2f}x, memory {more_memory / memory:.3f}x", flush=True)
 
 
+@contextmanager
+def timed(llm: LLM, figures: list[tuple[float, float, int]]) -> Iterator[None]:
+    """Adds the seconds, the share of them outside the engine's steps, and the count of steps."""
+    step, inside = llm._engine.step, []
+
+    def timed_step() -> object:
+        start, advanced = time.perf_counter(), step()
+        inside.append(time.perf_counter() - start)
+        return advanced
+
+    with mock.patch.object(llm._engine, "step", timed_step):
+        start = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - start
+    figures.append((seconds, 1 - sum(inside) / seconds, len(inside)))
+
+
 def throughput(work: Path, llm: LLM, name: str, lengths: list[int]) -> None:
     """On one engine, in turns. The batch's time includes its reading, hashing and saving."""
-    prompts, ratios = write_rows(work / "in", lengths), []
+    prompts, plain, batched = write_rows(work / "in", lengths), [], []
     params = [
         SamplingParams(max_tokens=x, seed=at, ignore_eos=True) for at, x in enumerate(lengths)
     ]
     job = Job(sampling={"ignore_eos": True, "temperature": 1, "top_k": 0, "top_p": 1})
     for _ in range(ROUNDS):
-        start = time.perf_counter()
-        results = llm.generate(prompts, params, use_tqdm=False)
-        middle = time.perf_counter()
+        with timed(llm, plain):
+            results = llm.generate(prompts, params, use_tqdm=False)
         with (
             mock.patch("mtp_jax.batch.worker.LLM", return_value=llm),
+            timed(llm, batched),
             data_file(work / "in", None, None) as layout,
         ):
             run_batch(layout, work / "out", job)
-        ratios.append((middle - start) / (time.perf_counter() - middle))
         written = [json.loads(line)["token_ids"] for line in (work / "out").open()]
         assert written == [result.outputs[0].token_ids for result in results]
         (work / "out").unlink()
-    speed, spread = sum(lengths) / (middle - start), f"{min(ratios):.3f} to {max(ratios):.3f}"
-    print(
-        f"{name}: {statistics.median(ratios):.3f}x of {speed:.0f} tokens/s ({spread})", flush=True
-    )
+    ratios = [ours[0] / theirs[0] for ours, theirs in zip(plain, batched, strict=True)]
+    print(f"{name}: {statistics.median(ratios):.3f}x ({min(ratios):.3f} to {max(ratios):.3f})")
+    for label, figures in (("generate", plain), ("batch", batched)):
+        seconds, outside, steps = map(statistics.median, zip(*figures, strict=True))
+        speed = sum(lengths) / seconds
+        print(
+            f"  {label}: {speed:.0f} tokens/s, {steps} steps, {outside:.1%} outside them",
+            flush=True,
+        )
 
 
 def main() -> None:

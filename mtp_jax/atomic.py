@@ -25,6 +25,8 @@ def write_atomically(file: Path, data: bytes) -> None:
 def check_new(folder: Path) -> None:
     if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
         raise ValueError(f"{folder} exists already; delete it, or name another output")
+    if os.path.ismount(folder):
+        raise ValueError(f"{folder} is a mount point, which cannot be replaced; name one inside it")
 
 
 @contextmanager

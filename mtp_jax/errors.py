@@ -1,7 +1,8 @@
 """Errors that name a mistake in what the user supplied, and the checks that raise them."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from numbers import Integral, Real
 from typing import Any
 
@@ -55,3 +56,14 @@ def missing_extra(purpose: str, extra: str, error: ImportError) -> ValueError:
     return ValueError(
         f"{purpose} needs the `{extra}` extra, as in pip install '.[{extra}]': {error}"
     )
+
+
+@contextmanager
+def located(place: str) -> Iterator[None]:
+    """Any fault in reading a record, as one that says where."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+    except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise ValueError(f"{place} is not in a form that is known here ({error!r:.100})") from None

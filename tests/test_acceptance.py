@@ -50,6 +50,7 @@ def test_intervals_cover_the_truth_though_prompts_differ():
     assert result["speed_up"] == {"value": 2, "low": None, "high": None}
 
 
+@pytest.mark.slow
 def test_a_chance_is_the_ratio_of_the_two_distributions(rig):
     one = job(9, max_tokens=6, temperature=0.7, logit_bias=FEW)
     llm = Rig(rig.folder, dtype="float32", logprobs_mode="processed_logprobs").llm

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,15 +11,20 @@ from shipped import files_in, tensors_in, write_shipped
 
 from mtp_jax import LLM, CheckpointError
 from mtp_jax.checkpoint import convert
-from mtp_jax.checkpoint.contents import Contents
+from mtp_jax.checkpoint.contents import Contents, list_tensors
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.head import export_head, read_head
-from mtp_jax.model.network import initial_head
+from mtp_jax.model.network import weight_shapes
 from mtp_jax.ops.storage import widen
 
 
 def weights(folder, **options):
     return LLM(folder, max_model_len=64, **options)._engine.runner.weights
+
+
+def random_head(config):
+    rng, shapes = np.random.default_rng(1), weight_shapes(config)
+    return {x: rng.normal(0, 0.1, shapes[x]).astype("f4") for x in shapes if x.startswith("mtp.")}
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +53,14 @@ def test_orbax_opens_on_any_mesh_with_the_same_weights(pair, devices):
             b.dtype,
             np.asarray(b).tobytes(),
         )
+
+
+def test_a_stored_folder_of_version_1_opens():
+    tensors = list_tensors(Path(__file__).parent / "stored" / "orbax-1")
+    assert {name: (x.dtype, x.whole().tolist()) for name, x in tensors.items()} == {
+        "model.norm.weight": ("BF16", [1.5, -2]),
+        "model.layers.0.mlp.up_proj.weight": ("F8_E4M3", [[448, 0.25]]),
+    }
 
 
 def test_a_damaged_or_later_folder_is_refused(pair, tmp_path):
@@ -97,7 +111,7 @@ def test_an_export_changes_only_the_head(tmp_path, fp8, head, sharded):
         loaded = weights(source)
         for path, values in read_head(contents, config).items():
             np.testing.assert_array_equal(values, widen(loaded[path]))
-    new = {path: x + 0.01 for path, x in initial_head(config, 1).items()}
+    new = random_head(config)
     export_head(contents, config, new, out)
 
     before, after = tensors_in(source), tensors_in(out)
@@ -122,9 +136,9 @@ def test_transformers_loads_an_exported_head(checkpoint, tmp_path):
     from reference import Reference
 
     source = checkpoint("qwen3_next")
-    new = initial_head(config := read_config(source), 1)
+    new = random_head(config := read_config(source))
     export_head(Contents.of(source), config, new, tmp_path / "out")
     theirs = [x.detach().numpy() for x in Reference(tmp_path / "out").head.parameters()]
     for path, values in new.items():
-        rounded = np.asarray(values.astype("bfloat16"), "f4")
+        rounded = np.asarray(values.astype(jax.numpy.bfloat16), "f4")
         assert any(np.array_equal(rounded, x) for x in theirs), path

@@ -82,7 +82,7 @@ class Wild(Drafter):
 @pytest.mark.parametrize(
     ("logits", "options"),
     [
-        (False, {}),
+        pytest.param(False, {}, marks=pytest.mark.slow),
         pytest.param(True, {}, marks=pytest.mark.slow),
         pytest.param(False, {"tensor_parallel_size": 2}, marks=pytest.mark.thorough),
     ],

@@ -75,7 +75,6 @@ IN_CI = {
     "80B-FP8-2xH100": ["decode"],
     "80B-BF16-4xH200": ["prefill"],
     "27B-FP8-1xH100": ["scoring"],
-    "27B-FP8-2xH100": ["decode"],
     "27B-FP8-48GB": ["prefill"],
 }
 CASES = [

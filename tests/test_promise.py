@@ -71,6 +71,7 @@ EVENTS = st.one_of(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(
     events=st.lists(EVENTS, min_size=15, max_size=40),

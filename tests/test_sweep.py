@@ -55,16 +55,11 @@ def failing(report):
 
 
 @pytest.mark.slow
-def test_it_names_the_trigger_of_each_fault_in_a_server_process(rig, sweep, run, tmp_path):
+def test_it_names_the_trigger_of_a_fault_in_a_server_process(rig, sweep, run, tmp_path):
     with faulty(tmp_path, *rig.flags) as (url, plant):
         code, report, _ = sweep(url)
         assert (code, report["verdict"], failing(report)) == (0, "exact", [])
         assert not Path("mtp-jax-replay.json").exists()
-
-        plant("warm cache")
-        assert failing(sweep(url, "--max-concurrency", 1)[1]) == ["turns, warm"]
-        plant("long prefill")
-        assert failing(sweep(url, "--max-concurrency", 3)[1]) == ["long prefill"]
 
         plant("crowd")
         code, report, shown = sweep(url, "--html", "page.html", "--save", "saved.jsonl")
@@ -76,6 +71,15 @@ def test_it_names_the_trigger_of_each_fault_in_a_server_process(rig, sweep, run,
         assert sweep(url, "--replay", "mtp-jax-replay.json", "--temperature", 1)[0] == 0
     assert sweep("saved.jsonl")[1] == report | {"url": None}
     assert run("verify", "saved.jsonl", *rig.flags, "--engine-dtype", "float32")[0] == 1
+
+
+@pytest.mark.thorough
+def test_it_names_other_triggers(rig, sweep, tmp_path):
+    with faulty(tmp_path, *rig.flags) as (url, plant):
+        plant("warm cache")
+        assert failing(sweep(url, "--max-concurrency", 1)[1]) == ["turns, warm"]
+        plant("long prefill")
+        assert failing(sweep(url, "--max-concurrency", 3)[1]) == ["long prefill"]
 
 
 @pytest.mark.thorough
@@ -92,6 +96,7 @@ def test_a_miswired_head_of_the_demo_shows_as_an_acceptance_gap(sweep, tmp_path)
     assert (report["conditions"][0]["acceptance_gap"], "acceptance gap" in shown) == (True, True)
 
 
+@pytest.mark.slow
 def test_our_heads_drafts_on_a_given_text_are_those_of_a_real_decode(rig):
     rig.reset(k=2, blocks=8)
     jobs = [job(n, max_tokens=m, temperature=0, trace=True) for n, m in [(60, 12), (3, 7)]]

@@ -124,7 +124,13 @@ def test_a_near_tie_between_experts_is_upset_whichever_way_it_fell():
     assert (plain, upset) == ([[0, 1], [0, 2], [0, 1]], [[0, 3], [0, 3], [0, 1]])
 
 
-@pytest.mark.parametrize("kind", ["bfloat16", "fp8", "int4"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("bfloat16", marks=pytest.mark.slow),
+        *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("fp8", "int4")),
+    ],
+)
 def test_transformers_is_not_accused(rig, judge, kind):
     from honest import Transformers
 

@@ -12,7 +12,7 @@ from mtp_jax.acceptance.rejection import chances
 from mtp_jax.acceptance.tally import Tally, expected, traced
 from mtp_jax.batch.asking import Asker
 from mtp_jax.batch.job import Job, rows
-from mtp_jax.oracle.records import located
+from mtp_jax.errors import located
 from mtp_jax.progress import progress_bar
 from mtp_jax.records.layout import Layout
 

@@ -9,8 +9,9 @@ from typing import Any
 from mtp_jax.checkpoint.folder import find_folder, read_config
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.params import SamplingParams
+from mtp_jax.errors import located
 from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.records import Placed, located, to_rows
+from mtp_jax.oracle.records import Placed, to_rows
 from mtp_jax.oracle.replies import Row
 from mtp_jax.text.frontend import Frontend
 

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from mtp_jax.errors import located
 from mtp_jax.oracle.replies import Row, events, joined, rows_of
 from mtp_jax.records.columns import PARAMETERS
 from mtp_jax.records.layout import Layout, find_layout, head
@@ -106,14 +106,3 @@ def _flat(fields: Mapping[str, Any]) -> Row:
 
 def without_nulls(fields: Mapping[str, Any]) -> Row:
     return {key: value for key, value in fields.items() if value is not None}
-
-
-@contextmanager
-def located(place: str) -> Iterator[None]:
-    """Any fault in reading a record, as one that says where."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{place}: {error}") from None
-    except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise ValueError(f"{place} is not in a form that is known here ({error!r:.100})") from None

@@ -5,10 +5,10 @@ from dataclasses import asdict
 
 import numpy as np
 
+from mtp_jax.errors import located
 from mtp_jax.oracle.judge import Judgement, Ruling
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.records import located
 from mtp_jax.oracle.replies import Row
 from mtp_jax.oracle.report import Report, report
 from mtp_jax.sweep.acceptance import Acceptance, falls_short, our_acceptance

@@ -9,8 +9,8 @@ from typing import Any
 
 import httpx
 
-from mtp_jax.errors import first_line, require_int
-from mtp_jax.oracle.records import located, without_nulls
+from mtp_jax.errors import first_line, located, require_int
+from mtp_jax.oracle.records import without_nulls
 from mtp_jax.oracle.replies import Row, events, joined, rows_of
 from mtp_jax.sweep.acceptance import acceptance_between
 from mtp_jax.sweep.conditions import Condition, Probe

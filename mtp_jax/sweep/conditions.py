@@ -8,8 +8,9 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from mtp_jax.errors import located
 from mtp_jax.oracle.reading import Reader
-from mtp_jax.oracle.records import MAX_BYTES, located, read_records
+from mtp_jax.oracle.records import MAX_BYTES, read_records
 from mtp_jax.records.source import opened
 
 MAX_CONCURRENCY, MAX_TOKENS = 512, 1 << 20

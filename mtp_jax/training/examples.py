@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mtp_jax.oracle.records import located
+from mtp_jax.errors import located
 from mtp_jax.records.columns import folded
 from mtp_jax.records.layout import Layout
 from mtp_jax.records.prompts import as_row

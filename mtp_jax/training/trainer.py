@@ -94,24 +94,25 @@ def train(
         if done := saves.latest_step() or 0:
             state = saves.restore(done, args=ocp.args.StandardRestore(state))
         report(done, unseen())
-        losses = []
-        with progress_bar("Training", stage.steps - done) as advance:
-            for step in range(done + 1, stage.steps + 1):
-                state, step_loss = step_once(state, frozen, batch(step))
-                losses.append(float(step_loss))
-                if not math.isfinite(losses[-1]):
-                    raise ValueError(f"the loss is not finite at step {step}; lower the rate")
-                advance(1)
-                if step % stage.report_every == 0 or step == stage.steps:
-                    saves.save(step, args=ocp.args.StandardSave(state))
-                    report(step, {"loss": float(np.mean(losses)), **unseen()})
-                    losses.clear()
+        while done < stage.steps:
+            end, losses = min(done + stage.report_every, stage.steps), []
+            with progress_bar(f"Steps to {end} of {stage.steps}", end - done) as advance:
+                for step in range(done + 1, end + 1):
+                    state, step_loss = step_once(state, frozen, batch(step))
+                    losses.append(float(step_loss))
+                    if not math.isfinite(losses[-1]):
+                        raise ValueError(f"the loss is not finite at step {step}; lower the rate")
+                    advance(1)
+            saves.save(done := end, args=ocp.args.StandardSave(state))
+            report(done, {"loss": float(np.mean(losses)), **unseen()})
     return state["weights"] | frozen
 
 
 def _places(state: dict[str, Any], trained: Weights) -> Any:
-    """A moment lies as its weight does, and a count on every device; or a resumed run would
-    compile another program than the one that it had reached."""
+    """A moment lies as its weight does, and a count on every device.
+
+    Were that left to XLA, a resumed run might compile another program than an unbroken one.
+    """
     first = next(iter(trained.values())).sharding
     everywhere = first.update(spec=jax.P()) if isinstance(first, jax.NamedSharding) else first
 
