@@ -115,7 +115,8 @@ def test_a_killed_run_resumes_to_the_same_weights(run, text, tmp_path, monkeypat
     flags = ["train", text, "--model", model, *SHORT, "-o"]
     code, out, _ = run(*flags, tmp_path / "unbroken")
     losses = held_out_losses(out)
-    assert (code, len(losses), losses[-1] < losses[0] * 0.8) == (0, 4, True)
+    assert (code, len(losses)) == (0, 4)
+    assert (np.diff(losses) < 0).all()
 
     monkeypatch.setenv("JAX_NUM_CPU_DEVICES", "8")
     command = [sys.executable, "-m", "mtp_jax", *map(str, flags), tmp_path / "broken"]
@@ -139,7 +140,7 @@ def test_a_new_head_for_an_fp8_checkpoint_trains_alike_on_a_mesh(run, text, tmp_
         assert code == 0
         losses.append(held_out_losses(out))
     np.testing.assert_allclose(*losses, rtol=0.02)
-    assert losses[1][-1] < losses[1][0] * 0.8
+    assert (np.diff(losses) < 0).all()
     assert LLM(tmp_path / "2")._engine.k == 2
 
 
