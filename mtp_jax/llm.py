@@ -14,6 +14,7 @@ from jaxtyping import Float32
 from mtp_jax.checkpoint.update import NewWeights, checked_update
 from mtp_jax.drafters.interface import Drafter
 from mtp_jax.engine import probe
+from mtp_jax.engine.auto import Drafts
 from mtp_jax.engine.build import build_engine
 from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.engine.options import Options
@@ -39,7 +40,7 @@ class LLM:
     Args:
         model: A folder or a hub id. The default is the demo.
         dtype: "bfloat16" or "float32".
-        num_speculative_tokens: Drafts per step, 0 to 8. The default is 2, or 0 with no MTP head.
+        num_speculative_tokens: Drafts per step, 0 to 8, or "auto", the default.
         speculative_config: vLLM's form, as in {"method": "ngram", "num_speculative_tokens": 2}.
         max_num_seqs: Samples that run at once; the rest wait.
         max_num_batched_tokens: Prompt tokens per step, rounded down to whole blocks of 64.
@@ -61,7 +62,7 @@ class LLM:
         model: str | os.PathLike[str] | None = None,
         *,
         dtype: str = "bfloat16",
-        num_speculative_tokens: int | None = None,
+        num_speculative_tokens: Drafts | None = None,
         speculative_config: Mapping[str, Any] | None = None,
         max_num_seqs: int = 16,
         max_num_batched_tokens: int | None = None,

@@ -38,7 +38,16 @@ def checkpoint(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def rigs(checkpoint):
-    return cache(lambda kind, dtype: Rig(checkpoint(kind), dtype=dtype))
+    """Two of them run XLA's forms, so that each model and each type meets both sets of kernels."""
+    plain = {("qwen3_next", "bfloat16"), ("qwen3_5", "float32")}
+
+    @cache
+    def made(kind, dtype):
+        return Rig(
+            checkpoint(kind), dtype=dtype, kernels="xla" if (kind, dtype) in plain else "auto"
+        )
+
+    return made
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The delta rule in NumPy, and a check of its decode step with replay."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mtp_jax.ops.delta_chunk import DeltaInputs
@@ -36,10 +37,13 @@ def check_replay(step):
     first, second = (jax.tree.map(lambda x, at=at: x[at], windows) for at in (0, 1))
     start = np.random.default_rng(0).standard_normal((6, 4, 128, 32), np.float32)
     slots, widths, kept = np.array([[5, 1, 3, 0, 0], [3, 3, 3, 0, 0], [3, 1, 2, 0, 0]], np.int32)
-    stale = DeltaLog(*(np.full_like(x, np.nan) for x in (first.beta, first.k, first.v)))
+    stale = DeltaLog(
+        *(np.full((6, *x.shape[1:]), np.nan, "f4") for x in (first.beta, first.k, first.v))
+    )
 
     memory, log, _ = step(start, stale, DeltaRows(slots, 0 * kept, widths), first)
     np.testing.assert_array_equal(memory, start)
+    log = jax.tree.map(lambda old, new: jnp.array(old).at[slots[:3]].set(new[:3]), stale, log)
     memory, _, out = step(memory, log, DeltaRows(slots, kept, widths), second)
     np.testing.assert_array_equal(np.asarray(memory)[::2], start[::2])
     for row, slot in enumerate(slots[:3]):

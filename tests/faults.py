@@ -80,7 +80,8 @@ class Planter:
                 self.onsets.setdefault(sample, len(sample.token_ids))
             return result
 
-        with mock.patch.object(self.runner, "decode", faulty):
+        in_turns = mock.patch.object(self.engine, "runs_ahead", False)
+        with mock.patch.object(self.runner, "decode", faulty), in_turns:
             yield self
 
     @contextmanager

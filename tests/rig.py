@@ -63,7 +63,8 @@ class Rig:
     def flags(self):
         """Under these a command shares the rig's compiled programs."""
         sizes = "--max-num-seqs", 16, "--max-model-len", LIMIT, "--enable-prefix-caching"
-        return "--model", self.folder, "--dtype", self.runner.setup.dtype, *sizes
+        model = "--model", self.folder, "--dtype", self.runner.setup.dtype
+        return *model, *sizes, "--num-speculative-tokens", 2
 
     @property
     def sizes(self):
@@ -77,7 +78,7 @@ class Rig:
     def reset(self, k=0, slots=16, pages=None, blocks=1, snapshots=0):
         """A fresh state, of which the scheduler may use only so much."""
         self.engine.clear()
-        self.engine.k, self.engine.script = k, None
+        self.engine.k, self.engine.script, self.engine.runs_ahead = k, None, True
         self.engine.scheduler = Scheduler(
             slots, pages or self.runner.capacity.pages, snapshots, blocks, self.engine
         )
@@ -151,7 +152,7 @@ class Rig:
         return self.engine.requests[name].samples[0]
 
     def _drafts(self, sample):
-        name, done, k = sample.request.id, len(sample.token_ids), self.engine.k
+        name, done, k = sample.request.id, len(sample.token_ids), max(self.engine.choices)
         right = self._right.get(name, 0)
         right = right(done) if callable(right) else right
         coming = (self._expected[name].outputs[sample.index].token_ids[done:] + [0] * k)[:k]

@@ -12,14 +12,15 @@ from tiny import CONFIGS
 from mtp_jax import LLM, SamplingParams
 
 QUESTION = "Return the name of the file."
-ANSWER = ("generate", QUESTION, "--temperature", "0", "--max-tokens", "40")
+TWO = "--num-speculative-tokens", "2"
+ANSWER = ("generate", QUESTION, "--temperature", "0", "--max-tokens", "40", *TWO)
 DRAFTED = re.compile(r"\x1b\[32m\x1b\[4m(.*?)\x1b\[0m", re.DOTALL)
 
 
 def test_generate_prints_the_answer_then_speed_and_acceptance(run):
     code, out, err = run(*ANSWER)
     params = SamplingParams(temperature=0, max_tokens=40, trace=True)
-    llm = LLM(max_num_seqs=1, enable_prefix_caching=False)
+    llm = LLM(num_speculative_tokens=2, max_num_seqs=1, enable_prefix_caching=False)
     (answer,) = llm.chat([{"role": "user", "content": QUESTION}], params)[0].outputs
     assert (code, out) == (0, answer.text + "\n")
     assert re.search(rf"{len(answer.token_ids)} tokens.* [\d.]+ tokens/s", err)
@@ -63,6 +64,8 @@ def test_a_models_text_cannot_act_on_the_terminal(run, rig):
         (["bench", "--batch-sizes", "1,0"], "--batch-sizes"),
         (["bench", "--batch-sizes", "8", "--max-num-seqs", "4"], "--batch-sizes"),
         (["bench", "-k", "two"], "--drafts"),
+        (["bench", "--url", "http://localhost", "-k", "2"], "--url"),
+        (["generate", "a", "--num-speculative-tokens", "two"], "auto"),
         (["bench", "--simulate-acceptance", "75"], "--simulate-acceptance"),
         (["bench", "--prefill-tokens", "100", "--max-model-len", "64"], "--prefill-tokens"),
         (["bench", "--json", "/no/such/folder/out.json"], "--json"),
@@ -93,6 +96,21 @@ def test_bench_simulates_acceptance_and_says_so(run, rig, tmp_path):
     assert [(row["batch"], row["k"]) for row in rows] == [(1, 0), (1, 2), (2, 0), (2, 2)]
     assert [row["tokens_per_step"] for row in rows] == [1, 1 + 0.75 + 0.75**2] * 2
     assert [row["simulated_acceptance"] for row in rows] == [None, 0.75] * 2
+
+
+def test_bench_times_a_server(run, served, tmp_path):
+    work = "--batch-sizes", "1,2", "--prefill-tokens", 16, "--steps", 5, "--repeats", 1
+    before = served.metrics()["generation_tokens_total"]
+    code, out, _ = run("bench", "--url", served.url + "/v1", *work, "--json", tmp_path / "out")
+    rows = json.loads((tmp_path / "out").read_text())["rows"]
+    assert (code, [(x["work"], x["batch"]) for x in rows]) == (
+        0,
+        [("prefill", 1), ("decode", 1), ("decode", 2)],
+    )
+    assert served.metrics()["generation_tokens_total"] - before == 2 * (1 + 5 + 2 * 5)
+    assert "floor" not in out
+    code, _, err = run("bench", "--url", served.url, "--prefill-tokens", 1000)
+    assert (code, "cannot be timed: HTTP 400" in err) == (2, True)
 
 
 @pytest.mark.thorough

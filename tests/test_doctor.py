@@ -48,17 +48,14 @@ def test_a_checkpoint_that_was_converted_wrongly_fails(run, tmp_path, monkeypatc
 
 def test_one_bit_that_depends_on_the_batch_fails(monkeypatch):
     llm = LLM(**OPTIONS)
-    runner = llm._engine.runner
-    decode = runner.decode
+    read = llm._engine._read
 
-    def nudged(batch):
-        result = decode(batch)
-        logprob = np.nextafter(result.scores.logprob, -np.inf)
-        return (
-            result.replace(scores=result.scores.replace(logprob=logprob))
-            if batch.slots[1:].any()
-            else result
-        )
+    def nudged(flight, results):
+        result, seconds = read(flight, results)
+        if len(flight.plan.decoding) > 1:
+            logprob = np.nextafter(result.scores.logprob, -np.inf)
+            result = result.replace(scores=result.scores.replace(logprob=logprob))
+        return result, seconds
 
-    monkeypatch.setattr(runner, "decode", nudged)
+    monkeypatch.setattr(llm._engine, "_read", nudged)
     assert [result.status for result in model.promise(llm, "the demo")] == ["FAILED"]

@@ -28,7 +28,7 @@ def ngram_guess(tokens, count, last):
     drafter = NgramDrafter(5, 2, window=64)
     state = drafter.initial_state(4, 1)[None]
     state = drafter.observe(None, state, Observed(tokens[None], None, None, count[None]))
-    return drafter.draft(None, state, DraftContext(last[None], *[None] * 6)).guess[0]
+    return drafter.draft(None, state, DraftContext(last[None], *[None] * 8)).guess[0]
 
 
 @settings(max_examples=200)

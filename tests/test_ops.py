@@ -13,7 +13,7 @@ from scipy.special import expit, softmax
 from mtp_jax.ops import BLOCK, Regime
 from mtp_jax.ops.attention import Pages, paged_attention
 from mtp_jax.ops.delta_chunk import delta_chunk
-from mtp_jax.ops.delta_step import _rule
+from mtp_jax.ops.delta_step import delta_rule
 from mtp_jax.ops.dense import linear
 from mtp_jax.ops.experts import routed_experts
 
@@ -96,4 +96,4 @@ def test_a_block_has_the_right_gradient_and_calls_no_library():
 
 
 def test_the_delta_step_replays_what_was_accepted():
-    check_replay(_rule)
+    check_replay(delta_rule)

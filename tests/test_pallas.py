@@ -45,6 +45,12 @@ def test_a_kernel_matches_its_twin(recipe):
     assert checks.check(recipe(), KERNELS).fault is None
 
 
+def test_a_linear_may_read_only_its_first_rows():
+    x, weight = cases.linear_case(3, (256, 128), "bfloat16", DECODE).arrays
+    first, whole = KERNELS["linear"](x, weight, DECODE, 70), Kernels()["linear"](x, weight, DECODE)
+    np.testing.assert_allclose(first, whole[:, :70], atol=1e-4)
+
+
 def test_attentions_lanes_take_several_turns(monkeypatch):
     monkeypatch.setattr("mtp_jax.ops.pallas.attention.SMS", 2)
     case = cases.attention_case(10 * 64 + 1, 2, (2, 1, 64), DECODE)

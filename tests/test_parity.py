@@ -83,7 +83,7 @@ def test_the_engines_drafts_are_those_of_the_reference_head(rigs, kind):
     rig, one = rigs(kind, "float32"), job(50, max_tokens=40, temperature=0, trace=True)
     rig.begin([one], k=3)
     rig.add("only", one, varied(3))
-    scripts = [rig.engine.script, None]
+    scripts, rig.engine.runs_ahead = [rig.engine.script, None], False
     rig.step()
     while rig.llm.has_unfinished_requests():
         rig.engine.script = scripts[len(rig.latest["only"].outputs[0].steps) % 2]

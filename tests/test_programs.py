@@ -86,8 +86,6 @@ def unordered_arithmetic(jaxpr, products=()):
     for eqn in jaxpr.eqns:
         name, fed = eqn.primitive.name, [isinstance(x, Var) and x in products for x in eqn.invars]
         made = [name == "mul" or (name in _MOVES and any(fed))] * len(eqn.outvars)
-        if eqn.params.get("name") == "_gumbel":  # JAX's own, which sees no batch.
-            continue
         for inner in jaxprs_in_params(eqn.params):
             inputs = [x for x, one in zip(inner.invars, fed, strict=False) if one and name == "jit"]
             faults, outputs = unordered_arithmetic(inner, inputs)

@@ -8,7 +8,7 @@ from itertools import product
 import jax
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from rig import Job, Rig, job, varied
 from scipy.special import log_softmax, softmax
@@ -16,8 +16,9 @@ from scipy.stats import chisquare
 from tiny import END_OF_TEXT, TURN_END
 
 from mtp_jax import SamplingParams
+from mtp_jax.engine.noise import gumbel
 from mtp_jax.engine.request import sample_seed
-from mtp_jax.engine.sampling import Sampler, gumbel, sample
+from mtp_jax.engine.sampling import Sampler, sample
 from mtp_jax.ops import BLOCK
 
 sample_rows = jax.jit(partial(sample, together=False))
@@ -69,6 +70,37 @@ def test_a_draw_is_the_argmax_of_processed_logits_plus_noise(salt, tied, params)
     expected = by_the_book(logits, params, prompt, drafts[:3], ends=[4])
     np.testing.assert_allclose(scores.top_logprobs[0], expected[scores.top_tokens[0]], atol=2e-5)
     assert scores.token[0] == (expected + gumbel(samplers.seed[0], 5, 16)).argmax()
+
+
+@settings(max_examples=150)
+@given(
+    salt=st.integers(0, 1000),
+    grain=st.sampled_from([1e-4, 0.5, 4.0]),
+    params=st.builds(
+        SamplingParams,
+        temperature=st.sampled_from([0.2, 1.0, 5.0]),
+        top_k=st.sampled_from([0, 0, 1, 20, 63, 64, 65, 300]),
+        top_p=st.sampled_from([0.05, 0.5, 0.95, 1.0]),
+        min_p=st.sampled_from([0.0, 0.02]),
+        logprobs=st.just(20),
+    ),
+)
+def test_a_draw_among_the_likeliest_is_the_draw_among_all(salt, grain, params):
+    """Coarse logits tie across the edge of the candidates."""
+    logits = (np.random.default_rng(salt).normal(0, 2, 9000) / grain).round().astype("f4") * grain
+    samplers = jax.tree.map(lambda x: x[None], Sampler.of(params, salt, [1], [], 9000, True))
+    scores = sample_rows(samplers, *(np.array([x]) for x in (logits, 0, 5, [0], 0, True)))
+    expected = by_the_book(logits, params, [1], np.array([], int))
+    np.testing.assert_allclose(scores.top_logprobs[0], np.sort(expected)[:-21:-1], atol=1e-4)
+    assert scores.token[0] == (expected + gumbel(samplers.seed[0], 5, 9000)).argmax()
+
+
+def test_the_noise_is_jaxs_own_for_all_tokens_and_for_some():
+    seed, some = np.array([3, 2**32 - 1], np.uint32), np.arange(64) * 3941
+    key = jax.random.fold_in(jax.random.wrap_key_data(seed), 9)
+    expected = np.asarray(jax.random.gumbel(key, (248320,), mode="high"))
+    np.testing.assert_array_equal(jax.jit(gumbel, static_argnums=2)(seed, 9, 248320), expected)
+    np.testing.assert_array_equal(gumbel(seed, 9, 248320, some), expected[some])
 
 
 def test_stored_seeds_keep_their_meaning():

@@ -134,6 +134,10 @@ def test_acceptance_is_read_from_vllms_counters_and_sglangs_gauge():
     assert not falls_short(theirs, Acceptance(1.1, [0.8, 0.3], 200))
     assert falls_short(theirs, Acceptance(1.4, [0.8, 0.6], 200))
     assert not falls_short(theirs, Acceptance(1.4, [0.8, 0.6], 5))
+    drafted = "vllm:spec_decode_num_draft_tokens_total"
+    for tokens, shares in (400, [0.75, 0.25]), (300, [0.75]):  # With k = 2, and with a varying k.
+        after = scrape(110, 84, 33) + f"{drafted} {tokens}\n"
+        assert acceptance_between(scrape(10, 9, 8), after).by_position == shares
     gauge = acceptance_between("", 'sglang:spec_accept_length{tp_rank="0"} 1.25\n')
     assert (gauge, falls_short(gauge, Acceptance(1.4, [0.8, 0.6], 200))) == (Acceptance(0.25), True)
     assert acceptance_between("<html>", "<html> {") is None
@@ -234,7 +238,7 @@ def test_a_mistake_is_one_line(sweep):
     with socket.create_server(("127.0.0.1", 0), backlog=1) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         for arguments, cause in [
-            ([url, "--timeout", 0.2], "cannot be swept"),
+            ([url, "--timeout", 0.2], "cannot be used"),
             (["localhost:8000"], "not a URL"),
             ([url, "--no-score"], "needs --save"),
             ([url, "--save", "prompts.txt"], "written over"),

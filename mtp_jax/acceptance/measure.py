@@ -108,7 +108,7 @@ def _timed(llm: LLM, group: list[Question], k: int) -> tuple[list[CompletionOutp
     engine, seconds = llm._engine, 0.0
     requests = [llm._request(str(at), x.prompt, x.params) for at, x in enumerate(group)]
     with llm._alone():
-        engine.k = k
+        engine.k, engine.runs_ahead = k, False  # Or a step's time would fall to the one before.
         for request in requests:
             engine.add(request)
         while engine.requests:

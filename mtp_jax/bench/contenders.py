@@ -1,20 +1,24 @@
-"""The two things that are timed. Each method does its work once, greedily, and times it."""
+"""The engine and transformers. Each method does its work once, greedily, and times it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from mtp_jax.engine.limits import pages_for
+from mtp_jax.engine.auto import AUTO, Drafts, choices
+from mtp_jax.engine.limits import MAX_DRAFTS, pages_for
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.engine.request import Sample
 from mtp_jax.errors import missing_extra
 from mtp_jax.llm import LLM
 
 Prompts = Sequence[list[int]]
+COMMON_TOKENS = 8192
+"""Random text keeps to the ids below this, as real text mostly keeps to the drafts' shortlist."""
 
 
 @dataclass(frozen=True)
@@ -33,30 +37,43 @@ class Ours:
     def __init__(self, llm: LLM) -> None:
         self._llm, self._engine = llm, llm._engine
         self._answers: dict[tuple[int, ...], list[int]] = {}
+        # Random weights would choose rare tokens all the time, which no text does.
+        common = range(min(COMMON_TOKENS, self._engine.frontend.vocab_size))
+        self._bias = dict.fromkeys(common, 100.0) if llm._options.load_format == "dummy" else None
 
     def prefill(self, prompt: list[int]) -> Timing:
         self._llm.reset_prefix_cache()
         start = time.perf_counter()
-        self._llm.generate({"prompt_token_ids": prompt}, _greedy(1), use_tqdm=False)
+        self._llm.generate({"prompt_token_ids": prompt}, self._greedy(1), use_tqdm=False)
         return Timing(len(prompt), time.perf_counter() - start)
 
-    def decode(self, prompts: Prompts, k: int, steps: int, acceptance: float | None) -> Timing:
-        """With `acceptance`, the head runs but each draft is right with that probability."""
-        llm, engine = self._llm, self._engine
+    def decode(
+        self, prompts: Prompts, k: Drafts, steps: int, acceptance: float | None, lead_in: int = 0
+    ) -> Timing:
+        """With `acceptance`, the head runs but each draft is right with that probability.
+
+        The `lead_in` steps are not timed.
+        """
+        llm, engine, runner = self._llm, self._engine, self._engine.runner
         if acceptance is not None and k:
-            self._learn_answers(prompts, k, steps)
+            self._learn_answers(prompts, max(choices(k)), lead_in + steps)
         engine.k = k
+        for one in engine.choices if k == AUTO else ():  # It would put off compiling them.
+            runner.decode(runner.decode_batch([], one, {}, runner.decode_size(len(prompts))))
         for index, prompt in enumerate(prompts):
-            llm.add_request(str(index), {"prompt_token_ids": prompt}, _greedy(None))
+            llm.add_request(str(index), {"prompt_token_ids": prompt}, self._greedy(None))
         samples = [request.samples[0] for request in engine.requests.values()]
         try:
+            engine.runs_ahead = False  # So that no step is under way as the clock starts.
+            if acceptance is not None and k:
+                engine.script = self._script(acceptance, steps)
             while not all(sample.token_ids or sample.finish_reason for sample in samples):
+                llm.step()
+            for _ in range(lead_in):
                 llm.step()
             before, start = sum(len(sample.token_ids) for sample in samples), time.perf_counter()
             for step in range(steps):
-                if acceptance is not None and k:
-                    # Evenly spaced quantiles give few steps the mean of many.
-                    self._script(sum((step + 0.5) / steps < acceptance**n for n in range(1, k + 1)))
+                engine.runs_ahead = step + 1 < steps
                 llm.step()
             seconds = time.perf_counter() - start
             if len(engine.scheduler.running) < len(samples):
@@ -66,7 +83,7 @@ class Ours:
                 )
             return Timing(sum(len(sample.token_ids) for sample in samples) - before, seconds)
         finally:
-            engine.script = None
+            engine.script, engine.runs_ahead = None, True
             for index in range(len(prompts)):
                 llm.abort_request(str(index))
 
@@ -75,26 +92,31 @@ class Ours:
         blocks = sum(pages_for(len(prompt)) for prompt in prompts)
         length = (steps + blocks // self._engine.runner.capacity.blocks_per_step + 1) * (k + 1)
         if any(len(self._answers.get(tuple(prompt), ())) < length for prompt in prompts):
-            self._engine.k = k
+            self._engine.k = 0
             batch = [{"prompt_token_ids": prompt} for prompt in prompts]
-            for result in self._llm.generate(batch, _greedy(length), use_tqdm=False):
+            for result in self._llm.generate(batch, self._greedy(length), use_tqdm=False):
                 self._answers[tuple(result.prompt_token_ids)] = result.outputs[0].token_ids
 
-    def _script(self, right: int) -> None:
-        engine = self._engine
+    def _script(self, acceptance: float, steps: int) -> Callable[[Sample], list[int]]:
+        """Evenly spaced quantiles, in a mixed order, give any `steps` in a row the mean of many."""
+        order = sorted(range(steps), key=lambda step: step * 0.618034 % 1)
+        turns: dict[Sample, Iterator[int]] = {}
 
         def drafts(sample: Sample) -> list[int]:
-            coming = self._answers[tuple(sample.prompt)][len(sample.token_ids) :] + [0] * engine.k
+            turn = turns.setdefault(sample, islice(cycle(order), len(turns), None))
+            quantile = (next(turn) + 0.5) / steps
+            coming = self._answers[tuple(sample.prompt)][len(sample.token_ids) :] + [0] * MAX_DRAFTS
             return [
-                (token + (at >= right)) % engine.frontend.vocab_size
-                for at, token in enumerate(coming[: engine.k])
+                (token + (quantile >= acceptance**depth)) % self._engine.frontend.vocab_size
+                for depth, token in enumerate(coming[:MAX_DRAFTS], 1)
             ]
 
-        engine.script = drafts
+        return drafts
 
-
-def _greedy(max_tokens: int | None) -> SamplingParams:
-    return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+    def _greedy(self, max_tokens: int | None) -> SamplingParams:
+        return SamplingParams(
+            temperature=0, max_tokens=max_tokens, ignore_eos=True, logit_bias=self._bias
+        )
 
 
 class Transformers:

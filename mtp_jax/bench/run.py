@@ -7,7 +7,9 @@ from functools import partial
 
 import numpy as np
 
-from mtp_jax.bench.contenders import Ours, Timing, Transformers
+from mtp_jax.bench.contenders import COMMON_TOKENS, Ours, Timing, Transformers
+from mtp_jax.bench.remote import Remote
+from mtp_jax.engine.auto import AUTO, Drafts
 from mtp_jax.errors import CheckpointError
 from mtp_jax.llm import LLM
 from mtp_jax.progress import progress_bar
@@ -29,7 +31,7 @@ _QUESTIONS = (
 class Workload:
     prefill_tokens: int
     batch_sizes: Sequence[int]
-    drafts: Sequence[int]
+    drafts: Sequence[Drafts]
     context: int | None  # Random tokens in each decoding prompt; None for short questions.
     steps: int
     repeats: int
@@ -42,7 +44,7 @@ class Row:
 
     work: str
     batch: int
-    k: int
+    k: Drafts | None  # None for a server's.
     simulated_acceptance: float | None
     speed: float
     tokens_per_step: float | None
@@ -54,7 +56,8 @@ def run(llm: LLM, peer: Transformers | None, load: Workload, bandwidth: float) -
     ours, vocab, rng = Ours(llm), llm._engine.frontend.vocab_size, np.random.default_rng(0)
     long_prompt = rng.integers(vocab, size=load.prefill_tokens).tolist()
     if load.context or llm._engine.frontend.tokenizer is None:
-        prompts = rng.integers(vocab, size=(max(load.batch_sizes), load.context or 32)).tolist()
+        shape = max(load.batch_sizes), load.context or 32
+        prompts = rng.integers(min(vocab, COMMON_TOKENS), size=shape).tolist()
     else:
         prompts = [_asked(llm, question) for question in _QUESTIONS] * max(load.batch_sizes)
 
@@ -76,7 +79,7 @@ def run(llm: LLM, peer: Transformers | None, load: Workload, bandwidth: float) -
         for k in load.drafts:
             timing = timings[batch, k]
             context = statistics.mean(map(len, prompts[:batch])) + timing.tokens / batch / 2
-            least = load.steps * footprint.step_bytes(batch, k, context) / bandwidth
+            moved = None if k == AUTO else load.steps * footprint.step_bytes(batch, int(k), context)
             rows.append(
                 Row(
                     work="decode",
@@ -85,11 +88,24 @@ def run(llm: LLM, peer: Transformers | None, load: Workload, bandwidth: float) -
                     simulated_acceptance=load.acceptance if k else None,
                     speed=timing.speed,
                     tokens_per_step=timing.tokens / batch / load.steps,
-                    floor_speed=timing.tokens / least,
+                    floor_speed=moved and timing.tokens * bandwidth / moved,
                     transformers_speed=peer_speed(batch),
                 )
             )
     return rows
+
+
+def run_remote(remote: Remote, load: Workload) -> list[Row]:
+    questions = _QUESTIONS * max(load.batch_sizes)
+    trials: dict[object, Callable[[], Timing]] = {
+        batch: partial(remote.decode, questions[:batch], load.steps) for batch in load.batch_sizes
+    }
+    timings = _medians({0: partial(remote.prefill, load.prefill_tokens), **trials}, load.repeats)
+    works = [("prefill", 0), *(("decode", batch) for batch in load.batch_sizes)]
+    return [
+        Row(work, batch or 1, None, None, timings[batch].speed, None, None, None)
+        for work, batch in works
+    ]
 
 
 def _asked(llm: LLM, question: str) -> list[int]:
@@ -108,6 +124,6 @@ def _medians(trials: dict[object, Callable[[], Timing]], repeats: int) -> dict[o
                 timings[name].append(trial())
                 advance(1)
     return {
-        name: Timing(rounds[-1].tokens, statistics.median(one.seconds for one in rounds[1:]))
+        name: sorted(rounds[1:], key=lambda one: one.speed)[(repeats - 1) // 2]
         for name, rounds in timings.items()
     }

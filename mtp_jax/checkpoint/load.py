@@ -30,21 +30,21 @@ class Checkpoint:
 
     @staticmethod
     def check(
-        folder: Path, config: ModelConfig, dtype: str, drafts: int | None = None
+        folder: Path, config: ModelConfig, dtype: str, needs_head: bool | None = None
     ) -> "Checkpoint":
-        """With `drafts` above 0 there must be an MTP head. With 0, a damaged one is left out."""
+        """With `needs_head` there must be an MTP head. If False, a damaged one is left out."""
         tensors = list_tensors(folder)
         try:
             try:
                 checked = _checked(tensors, config, dtype, with_head=True)
             except CheckpointError as error:
-                if drafts != 0:
+                if needs_head is not False:
                     raise
                 checked = _checked(tensors, config, dtype, with_head=False)
                 warnings.warn(f"{folder}: the MTP head is left out: {error}", stacklevel=2)
         except CheckpointError as error:
             raise CheckpointError(f"{folder}: {error}") from None
-        if drafts and not checked.config.has_head:
+        if needs_head and not checked.config.has_head:
             raise CheckpointError(
                 f"{folder} has no MTP head (no mtp.fc.weight or other mtp.* tensor), so it cannot "
                 "draft; it generates plainly with num_speculative_tokens=0"

@@ -51,7 +51,7 @@ def acceptance(
     chat_template_kwargs: data_flags.TemplateKwargs = "{}",
 ) -> None:
     """Measure acceptance, tokens per step and speed-up, by k, temperature and category."""
-    given = Options(**engine).num_speculative_tokens
+    given = Options(**engine).fixed_drafts
     ks = flags.number_list("--drafts", drafts or str(given or "1,2,3"), 1, MAX_DRAFTS)
     heats = _temperatures(temperatures, sampling.get("temperature"))
     flags.refuse_overwrite([json_file, plot_file], [file])

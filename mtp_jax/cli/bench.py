@@ -3,6 +3,7 @@
 import os
 import platform
 from dataclasses import asdict
+from pathlib import Path
 from typing import Annotated, Any
 
 import jax
@@ -11,13 +12,16 @@ import typer
 from mtp_jax import LLM
 from mtp_jax.bench.contenders import Transformers
 from mtp_jax.bench.floor import read_bandwidth
-from mtp_jax.bench.run import Row, Workload, run
+from mtp_jax.bench.remote import Remote
+from mtp_jax.bench.run import Row, Workload, run, run_remote
 from mtp_jax.checkpoint.folder import find_folder
 from mtp_jax.cli.flags import JsonFile, number_list, with_engine_flags, write_json
 from mtp_jax.cli.terminal import console, inert, show_table
+from mtp_jax.engine.auto import AUTO, Drafts, choices
 from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.engine.options import MAX_SEQUENCES
 from mtp_jax.errors import require_int, require_real
+from mtp_jax.sweep.client import Server
 
 
 @with_engine_flags
@@ -27,14 +31,16 @@ def bench(
     drafts: Annotated[
         str | None,
         typer.Option(
-            "--drafts", "-k", help="Values of k, as in 0,2,3. Default: 0 and the engine's."
+            "--drafts", "-k", help="Values of k, as in 0,2,auto. Default: 0 and the engine's."
         ),
     ] = None,
     prefill_tokens: Annotated[int, typer.Option(min=1, help="The prompt to prefill.")] = 512,
     context: Annotated[
         int | None, typer.Option(min=1, help="Decode after this many random tokens.")
     ] = None,
-    steps: Annotated[int, typer.Option(min=1, help="Decode steps in a trial.")] = 16,
+    steps: Annotated[
+        int | None, typer.Option(min=1, help="Decode steps in a trial: 16, or 128 tokens of a URL.")
+    ] = None,
     repeats: Annotated[int, typer.Option(min=1, help="Trials, of which the median counts.")] = 3,
     simulate_acceptance: Annotated[
         float | None,
@@ -46,11 +52,24 @@ def bench(
     transformers: Annotated[
         bool, typer.Option("--transformers", help="Time transformers in the same run.")
     ] = False,
+    url: Annotated[
+        str | None, typer.Option(help="Time this OpenAI-compatible server instead.")
+    ] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="VLLM_API_KEY")] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="Default: the first that it lists.")
+    ] = None,
     json_file: JsonFile = None,
 ) -> None:
     """Time prefill and decode beside the memory-bandwidth floor."""
     sizes = number_list("--batch-sizes", batch_sizes, 1, engine.get("max_num_seqs", MAX_SEQUENCES))
-    ks = None if drafts is None else number_list("--drafts", drafts, 0, MAX_DRAFTS)
+    if url is not None:
+        if engine or drafts or context or random_weights or transformers or simulate_acceptance:
+            raise ValueError("--url times a server as it is, so it excludes the engine's flags")
+        load = Workload(prefill_tokens, sizes, [], None, steps or 128, repeats, None)
+        _bench_server(Server(url, api_key, name=served_model_name), load, json_file)
+        return
+    ks = None if drafts is None else _drafts(drafts)
     if simulate_acceptance is not None:
         require_real("--simulate-acceptance", simulate_acceptance, 0, 1)
     if transformers and "hf_overrides" in engine:
@@ -58,7 +77,7 @@ def bench(
     if random := random_weights or engine.get("load_format") == "dummy":
         engine["load_format"] = "dummy"
     if ks:
-        engine["num_speculative_tokens"] = max(ks)
+        engine["num_speculative_tokens"] = max(ks, key=lambda k: max(choices(k)))
     engine.setdefault("max_num_seqs", max(sizes))
 
     llm = LLM(**engine)
@@ -68,8 +87,8 @@ def bench(
     if transformers:
         folder = find_folder(engine.get("model"), weights=not random)
         peer = Transformers(folder, setup.dtype, random)
-    ks = ks or sorted({0, llm._engine.k})
-    load = Workload(prefill_tokens, sizes, ks, context, steps, repeats, simulate_acceptance)
+    ks = ks or list(dict.fromkeys([0, llm._engine.k]))
+    load = Workload(prefill_tokens, sizes, ks, context, steps or 16, repeats, simulate_acceptance)
     device, bandwidth = jax.devices()[0], read_bandwidth()
     rows = run(llm, peer, load, bandwidth)
 
@@ -84,24 +103,47 @@ def bench(
         "read_bandwidth": f"{bandwidth / 1e9:.1f} GB/s",
         "jax": jax.__version__,
     } | ({"transformers": peer.version} if peer else {})
+    _report(about, rows, load, json_file)
+
+
+def _drafts(text: str) -> list[Drafts]:
+    parts = text.replace(",", " ").split()
+    fixed = " ".join(part for part in parts if part != AUTO)
+    ks: list[Drafts] = [AUTO] if AUTO in parts else []
+    return [*(number_list("--drafts", fixed, 0, MAX_DRAFTS) if fixed or not ks else ()), *ks]
+
+
+def _bench_server(server: Server, load: Workload, json_file: Path | None) -> None:
+    about = {"url": server.shown_url, "model": server.name}
+    _report(about, run_remote(Remote(server), load), load, json_file)
+
+
+def _report(about: dict[str, Any], rows: list[Row], load: Workload, json_file: Path | None) -> None:
     console().print(inert(", ".join(f"{key.replace('_', ' ')}: {x}" for key, x in about.items())))
-    _show(rows, load, beside_peer=transformers)
-    if simulate_acceptance is not None and any(ks):
-        console().print(f"* simulated acceptance of {simulate_acceptance:g}")
+    _show(rows, load)
+    if load.acceptance is not None and any(load.drafts):
+        console().print(f"* simulated acceptance of {load.acceptance:g}")
     write_json(json_file, about | {"workload": asdict(load), "rows": list(map(asdict, rows))})
 
 
-def _show(rows: list[Row], load: Workload, *, beside_peer: bool) -> None:
-    headings, lines = ["work", "batch", "k", "tokens/s", "per step", "floor", "of floor"], []
-    for row in rows:
+def _show(rows: list[Row], load: Workload) -> None:
+    """Columns that no row fills are left out."""
+
+    def cells(row: Row) -> dict[str, Any]:
         name = f"prefill {load.prefill_tokens}" if row.work == "prefill" else row.work
-        cells = [name + "*" * (row.simulated_acceptance is not None), row.batch]
-        if row.floor_speed:
-            cells += [row.k, f"{row.speed:.1f}", f"{row.tokens_per_step:.2f}"]
-            cells += [f"{row.floor_speed:.1f}", f"{row.speed / row.floor_speed:.0%}"]
-        else:
-            cells += ["", f"{row.speed:.1f}", "", "", ""]
-        if row.transformers_speed:
-            cells += [f"{row.transformers_speed:.1f}", f"{row.speed / row.transformers_speed:.2f}x"]
-        lines.append(cells)
-    show_table(headings + ["transformers", "ratio"] * beside_peer, lines)
+        floor, peer = row.floor_speed, row.transformers_speed
+        return {
+            "work": name + "*" * (row.simulated_acceptance is not None),
+            "batch": row.batch,
+            "k": row.k if row.work == "decode" else None,
+            "tokens/s": f"{row.speed:.1f}",
+            "per step": row.tokens_per_step and f"{row.tokens_per_step:.2f}",
+            "floor": floor and f"{floor:.1f}",
+            "of floor": floor and f"{row.speed / floor:.0%}",
+            "transformers": peer and f"{peer:.1f}",
+            "ratio": peer and f"{row.speed / peer:.2f}x",
+        }
+
+    lines = list(map(cells, rows))
+    names = [name for name in lines[0] if any(line[name] is not None for line in lines)]
+    show_table(names, [["" if x[name] is None else x[name] for name in names] for x in lines])

@@ -26,7 +26,7 @@ def convert(
     require_choice("--to", to, converting.FORMS)
     converting.check_target(find_folder(model, weights=False), output)
     folder = find_folder(model, whole=True)
-    Checkpoint.check(folder, read_config(folder), "bfloat16", drafts=0)
+    Checkpoint.check(folder, read_config(folder), "bfloat16", needs_head=False)
     contents = Contents.of(folder)
     converting.convert(contents, output, to)
     say("done", f"{len(contents.tensors):,} tensors are in {output}")

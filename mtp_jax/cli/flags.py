@@ -4,6 +4,7 @@ import inspect
 import json
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import wraps
@@ -17,11 +18,13 @@ from mtp_jax.errors import require_int
 Command = Callable[..., None]
 _Size = NewType("_Size", int)
 _Import = NewType("_Import", str)
+_Drafts = NewType("_Drafts", str)
+_AS_TEXT: dict[Any, str] = {dict: "JSON", _Size: "SIZE", _Import: "MODULE:NAME", _Drafts: "K"}
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _FLAGS: dict[str, tuple[Any, str]] = {
     "model": (str, "A folder or a hub id. Default: the demo."),
     "dtype": (str, "bfloat16 (default) or float32."),
-    "num_speculative_tokens": (int, "Drafts per step, 0 to 8. Default: 2, or 0 with no MTP head."),
+    "num_speculative_tokens": (_Drafts, "Drafts per step: 0 to 8, or auto (default)."),
     "speculative_config": (dict, "The same as vLLM spells it; its method may be ngram."),
     "max_num_seqs": (int, "Samples that run at once."),
     "max_num_batched_tokens": (_Size, "Prompt tokens per step."),
@@ -74,10 +77,10 @@ def _annotation(name: str, kind: Any, purpose: str) -> Any:
         f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
         *["-tp"] * (name == "tensor_parallel_size"),
         help=purpose,
-        metavar={dict: "JSON", _Size: "SIZE", _Import: "MODULE:NAME"}.get(kind),
+        metavar=_AS_TEXT.get(kind),
         rich_help_panel="Engine",
     )
-    return Annotated[(str if kind in (dict, _Size, _Import) else kind) | None, option]
+    return Annotated[(str if kind in _AS_TEXT else kind) | None, option]
 
 
 def _flag(name: str) -> str:
@@ -88,6 +91,8 @@ def _parsed(name: str, value: Any) -> Any:
     kind = _FLAGS[name][0]
     if kind is _Size:
         return _size(name, value)
+    if kind is _Drafts:
+        return int(value) if re.fullmatch(r"\s*[-+]?\d{1,9}\s*", value) else value
     if kind is _Import:
         return _imported(name, value)
     return json_object(name, value) if kind is dict else value

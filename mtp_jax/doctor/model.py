@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from mtp_jax.doctor.result import Result, judged
+from mtp_jax.engine.auto import AUTO, USUAL
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.llm import LLM
 
@@ -43,6 +44,7 @@ def promise(llm: LLM, subject: str) -> Iterator[Result]:
     )
     params = [replace(sampled, temperature=index % 2) for index in range(len(prompts))]
     k, runner = engine.k, engine.runner
+    drafts = USUAL if k == AUTO else k
 
     def outputs(start: int, stop: int) -> list:
         results = llm.generate(prompts[start:stop], params[start:stop], use_tqdm=False)
@@ -51,16 +53,19 @@ def promise(llm: LLM, subject: str) -> Iterator[Result]:
     try:
         engine.k = 0
         alone = [out for at in range(len(prompts)) for out in outputs(at, at + 1)]
+        engine.k = drafts
+        llm.reset_prefix_cache()
+        with runner.padded():  # Spares compiling every size that the batch drains through.
+            cold, warm = outputs(0, len(prompts)), outputs(0, len(prompts))
     finally:
         engine.k = k
-    llm.reset_prefix_cache()
-    with runner.padded():  # Spares compiling every size that the batch drains through.
-        cold, warm = outputs(0, len(prompts)), outputs(0, len(prompts))
     if error := next((out.error for out in alone + cold + warm if out.error), None):
         yield judged("promise", subject, False, error)
         return
     same = sum(a == b == c for a, b, c in zip(alone, cold, warm, strict=True))
-    detail = f"{same} of {len(alone)} requests bit-identical alone, and batched with {k} drafts"
+    detail = (
+        f"{same} of {len(alone)} requests bit-identical alone, and batched with {drafts} drafts"
+    )
     yield judged("promise", subject, same == len(alone), detail, identical=same)
 
 

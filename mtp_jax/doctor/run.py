@@ -14,7 +14,7 @@ from mtp_jax.bench.floor import read_bandwidth
 from mtp_jax.checkpoint.folder import demo_folder, read_json
 from mtp_jax.doctor import kernels, model
 from mtp_jax.doctor.result import Result, guarded, judged
-from mtp_jax.engine.selection import machine_obstacle
+from mtp_jax.engine.selection import machine_obstacle, native_obstacle
 from mtp_jax.llm import LLM
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 
@@ -51,11 +51,18 @@ def check_installation(options: dict[str, Any]) -> Iterator[Result]:
             "twin", str(case := recipe()), partial(kernels.against_twin, case, forms)
         )
 
+    native = not gpu and options.get("kernels") != "xla"
+    if native and (obstacle := native_obstacle()):
+        detail = f"XLA's slower forms are in use; the kernels need {obstacle}"
+        yield Result("twin", "the CPU's kernels", "skipped", detail)
+    elif native:
+        yield judged("twin", "the CPU's kernels", True, "in use: the matmul and the delta step")
+
     subject = "random weights at Qwen3-Next-80B's widths" if gpu else "the demo"
     yield from guarded("promise", subject, partial(_built_in_promise, options, gpu, subject))
 
     # An interpreter's time means nothing, so a CPU times the forms that it generates with.
-    timed, bandwidth = forms if gpu else Kernels(), read_bandwidth()
+    timed, bandwidth = forms if gpu else Kernels(native=native and not obstacle), read_bandwidth()
     for recipe in kernels.TIMED if gpu else kernels.SMALL:
         yield from guarded(
             "time", str(case := recipe()), partial(kernels.against_floor, case, timed, bandwidth)

@@ -8,7 +8,6 @@ from mtp_jax.checkpoint.folder import find_folder, read_config
 from mtp_jax.checkpoint.load import Checkpoint, RandomCheckpoint
 from mtp_jax.engine.capacity import plan_capacity
 from mtp_jax.engine.devices import claim_gpu_memory, gpu_bytes, make_mesh
-from mtp_jax.engine.drafting import HEAD
 from mtp_jax.engine.footprint import Footprint
 from mtp_jax.engine.loop import Engine
 from mtp_jax.engine.options import Options
@@ -27,13 +26,12 @@ def build_engine(options: Options) -> Engine:
     folder = find_folder(options.model, weights=not random)
     config = read_config(folder, options.hf_overrides)
     frontend = Frontend(folder, config.vocab_size)
-    drafting = options.drafting
-    asked = options.drafts if options.drafter else options.num_speculative_tokens
     source = (
         RandomCheckpoint(config, dtype)
         if random
-        else Checkpoint.check(folder, config, dtype, asked if drafting is HEAD else 0)
+        else Checkpoint.check(folder, config, dtype, options.needs_head)
     )
+    drafting = options.drafting(source.config)
     footprint = Footprint(
         source.config, source.formats, dtype, options.tensor_parallel_size, drafting
     )
@@ -54,6 +52,6 @@ def build_engine(options: Options) -> Engine:
     return Engine(
         Runner(setup, source.load(mesh) | params, capacity),
         frontend,
-        k=options.drafts * (source.config.has_head or drafting is not HEAD),
+        k=options.drafts if source.config.has_head or not drafting.is_head else 0,
         processed_logprobs=options.logprobs_mode == "processed_logprobs",
     )

@@ -39,7 +39,24 @@ class InvariantPass(Pass):
         return self.setup.kernels["linear"](x, weight, self.regime)
 
     def logits(self, hidden: Float32[Array, "T H"], table: Matrix) -> Float32[Array, "T vocab"]:
-        ours = self.linear(hidden, table)
+        return self._side_by_side(self.linear(hidden, table))
+
+    def first_logits(
+        self, hidden: Float32[Array, "T H"], table: Matrix, count: int
+    ) -> Float32[Array, "T vocab"]:
+        rows = table.shape[0]
+        ours = self.setup.kernels["linear"](hidden, table, self.regime, min(count, rows))
+        whole = self._side_by_side(jnp.pad(ours, ((0, 0), (0, rows - ours.shape[1]))))
+        return jnp.where(jnp.arange(whole.shape[1]) < count, whole, -jnp.inf)
+
+    def logits_of(
+        self, hidden: Float32[Array, "T H"], table: Matrix, tokens: Int32[Array, "T n"]
+    ) -> Float32[Array, "T n"]:
+        rows, ours = self.own(tokens, table.shape[0])
+        logits = dense.total(dense.look_up(table, rows) * hidden[:, None])[..., 0]
+        return self.join(jnp.where(ours, logits, 0))
+
+    def _side_by_side(self, ours: Float32[Array, "T share"]) -> Float32[Array, "T vocab"]:
         return lax.all_gather(ours, AXIS, axis=1, tiled=True) if self.setup.mesh else ours
 
     def join(self, x: Float32[Array, "T H"]) -> Float32[Array, "T H"]:

@@ -96,7 +96,7 @@ def plan_capacity(options: Options, footprint: Footprint, gpu_bytes: int | None)
             f"there are {capacity.available_bytes / 1e9:.1f} GB; "
             + (f"it would fit with {', or '.join(remedies)}" if remedies else "no one change helps")
         )
-    _refuse_overflow(capacity, options.drafts)
+    _refuse_overflow(capacity, options.most_drafts)
     return capacity
 
 
@@ -110,7 +110,7 @@ def _sized(options: Options, footprint: Footprint, gpu_bytes: int | None) -> Cap
         workspace, pool = 0, max(_MIN_CPU_POOL, footprint.weight_bytes // 4)
     else:
         available = gpu_bytes
-        workspace = footprint.workspace_bytes(blocks * BLOCK, slots, options.drafts)
+        workspace = footprint.workspace_bytes(blocks * BLOCK, slots, options.most_drafts)
         pool = available - workspace - footprint.weight_bytes - footprint.slot_bytes * (slots + 1)
 
     room = min(pool // footprint.page_bytes, _MAX_ELEMENTS // _largest(footprint.unit_state.pages))

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.drafters.interface import DraftContext
 from mtp_jax.engine.cached_pass import CachedPass
-from mtp_jax.engine.drafting import HEAD, Chain, as_ids
+from mtp_jax.engine.drafting import Chain, as_ids
 from mtp_jax.engine.limits import SCRATCH
 from mtp_jax.engine.logprobs import Scores
 from mtp_jax.engine.sampling import sample
@@ -124,7 +124,14 @@ def guess_next(
         return model.mtp(embed(tokens), hidden, run)
 
     facts = chain.token, chain.hidden, run.starts, depth
-    context = DraftContext(*facts, embed, lambda hidden: model.logits(hidden, run), head)
+    context = DraftContext(
+        *facts,
+        embed,
+        lambda hidden: model.logits(hidden, run),
+        head,
+        lambda hidden, count: run.first_logits(hidden, model.output_matrix, count),
+        lambda hidden, tokens: run.logits_of(hidden, model.output_matrix, as_ids(tokens, vocab)),
+    )
     guess, chain = setup.drafting.draft(weights, chain, context, vocab)
     return run.state(), guess, chain
 
@@ -148,7 +155,7 @@ def _draft(
 
     start = state.pages, first_link(state, slots), jnp.zeros_like(batch.script)
     pages, _, drafts = lax.fori_loop(0, k, link, start)
-    if setup.mesh and setup.drafting is not HEAD:  # It may not guess alike on every device.
+    if setup.mesh and not setup.drafting.is_head:  # It may not guess alike on every device.
         drafts = lax.all_gather(drafts, AXIS)[0]
     return State(held, pages), drafts
 

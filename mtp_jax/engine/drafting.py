@@ -2,6 +2,7 @@
 
 from copy import copy
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +13,7 @@ from jaxtyping import Float32, Int32
 from mtp_jax.config import ModelConfig
 from mtp_jax.drafters.interface import Draft, DraftContext, Drafter, Observed
 from mtp_jax.drafters.mtp import MtpDrafter
+from mtp_jax.drafters.shortlist import ShortlistDrafter
 
 PARAMS = "drafter"
 """Its parameters' key among the weights."""
@@ -35,6 +37,16 @@ class Drafting:
     def of(drafter: Drafter | None) -> "Drafting":
         """It takes a copy, or a later change to the drafter would reach only some programs."""
         return HEAD if drafter is None or type(drafter) is MtpDrafter else Drafting(copy(drafter))
+
+    @staticmethod
+    @cache
+    def shortlist(size: int) -> "Drafting":
+        return Drafting(ShortlistDrafter(size))
+
+    @property
+    def is_head(self) -> bool:
+        """Then it is ours, and guesses alike on every device."""
+        return type(self.drafter) in (MtpDrafter, ShortlistDrafter)
 
     @property
     def params(self) -> dict[str, Any]:

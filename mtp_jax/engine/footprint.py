@@ -8,6 +8,7 @@ import jax
 
 from mtp_jax.checkpoint.formats import Formats, share_shapes
 from mtp_jax.config import Mixture, ModelConfig
+from mtp_jax.drafters.shortlist import REMEMBERED, ShortlistDrafter
 from mtp_jax.engine.drafting import HEAD, Drafting
 from mtp_jax.engine.state import State, empty_state
 from mtp_jax.model.shares import share_config
@@ -107,9 +108,12 @@ class Footprint:
                 for path, array in weights.items()
                 if path.startswith(prefix)
             )
-            return layers + output + batch * attending * cache
+            return layers + batch * attending * cache
 
-        verify = one_pass("layers.", batch * (k + 1), sum(self.config.full_attention))
-        head = self.drafting is HEAD
-        draft = one_pass("mtp.", batch, 1) if head else size_in_bytes(self.drafter_params)
+        verify = one_pass("layers.", batch * (k + 1), sum(self.config.full_attention)) + output
+        if isinstance(drafter := self.drafting.drafter, ShortlistDrafter):
+            rows = self.config.vocab_size // self.devices
+            output = output * min(drafter.size + batch * REMEMBERED, rows) // rows
+        own = size_in_bytes(self.drafter_params)
+        draft = one_pass("mtp.", batch, 1) + output if self.drafting.is_head else own
         return verify + k * draft + 2 * batch * size_in_bytes(state.slots.memory)

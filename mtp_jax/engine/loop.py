@@ -1,34 +1,48 @@
 """The step loop, which joins the scheduler, the device and the requests."""
 
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
+from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Float32
 
+from mtp_jax.engine.auto import AUTO, Chooser, Drafts, choices
+from mtp_jax.engine.flights import Flight
 from mtp_jax.engine.outputs import Stats
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.engine.request import Request, Sample
 from mtp_jax.engine.runner import Runner
 from mtp_jax.engine.sampling import Sampler
-from mtp_jax.engine.scheduler import Plan, Scheduler
+from mtp_jax.engine.scheduler import Scheduler
 from mtp_jax.ops import BLOCK
 from mtp_jax.text.frontend import Frontend
 
 
 class Engine:
     def __init__(
-        self, runner: Runner, frontend: Frontend, k: int, processed_logprobs: bool
+        self, runner: Runner, frontend: Frontend, k: Drafts, processed_logprobs: bool
     ) -> None:
         self.runner, self.frontend = runner, frontend
         self.k = k  # Drafts per step. It may change between any two steps.
         self.script: Callable[[Sample], Sequence[int]] | None = None  # Replaces the head's drafts.
+        self.runs_ahead = True  # Unless there is a script, which must see every token.
+        self.chooser = Chooser()
         self.requests: dict[str, Request] = {}  # Those whose last output has yet to be given.
         self._processed_logprobs = processed_logprobs
         self._interrupted: list[Request] = []
-        self._counts = Stats(accepted_by_position=[0] * k)
+        self._ahead: Flight | None = None
+        self._last_read = 0.0
+        self._counts = Stats(accepted_by_position=[0] * max(self.choices))
         self.scheduler = self._new_scheduler()
+
+    @property
+    def choices(self) -> tuple[int, ...]:
+        """The numbers of drafts that a step may have."""
+        return choices(self.k)
 
     def add(self, request: Request) -> None:
         if request.id in self.requests:
@@ -46,7 +60,7 @@ class Engine:
         return request
 
     def step(self) -> list[Request]:
-        """Run one prefill or one decode, and return the requests that gained a token or ended."""
+        """Read one prefill or one decode, and return the requests that gained a token or ended."""
         try:
             advanced = self._interrupted or self._advance()
         except BaseException as error:
@@ -62,6 +76,7 @@ class Engine:
     def clear(self) -> None:
         """Drop every request, and the state with them."""
         self.runner.reset()
+        self._ahead = None
         self.requests, self._interrupted, self.scheduler = {}, [], self._new_scheduler()
 
     def forget_prefixes(self) -> None:
@@ -85,7 +100,7 @@ class Engine:
 
     def warm_up(self) -> None:
         self.runner.warm_up(
-            self.k, Sampler.of(SamplingParams(), 0, [], [], self.frontend.vocab_size, False)
+            self.choices, Sampler.of(SamplingParams(), 0, [], [], self.frontend.vocab_size, False)
         )
 
     def move_in(self, sample: Sample) -> None:
@@ -112,28 +127,54 @@ class Engine:
         self.runner.restore(sample, snapshot)
 
     def _advance(self) -> list[Request]:
-        plan = self.scheduler.plan(window=self.k + 1)
-        samples = self._prefill(plan) if plan.blocks else self._decode(plan.decoding)
+        flight = self._ahead if self._ahead and self._ahead.samples else self._launch()
+        self._ahead = None
+        if flight is None:
+            return []
+        if self.runs_ahead and not (self.script or flight.may_reach_a_limit):
+            self._ahead = self._launch()
+        samples = self._land_prefill(flight) if flight.plan.blocks else self._land_decode(flight)
         for sample in samples:
             if sample.finish_reason is not None:
                 self.scheduler.remove(sample)
         return list(dict.fromkeys(sample.request for sample in samples))
 
-    def _prefill(self, plan: Plan[Sample]) -> Iterable[Sample]:
-        first, hidden = self.runner.prefill(plan.blocks, plan.snapshots)
-        for row, (sample, start) in enumerate(plan.blocks):
-            sample.length = min(start + BLOCK, len(sample.prompt))
+    def _launch(self) -> Flight | None:
+        runner, plan = self.runner, self.scheduler.plan(window=max(self.choices) + 1)
+        if plan.blocks:
+            results: Any = runner.prefill(plan.blocks, plan.snapshots)
+            for sample, start in plan.blocks:
+                sample.length = min(start + BLOCK, len(sample.prompt))
+            self.scheduler.file(plan)
+            return Flight(plan, results)
+        if not (samples := plan.decoding):
+            return None
+        size = runner.decode_size(len(samples)) if self.k == AUTO else 0
+        k, began = self.chooser.choose(size) if size else int(self.k), time.perf_counter()
+        scripts = {row: self.script(x)[:k] for row, x in enumerate(samples)} if self.script else {}
+        results = runner.decode(runner.decode_batch(samples, k, scripts))
+        for sample in samples:
+            sample.unread += k + 1
+        return Flight(plan, results, k, size, stall=time.perf_counter() - began)
+
+    def _read(self, flight: Flight, results: Any) -> tuple[Any, float]:
+        """Wait for them. Also gives the seconds since the device can have started on them."""
+        results, began = jax.device_get(results), max(flight.began, self._last_read)
+        self._last_read = time.perf_counter()
+        return results, self._last_read - began
+
+    def _land_prefill(self, flight: Flight) -> list[Sample]:
+        (first, _), hidden = self._read(flight, flight.results[0]), flight.results[1]
+        samples = flight.samples
+        for row, (sample, start) in enumerate(flight.plan.blocks):
             if sample.scores_prompt and sample.finish_reason is None:
                 self._score_prompt(sample, start, np.asarray(hidden)[row])
-            if sample.length == len(sample.prompt) and sample.finish_reason is None:
+            if start + BLOCK >= len(sample.prompt) and sample.finish_reason is None:
                 sample.take(first, row)
-                self._counts.prompt_tokens += sample.length
+                self._counts.prompt_tokens += len(sample.prompt)
                 self._counts.cached_tokens += sample.skipped
                 self._counts.generated_tokens += len(sample.token_ids)
-        self.scheduler.file(plan)
-        return dict.fromkeys(
-            sample for sample, _ in plan.blocks if sample.token_ids or sample.finish_reason
-        )
+        return [sample for sample in samples if sample.token_ids or sample.finish_reason]
 
     def _score_prompt(self, sample: Sample, start: int, hidden: Float32[np.ndarray, "L H"]) -> None:
         request, following = sample.request, sample.prompt[start + 1 : start + 1 + BLOCK]
@@ -147,22 +188,26 @@ class Engine:
                 return
             request.prompt_logprobs.append(request.logprobs(scores, row, top))
 
-    def _decode(self, samples: list[Sample]) -> Iterable[Sample]:
-        if samples:
-            scripts = dict(enumerate(map(self.script, samples))) if self.script else {}
-            result = self.runner.decode(self.runner.decode_batch(samples, self.k, scripts))
-            for row, sample in enumerate(samples):
+    def _land_decode(self, flight: Flight) -> list[Sample]:
+        (result, seconds), samples = self._read(flight, flight.results), flight.samples
+        counts = []
+        for row, sample in enumerate(flight.plan.decoding):
+            if sample.finish_reason is None:
                 accepted, before = int(result.accepted[row]), len(sample.token_ids)
                 sample.length += accepted + 1
+                sample.unread -= flight.k + 1
                 sample.take_step(result.scores, row, result.drafts[row].tolist(), accepted)
-                self._count_step(len(sample.token_ids) - before, accepted)
+                self._count_step(flight.k, len(sample.token_ids) - before, accepted)
+                counts.append(accepted)
+        if flight.size:
+            self.chooser.record(flight.size, flight.k, counts, seconds, flight.stall)
         return samples
 
-    def _count_step(self, emitted: int, accepted: int) -> None:
+    def _count_step(self, k: int, emitted: int, accepted: int) -> None:
         counts = self._counts
         counts.generated_tokens += emitted
-        counts.drafts += self.k > 0
-        counts.draft_tokens += self.k
+        counts.drafts += k > 0
+        counts.draft_tokens += k
         pairs = zip_longest(counts.accepted_by_position, [1] * accepted, fillvalue=0)
         counts.accepted_by_position = list(map(sum, pairs))
 

@@ -5,15 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mtp_jax.config import ModelConfig
 from mtp_jax.drafters.interface import Drafter
 from mtp_jax.drafters.ngram import NgramDrafter
-from mtp_jax.engine.drafting import Drafting
+from mtp_jax.engine.auto import AUTO, Drafts, choices
+from mtp_jax.engine.drafting import HEAD, Drafting
 from mtp_jax.engine.limits import MAX_DRAFTS
-from mtp_jax.errors import require_bool, require_choice, require_int, require_real
+from mtp_jax.errors import located, require_bool, require_choice, require_int, require_real
 
 MAX_SEQUENCES = 4096
 MESH_SIZES = (1, 2, 4, 8)
-_DEFAULT_DRAFTS = 2
+_SHORTLIST = 32768
 _METHODS = ("mtp", "qwen3_next_mtp", "qwen3_5_mtp", "ngram")
 _NGRAM_KEYS = {"prompt_lookup_max", "prompt_lookup_min", "window"}
 _DTYPE_NAMES = {
@@ -28,7 +30,7 @@ _DTYPE_NAMES = {
 class Options:
     model: str | os.PathLike[str] | None = None
     dtype: str = "bfloat16"
-    num_speculative_tokens: int | None = None
+    num_speculative_tokens: Drafts | None = None
     speculative_config: Mapping[str, Any] | None = None
     max_num_seqs: int = 16
     max_num_batched_tokens: int | None = None
@@ -56,13 +58,18 @@ class Options:
                 raise ValueError(f"{name} must be a dict, not {getattr(self, name)!r:.60}")
         if not isinstance(self.drafter, Drafter | None):
             raise ValueError(f"drafter must be an instance of Drafter, not {self.drafter!r:.60}")
-        drafter = self.drafter
+        self._drafter = self.drafter
+        self._shortlist: int | None = None
         if self.speculative_config is not None:
-            drafter = self._drafter_in(self.speculative_config)
+            self._drafter = self._drafter_in(self.speculative_config)
             self.num_speculative_tokens = self._drafts_in(self.speculative_config)
-        self.drafting = Drafting.of(drafter)
+        if self.num_speculative_tokens not in (None, AUTO):
+            name, given = (
+                'num_speculative_tokens, unless it is "auto",',
+                self.num_speculative_tokens,
+            )
+            self.num_speculative_tokens = require_int(name, given, 0, MAX_DRAFTS)
         for name, bounds in {
-            "num_speculative_tokens": (0, MAX_DRAFTS),
             "max_num_batched_tokens": (1, 2**20),
             "max_model_len": (2, 2**30),
             "num_gpu_blocks_override": (1, 2**24),
@@ -83,10 +90,34 @@ class Options:
             )
 
     @property
-    def drafts(self) -> int:
+    def drafts(self) -> Drafts:
         """Drafts per step, if there is a head or another drafter."""
-        given = self.num_speculative_tokens
-        return _DEFAULT_DRAFTS if given is None else given
+        return AUTO if self.num_speculative_tokens is None else self.num_speculative_tokens
+
+    @property
+    def fixed_drafts(self) -> int | None:
+        return None if self.drafts == AUTO else int(self.drafts)
+
+    @property
+    def most_drafts(self) -> int:
+        return max(choices(self.drafts))
+
+    @property
+    def needs_head(self) -> bool | None:
+        """Whether the MTP head must draft; None if it is to where there is one."""
+        if self.drafts == 0 or not Drafting.of(self._drafter).is_head:
+            return False
+        return True if self._drafter or self.drafts != AUTO else None
+
+    def drafting(self, config: ModelConfig) -> Drafting:
+        """A shortlist is the default where it would halve what each device reads."""
+        if self._drafter or not config.has_head:
+            return Drafting.of(self._drafter)
+        share = config.vocab_size // self.tensor_parallel_size
+        size = (
+            _SHORTLIST * (share >= 2 * _SHORTLIST) if self._shortlist is None else self._shortlist
+        )
+        return Drafting.shortlist(size) if 0 < size < config.vocab_size else HEAD
 
     def _drafter_in(self, config: Mapping[str, Any]) -> Drafter | None:
         if self.drafter and "method" in config:
@@ -95,11 +126,16 @@ class Options:
             "speculative_config's method", config.get("method", "mtp"), _METHODS
         )
         own = {key: x for key, x in config.items() if key in _NGRAM_KEYS and method == "ngram"}
-        if unknown := set(config) - {"method", "num_speculative_tokens", *own}:
+        known = {"method", "num_speculative_tokens", *own}
+        if method != "ngram" and not self.drafter and "draft_vocab_size" in config:
+            self._shortlist = require_int("draft_vocab_size", config["draft_vocab_size"], 0)
+            known.add("draft_vocab_size")
+        if unknown := set(config) - known:
             raise ValueError(
                 f"speculative_config does not take {', '.join(sorted(map(str, unknown)))}"
             )
-        return NgramDrafter(**own) if method == "ngram" else self.drafter
+        with located("speculative_config"):
+            return NgramDrafter(**own) if method == "ngram" else self.drafter
 
     def _drafts_in(self, config: Mapping[str, Any]) -> Any:
         given = self.num_speculative_tokens

@@ -32,7 +32,7 @@ def draft_logits(
     seat = borrow_seat(tokens[:-1], spare=depth)
     for start, hidden in _prefill(runner, seat):
         previous = hidden[min(len(seat.prompt) - start, BLOCK) - 1][None]
-    batch, token, chain = runner.decode_batch([seat], 0, {}), tokens[-1], []
+    batch, token, chain = runner.decode_batch([seat], 0, {}, size=1), tokens[-1], []
     for link in range(depth):
         previous, row = runner.run(
             programs.head_step, batch, link, np.array([token], np.int32), previous

@@ -1,10 +1,7 @@
 """Every program that runs after start-up, compiled once per process and kept on disk."""
 
-import contextlib
-import os
 from collections.abc import Callable
 from functools import partial, wraps
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -12,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float32, Int32
 
+from mtp_jax.cache_folder import cache_folder
 from mtp_jax.checkpoint.place import weight_spec
 from mtp_jax.engine import decode as decoding
 from mtp_jax.engine import prefill as prefilling
@@ -26,12 +24,8 @@ Tree = TypeVar("Tree")
 
 def use_compilation_cache() -> None:
     """Keep compiled programs in the user's cache folder, unless JAX was given another."""
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        with contextlib.suppress(OSError, RuntimeError):  # With no home to write to, go without.
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "mtp-jax"
-            folder.mkdir(parents=True, exist_ok=True)
-            if os.access(folder, os.W_OK):
-                jax.config.update("jax_compilation_cache_dir", str(folder))
+    if jax.config.values["jax_compilation_cache_dir"] is None and (folder := cache_folder()):
+        jax.config.update("jax_compilation_cache_dir", str(folder))
 
 
 def program(function: Callable[..., Any], *, stateful: bool = False) -> Any:

@@ -73,8 +73,8 @@ class Runner:
     def prefill(
         self, blocks: Sequence[tuple[Seat, int]], snapshots: Sequence[int] = (), size: int = 0
     ) -> tuple[Scores, Float32[Array, "N L H"]]:
-        first, hidden = self.run(programs.prefill, self.prefill_batch(blocks, snapshots, size))
-        return jax.device_get(first), hidden
+        """Like `decode`, it returns before the device has finished."""
+        return self.run(programs.prefill, self.prefill_batch(blocks, snapshots, size))
 
     def prefill_batch(
         self, blocks: Sequence[tuple[Seat, int]], snapshots: Sequence[int], size: int
@@ -93,13 +93,16 @@ class Runner:
         return PrefillBatch(*arrays)
 
     def decode(self, batch: DecodeBatch) -> Decoded:
-        return jax.device_get(self.run(programs.decode, batch))
+        return self.run(programs.decode, batch)
+
+    def decode_size(self, count: int) -> int:
+        return self._bucket(count, self.capacity.slots)
 
     def decode_batch(
         self, seats: Sequence[Seat], k: int, scripts: Mapping[int, Sequence[int]], size: int = 0
     ) -> DecodeBatch:
         """`scripts` holds, by row, drafts that replace the head's."""
-        size = size or self._bucket(len(seats), self.capacity.slots)
+        size = size or self.decode_size(len(seats))
         script, scripted = np.zeros((size, k), np.int32), np.zeros(size, bool)
         for row, drafts in scripts.items():
             script[row], scripted[row] = drafts, True
@@ -126,7 +129,7 @@ class Runner:
         """Copy to the host. Recomputing by prefill would round otherwise than decode did."""
         pages = [
             jax.device_get(programs.take(self.state.pages, page))
-            for page in seat.pages[: pages_for(seat.length)]
+            for page in seat.pages[: pages_for(seat.length + seat.unread)]
         ]
         seat.swapped = jax.device_get(programs.take(self.state.slots, seat.slot)), pages
 
@@ -136,7 +139,7 @@ class Runner:
             pages = programs.put(pages, page, contents)
         self.state = State(programs.put(self.state.slots, seat.slot, slot), pages)
 
-    def warm_up(self, k: int, sampler: Sampler) -> None:
+    def warm_up(self, ks: Sequence[int], sampler: Sampler) -> None:
         """Compile every program, side by side, and run each once on padding alone."""
         calls: list[tuple[Any, Any]] = [
             (programs.prefill, self.prefill_batch([], (), size))
@@ -145,6 +148,7 @@ class Runner:
         calls += [
             (programs.decode, self.decode_batch([], k, {}, size))
             for size in buckets(self.capacity.slots)
+            for k in ks
         ]
         lowered = (one.lower(self.setup, self.weights, self.state, batch) for one, batch in calls)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as pool:

@@ -16,11 +16,13 @@ from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32, UInt32
 
 from mtp_jax.engine.limits import MAX_DRAFTS
-from mtp_jax.engine.logprobs import Scores, score
+from mtp_jax.engine.logprobs import Scores, likeliest, score
+from mtp_jax.engine.noise import gumbel
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.ops.dense import rounded, total
 
 GREEDY_BELOW = 1e-5
+_CANDIDATES = 64
 _When = Callable[[Array, Callable[[], Any], Any], Any]
 
 
@@ -124,16 +126,20 @@ def sample(
         greedy = penalised(raw, sampler, counts, positions[row])
         sound = jnp.isfinite(raw).all() & jnp.isfinite(greedy.max())
 
-        def perturbed() -> tuple[Array, Array]:
-            kept = filtered(greedy, sampler, when)
-            return kept, kept + gumbel(sampler.seed, positions[row], vocab)
+        def drawn() -> tuple[Array, Array]:
+            return _draw(_tempered(greedy, sampler), sampler, positions[row], when)
 
-        processed, noisy = when(sampler.temperature > 0, perturbed, (greedy, greedy))
-        token, scores = _first_maximum(noisy), Scores.blank((), vocab)
+        def processed() -> Array:
+            tempered = _tempered(greedy, sampler)
+            return jnp.where(sampled, jnp.where(tempered < least, -jnp.inf, tempered), greedy)
+
+        sampled, first = sampler.temperature > 0, _first_maximum(greedy, jnp.arange(vocab), vocab)
+        least, token = when(sampled, drawn, (jnp.float32(0), first))
+        scores = Scores.blank((), vocab)
         if report:
             scores = when(
                 sampler.wants_logprobs,
-                lambda: score(jnp.where(sampler.processed_logprobs, processed, raw), token),
+                lambda: score(jnp.where(sampler.processed_logprobs, processed(), raw), token),
                 scores,
             )
         return scores.replace(token=token, sound=sound)
@@ -149,18 +155,43 @@ def sample(
     )
 
 
-def gumbel(
-    seed: UInt32[Array, " 2"], position: Int32[Array, ""], vocab: int
-) -> Float32[Array, " vocab"]:
-    """The noise for a position. `high` mode reaches the far tail of a large vocabulary."""
-    with jax.threefry_partitionable(True):
-        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
-        return jax.random.gumbel(key, (vocab,), jnp.float32, mode="high")
+def _draw(
+    logits: Float32[Array, " vocab"], sampler: Sampler, position: Array, when: _When
+) -> tuple[Float32[Array, ""], Int32[Array, ""]]:
+    """The least of the tempered `logits` that top-k and top-p keep, and the token that is drawn.
+
+    As a rule they keep so few that only the likeliest need be looked at, or given their noise.
+    """
+    vocab = len(logits)
+    best, tokens = likeliest(logits, min(_CANDIDATES, vocab))
+    kth = best[jnp.clip(sampler.top_k, 1, len(best)) - 1]
+    cut = (sampler.top_k > 0) & (sampler.top_k <= len(best))
+    best = jnp.where(cut & (best < kth), -jnp.inf, best)
+    mass, closed = jnp.exp(best), best[-1] == -jnp.inf
+    whole = when(~closed & (sampler.top_p < 1), lambda: total(jnp.exp(logits)), total(mass))
+    above = total(jnp.where(best > best[:, None], mass, 0))[:, 0]
+    kept = (best == best[0]) | (above < sampler.top_p * whole) | (sampler.top_p == 1)
+    best = jnp.where(kept, best, -jnp.inf)
+    token = _first_maximum(best + gumbel(sampler.seed, position, vocab, tokens), tokens, vocab)
+
+    def among_all() -> tuple[Array, Array]:
+        kept = _truncated(logits, sampler, when)
+        noisy = kept + gumbel(sampler.seed, position, vocab)
+        return _least(kept), _first_maximum(noisy, jnp.arange(vocab), vocab)
+
+    settled = closed | ((sampler.top_k <= 0) & (best[-1] == -jnp.inf))
+    return when(~settled, among_all, (_least(best), token))
 
 
-def _first_maximum(x: Float32[Array, " vocab"]) -> Int32[Array, ""]:
+def _least(x: Float32[Array, " n"]) -> Float32[Array, ""]:
+    return jnp.where(x == -jnp.inf, 0, x).min()
+
+
+def _first_maximum(
+    x: Float32[Array, " n"], tokens: Int32[Array, " n"], vocab: int
+) -> Int32[Array, ""]:
     """`argmax`, as two plain reductions, which XLA vectorises. In range even if `x` is NaN."""
-    return jnp.where(x == x.max(), jnp.arange(len(x)), len(x) - 1).min()
+    return jnp.where(x == x.max(), tokens, vocab - 1).min(initial=vocab - 1)
 
 
 def _when(wanted: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
@@ -184,11 +215,19 @@ def penalised(
     return jnp.where(sampler.ends & (position < sampler.may_end_at), -jnp.inf, logits)
 
 
-def filtered(
-    logits: Float32[Array, " vocab"], sampler: Sampler, when: _When = _when
-) -> Float32[Array, " vocab"]:
+def filtered(logits: Float32[Array, " vocab"], sampler: Sampler) -> Float32[Array, " vocab"]:
     """The logits after temperature, min-p, top-k and top-p."""
+    return _truncated(_tempered(logits, sampler), sampler, _when)
 
+
+def _tempered(logits: Float32[Array, " vocab"], sampler: Sampler) -> Float32[Array, " vocab"]:
+    logits = (logits - logits.max()) / sampler.temperature
+    return jnp.where(logits >= jnp.log(sampler.min_p), logits, -jnp.inf)
+
+
+def _truncated(
+    logits: Float32[Array, " vocab"], sampler: Sampler, when: _When
+) -> Float32[Array, " vocab"]:
     def top_k(x: Array) -> Array:
         return _keep_top(x, lambda kept: kept.sum() >= sampler.top_k)
 
@@ -199,8 +238,6 @@ def filtered(
             x, lambda kept: kept.any() & (total(jnp.where(kept, mass, 0))[0] >= needed)
         )
 
-    logits = (logits - logits.max()) / sampler.temperature
-    logits = jnp.where(logits >= jnp.log(sampler.min_p), logits, -jnp.inf)
     logits = when(sampler.top_k > 0, lambda: top_k(logits), logits)
     return when(sampler.top_p < 1, lambda: top_p(logits), logits)
 

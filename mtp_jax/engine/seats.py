@@ -18,7 +18,8 @@ class Seat:
     salt: str | None = None  # Only prompts with the same one share blocks.
     may_skip: bool = True  # False if its prompt is to be scored, and so must be read.
     length: int = field(default=0, init=False)  # Tokens that the model has read.
-    skipped: int = field(default=0, init=False)  # Those of them that came from the cache.
+    unread: int = field(default=0, init=False)  # The most that steps in flight may add to that.
+    skipped: int = field(default=0, init=False)  # Tokens that came from the cache.
     slot: int = field(default=SCRATCH, init=False)
     pages: list[int] = field(default_factory=list, init=False)
     swapped: Any = field(default=None, init=False)  # Its state, while that is in host memory.
@@ -44,7 +45,8 @@ class Pool:
 
     def reserve(self, seat: Seat, window: int) -> bool:
         """Give it pages for its prompt, its output so far and `window` more, if there are any."""
-        needed = pages_for(max(seat.length, len(seat.prompt)) + window) - len(seat.pages)
+        reach = max(seat.length, len(seat.prompt)) + seat.unread + window
+        needed = pages_for(reach) - len(seat.pages)
         if needed > self.available:
             return False
         for _ in range(needed):

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 
 import jax
 
@@ -10,6 +11,7 @@ from mtp_jax.engine.footprint import Footprint
 from mtp_jax.ops import BLOCK, Regime, cases
 from mtp_jax.ops.checks import check
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
+from mtp_jax.ops.native import build
 from mtp_jax.ops.storage import Scaled
 
 _CONSEQUENCE = (
@@ -22,7 +24,7 @@ def choose_kernels(wanted: str, footprint: Footprint) -> Kernels:
     """`auto` takes the kernels on a GPU that can run them. `pallas` never falls back."""
     gpu = jax.default_backend() == "gpu"
     if not gpu and wanted != "pallas":
-        return Kernels()
+        return Kernels(native=wanted == "auto" and native_obstacle() is None)
     obstacle = machine_obstacle() or model_obstacle(footprint)
     if wanted == "pallas":
         if obstacle:
@@ -33,6 +35,20 @@ def choose_kernels(wanted: str, footprint: Footprint) -> Kernels:
     cause = "kernels='xla'" if wanted == "xla" else f"the kernels need {obstacle}"
     warnings.warn(f"{cause}; XLA's form of each operation runs, {_CONSEQUENCE}", stacklevel=2)
     return Kernels(gpu=True)
+
+
+@cache
+def native_obstacle() -> str | None:
+    """What a CPU's kernels need that this machine lacks. They are built and checked once."""
+    if obstacle := build.obstacle():
+        return obstacle
+    for case in (
+        cases.linear_case(13, (101, 1056), "bfloat16", Regime(exact=False, prefill=False)),
+        cases.delta_step_case(2, 3, (1, 2, 64, 16)),
+    ):
+        if fault := check(case, Kernels(native=True)).fault:
+            return f"a sound build, but {case.operation} {fault}"
+    return None
 
 
 def machine_obstacle() -> str | None:

@@ -16,6 +16,7 @@ from mtp_jax.model.basic import Linear, Norm, Table
 from mtp_jax.model.deltanet import GatedDeltaNet
 from mtp_jax.model.mlp import DenseMlp, MixtureMlp
 from mtp_jax.model.passes import Pass
+from mtp_jax.ops.storage import Matrix
 
 Weights = dict[str, Any]
 """A model's arrays, FP8 ones as `Scaled`, by dotted path: how they are loaded and jitted."""
@@ -104,8 +105,12 @@ class Model(nnx.Module):
         return self.norm(x, run)
 
     def logits(self, hidden: Float32[Array, "T H"], run: Pass) -> Float32[Array, "T vocab"]:
+        return run.logits(hidden, self.output_matrix)
+
+    @property
+    def output_matrix(self) -> Matrix:
         table = self.embed_tokens if self.config.tied_embeddings else self.lm_head
-        return run.logits(hidden, table.weight.get_value())
+        return table.weight.get_value()
 
 
 def _by_path(model: nnx.Module) -> dict[str, Any]:

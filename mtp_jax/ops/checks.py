@@ -30,17 +30,18 @@ def bound(case: Case, kernels: Kernels) -> Callable[..., Any]:
 
 
 def check(case: Case, kernels: Kernels) -> Finding:
-    """On a GPU a kernel must also give a token the same bits alone as in the batch."""
+    """Unless interpreted, a kernel must also give a token the same bits alone as in the batch."""
     tried, twin = (
         jax.jit(bound(case, one), compiler_options=COMPILER_OPTIONS) for one in (kernels, Kernels())
     )
-    is_kernel = case.operation in kernels.pallas
+    is_kernel = case.operation in kernels.pallas or kernels.native
     try:
         with redirect_stdout(io.StringIO()) as printed:
             result = jax.device_get(tried(*case.arrays))
             jax.effects_barrier()
         # The interpreter multiplies with NumPy, whose bits say nothing of a tensor core's.
-        alone = jax.device_get(tried(*case.alone)) if is_kernel and kernels.gpu else None
+        real = is_kernel and (kernels.gpu or kernels.native)
+        alone = jax.device_get(tried(*case.alone)) if real else None
     except Exception as failure:  # Lowering, compiling and running share no class of error.
         cause = first_line(failure)
         return Finding(None, f"failed to compile or run ({type(failure).__name__}: {cause:.200})")

@@ -40,13 +40,13 @@ def delta_step(
     rows: DeltaRows,
     gates: DeltaGates,
     x: Projections,
+    rule: Callable[..., tuple[Array, DeltaLog, Array]] | None = None,
 ) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
     """The memory with the pending entries applied, then the window's own log and its outputs.
 
     `log` is by slot, and the new one by row. `x.qkv` starts with the convolution's history.
     """
-    pending = jax.tree.map(lambda entries: entries[rows.slots], log)
-    memory, log, read = _rule(memory, pending, rows, window_inputs(gates, x, total))
+    memory, log, read = (rule or delta_rule)(memory, log, rows, window_inputs(gates, x, total))
     return memory, log, gates.output(read, x, total)
 
 
@@ -57,12 +57,12 @@ def window_inputs(
     return gates.inputs(recent, x, total)
 
 
-def _rule(
+def delta_rule(
     memory: Float32[Array, "S Hv V K"], log: DeltaLog, rows: DeltaRows, window: DeltaInputs
 ) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
     """Rows and tokens go one by one through a body of fixed shape, so its matmul has one order."""
     group = memory.shape[1] // window.k.shape[2]
-    decay = jnp.exp(window.log_decay)
+    log, decay = jax.tree.map(lambda entries: entries[rows.slots], log), jnp.exp(window.log_decay)
 
     def per_value_head(x: Float32[Array, "Hk K"]) -> Float32[Array, "Hv K"]:
         return jnp.repeat(x, group, axis=0)

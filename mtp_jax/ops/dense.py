@@ -44,12 +44,16 @@ def bfloat16_terms(x: Float32[Array, "*shape"], count: int) -> BFloat16[Array, "
     return jnp.stack([*terms, x]).astype(jnp.bfloat16)
 
 
-def linear(x: Float32[Array, "T n"], weight: Matrix, regime: Regime) -> Float32[Array, "T m"]:
-    """`x @ weight.T`, accumulated in float32.
+def linear(
+    x: Float32[Array, "T n"], weight: Matrix, regime: Regime, outputs: int | None = None
+) -> Float32[Array, "T m"]:
+    """`x @ weight.T`, accumulated in float32; or its first `outputs`, reading only their rows.
 
     Against a narrower weight `x` is rounded to bfloat16 or, to be exact, split into three terms of
     it. That costs far less than widening the weight.
     """
+    if outputs:
+        return linear(x, leading_rows(x, weight, outputs), regime)[:, :outputs]
     if not isinstance(weight, Scaled):
         weight = unpack(weight)
         if weight.dtype == jnp.float32:
@@ -60,6 +64,15 @@ def linear(x: Float32[Array, "T n"], weight: Matrix, regime: Regime) -> Float32[
         return out
     high, middle, low = jnp.split(out, 3)
     return high + (middle + low)
+
+
+def leading_rows(x: Array, weight: Matrix, count: int) -> Matrix:
+    """At least `count` of them. Tied to `x`, the slice cannot be hoisted out of a loop."""
+    _, weight = lax.optimization_barrier((x, weight))
+    if isinstance(weight, Scaled):
+        blocks = -(-count // weight.block[0])
+        return Scaled(weight.values[: blocks * weight.block[0]], weight.scales[:blocks])
+    return pack(weight, stored_dtype(weight.dtype))[:count]
 
 
 def _scaled_product(x: BFloat16[Array, "T n"], weight: Scaled) -> Float32[Array, "T m"]:
@@ -93,8 +106,11 @@ def _at_least(x: Float[Array, "rows n"], rows: int) -> Float[Array, "padded n"]:
     return jnp.pad(x, ((0, rows - len(x)), (0, 0))) if len(x) < rows else x
 
 
-def look_up(table: Float[Array, "vocab H"], tokens: Int32[Array, " T"]) -> Float32[Array, "T H"]:
+def look_up(table: Matrix, tokens: Int32[Array, "*T"]) -> Float32[Array, "*T H"]:
     """Rows of the table, read in its stored type so that the rest of it is not converted."""
     # Tied to the tokens, the view cannot be hoisted out of a loop, where it would be a whole copy.
     table, tokens = lax.optimization_barrier((table, tokens))
+    if isinstance(table, Scaled):
+        scales = jnp.repeat(table.scales[tokens // table.block[0]], table.block[1], axis=-1)
+        return unpack(table.values[tokens]).astype(jnp.float32) * scales
     return unpack(pack(table, stored_dtype(table.dtype))[tokens]).astype(jnp.float32)

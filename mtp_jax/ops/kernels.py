@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from mtp_jax.ops import attention, delta_chunk, delta_step, dense, experts, wide
+from mtp_jax.ops.native.forms import FORMS as NATIVE
 
 Operation = Callable[..., Any]
 
@@ -27,9 +28,12 @@ class Kernels:
 
     pallas: frozenset[str] = frozenset()  # The operations that run as kernels.
     gpu: bool = False  # Otherwise kernels are interpreted, and XLA's forms take rows in turn.
+    native: bool = False  # A CPU runs our C++ kernels.
 
     def __getitem__(self, name: str) -> Operation:
         serial, for_gpu, module = _FORMS[name]
+        if self.native and name in NATIVE:
+            return NATIVE[name]
         if name not in self.pallas:
             return for_gpu if self.gpu else serial
         # Imported late, since the kernels need a newer JAX than the rest.
@@ -38,6 +42,6 @@ class Kernels:
 
     def __str__(self) -> str:
         if not self.pallas:
-            return "xla"
+            return "native" if self.native else "xla"
         others = ", ".join(sorted(OPERATIONS - self.pallas))
         return "pallas" + " (interpreted)" * (not self.gpu) + f" but for {others}" * bool(others)

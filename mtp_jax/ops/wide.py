@@ -15,6 +15,7 @@ from mtp_jax.ops import BLOCK, Regime
 from mtp_jax.ops.attention import MASKED, Pages
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.delta_step import DeltaLog, DeltaRows, window_inputs
+from mtp_jax.ops.dense import leading_rows
 from mtp_jax.ops.storage import Matrix, pick, unpack, widen
 from mtp_jax.ops.tiles import Tiles
 
@@ -23,7 +24,11 @@ _PAGES_AT_ONCE = 16
 _total = partial(jnp.sum, axis=-1, keepdims=True)
 
 
-def linear(x: Float32[Array, "*E T n"], weight: Matrix, regime: Regime) -> Float32[Array, "*E T m"]:
+def linear(
+    x: Float32[Array, "*E T n"], weight: Matrix, regime: Regime, outputs: int | None = None
+) -> Float32[Array, "*E T m"]:
+    if outputs:
+        return linear(x, leading_rows(x, weight, outputs), regime)[:, :outputs]
     # Tied to `x`, a weight cannot be widened before its turn, or outside a loop.
     x, weight = lax.optimization_barrier((x, weight))
     dtype = jnp.float32 if regime.exact else jnp.bfloat16

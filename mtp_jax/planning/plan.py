@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mtp_jax.checkpoint.folder import find_folder, read_config
 from mtp_jax.checkpoint.formats import expected_formats
+from mtp_jax.engine.auto import Drafts, choices
 from mtp_jax.engine.capacity import Capacity, plan_capacity
 from mtp_jax.engine.footprint import Footprint
 from mtp_jax.engine.options import Options
@@ -30,20 +31,21 @@ def capacity_on(card: Card, options: Options) -> Capacity:
     config = read_config(find_folder(options.model, weights=False), options.hf_overrides)
     formats = expected_formats(config, "bfloat16")
     footprint = Footprint(
-        config, formats, options.dtype, options.tensor_parallel_size, options.drafting
+        config, formats, options.dtype, options.tensor_parallel_size, options.drafting(config)
     )
     return plan_capacity(options, footprint, int(card.memory * options.gpu_memory_utilization))
 
 
 def ceilings(
-    capacity: Capacity, drafts: int, context: int, acceptance: float, bandwidth: float
+    capacity: Capacity, drafts: Drafts, context: int, acceptance: float, bandwidth: float
 ) -> list[Ceiling]:
     def ceiling(batch: int, k: int) -> Ceiling:
         moved = capacity.footprint.step_bytes(batch, k, context)
         tokens = sum(acceptance**depth for depth in range(k + 1))
         return Ceiling(batch, k, int(moved), tokens, batch * tokens * bandwidth / moved)
 
-    return [ceiling(batch, k) for batch in sorted({1, capacity.slots}) for k in sorted({0, drafts})]
+    ks = sorted({0, *choices(drafts)})
+    return [ceiling(batch, k) for batch in sorted({1, capacity.slots}) for k in ks]
 
 
 def kernels_on(card: Card, options: Options, capacity: Capacity) -> Kernels:
@@ -59,5 +61,5 @@ def compile_on(card: Card, options: Options, capacity: Capacity, name: str) -> P
     """The largest `prefill` or `decode`, or `score`, which makes a block's log-probabilities."""
     mesh = hopper_mesh(options.tensor_parallel_size, card.memory)
     return compile_program(
-        name, capacity, kernels_on(card, options, capacity), mesh, options.drafts
+        name, capacity, kernels_on(card, options, capacity), mesh, options.most_drafts
     )

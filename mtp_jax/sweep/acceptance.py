@@ -35,11 +35,15 @@ def acceptance_between(before: str, after: str) -> Acceptance | None:
     if before and steps >= 1:
         keys = [(_BY_POSITION, str(position)) for position in range(MAX_DRAFTS)]
         shares = [(new[key] - old[key]) / steps for key in keys if key in new]
+        # Where steps draft different numbers of tokens, only the first is sure to have been tried.
+        if _DRAFTED in new and new[_DRAFTED] - old[_DRAFTED] < _FULL * steps * len(shares):
+            shares = shares[:1]
         return Acceptance(sum(shares), shares, int(steps)) if shares else None
     return Acceptance(new[_LENGTH] - 1) if new[_LENGTH] >= 1 else None
 
 
 _STEPS, _LENGTH = ("vllm:spec_decode_num_drafts_total", None), ("sglang:spec_accept_length", None)
+_DRAFTED, _FULL = ("vllm:spec_decode_num_draft_tokens_total", None), 0.95
 _BY_POSITION = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
 
 

@@ -102,7 +102,7 @@ def _ours(oracle: Oracle, outputs: list[Output], theirs: Acceptance) -> Acceptan
     runner = oracle.engine(outputs).runner
     if not runner.setup.config.has_head:
         return None
-    k = len(theirs.by_position or ()) or oracle.options.num_speculative_tokens or 1
+    k = len(theirs.by_position or ()) or oracle.options.fixed_drafts or 1
     return our_acceptance(runner, outputs, k)
 
 

@@ -36,8 +36,8 @@ class Server:
         """Asks what it serves. Not reaching it at all is the user's mistake."""
         self.url = self.url.rstrip("/").removesuffix("/v1")
         try:
-            with httpx.Client(**self._settings(), timeout=min(self.timeout, 30)) as client:
-                models = _checked(client.get("/v1/models")).json()
+            with httpx.Client(**self.settings(), timeout=min(self.timeout, 30)) as client:
+                models = checked(client.get("/v1/models")).json()
                 with located("its list of models"):
                     model = next((x for x in models["data"] if self.name in (None, x["id"])), None)
                     if model is None:
@@ -46,7 +46,7 @@ class Server:
                     limit = model.get("max_model_len") or model.get("meta", {}).get("n_ctx")
                     self.limit = limit and require_int("its context", limit, 64) - self._llama
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-            raise ValueError(f"{self.shown_url} cannot be swept: {_cause(error)}") from None
+            raise ValueError(f"{self.shown_url} cannot be used: {_cause(error)}") from None
 
     @property
     def shown_url(self) -> str:
@@ -57,7 +57,7 @@ class Server:
     def run(self, condition: Condition, sampling: Mapping[str, Any]) -> Trial:
         async def trial() -> Trial:
             limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-            async with httpx.AsyncClient(**self._settings(), timeout=None, limits=limits) as client:
+            async with httpx.AsyncClient(**self.settings(), timeout=None, limits=limits) as client:
                 before = await self._metrics(client)
                 rows = await self._rows(client, condition, sampling)
                 acceptance = acceptance_between(before, await self._metrics(client))
@@ -98,7 +98,7 @@ class Server:
             body["logprobs"] = 1
         try:
             async with asyncio.timeout(self.timeout):
-                response = _checked(await client.post("/v1/completions", json=body))
+                response = checked(await client.post("/v1/completions", json=body))
             with located("the reply"):
                 streamed = body["stream"] and joined(events(response.text.split("\n")))
                 (reply,) = streamed or [response.json()]
@@ -119,16 +119,16 @@ class Server:
     async def _metrics(self, client: httpx.AsyncClient) -> str:
         with suppress(httpx.HTTPError, ValueError, TimeoutError):
             async with asyncio.timeout(min(self.timeout, 30)):
-                return _checked(await client.get("/metrics")).text
+                return checked(await client.get("/metrics")).text
         return ""
 
-    def _settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Any]:
         headers = {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
         local = httpx.URL(self.url).host in _LOOPBACK  # No proxy could reach it.
         return {"base_url": self.url, "headers": headers, "trust_env": not local}
 
 
-def _checked(response: httpx.Response) -> httpx.Response:
+def checked(response: httpx.Response) -> httpx.Response:
     if response.status_code != 200:
         raise ValueError(f"HTTP {response.status_code}: {response.text:.200}")
     return response

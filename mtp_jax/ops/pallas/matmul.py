@@ -25,11 +25,17 @@ _BUFFER_BYTES = 100 << 10  # For a program's pipeline, so that two programs fit 
 _MOST_STAGES = 6
 
 
-@partial(jax.jit, static_argnames=("regime", "interpret"))
+@partial(jax.jit, static_argnames=("regime", "outputs", "interpret"))
 def linear(
-    x: Float32[Array, "T n"], weight: Matrix, regime: Regime, *, interpret: bool
+    x: Float32[Array, "T n"],
+    weight: Matrix,
+    regime: Regime,
+    outputs: int | None = None,
+    *,
+    interpret: bool,
 ) -> Float32[Array, "T m"]:
-    tokens, outputs = len(x), weight.shape[0]
+    tokens, wanted = len(x), outputs or weight.shape[0]
+    outputs = min(weight.shape[0], pl.cdiv(wanted, ROWS) * ROWS)
     height = min(max(1 << (tokens - 1).bit_length(), 8), 64 if regime.exact else 128)
     x = jnp.pad(x, ((0, -tokens % height), (0, 0))).reshape(-1, height, x.shape[1])
     if not isinstance(weight, Scaled) and outputs < ROWS:
@@ -40,11 +46,11 @@ def linear(
     divisors = [count for count in range(1, steps + 1) if steps % count == 0]
     splits = 1 if regime.prefill else next((n for n in divisors if n * programs >= SMS), steps)
     stack = jax.tree.map(lambda array: array[None], weight)
-    parts = _matmul(x, stack, None, regime.exact, interpret, splits=splits)
+    parts = _matmul(x, stack, None, regime.exact, interpret, splits=splits, rows=max(outputs, ROWS))
     out = reduce(jnp.add, parts).reshape(-1, programs * ROWS)[:tokens]
     if outputs > ROWS and (edge := outputs % ROWS):  # The last program overlaps the one before.
-        return jnp.concatenate([out[:, :-ROWS], out[:, -edge:]], axis=1)
-    return out[:, :outputs]
+        out = jnp.concatenate([out[:, :-ROWS], out[:, -edge:]], axis=1)
+    return out[:, :wanted]
 
 
 @partial(jax.jit, static_argnames=("regime", "interpret"))
@@ -79,13 +85,14 @@ def _matmul(
     interpret: bool,
     *,
     splits: int = 1,
+    rows: int | None = None,
     gated: bool = False,
 ) -> Float32[Array, "splits tiles height m"]:
     """Each tile times its expert. If `gated`, the first half of the rows gates the second."""
     (count, height, inputs), step, terms = x.shape, _step(stack), 3 if exact else 1
     values = unpack(stack.values if isinstance(stack, Scaled) else stack)
     halves, steps = 1 + gated, inputs // step // splits
-    outputs = stack.shape[1] // halves
+    outputs = (rows or stack.shape[1]) // halves
     stage_bytes = step * (halves * ROWS * values.dtype.itemsize + terms * height * 2)
 
     def kernel(x: Ref, values: Ref, extras: dict[str, Ref], out: Ref) -> None:

@@ -1,0 +1,30 @@
+"""The Gumbel noise of a seed, a position and a token. Users store seeds: it must never change."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.random import threefry_2x32
+from jaxtyping import Float32, Int32, UInt32
+
+from mtp_jax.ops.dense import rounded
+
+_ULP = 2.0**-23
+
+
+def gumbel(
+    seed: UInt32[Array, " 2"],
+    position: Int32[Array, ""],
+    vocab: int,
+    tokens: Int32[Array, " n"] | None = None,
+) -> Float32[Array, " n"]:
+    """What `jax.random.gumbel` gives in `high` mode, which reaches a large vocabulary's far tail.
+
+    Each value comes from its token's own two counters, so a few `tokens` can be had for little.
+    """
+    key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
+    tokens = jnp.arange(vocab) if tokens is None else tokens
+    counters = jnp.stack([tokens, vocab + tokens]).astype(jnp.uint32)
+    first, second = threefry_2x32(jax.random.key_data(key), jnp.stack([0 * counters, counters]))
+    coarse, fine = rounded(((first ^ second) >> 9).astype(jnp.float32) * _ULP)
+    refined = coarse + rounded(fine * _ULP) + jnp.finfo(jnp.float32).tiny
+    return -jnp.log(-jnp.log1p(-jnp.where(coarse < 0.5, refined, coarse)))

@@ -1,0 +1,62 @@
+// What the kernels share: the processor's vectors, and XLA's threads.
+
+#pragma once
+
+#include <immintrin.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <cstring>
+#include <memory>
+#include <thread>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace ffi = xla::ffi;
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#define MULTIPLY_ADD _mm512_fmadd_ps
+#else
+constexpr int kLanes = 8;
+#define MULTIPLY_ADD _mm256_fmadd_ps
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+
+// By halving.
+static float AddLanes(Floats sum) {
+  using Four = float __attribute__((vector_size(16)));
+  Four parts[kLanes / 4];
+  std::memcpy(parts, &sum, sizeof(sum));
+  for (int half = kLanes / 8; half; half /= 2)
+    for (int i = 0; i < half; ++i) parts[i] += parts[i + half];
+  return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+// Threads claim runs of the items, shorter ones towards the end. The caller works too, and waits
+// only for items that were claimed, so a pool whose threads are all busy cannot deadlock it.
+// `size` counts the values that all the work reads.
+template <typename Work>
+static void InParallel(ffi::ThreadPool& pool, int64_t items, int64_t size, Work work) {
+  constexpr int64_t kWorthAThread = 1 << 17;
+  const int64_t threads =
+      std::max<int64_t>(std::min({pool.num_threads(), items, size / kWorthAThread}), 1);
+  struct Counts {
+    std::atomic<int64_t> claimed{0}, done{0};
+  };
+  auto counts = std::make_shared<Counts>();
+  auto claim = [=] {
+    for (;;) {
+      int64_t run = std::max<int64_t>((items - counts->claimed) / (2 * threads), 1);
+      int64_t first = counts->claimed.fetch_add(run), last = std::min(first + run, items);
+      if (first >= items) return;
+      for (int64_t item = first; item < last; ++item) work(item);
+      counts->done += last - first;
+    }
+  };
+  for (int64_t i = 1; i < threads; ++i) pool.Schedule(decltype(claim)(claim));
+  claim();
+  while (counts->done < items) std::this_thread::yield();
+}

@@ -1,0 +1,84 @@
+"""Drafting from a part of the vocabulary."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rig import Job, Rig, job
+from tiny import PUBLISHED
+
+from mtp_jax import MtpDrafter, Observed
+from mtp_jax.checkpoint.folder import read_config
+from mtp_jax.checkpoint.formats import FP8
+from mtp_jax.drafters.shortlist import REMEMBERED, ShortlistDrafter
+from mtp_jax.engine.options import Options
+from mtp_jax.ops import Regime, cases, dense
+from mtp_jax.ops.kernels import Kernels
+from mtp_jax.ops.storage import widen
+
+SIZE = 100
+
+
+@jax.jit
+def observe(state, tokens, count):
+    return ShortlistDrafter(SIZE).observe(None, state, Observed(tokens[None], None, None, count))
+
+
+@settings(max_examples=30)
+@given(st.integers(0, 99), st.lists(st.integers(0, 64), max_size=20))
+def test_it_remembers_the_latest_rare_tokens_once_each(seed, counts):
+    state = jax.tree.map(lambda x: x[None], ShortlistDrafter(SIZE).initial_state(2000, 1))
+    rng, latest = np.random.default_rng(seed), []
+    for count in counts:
+        tokens = rng.integers(2000, size=64) * (np.arange(64) < count)
+        state = observe(state, tokens, np.array([count]))
+        new = [x for x in dict.fromkeys(tokens.tolist()) if x >= SIZE and x not in latest]
+        latest = (latest + new)[-REMEMBERED:]
+    assert sorted(x for x in state.tokens[0].tolist() if x) == sorted(latest)
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", FP8])
+@pytest.mark.parametrize("kernels", [Kernels(), Kernels(gpu=True)])
+def test_some_rows_of_a_matrix_give_what_all_of_it_gives(kind, kernels):
+    x, weight = cases.linear_case(3, (384, 128), kind, regime := Regime(True, False)).arrays
+    whole, tokens = np.asarray(widen(weight), float), np.array([[0, 383], [129, 5]])
+    first = jax.jit(lambda x, weight: kernels["linear"](x, weight, regime, 130))(x, weight)
+    np.testing.assert_allclose(first, x @ whole[:130].T, atol=1e-4)
+    np.testing.assert_allclose(jax.jit(dense.look_up)(weight, tokens), whole[tokens])
+
+
+def test_it_is_the_default_only_where_it_saves_much():
+    config = read_config(PUBLISHED / "Qwen3.5-0.8B")
+
+    def size(**options):
+        return getattr(Options(**options).drafting(config).drafter, "size", None)
+
+    assert [size(tensor_parallel_size=n) for n in (1, 2, 4)] == [32768, 32768, None]
+    assert size(drafter=MtpDrafter()) is size(speculative_config={"draft_vocab_size": 0}) is None
+    assert size(speculative_config={"draft_vocab_size": 999}) == 999
+
+
+@pytest.mark.parametrize(
+    "devices",
+    [pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.thorough)],
+)
+def test_drafts_are_the_best_listed_tokens_until_too_many_are_missed(rig, padded, devices):
+    options = {"dtype": "float32", "tensor_parallel_size": devices}
+    plain = Rig(rig.folder, **options) if devices > 1 else rig
+    short = Rig(rig.folder, speculative_config={"draft_vocab_size": SIZE}, **options)
+    rare, params = list(range(150, 220)), job(1, temperature=0, max_tokens=3, trace=True).params
+    calm = np.random.default_rng(0).integers(SIZE, size=(8, 190)).tolist()
+    jobs = [Job(rare + tail, params) for tail in calm] + [Job(rare[at:], params) for at in range(8)]
+    for one in jobs:
+        plain.reference(one)
+    short.references, drafts, unlisted = plain.references, [], []
+    outputs = short.check(jobs, k=1, blocks=8)
+    plain.reset()
+    for at, (one, out) in enumerate(zip(jobs, outputs, strict=True)):
+        (logits,) = plain.llm.draft_logits(one.prompt + out.token_ids[:1], 1)
+        listed = [*range(SIZE), *rare]
+        drafts.append(listed[logits[listed].argmax()] if at < 8 else logits.argmax())
+        unlisted.append(logits.argmax() not in listed)
+    assert [out.steps[0].drafts[0] for out in outputs] == drafts
+    assert [any(unlisted[:8]), any(unlisted[8:]), max(drafts[:8]) > SIZE] == [True] * 3
