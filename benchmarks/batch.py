@@ -46,7 +46,8 @@ def growth(work: Path) -> None:
         write_rows(work / "in", [SHORT] * rows)
         command = [sys.executable, "-c", MEASURED, "batch", work / "in", "-o", work / str(rows)]
         start = time.perf_counter()
-        peak = subprocess.check_output([*command, "--model", model, "--max-model-len", "64"])
+        flags = "--model", model, "--max-model-len", "64", "--num-speculative-tokens", "0"
+        peak = subprocess.check_output([*command, *flags])
         figures.append((time.perf_counter() - start, int(peak) / 1024))
         print(f"{rows:,} rows: {figures[-1][0]:.1f} s, {figures[-1][1]:.0f} MiB at the peak")
     (seconds, memory), (more_seconds, more_memory) = figures[1:]
@@ -104,7 +105,7 @@ def main() -> None:
     parts = sys.argv[1:] or ["throughput", "growth"]
     with tempfile.TemporaryDirectory() as folder:
         if "throughput" in parts:
-            llm = LLM(max_model_len=1024)
+            llm = LLM(max_model_len=1024, num_speculative_tokens=2)
             llm.warm_up()
             throughput(Path(folder), llm, "short rows", [SHORT] * ROWS)
             mixed = [SHORT * (100 if at % 100 == 0 else 1) for at in range(ROWS)]

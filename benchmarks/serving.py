@@ -86,7 +86,7 @@ async def measure(llm: LLM, url: str) -> dict[str, float]:
 
 
 def main() -> None:
-    options = json.loads(sys.argv[1]) if sys.argv[1:] else {}
+    options = {"num_speculative_tokens": 2} | (json.loads(sys.argv[1]) if sys.argv[1:] else {})
     with served(options) as url:
         seconds = asyncio.run(measure(LLM(**options), url))
     for name in ("llm.generate", "whole", "streamed"):

@@ -145,6 +145,6 @@ def test_a_training_step_for_the_27b_head_fits_an_h200_beside_its_teacher(hlo):
     assert needed < engine.spare_bytes
     shapes = re.findall(r"\[([\d,]+)\]", hlo[-1])
     sizes = {math.prod(map(int, x.split(","))) for x in shapes if str(config.vocab_size) in x}
-    assert {size // config.vocab_size for size in sizes if size > 64 * 3 * config.vocab_size} == {
-        config.hidden_size  # Only the two tables are larger than a block's logits.
-    }
+    # Only the two tables are larger than a block's logits, the backbone's and each depth's.
+    rows = {size // config.vocab_size for size in sizes}
+    assert {count for count in rows if count > 64 * (1 + recipe.depths)} == {config.hidden_size}

@@ -69,6 +69,7 @@ async def flood(url, expected, count, tally):
 def test_5000_requests_with_a_tenth_cancelled(checkpoint, tmp_path):
     """The pool is small, so that requests are preempted and the cache is evicted from."""
     flags = "--max-num-seqs", 8, "--max-model-len", 320, "--num-gpu-blocks-override", 16
+    flags += "--num-speculative-tokens", 2
     with process(tmp_path / "log", checkpoint("qwen3_next"), *flags) as server:
         expected = [server.ask(path, **asked)["choices"] for path, asked in map(body, range(200))]
         tally, memory = Counter(), []
