@@ -118,7 +118,7 @@ def _show(title: str, results: list[dict[str, Any]]) -> None:
     deepest = [x for x in overall if x["k"] == overall[-1]["k"]]
     console().print(inert(title))
     show_table(
-        ["category", "temperature", "k", "tokens per step", "speed-up", *others.values()],
+        ["category", "temp.", "k", "tokens per step", "speed-up", *others.values()],
         [
             (
                 *(x["category"] or "all", f"{x['temperature']:g}", x["k"]),
@@ -129,7 +129,7 @@ def _show(title: str, results: list[dict[str, Any]]) -> None:
         ],
     )
     show_table(
-        ["temperature", "position", "conditional", "cumulative", *others.values()],
+        ["temp.", "position", "conditional", "cumulative", *others.values()],
         [
             (
                 *(f"{x['temperature']:g}", at + 1),
