@@ -77,6 +77,7 @@ IN_CI = {
     "27B-FP8-1xH100": ["scoring"],
     "27B-FP8-48GB": ["prefill"],
 }
+LAUNCHES = {("short", "80B-FP8-1xH200", "decode"): 458}  # Lower it as launches are saved.
 CASES = [
     *(
         pytest.param("short", name, work, marks=pytest.mark.hopper)
@@ -106,6 +107,7 @@ def test_a_program_fits_in_place_with_no_spill_and_no_copy(hlo, depth, name, wor
         assert program.total_bytes <= whole.available_bytes
         assert program.temporary_bytes <= whole.workspace_bytes < whole.parts["weights"] / 2
         assert program.state_in_place
+        assert program.launches <= LAUNCHES.get((depth, name, work), math.inf)
         assert not copies(hlo[-1], large)
         assert bool(program.collectives) == (footprint.devices > 1)
         assert not re.search(rf"{footprint.config.vocab_size}\]\S*\)? sort\(|all-reduce", hlo[-1])
