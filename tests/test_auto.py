@@ -47,6 +47,13 @@ def test_it_notices_when_a_choice_gets_cheaper():
     assert ks[-200:].count(4) > 180
 
 
+def test_a_choice_whose_steps_were_dropped_is_tried_again():
+    chooser = Chooser()
+    for _ in range(6):
+        chooser.choose(1)
+    assert set(simulate(chooser, COSTS["between"], 1, 0.5, 12)[1]) == set(CHOICES)
+
+
 def test_a_short_run_compiles_one_program():
     _, ks = simulate(Chooser(), COSTS["between"], 1, 0.7, 900, dict.fromkeys(CHOICES, 100))
     assert set(ks[:200]) == {2}

@@ -70,7 +70,8 @@ class Chooser:
         costs = self._costs[size]
         timed = {k: min(cost.seconds) for k, cost in costs.items() if cost.seconds}
         for k, cost in costs.items():
-            if cost.trials < _FIRST_TRIALS and (cost.trials or not self._debts[size]):
+            untimed = cost.trials < _FIRST_TRIALS or not cost.seconds  # A step may be dropped.
+            if untimed and (cost.trials or not self._debts[size]):
                 return k
         paces = {k: max(seconds, 1e-9) / self._tokens(k) for k, seconds in timed.items()}
         best = min(paces, key=paces.__getitem__, default=USUAL)

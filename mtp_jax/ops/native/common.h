@@ -52,7 +52,11 @@ static void InParallel(ffi::ThreadPool& pool, int64_t items, int64_t size, Work 
       int64_t run = std::max<int64_t>((items - counts->claimed) / (2 * threads), 1);
       int64_t first = counts->claimed.fetch_add(run), last = std::min(first + run, items);
       if (first >= items) return;
+      // Every thread must treat subnormal numbers alike: as zero, which XLA does too.
+      const unsigned modes = _mm_getcsr();
+      _mm_setcsr(modes | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
       for (int64_t item = first; item < last; ++item) work(item);
+      _mm_setcsr(modes);
       counts->done += last - first;
     }
   };

@@ -18,7 +18,8 @@ void Apply(Floats* line, int64_t vectors, float decay, const float* key, float u
 }
 
 float Dot(const void* left, const float* right, int64_t vectors) {
-  const auto *a = static_cast<const Unaligned*>(left), *b = reinterpret_cast<const Unaligned*>(right);
+  const auto* a = static_cast<const Unaligned*>(left);
+  const auto* b = reinterpret_cast<const Unaligned*>(right);
   Floats even = {}, odd = {};
   for (int64_t i = 0; i < vectors; i += 2) {
     even = MULTIPLY_ADD(a[i], b[i], even);
@@ -37,7 +38,8 @@ ffi::Error DeltaRule(ffi::ThreadPool pool, ffi::RemainingArgs arguments,
   auto integers = [&](int at) { return given(at).typed_data<int32_t>(); };
   const float *log_decay = floats(1), *log_key = floats(2), *log_update = floats(3);
   const int32_t *slots = integers(4), *pending = integers(5), *widths = integers(6);
-  const float *q = floats(7), *k = floats(8), *v = floats(9), *decay = floats(10), *beta = floats(11);
+  const float *q = floats(7), *k = floats(8), *v = floats(9);
+  const float *decay = floats(10), *beta = floats(11);
   const int64_t rows = out->dimensions()[0], window = out->dimensions()[1];
   const int64_t heads = memory->dimensions()[1], lines = memory->dimensions()[2];
   const int64_t length = memory->dimensions()[3], vectors = length / kLanes;
@@ -74,7 +76,8 @@ ffi::Error DeltaRule(ffi::ThreadPool pool, ffi::RemainingArgs arguments,
         const float fade = decay[of_head(t)], *key = k + of_key(t);
         const float update = beta[of_head(t)] * (v[at] - fade * Dot(line, key, vectors));
         updates->typed_data()[at] = update;
-        out->typed_data()[at] = fade * Dot(line, q + of_key(t), vectors) + update * overlap[t - first];
+        const float answer = fade * Dot(line, q + of_key(t), vectors);
+        out->typed_data()[at] = answer + update * overlap[t - first];
         if (t + 1 < first + widths[row]) Apply(line, vectors, fade, key, update);
       }
     }
