@@ -79,16 +79,23 @@ def test_a_large_body_gets_a_413_before_it_is_read(served):
         assert "16 MiB" in response.json()["error"]["message"]
 
 
+def test_a_refused_request_takes_no_room_while_it_is_being_closed(served, monkeypatch):
+    monkeypatch.setattr(served.server.worker, "close", lambda ticket: None)
+    assert served.post(COMPLETIONS, json={"prompt": [[1], [10**6]], "n": 64}).status_code == 400
+    assert served.post(COMPLETIONS, json=SHORT).status_code == 200
+
+
 def test_when_the_engine_dies_everyone_is_told(served, monkeypatch):
     with ThreadPoolExecutor() as pool:
         with served.held():
+            request = served.build_request("POST", COMPLETIONS, json=LONG | {"stream": True})
+            streamed = served.send(request, stream=True)  # It returns once the stream has begun.
             waiting = pool.submit(served.post, COMPLETIONS, json=LONG | {"n": 5})
-            streamed = pool.submit(served.post, COMPLETIONS, json=LONG | {"stream": True})
             until(lambda: tickets(served) == 2)
             monkeypatch.setattr(served.rig.runner, "decode", lambda batch: 1 / 0)
         replies = [waiting.result(), served.get("/health"), served.post(COMPLETIONS, json=SHORT)]
     assert [reply.status_code for reply in replies] == [503] * 3
-    for body in [*(reply.json() for reply in replies), events(streamed.result().text)[-1]]:
+    for body in [*(reply.json() for reply in replies), events(streamed.read().decode())[-1]]:
         assert "ZeroDivisionError" in body["error"]["message"]
 
 

@@ -60,7 +60,7 @@ class Worker:
         """Refuse if the engine cannot take so many more. An idle one takes any request."""
         if self.refusal:
             raise ApiError(503, self.refusal)
-        load = sum(ticket.unfinished for ticket in self._open) if samples else 0
+        load = sum(x.unfinished for x in self._open if not x.error) if samples else 0
         if load and load + samples > self._most:
             raise ApiError(429, f"the queue is full: {load} of {self._most} samples are unfinished")
 
