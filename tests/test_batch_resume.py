@@ -208,9 +208,10 @@ def test_a_run_killed_at_random_moments_gives_the_same_bytes(rig, unbroken, tmp_
 
 # Even with usage reporting off, Ray's API server asks the clouds' metadata services where it is.
 _HEAD = """
-import pathlib, sys, ray
+import os, pathlib, sys, ray
 from ray._private.node import Node
 Node.start_api_server = lambda *_, **__: None
+os.environ["RAY_worker_niceness"] = "0"  # Or they starve beside the other tests.
 about = ray.init("local", num_cpus=2, num_gpus=0, object_store_memory=200 << 20)
 pathlib.Path(sys.argv[1]).write_text(about.address_info["address"])
 sys.stdin.read()

@@ -68,10 +68,9 @@ def test_drafts_are_the_best_listed_tokens_until_too_many_are_missed(rig, padded
     plain = Rig(rig.folder, **options) if devices > 1 else rig
     short = Rig(rig.folder, speculative_config={"draft_vocab_size": SIZE}, **options)
     rare, params = list(range(150, 220)), job(1, temperature=0, max_tokens=3, trace=True).params
-    calm = np.random.default_rng(0).integers(SIZE, size=(8, 190)).tolist()
-    jobs = [Job(rare + tail, params) for tail in calm] + [
-        Job(rare[at:], params) for at in range(32)
-    ]
+    rng = np.random.default_rng(0)
+    jobs = [Job(rare + tail, params) for tail in rng.integers(SIZE, size=(8, 190)).tolist()]
+    jobs += [Job(rng.permutation(rare).tolist(), params) for _ in range(16)]
     for one in jobs:
         plain.reference(one)
     short.references, drafts, unlisted = plain.references, [], []
