@@ -40,7 +40,8 @@ def compare(batch: int) -> None:
         best = max(fixed, key=fixed.__getitem__)
         print(
             f"batch {batch}, acceptance {share}: auto {auto:.1f} tokens/s, {auto / fixed[0]:.2f}x "
-            f"plain, {auto / fixed[best]:.2f}x the best, k={best}"
+            f"plain, {auto / fixed[best]:.2f}x the best, k={best}",
+            flush=True,
         )
     print("  ms a step:", *(f"{1000 * statistics.median(x):.0f}" for x in seconds.values()))
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import jax
 
 from mtp_jax import LLM, SamplingParams
+from mtp_jax.bench.contenders import COMMON_TOKENS
 from mtp_jax.engine import programs
 from mtp_jax.engine.probe import borrow_seat
 from mtp_jax.engine.sampling import Sampler
@@ -22,9 +23,8 @@ ROUNDS = 9
 def main() -> None:
     llm = LLM(MODEL, load_format="dummy", max_num_seqs=1, max_model_len=33000)
     runner, seconds = llm._engine.runner, defaultdict(list)
-    greedy = Sampler.of(
-        SamplingParams(temperature=0), 0, [], [], runner.setup.config.vocab_size, False
-    )
+    common = SamplingParams(temperature=0, logit_bias=dict.fromkeys(range(COMMON_TOKENS), 100.0))
+    greedy = Sampler.of(common, 0, [], [], runner.setup.config.vocab_size, False)
     for _ in range(ROUNDS):
         for context in (1024, 32768):
             for k in (0, 3):

@@ -1,7 +1,6 @@
 """What drafting from a shortlist costs in real acceptance, on the demo with three drafts.
 
-Its 2,048 tokens begin with the 256 bytes, of which all text in other scripts is made. A shortlist
-of 128 leaves those out, as one of 32,768 leaves out most of Qwen's tokens for such text.
+It knows only English, so a bias makes it answer questions in other scripts with their bytes.
 """
 
 import random
@@ -26,7 +25,7 @@ OTHER = [
 
 def main() -> None:
     english = random.Random(0).sample(sorted({x for x, _ in conversations(held_out=True)}), 128)
-    for size in (0, 1536, 1024, 128):
+    for size in (0, 1536, 1024):
         config = {"num_speculative_tokens": 3, "draft_vocab_size": size}
         llm = LLM(speculative_config=config, max_model_len=1024)
         foreign = [x for x in range(2048) if not llm.token_bytes(x).isascii()]

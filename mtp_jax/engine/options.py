@@ -8,7 +8,7 @@ from typing import Any
 from mtp_jax.config import ModelConfig
 from mtp_jax.drafters.interface import Drafter
 from mtp_jax.drafters.ngram import NgramDrafter
-from mtp_jax.engine.auto import AUTO, Drafts, choices
+from mtp_jax.engine.auto import AUTO, USUAL, Drafts, choices
 from mtp_jax.engine.drafting import HEAD, Drafting
 from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.errors import located, require_bool, require_choice, require_int, require_real
@@ -92,11 +92,13 @@ class Options:
     @property
     def drafts(self) -> Drafts:
         """Drafts per step, if there is a head or another drafter."""
-        return AUTO if self.num_speculative_tokens is None else self.num_speculative_tokens
+        return USUAL if self.num_speculative_tokens is None else self.num_speculative_tokens
 
     @property
     def fixed_drafts(self) -> int | None:
-        return None if self.drafts == AUTO else int(self.drafts)
+        """The number that was asked for, if one was."""
+        given = self.num_speculative_tokens
+        return given if isinstance(given, int) else None
 
     @property
     def most_drafts(self) -> int:
@@ -107,7 +109,7 @@ class Options:
         """Whether the MTP head must draft; None if it is to where there is one."""
         if self.drafts == 0 or not Drafting.of(self._drafter).is_head:
             return False
-        return True if self._drafter or self.drafts != AUTO else None
+        return True if self._drafter or self.fixed_drafts else None
 
     def drafting(self, config: ModelConfig) -> Drafting:
         """A shortlist is the default where it would halve what each device reads."""
