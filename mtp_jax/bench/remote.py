@@ -9,8 +9,8 @@ from typing import Any
 import httpx
 
 from mtp_jax.bench.contenders import Timing
-from mtp_jax.errors import first_line, located, require_int
-from mtp_jax.sweep.client import Server, checked
+from mtp_jax.errors import located, require_int
+from mtp_jax.sweep.client import Server, cause_of, checked
 
 _WORDS = ("the", "of", "and", "to", "in", "is", "for", "that", "with", "as", "on", "be", "it", "or")
 
@@ -51,5 +51,4 @@ class Remote:
                 start = time.perf_counter()
                 return list(pool.map(one, prompts)), time.perf_counter() - start
         except (httpx.HTTPError, ValueError) as error:
-            cause = first_line(error) or type(error).__name__
-            raise ValueError(f"{server.shown_url} cannot be timed: {cause}") from None
+            raise ValueError(f"{server.shown_url} cannot be timed: {cause_of(error)}") from None

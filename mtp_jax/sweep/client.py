@@ -46,7 +46,7 @@ class Server:
                     limit = model.get("max_model_len") or model.get("meta", {}).get("n_ctx")
                     self.limit = limit and require_int("its context", limit, 64) - self._llama
         except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
-            raise ValueError(f"{self.shown_url} cannot be used: {_cause(error)}") from None
+            raise ValueError(f"{self.shown_url} cannot be used: {cause_of(error)}") from None
 
     @property
     def shown_url(self) -> str:
@@ -112,7 +112,7 @@ class Server:
         except TimeoutError:
             return {"error": f"no answer in {self.timeout:g} s", "unanswered": True}
         except httpx.HTTPError as error:
-            return {"error": f"the connection failed: {_cause(error)}", "unanswered": True}
+            return {"error": f"the connection failed: {cause_of(error)}", "unanswered": True}
         except ValueError as error:
             return {"error": str(error)}
 
@@ -134,5 +134,5 @@ def checked(response: httpx.Response) -> httpx.Response:
     return response
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     return first_line(error) or type(error).__name__
