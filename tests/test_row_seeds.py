@@ -1,0 +1,16 @@
+"""A row's seed follows its identity."""
+
+from mtp_jax.batch.job import Job, rows
+from mtp_jax.cli.data_flags import data_file
+
+
+def test_rows_with_one_id_get_other_seeds_and_keep_them_when_reordered(tmp_path):
+    def seeds(ids):
+        file = tmp_path / "in.jsonl"
+        file.write_text("".join(f'{{"id": "{x}", "prompt": "p"}}\n' for x in ids))
+        with data_file(file, None, None) as layout:
+            return [row.seed for row in rows(layout, Job())]
+
+    first, again, other = seeds("aab")
+    assert len({first, again, other}) == 3
+    assert seeds("baa") == [other, first, again]
