@@ -17,7 +17,8 @@ from mtp_jax.checkpoint.formats import FP8
 from mtp_jax.engine import devices, selection
 from mtp_jax.engine.logprobs import likeliest
 from mtp_jax.engine.sampling import Sampler, sample
-from mtp_jax.ops import Regime, cases, checks, dense
+from mtp_jax.ops import Regime, cases, checks, dense, step_cases
+from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 
 DECODE, PREFILL = Regime(exact=True, prefill=False), Regime(exact=True, prefill=True)
@@ -26,7 +27,8 @@ CASES = [
     partial(cases.experts_case, 150, 2, (5, 128, 64), FP8, DECODE),
     partial(cases.attention_case, 17 * 64 + 1, 3, (6, 2, 16), DECODE, first=1),
     partial(cases.attention_case, 140, 3, (2, 1, 16), PREFILL),
-    partial(cases.delta_step_case, 3, 3, (1, 2, 16, 8)),
+    partial(step_cases.delta_step_case, 3, 3, (1, 2, 16, 8), DECODE),
+    partial(step_cases.mixture_case, 9, Router(2, True), (5, 128, 64), FP8, DECODE),
 ]
 
 

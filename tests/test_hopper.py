@@ -21,7 +21,7 @@ from mtp_jax.training.trainer import start_state, update
 from mtp_jax.training.tuning import Recipe
 
 KERNELS = {
-    "decode": {"linear", "attention", "delta_step"},
+    "decode": {"linear", "add_norm", "prepare", "attention", "join", "delta_step", "delta_keep"},
     "prefill": {"linear", "attention", "delta_solve", "delta_carry"},
     "score": {"linear"},
 }

@@ -12,7 +12,7 @@ import pytest
 from delta import check_replay
 
 from mtp_jax.engine.selection import native_obstacle
-from mtp_jax.ops import Regime, cases, checks
+from mtp_jax.ops import Regime, cases, checks, step_cases
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.native import build, forms
 
@@ -46,8 +46,8 @@ def test_a_row_is_right_and_has_the_same_bits_in_any_batch(shape):
     [
         partial(cases.experts_case, 21, 3, (7, 256, 96), "bfloat16", EXACT),
         partial(cases.experts_case, 130, 2, (3, 512, 256), "bfloat16", Regime(False, True)),
-        partial(cases.delta_step_case, 3, 9, (2, 4, 128, 128)),
-        partial(cases.delta_step_case, 2, 1, (1, 3, 256, 5)),
+        partial(step_cases.delta_step_case, 3, 9, (2, 4, 128, 128), EXACT),
+        partial(step_cases.delta_step_case, 2, 1, (1, 3, 256, 5), EXACT),
     ],
 )
 def test_a_kernel_matches_its_twin(recipe):

@@ -11,7 +11,8 @@ from rig import Rig, job, varied
 from mtp_jax import LLM
 from mtp_jax.checkpoint.formats import FP8
 from mtp_jax.engine.selection import machine_obstacle, start_up_cases, vetted
-from mtp_jax.ops import Regime, cases, checks
+from mtp_jax.ops import Regime, cases, checks, step_cases
+from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 
 pytestmark = pytest.mark.hopper
@@ -24,13 +25,18 @@ EXACT_DECODE, EXACT_PREFILL = Regime(exact=True, prefill=False), Regime(exact=Tr
 CASES = [
     partial(cases.linear_case, 9, (128, 384), FP8, DECODE),
     partial(cases.linear_case, 130, (1, 192), "bfloat16", PREFILL),
-    partial(cases.linear_case, 9, (72, 192), "float32", EXACT_DECODE),
-    partial(cases.experts_case, 21, 2, (3, 128, 64), "bfloat16", DECODE),
+    partial(cases.linear_case, 9, (70, 2304), "float32", EXACT_DECODE),
+    partial(step_cases.linears_case, 72, 128, (3, 12), FP8, EXACT_DECODE, gated=128),
+    partial(step_cases.add_norm_case, 2, 384, narrow=False),
+    partial(step_cases.mixture_case, 21, Router(3, False), (3, 128, 64), "bfloat16", EXACT_DECODE),
+    partial(step_cases.mixture_case, 21, Router(2, True), (3, 64, 64), "bfloat16", DECODE),
     partial(cases.experts_case, 70, 2, (3, 64, 128), FP8, EXACT_PREFILL),
-    partial(cases.attention_case, 130, 9, (8, 1, 64), EXACT_DECODE, first=1),
+    partial(step_cases.attention_step_case, 130, 9, (8, 1, 64), EXACT_DECODE, first=1),
+    partial(step_cases.attention_step_case, 130, 3, (2, 1, 128), EXACT_DECODE),
     partial(cases.attention_case, 67, 1, (1, 1, 128), EXACT_PREFILL, first=1),
     partial(cases.delta_prefill_case, 3, (1, 2, 128, 128), EXACT_PREFILL),
-    partial(cases.delta_step_case, 1, 9, (2, 2, 128, 128), taps=2),
+    partial(step_cases.delta_step_case, 1, 9, (2, 2, 128, 128), EXACT_DECODE, taps=2),
+    partial(step_cases.delta_keep_case, 13, 1, 1, (1, 1, 128, 128), taps=2),
 ]
 
 
@@ -53,7 +59,7 @@ def test_a_linear_may_read_only_its_first_rows():
 
 def test_attentions_lanes_take_several_turns(monkeypatch):
     monkeypatch.setattr("mtp_jax.ops.pallas.attention.SMS", 2)
-    case = cases.attention_case(10 * 64 + 1, 2, (2, 1, 64), DECODE)
+    case = step_cases.attention_step_case(10 * 64 + 1, 2, (2, 1, 128), DECODE)
     assert checks.check(case, KERNELS).fault is None
 
 

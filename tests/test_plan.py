@@ -15,10 +15,11 @@ from mtp_jax import LLM
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.engine import build
-from mtp_jax.model.rotary import frequencies, rotate
+from mtp_jax.model.rotary import frequencies, turns
 from mtp_jax.model.shares import AXIS
 from mtp_jax.ops import Regime, cases
 from mtp_jax.ops.attention import paged_attention
+from mtp_jax.ops.attention_gates import AttentionGates
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.storage import size_in_bytes
 from mtp_jax.planning.compiled import abstract_call
@@ -149,7 +150,7 @@ def test_rotation_and_attention_at_the_last_position():
     turned = (x[0, 0, :32] + 1j * x[0, 0, 32:64]) * np.exp(
         1j * (np.float32(last) * frequencies(config)).astype(float)
     )
-    ours = rotate(x, np.array([last]), config)[0, 0]
+    ours = AttentionGates(None, None, *turns(np.array([last]), config), 0).rotate(x)[0, 0]
     np.testing.assert_allclose(ours[:64], np.r_[turned.real, turned.imag], atol=1e-4)
 
     case = cases.attention_case(last + 1, 1, (1, 1, 8), Regime(exact=True, prefill=False))

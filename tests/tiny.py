@@ -92,7 +92,7 @@ CONFIGS["broad"] = CONFIGS["qwen3_next"] | {
 }
 # The smallest sizes that the kernels take.
 CONFIGS["for_kernels"] = CONFIGS["qwen3_next"] | {
-    "hidden_size": 64,
+    "hidden_size": 128,
     "mlp_only_layers": [0],
     "intermediate_size": 64,
     "num_experts": 2,
@@ -101,7 +101,7 @@ CONFIGS["for_kernels"] = CONFIGS["qwen3_next"] | {
     "shared_expert_intermediate_size": 64,
     "num_attention_heads": 1,
     "num_key_value_heads": 1,
-    "head_dim": 64,
+    "head_dim": 128,
     "linear_num_key_heads": 1,
     "linear_num_value_heads": 1,
     "linear_key_head_dim": 128,

@@ -10,9 +10,10 @@ from jax import lax
 
 from mtp_jax.checkpoint.formats import FP8
 from mtp_jax.doctor.result import Result, judged
-from mtp_jax.ops import COMPILER_OPTIONS, Regime, cases
+from mtp_jax.ops import COMPILER_OPTIONS, Regime, cases, step_cases
 from mtp_jax.ops.cases import Case
 from mtp_jax.ops.checks import bound, check
+from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import Kernels
 
 Recipe = Callable[[], Case]
@@ -22,15 +23,20 @@ _BF16 = "bfloat16"
 _DECODE, _PREFILL = Regime(exact=False, prefill=False), Regime(exact=False, prefill=True)
 _EXACT_DECODE, _EXACT_PREFILL = Regime(exact=True, prefill=False), Regime(exact=True, prefill=True)
 _NEXT_DELTA, _NEXT_HEADS = (16, 32, 128, 128), (16, 2, 256)
+_NEXT_ROUTER, _NEXT_PROJECTIONS = Router(10, renormalise=True), (8192, 4096, 32, 32)
 
 SMALL: list[Recipe] = [
     partial(cases.linear_case, 3, (200, 256), _BF16, _DECODE),
     partial(cases.linear_case, 70, (192, 256), FP8, _EXACT_PREFILL),
-    partial(cases.experts_case, 11, 2, (3, 128, 64), FP8, _DECODE),
-    partial(cases.attention_case, 257, 3, (6, 2, 256), _DECODE, first=1),
+    partial(step_cases.linears_case, 4, 128, (1, 48, 128), FP8, _DECODE, gated=64),
+    partial(step_cases.add_norm_case, 3, 256, narrow=True),
+    partial(cases.experts_case, 11, 2, (3, 128, 64), FP8, _PREFILL),
+    partial(step_cases.mixture_case, 11, Router(2, True), (3, 128, 64), FP8, _DECODE),
+    partial(step_cases.attention_step_case, 257, 3, (4, 2, 256), _DECODE, first=1),
     partial(cases.attention_case, 140, 3, (2, 1, 256), _PREFILL),
     partial(cases.delta_prefill_case, 3, (1, 1, 128, 128), _PREFILL),
-    partial(cases.delta_step_case, 2, 3, (1, 2, 128, 128)),
+    partial(step_cases.delta_step_case, 2, 3, (1, 2, 128, 128), _DECODE),
+    partial(step_cases.delta_keep_case, 2, 2, 3, (1, 2, 128, 128)),
 ]
 """Sizes that the interpreter gets through in seconds."""
 
@@ -38,12 +44,15 @@ TIMED: list[Recipe] = [
     partial(cases.linear_case, 4, (151936, 2048), _BF16, _DECODE),
     partial(cases.linear_case, 4, (17408, 5120), FP8, _DECODE),
     partial(cases.linear_case, 2048, (8192, 2048), FP8, _PREFILL),
-    partial(cases.experts_case, 4, 10, (128, 2048, 512), FP8, _DECODE),
+    partial(step_cases.linears_case, 4, 2048, _NEXT_PROJECTIONS, FP8, _DECODE),
+    partial(step_cases.add_norm_case, 4, 2048, narrow=True),
+    partial(step_cases.mixture_case, 4, _NEXT_ROUTER, (125, 2048, 512), FP8, _DECODE),
     partial(cases.experts_case, 512, 10, (128, 2048, 512), _BF16, _PREFILL),
-    partial(cases.attention_case, 65536, 4, _NEXT_HEADS, _DECODE),
+    partial(step_cases.attention_step_case, 65536, 4, _NEXT_HEADS, _DECODE),
     partial(cases.attention_case, 8192, 4, _NEXT_HEADS, _PREFILL),
     partial(cases.delta_prefill_case, 32, _NEXT_DELTA, _PREFILL),
-    partial(cases.delta_step_case, 32, 4, _NEXT_DELTA),
+    partial(step_cases.delta_step_case, 32, 4, _NEXT_DELTA, _DECODE),
+    partial(step_cases.delta_keep_case, 12, 32, 4, _NEXT_DELTA),
 ]
 """Qwen3-Next-80B's and the 27B's shapes, mostly with more traffic than a card's cache holds."""
 
@@ -52,7 +61,9 @@ REAL: list[Recipe] = [
     partial(cases.linear_case, 144, (2048, 4096), FP8, _DECODE),
     partial(cases.linear_case, 130, (1, 2048), _BF16, _EXACT_PREFILL),
     partial(cases.experts_case, 130, 10, (32, 2048, 512), FP8, _EXACT_PREFILL),
-    partial(cases.attention_case, 4099, 9, (24, 4, 256), _EXACT_DECODE, first=1),
+    partial(step_cases.linears_case, 64, 2048, (512, 1), FP8, _DECODE, gated=512),
+    partial(step_cases.mixture_case, 130, _NEXT_ROUTER, (32, 2048, 512), FP8, _EXACT_DECODE),
+    partial(step_cases.attention_step_case, 4099, 9, (24, 4, 256), _EXACT_DECODE, first=1),
     partial(cases.delta_prefill_case, 4, (16, 48, 128, 128), _EXACT_PREFILL),
 ]
 

@@ -15,6 +15,7 @@ from mtp_jax.engine.runner import Runner
 from mtp_jax.engine.state import Setup, State
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops import BLOCK
+from mtp_jax.ops.residual import Stream, formed
 
 MAX_TOKENS = 1024  # Their logits and the head's take 2 GB with Qwen3.5's vocabulary.
 METADATA = {"format": "mtp-jax dump", "version": "1"}
@@ -59,10 +60,10 @@ class _RecordingPass(PrefillPass):
         self._layer = ""
 
     def add(
-        self, layer: int, part: str, stream: Float32[Array, "T H"], x: Float32[Array, "T H"]
+        self, layer: int, part: str, stream: Float32[Array, "T H"], x: Stream
     ) -> Float32[Array, "T H"]:
         self._layer = "mtp" if layer == self.setup.config.num_layers else f"layers.{layer}"
-        x = self.seen[f"{self._layer}.{part}"] = self.join(x)
+        x = self.seen[f"{self._layer}.{part}"] = self.join(formed(x))
         stream = self.seen[f"{self._layer}.output"] = stream + x  # The MLP's comes last.
         return stream
 

@@ -134,11 +134,13 @@ class CachedPass(InvariantPass):
         v: Float32[Array, "T G D"],
     ) -> Float32[Array, "T Hq D"]:
         self._write(layer, k, v)
-        first = int(layer == self.setup.config.num_layers)  # The head has no entry 0.
-        places = self.tables, self.starts, self.lengths
         return self.setup.kernels["paged_attention"](
-            self.by_row(q), self.pages[layer], *places, first, self.regime
+            self.by_row(q), self.pages[layer], *self.reach(layer), self.regime
         ).reshape(q.shape)
+
+    def reach(self, layer: int) -> tuple[Array, Array, Array, int]:
+        """The tables, starts and lengths, and the first key to read: the head has no entry 0."""
+        return self.tables, self.starts, self.lengths, int(layer == self.setup.config.num_layers)
 
     def teach_head(
         self,

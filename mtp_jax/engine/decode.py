@@ -7,7 +7,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.drafters.interface import DraftContext
-from mtp_jax.engine.cached_pass import CachedPass
+from mtp_jax.engine.decode_pass import DecodePass
 from mtp_jax.engine.drafting import Chain, as_ids
 from mtp_jax.engine.limits import SCRATCH
 from mtp_jax.engine.logprobs import Scores
@@ -15,8 +15,6 @@ from mtp_jax.engine.sampling import sample
 from mtp_jax.engine.state import Setup, State
 from mtp_jax.model.network import Model, Weights, assemble
 from mtp_jax.model.shares import AXIS
-from mtp_jax.ops.delta_gates import DeltaGates, Projections
-from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
 
 
 class DecodeBatch(struct.PyTreeNode):
@@ -47,7 +45,7 @@ def decode(
     state, drafts = _draft(setup, weights, state, batch)
 
     # Verify: draw the target's own token after the last one emitted and after each draft.
-    run = _DecodePass(setup, state, batch, offset=0, width=width)
+    run = DecodePass(setup, state, batch.slots, batch.tables, offset=0, width=width)
     window = jnp.concatenate([held.token[slots, None], drafts], axis=1).ravel()
     hidden = model.hidden(window, run)
     scores = sample(
@@ -92,7 +90,7 @@ def head_step(
     previous: Float32[Array, "B H"],
 ) -> tuple[State, Float32[Array, "B H"], Float32[Array, "B vocab"]]:
     """One link in a chain of drafts: a provisional cache entry, the head's output, its logits."""
-    run = _DecodePass(setup, state, batch, offset=depth, width=1)
+    run = DecodePass(setup, state, batch.slots, batch.tables, offset=depth, width=1)
     hidden = model.mtp(model.embed(token, run), previous, run)
     return run.state(), hidden, model.logits(hidden, run)
 
@@ -113,7 +111,7 @@ def guess_next(
 ) -> tuple[State, Array, Chain]:
     """Ask the drafter for ids or logits. Only the head's provisional cache entries change."""
     model, vocab = assemble(setup.config, weights), setup.config.vocab_size
-    run = _DecodePass(setup, state, batch, offset=depth, width=1)
+    run = DecodePass(setup, state, batch.slots, batch.tables, offset=depth, width=1)
 
     def embed(tokens: Array) -> Array:
         return model.embed(as_ids(tokens, vocab), run)
@@ -158,48 +156,3 @@ def _draft(
     if setup.mesh and not setup.drafting.is_head:  # It may not guess alike on every device.
         drafts = lax.all_gather(drafts, AXIS)[0]
     return State(held, pages), drafts
-
-
-class _DecodePass(CachedPass):
-    """Runs a window of tokens that may be rejected, from `offset` past each request's length."""
-
-    prefill = False
-
-    def __init__(
-        self, setup: Setup, state: State, batch: DecodeBatch, offset: Array | int, width: int
-    ) -> None:
-        live = batch.slots != SCRATCH
-        starts = jnp.where(live, state.slots.length[batch.slots] + offset, 0)
-        super().__init__(setup, state, batch.slots, batch.tables, starts, live * width, width)
-        self._conv_inputs: dict[int, Array] = {}
-        self._entries: dict[int, DeltaLog] = {}
-
-    def delta(self, layer: int, gates: DeltaGates, x: Projections) -> Float32[Array, "T Hv V"]:
-        slots, window = self.slots, jax.tree.map(self.by_row, x)
-        # One index alone would be a slice, which XLA reads again inside the update, from a copy.
-        history = self.conv[layer][slots[:, None], jnp.arange(len(gates.taps) - 1)]
-        self._conv_inputs[layer] = jnp.concatenate([history, window.qkv], axis=1)
-        self.memory[layer], self._entries[layer], out = self.setup.kernels["delta_step"](
-            self.memory[layer],
-            self.log[layer],
-            DeltaRows(slots, self.held.pending[slots], self.lengths),
-            gates,
-            window.replace(qkv=self._conv_inputs[layer]),
-        )
-        return out.reshape(x.z.shape)
-
-    def keep(self, kept: Int32[Array, " B"], sound: Bool[Array, " B"]) -> None:
-        """Store each log, and move each convolution's history past the accepted tokens.
-
-        Only sound rows are stored. That also shows XLA that these writes follow every read of the
-        same arrays; otherwise it would copy them, for all slots.
-        """
-        slots, rows = jnp.where(sound, self.slots, SCRATCH), jnp.arange(len(kept))[:, None]
-        recent = kept[:, None] + jnp.arange(self.setup.config.conv_width - 1)
-        for layer, inputs in self._conv_inputs.items():
-            self.conv[layer] = self.conv[layer].at[slots].set(inputs[rows, recent])
-            self.log[layer] = jax.tree.map(
-                lambda log, new: log.at[slots, : new.shape[1]].set(new),
-                self.log[layer],
-                self._entries[layer],
-            )

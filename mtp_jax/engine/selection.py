@@ -8,8 +8,9 @@ from functools import cache
 import jax
 
 from mtp_jax.engine.footprint import Footprint
-from mtp_jax.ops import BLOCK, Regime, cases
+from mtp_jax.ops import BLOCK, Regime, cases, step_cases
 from mtp_jax.ops.checks import check
+from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.native import build
 from mtp_jax.ops.storage import Scaled
@@ -44,7 +45,7 @@ def native_obstacle() -> str | None:
         return obstacle
     for case in (
         cases.linear_case(13, (101, 1056), "bfloat16", Regime(exact=False, prefill=False)),
-        cases.delta_step_case(2, 3, (1, 2, 64, 16)),
+        step_cases.delta_step_case(2, 3, (1, 2, 64, 16), Regime(exact=True, prefill=False)),
     ):
         if fault := check(case, Kernels(native=True)).fault:
             return f"a sound build, but {case.operation} {fault}"
@@ -96,13 +97,22 @@ def start_up_cases(footprint: Footprint) -> Iterator[cases.Case]:
     delta = share.key_heads, share.value_heads, share.key_dim, share.value_dim
     dense = sorted({formats[path] for path, x in footprint.weights.items() if len(x.shape) == 2})
     routed = sorted({kind for path, kind in formats.items() if ".experts." in path})
-    stacks = 8, hidden, mixture.expert_width if mixture else 0
-    for prefill in (False, True):
-        regime, tokens = Regime(footprint.dtype == "float32", prefill), 130 if prefill else 36
-        for kind in dense:
-            yield cases.linear_case(tokens, (512, hidden), kind, regime)
-        for kind in routed:
-            yield cases.experts_case(tokens, 2, stacks, kind, regime)
-        yield cases.attention_case(9 * BLOCK + 2, 4, heads, regime)
-    yield cases.delta_prefill_case(4, delta, regime)
-    yield cases.delta_step_case(3, 4, delta, share.conv_width)
+    stacks, exact = (
+        (8, hidden, mixture.expert_width if mixture else 0),
+        footprint.dtype == "float32",
+    )
+    decode, prefill = Regime(exact, prefill=False), Regime(exact, prefill=True)
+    for kind in dense:
+        yield cases.linear_case(130, (512, hidden), kind, prefill)
+        yield cases.linear_case(36, (512, hidden), kind, decode)
+        yield step_cases.linears_case(36, 4096, (512,), kind, decode)
+        yield step_cases.linears_case(36, hidden, (1, share.value_heads), kind, decode, gated=512)
+    for kind in routed:
+        yield cases.experts_case(130, 2, stacks, kind, prefill)
+        yield step_cases.mixture_case(36, Router(2, renormalise=True), stacks, kind, decode)
+    yield cases.attention_case(9 * BLOCK + 2, 4, heads, prefill)
+    yield step_cases.attention_step_case(9 * BLOCK + 2, 4, heads, decode)
+    yield step_cases.add_norm_case(36, hidden, narrow=not exact)
+    yield cases.delta_prefill_case(4, delta, prefill)
+    yield step_cases.delta_step_case(3, 4, delta, decode, share.conv_width)
+    yield step_cases.delta_keep_case(2, 3, 4, delta, share.conv_width)

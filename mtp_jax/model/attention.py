@@ -1,15 +1,15 @@
 """Gated softmax attention."""
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jaxtyping import Float32
 
 from mtp_jax.config import ModelConfig
-from mtp_jax.model.basic import Linear, Norm
+from mtp_jax.model.basic import Linear, Norm, matrices
 from mtp_jax.model.passes import Pass
-from mtp_jax.model.rotary import rotate
+from mtp_jax.model.rotary import turns
+from mtp_jax.ops.attention_gates import AttentionGates, Heads
+from mtp_jax.ops.residual import Stream
 
 
 class Attention(nnx.Module):
@@ -23,17 +23,21 @@ class Attention(nnx.Module):
         self.q_norm = Norm(width, config.norm_eps)
         self.k_norm = Norm(width, config.norm_eps)
 
+    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Stream:
+        q, k, v = run.linears(x, *matrices(self.q_proj, self.k_proj, self.v_proj))
+        heads = Heads(q.reshape(len(x), self.config.query_heads, -1), *map(self._by_head, (k, v)))
+        out = run.attention(self.layer, self._gates(run), heads)
+        return self.o_proj.for_stream(out.reshape(len(x), -1), run)
+
     def keys_values(
         self, x: Float32[Array, "T H"], run: Pass
     ) -> tuple[Float32[Array, "T G D"], Float32[Array, "T G D"]]:
-        shape = (len(x), self.config.kv_heads, self.config.head_dim)
-        k = self.k_norm(self.k_proj(x, run).reshape(shape), run)
-        return rotate(k, run.positions, self.config), self.v_proj(x, run).reshape(shape)
+        k, v = map(self._by_head, run.linears(x, *matrices(self.k_proj, self.v_proj)))
+        return self._gates(run).key(k, run.total), v
 
-    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Float32[Array, "T H"]:
-        config = self.config
-        # Within each head the query comes first, then its gate.
-        q, gate = jnp.split(self.q_proj(x, run).reshape(len(x), config.query_heads, -1), 2, axis=-1)
-        q = rotate(self.q_norm(q, run), run.positions, config) * config.head_dim**-0.5
-        out = run.attend(self.layer, q, *self.keys_values(x, run)) * jax.nn.sigmoid(gate)
-        return self.o_proj(out.reshape(len(x), -1), run)
+    def _by_head(self, x: Float32[Array, "T G*D"]) -> Float32[Array, "T G D"]:
+        return x.reshape(len(x), self.config.kv_heads, -1)
+
+    def _gates(self, run: Pass) -> AttentionGates:
+        weights = self.q_norm.weight[...], self.k_norm.weight[...]
+        return AttentionGates(*weights, *turns(run.positions, self.config), self.config.norm_eps)

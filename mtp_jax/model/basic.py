@@ -3,11 +3,12 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float32
 
 from mtp_jax.model.passes import Pass
-from mtp_jax.ops.dense import rounded
+from mtp_jax.ops.residual import Stream
+from mtp_jax.ops.storage import Matrix
 
 
 def random_matrix(rngs: nnx.Rngs, *shape: int) -> nnx.Param:
@@ -27,6 +28,15 @@ class Linear(nnx.Module):
     def __call__(self, x: Float32[Array, "T n"], run: Pass) -> Float32[Array, "T m"]:
         return run.linear(x, self.weight.get_value())
 
+    def for_stream(
+        self, x: Float32[Array, "T n"], run: Pass, gate: Float32[Array, "T 1"] | None = None
+    ) -> Stream:
+        return run.output(x, self.weight.get_value(), gate)
+
+
+def matrices(*linears: Linear) -> list[Matrix]:
+    return [linear.weight.get_value() for linear in linears]
+
 
 class Norm(nnx.Module):
     """RMS norm with a gain of 1 + weight."""
@@ -34,9 +44,14 @@ class Norm(nnx.Module):
     def __init__(self, width: int, eps: float) -> None:
         self.weight, self.eps = nnx.Param(jnp.zeros(width, jnp.float32)), eps
 
-    def __call__(self, x: Float32[Array, "*rows n"], run: Pass) -> Float32[Array, "*rows n"]:
-        unit = x * lax.rsqrt(rounded(run.total(x * x) / x.shape[-1]) + self.eps)
-        return unit * (1 + self.weight[...])
+    def __call__(self, stream: Stream, run: Pass) -> Float32[Array, "T H"]:
+        return run.norm(stream, self.weight[...], self.eps, for_matmuls=False)[1]
+
+    def branch(
+        self, stream: Stream, run: Pass
+    ) -> tuple[Float32[Array, "T H"], Float32[Array, "T H"]]:
+        """The stream itself, and what a mixer or an MLP reads of it."""
+        return run.norm(stream, self.weight[...], self.eps, for_matmuls=True)
 
 
 class Gain(nnx.Module):

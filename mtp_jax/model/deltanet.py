@@ -8,9 +8,10 @@ from jax import Array
 from jaxtyping import Float32
 
 from mtp_jax.config import ModelConfig
-from mtp_jax.model.basic import Gain, Linear, Table
+from mtp_jax.model.basic import Gain, Linear, Table, matrices
 from mtp_jax.model.passes import Pass
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
+from mtp_jax.ops.residual import Stream
 
 
 class GatedDeltaNet(nnx.Module):
@@ -28,20 +29,18 @@ class GatedDeltaNet(nnx.Module):
         self.norm = Gain(config.value_dim)
         self.out_proj = Linear(heads * config.value_dim, hidden, rngs)
 
-    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Float32[Array, "T H"]:
+    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Stream:
         config = self.config
         gates = DeltaGates(
-            taps=self.conv1d.weight[...].astype(jnp.float32)[:, 0].T,
+            taps=self.conv1d.weight[...][:, 0].T,
             log_rate=self.A_log[...],
             dt_bias=self.dt_bias[...],
             gain=self.norm.weight[...],
             key_dim=config.key_dim,
             eps=config.norm_eps,
         )
-        projections = Projections(
-            qkv=self.in_proj_qkv(x, run),
-            z=self.in_proj_z(x, run).reshape(len(x), -1, config.value_dim),
-            a=self.in_proj_a(x, run),
-            b=self.in_proj_b(x, run),
-        )
-        return self.out_proj(run.delta(self.layer, gates, projections).reshape(len(x), -1), run)
+        weights = matrices(self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b)
+        qkv, z, a, b = run.linears(x, *weights)
+        projections = Projections(qkv, z.reshape(len(x), -1, config.value_dim), a, b)
+        out = run.delta(self.layer, gates, projections)
+        return self.out_proj.for_stream(out.reshape(len(x), -1), run)

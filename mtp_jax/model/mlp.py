@@ -1,15 +1,15 @@
 """The dense MLP and the mixture of experts."""
 
-import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 from jaxtyping import Float32
 
 from mtp_jax.config import Mixture
-from mtp_jax.model.basic import Linear, random_matrix
+from mtp_jax.model.basic import Linear, matrices, random_matrix
 from mtp_jax.model.passes import Pass
-from mtp_jax.ops.dense import rounded
+from mtp_jax.ops.dense import Gated
+from mtp_jax.ops.experts import Router
+from mtp_jax.ops.residual import Stream
 
 
 class DenseMlp(nnx.Module):
@@ -18,8 +18,11 @@ class DenseMlp(nnx.Module):
         self.up_proj = Linear(hidden, width, rngs)
         self.down_proj = Linear(width, hidden, rngs)
 
-    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Float32[Array, "T H"]:
-        return self.down_proj(jax.nn.silu(self.gate_proj(x, run)) * self.up_proj(x, run), run)
+    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Stream:
+        return self.down_proj.for_stream(run.linears(x, self.first_half())[0], run)
+
+    def first_half(self) -> Gated:
+        return Gated(*matrices(self.gate_proj, self.up_proj))
 
 
 class Experts(nnx.Module):
@@ -38,12 +41,10 @@ class MixtureMlp(nnx.Module):
         self.shared_expert = DenseMlp(hidden, mixture.shared_width, rngs)
         self.shared_expert_gate = Linear(hidden, 1, rngs)
 
-    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Float32[Array, "T H"]:
-        scores = self.gate(x, run)
-        best, chosen = run.route(scores, self.mixture.experts_per_token)
-        top = best[:, :1]
-        among = best if self.mixture.renormalise else scores
-        shares = jnp.exp(best - top) / run.total(jnp.exp(among - top))
+    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Stream:
+        shared, gates = self.shared_expert, matrices(self.gate, self.shared_expert_gate)
+        scores, gate, inner = run.linears(x, *gates, shared.first_half())
         stacks = self.experts.gate_up_proj.get_value(), self.experts.down_proj.get_value()
-        shared = jax.nn.sigmoid(self.shared_expert_gate(x, run)) * self.shared_expert(x, run)
-        return run.experts(x, *stacks, chosen, shares) + rounded(shared)
+        router = Router(self.mixture.experts_per_token, self.mixture.renormalise)
+        routed = run.mixture(x, scores, *stacks, router)
+        return routed + shared.down_proj.for_stream(inner, run, gate)

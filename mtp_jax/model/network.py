@@ -16,6 +16,7 @@ from mtp_jax.model.basic import Linear, Norm, Table
 from mtp_jax.model.deltanet import GatedDeltaNet
 from mtp_jax.model.mlp import DenseMlp, MixtureMlp
 from mtp_jax.model.passes import Pass
+from mtp_jax.ops.residual import Stream
 from mtp_jax.ops.storage import Matrix
 
 Weights = dict[str, Any]
@@ -40,10 +41,12 @@ class Layer(nnx.Module):
             else DenseMlp(hidden, mlp, rngs)
         )
 
-    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Float32[Array, "T H"]:
+    def __call__(self, stream: Stream, run: Pass) -> Stream:
         mixer = self.self_attn if self.full_attention else self.linear_attn
-        x = run.add(self.layer, "mixer", x, mixer(self.input_layernorm(x, run), run))
-        return run.add(self.layer, "mlp", x, self.mlp(self.post_attention_layernorm(x, run), run))
+        stream, x = self.input_layernorm.branch(stream, run)
+        stream = run.add(self.layer, "mixer", stream, mixer(x, run))
+        stream, x = self.post_attention_layernorm.branch(stream, run)
+        return run.add(self.layer, "mlp", stream, self.mlp(x, run))
 
 
 class Head(nnx.Module):
@@ -67,7 +70,7 @@ class Head(nnx.Module):
     ) -> tuple[Float32[Array, "T G D"], Float32[Array, "T G D"]]:
         """The head's cache entries, which need none of the rest of its one layer."""
         layer = self.layers[0]
-        x = layer.input_layernorm(self._merge(embedded, previous, run), run)
+        _, x = layer.input_layernorm.branch(self._merge(embedded, previous, run), run)
         return layer.self_attn.keys_values(x, run)
 
     def _merge(
@@ -99,7 +102,7 @@ class Model(nnx.Module):
 
     def hidden(self, tokens: Int32[Array, " T"], run: Pass) -> Float32[Array, "T H"]:
         """The backbone's output after its final norm, which is what the head reads too."""
-        x = self.embed(tokens, run)
+        x: Stream = self.embed(tokens, run)
         for layer in self.layers:
             x = layer(x, run)
         return self.norm(x, run)

@@ -13,8 +13,12 @@ from jax import Array, lax
 from jaxtyping import Float, Float32, Int32
 
 from mtp_jax.ops import BLOCK
+from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.delta_chunk import DeltaInputs, delta_chunk
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
+from mtp_jax.ops.dense import Gated, project
+from mtp_jax.ops.experts import Router
+from mtp_jax.ops.residual import Parts, Stream, formed, rms_norm
 from mtp_jax.ops.storage import Matrix, widen
 
 einsum = partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
@@ -37,6 +41,24 @@ class Pass:
     def linear(self, x: Float32[Array, "T n"], weight: Matrix) -> Float32[Array, "T m"]:
         return self.einsum("tn,mn->tm", x, widen(weight))
 
+    def linears(
+        self, x: Float32[Array, "T n"], *weights: Matrix | Gated
+    ) -> list[Float32[Array, "T m"]]:
+        return [project(x, weight, self.linear) for weight in weights]
+
+    def output(
+        self, x: Float32[Array, "T n"], weight: Matrix, gate: Float32[Array, "T 1"] | None
+    ) -> Stream:
+        """The last matmul of a mixer or an MLP, times the sigmoid of `gate` if there is one."""
+        return Parts(self.linear(x, weight)[None], gate).formed()
+
+    def norm(
+        self, stream: Stream, weight: Float32[Array, " H"], eps: float, for_matmuls: bool
+    ) -> tuple[Float32[Array, "T H"], Float32[Array, "T H"]]:
+        """The stream and its norm, which may come rounded as matmuls would if only they read it."""
+        x = formed(stream)
+        return x, rms_norm(x, weight, eps, self.total)
+
     def logits(self, hidden: Float32[Array, "T H"], table: Matrix) -> Float32[Array, "T vocab"]:
         return self.linear(hidden, table)
 
@@ -44,11 +66,20 @@ class Pass:
         """The sum of what each device's share of a mixer or an MLP gave."""
         return x
 
-    def add(
-        self, layer: int, part: str, stream: Float32[Array, "T H"], x: Float32[Array, "T H"]
-    ) -> Float32[Array, "T H"]:
+    def add(self, layer: int, part: str, stream: Float32[Array, "T H"], x: Stream) -> Stream:
         """The residual stream with what a layer's `part`, its mixer or its MLP, gave."""
-        return stream + self.join(x)
+        return stream + self.join(formed(x))
+
+    def mixture(
+        self,
+        x: Float32[Array, "T H"],
+        scores: Float32[Array, "T E"],
+        gate_up: Matrix,
+        down: Matrix,
+        router: Router,
+    ) -> Stream:
+        best, chosen = self.route(scores, router.count)
+        return self.experts(x, gate_up, down, chosen, router.shares(best, scores, self.total))
 
     def route(
         self, scores: Float32[Array, "T E"], count: int
@@ -69,6 +100,10 @@ class Pass:
         mix = (jax.nn.one_hot(chosen, down.shape[0]) * shares[..., None]).sum(1)
         gate, up = jnp.split(self.einsum("th,eih->tei", x, widen(gate_up)), 2, axis=-1)
         return self.einsum("tei,ehi->th", jax.nn.silu(gate) * up * mix[..., None], widen(down))
+
+    def attention(self, layer: int, gates: AttentionGates, x: Heads) -> Float32[Array, "T Hq D"]:
+        """Gated attention, from its projections to what `o_proj` reads."""
+        return gates.output(self.attend(layer, *gates.inputs(x, self.total)), x)
 
     def attend(
         self,

@@ -8,7 +8,6 @@ from jax import Array
 from jaxtyping import Float32, Int32
 
 from mtp_jax.config import ModelConfig
-from mtp_jax.ops.dense import rounded
 
 
 def frequencies(config: ModelConfig) -> Float32[np.ndarray, " pairs"]:
@@ -29,13 +28,10 @@ def frequencies(config: ModelConfig) -> Float32[np.ndarray, " pairs"]:
     return (plain * (1 - ramp) + plain / yarn.factor * ramp).astype(np.float32)
 
 
-def rotate(
-    x: Float32[Array, "T heads D"], positions: Int32[Array, " T"], config: ModelConfig
-) -> Float32[Array, "T heads D"]:
-    """Turn dimension j with dimension j + rotary_dim / 2, and leave the rest alone."""
-    angles = positions[:, None, None].astype(jnp.float32) * frequencies(config)
+def turns(
+    positions: Int32[Array, " T"], config: ModelConfig
+) -> tuple[Float32[Array, "T pairs"], Float32[Array, "T pairs"]]:
+    """The cosine and the sine of each pair's angle, both scaled as YaRN asks."""
+    angles = positions[:, None].astype(jnp.float32) * frequencies(config)
     scale = config.yarn.attention_factor if config.yarn else 1.0
-    cos, sin = scale * jnp.cos(angles), scale * jnp.sin(angles)
-    a, b, rest = jnp.split(x, [config.rotary_dim // 2, config.rotary_dim], axis=-1)
-    turned = rounded(a * cos) - rounded(b * sin), rounded(b * cos) + rounded(a * sin)
-    return jnp.concatenate([*turned, rest], axis=-1)
+    return scale * jnp.cos(angles), scale * jnp.sin(angles)

@@ -1,5 +1,6 @@
 """Causal attention over a pool of pages, reading only those that a request has filled."""
 
+from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float32, Int32, Shaped
 
 from mtp_jax.ops import BLOCK, Regime
+from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.dense import rounded, total
 from mtp_jax.ops.storage import pack, unpack
 
@@ -55,6 +57,24 @@ def paged_attention(
     starts, lengths = starts[:, None] + offsets, (offsets < lengths[:, None]).astype(jnp.int32)
     out = _by_group(singles, pages, tables, starts.ravel(), lengths.ravel(), first)
     return out.reshape(q.shape)
+
+
+def attention_step(
+    pages: Pages,
+    gates: AttentionGates,
+    x: Heads,
+    tables: Int32[Array, "B M"],
+    starts: Int32[Array, " B"],
+    lengths: Int32[Array, " B"],
+    first: int,
+    regime: Regime,
+    attend: Callable[..., Array] = paged_attention,
+) -> tuple[Pages, Float32[Array, "T Hq D"]]:
+    """Write each window's keys and values, and attend. Only matmuls may read the result."""
+    q, k, v = (y.reshape(len(starts), -1, *y.shape[1:]) for y in gates.inputs(x, total))
+    pages = pages.write(tables, starts[:, None] + jnp.arange(q.shape[1]), k, v)
+    read = attend(q, pages, tables, starts, lengths, first, regime)
+    return pages, gates.output(read.reshape(-1, *q.shape[2:]), x)
 
 
 def _by_group(

@@ -16,8 +16,6 @@ from jax.typing import DTypeLike
 from mtp_jax.ops import BLOCK, Regime
 from mtp_jax.ops.attention import Pages
 from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
-from mtp_jax.ops.delta_gates import DeltaGates, Projections
-from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
 from mtp_jax.ops.storage import Scaled, size_in_bytes, stored_dtype
 
 _RUN = 1_000_003  # A prime. Longer arrays repeat a run this long, which is quick.
@@ -34,13 +32,15 @@ class Case:
     place: tuple[int, ...]  # Where that one is in the last part of the result.
     tolerance: float  # As a share of the largest value. It covers what the forms round differently.
     traffic: int  # The fewest bytes that must move.
+    finish: Callable[[Any], Any] = lambda result: result  # Forms what a result left as a sum.
 
     @property
     def exact(self) -> bool:
         return all(x.exact for x in self.settings if isinstance(x, Regime))
 
     def __str__(self) -> str:
-        return f"{self.operation}: {self.about}" + ", in float32" * self.exact
+        float32 = any(x.exact for x in self.settings if isinstance(x, Regime))
+        return f"{self.operation}: {self.about}" + ", in float32" * float32
 
 
 def noise(shape: tuple[int, ...], dtype: DTypeLike = np.float32, spread: float = 1) -> np.ndarray:
@@ -50,7 +50,7 @@ def noise(shape: tuple[int, ...], dtype: DTypeLike = np.float32, spread: float =
 
 
 def linear_case(tokens: int, shape: tuple[int, int], kind: str, regime: Regime) -> Case:
-    x, weight = noise((tokens, shape[1])), _matrix(shape, kind)
+    x, weight = noise((tokens, shape[1])), matrix(shape, kind)
     return Case(
         "linear",
         f"{tokens} tokens, {shape[0]} x {shape[1]} {kind}",
@@ -69,7 +69,7 @@ def experts_case(
 ) -> Case:
     """`shape` is (experts, hidden size, an expert's width). Only dead choices name expert 0."""
     experts, hidden, width = shape
-    stacks = _matrix((experts, 2 * width, hidden), kind), _matrix((experts, hidden, width), kind)
+    stacks = matrix((experts, 2 * width, hidden), kind), matrix((experts, hidden, width), kind)
     for stack in stacks:
         jax.tree.leaves(stack)[-1][0] = np.nan
     stacks = jax.tree.map(_stored, stacks)
@@ -151,51 +151,7 @@ def delta_prefill_case(count: int, shape: tuple[int, int, int, int], regime: Reg
     )
 
 
-def delta_step_case(
-    batch: int, window: int, shape: tuple[int, int, int, int], taps: int = 4
-) -> Case:
-    """`shape` is (key heads, value heads, their widths). Two rows of padding follow the batch."""
-    key_heads, heads, key_dim, value_dim = shape
-    live, channels = np.arange(batch + 2) < batch, 2 * key_heads * key_dim + heads * value_dim
-    slots = (live * (batch - np.arange(batch + 2))).astype(np.int32)
-    pending, widths = (slots + window - batch) % (window + 1), live * np.int32(window)
-    memory, entries = noise((batch + 2, heads, value_dim, key_dim)), (batch + 2, window + 1)
-    log: Any = [
-        np.exp(-np.abs(noise((*entries, heads), spread=0.1))),
-        noise((*entries, key_heads, key_dim), spread=key_dim**-0.5),
-        noise((*entries, heads, value_dim)),
-    ]
-    for array in log:
-        for slot, count in zip(slots, pending * live, strict=True):
-            array[slot, count:] = np.nan
-    memory[0] = np.nan
-    small: Any = (
-        noise((taps, channels)),
-        *(noise((2, heads)) - 1),
-        noise((value_dim,)),
-        key_dim,
-        1e-6,
-    )
-    gates = DeltaGates(*small)
-    qkv, z = noise((batch + 2, taps - 1 + window, channels)), (batch + 2, window, heads, value_dim)
-    x: Any = qkv, noise(z), *noise((2, *z[:3]))
-    rows: Any = slots, pending, widths
-    lone_rows: Any = slots[:1], pending[:1], np.ones(1, np.int32)
-    lone: Any = qkv[:1, :taps], *(y[:1, :1] for y in x[1:])
-    return Case(
-        "delta_step",
-        f"{batch} windows of {window}, {heads} heads of {value_dim} x {key_dim}",
-        (memory, DeltaLog(*log), DeltaRows(*rows), gates, Projections(*x)),
-        (),
-        live=lambda result: [result[0][1:], *(y[:batch] for y in jax.tree.leaves(result[1:]))],
-        alone=(memory, DeltaLog(*log), DeltaRows(*lone_rows), gates, Projections(*lone)),
-        place=(0, 0),
-        tolerance=1e-4,
-        traffic=2 * batch * memory[0].nbytes,
-    )
-
-
-def _matrix(shape: tuple[int, ...], kind: str) -> Any:
+def matrix(shape: tuple[int, ...], kind: str) -> Any:
     """`kind` is a dtype's name."""
     if jnp.dtype(kind) != jnp.float8_e4m3fn:
         return noise(shape, jnp.dtype(kind), shape[-1] ** -0.5)

@@ -26,7 +26,7 @@ class Finding:
 
 def bound(case: Case, kernels: Kernels) -> Callable[..., Any]:
     """The case's operation, as a function of its arrays."""
-    return lambda *arrays: kernels[case.operation](*arrays, *case.settings)
+    return lambda *arrays: case.finish(kernels[case.operation](*arrays, *case.settings))
 
 
 def check(case: Case, kernels: Kernels) -> Finding:

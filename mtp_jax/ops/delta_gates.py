@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float32
+from jaxtyping import Float, Float32
 
 from mtp_jax.ops.delta_chunk import DeltaInputs
 from mtp_jax.ops.dense import rounded
@@ -27,7 +27,7 @@ class Projections(struct.PyTreeNode):
 class DeltaGates(struct.PyTreeNode):
     """A DeltaNet's small weights. `total` is the caller's way to sum a last axis."""
 
-    taps: Float32[Array, "width C"]
+    taps: Float[Array, "width C"]
     log_rate: Float32[Array, " Hv"]
     dt_bias: Float32[Array, " Hv"]
     gain: Float32[Array, " V"]

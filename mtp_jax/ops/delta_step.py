@@ -5,7 +5,7 @@ memory. Each leaves an entry in a log instead, and the next step starts by apply
 that were accepted. The rule itself is given in `delta_chunk`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float32, Int32
 
+from mtp_jax.ops import Regime
 from mtp_jax.ops.delta_chunk import DeltaInputs
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.dense import rounded, total
@@ -34,27 +35,66 @@ class DeltaRows(struct.PyTreeNode):
     widths: Int32[Array, " B"]  # W, or 0 for the padding rows, which come last.
 
 
+class DeltaTail(struct.PyTreeNode):
+    """What a layer keeps of each slot's latest tokens; or has of each row's window."""
+
+    qkv: Float32[Array, "rows tokens C"]  # The convolution's inputs.
+    log: DeltaLog
+
+
 def delta_step(
     memory: Float32[Array, "S Hv V K"],
-    log: DeltaLog,
+    tail: DeltaTail,
     rows: DeltaRows,
     gates: DeltaGates,
     x: Projections,
+    regime: Regime,
     rule: Callable[..., tuple[Array, DeltaLog, Array]] | None = None,
 ) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
     """The memory with the pending entries applied, then the window's own log and its outputs.
 
-    `log` is by slot, and the new one by row. `x.qkv` starts with the convolution's history.
+    Only matmuls may read those.
     """
-    memory, log, read = (rule or delta_rule)(memory, log, rows, window_inputs(gates, x, total))
+    window = window_inputs(tail, rows, gates, x, total)
+    memory, log, read = (rule or delta_rule)(memory, tail.log, rows, window)
     return memory, log, gates.output(read, x, total)
 
 
+def delta_keep(
+    tails: Sequence[DeltaTail],
+    windows: Sequence[DeltaTail],
+    slots: Int32[Array, " B"],
+    kept: Int32[Array, " B"],
+) -> list[DeltaTail]:
+    """In each layer, store the window's log and move the convolution past the `kept` tokens.
+
+    Slot 0 is scratch, and may be left in any state.
+    """
+
+    def keep(tail: DeltaTail, window: DeltaTail) -> DeltaTail:
+        recent = jnp.arange(len(kept))[:, None], kept[:, None] + jnp.arange(tail.qkv.shape[1])
+        log = jax.tree.map(lambda x, y: x.at[slots, : y.shape[1]].set(y), tail.log, window.log)
+        return DeltaTail(tail.qkv.at[slots].set(_after(tail, slots, window.qkv)[recent]), log)
+
+    return list(map(keep, tails, windows))
+
+
 def window_inputs(
-    gates: DeltaGates, x: Projections, total: Callable[[Array], Array]
+    tail: DeltaTail,
+    rows: DeltaRows,
+    gates: DeltaGates,
+    x: Projections,
+    total: Callable[[Array], Array],
 ) -> DeltaInputs:
-    recent = [x.qkv[:, tap : tap + x.z.shape[1]] for tap in range(len(gates.taps))]
-    return gates.inputs(recent, x, total)
+    qkv, width = _after(tail, rows.slots, x.qkv), x.qkv.shape[1]
+    return gates.inputs([qkv[:, tap : tap + width] for tap in range(len(gates.taps))], x, total)
+
+
+def _after(
+    tail: DeltaTail, slots: Int32[Array, " B"], qkv: Float32[Array, "B W C"]
+) -> Float32[Array, "B history+W C"]:
+    # One index alone would be a slice, which XLA reads again inside the update, from a copy.
+    return jnp.concatenate([tail.qkv[slots[:, None], jnp.arange(tail.qkv.shape[1])], qkv], axis=1)
 
 
 def delta_rule(

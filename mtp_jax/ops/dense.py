@@ -1,5 +1,10 @@
 """Sums, matmuls and look-ups whose result for a row does not depend on how many rows there are."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import BFloat16, Float, Float32, Int32
@@ -64,6 +69,31 @@ def linear(
         return out
     high, middle, low = jnp.split(out, 3)
     return high + (middle + low)
+
+
+class Gated(NamedTuple):
+    """The first half of an MLP, which gives `silu(x @ gate.T) * (x @ up.T)`."""
+
+    gate: Matrix
+    up: Matrix
+
+
+def project(
+    x: Float32[Array, "T n"], weight: Matrix | Gated, linear: Callable[[Array, Matrix], Array]
+) -> Float32[Array, "T m"]:
+    if isinstance(weight, Gated):
+        return jax.nn.silu(linear(x, weight.gate)) * linear(x, weight.up)
+    return linear(x, weight)
+
+
+def linears(
+    x: Float32[Array, "T n"],
+    weights: Sequence[Matrix | Gated],
+    regime: Regime,
+    linear: Callable[..., Array] = linear,
+) -> list[Float32[Array, "parts T m"]]:
+    """For each weight, parts that add up to its product. Only matmuls may read a gated one's."""
+    return [project(x, weight, partial(linear, regime=regime))[None] for weight in weights]
 
 
 def leading_rows(x: Array, weight: Matrix, count: int) -> Matrix:

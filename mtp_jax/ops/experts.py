@@ -1,5 +1,7 @@
 """The routed experts, reading only those that a token chose."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import reduce
 
 import jax
@@ -8,8 +10,24 @@ from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.ops import Regime
-from mtp_jax.ops.dense import linear
+from mtp_jax.ops.dense import linear, total
+from mtp_jax.ops.residual import Sum
 from mtp_jax.ops.storage import Matrix, pick
+
+
+@dataclass(frozen=True)
+class Router:
+    count: int  # Experts for each token.
+    renormalise: bool  # The softmax is over those alone.
+
+    def shares(
+        self,
+        best: Float32[Array, "T R"],
+        scores: Float32[Array, "T E"],
+        total: Callable[[Array], Array],
+    ) -> Float32[Array, "T R"]:
+        top = best[:, :1]
+        return jnp.exp(best - top) / total(jnp.exp((best if self.renormalise else scores) - top))
 
 
 def routed_experts(
@@ -49,3 +67,21 @@ def routed_experts(
     _, out = lax.while_loop(lambda carry: experts[carry[0]] != nobody, run_tile, start)
     results = out[jnp.argsort(order).reshape(chosen.shape).T]
     return reduce(jnp.add, jnp.where(live.T[..., None], results, 0))
+
+
+def mixture(
+    x: Float32[Array, "T H"],
+    scores: Float32[Array, "T E"],
+    live: Bool[Array, " T"],
+    first: Int32[Array, ""],
+    gate_up: Matrix,
+    down: Matrix,
+    router: Router,
+    regime: Regime,
+    experts: Callable[..., Array] = routed_experts,
+) -> Sum:
+    """Route the live tokens, and run those of their experts that are held, from `first` on."""
+    best, chosen = lax.top_k(scores, router.count)
+    places, shares = (chosen - first).clip(0, down.shape[0] - 1), router.shares(best, scores, total)
+    here = live[:, None] & (places == chosen - first)
+    return Sum.of(experts(x, gate_up, down, places, shares, here, regime))

@@ -6,18 +6,32 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from mtp_jax.ops import attention, delta_chunk, delta_step, dense, experts, wide
+from mtp_jax.ops import attention, delta_chunk, delta_step, dense, experts, residual, wide
 from mtp_jax.ops.native.forms import FORMS as NATIVE
 
 Operation = Callable[..., Any]
 
+
+def _around(whole: Operation, **wide_part: Operation) -> tuple[Operation, Operation]:
+    return whole, partial(whole, **wide_part)
+
+
 # By name: the XLA form that keeps the promise, the XLA form for a GPU, and the kernel's module.
 _FORMS: dict[str, tuple[Operation, Operation, str]] = {
     "linear": (dense.linear, wide.linear, "matmul"),
-    "routed_experts": (experts.routed_experts, wide.routed_experts, "matmul"),
+    "routed_experts": (experts.routed_experts, wide.routed_experts, "experts"),
     "paged_attention": (attention.paged_attention, wide.paged_attention, "attention"),
     "delta_prefill": (delta_chunk.delta_prefill, delta_chunk.delta_prefill, "delta_prefill"),
+    # A decoding layer is made of these, which do more in each launch.
+    "add_norm": (residual.add_norm, residual.add_norm, "residual"),
+    "linears": (*_around(dense.linears, linear=wide.linear), "matmul"),
+    "mixture": (*_around(experts.mixture, experts=wide.routed_experts), "experts"),
+    "attention_step": (
+        *_around(attention.attention_step, attend=wide.paged_attention),
+        "attention_step",
+    ),
     "delta_step": (delta_step.delta_step, wide.delta_step, "delta_step"),
+    "delta_keep": (delta_step.delta_keep, delta_step.delta_keep, "delta_step"),
 }
 OPERATIONS = frozenset(_FORMS)
 

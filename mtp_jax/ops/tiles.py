@@ -1,22 +1,17 @@
 """Grouping the router's choices by expert, into tiles that a GPU runs side by side."""
 
-from functools import reduce
-
 import jax.numpy as jnp
 from flax import struct
 from jax import Array
-from jaxtyping import Bool, Float32, Int32
-
-from mtp_jax.ops.dense import rounded
+from jaxtyping import Bool, Int32
 
 
 class Tiles(struct.PyTreeNode):
-    """Each tile holds tokens that chose one expert. Only the first `count` tiles are in use."""
+    """Each tile holds tokens that chose one expert. Those in use come first."""
 
-    count: Int32[Array, ""]
-    experts: Int32[Array, " tiles"]
+    experts: Int32[Array, " tiles"]  # -1 for a tile that is not in use.
     tokens: Int32[Array, "tiles height"]  # A spare row holds token 0.
-    places: Int32[Array, "T R"]  # Of each choice, among the rows of all tiles.
+    places: Int32[Array, "T R"]  # Of each choice, among the rows of all tiles; or -1 if it is dead.
 
     @staticmethod
     def of(
@@ -32,21 +27,9 @@ class Tiles(struct.PyTreeNode):
         tokens = tokens.at[jnp.where(live, places, most * height)].set(
             jnp.arange(len(chosen))[:, None]
         )
+        tile = jnp.arange(most)
         return Tiles(
-            count=ends[-1],
-            experts=(ends[:-1] <= jnp.arange(most)[:, None]).sum(1),
+            experts=jnp.where(tile < ends[-1], (ends <= tile[:, None]).sum(1), -1),
             tokens=tokens[:-1].reshape(most, height),
-            places=jnp.where(live, places, 0),
-        )
-
-    def mix(
-        self,
-        results: Float32[Array, "tiles height H"],
-        shares: Float32[Array, "T R"],
-        live: Bool[Array, "T R"],
-    ) -> Float32[Array, "T H"]:
-        """Each token's weighted sum, in the order of its choices."""
-        chosen = results[jnp.divmod(self.places.T, results.shape[1])]
-        return reduce(
-            jnp.add, jnp.where(live.T[..., None], rounded(chosen * shares.T[..., None]), 0)
+            places=jnp.where(live, places, -1),
         )

@@ -14,8 +14,9 @@ from jaxtyping import Bool, Float32, Int32
 from mtp_jax.ops import BLOCK, Regime
 from mtp_jax.ops.attention import MASKED, Pages
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
-from mtp_jax.ops.delta_step import DeltaLog, DeltaRows, window_inputs
+from mtp_jax.ops.delta_step import DeltaLog, DeltaRows, DeltaTail, window_inputs
 from mtp_jax.ops.dense import leading_rows
+from mtp_jax.ops.residual import Picks
 from mtp_jax.ops.storage import Matrix, pick, unpack, widen
 from mtp_jax.ops.tiles import Tiles
 
@@ -63,8 +64,10 @@ def routed_experts(
         result = linear(jax.nn.silu(gate) * up, pick(down, experts), regime)
         return lax.dynamic_update_slice_in_dim(results, result, at, 0)
 
-    results = lax.fori_loop(0, (tiles.count + group - 1) // group, some_tiles, x[tiles.tokens])
-    return tiles.mix(results, shares, live)
+    results = lax.fori_loop(
+        0, ((tiles.experts >= 0).sum() + group - 1) // group, some_tiles, x[tiles.tokens]
+    )
+    return Picks(results.reshape(-1, x.shape[1]), tiles.places, shares).formed()
 
 
 def paged_attention(
@@ -111,12 +114,13 @@ def paged_attention(
 
 def delta_step(
     memory: Float32[Array, "S Hv V K"],
-    log: DeltaLog,
+    tail: DeltaTail,
     rows: DeltaRows,
     gates: DeltaGates,
     x: Projections,
+    regime: Regime,
 ) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
-    window = window_inputs(gates, x, _total)
+    window, log = window_inputs(tail, rows, gates, x, _total), tail.log
     group, decay = memory.shape[1] // window.k.shape[2], jnp.exp(window.log_decay)
 
     def along_keys(y: Float32[Array, "B Hk K"]) -> Float32[Array, "B Hv 1 K"]:

@@ -13,6 +13,7 @@ from mtp_jax.engine.state import Setup, State
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
+from mtp_jax.ops.residual import Stream, formed
 from mtp_jax.ops.storage import Matrix
 
 # Bits of fraction in what an engine stores, and in what its matmuls read. Float32 is given three
@@ -100,9 +101,9 @@ class _RoundingPass(PrefillPass):
         return self.store(super().linear(self._read(x), weight))
 
     def add(
-        self, layer: int, part: str, stream: Float32[Array, "T H"], x: Float32[Array, "T H"]
+        self, layer: int, part: str, stream: Float32[Array, "T H"], x: Stream
     ) -> Float32[Array, "T H"]:
-        return self.store(super().add(layer, part, stream, x))
+        return self.store(formed(super().add(layer, part, stream, x)))
 
     def route(
         self, scores: Float32[Array, "T E"], count: int

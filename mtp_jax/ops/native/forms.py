@@ -83,5 +83,7 @@ def delta_rule(
 FORMS: dict[str, Callable[..., Any]] = {
     "linear": linear,
     "routed_experts": routed_experts,
+    "linears": partial(dense.linears, linear=linear),
+    "mixture": partial(experts.mixture, experts=routed_experts),
     "delta_step": partial(plain.delta_step, rule=delta_rule),
 }

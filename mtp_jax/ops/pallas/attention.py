@@ -7,16 +7,16 @@ the same result at any place in any window.
 """
 
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Float32, Int32
+from jaxtyping import Float, Float32, Int32
 
 from mtp_jax.ops import BLOCK, SMS, Regime
 from mtp_jax.ops.attention import MASKED, Pages
-from mtp_jax.ops.dense import total
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.mosaic import DOWN, ROWS, Ref, by_row, plgpu
 from mtp_jax.ops.storage import unpack
@@ -26,6 +26,14 @@ DEALT = 2
 _STRIP, _NARROW = 64, 32  # Columns in one product: of values, and of float32 keys.
 
 _Sums = tuple[Array, Array, list[Array]]
+
+
+class Lanes(NamedTuple):
+    """Each lane's own softmax, not yet divided. One that was dealt no page is left unwritten."""
+
+    tops: Float32[Array, "rows G lanes padded"]
+    masses: Float32[Array, "rows G lanes padded"]
+    mixed: Float32[Array, "rows G lanes padded D"]
 
 
 @partial(jax.jit, static_argnames=("first", "regime", "interpret"))
@@ -40,13 +48,43 @@ def paged_attention(
     *,
     interpret: bool,
 ) -> Float32[Array, "rows Q Hq D"]:
+    """In one lane, which is all that prefill wants."""
+    (rows, queries, heads, width), kv_heads = q.shape, pages.keys.shape[1]
+    group, used = heads // kv_heads, queries * heads // kv_heads
+    stacked = q.reshape(rows, queries, kv_heads, -1).swapaxes(1, 2).reshape(rows, -1, used, width)
+    stacked = jnp.pad(stacked, ((0, 0), (0, 0), (0, -used % ROWS), (0, 0)))
+    lane = in_lanes(stacked, group, pages, tables, starts, lengths, first, regime, 1, interpret)
+    out = (lane.mixed / lane.masses[..., None])[:, :, 0, :used]
+    return out.reshape(rows, kv_heads, queries, -1).swapaxes(1, 2).reshape(q.shape)
+
+
+def lane_count(pages: Pages, regime: Regime) -> int:
+    """As many as let one request fill the card."""
+    _, kv_heads, _, width = pages.keys.shape
+    return max(SMS // (kv_heads * width // _columns(width, regime)), 1)
+
+
+def _columns(width: int, regime: Regime) -> int:
+    """A wide head's sums would not fit the registers, so programs share its values' columns."""
+    return _STRIP if regime.exact or width % (2 * _STRIP) else 2 * _STRIP
+
+
+def in_lanes(
+    q: Float[Array, "rows G padded D"],
+    group: int,
+    pages: Pages,
+    tables: Int32[Array, "rows M"],
+    starts: Int32[Array, " rows"],
+    lengths: Int32[Array, " rows"],
+    first: int,
+    regime: Regime,
+    lanes: int,
+    interpret: bool,
+) -> Lanes:
+    """`q` has a `group` of query heads for each token in turn, padded with anything to tiles."""
     keys, values = unpack(pages.keys), unpack(pages.values)
-    (rows, queries, heads, width), kv_heads = q.shape, keys.shape[1]
-    group, terms = heads // kv_heads, 3 if regime.exact else 1
-    used, tiles = queries * group, pl.cdiv(queries * group, ROWS)
-    # A wide head's sums would not fit the registers, so programs share the columns of its values.
-    columns = _STRIP if regime.exact or width % (2 * _STRIP) else 2 * _STRIP
-    lanes = 1 if regime.prefill else max(SMS // (kv_heads * width // columns), 1)
+    (rows, kv_heads, padded, width), terms = q.shape, 3 if regime.exact else 1
+    tiles, columns = padded // ROWS, _columns(width, regime)
     lanes = min(lanes, pl.cdiv(tables.shape[1], DEALT))  # No other could be dealt a page.
     strips = [pl.ds(at, _STRIP) for at in range(0, columns, _STRIP)]
     grid = {"row": rows, "lane": lanes, "head": kv_heads, "tile": tiles, "part": width // columns}
@@ -128,29 +166,7 @@ def paged_attention(
         def _() -> None:
             pl.run_scoped(run, mosaic.shared((ROWS, width), q.dtype))
 
-    stacked = q.reshape(rows, queries, kv_heads, -1).swapaxes(1, 2).reshape(rows, -1, used, width)
-    stacked = jnp.pad(stacked, ((0, 0), (0, 0), (0, tiles * ROWS - used), (0, 0)))
-    shape = rows, kv_heads, lanes, tiles * ROWS
-    parts = mosaic.launch(
-        attention,
-        [mosaic.floats(*shape), mosaic.floats(*shape), mosaic.floats(*shape, width)],
-        grid,
-        interpret=interpret,
-    )(stacked.astype(keys.dtype), keys, values, tables, starts, lengths)
-
-    ran = jnp.arange(lanes) * DEALT * BLOCK < jnp.where(lengths > 0, starts + lengths, 0)[:, None]
-    tops, masses, mixed = (jnp.moveaxis(part[:, :, :, :used], 2, -1) for part in parts)
-    out = _join(tops, masses, mixed, ran[:, None, None])
-    return out.reshape(rows, kv_heads, queries, -1).swapaxes(1, 2).reshape(q.shape)
-
-
-def _join(
-    tops: Float32[Array, "*rows lanes"],
-    masses: Float32[Array, "*rows lanes"],
-    mixed: Float32[Array, "*rows D lanes"],
-    ran: Array,
-) -> Float32[Array, "*rows D"]:
-    """One softmax from the lanes' own. Those that did not run left their memory unwritten."""
-    weights = jnp.exp(tops - jnp.where(ran, tops, MASKED).max(-1, keepdims=True))
-    mixed = total(jnp.where(ran[..., None, :], weights[..., None, :] * mixed, 0))[..., 0]
-    return mixed / total(jnp.where(ran, weights * masses, 0))
+    shape = rows, kv_heads, lanes, padded
+    outputs = [mosaic.floats(*shape), mosaic.floats(*shape), mosaic.floats(*shape, width)]
+    launched = mosaic.launch(attention, outputs, grid, interpret=interpret)
+    return Lanes(*launched(q.astype(keys.dtype), keys, values, tables, starts, lengths))

@@ -3,8 +3,11 @@
 A program has one head of one request. Each of its warpgroups holds 64 rows of the memory in
 registers, replays the log on them, stores them, and runs the window on the registers alone. So the
 memory is read once and written once. The warpgroups meet only for the norm.
+
+`delta_keep` is a kernel of copies, so that they take one launch for many layers.
 """
 
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,55 +15,69 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Float32
+from jaxtyping import Float32, Int32
 
+from mtp_jax.ops import Regime
 from mtp_jax.ops.delta_gates import LENGTH_EPS, DeltaGates, Projections
-from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
+from mtp_jax.ops.delta_step import DeltaLog, DeltaRows, DeltaTail
 from mtp_jax.ops.dense import rounded
 from mtp_jax.ops.pallas import mosaic
-from mtp_jax.ops.pallas.mosaic import ACROSS, DOWN, ROWS, Ref, by_column, by_row, load, plgpu
+from mtp_jax.ops.pallas.mosaic import (
+    ACROSS,
+    DOWN,
+    ROWS,
+    THREADS,
+    Ref,
+    by_column,
+    by_row,
+    load,
+    plgpu,
+    spread,
+)
+
+_LAYERS_AT_ONCE = 12  # A launch can be given only so many arrays.
 
 
-@partial(jax.jit, static_argnames="interpret")
+@partial(jax.jit, static_argnames=("regime", "interpret"))
 def delta_step(
     memory: Float32[Array, "S Hv V K"],
-    log: DeltaLog,
+    tail: DeltaTail,
     rows: DeltaRows,
     gates: DeltaGates,
     x: Projections,
+    regime: Regime,
     *,
     interpret: bool,
 ) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
     batch, width, heads, value_dim = x.z.shape
-    (key_heads, key_dim), parts = log.key.shape[2:], value_dim // ROWS
+    (key_heads, key_dim), parts = tail.log.key.shape[2:], value_dim // ROWS
     group, shape = heads // key_heads, (ROWS, key_dim)
-
-    def spread(size: int) -> Any:
-        """One value to a thread, so that none is computed twice."""
-        return plgpu.Layout.WG_STRIDED((size,), vec_size=1)
 
     def apply(held: Array, decay: Array, key: Array, update: Array) -> Array:
         # Rounded, so that replay gives the very bits that the window gave.
         return rounded(decay * held) + rounded(by_row(update, shape) * key)
 
     def delta_step(
-        memory: Ref, log: DeltaLog, rows: DeltaRows, gates: DeltaGates, x: Projections, *outs: Ref
+        memory: Ref, tail: DeltaTail, rows: DeltaRows, gates: DeltaGates, x: Projections, *outs: Ref
     ) -> None:
         new_decay, new_key, new_update, out = outs
+        log = tail.log
         row, head, part = map(lax.axis_index, ("row", "head", "thread"))
         slot, key_head, mine = rows.slots[row], lax.div(head, group), pl.ds(part * ROWS, ROWS)
 
-        def convolved(token: Array, start: Array, size: int, layout: Any) -> Array:
+        def convolved(
+            token: Array, start: Array, size: int, fetch: Callable[[Ref], Array]
+        ) -> Array:
             channels = pl.ds(start, size)
             first, *later = (
-                load(gates.taps.at[tap, channels], layout)
-                * load(x.qkv.at[row, token + tap, channels], layout)
-                for tap in range(gates.taps.shape[0])
+                fetch(gates.taps.at[channels, tap]).astype(jnp.float32)
+                * _recent(tail.qkv.at[slot], x.qkv.at[row], token + tap, channels, fetch)
+                for tap in range(gates.taps.shape[1])
             )
             return mosaic.silu(sum(map(rounded, later), rounded(first)))
 
         def unit(token: Array, index: Array) -> Array:
-            y = convolved(token, index * key_dim, key_dim, spread(key_dim))
+            y = convolved(token, index * key_dim, key_dim, spread)
             return y * lax.rsqrt(rounded(y * y).sum() + LENGTH_EPS)
 
         def replay(entry: Array, held: Array) -> Array:
@@ -75,11 +92,12 @@ def delta_step(
                 pace = x.a[row, token, head] + gates.dt_bias[head]
                 pace = jnp.maximum(pace, 0.0) + jnp.log(1 + jnp.exp(-jnp.abs(pace)))
                 decay = jnp.exp(-jnp.exp(gates.log_rate[head]) * pace)
-                beta = 1 / (1 + jnp.exp(-x.b[row, token, head]))
+                beta = mosaic.sigmoid(x.b[row, token, head])
                 at = 2 * key_heads * key_dim + head * value_dim + part * ROWS
+                value = convolved(token, at, ROWS, partial(load, layout=DOWN))
                 key = by_column(load(qk.at[part, 1], ACROSS), shape)
                 recalled = rounded(decay * rounded(held * key).sum(1))
-                update = rounded(beta * (convolved(token, at, ROWS, DOWN) - recalled))
+                update = rounded(beta * (value - recalled))
                 held = apply(held, decay, key, update)
                 query = by_column(load(qk.at[part, 0], ACROSS), shape)
                 read[token, mine] = rounded(held * query).sum(1)
@@ -96,10 +114,10 @@ def delta_step(
                 return held
 
             def gated_norm(turn: Array, _: None) -> None:
-                token, layout = turn * parts + part, spread(value_dim)
-                y, z = load(read.at[token], layout), load(x.z.at[row, token, head], layout)
-                y *= lax.rsqrt(rounded(rounded(y * y).sum() / value_dim) + gates.eps)
-                out[row, token, head] = y * load(gates.gain, layout) * mosaic.silu(z)
+                token = turn * parts + part
+                y = mosaic.rms_norm(spread(read.at[token]), spread(gates.gain), gates.eps)
+                y *= mosaic.silu(spread(x.z.at[row, token, head]))
+                out[row, token, head] = y.astype(out.dtype)
 
             @pl.when(rows.widths[row] > 0)  # Padding rows share a slot, and would race for it.
             def _() -> None:
@@ -121,12 +139,74 @@ def delta_step(
         )
 
     in_place = jax.new_ref(memory)
-    sizes = [(heads,), (key_heads, key_dim), (heads, value_dim), (heads, value_dim)]
+    sizes = [(heads,), (key_heads, key_dim), (heads, value_dim)]
+    outputs = [mosaic.floats(batch, width, *size) for size in sizes]
     *entries, out = mosaic.launch(
         delta_step,
-        [mosaic.floats(batch, width, *size) for size in sizes],
+        [*outputs, mosaic.floats(*x.z.shape, narrow=not regime.exact)],
         {"row": batch, "head": heads},
         interpret=interpret,
         threads=parts,
-    )(in_place, log, rows, gates, x)
-    return jax.freeze(in_place), DeltaLog(*entries), out
+    )(in_place, tail, rows, gates.replace(taps=gates.taps.T), x)  # The taps as they are stored.
+    return jax.freeze(in_place), DeltaLog(*entries), out.astype(jnp.float32)
+
+
+def delta_keep(
+    tails: Sequence[DeltaTail],
+    windows: Sequence[DeltaTail],
+    slots: Int32[Array, " B"],
+    kept: Int32[Array, " B"],
+    *,
+    interpret: bool,
+) -> list[DeltaTail]:
+    groups = (slice(at, at + _LAYERS_AT_ONCE) for at in range(0, len(tails), _LAYERS_AT_ONCE))
+    return [x for some in groups for x in _keep(tails[some], windows[some], slots, kept, interpret)]
+
+
+@partial(jax.jit, static_argnames="interpret")
+def _keep(
+    tails: Sequence[DeltaTail],
+    windows: Sequence[DeltaTail],
+    slots: Int32[Array, " B"],
+    kept: Int32[Array, " B"],
+    interpret: bool,
+) -> list[DeltaTail]:
+    """A program has 128 of the convolution's channels, and the log's head of the same number."""
+    batch, width, channels = windows[0].qkv.shape
+    grid = {"layer": len(tails), "row": batch, "part": channels // THREADS}
+
+    def delta_keep(tails: list[DeltaTail], windows: list[DeltaTail], slots: Ref, kept: Ref) -> None:
+        layer, row, part = map(lax.axis_index, grid)
+        slot, mine = slots[row], pl.ds(part * THREADS, THREADS)
+
+        def keep(tail: DeltaTail, window: DeltaTail) -> None:
+            for at in range(tail.qkv.shape[1]):  # Each moves to an earlier place, or stays.
+                recent = tail.qkv.at[slot], window.qkv.at[row], kept[row] + at, mine, spread
+                tail.qkv[slot, at, mine] = _recent(*recent)
+
+            @pl.when(part < window.log.key.shape[2])
+            def _() -> None:
+                tail.log.key[slot, :width, part] = spread(window.log.key.at[row, :, part])
+
+            @pl.when(part < window.log.update.shape[2])
+            def _() -> None:
+                tail.log.update[slot, :width, part] = spread(window.log.update.at[row, :, part])
+                for token in range(width):
+                    tail.log.decay[slot, token, part] = window.log.decay[row, token, part]
+
+        for index, pair in enumerate(zip(tails, windows, strict=True)):
+            pl.when((layer == index) & (slot > 0))(partial(keep, *pair))
+
+    in_place = jax.tree.map(jax.new_ref, list(tails))
+    mosaic.launch(delta_keep, (), grid, interpret=interpret)(in_place, list(windows), slots, kept)
+    return jax.tree.map(jax.freeze, in_place)
+
+
+def _recent(
+    history: Ref, window: Ref, index: Array, channels: Any, fetch: Callable[[Ref], Array]
+) -> Array:
+    """Row `index` of the two, laid end to end."""
+    count = history.shape[0]
+    old = fetch(history.at[jnp.minimum(index, count - 1), channels])
+    new = fetch(window.at[jnp.maximum(index - count, 0), channels])
+    return mosaic.either(index < count, old, new)

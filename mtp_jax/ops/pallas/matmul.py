@@ -1,31 +1,35 @@
-"""The dense linear and the routed experts, which are one kernel.
+"""Matmuls by dense weights, and the parts that those by experts share.
 
 A program streams 64 rows of a weight past a tile of tokens. The weight is the tensor core's left
 operand, so a tile can be as low as 8 tokens. A token's sum runs along the inputs in steps that
-depend on the weight's shape alone.
+depend on the weights' shapes alone. TMA reads zeros beyond an array's edge and writes nothing
+there, so as a rule nothing is padded.
 """
 
+import math
+from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import accumulate
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Bool, Float32, Int32
+from jaxtyping import Float32
 
 from mtp_jax.ops import SMS, Regime
-from mtp_jax.ops.dense import bfloat16_terms
+from mtp_jax.ops.dense import Gated, bfloat16_terms
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.mosaic import ROWS, Ref, plgpu
 from mtp_jax.ops.storage import Matrix, Scaled, unpack
-from mtp_jax.ops.tiles import Tiles
 
 _BUFFER_BYTES = 100 << 10  # For a program's pipeline, so that two programs fit a multiprocessor.
 _MOST_STAGES = 6
+_WORTH_SPLITTING = 16  # Steps. Fewer take about as long as a launch to add up their parts.
+_TILING = 8  # TMA takes an array of fewer rows, or of a multiple; and so for the result's width.
 
 
-@partial(jax.jit, static_argnames=("regime", "outputs", "interpret"))
 def linear(
     x: Float32[Array, "T n"],
     weight: Matrix,
@@ -34,110 +38,155 @@ def linear(
     *,
     interpret: bool,
 ) -> Float32[Array, "T m"]:
-    tokens, wanted = len(x), outputs or weight.shape[0]
-    outputs = min(weight.shape[0], pl.cdiv(wanted, ROWS) * ROWS)
-    height = min(max(1 << (tokens - 1).bit_length(), 8), 64 if regime.exact else 128)
-    x = jnp.pad(x, ((0, -tokens % height), (0, 0))).reshape(-1, height, x.shape[1])
-    if not isinstance(weight, Scaled) and outputs < ROWS:
-        weight = jnp.pad(weight, ((0, ROWS - outputs), (0, 0)))
-
-    # In decoding, few outputs would leave most of the card idle; so the inputs are split too.
-    steps, programs = weight.shape[1] // _step(weight), pl.cdiv(outputs, ROWS)
-    divisors = [count for count in range(1, steps + 1) if steps % count == 0]
-    splits = 1 if regime.prefill else next((n for n in divisors if n * programs >= SMS), steps)
-    stack = jax.tree.map(lambda array: array[None], weight)
-    parts = _matmul(x, stack, None, regime.exact, interpret, splits=splits, rows=max(outputs, ROWS))
-    out = reduce(jnp.add, parts).reshape(-1, programs * ROWS)[:tokens]
-    if outputs > ROWS and (edge := outputs % ROWS):  # The last program overlaps the one before.
-        out = jnp.concatenate([out[:, :-ROWS], out[:, -edge:]], axis=1)
-    return out[:, :wanted]
+    return reduce(jnp.add, linears(x, (weight,), regime, outputs, interpret=interpret)[0])
 
 
-@partial(jax.jit, static_argnames=("regime", "interpret"))
-def routed_experts(
-    x: Float32[Array, "T H"],
-    gate_up: Matrix,
-    down: Matrix,
-    chosen: Int32[Array, "T R"],
-    shares: Float32[Array, "T R"],
-    live: Bool[Array, "T R"],
+@partial(jax.jit, static_argnames=("regime", "outputs", "interpret"))
+def linears(
+    x: Float32[Array, "T n"],
+    weights: Sequence[Matrix | Gated],
     regime: Regime,
+    outputs: int | None = None,
     *,
     interpret: bool,
-) -> Float32[Array, "T H"]:
-    tiles = Tiles.of(chosen, live, down.shape[0], 64 if regime.prefill else 8)
-    (inner,) = _matmul(x[tiles.tokens], gate_up, tiles, regime.exact, interpret, gated=True)
-    (results,) = _matmul(inner, down, tiles, regime.exact, interpret)
-    return tiles.mix(results, shares, live)
+) -> list[Float32[Array, "parts T m"]]:
+    halves = [tuple(weight) if isinstance(weight, Gated) else (weight,) for weight in weights]
+    widths = [outputs or one[0].shape[0] for one in halves]
+    ends = list(accumulate(pl.cdiv(width, ROWS) for width in widths))
+    height = min(max(1 << (len(x) - 1).bit_length(), 8), 64 if regime.exact else 128)
+
+    # In decoding, few outputs would leave most of the card idle; so the inputs are split too.
+    step = min(step_of(half) for one in halves for half in one)
+    steps, splits = x.shape[1] // step, 1
+    if not regime.prefill and steps > _WORTH_SPLITTING and all(len(one) == 1 for one in halves):
+        divisors = (count for count in range(1, steps) if steps % count == 0)
+        splits = next((count for count in divisors if count * ends[-1] >= SMS), steps)
+    # Tiles that share a weight run side by side, so that it comes from memory once.
+    grid = {"split": splits, "part": ends[-1], "tile": pl.cdiv(len(x), height)}
+
+    def linear(x: Ref, stacks: Sequence[Sequence[Matrix]], *outs: Ref) -> None:
+        split, part, tile = map(lax.axis_index, grid)
+        run = partial(multiply, x, tile, (height, step), interpret, split=split, splits=splits)
+
+        def one_part(stacks: Sequence[Matrix], out: Ref, top: Array) -> None:
+            store(run([(stack, 0, top) for stack in stacks]), out, split, tile, top)
+
+        for own, out, start, end in zip(stacks, outs, [0, *ends], ends, strict=False):
+            pl.when((start <= part) & (part < end))(
+                partial(one_part, own, out, (part - start) * ROWS)
+            )
+
+    stacks = [[_as_stack(half) for half in one] for one in halves]
+    shapes = [
+        mosaic.floats(
+            splits, _whole(len(x)), _whole(width), narrow=len(one) > 1 and not regime.exact
+        )
+        for one, width in zip(halves, widths, strict=True)
+    ]
+    terms = bfloat16_terms(_padded(x), 3 if regime.exact else 1)
+    outs = mosaic.launch(linear, shapes, grid, interpret=interpret)(terms, stacks)
+    pairs = zip(outs, widths, strict=True)
+    return [out[:, : len(x), :width].astype(jnp.float32) for out, width in pairs]
 
 
-def _step(weight: Matrix) -> int:
+def step_of(weight: Matrix) -> int:
     """Inputs in a step of the pipeline. They share a scale."""
     width = weight.block[1] if isinstance(weight, Scaled) else weight.shape[-1]
     return 64 if width % 128 else 128
 
 
-def _matmul(
-    x: Float32[Array, "tiles height n"],
-    stack: Matrix,
-    tiles: Tiles | None,
-    exact: bool,
+def typed(stack: Matrix) -> Matrix:
+    """With its values as floats, which a kernel must be given."""
+    return (
+        stack.replace(values=unpack(stack.values)) if isinstance(stack, Scaled) else unpack(stack)
+    )
+
+
+def multiply(
+    x: Ref,
+    tile: Array,
+    block: tuple[int, int],
     interpret: bool,
-    *,
+    halves: Sequence[tuple[Matrix, Array | int, Array]],
+    split: Array | int = 0,
     splits: int = 1,
-    rows: int | None = None,
-    gated: bool = False,
-) -> Float32[Array, "splits tiles height m"]:
-    """Each tile times its expert. If `gated`, the first half of the rows gates the second."""
-    (count, height, inputs), step, terms = x.shape, _step(stack), 3 if exact else 1
-    values = unpack(stack.values if isinstance(stack, Scaled) else stack)
-    halves, steps = 1 + gated, inputs // step // splits
-    outputs = (rows or stack.shape[1]) // halves
-    stage_bytes = step * (halves * ROWS * values.dtype.itemsize + terms * height * 2)
+) -> Float32[Array, "64 height"]:
+    """A tile of `x`, which is [terms, T, n], times 64 rows. If of two weights, the first gates.
 
-    def kernel(x: Ref, values: Ref, extras: dict[str, Ref], out: Ref) -> None:
-        tile, part, split = map(lax.axis_index, ("tile", "part", "split"))
-        expert = extras["experts"][tile] if tiles else 0
-        tops = [jnp.minimum(part * ROWS, outputs - ROWS) + half * outputs for half in range(halves)]
+    `block` is the tile's height and the step. Each half is a stack, its matrix, and the top row.
+    """
+    (terms, _, inputs), (height, step) = x.shape, block
+    steps = inputs // step // splits
+    values = [stack.values if isinstance(stack, Scaled) else stack for stack, _, _ in halves]
+    stage_bytes = step * (ROWS * sum(one.dtype.itemsize for one in values) + terms * height * 2)
 
-        def one_step(index: tuple[Array], tokens: Ref, *rest: Any) -> list[Array]:
-            *weights, sums = rest
-            for half, weight in enumerate(weights):
-                left, right = mosaic.operand(weight, terms), mosaic.planes(tokens)
-                term = mosaic.product(left, right, transposed=True, interpret=interpret)
-                if isinstance(stack, Scaled):
-                    down = lax.div(tops[half], stack.block[0])
-                    term *= extras["scales"][expert, down, split * steps + index[0]]
-                sums[half] += term
-            return sums
+    def one_step(index: tuple[Array], tokens: Ref, *rest: Any) -> list[Array]:
+        *weights, sums = rest
+        for half, (stack, matrix, top) in enumerate(halves):
+            left, right = mosaic.operand(weights[half], terms), mosaic.planes(tokens)
+            term = mosaic.product(left, right, transposed=True, interpret=interpret)
+            if isinstance(stack, Scaled):
+                across = lax.div((split * steps + index[0]) * step, stack.block[1])
+                term *= stack.scales[matrix, lax.div(top, stack.block[0]), across]
+            sums[half] += term
+        return sums
 
-        def rows_from(top: Array) -> Any:
-            block = None, pl.Element(ROWS), step
-            return mosaic.streamed(values, block, lambda i: (expert, top, split * steps + i))
+    def rows(ref: Ref, matrix: Array | int, top: Array) -> Any:
+        shape = None, pl.Element(ROWS), step
+        return mosaic.streamed(ref, shape, lambda i: (matrix, top, split * steps + i))
 
-        def run() -> None:
-            tokens = mosaic.streamed(
-                x, (terms, height, step), lambda i: (0, tile, split * steps + i)
-            )
-            sums = plgpu.emit_pipeline(
-                one_step,
-                grid=(steps,),
-                in_specs=[tokens, *map(rows_from, tops)],
-                max_concurrent_steps=min(max(_BUFFER_BYTES // stage_bytes, 2), _MOST_STAGES),
-                init_carry=[mosaic.filled((ROWS, height), 0) for _ in tops],
-            )(x, *[values] * halves)
-            result = mosaic.silu(sums[0]) * sums[1] if gated else sums[0]
-            out[split, tile, pl.ds(part * ROWS, ROWS)] = result
+    sums = plgpu.emit_pipeline(
+        one_step,
+        grid=(steps,),
+        in_specs=[
+            mosaic.streamed(x, (terms, height, step), lambda i: (0, tile, split * steps + i)),
+            *(rows(ref, *half[1:]) for ref, half in zip(values, halves, strict=True)),
+        ],
+        max_concurrent_steps=min(max(_BUFFER_BYTES // stage_bytes, 2), _MOST_STAGES),
+        init_carry=[mosaic.filled((ROWS, height), 0) for _ in halves],
+    )(x, *values)
+    return mosaic.silu(sums[0]) * sums[1] if len(sums) > 1 else sums[0]
 
-        pl.when(tile < extras["count"][0] if tiles else True)(run)
 
-    kernel.__name__ = "expert_matmul" if tiles else "linear"
-    extras = {"scales": stack.scales} if isinstance(stack, Scaled) else {}
-    if tiles:
-        extras |= {"experts": tiles.experts, "count": tiles.count[None]}
-    parts = pl.cdiv(outputs, ROWS)
-    # Tiles that share a weight run side by side, so that it comes from memory once.
-    grid = {"split": splits, "part": parts, "tile": count}
-    return mosaic.launch(
-        kernel, mosaic.floats(splits, count, parts * ROWS, height), grid, interpret=interpret
-    )(bfloat16_terms(x.reshape(-1, inputs), terms), values, extras).swapaxes(2, 3)
+def store(
+    result: Float32[Array, "64 height"], out: Ref, split: Array | int, tile: Array, top: Array
+) -> None:
+    """Into `out`, which is [splits, T, m], by way of shared memory, where it is transposed."""
+    height, (_, tokens, width) = result.shape[1], out.shape
+
+    def stage(staged: Ref) -> None:
+        turned = plgpu.layout_cast(result.astype(out.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+        staged.transpose((1, 0))[...] = turned
+
+    def by_tma(staged: Ref) -> None:
+        stage(staged)
+        plgpu.commit_smem()
+        target = out.at[split, pl.ds(tile * height, height), pl.ds(top, ROWS)]
+        plgpu.copy_smem_to_gmem(staged, target)
+        plgpu.wait_smem_to_gmem(0)
+
+    def one_by_one(staged: Ref) -> None:
+        def copy(row: Array, _: None) -> None:
+            for column in range(width):
+                out[split, tile * height + row, column] = staged[row, column]
+
+        stage(staged)
+        lax.fori_loop(0, jnp.minimum(tokens - tile * height, height), copy, None)
+
+    if width < _TILING:
+        pl.run_scoped(one_by_one, plgpu.SMEM((height, ROWS), out.dtype))
+    else:
+        pl.run_scoped(by_tma, mosaic.shared((height, ROWS), out.dtype, math.gcd(width, ROWS)))
+
+
+def _whole(size: int) -> int:
+    return size if size < _TILING else size + -size % _TILING
+
+
+def _padded(x: Array) -> Array:
+    return jnp.pad(x, ((0, _whole(len(x)) - len(x)), (0, 0)))
+
+
+def _as_stack(weight: Matrix) -> Matrix:
+    weight = weight if isinstance(weight, Scaled) else _padded(weight)
+    return typed(jax.tree.map(lambda array: array[None], weight))

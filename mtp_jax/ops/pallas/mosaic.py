@@ -9,13 +9,18 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu
 from jax.typing import DTypeLike
-from jaxtyping import Float32
+from jaxtyping import Float32, Int32, Shaped
+
+from mtp_jax.ops.dense import rounded
 
 plgpu: Any = mosaic_gpu  # Its interface differs in the older JAX that the source is checked with.
 Ref = Any
 
 ROWS = 64
 """Rows of a tensor core's left operand."""
+
+THREADS = 128
+"""Of a warpgroup. A vector that is spread over them needs a multiple of this many values."""
 
 TILE = plgpu.Layout.WGMMA
 DOWN, ACROSS = TILE.reduce(1), TILE.reduce(0)  # Of a value for each row; of one for each column.
@@ -42,8 +47,13 @@ def launch(
     )
 
 
-def floats(*shape: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(shape, jnp.float32)
+def floats(*shape: int, narrow: bool = False) -> jax.ShapeDtypeStruct:
+    """A `narrow` result that is widened, only for a matmul to round it again, costs no launch."""
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16 if narrow else jnp.float32)
+
+
+def integers(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.int32)
 
 
 def _swizzled(width: int, dtype: DTypeLike) -> tuple[Any, ...]:
@@ -52,9 +62,9 @@ def _swizzled(width: int, dtype: DTypeLike) -> tuple[Any, ...]:
     return plgpu.TilingTransform((8, span // size)), plgpu.SwizzleTransform(span)
 
 
-def shared(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Shared memory, laid out for the tensor cores."""
-    return plgpu.SMEM(shape, dtype, transforms=_swizzled(shape[-1], dtype))
+def shared(shape: tuple[int, ...], dtype: DTypeLike, strip: int = 0) -> Any:
+    """Shared memory, laid out for the tensor cores; or in strips no wider than `strip`."""
+    return plgpu.SMEM(shape, dtype, transforms=_swizzled(strip or shape[-1], dtype))
 
 
 def streamed(ref: Ref, block: tuple[Any, ...], index: Callable[[Array], tuple[Any, ...]]) -> Any:
@@ -76,6 +86,17 @@ def load(ref: Ref, layout: Any = TILE) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
+def spread(ref: Ref) -> Shaped[Array, "*shape"]:
+    """Load with each value in one thread alone, so that nothing is computed twice."""
+    return load(ref, plgpu.Layout.WG_STRIDED(ref.shape, vec_size=1))
+
+
+def numbered(size: int) -> Int32[Array, " size"]:
+    """The indices of a vector that is spread."""
+    layout = plgpu.Layout.WG_STRIDED((size,), vec_size=1)
+    return plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=layout)
+
+
 def read(ref: Ref) -> Array:
     """A tile of swizzled shared memory."""
     return plgpu.layout_cast(ref[...], TILE)
@@ -95,6 +116,21 @@ def by_row(x: Float32[Array, " m"], shape: tuple[int, ...]) -> Float32[Array, "m
 
 def by_column(x: Float32[Array, " n"], shape: tuple[int, ...]) -> Float32[Array, "m n"]:
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [1]), TILE)
+
+
+def either(first: Array, x: Float32[Array, " n"], y: Float32[Array, " n"]) -> Float32[Array, " n"]:
+    """`where`, by one condition for all values."""
+    return jnp.where(jnp.full(x.shape, first.astype(jnp.int32)) > 0, x, y)
+
+
+def rms_norm(
+    x: Float32[Array, " n"], gain: Float32[Array, " n"], eps: float
+) -> Float32[Array, " n"]:
+    return x * lax.rsqrt(rounded(rounded(x * x).sum() / len(x)) + eps) * gain
+
+
+def sigmoid(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    return 1 / (1 + jnp.exp(-x))
 
 
 def silu(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
