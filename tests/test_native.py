@@ -46,6 +46,12 @@ def test_a_row_is_right_and_has_the_same_bits_in_any_batch(shape):
     [
         partial(cases.experts_case, 21, 3, (7, 256, 96), "bfloat16", EXACT),
         partial(cases.experts_case, 130, 2, (3, 512, 256), "bfloat16", Regime(False, True)),
+        partial(cases.linear_case, 13, (101, 4128), "bfloat16", Regime(False, True)),
+        partial(cases.attention_case, 200, 3, (4, 2, 64), Regime(False, True)),
+        partial(cases.attention_case, 578, 4, (7, 1, 256), Regime(False, False)),
+        partial(step_cases.attention_step_case, 130, 9, (16, 2, 96), Regime(False, False)),
+        partial(cases.delta_prefill_case, 4, (2, 4, 128, 128), EXACT),
+        partial(cases.delta_prefill_case, 4, (1, 1, 32, 96), EXACT),
         partial(step_cases.delta_step_case, 3, 9, (2, 4, 128, 128), EXACT),
         partial(step_cases.delta_step_case, 2, 1, (1, 3, 256, 5), EXACT),
     ],

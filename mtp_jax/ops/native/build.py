@@ -18,27 +18,35 @@ from mtp_jax.errors import first_line
 
 _SOURCE = Path(__file__).with_name("library.cc")
 _FLAGS = "-std=c++17", "-O3", "-ffp-contract=off", "-shared", "-fPIC", "-pthread", "-w"
-_INSTRUCTIONS = ("avx512f",), ("avx2", "fma")  # The best first.
+PAIRS = "avx512_bf16"
+"""The instructions that multiply two bfloat16 values in each lane."""
+_INSTRUCTIONS = ("avx512f", PAIRS), ("avx512f",), ("avx2", "fma")  # The best first.
+_HANDLERS = "multiply", "round_and_multiply", "attention", "delta_prefill", "delta_rule"
 _SECONDS = 120
 
 
 @cache
 def obstacle() -> str | None:
     """Load the kernels, or say what they need that this machine lacks."""
-    instructions = next((x for x in _INSTRUCTIONS if _processor_flags().issuperset(x)), None)
-    if instructions is None:
+    if not instructions():
         return "Linux on a processor with AVX2 or AVX-512"
     try:
-        library = _library([*_FLAGS, *(f"-m{name}" for name in instructions)])
+        library = _library([*_FLAGS, *(f"-m{name.replace('_', '')}" for name in instructions())])
     except subprocess.CalledProcessError as error:
         causes = [line for line in error.stderr.splitlines() if "error" in line] or [str(error)]
         return f"a C++17 compiler that can build them ({causes[0]:.200})"
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         return f"a C++17 compiler, as `c++` or in $CXX ({first_line(error):.200})"
-    for name in ("multiply", "delta_rule"):
+    for name in [*_HANDLERS, *["multiply_blocks"] * (PAIRS in instructions())]:
         handler = jax.ffi.pycapsule(getattr(library, name))
         jax.ffi.register_ffi_target(f"mtp_jax_{name}", handler, platform="cpu")
     return None
+
+
+@cache
+def instructions() -> tuple[str, ...]:
+    """Those that the kernels are built for; none, if the processor has too few."""
+    return next((x for x in _INSTRUCTIONS if _processor_flags().issuperset(x)), ())
 
 
 def _processor_flags() -> set[str]:

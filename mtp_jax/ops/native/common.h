@@ -10,6 +10,7 @@
 #include <cstring>
 #include <memory>
 #include <thread>
+#include <vector>
 
 #include "xla/ffi/api/ffi.h"
 
@@ -23,16 +24,51 @@ constexpr int kLanes = 8;
 #define MULTIPLY_ADD _mm256_fmadd_ps
 #endif
 
+constexpr int64_t kStep = 2 * kLanes;  // The bfloat16 values in a vector.
+constexpr int64_t kBlock = 64;
+constexpr int64_t kLead = 1024;  // Bytes by which fetching runs ahead of a stream.
+
 using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
+using Pairs = uint32_t __attribute__((vector_size(4 * kLanes), aligned(2), may_alias));
+using Four = float __attribute__((vector_size(16)));
+using Aliased = float __attribute__((may_alias));
+
+inline Floats Spread(float value) { return value - Floats{}; }
+
+inline Floats Load(const void* array, int64_t vector) {
+  return static_cast<const Unaligned*>(array)[vector];
+}
+
+inline void Fetch(const float* values, int64_t count) {
+  for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(values + i);
+}
 
 // By halving.
-static float AddLanes(Floats sum) {
-  using Four = float __attribute__((vector_size(16)));
+inline float AddLanes(Floats sum) {
   Four parts[kLanes / 4];
   std::memcpy(parts, &sum, sizeof(sum));
   for (int half = kLanes / 8; half; half /= 2)
     for (int i = 0; i < half; ++i) parts[i] += parts[i + half];
   return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+// Of an even number of vectors.
+template <typename Count>
+inline float Dot(const void* left, const float* right, Count vectors) {
+  Floats even = {}, odd = {};
+  for (int i = 0; i < vectors; i += 2) {
+    even = MULTIPLY_ADD(Load(left, i), Load(right, i), even);
+    odd = MULTIPLY_ADD(Load(left, i + 1), Load(right, i + 1), odd);
+  }
+  return AddLanes(even + odd);
+}
+
+// This thread's, until it asks again.
+static Floats* Scratch(size_t vectors) {
+  thread_local std::vector<Floats> held;
+  held.resize(std::max(held.size(), vectors));
+  return held.data();
 }
 
 // Threads claim runs of the items, shorter ones towards the end. The caller works too, and waits

@@ -1,4 +1,4 @@
-"""Three operations through the kernels. Types and widths that those cannot take go to XLA's."""
+"""Operations through the kernels. Types and widths that those cannot take go to XLA's."""
 
 from collections.abc import Callable
 from functools import partial, reduce
@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
-from mtp_jax.ops import Regime, dense, experts
+from mtp_jax.ops import Regime, attention, delta_chunk, dense, experts
 from mtp_jax.ops import delta_step as plain
-from mtp_jax.ops.delta_chunk import DeltaInputs
+from mtp_jax.ops.attention import Pages
+from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
 from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
+from mtp_jax.ops.native import build
 from mtp_jax.ops.storage import Matrix, Scaled
 
 _STEP = 32  # Inputs that the widest vectors take at once.
@@ -32,6 +34,9 @@ def linear(
 ) -> Float32[Array, "T m"]:
     if not _takes(weight):
         return dense.linear(x, weight, regime, outputs)
+    if regime.prefill and not regime.exact and build.PAIRS in build.instructions():
+        out = jax.ShapeDtypeStruct((len(x), outputs or weight.shape[0]), jnp.float32)
+        return jax.ffi.ffi_call("mtp_jax_multiply_blocks", out)(x, weight)
     return _multiply(x, weight, jnp.zeros(len(x), jnp.int32), regime, outputs)
 
 
@@ -63,8 +68,35 @@ def _multiply(
     outputs: int | None = None,
 ) -> Float32[Array, "T m"]:
     out = jax.ShapeDtypeStruct((len(x), outputs or stack.shape[-2]), jnp.float32)
-    x = x if regime.exact else lax.reduce_precision(x, 8, 7)
-    return jax.ffi.ffi_call("mtp_jax_multiply", out)(x, stack, chosen)
+    name = "mtp_jax_multiply" if regime.exact else "mtp_jax_round_and_multiply"
+    return jax.ffi.ffi_call(name, out)(x, stack, chosen)
+
+
+def paged_attention(
+    q: Float32[Array, "rows Q Hq D"],
+    pages: Pages,
+    tables: Int32[Array, "rows M"],
+    starts: Int32[Array, " rows"],
+    lengths: Int32[Array, " rows"],
+    first: int,
+    regime: Regime,
+) -> Float32[Array, "rows Q Hq D"]:
+    if not _takes(pages.keys):
+        return attention.paged_attention(q, pages, tables, starts, lengths, first, regime)
+    call = jax.ffi.ffi_call("mtp_jax_attention", jax.ShapeDtypeStruct(q.shape, jnp.float32))
+    return call(q, pages.keys, pages.values, tables, starts, lengths, first=first)
+
+
+def delta_prefill(
+    memory: Float32[Array, "S Hv V K"], blocks: DeltaBlocks, inputs: DeltaInputs, regime: Regime
+) -> tuple[Float32[Array, "S Hv V K"], Float32[Array, "N L Hv V"]]:
+    if memory.shape[2] % _STEP or memory.shape[3] % _STEP:
+        return delta_chunk.delta_prefill(memory, blocks, inputs, regime)
+    results = [jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (memory, inputs.v)]
+    call = jax.ffi.ffi_call("mtp_jax_delta_prefill", results, input_output_aliases={0: 0})
+    arrays = jax.tree.leaves((blocks, inputs.replace(log_decay=jnp.exp(inputs.log_decay))))
+    memory, out = call(memory, *arrays)
+    return memory, out
 
 
 def delta_rule(
@@ -83,7 +115,10 @@ def delta_rule(
 FORMS: dict[str, Callable[..., Any]] = {
     "linear": linear,
     "routed_experts": routed_experts,
+    "paged_attention": paged_attention,
+    "delta_prefill": delta_prefill,
     "linears": partial(dense.linears, linear=linear),
     "mixture": partial(experts.mixture, experts=routed_experts),
+    "attention_step": partial(attention.attention_step, attend=paged_attention),
     "delta_step": partial(plain.delta_step, rule=delta_rule),
 }

@@ -1,20 +1,51 @@
 // The kernels as handlers of XLA's foreign function interface.
 
-#include "delta_rule.h"
+#include "attention.h"
+#include "delta_prefill.h"
+#include "delta_step.h"
 #include "matmul.h"
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(multiply, Multiply,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
-                                  .Arg<ffi::BufferR2<ffi::F32>>()
-                                  .Arg<ffi::AnyBuffer>()
+static auto Threaded() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
+
+static auto Multiplying() {
+  return Threaded()
+      .Arg<ffi::BufferR2<ffi::F32>>()
+      .Arg<ffi::AnyBuffer>()
+      .Arg<ffi::BufferR1<ffi::S32>>()
+      .Ret<ffi::BufferR2<ffi::F32>>();
+}
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(multiply, Multiply<Exact>, Multiplying());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(round_and_multiply, Multiply<Rounded>, Multiplying());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(attention, Attention,
+                              Threaded()
+                                  .Arg<ffi::BufferR4<ffi::F32>>()
+                                  .Arg<ffi::BufferR4<ffi::U16>>()
+                                  .Arg<ffi::BufferR4<ffi::U16>>()
+                                  .Arg<ffi::BufferR2<ffi::S32>>()
                                   .Arg<ffi::BufferR1<ffi::S32>>()
-                                  .Ret<ffi::BufferR2<ffi::F32>>());
+                                  .Arg<ffi::BufferR1<ffi::S32>>()
+                                  .Attr<int64_t>("first")
+                                  .Ret<ffi::BufferR4<ffi::F32>>());
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    delta_prefill, DeltaPrefill,
+    Threaded().RemainingArgs().Ret<ffi::BufferR4<ffi::F32>>().Ret<ffi::BufferR4<ffi::F32>>());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(delta_rule, DeltaRule,
-                              ffi::Ffi::Bind()
-                                  .Ctx<ffi::ThreadPool>()
+                              Threaded()
                                   .RemainingArgs()
                                   .Ret<ffi::BufferR4<ffi::F32>>()
                                   .Ret<ffi::BufferR4<ffi::F32>>()
                                   .Ret<ffi::BufferR4<ffi::F32>>());
+
+#if defined(__AVX512BF16__)
+#include "block_matmul.h"
+
+XLA_FFI_DEFINE_HANDLER_SYMBOL(multiply_blocks, MultiplyBlocks,
+                              Threaded()
+                                  .Arg<ffi::BufferR2<ffi::F32>>()
+                                  .Arg<ffi::AnyBuffer>()
+                                  .Ret<ffi::BufferR2<ffi::F32>>());
+#endif
