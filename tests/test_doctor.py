@@ -11,7 +11,7 @@ from mtp_jax import LLM
 from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.doctor import kernels, model
 from mtp_jax.doctor.run import SMALL_ENGINE
-from mtp_jax.engine.selection import machine_obstacle
+from mtp_jax.engine.selection import machine_obstacle, native_obstacle
 from mtp_jax.ops.kernels import OPERATIONS
 
 pytestmark = [pytest.mark.hopper, pytest.mark.xdist_group("doctor")]
@@ -26,6 +26,8 @@ def test_the_demo_and_this_installation_pass(run, tmp_path):
     found = {(one["check"], one["subject"].partition(":")[0]) for one in report["results"]}
     assert found >= {("time", name) for name in OPERATIONS}
     assert machine_obstacle() or found >= {("twin", name) for name in OPERATIONS}
+    details = [one["detail"] for one in report["results"] if one["check"] == "twin"]
+    assert native_obstacle() or sum(x.endswith("native") for x in details) == len(kernels.NATIVE)
     passed = [one["check"] for one in report["results"] if one["status"] == "ok"]
     assert passed[-4:] == ["promise", "perplexity", "acceptance", "promise"]
 
@@ -40,6 +42,7 @@ def test_a_checkpoint_that_was_converted_wrongly_fails(run, tmp_path, monkeypatc
     tensors[tensor] = np.roll(tensors[tensor], tensors[tensor].shape[1] // 2, axis=1)
     save_file(tensors, folder / "model.safetensors")
     monkeypatch.setattr(kernels, "SMALL", [])
+    monkeypatch.setattr(kernels, "NATIVE", [])
     flags = "--max-model-len", 512, "--num-speculative-tokens", 3, "--json", tmp_path / "out.json"
     assert run("doctor", "--model", folder, *flags)[0] == 1
     results = json.loads((tmp_path / "out.json").read_text())["results"]

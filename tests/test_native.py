@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +18,7 @@ from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.native import build, forms
 
 EXACT = Regime(exact=True, prefill=False)
-linear = jax.jit(partial(forms.linear, regime=EXACT), static_argnames="outputs")
+linear = jax.jit(forms.linear, static_argnames=("regime", "outputs"))
 
 
 @pytest.fixture(autouse=True)
@@ -30,15 +31,24 @@ def test_they_are_the_default(rig):
     assert (native_obstacle(), str(rig.runner.setup.kernels)) == (None, "native")
 
 
-@pytest.mark.parametrize("shape", [(1, 32), (2, 2048), (97, 1056), (101, 96), (1030, 3584)])
-def test_a_row_is_right_and_has_the_same_bits_in_any_batch(shape):
-    weight, x = cases.noise(shape, jnp.bfloat16, shape[1] ** -0.5), cases.noise((70, shape[1]))
-    whole = np.asarray(linear(x, weight))
-    np.testing.assert_allclose(whole, x.astype(float) @ weight.astype(float).T, atol=1e-5)
-    for rows in (1, 2, 3, 4, 5, 6, 7, 13):
-        np.testing.assert_array_equal(linear(x[7 : 7 + rows], weight), whole[7 : 7 + rows])
+@pytest.mark.parametrize(
+    ("shape", "regime"),
+    [
+        *((shape, EXACT) for shape in [(1, 32), (2, 2048), (97, 1056), (101, 96), (1030, 3584)]),
+        ((101, 2080), Regime(exact=False, prefill=False)),
+        ((1, 32), Regime(exact=False, prefill=True)),
+        ((199, 2080), Regime(exact=False, prefill=True)),
+    ],
+)
+def test_a_row_is_right_and_has_the_same_bits_in_any_batch(shape, regime):
+    weight, x = cases.noise(shape, jnp.bfloat16, shape[1] ** -0.5), cases.noise((140, shape[1]))
+    whole = np.asarray(linear(x, weight, regime))
+    read = x if regime.exact else x.astype(weight.dtype)
+    np.testing.assert_allclose(whole, read.astype(float) @ weight.astype(float).T, atol=1e-5)
+    for rows in (1, 2, 3, 4, 5, 6, 7, 13, 17, 40, 64, 130):
+        np.testing.assert_array_equal(linear(x[7 : 7 + rows], weight, regime), whole[7 : 7 + rows])
     some = -(-shape[0] // 3)
-    np.testing.assert_array_equal(linear(x, weight, outputs=some), whole[:, :some])
+    np.testing.assert_array_equal(linear(x, weight, regime, some), whole[:, :some])
 
 
 @pytest.mark.parametrize(
@@ -64,9 +74,26 @@ def test_the_delta_step_replays_what_was_accepted():
     check_replay(forms.delta_rule)
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("wanted", build._INSTRUCTIONS, ids="+".join)
+def test_they_hold_for_each_set_of_instructions(wanted, tmp_path):
+    if not build._processor_flags() >= set(wanted) - {build.PAIRS}:
+        pytest.skip("this processor lacks them")
+    settings = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    if build.PAIRS not in build._processor_flags():
+        settings["CXX"] = f"c++ -include '{Path(__file__).with_name('emulated_bfloat16.h')}'"
+    program = (
+        "import sys, pytest; from mtp_jax.ops.native import build; "
+        f"build.instructions = lambda: {wanted}; "
+        "sys.exit(build.obstacle() or pytest.main(sys.argv[1:]))"
+    )
+    arguments = __file__, "--noconftest", "-k", "any_batch or its_twin or replays"
+    subprocess.run([sys.executable, "-c", program, *arguments], env=settings, check=True)
+
+
 def test_no_weight_is_copied():
     weight = jax.ShapeDtypeStruct((1 << 16, 1024), jnp.bfloat16)
-    compiled = linear.lower(np.ones((2, 1024), "f4"), weight, outputs=4096).compile()
+    compiled = linear.lower(np.ones((2, 1024), "f4"), weight, EXACT, 4096).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1 << 16
 
 

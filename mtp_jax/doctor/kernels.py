@@ -40,6 +40,16 @@ SMALL: list[Recipe] = [
 ]
 """Sizes that the interpreter gets through in seconds."""
 
+NATIVE: list[Recipe] = [
+    partial(cases.linear_case, 13, (200, 2080), _BF16, _EXACT_DECODE),
+    partial(cases.linear_case, 70, (200, 1056), _BF16, _PREFILL),
+    partial(cases.experts_case, 21, 3, (7, 256, 96), _BF16, _DECODE),
+    partial(cases.attention_case, 578, 4, _NEXT_HEADS, _DECODE),
+    partial(cases.delta_prefill_case, 3, (1, 2, 128, 128), _PREFILL),
+    partial(step_cases.delta_step_case, 2, 3, (1, 2, 128, 128), _DECODE),
+]
+"""Work for each of a CPU's kernels."""
+
 TIMED: list[Recipe] = [
     partial(cases.linear_case, 4, (151936, 2048), _BF16, _DECODE),
     partial(cases.linear_case, 4, (17408, 5120), FP8, _DECODE),

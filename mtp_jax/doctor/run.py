@@ -3,7 +3,7 @@
 import json
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from mtp_jax.doctor.result import Result, guarded, judged
 from mtp_jax.engine.selection import machine_obstacle, native_obstacle
 from mtp_jax.llm import LLM
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
+from mtp_jax.ops.native.build import instructions
 
 # Two layers at Qwen3-Next-80B's widths, in FP8, with fewer experts.
 _REAL_WIDTHS = {
@@ -46,32 +47,36 @@ def check_installation(options: dict[str, Any]) -> Iterator[Result]:
     forms = Kernels(frozenset() if obstacle else OPERATIONS, gpu)
     if obstacle:
         yield Result("twin", "the kernels", "skipped", f"they need {obstacle}")
-    for recipe in kernels.REAL if gpu else [] if obstacle else kernels.SMALL:
-        yield from guarded(
-            "twin", str(case := recipe()), partial(kernels.against_twin, case, forms)
-        )
+    work = kernels.REAL if gpu else [] if obstacle else kernels.SMALL
+    yield from _each("twin", work, kernels.against_twin, forms)
 
     native = not gpu and options.get("kernels") != "xla"
     if native and (obstacle := native_obstacle()):
         detail = f"XLA's slower forms are in use; the kernels need {obstacle}"
         yield Result("twin", "the CPU's kernels", "skipped", detail)
     elif native:
-        yield judged("twin", "the CPU's kernels", True, "in use: the matmul and the delta step")
+        yield judged("twin", "the CPU's kernels", True, f"in use, for {', '.join(instructions())}")
+        yield from _each("twin", kernels.NATIVE, kernels.against_twin, Kernels(native=True))
 
     subject = "random weights at Qwen3-Next-80B's widths" if gpu else "the demo"
     yield from guarded("promise", subject, partial(_built_in_promise, options, gpu, subject))
 
     # An interpreter's time means nothing, so a CPU times the forms that it generates with.
     timed, bandwidth = forms if gpu else Kernels(native=native and not obstacle), read_bandwidth()
-    for recipe in kernels.TIMED if gpu else kernels.SMALL:
-        yield from guarded(
-            "time", str(case := recipe()), partial(kernels.against_floor, case, timed, bandwidth)
-        )
+    work = kernels.TIMED if gpu else kernels.SMALL
+    yield from _each("time", work, kernels.against_floor, timed, bandwidth)
 
 
 def check_checkpoint(llm: LLM, name: str) -> Iterator[Result]:
     for check in (model.perplexity, model.acceptance, model.promise):
         yield from guarded(check.__name__, name, partial(check, llm, name))
+
+
+def _each(
+    name: str, recipes: list[kernels.Recipe], check: Callable[..., Iterator[Result]], *more: Any
+) -> Iterator[Result]:
+    for case in (recipe() for recipe in recipes):
+        yield from guarded(name, str(case), partial(check, case, *more))
 
 
 def _built_in_promise(options: dict[str, Any], gpu: bool, subject: str) -> Iterator[Result]:

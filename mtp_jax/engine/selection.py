@@ -45,6 +45,7 @@ def native_obstacle() -> str | None:
         return obstacle
     for case in (
         cases.linear_case(13, (101, 1056), "bfloat16", Regime(exact=False, prefill=False)),
+        cases.linear_case(70, (101, 288), "bfloat16", Regime(exact=False, prefill=True)),
         step_cases.delta_step_case(2, 3, (1, 2, 64, 16), Regime(exact=True, prefill=False)),
     ):
         if fault := check(case, Kernels(native=True)).fault:

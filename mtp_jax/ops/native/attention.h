@@ -91,12 +91,14 @@ void Attend(const Queries& queries, const float* in, const uint16_t* keys, const
       });
       for (int64_t q = top + 1; q < end; ++q)
         if (to(q) > to(top))
-          Mix<1>(scores + q * kBlock, values + here, width, to(top), to(q), mixed + q * vectors, ahead);
+          Mix<1>(scores + q * kBlock, values + here, width, to(top), to(q), mixed + q * vectors,
+                 ahead);
     }
   }
   for (int64_t q = 0; q < count; ++q)
     for (int64_t i = 0; i < vectors; ++i) {
-      const Floats part = softmax[q].mass == 0 ? Floats{} : mixed[q * vectors + i] / softmax[q].mass;
+      const Floats part =
+          softmax[q].mass == 0 ? Floats{} : mixed[q * vectors + i] / softmax[q].mass;
       float* step = out + queries.offsets[q] + i / 2 * kStep + i % 2;
       for (int lane = 0; lane < kLanes; ++lane) step[2 * lane] = part[lane];
     }
@@ -114,7 +116,8 @@ ffi::Error Attention(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> q, ffi::Buffe
   const int32_t *start = starts.typed_data(), *length = lengths.typed_data();
   int64_t live = 0, reads = 0;
   for (int64_t row = 0; row < rows; ++row)
-    if (length[row]) ++live, reads += (int64_t{start[row]} + length[row]) * length[row] * heads * width;
+    if (length[row])
+      ++live, reads += (int64_t{start[row]} + length[row]) * length[row] * heads * width;
 
   // Queries share their reads, unless that would leave threads idle.
   const int64_t wanted = pool.num_threads() / std::max<int64_t>(live * kv_heads, 1);
@@ -132,8 +135,10 @@ ffi::Error Attention(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> q, ffi::Buffe
     }
     // An index that is out of range is clamped, as XLA does.
     auto offset_of = [&](int64_t index) {
-      const int64_t page = tables.typed_data()[row * table_length + std::min(index, table_length - 1)];
-      return (std::clamp<int64_t>(page, 0, keys.dimensions()[0] - 1) * kv_heads + kv_head) * kBlock * width;
+      const int64_t page =
+          tables.typed_data()[row * table_length + std::min(index, table_length - 1)];
+      return (std::clamp<int64_t>(page, 0, keys.dimensions()[0] - 1) * kv_heads + kv_head) *
+             kBlock * width;
     };
     if (queries.count)
       Attend(queries, q.typed_data(), keys.typed_data(), values.typed_data(), offset_of,

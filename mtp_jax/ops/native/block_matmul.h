@@ -1,7 +1,7 @@
 // A prefill's matmul, where the processor multiplies pairs of bfloat16.
 //
 // A lane belongs to a token and adds up its inputs from first to last. Tokens then stay in the
-// first cache while the weights go by, which is a third faster than `tile.h` for whole blocks.
+// first cache while the weights go by, which beats `tile.h` for whole blocks.
 
 #include "tile.h"
 

@@ -20,7 +20,8 @@ inline void WriteAndRead(Strip* memory, int64_t length, float decay, const Strip
   for (int64_t i = 0; i < length; i += 2)
     for (int odd = 0; odd < 2; ++odd)
       for (int s = 0; s < kStripVectors; ++s) {
-        const Floats held = MULTIPLY_ADD(Spread(written[i + odd]), change[s], decay * memory[i + odd][s]);
+        const Floats held =
+            MULTIPLY_ADD(Spread(written[i + odd]), change[s], decay * memory[i + odd][s]);
         memory[i + odd][s] = held;
         keyed[odd][s] = MULTIPLY_ADD(Spread(key[i + odd]), held, keyed[odd][s]);
         asked[odd][s] = MULTIPLY_ADD(Spread(query[i + odd]), held, asked[odd][s]);
@@ -52,8 +53,12 @@ ffi::Error DeltaPrefill(ffi::ThreadPool pool, ffi::RemainingArgs arguments,
   InParallel(pool, heads * strips, out->element_count() * length, [&](int64_t item) {
     const int64_t head = item / strips, line = item % strips * kStrip;
     auto of_head = [&](int64_t token) { return token * heads + head; };
-    auto of_key = [&](int64_t token) { return (token * key_heads + head / (heads / key_heads)) * length; };
-    auto stored = [&](int64_t row) { return memory->typed_data() + (of_head(row) * lines + line) * length; };
+    auto of_key = [&](int64_t token) {
+      return (token * key_heads + head / (heads / key_heads)) * length;
+    };
+    auto stored = [&](int64_t row) {
+      return memory->typed_data() + (of_head(row) * lines + line) * length;
+    };
     auto* held = reinterpret_cast<Strip*>(Scratch(length * kStripVectors));
     auto* flat = reinterpret_cast<Aliased*>(held);
 
@@ -64,7 +69,8 @@ ffi::Error DeltaPrefill(ffi::ThreadPool pool, ffi::RemainingArgs arguments,
       if (end == first) continue;
       float* own = stored(slots[block]);
       for (int64_t i = 0; i < length; ++i)
-        for (int64_t j = 0; j < kStrip; ++j) flat[i * kStrip + j] = starts[block] ? own[j * length + i] : 0;
+        for (int64_t j = 0; j < kStrip; ++j)
+          flat[i * kStrip + j] = starts[block] ? own[j * length + i] : 0;
 
       // Each token's write is put off until the next one's read, to share a pass.
       Strip update = {}, recalled, answer;

@@ -87,7 +87,9 @@ ffi::Error DeltaRule(ffi::ThreadPool pool, ffi::RemainingArgs arguments,
       const float *key = k + of_key(t), *query = q + of_key(t);
       const int64_t at = of_head(t) * lines;
       tokens[i] = {{decay[of_head(t)], key, updates->typed_data() + at},
-                   query, v + at, beta[of_head(t)],
+                   query,
+                   v + at,
+                   beta[of_head(t)],
                    Dot(key, query, vectors),
                    out->typed_data() + at};
     }
@@ -95,8 +97,10 @@ ffi::Error DeltaRule(ffi::ThreadPool pool, ffi::RemainingArgs arguments,
       float* own = memory->typed_data() + of_head(slots[row]) * lines * length;
       RunHead(own, lines, count, log, pending[row], tokens, widths[row]);
     };
-    if (length == 128) run(std::integral_constant<int, 128 / kLanes>());
-    else run(vectors);
+    if (length == 128)
+      run(std::integral_constant<int, 128 / kLanes>());
+    else
+      run(vectors);
   });
   return ffi::Error::Success();
 }

@@ -43,9 +43,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(delta_rule, DeltaRule,
 #if defined(__AVX512BF16__)
 #include "block_matmul.h"
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(multiply_blocks, MultiplyBlocks,
-                              Threaded()
-                                  .Arg<ffi::BufferR2<ffi::F32>>()
-                                  .Arg<ffi::AnyBuffer>()
-                                  .Ret<ffi::BufferR2<ffi::F32>>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    multiply_blocks, MultiplyBlocks,
+    Threaded().Arg<ffi::BufferR2<ffi::F32>>().Arg<ffi::AnyBuffer>().Ret<ffi::BufferR2<ffi::F32>>());
 #endif

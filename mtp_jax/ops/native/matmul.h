@@ -33,7 +33,8 @@ ffi::Error Multiply(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::AnyBuf
       continue;
     }
     if (!t || matrices[t] != matrices[t - 1])
-      products.push_back({arranged + t * stride, weights + matrices[t] * each, row, 0, inputs, outputs});
+      products.push_back(
+          {arranged + t * stride, weights + matrices[t] * each, row, 0, inputs, outputs});
     ++products.back().tokens;
   }
   InParallel(pool, tokens, tokens * inputs, [&](int64_t t) {

@@ -97,7 +97,8 @@ inline Four AddLanesOfRows(const Floats (&sums)[kRows]) {
     return _mm512_shuffle_f32x4(a, b, 0x44) + _mm512_shuffle_f32x4(a, b, 0xee);
   };
   const Floats first = halve(sums[0], sums[1]), second = halve(sums[2], sums[3]);
-  Floats all = _mm512_shuffle_f32x4(first, second, 0x88) + _mm512_shuffle_f32x4(first, second, 0xdd);
+  Floats all =
+      _mm512_shuffle_f32x4(first, second, 0x88) + _mm512_shuffle_f32x4(first, second, 0xdd);
   all += _mm512_permute_ps(all, 0x4e);
   all += _mm512_permute_ps(all, 0xb1);
   return _mm512_castps512_ps128(_mm512_permutexvar_ps(_mm512_set4_epi32(12, 8, 4, 0), all));
@@ -147,7 +148,8 @@ void Tile(const Product& p, int64_t token, int64_t top, int64_t apart, int64_t f
     const Four totals = AddLanesOfRows(sums[t]);
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r)
-      if (top + r * apart < p.outputs) out[r * apart] = from ? out[r * apart] + totals[r] : totals[r];
+      if (top + r * apart < p.outputs)
+        out[r * apart] = from ? out[r * apart] + totals[r] : totals[r];
   }
 }
 
@@ -172,8 +174,10 @@ void Panel(const Product& p, int64_t first, int64_t height, uintptr_t coming) {
       for (int64_t start = first; start < first + apart; start += group)
         for (int64_t from = 0; from < p.inputs; from += kSpan<Form>)
           for (int64_t top = start; top < start + group; ++top)
-            if (coming) Tile<Form, tokens, false>(p, token, top, apart, from, ahead);
-            else Tile<Form, tokens, true>(p, token, top, apart, from, ahead);
+            if (coming)
+              Tile<Form, tokens, false>(p, token, top, apart, from, ahead);
+            else
+              Tile<Form, tokens, true>(p, token, top, apart, from, ahead);
     });
   }
 }

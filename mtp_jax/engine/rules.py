@@ -1,0 +1,152 @@
+"""A request's sampling parameters, and the rules by which they shape its logits.
+
+Users store seeds, so the order of the rules must never change.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array, lax
+from jaxtyping import Bool, Float32, Int32, UInt32
+
+from mtp_jax.engine.params import SamplingParams
+from mtp_jax.ops.dense import rounded, total
+
+GREEDY_BELOW = 1e-5
+When = Callable[[Array, Callable[[], Any], Any], Any]
+"""Like `only_if`: it gives what is computed if that is wanted, and otherwise its last argument."""
+
+
+class Sampler(struct.PyTreeNode):
+    """A request's sampling parameters and token counts; or those of every slot."""
+
+    seed: UInt32[Array, "*S 2"]
+    temperature: Float32[Array, "*S"]
+    top_k: Int32[Array, "*S"]
+    top_p: Float32[Array, "*S"]
+    min_p: Float32[Array, "*S"]
+    presence_penalty: Float32[Array, "*S"]
+    frequency_penalty: Float32[Array, "*S"]
+    repetition_penalty: Float32[Array, "*S"]
+    may_end_at: Int32[Array, "*S"]  # The first position at which `ends` are allowed.
+    wants_logprobs: Bool[Array, "*S"]
+    processed_logprobs: Bool[Array, "*S"]
+    bias: Float32[Array, "*S vocab"]
+    ends: Bool[Array, "*S vocab"]
+    in_prompt: Bool[Array, "*S vocab"]
+    counts: Int32[Array, "*S vocab"]  # Of the tokens emitted.
+
+    @staticmethod
+    def of(
+        params: SamplingParams,
+        seed: int,
+        prompt: Sequence[int],
+        ends: Collection[int],
+        vocab: int,
+        processed_logprobs: bool,
+    ) -> "Sampler":
+        """One request's sampler, in host memory."""
+
+        def spread(tokens: Collection[int], values: object, dtype: type) -> np.ndarray:
+            dense: np.ndarray = np.zeros(vocab, dtype)
+            dense[list(tokens)] = values
+            return dense
+
+        bias = params.logit_bias or {}
+        fields: dict[str, Any] = {
+            "seed": np.array(divmod(seed % 2**64, 2**32), np.uint32),
+            "temperature": np.float32(params.temperature * (params.temperature >= GREEDY_BELOW)),
+            "top_k": np.int32(params.top_k if params.top_k < vocab else 0),
+            "top_p": np.float32(params.top_p),
+            "min_p": np.float32(params.min_p),
+            "presence_penalty": np.float32(params.presence_penalty),
+            "frequency_penalty": np.float32(params.frequency_penalty),
+            "repetition_penalty": np.float32(params.repetition_penalty),
+            "may_end_at": np.int32(min(len(prompt) + int(params.min_tokens), 2**31 - 1)),
+            "wants_logprobs": np.bool_(params.logprobs is not None),
+            "processed_logprobs": np.bool_(processed_logprobs),
+            "bias": spread(bias, list(bias.values()), np.float32),
+            "ends": spread(ends, True, bool),
+            "in_prompt": spread(prompt, True, bool),
+            "counts": np.zeros(vocab, np.int32),
+        }
+        return Sampler(**fields)
+
+    @staticmethod
+    def empty(slots: int, vocab: int) -> "Sampler":
+        one = Sampler.of(SamplingParams(), 0, [], [], vocab, False)
+        return jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), one)
+
+    def counting(
+        self, slots: Int32[Array, " B"], tokens: Int32[Array, "B W"], emitted: Bool[Array, "B W"]
+    ) -> "Sampler":
+        return self.replace(counts=self.counts.at[slots[:, None], tokens].add(emitted))
+
+
+def only_if(wanted: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
+    return lax.cond(wanted, compute, lambda: otherwise)
+
+
+def penalised(
+    logits: Float32[Array, " vocab"],
+    sampler: Sampler,
+    counts: Int32[Array, " vocab"],
+    position: Array,
+) -> Float32[Array, " vocab"]:
+    logits += sampler.bias
+    repeated = jnp.where(
+        logits > 0, logits / sampler.repetition_penalty, logits * sampler.repetition_penalty
+    )
+    logits = jnp.where(sampler.in_prompt | (counts > 0), rounded(repeated), logits)
+    logits -= jnp.where(
+        counts > 0, rounded(sampler.frequency_penalty * counts) + sampler.presence_penalty, 0
+    )
+    return jnp.where(sampler.ends & (position < sampler.may_end_at), -jnp.inf, logits)
+
+
+def filtered(logits: Float32[Array, " vocab"], sampler: Sampler) -> Float32[Array, " vocab"]:
+    """The logits after temperature, min-p, top-k and top-p."""
+    return truncated(tempered(logits, sampler), sampler, only_if)
+
+
+def tempered(logits: Float32[Array, " vocab"], sampler: Sampler) -> Float32[Array, " vocab"]:
+    logits = (logits - logits.max()) / sampler.temperature
+    return jnp.where(logits >= jnp.log(sampler.min_p), logits, -jnp.inf)
+
+
+def truncated(
+    logits: Float32[Array, " vocab"], sampler: Sampler, when: When
+) -> Float32[Array, " vocab"]:
+    def top_k(x: Array) -> Array:
+        return _keep_top(x, lambda kept: kept.sum() >= sampler.top_k)
+
+    def top_p(x: Array) -> Array:
+        mass = jnp.exp(x)
+        needed = sampler.top_p * total(mass)[0]
+        return _keep_top(
+            x, lambda kept: kept.any() & (total(jnp.where(kept, mass, 0))[0] >= needed)
+        )
+
+    logits = when(sampler.top_k > 0, lambda: top_k(logits), logits)
+    return when(sampler.top_p < 1, lambda: top_p(logits), logits)
+
+
+def _keep_top(
+    logits: Float32[Array, " vocab"], enough: Callable[[Bool[Array, " vocab"]], Array]
+) -> Float32[Array, " vocab"]:
+    """Keep the fewest top logits that are `enough`, and their ties. No logit is above zero.
+
+    The threshold is found one bit at a time, without a sort: the bits of a float's magnitude order
+    as the magnitudes do.
+    """
+    depth = lax.bitcast_convert_type(jnp.abs(logits), jnp.int32)
+
+    def settle(bit: Array, limit: Array) -> Array:
+        lower = limit - (1 << (30 - bit))
+        return jnp.where(enough(depth <= lower), lower, limit)
+
+    return jnp.where(depth <= lax.fori_loop(0, 31, settle, jnp.int32(2**31 - 1)), logits, -jnp.inf)
