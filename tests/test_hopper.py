@@ -61,23 +61,23 @@ def hlo(monkeypatch):
     return texts
 
 
-def one_layer_of_each_kind(capacity):
-    """The same widths, slots and pool. A model's other layers repeat these."""
+def cut(capacity, full_attention=(False, True)):
+    """By default a layer of each kind, with the same widths, slots and pool."""
     whole = capacity.footprint
-    config = replace(whole.config, full_attention=(False, True), mlps=whole.config.mlps[:2])
+    mlps = whole.config.mlps[: len(full_attention)]
+    config = replace(whole.config, full_attention=full_attention, mlps=mlps)
     formats = expected_formats(config, "bfloat16")
     return replace(capacity, footprint=replace(whole, config=config, formats=formats))
 
 
 WORK = ["decode", "prefill", "scoring"]
 IN_CI = {
-    "80B-FP8-1xH200": ["decode", "prefill"],
+    "80B-FP8-1xH200": ["prefill"],  # Its decode is compiled where launches are counted.
     "80B-FP8-2xH100": ["decode"],
     "80B-BF16-4xH200": ["prefill"],
     "27B-FP8-1xH100": ["scoring"],
     "27B-FP8-48GB": ["prefill"],
 }
-LAUNCHES = {("short", "80B-FP8-1xH200", "decode"): 458}  # Lower it as launches are saved.
 CASES = [
     *(
         pytest.param("short", name, work, marks=pytest.mark.hopper)
@@ -92,30 +92,46 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("depth", "name", "work"), CASES)
-def test_a_program_fits_in_place_with_no_spill_and_no_copy(hlo, depth, name, work):
-    card, options, whole = planned(name, **{"dtype": "float32"} if work == "scoring" else {})
-    capacity = whole if depth == "whole" else one_layer_of_each_kind(whole)
+def checked(hlo, card, options, whole, capacity, which):
+    """The compiled program, which fits and works in place, with no spill and no copy."""
     footprint, state = capacity.footprint, compiled._state(capacity)
     stacks = [
         getattr(x, "values", x) for path, x in footprint.weights.items() if ".experts." in path
     ]
     large = {x.size for x in stacks + jax.tree.leaves([state.pages, state.slots.memory])}
+    program = compile_on(card, options, capacity, which)
+    print(replace(program, kernels=[]), f"workspace {whole.workspace_bytes}")
+    assert program.total_bytes <= whole.available_bytes
+    assert program.temporary_bytes <= whole.workspace_bytes < whole.parts["weights"] / 2
+    assert program.state_in_place
+    assert not copies(hlo[-1], large)
+    assert bool(program.collectives) == (footprint.devices > 1)
+    assert not re.search(rf"{footprint.config.vocab_size}\]\S*\)? sort\(|all-reduce", hlo[-1])
+    _uses.extend(program.kernels)
+    if kernels_on(card, options, capacity).pallas:
+        assert KERNELS[which] <= {use.name for use in _uses}
+        assert not re.search(r"__cublas| dot\(", hlo[-1])
+    assert not [use for use in program.kernels if use.spilled_bytes]
+    return program
+
+
+@pytest.mark.parametrize(("depth", "name", "work"), CASES)
+def test_a_program_fits_in_place_with_no_spill_and_no_copy(hlo, depth, name, work):
+    card, options, whole = planned(name, **{"dtype": "float32"} if work == "scoring" else {})
     for which in ["prefill", "score"] if work == "scoring" else [work]:
-        program = compile_on(card, options, capacity, which)
-        print(name, work, replace(program, kernels=[]), f"workspace {whole.workspace_bytes}")
-        assert program.total_bytes <= whole.available_bytes
-        assert program.temporary_bytes <= whole.workspace_bytes < whole.parts["weights"] / 2
-        assert program.state_in_place
-        assert program.launches <= LAUNCHES.get((depth, name, work), math.inf)
-        assert not copies(hlo[-1], large)
-        assert bool(program.collectives) == (footprint.devices > 1)
-        assert not re.search(rf"{footprint.config.vocab_size}\]\S*\)? sort\(|all-reduce", hlo[-1])
-        _uses.extend(program.kernels)
-        if kernels_on(card, options, capacity).pallas:
-            assert KERNELS[which] <= {use.name for use in _uses}
-            assert not re.search(r"__cublas| dot\(", hlo[-1])
-        assert not [use for use in program.kernels if use.spilled_bytes]
+        checked(hlo, card, options, whole, whole if depth == "whole" else cut(whole), which)
+
+
+@pytest.mark.hopper
+def test_a_layer_of_the_80b_decodes_in_at_most_12_launches(hlo):
+    card, options, whole = planned("80B-FP8-1xH200")
+    period = whole.footprint.config.full_attention[:4]
+    two, six = (
+        checked(hlo, card, options, whole, cut(whole, layers), "decode").launches
+        for layers in [(False, True), (False, True, *period)]
+    )
+    assert two <= 318  # With the head and the sampler. Lower both as launches are saved.
+    assert six - two <= 12 * len(period)
 
 
 def test_a_copy_would_be_seen():
