@@ -1,49 +1,68 @@
 """`num_speculative_tokens="auto"` beside each fixed k: `python benchmarks/auto.py [BATCH ...]`.
 
-Random weights at Qwen3.5-0.8B's shape, and simulated acceptance. A step's cost does not depend on
-what is accepted, so each fixed k is timed once a round, and its tokens a step are their mean.
-`auto` is run at each acceptance, after steps in which it can notice the change.
+Random weights at Qwen3.5-0.8B's shape, and simulated acceptance: a bias leaves the model one token
+to say, so a script knows which drafts are right. A round is a step at each fixed k, which `auto`
+does not hear of, and then a few of its own; so a drift in the machine's speed meets all alike.
 """
 
-import statistics
 import sys
+import time
 from collections import defaultdict
 from pathlib import Path
 
-import numpy as np
-
-from mtp_jax import LLM
-from mtp_jax.bench.contenders import COMMON_TOKENS, Ours
+from mtp_jax import LLM, SamplingParams
+from mtp_jax.bench.contenders import right_drafts
+from mtp_jax.engine.auto import AUTO, Drafts
+from mtp_jax.engine.limits import MAX_DRAFTS
 
 MODEL = Path(__file__).parents[1] / "tests" / "published" / "Qwen3.5-0.8B"
-FIXED, ACCEPTANCES, ROUNDS = (0, 1, 2, 3, 4), (0.2, 0.5, 0.9), 3
+FIXED, ACCEPTANCES, OWN_STEPS = (0, 1, 2, 3, 4), (0.9, 0.2, 0.7, 0.4), 10
+PARAMS = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True, logit_bias={1: 100})
+
+
+def speeds(llm: LLM, batch: int, acceptance: float, rounds: int) -> dict[Drafts, float]:
+    """Tokens a second for each k. A fixed k is credited with its expected tokens."""
+    engine, seconds, tokens = llm._engine, defaultdict(float), defaultdict(float)
+    for index in range(batch):
+        llm.add_request(str(index), {"prompt_token_ids": [1]}, PARAMS)
+    samples = [request.samples[0] for request in engine.requests.values()]
+    engine.k, engine.runs_ahead, engine.script = 0, False, None
+    while not all(sample.token_ids for sample in samples):
+        llm.step()
+    rights = {
+        (sample, k): right_drafts(acceptance, rounds * (OWN_STEPS if k == AUTO else 1), skip)
+        for skip, sample in enumerate(samples)
+        for k in (*FIXED, AUTO)
+    }
+    engine.script = lambda sample: [1] * next(rights[sample, engine.k]) + [0] * MAX_DRAFTS
+    for k in (*FIXED, *[AUTO] * OWN_STEPS) * rounds:
+        engine.k, before, start = k, llm.stats().generated_tokens, time.perf_counter()
+        llm.step()
+        seconds[k] += time.perf_counter() - start
+        made = llm.stats().generated_tokens - before
+        tokens[k] += made if k == AUTO else batch * sum(acceptance**n for n in range(k + 1))
+    for index in range(batch):
+        llm.abort_request(str(index))
+    return {k: tokens[k] / seconds[k] for k in seconds}
 
 
 def compare(batch: int) -> None:
-    llm = LLM(MODEL, load_format="dummy", max_num_seqs=batch, max_model_len=512)
-    ours, steps = Ours(llm), 24 if batch < 4 else 8
-    prompts = np.random.default_rng(0).integers(COMMON_TOKENS, size=(batch, 4)).tolist()
-    seconds, speeds = defaultdict(list), defaultdict(list)
-    with llm._engine.runner.padded():
-        for _ in range(ROUNDS):
-            for k in FIXED:
-                seconds[k].append(ours.decode(prompts, k, steps // 2, None).seconds / (steps // 2))
-            for share in ACCEPTANCES:
-                timing = ours.decode(prompts, "auto", steps, share, lead_in=steps)
-                speeds[share].append(timing.speed)
-    for share in ACCEPTANCES:
-        auto = statistics.median(speeds[share])
-        fixed = {
-            k: batch * sum(share**n for n in range(k + 1)) / statistics.median(seconds[k])
-            for k in FIXED
-        }
-        best = max(fixed, key=fixed.__getitem__)
-        print(
-            f"batch {batch}, acceptance {share}: auto {auto:.1f} tokens/s, {auto / fixed[0]:.2f}x "
-            f"plain, {auto / fixed[best]:.2f}x the best, k={best}",
-            flush=True,
-        )
-    print("  ms a step:", *(f"{1000 * statistics.median(x):.0f}" for x in seconds.values()))
+    llm = LLM(MODEL, load_format="dummy", max_num_seqs=batch, max_model_len=2048)
+    runner, spans = llm._engine.runner, (4, 16) if batch < 4 else (2, 8) if batch < 16 else (1, 3)
+    with runner.padded():
+        for k in FIXED:
+            runner.warm_up_decoding(k, batch)
+        for acceptance in ACCEPTANCES:
+            for name, rounds in zip(("adapting", "settled"), spans, strict=True):
+                found = speeds(llm, batch, acceptance, rounds)
+                auto, best = found[AUTO], max(FIXED, key=found.__getitem__)
+                print(
+                    f"batch {batch}, acceptance {acceptance}, {rounds * OWN_STEPS} steps {name}: "
+                    f"{auto / found[0]:.2f}x plain, {auto / found[best]:.2f}x the best, k={best};",
+                    *(f"{speed:.1f}" for speed in found.values()),
+                    "tokens/s",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

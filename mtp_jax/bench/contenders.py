@@ -31,6 +31,16 @@ class Timing:
         return self.tokens / self.seconds
 
 
+def right_drafts(acceptance: float, steps: int, skip: int) -> Iterator[int]:
+    """How many drafts are right at each step, if each is so with the probability `acceptance`.
+
+    Evenly spaced quantiles, in a mixed order, give any `steps` in a row the mean of many.
+    """
+    order = sorted(range(steps), key=lambda step: step * 0.618034 % 1)
+    for turn in islice(cycle(order), skip, None):
+        yield sum((turn + 0.5) / steps < acceptance**depth for depth in range(1, MAX_DRAFTS + 1))
+
+
 class Ours:
     """The engine, driven through its public step loop."""
 
@@ -47,16 +57,11 @@ class Ours:
         self._llm.generate({"prompt_token_ids": prompt}, self._greedy(1), use_tqdm=False)
         return Timing(len(prompt), time.perf_counter() - start)
 
-    def decode(
-        self, prompts: Prompts, k: Drafts, steps: int, acceptance: float | None, lead_in: int = 0
-    ) -> Timing:
-        """With `acceptance`, the head runs but each draft is right with that probability.
-
-        The `lead_in` steps are not timed.
-        """
+    def decode(self, prompts: Prompts, k: Drafts, steps: int, acceptance: float | None) -> Timing:
+        """With `acceptance`, the head runs but each draft is right with that probability."""
         llm, engine, runner = self._llm, self._engine, self._engine.runner
         if acceptance is not None and k:
-            self._learn_answers(prompts, max(choices(k)), lead_in + steps)
+            self._learn_answers(prompts, max(choices(k)), steps)
         engine.k = k
         for one in engine.choices if k == AUTO else ():  # It would put off compiling them.
             runner.decode(runner.decode_batch([], one, {}, runner.decode_size(len(prompts))))
@@ -68,8 +73,6 @@ class Ours:
             if acceptance is not None and k:
                 engine.script = self._script(acceptance, steps)
             while not all(sample.token_ids or sample.finish_reason for sample in samples):
-                llm.step()
-            for _ in range(lead_in):
                 llm.step()
             before, start = sum(len(sample.token_ids) for sample in samples), time.perf_counter()
             for step in range(steps):
@@ -98,17 +101,14 @@ class Ours:
                 self._answers[tuple(result.prompt_token_ids)] = result.outputs[0].token_ids
 
     def _script(self, acceptance: float, steps: int) -> Callable[[Sample], list[int]]:
-        """Evenly spaced quantiles, in a mixed order, give any `steps` in a row the mean of many."""
-        order = sorted(range(steps), key=lambda step: step * 0.618034 % 1)
-        turns: dict[Sample, Iterator[int]] = {}
+        runs: dict[Sample, Iterator[int]] = {}
 
         def drafts(sample: Sample) -> list[int]:
-            turn = turns.setdefault(sample, islice(cycle(order), len(turns), None))
-            quantile = (next(turn) + 0.5) / steps
+            right = next(runs.setdefault(sample, right_drafts(acceptance, steps, len(runs))))
             coming = self._answers[tuple(sample.prompt)][len(sample.token_ids) :] + [0] * MAX_DRAFTS
             return [
-                (token + (quantile >= acceptance**depth)) % self._engine.frontend.vocab_size
-                for depth, token in enumerate(coming[:MAX_DRAFTS], 1)
+                (token + (depth >= right)) % self._engine.frontend.vocab_size
+                for depth, token in enumerate(coming[:MAX_DRAFTS])
             ]
 
         return drafts

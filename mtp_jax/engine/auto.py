@@ -13,8 +13,8 @@ CHOICES = (0, 2, 4)
 """Few, since each is a program to compile for every batch size."""
 USUAL = 2
 
-_FADE = 0.97  # Of the evidence on acceptance, at each step; faster if much comes in.
-_HOPE, _HOPE_WEIGHT = 0.9, 0.5  # What is left as the evidence fades, and so has drafts tried again.
+_FADE = 0.95  # Of the evidence on acceptance, at each step; faster if much comes in.
+_HOPE, _HOPE_WEIGHT = 0.9, 0.3  # What is left as the evidence fades, and so has drafts tried again.
 _FIRST_TRIALS = 2  # In a row, so the first has been recorded before another k is tried.
 _RETRY_SHARE = 0.005  # Of the time, that may be lost in timing each other choice again.
 _PATIENCE = 4  # Times as long as the last compilation took, before another is risked.
