@@ -14,7 +14,7 @@ from mtp_jax import LLM, SamplingParams
 from mtp_jax.bench.contenders import COMMON_TOKENS
 from mtp_jax.engine import programs
 from mtp_jax.engine.probe import borrow_seat
-from mtp_jax.engine.sampling import Sampler
+from mtp_jax.engine.rules import Sampler
 
 MODEL = Path(__file__).parents[1] / "tests" / "published" / "Qwen3.5-0.8B"
 ROUNDS = 9

@@ -16,7 +16,8 @@ from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.formats import FP8
 from mtp_jax.engine import devices, selection
 from mtp_jax.engine.logprobs import likeliest
-from mtp_jax.engine.sampling import Sampler, sample
+from mtp_jax.engine.rules import Sampler
+from mtp_jax.engine.sampling import sample
 from mtp_jax.ops import Regime, cases, checks, dense, step_cases
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels

@@ -18,7 +18,8 @@ from tiny import END_OF_TEXT, TURN_END
 from mtp_jax import SamplingParams
 from mtp_jax.engine.noise import gumbel
 from mtp_jax.engine.request import sample_seed
-from mtp_jax.engine.sampling import Sampler, sample
+from mtp_jax.engine.rules import Sampler
+from mtp_jax.engine.sampling import sample
 from mtp_jax.ops import BLOCK
 
 sample_rows = jax.jit(partial(sample, together=False))

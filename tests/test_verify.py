@@ -10,7 +10,7 @@ from rig import Rig, job
 from tiny import END_OF_TEXT
 
 from mtp_jax import LLM, SamplingParams, verify
-from mtp_jax.engine.sampling import Sampler, filtered
+from mtp_jax.engine.rules import Sampler, filtered
 from mtp_jax.oracle import evidence
 from mtp_jax.oracle.imitation import roundings
 

@@ -19,7 +19,7 @@ from mtp_jax import LLM, CompletionOutput, SamplingParams
 from mtp_jax.engine.decode import DecodeBatch, first_link, guess_next
 from mtp_jax.engine.programs import program
 from mtp_jax.engine.request import Sample
-from mtp_jax.engine.sampling import GREEDY_BELOW, filtered, penalised
+from mtp_jax.engine.rules import GREEDY_BELOW, filtered, penalised
 from mtp_jax.engine.state import Setup, State
 from mtp_jax.model.network import Weights
 

@@ -15,8 +15,8 @@ from mtp_jax.engine.flights import Flight
 from mtp_jax.engine.outputs import Stats
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.engine.request import Request, Sample
+from mtp_jax.engine.rules import Sampler
 from mtp_jax.engine.runner import Runner
-from mtp_jax.engine.sampling import Sampler
 from mtp_jax.engine.scheduler import Scheduler
 from mtp_jax.ops import BLOCK
 from mtp_jax.text.frontend import Frontend

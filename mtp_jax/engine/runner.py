@@ -18,7 +18,7 @@ from mtp_jax.engine.decode import DecodeBatch, Decoded
 from mtp_jax.engine.limits import SCRATCH, pages_for
 from mtp_jax.engine.logprobs import Scores
 from mtp_jax.engine.prefill import PrefillBatch
-from mtp_jax.engine.sampling import Sampler
+from mtp_jax.engine.rules import Sampler
 from mtp_jax.engine.seats import Seat
 from mtp_jax.engine.state import Setup, State
 from mtp_jax.model.network import Weights

@@ -13,7 +13,7 @@ from jaxtyping import Float32, Int32
 from mtp_jax.config import ModelConfig
 from mtp_jax.engine.drafting import HEAD, Drafting
 from mtp_jax.engine.limits import MAX_DRAFTS
-from mtp_jax.engine.sampling import Sampler
+from mtp_jax.engine.rules import Sampler
 from mtp_jax.model.shares import AXIS
 from mtp_jax.ops import BLOCK
 from mtp_jax.ops.attention import Pages

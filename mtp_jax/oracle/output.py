@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mtp_jax.engine.params import SamplingParams
-from mtp_jax.engine.sampling import GREEDY_BELOW
+from mtp_jax.engine.rules import GREEDY_BELOW
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,8 +12,8 @@ from mtp_jax.engine.build import build_engine
 from mtp_jax.engine.limits import MAX_DRAFTS, SCRATCH, pages_for
 from mtp_jax.engine.loop import Engine
 from mtp_jax.engine.options import Options
+from mtp_jax.engine.rules import Sampler
 from mtp_jax.engine.runner import Runner
-from mtp_jax.engine.sampling import Sampler
 from mtp_jax.engine.seats import Seat
 from mtp_jax.ops import BLOCK
 from mtp_jax.oracle.evidence import Evidence, weigh
