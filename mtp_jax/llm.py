@@ -40,7 +40,7 @@ class LLM:
     Args:
         model: A folder or a hub id. The default is the demo.
         dtype: "bfloat16" or "float32".
-        num_speculative_tokens: Drafts per step: 0 to 8, or "auto". By default 2, or 0 with no head.
+        num_speculative_tokens: Drafts per step: 0 to 8, or "auto", the default if there is a head.
         speculative_config: vLLM's form, as in {"method": "ngram", "num_speculative_tokens": 2}.
         max_num_seqs: Samples that run at once; the rest wait.
         max_num_batched_tokens: Prompt tokens per step, rounded down to whole blocks of 64.

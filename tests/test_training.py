@@ -141,7 +141,7 @@ def test_a_new_head_for_an_fp8_checkpoint_trains_alike_on_a_mesh(run, text, tmp_
         losses.append(held_out_losses(out))
     np.testing.assert_allclose(*losses, rtol=0.02)
     assert (np.diff(losses) < 0).all()
-    assert LLM(tmp_path / "2")._engine.k == 2
+    assert LLM(tmp_path / "2")._engine.k == "auto"
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30
 _FLAGS: dict[str, tuple[Any, str]] = {
     "model": (str, "A folder or a hub id. Default: the demo."),
     "dtype": (str, "bfloat16 (default) or float32."),
-    "num_speculative_tokens": (_Drafts, "0 to 8, or auto. Default: 2, or 0 with no MTP head."),
+    "num_speculative_tokens": (_Drafts, "0 to 8, or auto. Default: auto, or 0 with no head."),
     "speculative_config": (dict, "The same as vLLM spells it; its method may be ngram."),
     "max_num_seqs": (int, "Samples that run at once."),
     "max_num_batched_tokens": (_Size, "Prompt tokens per step."),

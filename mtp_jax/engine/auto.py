@@ -13,7 +13,7 @@ CHOICES = (0, 2, 4)
 """Few, since each is a program to compile for every batch size."""
 USUAL = 2
 
-_FADE = 0.95  # Of the evidence on acceptance, at each step; faster if much comes in.
+_FADE = 0.95  # Of the evidence on acceptance, at each step; faster the more comes in.
 _HOPE, _HOPE_WEIGHT = 0.9, 0.3  # What is left as the evidence fades, and so has drafts tried again.
 _FIRST_TRIALS = 2  # In a row, so the first has been recorded before another k is tried.
 _RETRY_SHARE = 0.005  # Of the time, that may be lost in timing each other choice again.
@@ -62,7 +62,7 @@ class Chooser:
         )
         cost.seconds.append(seconds)
         counts, positions = np.array(accepted)[:, None], np.arange(max(CHOICES))
-        fade = _FADE ** (max(len(accepted) / 2, 1) if k else 1)
+        fade = _FADE ** (max(len(accepted) / 2, 1) if k else 0.4)
         self._reached = fade * self._reached + ((counts >= positions) & (positions < k)).sum(0)
         self._accepted = fade * self._accepted + (counts > positions).sum(0)
 

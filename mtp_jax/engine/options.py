@@ -8,7 +8,7 @@ from typing import Any
 from mtp_jax.config import ModelConfig
 from mtp_jax.drafters.interface import Drafter
 from mtp_jax.drafters.ngram import NgramDrafter
-from mtp_jax.engine.auto import AUTO, USUAL, Drafts, choices
+from mtp_jax.engine.auto import AUTO, Drafts, choices
 from mtp_jax.engine.drafting import HEAD, Drafting
 from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.errors import located, require_bool, require_choice, require_int, require_real
@@ -92,7 +92,7 @@ class Options:
     @property
     def drafts(self) -> Drafts:
         """Drafts per step, if there is a head or another drafter."""
-        return USUAL if self.num_speculative_tokens is None else self.num_speculative_tokens
+        return AUTO if self.num_speculative_tokens is None else self.num_speculative_tokens
 
     @property
     def fixed_drafts(self) -> int | None:
