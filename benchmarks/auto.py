@@ -3,11 +3,13 @@
 Random weights at Qwen3.5-0.8B's shape, and simulated acceptance: a bias leaves the model one token
 to say, so a script knows which drafts are right. A round is a step at each fixed k, which `auto`
 does not hear of, and then a few of its own; so a drift in the machine's speed meets all alike.
+Its steps run the fixed ks' programs, so each step counts for the mean time of all with its k.
 """
 
+import statistics
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from mtp_jax import LLM, SamplingParams
@@ -16,13 +18,15 @@ from mtp_jax.engine.auto import AUTO, Drafts
 from mtp_jax.engine.limits import MAX_DRAFTS
 
 MODEL = Path(__file__).parents[1] / "tests" / "published" / "Qwen3.5-0.8B"
-FIXED, ACCEPTANCES, OWN_STEPS = (0, 1, 2, 3, 4), (0.9, 0.2, 0.7, 0.4), 10
+FIXED, ACCEPTANCES, OWN_STEPS = (0, 1, 2, 3, 4), (0.9, 0.2, 0.55), 10
 PARAMS = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True, logit_bias={1: 100})
 
 
-def speeds(llm: LLM, batch: int, acceptance: float, rounds: int) -> dict[Drafts, float]:
-    """Tokens a second for each k. A fixed k is credited with its expected tokens."""
-    engine, seconds, tokens = llm._engine, defaultdict(float), defaultdict(float)
+def speeds(
+    llm: LLM, batch: int, acceptance: float, rounds: int
+) -> tuple[dict[Drafts, float], Counter]:
+    """Tokens a second for each k, a fixed one having its expected tokens; and what `auto` chose."""
+    engine, seconds, chosen, tokens = llm._engine, defaultdict(list), Counter(), 0
     for index in range(batch):
         llm.add_request(str(index), {"prompt_token_ids": [1]}, PARAMS)
     samples = [request.samples[0] for request in engine.requests.values()]
@@ -36,31 +40,36 @@ def speeds(llm: LLM, batch: int, acceptance: float, rounds: int) -> dict[Drafts,
     }
     engine.script = lambda sample: [1] * next(rights[sample, engine.k]) + [0] * MAX_DRAFTS
     for k in (*FIXED, *[AUTO] * OWN_STEPS) * rounds:
-        engine.k, before, start = k, llm.stats().generated_tokens, time.perf_counter()
+        engine.k, before, start = k, llm.stats(), time.perf_counter()
         llm.step()
-        seconds[k] += time.perf_counter() - start
-        made = llm.stats().generated_tokens - before
-        tokens[k] += made if k == AUTO else batch * sum(acceptance**n for n in range(k + 1))
+        elapsed, after = time.perf_counter() - start, llm.stats()
+        drafts = (after.draft_tokens - before.draft_tokens) // batch
+        seconds[drafts].append(elapsed)
+        if k == AUTO:
+            chosen[drafts] += 1
+            tokens += after.generated_tokens - before.generated_tokens
     for index in range(batch):
         llm.abort_request(str(index))
-    return {k: tokens[k] / seconds[k] for k in seconds}
+    costs = {k: statistics.mean(seconds[k]) for k in FIXED}
+    fixed = {k: batch * sum(acceptance**n for n in range(k + 1)) / costs[k] for k in FIXED}
+    return fixed | {AUTO: tokens / sum(costs[k] * count for k, count in chosen.items())}, chosen
 
 
 def compare(batch: int) -> None:
     llm = LLM(MODEL, load_format="dummy", max_num_seqs=batch, max_model_len=2048)
-    runner, spans = llm._engine.runner, (4, 16) if batch < 4 else (2, 8) if batch < 16 else (1, 3)
+    runner, spans = llm._engine.runner, (4, 12) if batch < 4 else (2, 6) if batch < 16 else (1, 2)
     with runner.padded():
         for k in FIXED:
             runner.warm_up_decoding(k, batch)
         for acceptance in ACCEPTANCES:
             for name, rounds in zip(("adapting", "settled"), spans, strict=True):
-                found = speeds(llm, batch, acceptance, rounds)
+                found, chosen = speeds(llm, batch, acceptance, rounds)
                 auto, best = found[AUTO], max(FIXED, key=found.__getitem__)
                 print(
                     f"batch {batch}, acceptance {acceptance}, {rounds * OWN_STEPS} steps {name}: "
                     f"{auto / found[0]:.2f}x plain, {auto / found[best]:.2f}x the best, k={best};",
                     *(f"{speed:.1f}" for speed in found.values()),
-                    "tokens/s",
+                    f"tokens/s; steps by k: {dict(chosen)}",
                     flush=True,
                 )
 

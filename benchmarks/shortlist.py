@@ -1,6 +1,7 @@
 """What drafting from a shortlist costs in real acceptance, on the demo with three drafts.
 
 It knows only English, so a bias makes it answer questions in other scripts with their bytes.
+The first 97 ids are special or printable ASCII, so that list has no token of those scripts.
 """
 
 import random
@@ -25,7 +26,7 @@ OTHER = [
 
 def main() -> None:
     english = random.Random(0).sample(sorted({x for x, _ in conversations(held_out=True)}), 128)
-    for size in (0, 1536, 1024):
+    for size in (0, 1536, 1024, 97):
         config = {"num_speculative_tokens": 3, "draft_vocab_size": size}
         llm = LLM(speculative_config=config, max_model_len=1024)
         foreign = [x for x in range(2048) if not llm.token_bytes(x).isascii()]
