@@ -16,15 +16,8 @@ EXAMPLES = [
 ]
 
 
-@pytest.mark.parametrize(
-    "code",
-    [
-        pytest.param(
-            x, id=str(at), marks=pytest.mark.slow if "(Drafter)" in x else pytest.mark.thorough
-        )
-        for at, x in enumerate(EXAMPLES)
-    ],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))
 def test_an_example_runs(code, capsys):
     exec(code, {})
     assert capsys.readouterr().out.strip()

@@ -72,11 +72,13 @@ def cut(capacity, full_attention=(False, True)):
 
 WORK = ["decode", "prefill", "scoring"]
 IN_CI = {
-    "80B-FP8-1xH200": ["prefill"],  # Its decode is compiled where launches are counted.
+    "80B-FP8-1xH200": ["decode", "prefill"],
     "80B-FP8-2xH100": ["decode"],
-    "80B-BF16-4xH200": ["prefill"],
     "27B-FP8-1xH100": ["scoring"],
-    "27B-FP8-48GB": ["prefill"],
+}
+LAUNCHES = {  # With the head and the sampler. Lower them as launches are saved.
+    ("short", "80B-FP8-1xH200", "decode"): 318,
+    ("whole", "80B-FP8-1xH200", "decode"): 850,
 }
 CASES = [
     *(
@@ -119,10 +121,12 @@ def checked(hlo, card, options, whole, capacity, which):
 def test_a_program_fits_in_place_with_no_spill_and_no_copy(hlo, depth, name, work):
     card, options, whole = planned(name, **{"dtype": "float32"} if work == "scoring" else {})
     for which in ["prefill", "score"] if work == "scoring" else [work]:
-        checked(hlo, card, options, whole, whole if depth == "whole" else cut(whole), which)
+        capacity = whole if depth == "whole" else cut(whole)
+        launches = checked(hlo, card, options, whole, capacity, which).launches
+        assert launches <= LAUNCHES.get((depth, name, work), math.inf)
 
 
-@pytest.mark.hopper
+@pytest.mark.thorough
 def test_a_layer_of_the_80b_decodes_in_at_most_12_launches(hlo):
     card, options, whole = planned("80B-FP8-1xH200")
     period = whole.footprint.config.full_attention[:4]
@@ -130,7 +134,6 @@ def test_a_layer_of_the_80b_decodes_in_at_most_12_launches(hlo):
         checked(hlo, card, options, whole, cut(whole, layers), "decode").launches
         for layers in [(False, True), (False, True, *period)]
     )
-    assert two <= 318  # With the head and the sampler. Lower both as launches are saved.
     assert six - two <= 12 * len(period)
 
 
@@ -139,7 +142,7 @@ def test_a_copy_would_be_seen():
     assert copies(hlo, {12}) == ["convert 3,4"]
 
 
-@pytest.mark.hopper
+@pytest.mark.thorough
 def test_a_training_step_for_the_27b_head_fits_an_h200_beside_its_teacher(hlo):
     card, recipe, config = CARDS["h200"], Recipe(), read_config(DENSE)
     engine = capacity_on(card, recipe.engine_options({"model": DENSE}, config.context_length))

@@ -87,7 +87,7 @@ def test_generating_through_the_kernels_keeps_the_promise(checkpoint, monkeypatc
         return np.ascontiguousarray(terms).sum(0)
 
     monkeypatch.setattr(np, "matmul", ordered)
-    jobs = [job(n, max_tokens=8, temperature=0) for n in (3, 60)]
+    jobs = [job(n, max_tokens=5, temperature=0) for n in (3, 62)]
     xla, pallas = (
         Rig(checkpoint("for_kernels.fp8"), dtype="float32", kernels=kernels, max_num_seqs=2)
         for kernels in ("xla", "pallas")

@@ -161,7 +161,7 @@ def test_rotation_and_attention_at_the_last_position():
     np.testing.assert_allclose(out[0, 0, 0], weights @ v / weights.sum(), atol=1e-5)
 
 
-@pytest.mark.hopper
+@pytest.mark.thorough
 def test_compile_reports_on_each_program_and_kernel(plan, checkpoint):
     pytest.importorskip("jax_plugins", reason="needs the `deviceless` extra")
     flags = "--max-num-seqs", 1, "--max-num-batched-tokens", 64, "--num-speculative-tokens", 0

@@ -54,7 +54,7 @@ def failing(report):
     return [x["name"] for x in report["conditions"] if x["failed"]]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_it_names_the_trigger_of_a_fault_in_a_server_process(rig, sweep, run, tmp_path):
     with faulty(tmp_path, *rig.flags) as (url, plant):
         code, report, _ = sweep(url)
