@@ -40,6 +40,13 @@ def test_it_stays_near_the_best_choice_as_acceptance_changes(machine, batch):
         assert speed > max(0.95, 0.9 * best(costs, acceptance)), acceptance
 
 
+def test_it_soon_stops_drafting_when_acceptance_collapses():
+    chooser = Chooser()
+    assert simulate(chooser, COSTS["memory-bound"], 1, 0.95, 300)[1][-1] == 4
+    _, ks = simulate(chooser, COSTS["memory-bound"], 1, 0.001, 40)
+    assert ks.index(0) < 9
+
+
 def test_it_notices_when_a_choice_gets_cheaper():
     chooser = Chooser()
     simulate(chooser, COSTS["compute-bound"], 8, 0.7, 300)

@@ -13,7 +13,9 @@ CHOICES = (0, 2, 4)
 """Few, since each is a program to compile for every batch size."""
 USUAL = 2
 
-_FADE = 0.95  # Of the evidence on acceptance, at each step; faster the more comes in.
+_FADE = 0.96  # Of the evidence on acceptance, at each step; faster the more comes in.
+_QUICK_FADE = 0.8  # Of a second count, which replaces the evidence when it contradicts it:
+_SURPRISE = 1.6  # by this many standard errors.
 _HOPE, _HOPE_WEIGHT = 0.9, 0.3  # What is left as the evidence fades, and so has drafts tried again.
 _FIRST_TRIALS = 2  # In a row, so the first has been recorded before another k is tried.
 _RETRY_SHARE = 0.005  # Of the time, that may be lost in timing each other choice again.
@@ -43,7 +45,8 @@ class Chooser:
             lambda: {k: _Cost() for k in sorted(CHOICES, key=lambda k: k != USUAL)}
         )
         self._debts: dict[int, float] = defaultdict(float)
-        self._reached, self._accepted = np.zeros((2, max(CHOICES)))  # By position.
+        # Each counts, by position, the drafts that were reached and those that were accepted.
+        self._evidence, self._latest = np.zeros((2, 2, max(CHOICES)))
 
     def choose(self, size: int) -> int:
         costs, k = self._costs[size], self._next(size)
@@ -61,10 +64,18 @@ class Chooser:
             self._debts[size] - seconds, 0 if cost.seconds else _PATIENCE * stall
         )
         cost.seconds.append(seconds)
+        self._learn(k, accepted)
+
+    def _learn(self, k: int, accepted: Sequence[int]) -> None:
         counts, positions = np.array(accepted)[:, None], np.arange(max(CHOICES))
-        fade = _FADE ** (max(len(accepted) / 2, 1) if k else 0.4)
-        self._reached = fade * self._reached + ((counts >= positions) & (positions < k)).sum(0)
-        self._accepted = fade * self._accepted + (counts > positions).sum(0)
+        news = np.array([(counts >= positions) & (positions < k), counts > positions]).sum(1)
+        steps = max(len(accepted) / 2, 1) if k else 0.8
+        self._evidence = _FADE**steps * self._evidence + news
+        self._latest = _QUICK_FADE**steps * self._latest + news
+        rates = (self._evidence[1] + 0.5) / (self._evidence[0] + 1)
+        reached, excess = self._latest[0], self._latest[1] - rates * self._latest[0]
+        if k and excess.sum() ** 2 > _SURPRISE**2 * reached @ (rates * (1 - rates)):
+            self._evidence = self._latest
 
     def _next(self, size: int) -> int:
         costs = self._costs[size]
@@ -84,7 +95,7 @@ class Chooser:
     def _tokens(self, k: int) -> float:
         """Expected of a step. With little evidence, a position is like the one before."""
         tokens, chain, rate = 1.0, 1.0, _HOPE
-        for reached, accepted in zip(self._reached[:k], self._accepted, strict=False):
+        for reached, accepted in self._evidence.T[:k]:
             rate = (accepted + _HOPE_WEIGHT * rate) / (reached + _HOPE_WEIGHT)
             chain *= rate
             tokens += chain
