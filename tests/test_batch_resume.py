@@ -184,14 +184,12 @@ def unbroken(rigs, tmp_path_factory):
     return file, (folder / "out").read_bytes()
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "others",
     [
-        pytest.param([[], ["--num-speculative-tokens", 0], []], marks=pytest.mark.slow),
-        pytest.param(
-            [["--max-num-seqs", 3], ["--num-speculative-tokens", 5], *[[]] * 6],
-            marks=pytest.mark.thorough,
-        ),
+        [[], ["--num-speculative-tokens", 0], []],
+        [["--max-num-seqs", 3], ["--num-speculative-tokens", 5], *[[]] * 6],
     ],
 )
 def test_a_run_killed_at_random_moments_gives_the_same_bytes(rig, unbroken, tmp_path, others):

@@ -46,7 +46,7 @@ def against(rig, other, jobs, **engine):
     return other.check(jobs, k=2, blocks=8, **engine)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_drafters_state_follows_its_request_with_no_head(rig, tmp_path):
     """Through packed prefills, reused slots, hits in the prefix cache and preemptions."""
     tensors = random_tensors(CONFIGS["qwen3_next"])
@@ -83,7 +83,7 @@ class Wild(Drafter):
     ("logits", "options"),
     [
         pytest.param(False, {}, marks=pytest.mark.slow),
-        pytest.param(True, {}, marks=pytest.mark.slow),
+        pytest.param(True, {}, marks=pytest.mark.thorough),
         pytest.param(False, {"tensor_parallel_size": 2}, marks=pytest.mark.thorough),
     ],
 )

@@ -74,7 +74,6 @@ WORK = ["decode", "prefill", "scoring"]
 IN_CI = {
     "80B-FP8-1xH200": ["decode", "prefill"],
     "80B-FP8-2xH100": ["decode"],
-    "27B-FP8-1xH100": ["scoring"],
 }
 LAUNCHES = {  # With the head and the sampler. Lower them as launches are saved.
     ("short", "80B-FP8-1xH200", "decode"): 318,

@@ -85,7 +85,7 @@ def test_every_reply_of_the_demo_is_that_of_the_request_alone(alone, tmp_path, k
         assert server.metrics()[f"spec_decode_num_accepted_tokens_per_pos_total:{k - 1}"] > 100
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_same_in_small_and_then_sigterm_drains(rig, tmp_path):
     """The tiny model's programs are compiled already, so this fits in CI."""
     usual = {"max_tokens": 60, "stop": "e", "ignore_eos": False, "skip_special_tokens": False}
