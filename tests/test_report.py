@@ -87,7 +87,6 @@ def test_every_reply_of_the_demo_is_that_of_the_request_alone(alone, tmp_path, k
 
 @pytest.mark.thorough
 def test_the_same_in_small_and_then_sigterm_drains(rig, tmp_path):
-    """The tiny model's programs are compiled already, so this fits in CI."""
     usual = {"max_tokens": 60, "stop": "e", "ignore_eos": False, "skip_special_tokens": False}
     jobs = [job(200 if seed % 5 == 4 else 9, seed, **usual) for seed in range(64)]
     outs = [rig.reference(one).outputs[0] for one in jobs]
