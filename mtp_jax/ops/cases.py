@@ -39,8 +39,8 @@ class Case:
         return all(x.exact for x in self.settings if isinstance(x, Regime))
 
     def __str__(self) -> str:
-        rounds = any(isinstance(x, Regime) for x in self.settings)
-        return f"{self.operation}: {self.about}" + ", in float32" * (rounds and self.exact)
+        float32 = any(x.exact for x in self.settings if isinstance(x, Regime))
+        return f"{self.operation}: {self.about}" + ", in float32" * float32
 
 
 def noise(shape: tuple[int, ...], dtype: DTypeLike = np.float32, spread: float = 1) -> np.ndarray:
