@@ -18,7 +18,9 @@ from serving import until
 
 from mtp_jax.batch import output
 from mtp_jax.batch.journal import Identity, Journal
+from mtp_jax.batch.meter import Meter
 from mtp_jax.batch.tasks import Work
+from mtp_jax.ops.native import build
 
 FRESH = Journal(Identity("input", "model", {"seed": 0}), "here")
 LINES = [b'{"row":%d}\n' % row for row in range(3)]
@@ -148,6 +150,22 @@ def test_it_resumes_only_with_the_same_input_model_and_settings(rig, speaker, ru
     flags = "--model", moved, "--num-speculative-tokens", 0
     assert run("batch", file, "-o", out, *rig.flags, *flags)[0] == 1
     assert out.read_bytes() == whole
+
+
+@pytest.mark.usefixtures("padded")
+def test_going_on_with_other_kernels_gets_one_warning(rig, run, tmp_path, monkeypatch):
+    command = "batch", prompts(tmp_path / "in", 40), "-o", tmp_path / "out", *rig.flags
+
+    def break_off(_, work):
+        if work.rows:
+            raise OSError("broken off")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Meter, "add", break_off)
+        for _ in range(2):
+            assert run(*command)[2] == "mtp-jax: error: broken off\n"
+    monkeypatch.setattr(build, "instructions", lambda: ("others",))
+    assert run(*command)[2].count("kernels on others, which may round otherwise") == 1
 
 
 _PADDED = (

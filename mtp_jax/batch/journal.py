@@ -36,6 +36,7 @@ class Journal:
     identity: Identity
     installation: str
     context: int | None = None  # The engine's max_model_len, whose default depends on the memory.
+    kernels: list[str] = field(default_factory=list)  # All that have answered, the first first.
     size: int = 0
     digest: str = ""
     rows: int = 0

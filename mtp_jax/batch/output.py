@@ -42,6 +42,9 @@ class Output:
 
     def add(self, work: Work) -> None:
         self._unsaved.add(work)
+        for kernels in sorted(work.kernels.difference(known := self.journal.kernels)):
+            known.append(kernels)
+            self._warn_of_change(known[0], kernels)
         if self._unsaved.rows and (
             time.monotonic() >= self._due or len(self._unsaved.lines) >= _MOST_UNSAVED
         ):
@@ -66,15 +69,18 @@ class Output:
         tail = self._file.read(len(found.pending) + 1).rstrip(b"\0")
         if self._hash.hexdigest() != found.digest or not found.pending.startswith(tail):
             raise ValueError(f"{self._path} has been changed since it was written; {_AFRESH}")
-        if found.installation != fresh.installation:
-            warnings.warn(
-                f"{self._path} was begun on {found.installation} and goes on with "
-                f"{fresh.installation}, which may round otherwise",
-                stacklevel=2,
-            )
+        self._warn_of_change(found.installation, fresh.installation)
         self.journal = found
         with self._writing():
             self._append()
+
+    def _warn_of_change(self, then: str, now: str) -> None:
+        if then != now:
+            warnings.warn(
+                f"{self._path} was begun on {then} and goes on with {now}, "
+                "which may round otherwise",
+                stacklevel=3,
+            )
 
     def _save(self) -> None:
         start, journal = time.monotonic(), self.journal

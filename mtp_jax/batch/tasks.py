@@ -8,6 +8,7 @@ from typing import Any
 
 from mtp_jax import LLM, RequestOutput, SamplingParams, Stats
 from mtp_jax.engine.request import Request
+from mtp_jax.engine.selection import described
 
 _MOST_HELD = 256 << 20  # Bytes of answers that wait for an earlier, longer one.
 _MOST_STARTED = 4096  # Between two steps, so that a run of bad rows is written as it goes.
@@ -18,6 +19,7 @@ class Work:
     """The lines that answer some rows, and counts of what they took."""
 
     lines: bytearray = field(default_factory=bytearray)
+    kernels: frozenset[str] = frozenset()  # Those that made them, and on what hardware.
     rows: int = 0
     failed: int = 0  # Rows.
     cut_off: int = 0  # Samples.
@@ -27,11 +29,12 @@ class Work:
 
     def add(self, more: "Work") -> None:
         self.lines += more.lines
+        self.kernels |= more.kernels
         for name in _COUNTS:
             setattr(self, name, getattr(self, name) + getattr(more, name))
 
 
-_COUNTS = [x.name for x in fields(Work)[1:]]
+_COUNTS = [x.name for x in fields(Work) if x.type is int]
 Asks = list[tuple[Any, SamplingParams]]
 Task = Generator[Asks, list[RequestOutput], Work]
 """Answers one row. It yields prompts and is sent their results, or is thrown their ValueError."""
@@ -59,6 +62,7 @@ class _Line:
         self._entries: deque[_Entry] = deque()
         self._owners: dict[str, _Entry] = {}
         self._serial, self._held, self._stats = count(), 0, llm.stats()
+        self._kernels = frozenset({described(self._engine.runner.setup.kernels)})
 
     def fill(self) -> bool:
         """Have a sample waiting for every slot. False once all is done."""
@@ -81,6 +85,7 @@ class _Line:
                     self._resume(entry, [one.output() for one in entry.requests])
         before, self._stats = self._stats, self._engine.stats()
         work = _between(before, self._stats)
+        work.kernels = self._kernels
         while self._entries and (answer := self._entries[0].answer):
             self._entries.popleft()
             self._held -= len(answer.lines)

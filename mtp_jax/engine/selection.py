@@ -38,6 +38,12 @@ def choose_kernels(wanted: str, footprint: Footprint) -> Kernels:
     return Kernels(gpu=True)
 
 
+def described(kernels: Kernels) -> str:
+    """With the hardware that they run on, which decides how they round."""
+    cpu = " and ".join(build.instructions()) or "a CPU"
+    return f"{kernels} kernels on {jax.devices()[0].device_kind if kernels.gpu else cpu}"
+
+
 @cache
 def native_obstacle() -> str | None:
     """What a CPU's kernels need that this machine lacks. They are built and checked once."""
