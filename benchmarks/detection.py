@@ -115,7 +115,8 @@ def main(model: str, share: str = "1", seed: str = "2") -> None:
 
 def measure(model: str, folder: Path, share: float, seed: int) -> None:
     honest, faulty = (4 * round(share * size / 4) for size in SIZES[model])
-    ours = {x: LLM(folder, dtype=x, max_model_len=256) for x in ("float32", "bfloat16")}
+    options = {"num_speculative_tokens": 2, "max_model_len": 256}
+    ours = {x: LLM(folder, dtype=x, **options) for x in ("float32", "bfloat16")}
     source, bench = prompts_for(model, ours["float32"], np.random.default_rng(seed)), Bench(folder)
 
     for kind, claim in CLAIMS.items():

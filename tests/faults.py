@@ -29,7 +29,7 @@ class Planter:
 
     def rejected_drafts_kept(self, victims, result):
         for sample in victims.values():
-            self._set("pending", sample.slot, self.engine.k + 1)
+            self._set("pending", sample.slot, result.drafts.shape[1] + 1)
 
     def slots_swapped(self, victims, result):
         """Once, two requests trade their recurrent states."""
@@ -51,7 +51,7 @@ class Planter:
     def drafts_unverified(self, victims, result):
         """The first draft that is wrong goes out in place of its correction."""
         for row, sample in victims.items():
-            if (accepted := result.accepted[row]) < self.engine.k:
+            if (accepted := result.accepted[row]) < result.drafts.shape[1]:
                 self._emit(result, row, sample, result.drafts[row, accepted])
 
     def run_of_zeros(self, victims, result):

@@ -240,7 +240,7 @@ def test_a_missed_stop_and_an_overshot_limit_are_findings(llm, judge):
 def test_a_lasting_fault_after_4000_of_8000_sampled_tokens_is_found(checkpoint, model):
     folder = checkpoint("qwen3_5") if model == "dense" else None
     longer = {"hf_overrides": {"max_position_embeddings": 8192}}
-    llm = LLM(folder, max_num_seqs=2, max_model_len=8192, **longer)
+    llm = LLM(folder, num_speculative_tokens=2, max_num_seqs=2, max_model_len=8192, **longer)
     params, prompts = replace(WIDE, max_tokens=8000), [[1, 2, 3]]
     (clean,) = generated(llm, prompts, params)
     (row,) = corrupted(llm, "rejected_drafts_kept", prompts, params, onset=4000)
