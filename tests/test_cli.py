@@ -10,6 +10,7 @@ from rig import LIMIT
 from tiny import CONFIGS
 
 from mtp_jax import LLM, SamplingParams
+from mtp_jax.cli.terminal import show_table
 
 QUESTION = "Return the name of the file."
 TWO = "--num-speculative-tokens", "2"
@@ -143,3 +144,10 @@ def test_the_floor_counts_only_the_experts_that_are_read(rig):
     output, memory, cache = 272 * 96 * 2, 4 * 64 * 32 * 4, 2 * 2 * 32 * 4
     expected = sum(sizes.values()) - experts * 5 / 8 + output + 2 * memory + 100 * cache
     assert rig.runner.capacity.footprint.step_bytes(batch=1, k=0, context=100) == expected
+
+
+def test_a_table_that_goes_to_a_file_keeps_its_lines_whole(capsys, monkeypatch):
+    monkeypatch.delenv("COLUMNS", raising=False)
+    cell = "a long detail, " * 9 + "and its end"
+    show_table(["check", "detail"], [["twin", cell]])
+    assert cell in capsys.readouterr().out

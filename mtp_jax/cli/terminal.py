@@ -1,5 +1,6 @@
 """Printing text that a user or a model wrote, which must not act on the terminal."""
 
+import os
 import sys
 from collections.abc import Iterable, Sequence
 
@@ -29,4 +30,7 @@ def show_table(
         table.add_column(heading, justify="right" if numbers and index else "left", overflow="fold")
     for row in rows:
         table.add_row(*(inert(str(cell)) for cell in row))
-    console().print(table, soft_wrap=False)
+    out = console()
+    if not out.is_terminal and "COLUMNS" not in os.environ:  # A file has no edge to wrap at.
+        out.width = 200
+    out.print(table, soft_wrap=False)
