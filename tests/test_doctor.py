@@ -28,6 +28,10 @@ def test_the_demo_and_this_installation_pass(run, tmp_path):
     assert machine_obstacle() or found >= {("twin", name) for name in OPERATIONS}
     details = [one["detail"] for one in report["results"] if one["check"] == "twin"]
     assert native_obstacle() or sum(x.endswith("native") for x in details) == len(kernels.NATIVE)
+    timed = [one for one in report["results"] if one["check"] == "time"]
+    in_xla = [x["subject"].partition(":")[0] for x in timed if x["detail"].startswith("xla")]
+    without_cpp = ["linear", "add_norm", "routed_experts", "mixture", "delta_keep"]  # Three in FP8.
+    assert native_obstacle() or in_xla == without_cpp
     passed = [one["check"] for one in report["results"] if one["status"] == "ok"]
     assert passed[-4:] == ["promise", "perplexity", "acceptance", "promise"]
 

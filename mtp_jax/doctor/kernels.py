@@ -112,5 +112,7 @@ def against_floor(case: Case, kernels: Kernels, bandwidth: float) -> Iterator[Re
         arrays, _ = jax.block_until_ready(run(arrays))
 
     seconds, floor = min(timeit.repeat(trial, number=1, repeat=4)) / turns, case.traffic / bandwidth
+    if kernels.native and "@mtp_jax_" not in run.lower(arrays).as_text():
+        kernels = Kernels()  # The C++ leaves this work to XLA.
     detail = f"{kernels}: {seconds * 1e6:,.0f} us, {seconds / floor:.1f}x the memory floor"
     yield Result("time", str(case), "measured", detail, {"seconds": seconds, "floor": floor})
