@@ -20,6 +20,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.fixture(autouse=True)
+def room_for_programs():
+    """Each takes hundreds of memory maps, and XLA crashes at Linux's usual limit of 65,530."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 50_000:
+        jax.clear_caches()
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """From a name in CONFIGS to its folder. `name.fp8` is quantised; `name.meant` its values."""
