@@ -1,1 +1,1 @@
-"""The `Drafter` interface, and the two drafters that come with the engine."""
+"""The `Drafter` interface, and the drafters that come with the engine."""

@@ -6,7 +6,7 @@ from mtp_jax.drafters.interface import Draft, DraftContext, Drafter
 
 
 class MtpDrafter(Drafter):
-    """The default. The head's weights and its paged cache are the engine's."""
+    """It reads the whole output matrix. The head's weights and paged cache are the engine's."""
 
     def draft(self, params: Any, state: Any, context: DraftContext) -> Draft:
         hidden = context.head(context.token, context.hidden)
