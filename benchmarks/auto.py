@@ -18,12 +18,12 @@ from mtp_jax.engine.auto import AUTO, Drafts
 from mtp_jax.engine.limits import MAX_DRAFTS
 
 MODEL = Path(__file__).parents[1] / "tests" / "published" / "Qwen3.5-0.8B"
-FIXED, ACCEPTANCES, OWN_STEPS = (0, 1, 2, 3, 4), (0.9, 0.2, 0.55), 10
+FIXED, ACCEPTANCES = (0, 1, 2, 3, 4), (0.9, 0.2, 0.55)
 PARAMS = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True, logit_bias={1: 100})
 
 
 def speeds(
-    llm: LLM, batch: int, acceptance: float, rounds: int
+    llm: LLM, batch: int, acceptance: float, rounds: int, own_steps: int
 ) -> tuple[dict[Drafts, float], Counter]:
     """Tokens a second for each k, a fixed one having its expected tokens; and what `auto` chose."""
     engine, seconds, chosen, tokens = llm._engine, defaultdict(list), Counter(), 0
@@ -34,12 +34,12 @@ def speeds(
     while not all(sample.token_ids for sample in samples):
         llm.step()
     rights = {
-        (sample, k): right_drafts(acceptance, rounds * (OWN_STEPS if k == AUTO else 1), skip)
+        (sample, k): right_drafts(acceptance, rounds * (own_steps if k == AUTO else 1), skip)
         for skip, sample in enumerate(samples)
         for k in (*FIXED, AUTO)
     }
     engine.script = lambda sample: [1] * next(rights[sample, engine.k]) + [0] * MAX_DRAFTS
-    for k in (*FIXED, *[AUTO] * OWN_STEPS) * rounds:
+    for k in (*FIXED, *[AUTO] * own_steps) * rounds:
         engine.k, before, start = k, llm.stats(), time.perf_counter()
         llm.step()
         elapsed, after = time.perf_counter() - start, llm.stats()
@@ -57,16 +57,19 @@ def speeds(
 
 def compare(batch: int) -> None:
     llm = LLM(MODEL, load_format="dummy", max_num_seqs=batch, max_model_len=2048)
-    runner, spans = llm._engine.runner, (4, 12) if batch < 4 else (2, 6) if batch < 16 else (1, 2)
+    runner = llm._engine.runner
+    # Rounds, and its own steps in each. A large batch has few, as its fixed ks take many seconds.
+    adapting = (4 if batch < 4 else 2 if batch < 16 else 1), 10
+    settled = (12, 10) if batch < 4 else (6, 10) if batch < 16 else (2, 60)
     with runner.padded():
         for k in FIXED:
             runner.warm_up_decoding(k, batch)
         for acceptance in ACCEPTANCES:
-            for name, rounds in zip(("adapting", "settled"), spans, strict=True):
-                found, chosen = speeds(llm, batch, acceptance, rounds)
+            for name, (rounds, steps) in {"adapting": adapting, "settled": settled}.items():
+                found, chosen = speeds(llm, batch, acceptance, rounds, steps)
                 auto, best = found[AUTO], max(FIXED, key=found.__getitem__)
                 print(
-                    f"batch {batch}, acceptance {acceptance}, {rounds * OWN_STEPS} steps {name}: "
+                    f"batch {batch}, acceptance {acceptance}, {rounds * steps} steps {name}: "
                     f"{auto / found[0]:.2f}x plain, {auto / found[best]:.2f}x the best, k={best};",
                     *(f"{speed:.1f}" for speed in found.values()),
                     f"tokens/s; steps by k: {dict(chosen)}",
