@@ -11,8 +11,8 @@ from pathlib import Path
 
 import jax
 
-from mtp_jax import LLM, SamplingParams
-from mtp_jax.bench.contenders import COMMON_TOKENS
+from mtp_jax import LLM
+from mtp_jax.bench.contenders import Ours
 from mtp_jax.engine import programs
 
 MODEL = Path(__file__).parents[1] / "tests" / "published" / "Qwen3.5-0.8B"
@@ -51,10 +51,8 @@ def profile(llm: LLM, kind_of: dict[str, str]) -> Counter:
 def main() -> None:
     llm = LLM(MODEL, load_format="dummy", max_num_seqs=1, max_model_len=1024)
     engine, runner, rounds = llm._engine, llm._engine.runner, defaultdict(list)
-    common = dict.fromkeys(range(COMMON_TOKENS), 100.0)
-    params = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True, logit_bias=common)
     engine.runs_ahead, kinds_by_k = False, {}
-    llm.add_request("one", {"prompt_token_ids": [1] * 32}, params)
+    llm.add_request("one", {"prompt_token_ids": [1] * 32}, Ours(llm)._greedy(None))
     llm.step()
     for k in (0, K):
         arguments = runner.setup, runner.weights, runner.state, runner.decode_batch([], k, {}, 1)
