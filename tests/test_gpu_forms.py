@@ -15,12 +15,12 @@ from rig import Rig, job, varied
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.formats import FP8
 from mtp_jax.engine import devices, selection
-from mtp_jax.engine.logprobs import likeliest
 from mtp_jax.engine.rules import Sampler
 from mtp_jax.engine.sampling import sample
-from mtp_jax.ops import Regime, cases, checks, dense, step_cases
+from mtp_jax.ops import Regime, cases, checks, dense, sampler_cases, step_cases
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
+from mtp_jax.ops.logprobs import likeliest
 
 DECODE, PREFILL = Regime(exact=True, prefill=False), Regime(exact=True, prefill=True)
 CASES = [
@@ -30,6 +30,9 @@ CASES = [
     partial(cases.attention_case, 140, 3, (2, 1, 16), PREFILL),
     partial(step_cases.delta_step_case, 3, 3, (1, 2, 16, 8), DECODE),
     partial(step_cases.mixture_case, 9, Router(2, True), (5, 128, 64), FP8, DECODE),
+    partial(step_cases.shortlist_case, 2, (512, 128), FP8, DECODE, whole=False),
+    partial(sampler_cases.draw_case, 6, 3000),
+    partial(sampler_cases.score_case, 3, 3000),
 ]
 
 
@@ -70,7 +73,7 @@ def test_rows_sampled_together_get_the_bits_that_they_get_in_turn():
     samplers, rows = jax.tree.map(lambda *xs: np.stack(xs), *each), np.arange(8)
     arguments = samplers, cases.noise((8, 700)), rows % 4, rows, rows[:, None], rows % 2, rows >= 0
     in_turn, together = (
-        jax.jit(partial(sample, together=way))(*arguments) for way in (False, True)
+        jax.jit(partial(sample, kernels=Kernels(gpu=gpu)))(*arguments) for gpu in (False, True)
     )
     jax.tree.map(np.testing.assert_array_equal, in_turn, together)
 

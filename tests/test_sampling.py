@@ -16,13 +16,14 @@ from scipy.stats import chisquare
 from tiny import END_OF_TEXT, TURN_END
 
 from mtp_jax import SamplingParams
-from mtp_jax.engine.noise import gumbel
 from mtp_jax.engine.request import sample_seed
 from mtp_jax.engine.rules import Sampler
 from mtp_jax.engine.sampling import sample
 from mtp_jax.ops import BLOCK
+from mtp_jax.ops.kernels import Kernels
+from mtp_jax.ops.noise import gumbel
 
-sample_rows = jax.jit(partial(sample, together=False))
+sample_rows = jax.jit(partial(sample, kernels=Kernels()))
 
 
 def by_the_book(logits, params, prompt, emitted, ends=()):

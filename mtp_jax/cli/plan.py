@@ -118,15 +118,10 @@ def _compiled(card: Card, options: Options, capacity: Capacity) -> list[Program]
         for name in _PROGRAMS:
             programs.append(compile_on(card, options, capacity, name))
             advance(1)
+    figures = [_figures(program) for program in programs]
     show_table(
-        ["compiled for sm_90a", "GB", "temporary", "in place", "launches", "collectives"],
-        [
-            (
-                *(x.name, f"{x.total_bytes / 1e9:.2f}", f"{x.temporary_bytes / 1e9:.2f}"),
-                *("yes" if x.state_in_place else "no", x.launches, x.collectives),
-            )
-            for x in programs
-        ],
+        ["compiled for sm_90a", *(program.name for program in programs)],
+        [(name, *(column[name] for column in figures)) for name in figures[0]],
     )
     uses = [use for program in programs for use in program.kernels]
     by_name = {use.name: [one for one in uses if one.name == use.name] for use in uses}
@@ -144,3 +139,18 @@ def _compiled(card: Card, options: Options, capacity: Capacity) -> list[Program]
             ],
         )
     return programs
+
+
+def _figures(program: Program) -> dict[str, object]:
+    return {
+        "GB": f"{program.total_bytes / 1e9:.2f}",
+        "temporary GB": f"{program.temporary_bytes / 1e9:.2f}",
+        "state updated in place": "yes" if program.state_in_place else "no",
+        "buffers passed": program.buffers,
+        "launches in the program": program.launches,
+        "collectives in the program": program.collectives,
+        "branches in the program": program.branches,
+        "launches in a greedy step": program.launches_per_step,
+        "CUDA graphs in a greedy step": program.graphs,
+        "host syncs in a greedy step": program.host_syncs,
+    }

@@ -37,7 +37,8 @@ class DraftContext:
     # inside a `jit`, a `cond` or a loop of the drafter's own.
     head: Callable[[Int32[Array, " B"], Float32[Array, "B H"]], Float32[Array, "B H"]]
     # Cheaper than `logits`: those of the first so many ids, with -inf for the rest; or of some ids.
-    first_logits: Callable[[Float32[Array, "B H"], int], Float32[Array, "B vocab"]]
+    # A third argument of `first_logits`, a flag for each row, names rows that get all their logits.
+    first_logits: Callable[..., Float32[Array, "B vocab"]]
     logits_of: Callable[[Float32[Array, "B H"], Int32[Array, "B n"]], Float32[Array, "B n"]]
 
 

@@ -3,8 +3,8 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
-from jaxtyping import Float32, Int32
+from jax import Array
+from jaxtyping import Int32
 
 from mtp_jax.drafters.interface import Draft, DraftContext, Drafter, Observed
 
@@ -48,10 +48,7 @@ class ShortlistDrafter(Drafter):
         hidden = context.head(context.token, context.hidden)
         rows = jnp.arange(len(hidden))[:, None]
         rare = jnp.where(state.tokens > 0, context.logits_of(hidden, state.tokens), -jnp.inf)
-        listed = context.first_logits(hidden, self.size).at[rows, state.tokens].max(rare)
         wide = (state.misses > _MOST_MISSES) & (context.position > 0)  # Padding is at 0.
-
-        def widened() -> Float32[Array, "B vocab"]:
-            return jnp.where(wide[:, None], context.logits(hidden), listed)
-
-        return Draft(lax.cond(wide.any(), widened, lambda: listed), hidden)
+        rare = jnp.where(wide[:, None], -jnp.inf, rare)
+        logits = context.first_logits(hidden, self.size, wide)
+        return Draft(logits.at[rows, state.tokens].max(rare), hidden)

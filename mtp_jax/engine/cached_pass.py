@@ -2,6 +2,7 @@
 
 from functools import reduce
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float, Float32, Int32, Shaped
@@ -41,14 +42,24 @@ class InvariantPass(Pass):
     def logits(self, hidden: Float32[Array, "T H"], table: Matrix) -> Float32[Array, "T vocab"]:
         return self._side_by_side(self.linear(hidden, table))
 
+    @jax.named_scope("logits")
     def first_logits(
-        self, hidden: Float32[Array, "T H"], table: Matrix, count: int
+        self,
+        hidden: Float32[Array, "T H"],
+        table: Matrix,
+        count: int,
+        whole: Bool[Array, " T"] | None,
     ) -> Float32[Array, "T vocab"]:
-        rows = table.shape[0]
-        ours = self.setup.kernels["linear"](hidden, table, self.regime, min(count, rows))
-        whole = self._side_by_side(jnp.pad(ours, ((0, 0), (0, rows - ours.shape[1]))))
-        return jnp.where(jnp.arange(whole.shape[1]) < count, whole, -jnp.inf)
+        """Those of the first `count` ids and -inf for the rest, but all for the `whole` rows."""
+        whole = jnp.zeros(len(hidden), bool) if whole is None else whole
+        outputs = min(count, table.shape[0])
+        ours = self.setup.kernels["shortlist_linear"](
+            hidden, table, whole.any(), self.regime, outputs
+        )
+        logits = self._side_by_side(ours)
+        return jnp.where(whole[:, None] | (jnp.arange(logits.shape[1]) < count), logits, -jnp.inf)
 
+    @jax.named_scope("logits")
     def logits_of(
         self, hidden: Float32[Array, "T H"], table: Matrix, tokens: Int32[Array, "T n"]
     ) -> Float32[Array, "T n"]:

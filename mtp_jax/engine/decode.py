@@ -10,11 +10,11 @@ from mtp_jax.drafters.interface import DraftContext
 from mtp_jax.engine.decode_pass import DecodePass
 from mtp_jax.engine.drafting import Chain, as_ids
 from mtp_jax.engine.limits import SCRATCH
-from mtp_jax.engine.logprobs import Scores
 from mtp_jax.engine.sampling import sample
 from mtp_jax.engine.state import Setup, State
 from mtp_jax.model.network import Model, Weights, assemble
 from mtp_jax.model.shares import AXIS
+from mtp_jax.ops.logprobs import Scores
 
 
 class DecodeBatch(struct.PyTreeNode):
@@ -41,42 +41,45 @@ def decode(
     model, held, slots = assemble(setup.config, weights), state.slots, batch.slots
     rows, width = jnp.arange(len(slots)), batch.script.shape[1] + 1
 
-    # Draft.
-    state, drafts = _draft(setup, weights, state, batch)
+    with jax.named_scope("draft"):
+        state, drafts = _draft(setup, weights, state, batch)
 
-    # Verify: draw the target's own token after the last one emitted and after each draft.
-    run = DecodePass(setup, state, batch.slots, batch.tables, offset=0, width=width)
-    window = jnp.concatenate([held.token[slots, None], drafts], axis=1).ravel()
-    hidden = model.hidden(window, run)
-    scores = sample(
-        held.sampler,
-        model.logits(hidden, run),
-        slots=jnp.repeat(slots, width),
-        positions=run.positions + 1,
-        drafts=jnp.repeat(drafts, width, axis=0),
-        drafts_before=jnp.tile(jnp.arange(width), len(slots)),
-        live=run.live.ravel(),
-        together=setup.kernels.gpu,
-    )
-    scores = jax.tree.map(run.by_row, scores)
+    # Draw the target's own token after the last one emitted and after each draft.
+    with jax.named_scope("verify"):
+        run = DecodePass(setup, state, batch.slots, batch.tables, offset=0, width=width)
+        window = jnp.concatenate([held.token[slots, None], drafts], axis=1).ravel()
+        hidden = model.hidden(window, run)
+        scores = sample(
+            held.sampler,
+            model.logits(hidden, run),
+            slots=jnp.repeat(slots, width),
+            positions=run.positions + 1,
+            drafts=jnp.repeat(drafts, width, axis=0),
+            drafts_before=jnp.tile(jnp.arange(width), len(slots)),
+            live=run.live.ravel(),
+            kernels=setup.kernels,
+        )
+        scores = jax.tree.map(run.by_row, scores)
 
-    # Accept the drafts up to the first that differs from the target's draw.
-    accepted = jnp.pad(drafts == scores.token[:, :-1], ((0, 0), (0, 1))).argmin(1)
-    kept = jnp.minimum(accepted + 1, run.lengths)
+    # Keep the drafts up to the first that differs from the target's draw.
+    with jax.named_scope("accept"):
+        accepted = jnp.pad(drafts == scores.token[:, :-1], ((0, 0), (0, 1))).argmin(1)
+        kept = jnp.minimum(accepted + 1, run.lengths)
 
-    # Commit. Cache entries past the new length are masked, and are overwritten before it grows.
-    run.teach_head(model, window, held.hidden[slots], hidden)
-    run.keep(kept, scores.sound[:, 0])
-    seen = run.by_row(window), run.by_row(hidden), run.starts, kept
-    taught = setup.drafting.observe(weights, first_link(state, slots).state, *seen)
-    state = run.state(
-        drafter=jax.tree.map(lambda rows, new: rows.at[slots].set(new), held.drafter, taught),
-        length=held.length.at[slots].add(kept),
-        token=held.token.at[slots].set(scores.token[rows, accepted]),
-        hidden=held.hidden.at[slots, 0].set(run.by_row(hidden)[rows, accepted]),
-        pending=held.pending.at[slots].set(kept),
-        sampler=held.sampler.counting(slots, scores.token, jnp.arange(width) < kept[:, None]),
-    )
+    # Cache entries past the new length are masked, and are overwritten before it grows.
+    with jax.named_scope("commit"):
+        run.teach_head(model, window, held.hidden[slots], hidden)
+        run.keep(kept, scores.sound[:, 0])
+        seen = run.by_row(window), run.by_row(hidden), run.starts, kept
+        taught = setup.drafting.observe(weights, first_link(state, slots).state, *seen)
+        state = run.state(
+            drafter=jax.tree.map(lambda rows, new: rows.at[slots].set(new), held.drafter, taught),
+            length=held.length.at[slots].add(kept),
+            token=held.token.at[slots].set(scores.token[rows, accepted]),
+            hidden=held.hidden.at[slots, 0].set(run.by_row(hidden)[rows, accepted]),
+            pending=held.pending.at[slots].set(kept),
+            sampler=held.sampler.counting(slots, scores.token, jnp.arange(width) < kept[:, None]),
+        )
     return state, Decoded(drafts, accepted, scores)
 
 
@@ -121,13 +124,16 @@ def guess_next(
             raise ValueError("the drafter calls the MTP head, and the checkpoint has none")
         return model.mtp(embed(tokens), hidden, run)
 
+    def first_logits(hidden: Array, count: int, whole: Array | None = None) -> Array:
+        return run.first_logits(hidden, model.output_matrix, count, whole)
+
     facts = chain.token, chain.hidden, run.starts, depth
     context = DraftContext(
         *facts,
         embed,
         lambda hidden: model.logits(hidden, run),
         head,
-        lambda hidden, count: run.first_logits(hidden, model.output_matrix, count),
+        first_logits,
         lambda hidden, tokens: run.logits_of(hidden, model.output_matrix, as_ids(tokens, vocab)),
     )
     guess, chain = setup.drafting.draft(weights, chain, context, vocab)
@@ -147,12 +153,15 @@ def _draft(
         if guess.ndim == 2:
             positions, before = held.length[slots] + depth + 1, jnp.full_like(slots, depth)
             rows = guess, slots, positions, drafts, before, slots != SCRATCH
-            guess = sample(held.sampler, *rows, together=setup.kernels.gpu, report=False).token
+            guess = sample(held.sampler, *rows, kernels=setup.kernels, report=False).token
         token = jnp.where(batch.scripted, batch.script[:, depth], guess)
-        return after.pages, chain._replace(token=token), drafts.at[:, depth].set(token)
+        drafts = jnp.where(jnp.arange(k) == depth, token[:, None], drafts)
+        return after.pages, chain._replace(token=token), drafts
 
     start = state.pages, first_link(state, slots), jnp.zeros_like(batch.script)
-    pages, _, drafts = lax.fori_loop(0, k, link, start)
+    # A loop would run on the host, and cut the step's CUDA graph in pieces.
+    unroll = setup.kernels.gpu and bool(setup.kernels.pallas)
+    pages, _, drafts = lax.fori_loop(0, k, link, start, unroll=unroll)
     if setup.mesh and not setup.drafting.is_head:  # It may not guess alike on every device.
         drafts = lax.all_gather(drafts, AXIS)[0]
     return State(held, pages), drafts

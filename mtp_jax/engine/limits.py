@@ -3,7 +3,6 @@
 from mtp_jax.ops import BLOCK
 
 MAX_DRAFTS = 8
-MAX_LOGPROBS = 20
 
 SCRATCH = 0
 """The slot, and the page, that padding points at. No request is ever given either."""

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from mtp_jax.engine.limits import MAX_LOGPROBS
 from mtp_jax.errors import require_bool, require_int, require_real
+from mtp_jax.ops.logprobs import MAX_LOGPROBS
 
 MAX_SAMPLES = 16384
 MAX_STOPS = 1024

@@ -10,12 +10,12 @@ from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.engine.cached_pass import CachedPass
 from mtp_jax.engine.limits import SCRATCH
-from mtp_jax.engine.logprobs import Scores
 from mtp_jax.engine.sampling import sample
 from mtp_jax.engine.state import Setup, State
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops import BLOCK
 from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
+from mtp_jax.ops.logprobs import Scores
 
 
 class PrefillBatch(struct.PyTreeNode):
@@ -43,7 +43,7 @@ def prefill(
     held, ends, zeros = state.slots, batch.starts + batch.lengths, jnp.zeros(blocks, jnp.int32)
     logits = model.logits(latest[batch.slots, 0], run)
     rows = logits, batch.slots, ends, zeros[:, None], zeros, batch.last
-    first = sample(held.sampler, *rows, together=setup.kernels.gpu)
+    first = sample(held.sampler, *rows, kernels=setup.kernels)
     ready = jnp.where(batch.last, batch.slots, SCRATCH)
     state = run.state(
         drafter=_show_drafter(setup, weights, held.drafter, batch, run.by_row(hidden)),

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Float32, Int32
 
 from mtp_jax.cache_folder import cache_folder
@@ -14,10 +14,10 @@ from mtp_jax.checkpoint.place import weight_spec
 from mtp_jax.engine import decode as decoding
 from mtp_jax.engine import prefill as prefilling
 from mtp_jax.engine.cached_pass import InvariantPass
-from mtp_jax.engine.logprobs import Scores, score
 from mtp_jax.engine.state import Setup, State, empty_state, state_specs
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops import COMPILER_OPTIONS
+from mtp_jax.ops.logprobs import Scores
 
 Tree = TypeVar("Tree")
 
@@ -70,8 +70,8 @@ def _block_logits(
 def _block_scores(
     setup: Setup, weights: Weights, hidden: Float32[Array, "L H"], tokens: Int32[Array, " L"]
 ) -> Scores:
-    rows = _block_logits(setup, weights, hidden), tokens
-    return jax.vmap(score)(*rows) if setup.kernels.gpu else lax.map(lambda row: score(*row), rows)
+    logits = _block_logits(setup, weights, hidden)
+    return setup.kernels["score"](logits, tokens, jnp.ones(len(tokens), bool))
 
 
 def _head_step(

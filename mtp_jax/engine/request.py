@@ -7,10 +7,10 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from mtp_jax.engine.logprobs import Scores
 from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Step
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.engine.seats import Seat
+from mtp_jax.ops.logprobs import Scores
 from mtp_jax.text.frontend import Frontend, Prompt
 from mtp_jax.text.stream import TextStream
 

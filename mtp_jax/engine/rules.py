@@ -3,22 +3,21 @@
 Users store seeds, so the order of the rules must never change.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Bool, Float32, Int32, UInt32
 
 from mtp_jax.engine.params import SamplingParams
-from mtp_jax.ops.dense import rounded, total
+from mtp_jax.ops.dense import rounded
+from mtp_jax.ops.draw import truncated
 
 GREEDY_BELOW = 1e-5
-When = Callable[[Array, Callable[[], Any], Any], Any]
-"""Like `only_if`: it gives what is computed if that is wanted, and otherwise its last argument."""
 
 
 class Sampler(struct.PyTreeNode):
@@ -87,10 +86,6 @@ class Sampler(struct.PyTreeNode):
         return self.replace(counts=self.counts.at[slots[:, None], tokens].add(emitted))
 
 
-def only_if(wanted: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
-    return lax.cond(wanted, compute, lambda: otherwise)
-
-
 def penalised(
     logits: Float32[Array, " vocab"],
     sampler: Sampler,
@@ -110,43 +105,9 @@ def penalised(
 
 def filtered(logits: Float32[Array, " vocab"], sampler: Sampler) -> Float32[Array, " vocab"]:
     """The logits after temperature, min-p, top-k and top-p."""
-    return truncated(tempered(logits, sampler), sampler, only_if)
+    return truncated(tempered(logits, sampler), sampler.top_k, sampler.top_p)
 
 
 def tempered(logits: Float32[Array, " vocab"], sampler: Sampler) -> Float32[Array, " vocab"]:
     logits = (logits - logits.max()) / sampler.temperature
     return jnp.where(logits >= jnp.log(sampler.min_p), logits, -jnp.inf)
-
-
-def truncated(
-    logits: Float32[Array, " vocab"], sampler: Sampler, when: When
-) -> Float32[Array, " vocab"]:
-    def top_k(x: Array) -> Array:
-        return _keep_top(x, lambda kept: kept.sum() >= sampler.top_k)
-
-    def top_p(x: Array) -> Array:
-        mass = jnp.exp(x)
-        needed = sampler.top_p * total(mass)[0]
-        return _keep_top(
-            x, lambda kept: kept.any() & (total(jnp.where(kept, mass, 0))[0] >= needed)
-        )
-
-    logits = when(sampler.top_k > 0, lambda: top_k(logits), logits)
-    return when(sampler.top_p < 1, lambda: top_p(logits), logits)
-
-
-def _keep_top(
-    logits: Float32[Array, " vocab"], enough: Callable[[Bool[Array, " vocab"]], Array]
-) -> Float32[Array, " vocab"]:
-    """Keep the fewest top logits that are `enough`, and their ties. No logit is above zero.
-
-    The threshold is found one bit at a time, without a sort: the bits of a float's magnitude order
-    as the magnitudes do.
-    """
-    depth = lax.bitcast_convert_type(jnp.abs(logits), jnp.int32)
-
-    def settle(bit: Array, limit: Array) -> Array:
-        lower = limit - (1 << (30 - bit))
-        return jnp.where(enough(depth <= lower), lower, limit)
-
-    return jnp.where(depth <= lax.fori_loop(0, 31, settle, jnp.int32(2**31 - 1)), logits, -jnp.inf)

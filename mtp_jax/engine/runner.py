@@ -16,13 +16,13 @@ from mtp_jax.engine import programs
 from mtp_jax.engine.capacity import Capacity, bucket, buckets
 from mtp_jax.engine.decode import DecodeBatch, Decoded
 from mtp_jax.engine.limits import SCRATCH, pages_for
-from mtp_jax.engine.logprobs import Scores
 from mtp_jax.engine.prefill import PrefillBatch
 from mtp_jax.engine.rules import Sampler
 from mtp_jax.engine.seats import Seat
 from mtp_jax.engine.state import Setup, State
 from mtp_jax.model.network import Weights
 from mtp_jax.ops import BLOCK
+from mtp_jax.ops.logprobs import Scores
 
 _MOST_COMPILERS = 8  # Each takes a few GB of host memory for a large model.
 

@@ -31,7 +31,8 @@ class Linear(nnx.Module):
     def for_stream(
         self, x: Float32[Array, "T n"], run: Pass, gate: Float32[Array, "T 1"] | None = None
     ) -> Stream:
-        return run.output(x, self.weight.get_value(), gate)
+        with jax.named_scope("output"):
+            return run.output(x, self.weight.get_value(), gate)
 
 
 def matrices(*linears: Linear) -> list[Matrix]:

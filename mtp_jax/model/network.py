@@ -43,10 +43,12 @@ class Layer(nnx.Module):
 
     def __call__(self, stream: Stream, run: Pass) -> Stream:
         mixer = self.self_attn if self.full_attention else self.linear_attn
-        stream, x = self.input_layernorm.branch(stream, run)
-        stream = run.add(self.layer, "mixer", stream, mixer(x, run))
-        stream, x = self.post_attention_layernorm.branch(stream, run)
-        return run.add(self.layer, "mlp", stream, self.mlp(x, run))
+        with jax.named_scope("attention" if self.full_attention else "deltanet"):
+            stream, x = self.input_layernorm.branch(stream, run)
+            stream = run.add(self.layer, "mixer", stream, mixer(x, run))
+        with jax.named_scope("mlp"):
+            stream, x = self.post_attention_layernorm.branch(stream, run)
+            return run.add(self.layer, "mlp", stream, self.mlp(x, run))
 
 
 class Head(nnx.Module):
@@ -97,6 +99,7 @@ class Model(nnx.Module):
         run = Pass(jnp.arange(len(tokens)))
         return self.logits(self.hidden(tokens, run), run)
 
+    @jax.named_scope("embed")
     def embed(self, tokens: Int32[Array, " T"], run: Pass) -> Float32[Array, "T H"]:
         return run.embed(self.embed_tokens.weight.get_value(), tokens)
 
@@ -107,6 +110,7 @@ class Model(nnx.Module):
             x = layer(x, run)
         return self.norm(x, run)
 
+    @jax.named_scope("logits")
     def logits(self, hidden: Float32[Array, "T H"], run: Pass) -> Float32[Array, "T vocab"]:
         return run.logits(hidden, self.output_matrix)
 

@@ -26,6 +26,12 @@ COMPILER_OPTIONS = {
     "xla_disable_hlo_passes": "rematerialization",
     # By timing, XLA would choose between two GPU code generators anew for each program.
     "xla_gpu_experimental_enable_fusion_autotuner": False,
+    # What XLA captures in a CUDA graph by default, and the collectives as well.
+    "xla_gpu_enable_command_buffer": (
+        "FUSION,CUSTOM_CALL,CUBLAS,CUBLASLT,CUDNN,CONDITIONAL,DYNAMIC_SLICE_FUSION,COLLECTIVES"
+    ),
+    # A kernel that is fused with a slice of its operand is left out of the graph before CUDA 12.9.
+    "xla_gpu_enable_dynamic_slice_fusion": False,
 }
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import BFloat16, Float, Float32, Int32
+from jaxtyping import BFloat16, Bool, Float, Float32, Int32
 
 from mtp_jax.ops import Regime
 from mtp_jax.ops.storage import Matrix, Scaled, pack, stored_dtype, unpack
@@ -94,6 +94,22 @@ def linears(
 ) -> list[Float32[Array, "parts T m"]]:
     """For each weight, parts that add up to its product. Only matmuls may read a gated one's."""
     return [project(x, weight, partial(linear, regime=regime))[None] for weight in weights]
+
+
+def shortlist_linear(
+    x: Float32[Array, "T n"],
+    weight: Matrix,
+    whole: Bool[Array, ""],
+    regime: Regime,
+    outputs: int,
+    linear: Callable[..., Array] = linear,
+) -> Float32[Array, "T m"]:
+    """`x @ weight.T`. Unless it is wanted `whole`, all but the first `outputs` may be anything."""
+
+    def first() -> Array:
+        return jnp.pad(linear(x, weight, regime, outputs), ((0, 0), (0, weight.shape[0] - outputs)))
+
+    return lax.cond(whole, lambda: linear(x, weight, regime), first)
 
 
 def leading_rows(x: Array, weight: Matrix, count: int) -> Matrix:

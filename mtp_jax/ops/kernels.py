@@ -6,7 +6,19 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from mtp_jax.ops import attention, delta_chunk, delta_step, dense, experts, residual, wide
+import jax
+
+from mtp_jax.ops import (
+    attention,
+    delta_chunk,
+    delta_step,
+    dense,
+    draw,
+    experts,
+    logprobs,
+    residual,
+    wide,
+)
 from mtp_jax.ops.native.forms import FORMS as NATIVE
 
 Operation = Callable[..., Any]
@@ -32,6 +44,10 @@ _FORMS: dict[str, tuple[Operation, Operation, str]] = {
     ),
     "delta_step": (delta_step.delta_step, wide.delta_step, "delta_step"),
     "delta_keep": (delta_step.delta_keep, delta_step.delta_keep, "delta_step"),
+    # The drafts' output matrix, and the sampler.
+    "shortlist_linear": (*_around(dense.shortlist_linear, linear=wide.linear), "matmul"),
+    "draw": (draw.draw, draw.draw_together, "draw"),
+    "score": (logprobs.score, logprobs.score_together, "logprobs"),
 }
 OPERATIONS = frozenset(_FORMS)
 
@@ -45,6 +61,10 @@ class Kernels:
     native: bool = False  # A CPU runs our C++ kernels.
 
     def __getitem__(self, name: str) -> Operation:
+        """The operation, under a scope of its own name so that a profile shows it."""
+        return jax.named_scope(name)(self._form(name))
+
+    def _form(self, name: str) -> Operation:
         serial, for_gpu, module = _FORMS[name]
         if self.native and name in NATIVE:
             return NATIVE[name]

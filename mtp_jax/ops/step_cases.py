@@ -75,6 +75,28 @@ def linears_case(
     )
 
 
+def shortlist_case(
+    tokens: int, shape: tuple[int, int], kind: str, regime: Regime, whole: bool
+) -> Case:
+    """The shortlist is about a quarter of the weight's rows."""
+    x = noise((tokens, shape[1]))
+    weight = matrix(shape, kind)
+    outputs = shape[0] // 4 + 1
+    needed = shape[0] if whole else outputs
+    return Case(
+        "shortlist_linear",
+        f"{tokens} tokens, {needed} rows of {shape[0]} x {shape[1]} {kind}",
+        (x, weight, np.bool_(whole)),
+        (regime, outputs),
+        live=lambda out: [out],
+        alone=(x[-1:], weight, np.bool_(True)),
+        place=(tokens - 1,),
+        tolerance=1e-4,
+        traffic=size_in_bytes(weight) * needed // shape[0],
+        finish=lambda out: out[:, :needed],
+    )
+
+
 def mixture_case(
     tokens: int, router: Router, shape: tuple[int, int, int], kind: str, regime: Regime
 ) -> Case:

@@ -10,11 +10,11 @@ from jax import Array, lax
 from jaxtyping import Float, Float32, Int32
 
 from mtp_jax.engine.cached_pass import InvariantPass
-from mtp_jax.engine.logprobs import likeliest
 from mtp_jax.engine.programs import program
 from mtp_jax.engine.rules import Sampler, filtered, penalised
 from mtp_jax.engine.state import Setup
 from mtp_jax.model.network import Weights, assemble
+from mtp_jax.ops.logprobs import likeliest
 from mtp_jax.oracle.imitation import Rounding
 
 TILTS = -1.0, -0.2, 0.05, 0.2, 0.5

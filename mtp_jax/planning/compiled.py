@@ -1,8 +1,6 @@
 """The engine's own programs, compiled for a card, and what the compiler says of them."""
 
-import re
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import jax
@@ -19,21 +17,18 @@ from mtp_jax.ops import BLOCK
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.storage import size_in_bytes
 from mtp_jax.planning.deviceless import KernelUse, compile_and_report
-
-_COLLECTIVE = re.compile("kAllGather|kAllReduce|kAllToAll|kReduceScatter|kCollective")
-_CONTROL = {"kWhile", "kConditional", "kSequential", "kCommandBuffer", "kAsyncStart", "kAsyncDone"}
+from mtp_jax.planning.thunks import Schedule
 
 
 @dataclass(frozen=True)
-class Program:
-    """Bytes are of one device. A loop's body counts once, and so does each branch."""
+class Program(Schedule):
+    """Bytes are of one device."""
 
     name: str
     total_bytes: int
     temporary_bytes: int
     state_in_place: bool
-    launches: int
-    collectives: int
+    buffers: int  # The arguments and results of one call, which the host handles one by one.
     kernels: list[KernelUse]  # Those that no earlier program in this process had.
 
 
@@ -87,12 +82,11 @@ def abstract_call(
 def compile_program(name: str, capacity: Capacity, kernels: Kernels, mesh: Mesh, k: int) -> Program:
     program, arguments = abstract_call(name, capacity, kernels, mesh, k)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        compiled, listing, new_kernels = compile_and_report(program.lower(*arguments))
+        compiled, schedule, new_kernels = compile_and_report(program.lower(*arguments))
     memory, state_bytes = compiled.memory_analysis(), size_in_bytes(_state(capacity))
-    steps = Counter(re.findall(r"^\s*\d+: (k\w+)", listing, re.MULTILINE))
-    collectives = sum(count for kind, count in steps.items() if _COLLECTIVE.match(kind))
     results = memory.output_size_in_bytes - memory.alias_size_in_bytes
     return Program(
+        **asdict(schedule),
         name=name,
         total_bytes=capacity.footprint.weight_bytes
         + state_bytes
@@ -100,8 +94,7 @@ def compile_program(name: str, capacity: Capacity, kernels: Kernels, mesh: Mesh,
         + memory.temp_size_in_bytes,
         temporary_bytes=memory.temp_size_in_bytes,
         state_in_place=name == "score" or memory.alias_size_in_bytes >= state_bytes,
-        launches=sum(count for kind, count in steps.items() if kind not in _CONTROL) - collectives,
-        collectives=collectives,
+        buffers=len(jax.tree.leaves([compiled.args_info, compiled.out_info])),
         kernels=new_kernels,
     )
 

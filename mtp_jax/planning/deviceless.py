@@ -20,6 +20,7 @@ from jax.sharding import Mesh
 
 from mtp_jax.model.shares import AXIS
 from mtp_jax.ops import SMS
+from mtp_jax.planning.thunks import Schedule, read_schedule
 
 # The limits that the H100 and the H200 share, as a text form of XLA's GpuTargetConfigProto.
 _LIMITS = {
@@ -59,6 +60,10 @@ def hopper_mesh(devices: int, memory: int) -> Mesh:
     if cuda is None or jax.__version_info__ < (0, 11, 2):
         raise ValueError("compiling for a GPU needs Python 3.12 and the `deviceless` extra")
     limits = " ".join(f"{name}: {value}" for name, value in _LIMITS.items())
+    # XLA captures CUDA graphs only for a driver and a toolkit that it knows to support them.
+    version = {12: "12.9.0", 13: "13.0.0"}[cuda]
+    for part in ("driver", "runtime", "compile_time_toolkit"):
+        limits += f' {part}_version: "{version}"'
     # With no device to ask, XLA allows a program four fifths of the size that it is told.
     target = (
         'platform_name: "CUDA" device_description_str: "NVIDIA H100" '
@@ -71,8 +76,8 @@ def hopper_mesh(devices: int, memory: int) -> Mesh:
     return Mesh(np.array(topology.devices), (AXIS,))
 
 
-def compile_and_report(lowered: Any) -> tuple[Any, str, list[KernelUse]]:
-    """The program, XLA's list of what it launches, and those of our kernels that are new.
+def compile_and_report(lowered: Any) -> tuple[Any, Schedule, list[KernelUse]]:
+    """The program, what it launches, and those of our kernels that are new.
 
     Mosaic compiles a kernel, and so reports it, once in a process.
     """
@@ -80,12 +85,14 @@ def compile_and_report(lowered: Any) -> tuple[Any, str, list[KernelUse]]:
         log = Path(folder, "ptxas")
         with _uncached(), _assembler_reporting_to(log):
             compiled = lowered.compile({"xla_dump_to": folder, "xla_dump_hlo_as_text": True})
-        (launches,) = Path(folder).glob("*.thunk_sequence.txt")
+        (listing,) = Path(folder).glob("*.thunk_sequence_after_thunk_passes.txt")
+        (metadata,) = Path(folder).glob("*.thunk_metadata.txt")
+        schedule = read_schedule(listing.read_text(), metadata.read_text(), compiled.as_text())
         uses = [
             KernelUse(name, int(registers), int(spilled))
             for name, spilled, registers in _USE.findall(log.read_text())
         ]
-        return compiled, launches.read_text(), uses
+        return compiled, schedule, uses
 
 
 @contextmanager

@@ -118,6 +118,7 @@ FORMS: dict[str, Callable[..., Any]] = {
     "paged_attention": paged_attention,
     "delta_prefill": delta_prefill,
     "linears": partial(dense.linears, linear=linear),
+    "shortlist_linear": partial(dense.shortlist_linear, linear=linear),
     "mixture": partial(experts.mixture, experts=routed_experts),
     "attention_step": partial(attention.attention_step, attend=paged_attention),
     "delta_step": partial(plain.delta_step, rule=delta_rule),

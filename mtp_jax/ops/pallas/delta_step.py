@@ -76,16 +76,18 @@ def delta_step(
             )
             return mosaic.silu(sum(map(rounded, later), rounded(first)))
 
-        def unit(token: Array, index: Array) -> Array:
-            y = convolved(token, index * key_dim, key_dim, spread)
-            return y * lax.rsqrt(rounded(y * y).sum() + LENGTH_EPS)
-
         def replay(entry: Array, held: Array) -> Array:
             key = by_column(load(log.key.at[slot, entry, key_head], ACROSS), shape)
             update = load(log.update.at[slot, entry, head, mine], DOWN)
             return apply(held, log.decay[slot, entry, head], key, update)
 
-        def run(qk: Ref, read: Ref, all_read: Ref) -> None:
+        def run(qk: Ref, squares: Ref, read: Ref, all_read: Ref) -> None:
+            total = partial(mosaic.sum_in_each_warp, squares.at[part])
+
+            def unit(token: Array, index: Array) -> Array:
+                y = convolved(token, index * key_dim, key_dim, spread)
+                return y * lax.rsqrt(total(rounded(y * y)) + LENGTH_EPS)
+
             def one_token(token: Array, held: Array) -> Array:
                 unit_key = unit(token, key_heads + key_head)
                 qk[part, 0], qk[part, 1] = unit(token, key_head) * key_dim**-0.5, unit_key
@@ -115,7 +117,7 @@ def delta_step(
 
             def gated_norm(turn: Array, _: None) -> None:
                 token = turn * parts + part
-                y = mosaic.rms_norm(spread(read.at[token]), spread(gates.gain), gates.eps)
+                y = mosaic.rms_norm(spread(read.at[token]), spread(gates.gain), gates.eps, total)
                 y *= mosaic.silu(spread(x.z.at[row, token, head]))
                 out[row, token, head] = y.astype(out.dtype)
 
@@ -133,6 +135,7 @@ def delta_step(
         pl.run_scoped(
             run,
             plgpu.SMEM((parts, 2, key_dim), jnp.float32),
+            plgpu.SMEM((parts, key_dim), jnp.float32),
             plgpu.SMEM((width, value_dim), jnp.float32),
             plgpu.Barrier(num_arrivals=parts),
             collective_axes="thread",

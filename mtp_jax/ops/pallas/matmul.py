@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Float32
+from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.ops import SMS, Regime
 from mtp_jax.ops.dense import Gated, bfloat16_terms
@@ -41,6 +41,20 @@ def linear(
     return reduce(jnp.add, linears(x, (weight,), regime, outputs, interpret=interpret)[0])
 
 
+def shortlist_linear(
+    x: Float32[Array, "T n"],
+    weight: Matrix,
+    whole: Bool[Array, ""],
+    regime: Regime,
+    outputs: int,
+    *,
+    interpret: bool,
+) -> Float32[Array, "T m"]:
+    """The grid covers the whole weight, and the programs that are not needed return at once."""
+    needed = jnp.where(whole, weight.shape[0], outputs)[None]
+    return reduce(jnp.add, linears(x, (weight,), regime, needed=needed, interpret=interpret)[0])
+
+
 @partial(jax.jit, static_argnames=("regime", "outputs", "interpret"))
 def linears(
     x: Float32[Array, "T n"],
@@ -48,23 +62,27 @@ def linears(
     regime: Regime,
     outputs: int | None = None,
     *,
+    needed: Int32[Array, " 1"] | None = None,
     interpret: bool,
 ) -> list[Float32[Array, "parts T m"]]:
+    """With `needed`, only that many of a weight's outputs are sure to be written."""
     halves = [tuple(weight) if isinstance(weight, Gated) else (weight,) for weight in weights]
     widths = [outputs or one[0].shape[0] for one in halves]
     ends = list(accumulate(pl.cdiv(width, ROWS) for width in widths))
-    height = min(max(1 << (len(x) - 1).bit_length(), 8), 64 if regime.exact else 128)
+    gated = any(len(one) > 1 for one in halves)
+    tallest = 64 if regime.exact or gated else 128  # More would not fit the registers.
+    height = min(max(1 << (len(x) - 1).bit_length(), 8), tallest)
 
     # In decoding, few outputs would leave most of the card idle; so the inputs are split too.
     step = min(step_of(half) for one in halves for half in one)
     steps, splits = x.shape[1] // step, 1
-    if not regime.prefill and steps > _WORTH_SPLITTING and all(len(one) == 1 for one in halves):
+    if not regime.prefill and steps > _WORTH_SPLITTING and not gated:
         divisors = (count for count in range(1, steps) if steps % count == 0)
         splits = next((count for count in divisors if count * ends[-1] >= SMS), steps)
     # Tiles that share a weight run side by side, so that it comes from memory once.
     grid = {"split": splits, "part": ends[-1], "tile": pl.cdiv(len(x), height)}
 
-    def linear(x: Ref, stacks: Sequence[Sequence[Matrix]], *outs: Ref) -> None:
+    def linear(x: Ref, stacks: Sequence[Sequence[Matrix]], needed: Ref | None, *outs: Ref) -> None:
         split, part, tile = map(lax.axis_index, grid)
         run = partial(multiply, x, tile, (height, step), interpret, split=split, splits=splits)
 
@@ -72,9 +90,11 @@ def linears(
             store(run([(stack, 0, top) for stack in stacks]), out, split, tile, top)
 
         for own, out, start, end in zip(stacks, outs, [0, *ends], ends, strict=False):
-            pl.when((start <= part) & (part < end))(
-                partial(one_part, own, out, (part - start) * ROWS)
-            )
+            top = (part - start) * ROWS
+            mine = (start <= part) & (part < end)
+            if needed is not None:
+                mine &= top < needed[0]
+            pl.when(mine)(partial(one_part, own, out, top))
 
     stacks = [[_as_stack(half) for half in one] for one in halves]
     shapes = [
@@ -84,7 +104,7 @@ def linears(
         for one, width in zip(halves, widths, strict=True)
     ]
     terms = bfloat16_terms(_padded(x), 3 if regime.exact else 1)
-    outs = mosaic.launch(linear, shapes, grid, interpret=interpret)(terms, stacks)
+    outs = mosaic.launch(linear, shapes, grid, interpret=interpret)(terms, stacks, needed)
     pairs = zip(outs, widths, strict=True)
     return [out[:, : len(x), :width].astype(jnp.float32) for out, width in pairs]
 
@@ -172,6 +192,7 @@ def store(
 
         stage(staged)
         lax.fori_loop(0, jnp.minimum(tokens - tile * height, height), copy, None)
+        plgpu.commit_smem()  # A later pipeline may load into the same shared memory.
 
     if width < _TILING:
         pl.run_scoped(one_by_one, plgpu.SMEM((height, ROWS), out.dtype))

@@ -86,15 +86,19 @@ def load(ref: Ref, layout: Any = TILE) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 
 
+def strided(*shape: int) -> Any:
+    """The layout in which each value is in one thread alone."""
+    return plgpu.Layout.WG_STRIDED(shape, vec_size=1)
+
+
 def spread(ref: Ref) -> Shaped[Array, "*shape"]:
     """Load with each value in one thread alone, so that nothing is computed twice."""
-    return load(ref, plgpu.Layout.WG_STRIDED(ref.shape, vec_size=1))
+    return load(ref, strided(*ref.shape))
 
 
 def numbered(size: int) -> Int32[Array, " size"]:
     """The indices of a vector that is spread."""
-    layout = plgpu.Layout.WG_STRIDED((size,), vec_size=1)
-    return plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=layout)
+    return plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=strided(size))
 
 
 def read(ref: Ref) -> Array:
@@ -123,10 +127,23 @@ def either(first: Array, x: Float32[Array, " n"], y: Float32[Array, " n"]) -> Fl
     return jnp.where(jnp.full(x.shape, first.astype(jnp.int32)) > 0, x, y)
 
 
+def sum_in_each_warp(scratch: Ref, x: Float32[Array, " n"]) -> Float32[Array, ""]:
+    """The sum of a spread vector, for a kernel with several warpgroups.
+
+    `x.sum()` would race there: Mosaic passes the warps' sums through one place in shared memory,
+    which every warpgroup uses. Here each warp reads all of `x` from its warpgroup's own `scratch`.
+    """
+    scratch[...] = x
+    return load(scratch, ACROSS).sum()
+
+
 def rms_norm(
-    x: Float32[Array, " n"], gain: Float32[Array, " n"], eps: float
+    x: Float32[Array, " n"],
+    gain: Float32[Array, " n"],
+    eps: float,
+    total: Callable[[Array], Array] = jnp.sum,
 ) -> Float32[Array, " n"]:
-    return x * lax.rsqrt(rounded(rounded(x * x).sum() / len(x)) + eps) * gain
+    return x * lax.rsqrt(rounded(total(rounded(x * x)) / len(x)) + eps) * gain
 
 
 def sigmoid(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:

@@ -1,4 +1,4 @@
-"""Log-probabilities of one position."""
+"""Log-probabilities of a token, and of the likeliest ones beside it."""
 
 import jax
 import jax.numpy as jnp
@@ -6,9 +6,9 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
-from mtp_jax.engine.limits import MAX_LOGPROBS
 from mtp_jax.ops.dense import rounded, total
 
+MAX_LOGPROBS = 20
 _RUN = 128
 
 
@@ -39,7 +39,26 @@ class Scores(struct.PyTreeNode):
         return jax.tree.map(lambda rows, one: rows.at[row].set(one), self, scores)
 
 
-def score(logits: Float32[Array, " vocab"], token: Int32[Array, ""]) -> Scores:
+def score(
+    logits: Float32[Array, "rows vocab"],
+    tokens: Int32[Array, " rows"],
+    wanted: Bool[Array, " rows"],
+) -> Scores:
+    """The scores of each row's token. Those of a row that is not `wanted` may be anything."""
+    return lax.map(lambda row: score_row(*row), (logits, tokens))
+
+
+def score_together(
+    logits: Float32[Array, "rows vocab"],
+    tokens: Int32[Array, " rows"],
+    wanted: Bool[Array, " rows"],
+) -> Scores:
+    """`score` with all rows at once, for a GPU. The arithmetic is the same."""
+    blank = Scores.blank((len(tokens),), logits.shape[1])
+    return lax.cond(wanted.any(), lambda: jax.vmap(score_row)(logits, tokens), lambda: blank)
+
+
+def score_row(logits: Float32[Array, " vocab"], token: Int32[Array, ""]) -> Scores:
     shifted = rounded(logits) - logits.max()
     logprobs = shifted - jnp.log(total(jnp.exp(shifted)))
     top_logprobs, top_tokens = likeliest(logprobs, min(MAX_LOGPROBS, len(logits)))

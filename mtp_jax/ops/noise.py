@@ -1,5 +1,7 @@
 """The Gumbel noise of a seed, a position and a token. Users store seeds: it must never change."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -25,6 +27,17 @@ def gumbel(
     tokens = jnp.arange(vocab) if tokens is None else tokens
     counters = jnp.stack([tokens, vocab + tokens]).astype(jnp.uint32)
     first, second = threefry_2x32(jax.random.key_data(key), jnp.stack([0 * counters, counters]))
-    coarse, fine = rounded(((first ^ second) >> 9).astype(jnp.float32) * _ULP)
+    coarse, fine = first ^ second
+    return gumbel_of_bits(coarse, fine, jnp.log1p)
+
+
+def gumbel_of_bits(
+    coarse_bits: UInt32[Array, " n"],
+    fine_bits: UInt32[Array, " n"],
+    log1p: Callable[[Array], Array],
+) -> Float32[Array, " n"]:
+    """The fine bits extend a uniform number that is below a half, whose noise is large."""
+    coarse = rounded((coarse_bits >> 9).astype(jnp.float32) * _ULP)
+    fine = rounded((fine_bits >> 9).astype(jnp.float32) * _ULP)
     refined = coarse + rounded(fine * _ULP) + jnp.finfo(jnp.float32).tiny
-    return -jnp.log(-jnp.log1p(-jnp.where(coarse < 0.5, refined, coarse)))
+    return -jnp.log(-log1p(-jnp.where(coarse < 0.5, refined, coarse)))

@@ -1,0 +1,190 @@
+"""`draw` as two kernels. They loop and branch inside, so the step around them need not.
+
+The first has a program for each row, and finds the threshold of top-k and top-p. The second spreads
+a row over many programs, each of which adds the noise to the logits that are kept and takes their
+maximum.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jaxtyping import Float32, Int32, UInt32
+
+from mtp_jax.ops.dense import rounded
+from mtp_jax.ops.draw import DrawParams, first_maximum
+from mtp_jax.ops.noise import gumbel_of_bits
+from mtp_jax.ops.pallas import mosaic
+from mtp_jax.ops.pallas.mosaic import Ref, spread
+from mtp_jax.ops.pallas.vocabulary import CHUNK, RUN, best_run, padded, run_maxima, sum_over
+
+_PART = 1024  # Tokens that one program makes noise for.
+_INFINITY_BITS = 0x7F800000
+_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
+_KEY_PARITY = 0x1BD11BDA
+
+_Gathered = tuple[Float32[Array, " runs"], Int32[Array, ""]]
+"""The maxima of the runs that have not been gathered, and the chunks that the others fill."""
+
+
+@partial(jax.jit, static_argnames="interpret")
+def draw(
+    logits: Float32[Array, "rows vocab"], params: DrawParams, *, interpret: bool
+) -> tuple[Float32[Array, " rows"], Int32[Array, " rows"]]:
+    vocab = logits.shape[1]
+    logits = padded(logits)
+    params = params.replace(sampled=params.sampled.astype(jnp.int32))
+    limits = _threshold(logits, params, interpret)
+    best, tokens = _noisy_maxima(logits, params, limits, vocab, interpret)
+    least = -lax.bitcast_convert_type(limits, jnp.float32)
+    return least, jax.vmap(partial(first_maximum, vocab=vocab))(best, tokens)
+
+
+def _threshold(
+    logits: Float32[Array, "rows padded"], params: DrawParams, interpret: bool
+) -> Int32[Array, " rows"]:
+    """The greatest `_depth` that the filters keep.
+
+    Runs are gathered, best first, until they hold all that a filter keeps. The threshold is then
+    found among them one bit at a time, as in the XLA form.
+    """
+    rows, width = logits.shape
+    all_chunks = width // CHUNK
+
+    def threshold(logits: Ref, maxima: Ref, params: DrawParams, limits: Ref, scratch: Ref) -> None:
+        row = lax.axis_index("row")
+        gathered = scratch.at[row]
+
+        def gather_run(place: Array, maxima: Array) -> Array:
+            best, run = best_run(maxima, width // RUN)
+            values = spread(logits.at[row, pl.ds(run * RUN, RUN)])
+            nothing = jnp.full_like(values, -jnp.inf)
+            gathered[pl.ds(place * RUN, RUN)] = mosaic.either(best > -jnp.inf, values, nothing)
+            return jnp.where(mosaic.numbered(len(maxima)) == run, -jnp.inf, maxima)
+
+        def gather_more(so_far: _Gathered) -> _Gathered:
+            maxima, chunks = so_far
+            more = jnp.minimum(jnp.maximum(2 * chunks, 1), all_chunks)
+            runs = CHUNK // RUN
+            return lax.fori_loop(chunks * runs, more * runs, gather_run, maxima), more
+
+        def search(
+            so_far: _Gathered, wanted: Array, weight: Callable[[Array], Array], needed: Array
+        ) -> tuple[_Gathered, Array]:
+            """The highest threshold that keeps logits of the `needed` weight, if it is `wanted`."""
+
+            def too_few(so_far: _Gathered) -> Array:
+                maxima, chunks = so_far
+                floor = maxima.max()
+                found = sum_over(gathered, chunks, lambda x: jnp.where(x > floor, weight(x), 0.0))
+                return wanted & (found < needed) & (floor > -jnp.inf) & (chunks < all_chunks)
+
+            def settle(bit: Array, limit: Array) -> Array:
+                lower = limit - lax.shift_left(1, 30 - bit)
+                found = sum_over(
+                    gathered, so_far[1], lambda x: jnp.where(_depth(x) <= lower, weight(x), 0.0)
+                )
+                return jnp.where(found >= needed, lower, limit)
+
+            so_far = lax.while_loop(too_few, gather_more, so_far)
+            limit = lax.fori_loop(0, jnp.where(wanted, 31, 0), settle, jnp.int32(2**31 - 1))
+            return so_far, jnp.minimum(limit, _INFINITY_BITS)
+
+        top_k = params.top_k[row]
+        top_p = params.top_p[row]
+        by_count = (params.sampled[row] > 0) & (top_k > 0)
+        by_mass = (params.sampled[row] > 0) & (top_p < 1)
+        so_far: _Gathered = spread(maxima.at[row]), jnp.int32(0)
+        so_far, count_limit = search(so_far, by_count, jnp.ones_like, top_k.astype(jnp.float32))
+
+        # Top-p takes its share of what top-k kept, or else of the whole row.
+        def kept_mass(x: Array) -> Array:
+            return jnp.where(_depth(x) <= count_limit, _mass(x), 0.0)
+
+        whole = sum_over(gathered, so_far[1], kept_mass)
+        whole += sum_over(logits.at[row], jnp.where(by_mass & (top_k <= 0), all_chunks, 0), _mass)
+        _, mass_limit = search(so_far, by_mass, _mass, top_p * whole)
+        limits[row] = jnp.minimum(count_limit, mass_limit)
+
+    outputs = mosaic.integers(rows), mosaic.floats(rows, width)
+    launched = mosaic.launch(threshold, outputs, {"row": rows}, interpret=interpret)
+    return launched(logits, run_maxima(logits), params)[0]
+
+
+def _depth(x: Float32[Array, " n"]) -> Int32[Array, " n"]:
+    """An integer that grows as a logit falls below zero."""
+    return lax.bitcast_convert_type(jnp.abs(x), jnp.int32)
+
+
+def _mass(x: Float32[Array, " n"]) -> Float32[Array, " n"]:
+    return rounded(jnp.exp(x))
+
+
+def _noisy_maxima(
+    logits: Float32[Array, "rows padded"],
+    params: DrawParams,
+    limits: Int32[Array, " rows"],
+    vocab: int,
+    interpret: bool,
+) -> tuple[Float32[Array, "rows parts"], Int32[Array, "rows parts"]]:
+    """For each part of a row, its largest noisy logit and the first token that has it."""
+    grid = {"row": len(logits), "part": logits.shape[1] // _PART}
+
+    def draw(logits: Ref, params: DrawParams, limits: Ref, maxima: Ref, winners: Ref) -> None:
+        row, part = map(lax.axis_index, grid)
+        tokens = part * _PART + mosaic.numbered(_PART)
+        values = spread(logits.at[row, pl.ds(part * _PART, _PART)])
+        kept = jnp.where(_depth(values) <= limits[row], values, -jnp.inf)
+
+        def with_noise() -> Array:
+            seed = params.seed[row, 0], params.seed[row, 1]
+            return kept + gumbel(seed, params.position[row], vocab, tokens)
+
+        wanted = (params.sampled[row] > 0) & (kept.max() > -jnp.inf)
+        noisy = lax.cond(wanted, with_noise, lambda: kept)
+        best = noisy.max()
+        maxima[row, part] = best
+        winners[row, part] = jnp.where(noisy == best, tokens, vocab - 1).min()
+
+    outputs = mosaic.floats(*grid.values()), mosaic.integers(*grid.values())
+    return mosaic.launch(draw, outputs, grid, interpret=interpret)(logits, params, limits)
+
+
+def gumbel(
+    seed: tuple[UInt32[Array, ""], UInt32[Array, ""]],
+    position: Int32[Array, ""],
+    vocab: int,
+    tokens: Int32[Array, " n"],
+) -> Float32[Array, " n"]:
+    """`noise.gumbel`, from operations that Mosaic can lower: it has no threefry and no `log1p`."""
+    key = _threefry(seed, position.astype(jnp.uint32))
+    coarse, fine = (
+        jnp.bitwise_xor(*_threefry(key, counters.astype(jnp.uint32)))
+        for counters in (tokens, vocab + tokens)
+    )
+    return gumbel_of_bits(coarse, fine, _log1p)
+
+
+def _threefry(
+    key: tuple[UInt32[Array, ""], UInt32[Array, ""]], counter: UInt32[Array, "*shape"]
+) -> tuple[UInt32[Array, "*shape"], UInt32[Array, "*shape"]]:
+    """Threefry-2x32 with 20 rounds, of the two words 0 and `counter`."""
+    schedule = *key, key[0] ^ key[1] ^ _KEY_PARITY
+    high = key[0]
+    low = counter + key[1]
+    for injection in range(1, 6):
+        for bits in _ROTATIONS[(injection - 1) % 2]:
+            high += low
+            low = high ^ ((low << bits) | (low >> (32 - bits)))
+        high += schedule[injection % 3]
+        low += schedule[(injection + 1) % 3] + injection
+    return high, low
+
+
+def _log1p(x: Float32[Array, " n"]) -> Float32[Array, " n"]:
+    """The logarithm of the rounded sum, corrected by how much of `x` the sum kept."""
+    nearest = rounded(1 + x)
+    return jnp.where(nearest == 1, x, jnp.log(nearest) * (x / (nearest - 1)))
