@@ -17,6 +17,7 @@ from mtp_jax.engine import probe
 from mtp_jax.engine.auto import Drafts
 from mtp_jax.engine.build import build_engine
 from mtp_jax.engine.limits import MAX_DRAFTS
+from mtp_jax.engine.loop import Engine
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.outputs import RequestOutput, Stats
 from mtp_jax.engine.params import SamplingParams
@@ -79,8 +80,15 @@ class LLM:
         drafter: Drafter | None = None,
     ) -> None:
         options = Options(**{name: value for name, value in locals().items() if name != "self"})
-        self._options, self._engine = options, build_engine(options)
+        self._options = options
+        self._open_engine: Engine | None = build_engine(options)
         self._lock, self._serial = threading.RLock(), count()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._open_engine is None:
+            raise RuntimeError("this LLM has been closed")
+        return self._open_engine
 
     @property
     def max_model_len(self) -> int:
@@ -287,6 +295,17 @@ class LLM:
         """Compile every program now instead of at its first use. No request compiles one after."""
         with self._alone():
             self._engine.warm_up()
+
+    def close(self) -> None:
+        """Free the weights and the caches now, and drop any unfinished requests.
+
+        Dropping the last reference to the LLM does the same. Closing it again does nothing.
+        """
+        with self._lock:
+            if self._open_engine is not None:
+                self._open_engine.clear()
+                self._open_engine.runner.weights.clear()
+                self._open_engine = None
 
     def _request(self, request_id: str, prompt: Prompt, params: Any) -> Request:
         params = self.get_default_sampling_params() if params is None else params

@@ -13,7 +13,6 @@ from serving import Served, write_speaker
 from tiny import CONFIGS, FP8_CONFIG, quantised, random_tensors, write_checkpoint
 
 from mtp_jax.cli.main import main
-from mtp_jax.engine.runner import Runner
 
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -82,7 +81,18 @@ def served(speaker):
 @pytest.fixture
 def padded(monkeypatch):
     """Every engine pads its steps to the largest size, and so needs only one of each program."""
-    monkeypatch.setattr(Runner, "_bucket", lambda runner, count, most: most)
+    monkeypatch.setattr("mtp_jax.engine.runner.bucket", lambda count, most: most)
+
+
+@pytest.fixture
+def lowering_audit():
+    """Every kernel that the test lowers for a card must be free of the faults in `lowering`."""
+    pytest.importorskip("jax_plugins", reason="needs the `deviceless` extra")
+    from lowering import audited
+
+    with audited() as audit:
+        yield audit
+    assert not audit.faults
 
 
 @pytest.fixture

@@ -102,8 +102,14 @@ class Rig:
         """`right` scripts the drafts: how many are right, or a function of the tokens so far."""
         self._expected[name] = self.references[repr(one)]
         if right is not None:
-            self._right[name], self.engine.script = right, self._drafts
+            self._right[name] = right
+            self.script(self._drafts)
         self.llm.add_request(name, one.ids, one.params)
+
+    def script(self, drafts):
+        """`drafts` replaces the head's. Steps are taken in turns, so that it sees every token."""
+        self.engine.script = drafts
+        self.engine.runs_ahead = False
 
     def step(self):
         for result in self.llm.step():

@@ -169,7 +169,7 @@ def test_going_on_with_other_kernels_gets_one_warning(rig, run, tmp_path, monkey
 
 
 _PADDED = (
-    "from mtp_jax.engine.runner import Runner; Runner._bucket = lambda runner, count, most: most;"
+    "from mtp_jax.engine import runner; runner.bucket = lambda count, most: most;"
     "from mtp_jax.cli.main import main; main()"
 )
 _LOOPBACK = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

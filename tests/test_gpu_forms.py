@@ -99,7 +99,7 @@ def test_a_kernel_that_fails_its_check_is_replaced_by_its_twin(monkeypatch, faul
         return (lambda *given: fault(dense.linear(*given))) if kernels.pallas else dense.linear
 
     monkeypatch.setattr(Kernels, "__getitem__", form)
-    work = [cases.linear_case(3, (64, 64), "bfloat16", DECODE)]
+    work = [partial(cases.linear_case, 3, (64, 64), "bfloat16", DECODE)]
     with pytest.warns(UserWarning, match=f"linear kernel.*{message}.*slower.*may vary"):
         kernels = selection.vetted(Kernels(OPERATIONS, gpu=True), work)
     assert str(kernels) == "pallas but for linear"

@@ -11,11 +11,6 @@ from deployments import DENSE, DEPLOYMENTS, planned
 
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.formats import expected_formats
-from mtp_jax.doctor.kernels import REAL
-from mtp_jax.engine.selection import start_up_cases
-from mtp_jax.ops import COMPILER_OPTIONS
-from mtp_jax.ops.checks import bound
-from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.storage import size_in_bytes
 from mtp_jax.planning import compiled
 from mtp_jax.planning.cards import CARDS
@@ -52,9 +47,8 @@ def copies(hlo, sizes):
 
 
 @pytest.fixture
-def hlo(monkeypatch):
+def hlo(monkeypatch, lowering_audit):
     """The text of each program that gets compiled."""
-    pytest.importorskip("jax_plugins", reason="needs the `deviceless` extra")
     texts, compile_and_report = [], compiled.compile_and_report
 
     def keeping_the_text(lowered):
@@ -139,24 +133,6 @@ def test_a_layer_of_the_80b_decodes_in_at_most_12_launches(hlo):
         for layers in [(False, True), (False, True, *period)]
     )
     assert six - two <= 12 * len(period)
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("name", ["doctor", "80B-FP8-1xH200", "27B-FP8-2xH100"])
-def test_the_checks_that_a_card_runs_first_compile(hlo, name):
-    """A case that did not would cost the engine a sound kernel."""
-    mesh = hopper_mesh(1, CARDS["h100"].memory)
-    card = jax.NamedSharding(mesh, jax.P())
-    doctors = (recipe() for recipe in REAL)
-    for case in doctors if name == "doctor" else start_up_cases(planned(name)[2].footprint):
-        run = jax.jit(bound(case, Kernels(OPERATIONS, gpu=True)), compiler_options=COMPILER_OPTIONS)
-        for arrays in (case.arrays, case.alone):
-            given = jax.tree.map(
-                lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=card), arrays
-            )
-            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-                _uses.extend(compiled.compile_and_report(run.lower(*given))[2])
-            assert "mosaic_gpu" in hlo[-1], case
 
 
 def test_a_copy_would_be_seen():

@@ -99,7 +99,7 @@ def test_a_mistake_is_one_line(run, flags, message):
 
 
 def test_start_up_fills_the_share_of_memory_and_refuses_before_loading(checkpoint, monkeypatch):
-    monkeypatch.setattr(build, "gpu_bytes", lambda share: int(share * 280e6))
+    monkeypatch.setattr(build, "gpu_bytes", lambda share, devices: int(share * 280e6))
     options = {"max_num_batched_tokens": 64, "max_num_seqs": 4, "max_model_len": 4096}
     small = LLM(checkpoint("qwen3_next"), **options, gpu_memory_utilization=0.145)._engine.runner
     held = size_in_bytes([small.weights, small.state]) + small.capacity.workspace_bytes

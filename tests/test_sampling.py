@@ -169,7 +169,7 @@ def test_a_rule_holds_at_every_position_of_a_window(rig, monkeypatch, rule, scri
     rig.begin([one], k=3)
     rig.add("only", one, 3)
     if script != "right":
-        rig.engine.script = lambda sample: [65] * 3
+        rig.script(lambda sample: [65] * 3)
     rig.finish()
     (out,) = rig.latest["only"].outputs
     assert any(step.accepted for step in out.steps)
@@ -186,7 +186,7 @@ def test_a_banned_token_never_appears_however_it_is_drafted(rig):
         one = free.having(logit_bias={banned: -math.inf})
         rig.begin([one], k=3)
         rig.add("only", one)
-        rig.engine.script = lambda sample: (tokens + tokens)[len(sample.token_ids) :][:3]
+        rig.script(lambda sample: (tokens + tokens)[len(sample.token_ids) :][:3])
         rig.finish()
         assert banned not in rig.latest["only"].outputs[0].token_ids
 

@@ -20,7 +20,8 @@ from mtp_jax.sweep.acceptance import (
     our_acceptance,
     right_drafts,
 )
-from mtp_jax.sweep.conditions import Sizes, conditions
+from mtp_jax.sweep.conditions import conditions
+from mtp_jax.sweep.sizes import Sizes
 
 SMALL = "--requests", 3, "--max-tokens", 48, "--long-output-tokens", 96, "--max-concurrency", 5
 

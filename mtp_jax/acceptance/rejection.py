@@ -41,11 +41,15 @@ def chances(
         found.append(engine.runner.run(_along_text, batch))
         return [(token + 1) % engine.frontend.vocab_size for token in coming]
 
-    engine.k, engine.script = k, before_step
+    runs_ahead = engine.runs_ahead
+    engine.k = k
+    engine.script = before_step
+    engine.runs_ahead = False  # The script must see every token.
     try:
         (again,) = llm.generate(prompt, replace(params, logprobs=0), use_tqdm=False)[0].outputs
     finally:
         engine.script = None
+        engine.runs_ahead = runs_ahead
     drafter, first = np.reshape(jax.device_get(found), (len(found), 2, k)).swapaxes(0, 1)
     if params.temperature < GREEDY_BELOW:
         return dict.fromkeys(RULES, first)

@@ -2,14 +2,17 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from mtp_jax.engine.auto import AUTO, Drafts, choices
+from mtp_jax.bench.profile import KernelTime, time_by_kernel, tracing
+from mtp_jax.engine import programs
+from mtp_jax.engine.auto import Drafts, choices
 from mtp_jax.engine.limits import MAX_DRAFTS, pages_for
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.engine.request import Sample
@@ -57,38 +60,88 @@ class Ours:
         self._llm.generate({"prompt_token_ids": prompt}, self._greedy(1), use_tqdm=False)
         return Timing(len(prompt), time.perf_counter() - start)
 
-    def decode(self, prompts: Prompts, k: Drafts, steps: int, acceptance: float | None) -> Timing:
-        """With `acceptance`, the head runs but each draft is right with that probability."""
-        llm, engine, runner = self._llm, self._engine, self._engine.runner
-        if acceptance is not None and k:
-            self._learn_answers(prompts, max(choices(k)), steps)
-        engine.k = k
-        for one in engine.choices if k == AUTO else ():  # It would put off compiling them.
-            runner.decode(runner.decode_batch([], one, {}, runner.decode_size(len(prompts))))
+    def compile(
+        self, prefill_tokens: int, batches: Sequence[Prompts], drafts: Sequence[Drafts]
+    ) -> None:
+        """Compile, side by side, what `prefill` and `decode` will run for such work."""
+        runner = self._engine.runner
+        most = runner.capacity.blocks_per_step
+        blocks = pages_for(prefill_tokens)
+        prefills = {runner.prefill_size(count) for count in (blocks, blocks % most or most)}
+        prefills.update(self._sizes(prompts)[1] for prompts in batches)
+        rows = {self._sizes(prompts)[0] for prompts in batches}
+        ks = {k for one in drafts for k in choices(one)}
+        runner.compile(sorted(prefills), product(sorted(rows), sorted(ks)))
+
+    def decode(
+        self,
+        prompts: Prompts,
+        k: Drafts,
+        steps: int,
+        acceptance: float | None,
+        watch: AbstractContextManager | None = None,
+    ) -> Timing:
+        """With `acceptance`, the head runs but each draft is right with that probability.
+
+        The steps that are timed run inside `watch`.
+        """
+        engine = self._engine
+        with engine.runner.padded(*self._sizes(prompts)):
+            try:
+                if acceptance is not None and k:
+                    self._learn_answers(prompts, max(choices(k)), steps)
+                    engine.script = self._script(acceptance, steps)
+                engine.k = k
+                return self._timed_steps(prompts, steps, watch or nullcontext())
+            finally:
+                engine.script = None
+                engine.runs_ahead = True
+                for index in range(len(prompts)):
+                    self._llm.abort_request(str(index))
+
+    def profile(
+        self, prompts: Prompts, k: int, steps: int, acceptance: float | None
+    ) -> list[KernelTime]:
+        traces: list[Any] = []
+        self.decode(prompts, k, steps, acceptance, tracing(traces))
+        runner = self._engine.runner
+        batch = runner.decode_batch([], k, {}, runner.decode_size(len(prompts)))
+        lowered = programs.decode.lower(runner.setup, runner.weights, runner.state, batch)
+        return time_by_kernel(traces[0], lowered.compile().as_text(), steps)
+
+    def _sizes(self, prompts: Prompts) -> tuple[int, int]:
+        """The one decode and the one prefill that a trial runs, so that few need compiling.
+
+        The prefill is not timed. A GPU takes the largest, which `prefill` is likely to need too.
+        """
+        runner = self._engine.runner
+        blocks = sum(pages_for(len(prompt)) for prompt in prompts)
+        if runner.setup.kernels.gpu:
+            blocks = runner.capacity.blocks_per_step
+        return runner.decode_size(len(prompts)), runner.prefill_size(blocks)
+
+    def _timed_steps(self, prompts: Prompts, steps: int, watch: AbstractContextManager) -> Timing:
+        llm = self._llm
+        engine = self._engine
         for index, prompt in enumerate(prompts):
             llm.add_request(str(index), {"prompt_token_ids": prompt}, self._greedy(None))
         samples = [request.samples[0] for request in engine.requests.values()]
-        try:
-            engine.runs_ahead = False  # So that no step is under way as the clock starts.
-            if acceptance is not None and k:
-                engine.script = self._script(acceptance, steps)
-            while not all(sample.token_ids or sample.finish_reason for sample in samples):
-                llm.step()
-            before, start = sum(len(sample.token_ids) for sample in samples), time.perf_counter()
+        engine.runs_ahead = False  # So that no step is under way as the clock starts.
+        while not all(sample.token_ids or sample.finish_reason for sample in samples):
+            llm.step()
+        before = sum(len(sample.token_ids) for sample in samples)
+        with watch:
+            start = time.perf_counter()
             for step in range(steps):
                 engine.runs_ahead = step + 1 < steps
                 llm.step()
             seconds = time.perf_counter() - start
-            if len(engine.scheduler.running) < len(samples):
-                raise ValueError(
-                    f"{len(samples)} requests did not all run for {steps} steps: the logits are "
-                    "NaN, or --max-model-len or the KV pool is too small"
-                )
-            return Timing(sum(len(sample.token_ids) for sample in samples) - before, seconds)
-        finally:
-            engine.script, engine.runs_ahead = None, True
-            for index in range(len(prompts)):
-                llm.abort_request(str(index))
+        if len(engine.scheduler.running) < len(samples):
+            raise ValueError(
+                f"{len(samples)} requests did not all run for {steps} steps: the logits are "
+                "NaN, or --max-model-len or the KV pool is too small"
+            )
+        return Timing(sum(len(sample.token_ids) for sample in samples) - before, seconds)
 
     def _learn_answers(self, prompts: Prompts, k: int, steps: int) -> None:
         """Drafts cannot change an answer, so one run tells which drafts are right in any other."""
@@ -102,10 +155,15 @@ class Ours:
 
     def _script(self, acceptance: float, steps: int) -> Callable[[Sample], list[int]]:
         runs: dict[Sample, Iterator[int]] = {}
+        latest: dict[Sample, int] = {}
 
         def drafts(sample: Sample) -> list[int]:
+            # The loop runs a step ahead of what it has read, and we know what that step accepts.
+            in_flight = min(latest.get(sample, 0) + 1, sample.unread)
             right = next(runs.setdefault(sample, right_drafts(acceptance, steps, len(runs))))
-            coming = self._answers[tuple(sample.prompt)][len(sample.token_ids) :] + [0] * MAX_DRAFTS
+            latest[sample] = right
+            answer = self._answers[tuple(sample.prompt)]
+            coming = answer[len(sample.token_ids) + in_flight :][:MAX_DRAFTS] + [0] * MAX_DRAFTS
             return [
                 (token + (depth >= right)) % self._engine.frontend.vocab_size
                 for depth, token in enumerate(coming[:MAX_DRAFTS])

@@ -4,15 +4,19 @@ import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from mtp_jax.bench.contenders import COMMON_TOKENS, Ours, Timing, Transformers
-from mtp_jax.bench.remote import Remote
-from mtp_jax.engine.auto import AUTO, Drafts
+from mtp_jax.bench.profile import KernelTime
+from mtp_jax.engine.auto import AUTO, Drafts, choices
 from mtp_jax.errors import CheckpointError
 from mtp_jax.llm import LLM
 from mtp_jax.progress import progress_bar
+
+if TYPE_CHECKING:
+    from mtp_jax.bench.remote import Remote
 
 # Real acceptance needs real text. These suit the demo as well as a published model.
 _QUESTIONS = (
@@ -25,6 +29,7 @@ _QUESTIONS = (
     "Format the exception and its traceback as a list of strings.",
     "Add a handler to the list, unless it is already there.",
 )
+_PROFILED_STEPS = 4
 
 
 @dataclass(frozen=True)
@@ -52,14 +57,19 @@ class Row:
     transformers_speed: float | None
 
 
+@dataclass(frozen=True)
+class Profile:
+    batch: int
+    k: int
+    kernels: list[KernelTime]
+
+
 def run(llm: LLM, peer: Transformers | None, load: Workload, bandwidth: float) -> list[Row]:
-    ours, vocab, rng = Ours(llm), llm._engine.frontend.vocab_size, np.random.default_rng(0)
-    long_prompt = rng.integers(vocab, size=load.prefill_tokens).tolist()
-    if load.context or llm._engine.frontend.tokenizer is None:
-        shape = max(load.batch_sizes), load.context or 32
-        prompts = rng.integers(min(vocab, COMMON_TOKENS), size=shape).tolist()
-    else:
-        prompts = [_asked(llm, question) for question in _QUESTIONS] * max(load.batch_sizes)
+    ours = Ours(llm)
+    long_prompt, prompts = _prompts(llm, load)
+    simulated = load.acceptance is not None  # The answers are then learnt with no drafts.
+    batches = [prompts[:batch] for batch in load.batch_sizes]
+    ours.compile(load.prefill_tokens, batches, [*load.drafts, *[0] * simulated])
 
     trials: dict[object, Callable[[], Timing]] = {"prefill": partial(ours.prefill, long_prompt)}
     if peer:
@@ -95,7 +105,18 @@ def run(llm: LLM, peer: Transformers | None, load: Workload, bandwidth: float) -
     return rows
 
 
-def run_remote(remote: Remote, load: Workload) -> list[Row]:
+def profile(llm: LLM, load: Workload) -> list[Profile]:
+    """For each batch size, a decode step with the most drafts that the workload has."""
+    ours = Ours(llm)
+    _, prompts = _prompts(llm, load)
+    k = max(max(choices(drafts)) for drafts in load.drafts)
+    return [
+        Profile(batch, k, ours.profile(prompts[:batch], k, _PROFILED_STEPS, load.acceptance))
+        for batch in load.batch_sizes
+    ]
+
+
+def run_remote(remote: "Remote", load: Workload) -> list[Row]:
     questions = _QUESTIONS * max(load.batch_sizes)
     trials: dict[object, Callable[[], Timing]] = {
         batch: partial(remote.decode, questions[:batch], load.steps) for batch in load.batch_sizes
@@ -108,6 +129,19 @@ def run_remote(remote: Remote, load: Workload) -> list[Row]:
     ]
 
 
+def _prompts(llm: LLM, load: Workload) -> tuple[list[int], list[list[int]]]:
+    """The one that is prefilled, and enough for the largest batch."""
+    frontend = llm._engine.frontend
+    rng = np.random.default_rng(0)
+    long_prompt = rng.integers(frontend.vocab_size, size=load.prefill_tokens).tolist()
+    if load.context or frontend.tokenizer is None:
+        shape = max(load.batch_sizes), load.context or 32
+        return long_prompt, rng.integers(
+            min(frontend.vocab_size, COMMON_TOKENS), size=shape
+        ).tolist()
+    return long_prompt, [_asked(llm, question) for question in _QUESTIONS] * max(load.batch_sizes)
+
+
 def _asked(llm: LLM, question: str) -> list[int]:
     try:
         return llm.chat_prompt([{"role": "user", "content": question}])["prompt_token_ids"]
@@ -116,7 +150,7 @@ def _asked(llm: LLM, question: str) -> list[int]:
 
 
 def _medians(trials: dict[object, Callable[[], Timing]], repeats: int) -> dict[object, Timing]:
-    """A first round, which compiles, is left out."""
+    """A first round, which warms the caches, is left out."""
     timings: dict[object, list[Timing]] = {name: [] for name in trials}
     with progress_bar("Timing", (repeats + 1) * len(trials)) as advance:
         for _ in range(repeats + 1):

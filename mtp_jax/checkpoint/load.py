@@ -1,4 +1,4 @@
-"""Where weights come from: a checkpoint's shards, or a random generator."""
+"""Checking a checkpoint's tensors against its config, and loading them."""
 
 import warnings
 from collections.abc import Collection, Iterator
@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from mtp_jax.checkpoint.contents import list_tensors
-from mtp_jax.checkpoint.formats import FP8, Formats, expected_formats, plain_format
+from mtp_jax.checkpoint.formats import FP8, Formats, plain_format
 from mtp_jax.checkpoint.layout import SCALES, Piece, check_tensors, layout, match
 from mtp_jax.checkpoint.place import place_weights
 from mtp_jax.checkpoint.tensors import FP8_TENSOR, PLAIN_TENSORS, Tensor
@@ -71,32 +71,6 @@ class Checkpoint:
                     scales[piece.index] = _row_scales(piece, self.tensors[piece.tensor + SCALES])
 
         return place_weights(self.config, self.formats, mesh, fill, self.pieces)
-
-
-@dataclass(frozen=True)
-class RandomCheckpoint:
-    """Weights of the right shapes and a sane scale, for timing a model that is not at hand."""
-
-    config: ModelConfig
-    dtype: str
-
-    @property
-    def formats(self) -> Formats:
-        return expected_formats(self.config, self.dtype)
-
-    def load(self, mesh: Mesh | None = None) -> Weights:
-        rng = np.random.default_rng(0)
-
-        def fill(path: str, values: np.ndarray, scales: np.ndarray | None) -> None:
-            spread = values.shape[-1] ** -0.5
-            if scales is not None:
-                scales[...], spread = spread, 1
-            # A run of prime length, repeated: drawing every value would take minutes.
-            run = rng.normal(0, spread, min(values.size, 1_000_003)).astype(values.dtype)
-            for start in range(0, values.size, len(run)):
-                values.ravel()[start : start + len(run)] = run[: values.size - start]
-
-        return dict(place_weights(self.config, self.formats, mesh, fill, self.formats))
 
 
 def _checked(

@@ -8,42 +8,20 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING
 
 import numpy as np
-from pydantic import AfterValidator, NonNegativeInt, TypeAdapter, ValidationError
 
-from mtp_jax.checkpoint.folder import read_json
 from mtp_jax.checkpoint.tensors import DTYPES, Tensor
-from mtp_jax.errors import CheckpointError, first_line, require_choice
+from mtp_jax.errors import CheckpointError, first_line
 from mtp_jax.progress import progress_bar
 
+if TYPE_CHECKING:
+    from mtp_jax.checkpoint.manifest import Manifest
+
 MANIFEST, PARTS = "orbax.json", "orbax"
-VERSION = 1
-
-
-def _shard_name(name: str) -> str:
-    if Path(name).name != name or name in ("", ".."):
-        raise ValueError("it is not the name of a file")
-    return name
-
-
-@dataclass(frozen=True)
-class Entry:
-    dtype: Annotated[str, AfterValidator(partial(require_choice, "dtype", choices=DTYPES))]
-    shape: tuple[NonNegativeInt, ...]
-    part: NonNegativeInt
-    shard: Annotated[str, AfterValidator(_shard_name)]  # The safetensors file that it came from.
-
-
-@dataclass(frozen=True)
-class Manifest:
-    version: Literal[1]
-    tensors: dict[str, Entry]
-    shard_metadata: dict[str, dict[str, str] | None]
-    index: str | None  # The text of the shards' index.
 
 
 @dataclass(frozen=True)
@@ -61,21 +39,15 @@ class OrbaxTensor(Tensor):
         return np.asarray(array)
 
 
-def read_manifest(folder: Path) -> Manifest | None:
+def read_manifest(folder: Path) -> "Manifest | None":
     if not (file := folder / MANIFEST).exists():
         return None
-    contents = read_json(file)
-    if isinstance(version := contents.get("version"), int) and version > VERSION:
-        raise CheckpointError(f"{file} has format version {version}, from a later mtp-jax")
-    try:
-        return TypeAdapter(Manifest).validate_python(contents)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        place = ".".join(map(str, fault["loc"]))
-        raise CheckpointError(f"{file} is damaged: {place}: {fault['msg']}") from None
+    from mtp_jax.checkpoint.manifest import parse_manifest  # Only Orbax folders need pydantic.
+
+    return parse_manifest(file)
 
 
-def orbax_tensors(folder: Path, manifest: Manifest) -> dict[str, Tensor]:
+def orbax_tensors(folder: Path, manifest: "Manifest") -> dict[str, Tensor]:
     parts = {x.part: folder.resolve() / PARTS / str(x.part) for x in manifest.tensors.values()}
     if missing := next((part for part in parts.values() if not part.is_dir()), None):
         raise CheckpointError(f"{missing} is missing")
@@ -95,6 +67,8 @@ def write_orbax(
 ) -> None:
     import orbax.checkpoint as ocp  # It takes a second.
 
+    from mtp_jax.checkpoint.manifest import Entry, Manifest, write_manifest
+
     layers, entries = defaultdict(list), {}
     for name in sorted(tensors):
         layer = re.match(r".*?\.\d+\.|.*(embed_tokens|lm_head)", name)
@@ -107,8 +81,7 @@ def write_orbax(
             for name in names:
                 entries[name] = Entry(tensors[name].dtype, tensors[name].shape, part, shards[name])
             advance(sum(array.nbytes for array in arrays.values()))
-    manifest = Manifest(1, entries, shard_metadata, index)
-    (folder / MANIFEST).write_bytes(TypeAdapter(Manifest).dump_json(manifest) + b"\n")
+    write_manifest(folder / MANIFEST, Manifest(1, entries, shard_metadata, index))
 
 
 def _restore(part: Path) -> Mapping[str, np.ndarray]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
@@ -60,17 +61,19 @@ def _placed(
         grid = scales[np.ix_(*stack, rows[::height], columns[::width] // FP8_BLOCK)]
         return held.replace(values=mine.view(held.values.dtype), scales=grid)
 
-    def joined(*shares: jax.Array) -> jax.Array:
-        if mesh is None:
-            return shares[0]
-        return jax.make_array_from_single_device_arrays(
-            whole_shape(shares[0].shape, weight_spec(path), mesh.size),
-            jax.NamedSharding(mesh, weight_spec(path)),
-            list(shares),
-        )
-
     shares = [jax.device_put(share(at), one, may_alias=True) for at, one in enumerate(devices)]
-    return jax.block_until_ready(jax.tree.map(joined, *shares))
+    return jax.block_until_ready(jax.tree.map(partial(joined, path, mesh), *shares))
+
+
+def joined(path: str, mesh: Mesh | None, *shares: jax.Array) -> jax.Array:
+    """One array of a weight, from each device's share of it."""
+    if mesh is None:
+        return shares[0]
+    return jax.make_array_from_single_device_arrays(
+        whole_shape(shares[0].shape, weight_spec(path), mesh.size),
+        jax.NamedSharding(mesh, weight_spec(path)),
+        list(shares),
+    )
 
 
 def whole_shape(share: Iterable[int], spec: jax.P, devices: int) -> tuple[int, ...]:

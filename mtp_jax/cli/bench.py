@@ -12,16 +12,15 @@ import typer
 from mtp_jax import LLM
 from mtp_jax.bench.contenders import Transformers
 from mtp_jax.bench.floor import read_bandwidth
-from mtp_jax.bench.remote import Remote
-from mtp_jax.bench.run import Row, Workload, run, run_remote
+from mtp_jax.bench.run import Profile, Row, Workload, profile, run, run_remote
 from mtp_jax.checkpoint.folder import find_folder
 from mtp_jax.cli.flags import JsonFile, number_list, with_engine_flags, write_json
 from mtp_jax.cli.terminal import console, inert, show_table
 from mtp_jax.engine.auto import AUTO, Drafts, choices
+from mtp_jax.engine.devices import claim_gpu_memory
 from mtp_jax.engine.limits import MAX_DRAFTS
-from mtp_jax.engine.options import MAX_SEQUENCES
+from mtp_jax.engine.options import MAX_SEQUENCES, Options
 from mtp_jax.errors import require_int, require_real
-from mtp_jax.sweep.client import Server
 
 
 @with_engine_flags
@@ -52,6 +51,9 @@ def bench(
     transformers: Annotated[
         bool, typer.Option("--transformers", help="Time transformers in the same run.")
     ] = False,
+    profiled: Annotated[
+        bool, typer.Option("--profile", help="Show a decode step's time by kernel too.")
+    ] = False,
     url: Annotated[
         str | None, typer.Option(help="Time this OpenAI-compatible server instead.")
     ] = None,
@@ -64,10 +66,11 @@ def bench(
     """Time prefill and decode beside the memory-bandwidth floor."""
     sizes = number_list("--batch-sizes", batch_sizes, 1, engine.get("max_num_seqs", MAX_SEQUENCES))
     if url is not None:
-        if engine or drafts or context or random_weights or transformers or simulate_acceptance:
+        local = drafts, context, random_weights, transformers, simulate_acceptance, profiled
+        if engine or any(local):
             raise ValueError("--url times a server as it is, so it excludes the engine's flags")
         load = Workload(prefill_tokens, sizes, [], None, steps or 128, repeats, None)
-        _bench_server(Server(url, api_key, name=served_model_name), load, json_file)
+        _bench_server(url, api_key, served_model_name, load, json_file)
         return
     ks = None if drafts is None else _drafts(drafts)
     if simulate_acceptance is not None:
@@ -80,6 +83,8 @@ def bench(
         engine["num_speculative_tokens"] = max(ks, key=lambda k: max(choices(k)))
     engine.setdefault("max_num_seqs", max(sizes))
 
+    claim_gpu_memory(Options(**engine).gpu_memory_utilization)
+    bandwidth = read_bandwidth()  # The engine will leave a card no room for this.
     llm = LLM(**engine)
     for flag, length in {"--prefill-tokens": prefill_tokens, "--context": context or 1}.items():
         require_int(flag, length, 1, llm.max_model_len - 1)
@@ -89,7 +94,7 @@ def bench(
         peer = Transformers(folder, setup.dtype, random)
     ks = ks or list(dict.fromkeys([0, llm._engine.k]))
     load = Workload(prefill_tokens, sizes, ks, context, steps or 16, repeats, simulate_acceptance)
-    device, bandwidth = jax.devices()[0], read_bandwidth()
+    device = jax.devices()[0]
     rows = run(llm, peer, load, bandwidth)
 
     cpu = f"{os.cpu_count()} {platform.machine()} cores"
@@ -103,7 +108,12 @@ def bench(
         "read_bandwidth": f"{bandwidth / 1e9:.1f} GB/s",
         "jax": jax.__version__,
     } | ({"transformers": peer.version} if peer else {})
-    _report(about, rows, load, json_file)
+    report = _report(about, rows, load, json_file)
+    if profiled:  # Last, so that a profiler that fails loses no timing.
+        profiles = profile(llm, load)
+        for one in profiles:
+            _show_profile(one)
+        write_json(json_file, report | {"profiles": list(map(asdict, profiles))})
 
 
 def _drafts(text: str) -> list[Drafts]:
@@ -113,17 +123,50 @@ def _drafts(text: str) -> list[Drafts]:
     return [*(number_list("--drafts", fixed, 0, MAX_DRAFTS) if fixed or not ks else ()), *ks]
 
 
-def _bench_server(server: Server, load: Workload, json_file: Path | None) -> None:
+def _bench_server(
+    url: str, api_key: str | None, name: str | None, load: Workload, json_file: Path | None
+) -> None:
+    # These need httpx and pydantic, which timing the engine does without.
+    from mtp_jax.bench.remote import Remote
+    from mtp_jax.sweep.client import Server
+
+    server = Server(url, api_key, name=name)
     about = {"url": server.shown_url, "model": server.name}
     _report(about, run_remote(Remote(server), load), load, json_file)
 
 
-def _report(about: dict[str, Any], rows: list[Row], load: Workload, json_file: Path | None) -> None:
+def _report(
+    about: dict[str, Any], rows: list[Row], load: Workload, json_file: Path | None
+) -> dict[str, Any]:
     console().print(inert(", ".join(f"{key.replace('_', ' ')}: {x}" for key, x in about.items())))
     _show(rows, load)
     if load.acceptance is not None and any(load.drafts):
         console().print(f"* simulated acceptance of {load.acceptance:g}")
-    write_json(json_file, about | {"workload": asdict(load), "rows": list(map(asdict, rows))})
+    report = about | {"workload": asdict(load), "rows": list(map(asdict, rows))}
+    write_json(json_file, report)
+    return report
+
+
+def _show_profile(step: Profile) -> None:
+    total = sum(row.microseconds for row in step.kernels)
+    launches = sum(row.launches for row in step.kernels)
+    console().print(
+        f"A decode step at batch {step.batch} with k = {step.k} spends {total:,.0f} us in "
+        f"{launches:,.0f} launches:"
+    )
+    show_table(
+        ["scope", "kernel", "launches", "us", "share"],
+        [
+            (
+                x.scope,
+                x.kernel,
+                f"{x.launches:g}",
+                f"{x.microseconds:,.1f}",
+                f"{x.microseconds / total:.1%}",
+            )
+            for x in step.kernels
+        ],
+    )
 
 
 def _show(rows: list[Row], load: Workload) -> None:

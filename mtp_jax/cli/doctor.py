@@ -1,54 +1,73 @@
 """`mtp-jax doctor`: what to run first on a GPU."""
 
 from dataclasses import asdict
-from itertools import chain
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
 
-import jax
 import typer
 
-from mtp_jax import LLM
-from mtp_jax.checkpoint.folder import find_folder, read_config
-from mtp_jax.cli.flags import JsonFile, with_engine_flags, write_json
-from mtp_jax.cli.terminal import console, show_table
-from mtp_jax.doctor.run import SMALL_ENGINE, check_checkpoint, check_installation
-from mtp_jax.engine.devices import claim_gpu_memory, make_mesh
+from mtp_jax.cli.flags import JsonFile, imported, with_engine_flags, write_json
+from mtp_jax.cli.terminal import console, inert
+from mtp_jax.doctor.result import Result
+from mtp_jax.doctor.run import CHECKS, OF_A_CHECKPOINT, Request, plan_in_a_child, results_of
 from mtp_jax.engine.options import Options
-from mtp_jax.engine.programs import use_compilation_cache
+from mtp_jax.errors import require_choice
 
 
 @with_engine_flags
-def doctor(engine: dict[str, Any], json_file: JsonFile = None) -> None:
-    """Check the kernels, the promise and, with --model, a checkpoint. Exits with 1 on a fault."""
-    options = Options(**engine)
-    claim_gpu_memory(options.gpu_memory_utilization)
-    use_compilation_cache()
-    make_mesh(options.tensor_parallel_size)
-    checks = check_installation(engine)
-    if "model" in engine:  # Loaded first, so that a mistake in its name shows at once.
-        llm = LLM(**SMALL_ENGINE | _short_context(options) | engine)
-        checks = chain(checks, check_checkpoint(llm, engine["model"]))
+def doctor(
+    context: typer.Context,
+    engine: dict[str, Any],
+    only: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CHECK", help=f"Run only these; repeatable. {', '.join(CHECKS)}."),
+    ] = None,
+    jobs: Annotated[
+        int | None,
+        typer.Option(min=1, max=64, help="Processes at once. Default: as many as fit the machine."),
+    ] = None,
+    json_file: JsonFile = None,
+) -> None:
+    """Check the promise, the kernels and, with --model, a checkpoint. Exits with 1 on a fault."""
+    Options(**engine)
+    checks = _checks(only, "model" in engine)
+    make_drafter = None
+    if engine.pop("drafter", None):
+        make_drafter = partial(imported, "drafter", context.params["drafter"])
+    with console(stderr=True).status("Looking at the machine"):
+        plan = plan_in_a_child(Request(engine, checks, jobs, make_drafter))
 
-    results = []
-    with console(stderr=True).status("Checking") as status:
-        for result in checks:
-            results.append(result)
-            status.update(f"Checking: {len(results)} done")
-    about = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
+    console().print(f"{plan.about['device']}, jax {plan.about['jax']}")
+    results: list[Result] = []
+    _save(json_file, plan.about, results, complete=False)
+    for result in results_of(plan):
+        results.append(result)
+        _save(json_file, plan.about, results, complete=False)
+        console().print(
+            inert(f"{result.status:8} {result.check:10} {result.subject}: {result.detail}")
+        )
+    _save(json_file, plan.about, results, complete=True)
     failed = sum(result.status == "FAILED" for result in results)
-    show_table(
-        ["check", "of", "result", "detail"],
-        [(x.check, x.subject, x.status, x.detail) for x in results],
-        numbers=False,
-    )
-    verdict = f"{failed} failed" if failed else "nothing failed"
-    console().print(f"{about['device']}, jax {about['jax']}: {verdict}")
-    write_json(json_file, about | {"ok": not failed, "results": list(map(asdict, results))})
+    console().print(f"{failed} of {len(results)} checks failed." if failed else "Nothing failed.")
     if failed:
         raise typer.Exit(1)
 
 
-def _short_context(options: Options) -> dict[str, Any]:
-    """A small pool, which leaves a GPU room for the other checks."""
-    config = read_config(find_folder(options.model, weights=False), options.hf_overrides)
-    return {"max_model_len": min(config.context_length, 1024)}
+def _checks(only: list[str] | None, has_model: bool) -> frozenset[str]:
+    if not only:
+        return frozenset(CHECKS)
+    names = [name.strip() for text in only for name in text.split(",")]
+    for name in names:
+        require_choice("--only", name, CHECKS)
+        if name in OF_A_CHECKPOINT and not has_model:
+            raise ValueError(f"--only {name} checks a checkpoint, so it needs --model")
+    return frozenset(names)
+
+
+def _save(file: Path | None, about: dict[str, str], results: list[Result], complete: bool) -> None:
+    """A run that is cut off leaves the results so far. A pipe gets only the finished report."""
+    ok = complete and all(result.status != "FAILED" for result in results)
+    report = about | {"ok": ok, "complete": complete, "results": list(map(asdict, results))}
+    if complete or (file and (file.is_file() or not file.exists())):
+        write_json(file, report)

@@ -94,11 +94,11 @@ def _parsed(name: str, value: Any) -> Any:
     if kind is _Drafts:
         return int(value) if re.fullmatch(r"\s*[-+]?\d{1,9}\s*", value) else value
     if kind is _Import:
-        return _imported(name, value)
+        return imported(name, value)
     return json_object(name, value) if kind is dict else value
 
 
-def _imported(name: str, text: str) -> Any:
+def imported(name: str, text: str) -> Any:
     sys.path.append(os.getcwd())
     try:
         found = pkgutil.resolve_name(text.replace(".py:", ":"))

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -16,8 +16,11 @@ from mtp_jax.errors import require_real
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.report import Report
 from mtp_jax.oracle.verification import read_baseline
-from mtp_jax.sweep import analysis, client, files
-from mtp_jax.sweep.conditions import MAX_CONCURRENCY, MAX_TOKENS, Sizes, conditions, read_prompts
+from mtp_jax.sweep.sizes import MAX_CONCURRENCY, MAX_TOKENS, Sizes
+
+if TYPE_CHECKING:
+    from mtp_jax.sweep.client import Server
+    from mtp_jax.sweep.files import Replay, Trial
 
 _TRAFFIC, _USUAL = "Traffic", Sizes()
 
@@ -65,6 +68,10 @@ def sweep(
     top_p: Annotated[float, typer.Option(rich_help_panel=_TRAFFIC)] = 1,
 ) -> None:
     """Drive a server through varied traffic, and name the smallest under which it fails."""
+    # These need httpx and pydantic, which the list of commands does without.
+    from mtp_jax.sweep import analysis, client, files
+    from mtp_jax.sweep.conditions import conditions, read_prompts
+
     live = "://" in target
     if not live and not Path(target).is_file():
         raise ValueError(f"{target} is not a URL such as http://localhost:8000, nor a file")
@@ -117,7 +124,9 @@ def _kept(save: Path | None) -> Iterator[Path]:
         shutil.rmtree(file.parent)
 
 
-def _collect(server: client.Server, plan: Sequence[files.Replay], file: Path) -> list[files.Trial]:
+def _collect(server: "Server", plan: "Sequence[Replay]", file: Path) -> "list[Trial]":
+    from mtp_jax.sweep import files
+
     total = sum(x.condition.turns * len(x.condition.probes) + 1 for x in plan)
     say("sweep", f"at most {total} requests to {server.shown_url}, for {server.name}")
     trials = []

@@ -1,23 +1,28 @@
 """Each kernel against its twin, and against the time that its memory traffic alone would take."""
 
 import timeit
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any
 
 import jax
 from jax import lax
 
+from mtp_jax.bench.floor import read_bandwidth
 from mtp_jax.checkpoint.formats import FP8
 from mtp_jax.doctor.result import Result, judged
-from mtp_jax.ops import COMPILER_OPTIONS, Regime, cases, step_cases
-from mtp_jax.ops.cases import Case
+from mtp_jax.ops import COMPILER_OPTIONS, Regime, cases, sampler_cases, step_cases
+from mtp_jax.ops.cases import Case, Recipe
 from mtp_jax.ops.checks import bound, check
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import Kernels
+from mtp_jax.ops.native import build
 
-Recipe = Callable[[], Case]
-"""A case is made only when its turn comes, since some are large."""
+# A race that shows in one run of 30 escapes 200 runs about once in 900 times.
+_GPU_RUNS = 200
+_CPU_RUNS = 20
+_IN_PLACE = {"attention_step", "delta_prefill", "delta_step", "delta_keep"}
+_bandwidth = cache(read_bandwidth)
 
 _BF16 = "bfloat16"
 _DECODE, _PREFILL = Regime(exact=False, prefill=False), Regime(exact=False, prefill=True)
@@ -37,6 +42,9 @@ SMALL: list[Recipe] = [
     partial(cases.delta_prefill_case, 3, (1, 1, 128, 128), _PREFILL),
     partial(step_cases.delta_step_case, 2, 3, (1, 2, 128, 128), _DECODE),
     partial(step_cases.delta_keep_case, 2, 2, 3, (1, 2, 128, 128)),
+    partial(step_cases.shortlist_case, 2, (256, 128), _BF16, _DECODE, whole=False),
+    partial(sampler_cases.draw_case, 3, 2100),
+    partial(sampler_cases.score_case, 2, 2100),
 ]
 """Sizes that the interpreter gets through in seconds."""
 
@@ -63,6 +71,9 @@ TIMED: list[Recipe] = [
     partial(cases.delta_prefill_case, 32, _NEXT_DELTA, _PREFILL),
     partial(step_cases.delta_step_case, 32, 4, _NEXT_DELTA, _DECODE),
     partial(step_cases.delta_keep_case, 12, 32, 4, _NEXT_DELTA),
+    partial(step_cases.shortlist_case, 1, (151936, 2048), _BF16, _DECODE, whole=False),
+    partial(sampler_cases.draw_case, 1, 151936),
+    partial(sampler_cases.score_case, 4, 151936),
 ]
 """Qwen3-Next-80B's and the 27B's shapes, mostly with more traffic than a card's cache holds."""
 
@@ -75,44 +86,66 @@ REAL: list[Recipe] = [
     partial(step_cases.mixture_case, 130, _NEXT_ROUTER, (32, 2048, 512), FP8, _EXACT_DECODE),
     partial(step_cases.attention_step_case, 4099, 9, (24, 4, 256), _EXACT_DECODE, first=1),
     partial(cases.delta_prefill_case, 4, (16, 48, 128, 128), _EXACT_PREFILL),
+    partial(step_cases.linears_case, 80, 5120, (), FP8, _DECODE, gated=17408),
+    partial(sampler_cases.draw_case, 24, 248320),
 ]
 
 
-def against_twin(case: Case, kernels: Kernels) -> Iterator[Result]:
-    finding = check(case, kernels)
+def against_twin(check_name: str, recipe: Recipe, kernels: Kernels) -> Iterator[str | Result]:
+    case = _made(recipe, kernels)
+    yield str(case)
+    runs = _GPU_RUNS if kernels.gpu else _CPU_RUNS
+    finding = check(case, kernels, runs)
     figures = {} if finding.error is None else {"error": finding.error}
     detail = finding.fault or f"within {finding.error:.0e}; " + (
-        "the same bits alone" if kernels.gpu and kernels.pallas else str(kernels)
+        f"the same bits alone and in {runs} runs"
+        if kernels.gpu and kernels.pallas
+        else str(kernels)
     )
-    yield judged("twin", str(case), finding.fault is None, detail, **figures)
+    yield judged(check_name, str(case), finding.fault is None, detail, **figures)
 
 
-def against_floor(case: Case, kernels: Kernels, bandwidth: float) -> Iterator[Result]:
-    """Timed in a loop on the device, with the XLA operations around the kernel itself."""
-    operation, turns = bound(case, kernels), 50 if kernels.gpu else 2
+def timing_loop(case: Case, kernels: Kernels) -> tuple[Any, int]:
+    """A program that runs the case's operation several times on its arrays, and how many times."""
+    operation = bound(case, kernels)
+    turns = 50 if kernels.gpu else 2
 
-    def turn(_: jax.Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+    def turn(_: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         # The barrier ties each turn to the last, so that none can be hoisted or dropped.
         arrays, _ = lax.optimization_barrier(carry)
         result = operation(*arrays)
-        return (
-            ((result[0], *arrays[1:]), result[1:])
-            if isinstance(result, tuple)
-            else (arrays, result)
-        )
+        if case.operation in _IN_PLACE:
+            return (result[0], *arrays[1:]), result[1:]
+        return arrays, result
 
     def loop(arrays: Any) -> Any:
-        return lax.fori_loop(1, turns, turn, turn(jax.numpy.int32(0), (arrays, None)))
+        return lax.fori_loop(1, turns, turn, turn(0, (arrays, None)))
 
-    run = jax.jit(loop, donate_argnums=0, compiler_options=COMPILER_OPTIONS)
+    return jax.jit(loop, donate_argnums=0, compiler_options=COMPILER_OPTIONS), turns
+
+
+def against_floor(check_name: str, recipe: Recipe, kernels: Kernels) -> Iterator[str | Result]:
+    """Timed in a loop on the device, with the XLA operations around the kernel itself."""
+    floor_speed = _bandwidth()
+    case = _made(recipe, kernels)
+    yield str(case)
+    run, turns = timing_loop(case, kernels)
     arrays = jax.tree.map(jax.numpy.array, case.arrays)
 
     def trial() -> None:
         nonlocal arrays
         arrays, _ = jax.block_until_ready(run(arrays))
 
-    seconds, floor = min(timeit.repeat(trial, number=1, repeat=4)) / turns, case.traffic / bandwidth
+    seconds = min(timeit.repeat(trial, number=1, repeat=4)) / turns
+    floor = case.traffic / floor_speed
     if kernels.native and "@mtp_jax_" not in run.lower(arrays).as_text():
         kernels = Kernels()  # The C++ leaves this work to XLA.
     detail = f"{kernels}: {seconds * 1e6:,.0f} us, {seconds / floor:.1f}x the memory floor"
-    yield Result("time", str(case), "measured", detail, {"seconds": seconds, "floor": floor})
+    yield Result(check_name, str(case), "measured", detail, {"seconds": seconds, "floor": floor})
+
+
+def _made(recipe: Recipe, kernels: Kernels) -> Case:
+    """The recipe's case, with the CPU's kernels loaded into this process if they are wanted."""
+    if kernels.native and (obstacle := build.obstacle()):
+        raise RuntimeError(f"the CPU's kernels need {obstacle}")
+    return recipe()

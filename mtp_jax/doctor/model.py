@@ -1,13 +1,15 @@
-"""Checks of a whole engine: the promise, and the signs that a checkpoint was read rightly."""
+"""Checks of a user's checkpoint: the signs that it was read rightly, and the promise."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
-from mtp_jax.doctor.result import Result, judged
-from mtp_jax.engine.auto import AUTO, USUAL
+from mtp_jax.checkpoint.folder import find_folder, read_config
+from mtp_jax.doctor import promise
+from mtp_jax.doctor.result import Result, crashed, judged
+from mtp_jax.engine.limits import MAX_DRAFTS, pages_for
 from mtp_jax.engine.params import SamplingParams
 from mtp_jax.llm import LLM
 
@@ -28,52 +30,43 @@ _PASSAGES = {
     ),
 }
 _LOWEST_ACCEPTANCE = 0.3  # A head that is wired wrongly gets next to none; a sound one, over half.
-_LENGTHS = 70, 5, 129, 1, 64, 33, 17, 100
+_CONTEXT = 1024
+_SNAPSHOT_BYTES = 1 << 30
 
 
-def promise(llm: LLM, subject: str) -> Iterator[Result]:
-    """Each request alone with no drafts, then all together with drafts, cold and then warm."""
-    engine, rng = llm._engine, np.random.default_rng(0)
-    lengths = [min(length, llm.max_model_len // 2) for length in _LENGTHS]
-    prompts = [
-        {"prompt_token_ids": rng.integers(engine.frontend.vocab_size, size=n).tolist()}
-        for n in lengths
-    ]
-    sampled = SamplingParams(
-        max_tokens=24, seed=1, top_k=50, top_p=0.9, logprobs=5, ignore_eos=True
-    )
-    params = [replace(sampled, temperature=index % 2) for index in range(len(prompts))]
-    k, runner = engine.k, engine.runner
-    drafts = USUAL if k == AUTO else k
+def check_checkpoint(
+    make_options: Callable[[], dict[str, Any]], checks: Sequence[str]
+) -> Iterator[Result]:
+    options = small_engine(make_options())
+    llm = LLM(**options)
+    run = {"perplexity": perplexity, "acceptance": acceptance, "promise": promise.run_loaded}
+    for check in checks:
+        try:
+            yield from run[check](llm, str(options["model"]))
+        except Exception as error:  # It is a finding, and the other checks go on.
+            yield crashed(check, str(options["model"]), error)
 
-    def outputs(start: int, stop: int) -> list:
-        results = llm.generate(prompts[start:stop], params[start:stop], use_tqdm=False)
-        return [result.outputs[0] for result in results]
 
-    try:
-        engine.k = 0
-        alone = [out for at in range(len(prompts)) for out in outputs(at, at + 1)]
-        engine.k = drafts
-        llm.reset_prefix_cache()
-        with runner.padded():  # Spares compiling every size that the batch drains through.
-            cold, warm = outputs(0, len(prompts)), outputs(0, len(prompts))
-    finally:
-        engine.k = k
-    if error := next((out.error for out in alone + cold + warm if out.error), None):
-        yield judged("promise", subject, False, error)
-        return
-    same = sum(a == b == c for a, b, c in zip(alone, cold, warm, strict=True))
-    detail = (
-        f"{same} of {len(alone)} requests bit-identical alone, and batched with {drafts} drafts"
-    )
-    yield judged("promise", subject, same == len(alone), detail, identical=same)
+def small_engine(given: dict[str, Any]) -> dict[str, Any]:
+    """Unless they are given, sizes under which few programs are compiled and the pool is small."""
+    config = read_config(find_folder(given["model"], weights=False), given.get("hf_overrides"))
+    usual = {
+        "max_num_seqs": 8,
+        "max_num_batched_tokens": 256,
+        "max_model_len": min(config.context_length, _CONTEXT),
+        "prefix_cache_memory_bytes": _SNAPSHOT_BYTES,
+    }
+    options = usual | given
+    pages = options["max_num_seqs"] * pages_for(options["max_model_len"] + MAX_DRAFTS)
+    return {"num_gpu_blocks_override": pages} | options
 
 
 def perplexity(llm: LLM, subject: str) -> Iterator[Result]:
     """A model read wrongly scores near the vocabulary's size; a sound one, below its root."""
     params, found = SamplingParams(max_tokens=1, prompt_logprobs=0), {}
     for name, text in _PASSAGES.items():
-        (result,) = llm.generate(text, params, use_tqdm=False)
+        with llm._engine.runner.padded():
+            (result,) = llm.generate(text, params, use_tqdm=False)
         if result.outputs[0].error:
             yield judged("perplexity", subject, False, result.outputs[0].error)
             return

@@ -1,10 +1,12 @@
-"""One line of the doctor's table."""
+"""One line of the doctor's report."""
 
-from collections.abc import Callable, Iterable, Iterator
+import traceback
 from dataclasses import dataclass, field
 from typing import Literal
 
 from mtp_jax.errors import first_line
+
+LOG_CHARACTERS = 4000
 
 
 @dataclass(frozen=True)
@@ -14,15 +16,14 @@ class Result:
     status: Literal["ok", "FAILED", "measured", "skipped"]
     detail: str
     figures: dict[str, float] = field(default_factory=dict)
+    log: str = ""  # After a crash, the traceback or the end of what the process printed.
 
 
 def judged(check: str, subject: str, passed: bool, detail: str, **figures: float) -> Result:
     return Result(check, subject, "ok" if passed else "FAILED", detail, figures)
 
 
-def guarded(check: str, subject: str, run: Callable[[], Iterable[Result]]) -> Iterator[Result]:
-    """A crash is a finding too, and the other checks go on."""
-    try:
-        yield from run()
-    except Exception as error:
-        yield judged(check, subject, False, f"{type(error).__name__}: {first_line(error):.300}")
+def crashed(check: str, subject: str, error: Exception) -> Result:
+    detail = f"{type(error).__name__}: {first_line(error):.300}"
+    log = "".join(traceback.format_exception(error))
+    return Result(check, subject, "FAILED", detail, log=log[-LOG_CHARACTERS:])

@@ -1,99 +1,205 @@
-"""Which checks run on this machine, and in what order."""
+"""Which checks run on this machine, and in what order.
 
-import json
-import tempfile
-import warnings
-from collections.abc import Callable, Iterator
+The parent process never starts JAX, so it holds none of a card's memory. Even the plan is made in a
+child.
+"""
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import jax
 
-from mtp_jax.bench.floor import read_bandwidth
-from mtp_jax.checkpoint.folder import demo_folder, read_json
-from mtp_jax.doctor import kernels, model
-from mtp_jax.doctor.result import Result, guarded, judged
-from mtp_jax.engine.selection import machine_obstacle, native_obstacle
-from mtp_jax.llm import LLM
+from mtp_jax.checkpoint.folder import find_folder, read_config
+from mtp_jax.checkpoint.formats import expected_formats
+from mtp_jax.checkpoint.load import Checkpoint
+from mtp_jax.config import parse_config
+from mtp_jax.doctor import kernels, model, promise
+from mtp_jax.doctor.result import Result, judged
+from mtp_jax.doctor.workers import Stage, Task, run_stage
+from mtp_jax.engine.capacity import Capacity, plan_capacity
+from mtp_jax.engine.devices import card_bytes, claim_gpu_memory, gpu_bytes, make_mesh
+from mtp_jax.engine.footprint import Footprint
+from mtp_jax.engine.options import Options
+from mtp_jax.engine.selection import machine_obstacle, native_obstacle, start_up_cases
+from mtp_jax.ops.cases import Recipe
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.native.build import instructions
 
-# Two layers at Qwen3-Next-80B's widths, in FP8, with fewer experts.
-_REAL_WIDTHS = {
-    "num_hidden_layers": 2,
-    "full_attention_interval": 2,
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 2,
-    "head_dim": 256,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "num_experts": 32,
-    "num_experts_per_tok": 10,
-    "moe_intermediate_size": 512,
-    "shared_expert_intermediate_size": 512,
-    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
-}
-SMALL_ENGINE: dict[str, Any] = {"max_num_seqs": 8, "max_num_batched_tokens": 256}
-"""Options under which few programs need compiling."""
+CHECKS = "promise", "start-up", "twin", "perplexity", "acceptance", "time"
+"""The most important first."""
+OF_A_CHECKPOINT = "perplexity", "acceptance"
+
+_MOST_WORKERS = 16
+_HOST_BYTES = 3 << 30  # For each worker, as are the next two.
+_CONTEXT_BYTES = 1 << 30  # What CUDA takes of the card, outside JAX's share.
+_LEAST_GPU_BYTES = 4 << 30
 
 
-def check_installation(options: dict[str, Any]) -> Iterator[Result]:
-    """The kernels against their twins, the promise, and then each operation's time."""
+@dataclass(frozen=True)
+class Request:
+    """What the user asked for. It is sent to the children, which a drafter may not survive."""
+
+    engine: dict[str, Any]
+    checks: frozenset[str]
+    jobs: int | None = None
+    make_drafter: Callable[[], Any] | None = None
+
+    def options(self) -> dict[str, Any]:
+        return self.engine | ({"drafter": self.make_drafter()} if self.make_drafter else {})
+
+
+@dataclass(frozen=True)
+class Plan:
+    about: dict[str, str]
+    known: list[Result]  # What needed no check of its own.
+    stages: list[Stage]
+
+
+def plan_in_a_child(request: Request) -> Plan:
+    """Raises the user's mistakes. If JAX itself cannot start, the plan holds that one failure."""
+    task = Task(
+        "start-up", "JAX and the devices", partial(_plan_or_mistake, request), timeout=math.inf
+    )
+    (answer,) = run_stage(Stage([task]))
+    if isinstance(answer, ValueError):
+        raise answer
+    if isinstance(answer, Result):
+        return Plan({"device": "unknown", "jax": jax.__version__}, [answer], [])
+    return answer
+
+
+def results_of(plan: Plan) -> Iterator[Result]:
+    yield from plan.known
+    for stage in plan.stages:
+        yield from promise.compared(run_stage(stage))
+
+
+def _plan_or_mistake(request: Request) -> Iterator[Plan | ValueError]:
+    try:
+        options = Options(**request.options())
+        claim_gpu_memory(options.gpu_memory_utilization)
+        make_mesh(options.tensor_parallel_size)
+        if options.model is not None and request.checks & {"promise", *OF_A_CHECKPOINT}:
+            _refuse_a_bad_checkpoint(options)
+    except ValueError as error:
+        yield ValueError(str(error))
+    else:
+        yield make_plan(request, options)
+
+
+def _refuse_a_bad_checkpoint(options: Options) -> None:
+    """Its turn comes late, and a mistake in its name should show at once."""
+    random = options.load_format == "dummy"
+    folder = find_folder(options.model, weights=not random)
+    config = read_config(folder, options.hf_overrides)
+    if not random:
+        Checkpoint.check(folder, config, options.dtype, options.needs_head)
+
+
+def make_plan(request: Request, options: Options) -> Plan:
     gpu = jax.default_backend() == "gpu"
-    obstacle = "kernels other than 'xla'" if options.get("kernels") == "xla" else machine_obstacle()
+    obstacle = "kernels other than 'xla'" if options.kernels == "xla" else machine_obstacle()
     forms = Kernels(frozenset() if obstacle else OPERATIONS, gpu)
+    settings = promise.built_in_options(options, gpu)
+    stage = Stage([], _host_workers())
+    known = []
     if obstacle:
-        yield Result("twin", "the kernels", "skipped", f"they need {obstacle}")
-    work = kernels.REAL if gpu else [] if obstacle else kernels.SMALL
-    yield from _each("twin", work, kernels.against_twin, forms)
+        known.append(Result("twin", "the kernels", "skipped", f"they need {obstacle}"))
 
-    native = not gpu and options.get("kernels") != "xla"
-    if native and (obstacle := native_obstacle()):
+    if gpu:
+        capacity = built_in_capacity(options)
+        stage = _sharing_the_card(stage, capacity, options)
+        name = "random weights at Qwen3-Next-80B's widths"
+        # The start-up cases are tasks of their own here, so the engine need not repeat them.
+        settings["kernels"] = "xla" if obstacle else "pallas"
+        settings["gpu_memory_utilization"] = stage.gpu_share
+        start_up = [] if obstacle else start_up_cases(capacity.footprint)
+        twins = [
+            *_each("start-up", start_up, kernels.against_twin, forms),
+            *_each("twin", kernels.REAL, kernels.against_twin, forms),
+        ]
+        timings = _each("time", kernels.TIMED, kernels.against_floor, forms)
+        if obstacle:
+            detail = f"XLA's forms would run, which break the promise; the kernels need {obstacle}"
+            known.append(judged("start-up", "the kernels", False, detail))
+    else:
+        name = "the demo"
+        settings["kernels"] = "xla" if options.kernels == "xla" else "auto"
+        native = options.kernels != "xla" and not native_obstacle()
+        if options.kernels != "xla":
+            known.append(_native_result())
+        in_use = Kernels(native=native)
+        twins = [
+            *_each("twin", [] if obstacle else kernels.SMALL, kernels.against_twin, forms),
+            *_each("twin", kernels.NATIVE if native else [], kernels.against_twin, in_use),
+        ]
+        # An interpreter's time means nothing, so a CPU times the forms that it generates with.
+        timings = _each("time", kernels.SMALL, kernels.against_floor, in_use)
+
+    promises = [
+        Task(
+            "promise", f"{name}: {variant}", partial(promise.run_built_in, settings, name, variant)
+        )
+        for variant in promise.variants(options, gpu)
+    ]
+
+    def chosen(tasks: Iterable[Any]) -> list[Any]:
+        return [task for task in tasks if task.check in request.checks]
+
+    stages = [
+        replace(stage, tasks=chosen(promises + twins), workers=request.jobs or stage.workers),
+        Stage(_checkpoint_tasks(request)),
+        Stage(chosen(timings), gpu_share=stage.gpu_share),  # Nothing may run beside a timing.
+    ]
+    about = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
+    return Plan(about, chosen(known), stages)
+
+
+def built_in_capacity(options: Options) -> Capacity:
+    """What the engine of the built-in promise check holds on a GPU."""
+    built_in = Options(**promise.built_in_options(options, gpu=True))
+    config = parse_config(promise.built_in_config())
+    formats = expected_formats(config, options.dtype)
+    devices = options.tensor_parallel_size
+    footprint = Footprint(config, formats, options.dtype, devices, built_in.drafting(config))
+    return plan_capacity(built_in, footprint, gpu_bytes=1 << 50)
+
+
+def _host_workers() -> int:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(min(os.cpu_count() or 1, memory // _HOST_BYTES, _MOST_WORKERS), 1)
+
+
+def _sharing_the_card(stage: Stage, capacity: Capacity, options: Options) -> Stage:
+    """Each worker gets a fixed share of the card's memory, and there are as many as then fit."""
+    each = max(sum(capacity.parts.values()) * 11 // 10, _LEAST_GPU_BYTES)
+    free = gpu_bytes(options.gpu_memory_utilization, options.tensor_parallel_size) or 0
+    workers = max(min(stage.workers, free // (each + _CONTEXT_BYTES)), 1)
+    share = min(each / (card_bytes() or each), options.gpu_memory_utilization)
+    return replace(stage, workers=workers, gpu_share=share)
+
+
+def _native_result() -> Result:
+    if obstacle := native_obstacle():
         detail = f"XLA's slower forms are in use; the kernels need {obstacle}"
-        yield Result("twin", "the CPU's kernels", "skipped", detail)
-    elif native:
-        yield judged("twin", "the CPU's kernels", True, f"in use, for {', '.join(instructions())}")
-        yield from _each("twin", kernels.NATIVE, kernels.against_twin, Kernels(native=True))
-
-    subject = "random weights at Qwen3-Next-80B's widths" if gpu else "the demo"
-    yield from guarded("promise", subject, partial(_built_in_promise, options, gpu, subject))
-
-    # An interpreter's time means nothing, so a CPU times the forms that it generates with.
-    timed, bandwidth = forms if gpu else Kernels(native=native and not obstacle), read_bandwidth()
-    work = kernels.TIMED if gpu else kernels.SMALL
-    yield from _each("time", work, kernels.against_floor, timed, bandwidth)
-
-
-def check_checkpoint(llm: LLM, name: str) -> Iterator[Result]:
-    for check in (model.perplexity, model.acceptance, model.promise):
-        yield from guarded(check.__name__, name, partial(check, llm, name))
+        return Result("twin", "the CPU's kernels", "skipped", detail)
+    return judged("twin", "the CPU's kernels", True, f"in use, for {', '.join(instructions())}")
 
 
 def _each(
-    name: str, recipes: list[kernels.Recipe], check: Callable[..., Iterator[Result]], *more: Any
-) -> Iterator[Result]:
-    for case in (recipe() for recipe in recipes):
-        yield from guarded(name, str(case), partial(check, case, *more))
+    check: str, recipes: Iterable[Recipe], run: Callable[..., Iterable[Any]], forms: Kernels
+) -> list[Task]:
+    return [Task(check, "a kernel", partial(run, check, recipe, forms)) for recipe in recipes]
 
 
-def _built_in_promise(options: dict[str, Any], gpu: bool, subject: str) -> Iterator[Result]:
-    shared: dict[str, Any] = {
-        name: options[name] for name in ("dtype", "tensor_parallel_size") if name in options
-    }
-    settings: dict[str, Any] = (
-        SMALL_ENGINE | shared | {"num_speculative_tokens": 3, "max_model_len": 512}
-    )
-    if not gpu:
-        yield from model.promise(LLM(**settings), subject)
-        return
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as notes:
-        config = read_json(demo_folder() / "config.json") | _REAL_WIDTHS
-        Path(folder, "config.json").write_text(json.dumps(config))
-        llm = LLM(folder, load_format="dummy", kernels=options.get("kernels", "auto"), **settings)
-    for note in notes:
-        if "XLA" in str(note.message):
-            yield judged("start-up", subject, False, str(note.message))
-    yield from model.promise(llm, subject)
+def _checkpoint_tasks(request: Request) -> list[Task]:
+    """One task, so that the checkpoint is loaded once. It has the card to itself."""
+    checks = [check for check in (*OF_A_CHECKPOINT, "promise") if check in request.checks]
+    if "model" not in request.engine or not checks:
+        return []
+    run = partial(model.check_checkpoint, request.options, checks)
+    return [Task(checks[0], str(request.engine["model"]), run, timeout=math.inf)]

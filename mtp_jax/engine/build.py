@@ -5,7 +5,8 @@ import warnings
 import jax
 
 from mtp_jax.checkpoint.folder import find_folder, read_config
-from mtp_jax.checkpoint.load import Checkpoint, RandomCheckpoint
+from mtp_jax.checkpoint.load import Checkpoint
+from mtp_jax.checkpoint.random_weights import RandomCheckpoint
 from mtp_jax.engine.capacity import plan_capacity
 from mtp_jax.engine.devices import claim_gpu_memory, gpu_bytes, make_mesh
 from mtp_jax.engine.footprint import Footprint
@@ -35,7 +36,8 @@ def build_engine(options: Options) -> Engine:
     footprint = Footprint(
         source.config, source.formats, dtype, options.tensor_parallel_size, drafting
     )
-    capacity = plan_capacity(options, footprint, gpu_bytes(options.gpu_memory_utilization))
+    available = gpu_bytes(options.gpu_memory_utilization, options.tensor_parallel_size)
+    capacity = plan_capacity(options, footprint, available)
     if options.enable_prefix_caching and not capacity.snapshots:
         warnings.warn(
             f"the prefix cache is off, as it has no room for a snapshot of "
@@ -49,8 +51,11 @@ def build_engine(options: Options) -> Engine:
     params = jax.device_put(
         drafting.params, mesh and jax.NamedSharding(mesh, jax.P()), may_alias=False
     )
+    runner = Runner(setup, source.load(mesh) | params, capacity)
+    if available is not None:  # Taken now, so that another engine on the card counts it as in use.
+        jax.block_until_ready(runner.state)
     return Engine(
-        Runner(setup, source.load(mesh) | params, capacity),
+        runner,
         frontend,
         k=options.drafts if source.config.has_head or not drafting.is_head else 0,
         processed_logprobs=options.logprobs_mode == "processed_logprobs",

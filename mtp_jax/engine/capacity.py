@@ -75,6 +75,10 @@ def buckets(most: int) -> list[int]:
     return sorted({bucket(1 << bit, most) for bit in range(most.bit_length() + 1)})
 
 
+def blocks_per_step(options: Options, gpu: bool) -> int:
+    return max((options.max_num_batched_tokens or (2048 if gpu else 512)) // BLOCK, 1)
+
+
 def plan_capacity(options: Options, footprint: Footprint, gpu_bytes: int | None) -> Capacity:
     """Size the pool, for GPUs of which `gpu_bytes` each may be filled, or else for the host.
 
@@ -102,9 +106,7 @@ def plan_capacity(options: Options, footprint: Footprint, gpu_bytes: int | None)
 
 def _sized(options: Options, footprint: Footprint, gpu_bytes: int | None) -> Capacity:
     slots, context = options.max_num_seqs, footprint.config.context_length
-    blocks = max(
-        (options.max_num_batched_tokens or (512 if gpu_bytes is None else 2048)) // BLOCK, 1
-    )
+    blocks = blocks_per_step(options, gpu=gpu_bytes is not None)
     if gpu_bytes is None:
         available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // footprint.devices
         workspace, pool = 0, max(_MIN_CPU_POOL, footprint.weight_bytes // 4)

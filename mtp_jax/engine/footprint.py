@@ -75,9 +75,12 @@ class Footprint:
 
     def request_width(self, k: int) -> int:
         """The most values that a request has in one array of a decode: logits, or attention's."""
+        return max((k + 1) * self.share.vocab_size, self._attention_width(k))
+
+    def _attention_width(self, k: int) -> int:
         share = self.share
         query_rows = -(-(k + 1) * share.query_heads // share.kv_heads // 64) * 64
-        return max((k + 1) * share.vocab_size, (SMS + share.kv_heads) * query_rows * share.head_dim)
+        return (SMS + share.kv_heads) * query_rows * share.head_dim
 
     def workspace_bytes(self, tokens: int, slots: int, k: int) -> int:
         """Room for the temporaries of a GPU's step: a prefill of `tokens`, or a full decode.
@@ -87,7 +90,8 @@ class Footprint:
         """
         config, experts = self.config, self.mixture.experts // self.devices if self.mixture else 0
         prefill = 48 * tokens * self.token_width + 16 * experts * BLOCK * config.hidden_size
-        decode = 32 * slots * self.request_width(k)
+        # Eight float32 arrays of logits are alive at once, or two of attention's partial sums.
+        decode = 4 * slots * max(8 * (k + 1) * config.vocab_size, 2 * self._attention_width(k))
         # XLA's forms widen a matrix, the output's being the largest, before they multiply by it.
         widened = 4 * config.vocab_size // self.devices * config.hidden_size
         return max(prefill, decode) + widened // (1 if self.dtype == "float32" else 4)

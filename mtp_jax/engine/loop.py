@@ -1,6 +1,7 @@
 """The step loop, which joins the scheduler, the device and the requests."""
 
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import zip_longest
@@ -29,7 +30,7 @@ class Engine:
         self.runner, self.frontend = runner, frontend
         self.k = k  # Drafts per step. It may change between any two steps.
         self.script: Callable[[Sample], Sequence[int]] | None = None  # Replaces the head's drafts.
-        self.runs_ahead = True  # Unless there is a script, which must see every token.
+        self.runs_ahead = True  # A script then meets samples whose latest step is still unread.
         self.chooser = Chooser()
         self.requests: dict[str, Request] = {}  # Those whose last output has yet to be given.
         self._processed_logprobs = processed_logprobs
@@ -131,7 +132,7 @@ class Engine:
         self._ahead = None
         if flight is None:
             return []
-        if self.runs_ahead and not (self.script or flight.may_reach_a_limit):
+        if self.runs_ahead and not flight.may_reach_a_limit:
             self._ahead = self._launch()
         samples = self._land_prefill(flight) if flight.plan.blocks else self._land_decode(flight)
         for sample in samples:
@@ -213,8 +214,10 @@ class Engine:
 
     def _new_scheduler(self) -> Scheduler[Sample]:
         capacity = self.runner.capacity
+        # A cycle of references would hold the device's memory until the garbage collector ran.
+        mover = weakref.proxy(self)
         return Scheduler(
-            capacity.slots, capacity.pages, capacity.snapshots, capacity.blocks_per_step, self
+            capacity.slots, capacity.pages, capacity.snapshots, capacity.blocks_per_step, mover
         )
 
     def _start_afresh(self, error: BaseException) -> None:

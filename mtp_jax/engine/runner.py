@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import islice
+from itertools import islice, product
 from typing import Any
 
 import jax
@@ -31,7 +31,8 @@ class Runner:
     def __init__(self, setup: Setup, weights: Weights, capacity: Capacity) -> None:
         self.setup, self.weights, self.capacity = setup, weights, capacity
         self._state: State | None = None
-        self._padded = False
+        self._least_rows = 1
+        self._least_blocks = 1
         self._stale: set[str] = set()  # Weights that an update broke off before it had replaced.
 
     def replace_weights(self, paths: Iterable[str], new: Iterable[tuple[str, Any]]) -> None:
@@ -56,13 +57,18 @@ class Runner:
         self._state = None
 
     @contextmanager
-    def padded(self) -> Iterator[None]:
-        """Pad every step to the largest size, so that only one of each program is compiled."""
-        self._padded = True
+    def padded(self, rows: int | None = None, blocks: int | None = None) -> Iterator[None]:
+        """Pad decodes to `rows` and prefills to `blocks`, by default the most that there can be.
+
+        The smaller programs then need not be compiled.
+        """
+        before = self._least_rows, self._least_blocks
+        self._least_rows = rows or self.capacity.slots
+        self._least_blocks = blocks or self.capacity.blocks_per_step
         try:
             yield
         finally:
-            self._padded = False
+            self._least_rows, self._least_blocks = before
 
     def run(self, program: Callable[..., tuple[State, Any]], *inputs: Any) -> Any:
         if self._stale:
@@ -80,7 +86,7 @@ class Runner:
         self, blocks: Sequence[tuple[Seat, int]], snapshots: Sequence[int], size: int
     ) -> PrefillBatch:
         """Blocks, each given by its start, padded to `size` or else to their bucket."""
-        size = size or self._bucket(len(blocks), self.capacity.blocks_per_step)
+        size = size or self.prefill_size(len(blocks))
         tokens, last = np.zeros((size, BLOCK), np.int32), np.zeros(size, bool)
         starts, lengths, saves = np.zeros((3, size), np.int32)
         saves[: len(snapshots)] = snapshots
@@ -96,7 +102,10 @@ class Runner:
         return self.run(programs.decode, batch)
 
     def decode_size(self, count: int) -> int:
-        return self._bucket(count, self.capacity.slots)
+        return bucket(max(count, self._least_rows), self.capacity.slots)
+
+    def prefill_size(self, count: int) -> int:
+        return bucket(max(count, self._least_blocks), self.capacity.blocks_per_step)
 
     def decode_batch(
         self, seats: Sequence[Seat], k: int, scripts: Mapping[int, Sequence[int]], size: int = 0
@@ -139,22 +148,25 @@ class Runner:
             pages = programs.put(pages, page, contents)
         self.state = State(programs.put(self.state.slots, seat.slot, slot), pages)
 
-    def warm_up(self, ks: Sequence[int], sampler: Sampler) -> None:
-        """Compile every program, side by side, and run each once on padding alone."""
+    def compile(self, prefills: Iterable[int], decodes: Iterable[tuple[int, int]]) -> None:
+        """Compile these programs side by side, and run each once on padding alone.
+
+        A prefill is given by its blocks, and a decode by its rows and its number of drafts.
+        """
         calls: list[tuple[Any, Any]] = [
-            (programs.prefill, self.prefill_batch([], (), size))
-            for size in buckets(self.capacity.blocks_per_step)
+            (programs.prefill, self.prefill_batch([], (), size)) for size in prefills
         ]
-        calls += [
-            (programs.decode, self.decode_batch([], k, {}, size))
-            for size in buckets(self.capacity.slots)
-            for k in ks
-        ]
+        calls += [(programs.decode, self.decode_batch([], k, {}, size)) for size, k in decodes]
         lowered = (one.lower(self.setup, self.weights, self.state, batch) for one, batch in calls)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as pool:
             list(pool.map(lambda program: program.compile(), lowered))
         for call in calls:
             self.run(*call)
+
+    def warm_up(self, ks: Sequence[int], sampler: Sampler) -> None:
+        """Compile every program that a request can need."""
+        decodes = product(buckets(self.capacity.slots), ks)
+        self.compile(buckets(self.capacity.blocks_per_step), decodes)
         self.score_block(np.zeros((BLOCK, self.setup.config.hidden_size), np.float32), [])
         scratch = Seat([])
         scratch.length, scratch.pages = 1, [SCRATCH]
@@ -165,11 +177,8 @@ class Runner:
 
     def warm_up_decoding(self, k: int, most: int) -> None:
         slots = self.capacity.slots
-        for size in {self._bucket(count + 1, slots) for count in range(min(most, slots))}:
+        for size in {self.decode_size(count + 1) for count in range(min(most, slots))}:
             self.decode(self.decode_batch([], k, {}, size))
-
-    def _bucket(self, count: int, most: int) -> int:
-        return most if self._padded else bucket(count, most)
 
     def _places(
         self, seats: Sequence[Seat], size: int

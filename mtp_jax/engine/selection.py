@@ -3,18 +3,19 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 import jax
 
 from mtp_jax.engine.footprint import Footprint
-from mtp_jax.ops import BLOCK, Regime, cases, step_cases
+from mtp_jax.ops import BLOCK, Regime, cases, sampler_cases, step_cases
 from mtp_jax.ops.checks import check
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.native import build
 from mtp_jax.ops.storage import Scaled
 
+_RUNS = 10
 _CONSEQUENCE = (
     "which is slower and sums in an order that depends on the batch, so the output may vary with "
     "the batch and the number of drafts"
@@ -84,10 +85,10 @@ def model_obstacle(footprint: Footprint) -> str | None:
     return None
 
 
-def vetted(kernels: Kernels, work: Iterable[cases.Case]) -> Kernels:
+def vetted(kernels: Kernels, work: Iterable[cases.Recipe]) -> Kernels:
     """Without those kernels that fail a case."""
-    for case in work:
-        if case.operation in kernels.pallas and (fault := check(case, kernels).fault):
+    for case in (recipe() for recipe in work):
+        if case.operation in kernels.pallas and (fault := check(case, kernels, _RUNS).fault):
             kernels = replace(kernels, pallas=kernels.pallas - {case.operation})
             warnings.warn(
                 f"the {case.operation} kernel {fault}; its XLA twin takes over, {_CONSEQUENCE}. "
@@ -97,7 +98,7 @@ def vetted(kernels: Kernels, work: Iterable[cases.Case]) -> Kernels:
     return kernels
 
 
-def start_up_cases(footprint: Footprint) -> Iterator[cases.Case]:
+def start_up_cases(footprint: Footprint) -> Iterator[cases.Recipe]:
     """Small work of the model's own widths and types."""
     share, mixture, formats = footprint.share, footprint.mixture, footprint.formats
     hidden, heads = share.hidden_size, (share.query_heads, share.kv_heads, share.head_dim)
@@ -110,16 +111,24 @@ def start_up_cases(footprint: Footprint) -> Iterator[cases.Case]:
     )
     decode, prefill = Regime(exact, prefill=False), Regime(exact, prefill=True)
     for kind in dense:
-        yield cases.linear_case(130, (512, hidden), kind, prefill)
-        yield cases.linear_case(36, (512, hidden), kind, decode)
-        yield step_cases.linears_case(36, 4096, (512,), kind, decode)
-        yield step_cases.linears_case(36, hidden, (1, share.value_heads), kind, decode, gated=512)
+        yield partial(cases.linear_case, 130, (512, hidden), kind, prefill)
+        yield partial(cases.linear_case, 36, (512, hidden), kind, decode)
+        yield partial(step_cases.linears_case, 36, 4096, (512,), kind, decode)
+        yield partial(
+            step_cases.linears_case, 36, hidden, (1, share.value_heads), kind, decode, gated=512
+        )
     for kind in routed:
-        yield cases.experts_case(130, 2, stacks, kind, prefill)
-        yield step_cases.mixture_case(36, Router(2, renormalise=True), stacks, kind, decode)
-    yield cases.attention_case(9 * BLOCK + 2, 4, heads, prefill)
-    yield step_cases.attention_step_case(9 * BLOCK + 2, 4, heads, decode)
-    yield step_cases.add_norm_case(36, hidden, narrow=not exact)
-    yield cases.delta_prefill_case(4, delta, prefill)
-    yield step_cases.delta_step_case(3, 4, delta, decode, share.conv_width)
-    yield step_cases.delta_keep_case(2, 3, 4, delta, share.conv_width)
+        yield partial(cases.experts_case, 130, 2, stacks, kind, prefill)
+        yield partial(
+            step_cases.mixture_case, 36, Router(2, renormalise=True), stacks, kind, decode
+        )
+    yield partial(cases.attention_case, 9 * BLOCK + 2, 4, heads, prefill)
+    yield partial(step_cases.attention_step_case, 9 * BLOCK + 2, 4, heads, decode)
+    yield partial(step_cases.add_norm_case, 36, hidden, narrow=not exact)
+    yield partial(cases.delta_prefill_case, 4, delta, prefill)
+    yield partial(step_cases.delta_step_case, 3, 4, delta, decode, share.conv_width)
+    yield partial(step_cases.delta_keep_case, 2, 3, 4, delta, share.conv_width)
+    output = formats.get("lm_head.weight", formats["embed_tokens.weight"])
+    yield partial(step_cases.shortlist_case, 3, (1024, hidden), output, decode, whole=False)
+    yield partial(sampler_cases.draw_case, 6, share.vocab_size)
+    yield partial(sampler_cases.score_case, 3, share.vocab_size)

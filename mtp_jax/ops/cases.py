@@ -43,6 +43,10 @@ class Case:
         return f"{self.operation}: {self.about}" + ", in float32" * float32
 
 
+Recipe = Callable[[], Case]
+"""A case is made only when its turn comes, since some are large."""
+
+
 def noise(shape: tuple[int, ...], dtype: DTypeLike = np.float32, spread: float = 1) -> np.ndarray:
     size = math.prod(shape)
     run = np.random.default_rng(shape).normal(0, spread, min(size, _RUN)).astype(dtype)

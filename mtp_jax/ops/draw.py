@@ -40,7 +40,7 @@ def draw(
 
     The logits of a sampled row have been divided by the temperature, and their maximum is zero.
     """
-    return lax.map(lambda row: _draw_or_take_maximum(*row, only_if), (logits, params))
+    return lax.map(lambda row: _draw_or_take_maximum(row[0], row[1], only_if), (logits, params))
 
 
 def draw_together(

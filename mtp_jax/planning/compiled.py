@@ -33,9 +33,9 @@ class Program(Schedule):
 
 
 def abstract_call(
-    name: str, capacity: Capacity, kernels: Kernels, mesh: Mesh, k: int
+    name: str, capacity: Capacity, kernels: Kernels, mesh: Mesh, k: int, size: int = 0
 ) -> tuple[Any, tuple[Any, ...]]:
-    """`prefill`, `decode` or `score`, and stand-ins for its largest arguments."""
+    """`prefill`, `decode` or `score`, and stand-ins for its arguments: `size` rows, or the most."""
     footprint = capacity.footprint
     setup = Setup(
         footprint.share,
@@ -66,7 +66,7 @@ def abstract_call(
         hidden = given(BLOCK, setup.config.hidden_size, dtype=jnp.float32)
         return programs.block_scores, (setup, weights, hidden, given(BLOCK))
     state = across(state_specs(), _state(capacity))
-    rows = capacity.slots if name == "decode" else capacity.blocks_per_step
+    rows = size or (capacity.slots if name == "decode" else capacity.blocks_per_step)
     each, tables, flags = given(rows), given(rows, capacity.table_width), given(rows, dtype=bool)
     if name == "decode":
         return programs.decode, (
@@ -79,8 +79,10 @@ def abstract_call(
     return programs.prefill, (setup, weights, state, batch)
 
 
-def compile_program(name: str, capacity: Capacity, kernels: Kernels, mesh: Mesh, k: int) -> Program:
-    program, arguments = abstract_call(name, capacity, kernels, mesh, k)
+def compile_program(
+    name: str, capacity: Capacity, kernels: Kernels, mesh: Mesh, k: int, size: int = 0
+) -> Program:
+    program, arguments = abstract_call(name, capacity, kernels, mesh, k, size)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         compiled, schedule, new_kernels = compile_and_report(program.lower(*arguments))
     memory, state_bytes = compiled.memory_analysis(), size_in_bytes(_state(capacity))

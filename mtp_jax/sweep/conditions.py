@@ -12,8 +12,8 @@ from mtp_jax.errors import located
 from mtp_jax.oracle.reading import Reader
 from mtp_jax.oracle.records import MAX_BYTES, read_records
 from mtp_jax.records.source import opened
+from mtp_jax.sweep.sizes import MAX_CONCURRENCY, MAX_TOKENS, Sizes
 
-MAX_CONCURRENCY, MAX_TOKENS = 512, 1 << 20
 _QUESTIONS = (
     "Read the file and return its lines.",
     "Write a function that merges two sorted lists, and explain how it works.",
@@ -67,15 +67,6 @@ class Condition:
     def recheck(self) -> "Condition":
         """One plain request alone, which shows whether damage lasts."""
         return Condition(f"alone after {self.name}", [replace(self.probes[0], padding=0)])
-
-
-@dataclass(frozen=True)
-class Sizes:
-    requests: int = 16
-    max_concurrency: int = 32
-    max_tokens: int = 256
-    long_output_tokens: int = 2048
-    long_prompt_tokens: int = 65536
 
 
 def read_prompts(file: Path | None, reader: Reader) -> list[list[int]]:

@@ -1,0 +1,15 @@
+"""How much traffic a sweep sends, and the limits on that."""
+
+from dataclasses import dataclass
+
+MAX_CONCURRENCY = 512
+MAX_TOKENS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Sizes:
+    requests: int = 16
+    max_concurrency: int = 32
+    max_tokens: int = 256
+    long_output_tokens: int = 2048
+    long_prompt_tokens: int = 65536

@@ -1,0 +1,176 @@
+"""Every program that `doctor`, the check at start-up and the report would run on a card compiles.
+
+With `-rP` each test shows its CPU-seconds, from which docs/gpus.md estimates the time on a card.
+"""
+
+import runpy
+import time
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import jax
+import pytest
+from deployments import planned
+
+from mtp_jax import SamplingParams
+from mtp_jax.bench.floor import row_sums
+from mtp_jax.checkpoint import random_weights
+from mtp_jax.doctor import kernels, promise
+from mtp_jax.doctor.run import built_in_capacity
+from mtp_jax.engine import programs
+from mtp_jax.engine.options import Options
+from mtp_jax.engine.rules import Sampler
+from mtp_jax.engine.selection import start_up_cases
+from mtp_jax.model.network import weight_shapes
+from mtp_jax.model.shares import share_indices
+from mtp_jax.ops.checks import jitted
+from mtp_jax.ops.kernels import OPERATIONS, Kernels
+from mtp_jax.planning.cards import CARDS
+from mtp_jax.planning.compiled import abstract_call, compile_program
+from mtp_jax.planning.deviceless import compile_and_report, hopper_mesh
+
+ROOT = Path(__file__).parents[1]
+REPORT = runpy.run_path(str(ROOT / "scripts" / "gpu_report.py"))
+KERNELS = Kernels(OPERATIONS, gpu=True)
+IN_CI, LONG = pytest.mark.hopper, pytest.mark.thorough
+pytestmark = pytest.mark.usefixtures("lowering_audit", "cpu_seconds")
+
+
+@pytest.fixture
+def cpu_seconds():
+    began = time.process_time()
+    yield
+    print(f"{time.process_time() - began:.0f} CPU-seconds")
+
+
+@cache
+def capacity_of(model):
+    """Of `doctor`'s own model, or of one of the report's on an H200."""
+    if model == "doctor":
+        return built_in_capacity(Options())
+    return planned(
+        "80B-FP8-1xH200",
+        model=ROOT / REPORT["MODELS"][model],
+        hf_overrides=REPORT["FP8"],
+        max_num_seqs=REPORT["BATCHES"]["many"],
+        max_model_len=REPORT["MAX_MODEL_LEN"],
+        num_speculative_tokens=max(REPORT["DRAFTS"]),
+    )[2]
+
+
+def mesh():
+    return hopper_mesh(1, CARDS["h200"].memory)
+
+
+def compiled(function, *arrays, **static):
+    """`function`, compiled for the card with no spill."""
+    card = jax.NamedSharding(mesh(), jax.P())
+    given = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=card), arrays)
+    with jax.sharding.use_abstract_mesh(card.mesh.abstract_mesh):
+        program, _, uses = compile_and_report(function.lower(*given, **static))
+    assert not [use for use in uses if use.spilled_bytes]
+    return program
+
+
+def has_kernel(program):
+    return 'custom_call_target="mosaic_gpu' in program.as_text()
+
+
+def compile_check(case):
+    """The three programs of `checks.check`."""
+    assert has_kernel(compiled(jitted(case, KERNELS), *case.arrays)), case
+    assert has_kernel(compiled(jitted(case, KERNELS), *case.alone)), case
+    assert not has_kernel(compiled(jitted(case, Kernels()), *case.arrays)), case
+
+
+def compile_step(capacity, name, size, k=0):
+    program = compile_program(name, capacity, KERNELS, mesh(), k, size)
+    print(replace(program, kernels=[]))
+    assert not [use for use in program.kernels if use.spilled_bytes]
+    assert program.temporary_bytes <= capacity.workspace_bytes
+    assert program.state_in_place
+    if name == "decode":
+        assert (program.graphs, program.host_syncs, program.branches) == (1, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "model", [pytest.param("80b", marks=IN_CI), pytest.param("27b", marks=LONG)]
+)
+def test_the_check_at_start_up(model):
+    """A case that did not compile would cost the engine a sound kernel."""
+    for recipe in start_up_cases(capacity_of(model).footprint):
+        compile_check(recipe())
+
+
+@LONG
+def test_doctor_repeats_the_80bs_check_at_start_up():
+    own, real = (start_up_cases(capacity_of(model).footprint) for model in ("doctor", "80b"))
+    assert list(map(repr, own)) == list(map(repr, real))
+
+
+@LONG
+@pytest.mark.parametrize("recipe", kernels.REAL, ids=lambda recipe: recipe.func.__name__)
+def test_doctors_twins(recipe):
+    compile_check(recipe())
+
+
+@LONG
+@pytest.mark.parametrize("recipe", kernels.TIMED, ids=lambda recipe: recipe.func.__name__)
+def test_doctors_timings(recipe):
+    case = recipe()
+    assert has_kernel(compiled(kernels.timing_loop(case, KERNELS)[0], case.arrays))
+
+
+@LONG
+@pytest.mark.parametrize("variant", promise.variants(Options(), gpu=True), ids=str)
+def test_doctors_promise(variant):
+    compile_step(capacity_of("doctor"), "prefill", variant.blocks)
+    compile_step(capacity_of("doctor"), "decode", variant.rows, variant.k)
+
+
+@LONG
+@pytest.mark.parametrize("model", REPORT["MODELS"])
+def test_the_reports_prefill(model):
+    compile_step(capacity_of(model), "prefill", capacity_of(model).blocks_per_step)
+
+
+@LONG
+@pytest.mark.parametrize("k", REPORT["DRAFTS"])
+@pytest.mark.parametrize("rows", REPORT["BATCHES"].values())
+@pytest.mark.parametrize("model", REPORT["MODELS"])
+def test_the_reports_decodes(model, rows, k):
+    compile_step(capacity_of(model), "decode", rows, k)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [pytest.param("doctor", marks=IN_CI), *(pytest.param(x, marks=LONG) for x in REPORT["MODELS"])],
+)
+def test_the_small_programs_around_a_step(model):
+    """Those that make the weights and the state, start a request, and measure the bandwidth."""
+    capacity = capacity_of(model)
+    footprint = capacity.footprint
+    setup, _, state, _ = abstract_call("decode", capacity, KERNELS, mesh(), 0)[1]
+    card = jax.NamedSharding(mesh(), jax.P())
+    index = jax.ShapeDtypeStruct((), "i4")
+    sampler = Sampler.of(SamplingParams(), 0, [], [], footprint.config.vocab_size, False)
+    snapshot = jax.eval_shape(programs.take, state.slots.recurrence, index)
+
+    def from_nothing(function):
+        return compiled(jax.jit(function, out_shardings=card))
+
+    from_nothing(lambda: programs.new_state(setup, *capacity.rows))
+    from_nothing(random_weights.normal_run)
+    compiled(programs.put, state.slots.sampler, index, sampler)
+    compiled(programs.take, state.slots.recurrence, index)
+    compiled(programs.put, state.slots.recurrence, index, snapshot)
+    compiled(row_sums, jax.ShapeDtypeStruct((1 << 17, 4096), "f4"))
+    run = jax.eval_shape(random_weights.normal_run)
+    paths = {footprint.weights[path]: path for path in footprint.weights}
+    for held, path in paths.items():
+        shape = weight_shapes(footprint.config)[path]
+        indices = share_indices(path, shape, footprint.config, 0, 1)
+        offsets, spread, _ = random_weights.recipe(path, shape, indices, held)
+        maker = compiled(random_weights.random_share, run, offsets, spread, held=held)
+        assert maker.memory_analysis().temp_size_in_bytes <= 2 * run.size * 4, path
