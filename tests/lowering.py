@@ -20,10 +20,33 @@ SHARED_SCRATCH = "its warpgroups share the scratch of a reduction across warps"
 UNFENCED_WRITE = "the tensor cores or TMA read shared memory with no fence after a write"
 UNFENCED_REUSE = "TMA overwrites shared memory with no fence after its last use"
 UNFINISHED_STORE = "shared memory is reused or given up while TMA is still storing from it"
+UNFINISHED_LOAD = "shared memory is read with no wait for the load that fills it"
 NO_BARRIERS = "the barriers between the warps of a warpgroup are turned off"
 
-_VIEWS = {"memref.subview", "memref.cast", "memref.transpose", "mosaic_gpu.with_transforms"}
 _LOOPS = {"scf.for", "scf.while"}
+_REDUCTION_BYTES = 16
+_KINDS = {
+    "mosaic_gpu.vector_load": "read",
+    "memref.load": "read",
+    "mosaic_gpu.vector_store": "written",
+    "memref.store": "written",
+    "mosaic_gpu.wgmma": "multiplying",
+    "mosaic_gpu.async_load": "loading",
+    "mosaic_gpu.async_store": "storing",
+}
+
+
+@dataclass(frozen=True)
+class _Use:
+    """Of the whole of an allocation in shared memory. Scopes that have ended share addresses."""
+
+    kind: str
+    place: range
+    allocation: int | None = None
+    barrier: int | None = None  # The address of those that a load by TMA arrives at.
+
+    def overlaps(self, other):
+        return self.place.start < other.place.stop and other.place.start < self.place.stop
 
 
 @dataclass
@@ -55,7 +78,7 @@ def audited():
         block = launch.opview.blockSizeX, launch.opview.blockSizeY, launch.opview.blockSizeZ
         threads = math.prod(size.owner.attributes["value"].value for size in block)
         faults = set() if auto_barriers else {NO_BARRIERS}
-        if any(kind == "storing" for kind, _ in _follow(launch, frozenset(), faults)):
+        if any(use.kind == "storing" for use in _follow(launch, frozenset(), faults)):
             faults.add(UNFINISHED_STORE)
         across_warps.clear()
         lower(module, context, auto_barriers=auto_barriers)
@@ -87,39 +110,31 @@ def _operations(parent):
 
 
 def _follow(op, pending, faults):
-    """What may be pending after `op`: unfenced reads and writes, and stores by TMA, with places."""
+    """What may be pending after `op`: unfenced reads and writes, and TMA's loads and stores."""
     if op.regions:
         return _follow_regions(op, pending, faults)
     if op.name == "nvvm.fence.proxy":
-        return frozenset(entry for entry in pending if entry[0] == "storing")
+        return frozenset(x for x in pending if x.kind not in ("read", "written"))
     if op.name == "nvvm.cp.async.bulk.wait_group" and op.attributes["group"].value == 0:
-        return frozenset(entry for entry in pending if entry[0] != "storing")
+        return frozenset(x for x in pending if x.kind != "storing")
+    if op.name == "nvvm.mbarrier.try_wait.parity":
+        barrier = _allocation(op.operands[0]).attributes["offset"].value
+        return frozenset(x for x in pending if x.barrier != barrier)
 
-    for place in _places(op):
-        met = {
-            kind for kind, other in pending if place.start < other.stop and other.start < place.stop
-        }
-        if op.name in ("mosaic_gpu.wgmma", "mosaic_gpu.async_store") and "written" in met:
+    for use in _uses(op):
+        met = {x.kind for x in pending if use.overlaps(x)}
+        if use.kind in ("multiplying", "storing") and "written" in met:
             faults.add(UNFENCED_WRITE)
-        if op.name == "mosaic_gpu.async_load" and met & {"read", "written"}:
+        if use.kind == "loading" and met & {"read", "written"}:
             faults.add(UNFENCED_REUSE)
-        if (
-            op.name == "mosaic_gpu.async_load" or _LEAVES.get(op.name) == "written"
-        ) and "storing" in met:
+        if use.kind in ("loading", "written") and "storing" in met:
             faults.add(UNFINISHED_STORE)
-        if op.name in _LEAVES:
-            pending |= {(_LEAVES[op.name], place)}
+        # A pipeline's last loads seem to outlive it, so only the same allocation counts here.
+        loading = {x.allocation for x in pending if x.kind == "loading"}
+        if use.kind in ("read", "multiplying") and use.allocation in loading:
+            faults.add(UNFINISHED_LOAD)
+        pending |= {use}
     return pending
-
-
-_LEAVES = {
-    "mosaic_gpu.vector_load": "read",
-    "memref.load": "read",
-    "mosaic_gpu.vector_store": "written",
-    "memref.store": "written",
-    "vector.reduction": "written",
-    "mosaic_gpu.async_store": "storing",
-}
 
 
 def _follow_regions(op, pending, faults):
@@ -138,17 +153,25 @@ def _follow_regions(op, pending, faults):
     return pending
 
 
-def _places(op):
-    """The bytes of each allocation in shared memory that `op` uses, barriers aside."""
+def _uses(op):
+    """Of each allocation in shared memory that `op` reads or writes."""
     if op.name == "vector.reduction":
         start = op.attributes["offset"].value
-        yield range(start, start + 16)
-    for value in op.operands if op.name not in _VIEWS else ():
-        if "address_space<workgroup>" not in str(value.type) or "barrier" in str(value.type):
-            continue
-        while value.owner.name in _VIEWS:
-            value = value.owner.operands[0]
-        assert value.owner.name == "mosaic_gpu.slice_smem", value.owner.name
-        start = value.owner.attributes["offset"].value
-        size = math.prod(value.type.shape) * utils.bitwidth(value.type.element_type) // 8
-        yield range(start, start + size)
+        yield _Use("written", range(start, start + _REDUCTION_BYTES))
+    if op.name not in _KINDS:
+        return
+    shared = [x for x in op.operands if "address_space<workgroup>" in str(x.type)]
+    barriers = [_allocation(x) for x in shared if "barrier" in str(x.type)]
+    barrier = barriers[0].attributes["offset"].value if barriers else None
+    for made in (_allocation(x) for x in shared if "barrier" not in str(x.type)):
+        start = made.attributes["offset"].value
+        size = math.prod(made.result.type.shape) * utils.bitwidth(made.result.type.element_type)
+        place = range(start, start + size // 8)
+        yield _Use(_KINDS[op.name], place, made.attributes["alias_id"].value, barrier)
+
+
+def _allocation(value):
+    """Views and pointers all have what they are made from as their first operand."""
+    while value.owner.name != "mosaic_gpu.slice_smem":
+        value = value.owner.operands[0]
+    return value.owner

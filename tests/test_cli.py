@@ -4,12 +4,14 @@ import io
 import json
 import re
 import shutil
+from itertools import cycle
 
 import pytest
 from rig import LIMIT
 from tiny import CONFIGS
 
 from mtp_jax import LLM, SamplingParams
+from mtp_jax.bench.contenders import Ours, right_drafts
 from mtp_jax.cli.terminal import show_table
 
 QUESTION = "Return the name of the file."
@@ -97,6 +99,28 @@ def test_bench_simulates_acceptance_and_says_so(run, rig, tmp_path):
     assert [(row["batch"], row["k"]) for row in rows] == [(1, 0), (1, 2), (2, 0), (2, 2)]
     assert [row["tokens_per_step"] for row in rows] == [1, 1 + 0.75 + 0.75**2] * 2
     assert [row["simulated_acceptance"] for row in rows] == [None, 0.75] * 2
+
+
+@pytest.mark.parametrize("k", [2, "auto"])
+def test_simulated_acceptance_keeps_the_loop_a_step_ahead(rig, monkeypatch, k):
+    ours = Ours(rig.llm)
+    engine = rig.engine
+    read = engine._read
+    reads = []
+
+    def watched(flight, results):
+        result, seconds = read(flight, results)
+        if engine.script and flight.plan.decoding:
+            reads.append((engine._ahead is not None, flight.k, int(result.accepted[0])))
+        return result, seconds
+
+    monkeypatch.setattr(engine, "_read", watched)
+    chosen = cycle([2, 0, 2])
+    monkeypatch.setattr(engine.chooser, "choose", lambda size: next(chosen))
+    ours.decode([[1, 2, 3]], k, steps=12, acceptance=0.6)
+    ahead, drafts, accepted = zip(*reads, strict=True)
+    assert ahead == (True,) * 11 + (False,)
+    assert accepted == tuple(map(min, drafts, right_drafts(0.6, 12, 0)))
 
 
 def test_bench_times_a_server(run, served, tmp_path):

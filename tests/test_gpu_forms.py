@@ -5,16 +5,18 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
+from jax.experimental import io_callback
 from rig import Rig, job, varied
 
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.formats import FP8
-from mtp_jax.engine import devices, selection
+from mtp_jax.engine import selection
 from mtp_jax.engine.rules import Sampler
 from mtp_jax.engine.sampling import sample
 from mtp_jax.ops import Regime, cases, checks, dense, sampler_cases, step_cases
@@ -123,16 +125,28 @@ def test_pallas_never_falls_back(checkpoint):
         LLM(checkpoint("qwen3_5"), kernels="pallas")
 
 
-def test_the_share_of_memory_is_of_the_card_and_not_of_what_jax_reserved(monkeypatch):
-    monkeypatch.delenv("XLA_PYTHON_CLIENT_MEM_FRACTION", raising=False)
-    card = SimpleNamespace(memory_stats=lambda: {"bytes_limit": 750})
-    monkeypatch.setattr(jax, "devices", lambda: [card])
-    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "")
-    assert devices.gpu_bytes(0.375) == 375
-    with pytest.warns(UserWarning, match="reserved 0.75"):
-        assert devices.gpu_bytes(0.9) == 750
-    monkeypatch.setenv("XLA_CLIENT_MEM_FRACTION", "0.9")
-    assert devices.gpu_bytes(0.9) == 750
+def test_a_kernel_whose_bits_change_from_run_to_run_has_a_race(monkeypatch):
+    turns = count()
+
+    def rarely_off(out):
+        return out * np.float32(1 + 1e-6 * (next(turns) == 7))
+
+    def form(kernels, name):
+        def racing(*given):
+            out = dense.linear(*given)
+            return io_callback(rarely_off, jax.ShapeDtypeStruct(out.shape, out.dtype), out)
+
+        return racing if kernels.pallas else dense.linear
+
+    monkeypatch.setattr(Kernels, "__getitem__", form)
+    case = cases.linear_case(3, (64, 64), "bfloat16", DECODE)
+    assert "in 1 of 20 runs" in checks.check(case, Kernels(OPERATIONS, gpu=True), runs=20).fault
+
+
+def test_a_twin_that_fails_is_a_finding_too(monkeypatch):
+    monkeypatch.setattr(Kernels, "__getitem__", lambda kernels, _: kernels.gpu and dense.linear)
+    case = cases.linear_case(3, (64, 64), "bfloat16", DECODE)
+    assert "its twin failed" in checks.check(case, Kernels(gpu=True)).fault
 
 
 def test_jax_is_told_the_share_before_it_starts():

@@ -21,9 +21,12 @@ from mtp_jax.training.trainer import start_state, update
 from mtp_jax.training.tuning import Recipe
 
 KERNELS = {
-    "decode": {"linear", "add_norm", "prepare", "attention", "join", "delta_step", "delta_keep"},
+    "decode": {
+        *("linear", "add_norm", "prepare", "attention", "join", "delta_step", "delta_keep"),
+        *("threshold", "draw", "score"),
+    },
     "prefill": {"linear", "attention", "delta_solve", "delta_carry"},
-    "score": {"linear"},
+    "score": {"linear", "score"},
 }
 # What may have the shape of a whole stack or pool: it passes the array on, or updates it in place.
 _NO_COPY = {"parameter", "bitcast", "get-tuple-element", "scatter", "dynamic-update-slice"}
@@ -69,14 +72,20 @@ def cut(capacity, full_attention=(False, True)):
     return replace(capacity, footprint=replace(whole, config=config, formats=formats))
 
 
-WORK = ["decode", "prefill", "scoring"]
-IN_CI = {
-    "80B-FP8-1xH200": ["decode", "prefill"],
-    "80B-FP8-2xH100": ["decode"],
+WORK = ["defaults", "prefill", "scoring"]
+SETTINGS = {
+    "defaults": {"num_speculative_tokens": None},
+    "one request": {"max_num_seqs": 1},
+    "256 requests": {"num_speculative_tokens": None, "max_num_seqs": 256},
+    "scoring": {"dtype": "float32"},
 }
-LAUNCHES = {  # With the head and the sampler. Lower them as launches are saved.
-    ("short", "80B-FP8-1xH200", "decode"): 318,
-    ("whole", "80B-FP8-1xH200", "decode"): 850,
+IN_CI = {
+    "80B-FP8-1xH200": ["defaults", "one request", "prefill"],
+    "80B-FP8-2xH100": ["defaults"],
+}
+LAUNCHES = {  # In a step, with the head and the sampler. Lower them as launches are saved.
+    ("short", "80B-FP8-1xH200", "one request"): 210,
+    ("whole", "80B-FP8-1xH200", "one request"): 750,
 }
 CASES = [
     *(
@@ -89,6 +98,9 @@ CASES = [
         for name in DEPLOYMENTS
         for work in WORK
     ),
+    pytest.param("whole", "80B-FP8-1xH200", "one request", marks=pytest.mark.thorough),
+    pytest.param("short", "80B-FP8-1xH200", "256 requests", marks=pytest.mark.thorough),
+    pytest.param("short", "27B-FP8-1xH100", "defaults", marks=pytest.mark.hopper),
 ]
 
 
@@ -111,16 +123,18 @@ def checked(hlo, card, options, whole, capacity, which):
     if kernels_on(card, options, capacity).pallas:
         assert KERNELS[which] <= {use.name for use in _uses}
         assert not re.search(r"__cublas| dot\(", hlo[-1])
+        if which == "decode":  # With no branch, a sampled step is the same graph as a greedy one.
+            assert (program.graphs, program.host_syncs, program.branches) == (1, 0, 0)
     assert not [use for use in program.kernels if use.spilled_bytes]
     return program
 
 
 @pytest.mark.parametrize(("depth", "name", "work"), CASES)
 def test_a_program_fits_in_place_with_no_spill_and_no_copy(hlo, depth, name, work):
-    card, options, whole = planned(name, **{"dtype": "float32"} if work == "scoring" else {})
-    for which in ["prefill", "score"] if work == "scoring" else [work]:
+    card, options, whole = planned(name, **SETTINGS.get(work, {}))
+    for which in {"scoring": ["prefill", "score"], "prefill": ["prefill"]}.get(work, ["decode"]):
         capacity = whole if depth == "whole" else cut(whole)
-        launches = checked(hlo, card, options, whole, capacity, which).launches
+        launches = checked(hlo, card, options, whole, capacity, which).launches_per_step
         assert launches <= LAUNCHES.get((depth, name, work), math.inf)
 
 

@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 from rig import Rig, job, varied
 
-from mtp_jax import LLM
+from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.formats import FP8
+from mtp_jax.engine.rules import Sampler
+from mtp_jax.engine.sampling import sample
 from mtp_jax.engine.selection import machine_obstacle, start_up_cases, vetted
-from mtp_jax.ops import Regime, cases, checks, step_cases
+from mtp_jax.ops import Regime, cases, checks, noise, sampler_cases, step_cases
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 
@@ -37,6 +39,9 @@ CASES = [
     partial(cases.delta_prefill_case, 3, (1, 2, 128, 128), EXACT_PREFILL),
     partial(step_cases.delta_step_case, 1, 9, (2, 2, 128, 128), EXACT_DECODE, taps=2),
     partial(step_cases.delta_keep_case, 13, 1, 1, (1, 1, 128, 128), taps=2),
+    partial(step_cases.shortlist_case, 9, (192, 128), FP8, EXACT_DECODE, whole=True),
+    partial(sampler_cases.draw_case, 6, 9000),
+    partial(sampler_cases.score_case, 3, 272),
 ]
 
 
@@ -55,6 +60,36 @@ def test_a_linear_may_read_only_its_first_rows():
     x, weight = cases.linear_case(3, (256, 128), "bfloat16", DECODE).arrays
     first, whole = KERNELS["linear"](x, weight, DECODE, 70), Kernels()["linear"](x, weight, DECODE)
     np.testing.assert_allclose(first, whole[:, :70], atol=1e-4)
+
+
+def test_the_kernels_noise_is_that_of_stored_seeds():
+    from mtp_jax.ops.pallas.draw import gumbel
+
+    seed = np.array([3, 2**32 - 1], np.uint32)
+    ours = jax.jit(gumbel, static_argnums=2)(tuple(seed), np.int32(9), 248320, np.arange(248320))
+    np.testing.assert_allclose(ours, noise.gumbel(seed, 9, 248320), rtol=2e-7, atol=3e-7)
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "grain"), [(1, 1, 4), (17, 1e-30, 1e-3), (40, 0.5, 1e-3), (2500, 0.999, 1)]
+)
+def test_the_sampler_through_the_kernels_draws_what_a_cpu_draws(top_k, top_p, grain):
+    """The second row has fewer finite logits than its top-k, and the third is greedy."""
+    usual = SamplingParams(top_k=top_k, top_p=top_p, logprobs=20, frequency_penalty=2.0)
+    few = replace(usual, logit_bias=dict.fromkeys(range(9, 2600), -np.inf))
+    each = [
+        Sampler.of(params, seed, [1], [2], 2600, processed_logprobs=True)
+        for seed, params in enumerate([usual, few, replace(usual, temperature=0)])
+    ]
+    samplers = jax.tree.map(lambda *xs: np.stack(xs), *each)
+    logits = np.round(cases.noise((3, 2600), spread=2) / grain) * np.float32(grain)
+    rows = np.arange(3)
+    work = samplers, logits, rows, rows, logits.argmax(1)[:, None], rows * 0 + 1, rows >= 0
+    ours, right = (jax.jit(partial(sample, kernels=one))(*work) for one in (KERNELS, Kernels()))
+    listed = np.isfinite(right.top_logprobs)
+    np.testing.assert_array_equal([ours.token, ours.rank], [right.token, right.rank])
+    np.testing.assert_array_equal(ours.top_tokens[listed], right.top_tokens[listed])
+    np.testing.assert_allclose(ours.top_logprobs, right.top_logprobs, atol=1e-5)
 
 
 def test_attentions_lanes_take_several_turns(monkeypatch):
@@ -87,7 +122,7 @@ def test_generating_through_the_kernels_keeps_the_promise(checkpoint, monkeypatc
         return np.ascontiguousarray(terms).sum(0)
 
     monkeypatch.setattr(np, "matmul", ordered)
-    jobs = [job(n, max_tokens=5, temperature=0) for n in (3, 62)]
+    jobs = [job(3, max_tokens=5, top_k=9), job(62, max_tokens=5, temperature=0)]
     xla, pallas = (
         Rig(checkpoint("for_kernels.fp8"), dtype="float32", kernels=kernels, max_num_seqs=2)
         for kernels in ("xla", "pallas")

@@ -161,7 +161,7 @@ def test_rotation_and_attention_at_the_last_position():
     np.testing.assert_allclose(out[0, 0, 0], weights @ v / weights.sum(), atol=1e-5)
 
 
-@pytest.mark.thorough
+@pytest.mark.hopper
 def test_compile_reports_on_each_program_and_kernel(plan, checkpoint):
     pytest.importorskip("jax_plugins", reason="needs the `deviceless` extra")
     flags = "--max-num-seqs", 1, "--max-num-batched-tokens", 64, "--num-speculative-tokens", 0
@@ -171,4 +171,10 @@ def test_compile_reports_on_each_program_and_kernel(plan, checkpoint):
     assert code == 0
     assert [one["name"] for one in report["programs"]] == ["prefill", "decode", "score"]
     assert all(one["launches"] and one["state_in_place"] for one in report["programs"])
+    decode = report["programs"][1]
+    assert (decode["graphs"], decode["host_syncs"]) == (1, 0)
+    assert decode["launches_per_step"] == decode["launches"]
+    runner = LLM(checkpoint("for_kernels"), max_num_seqs=1)._engine.runner
+    weights, state = (len(jax.tree.leaves(tree)) for tree in (runner.weights, runner.state))
+    assert decode["buffers"] == weights + 2 * state + 4 + 8  # With the batch and the result.
     assert re.search(r"delta_step 1 \d+ 0 ", out)

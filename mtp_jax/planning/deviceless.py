@@ -85,7 +85,8 @@ def compile_and_report(lowered: Any) -> tuple[Any, Schedule, list[KernelUse]]:
         log = Path(folder, "ptxas")
         with _uncached(), _assembler_reporting_to(log):
             compiled = lowered.compile({"xla_dump_to": folder, "xla_dump_hlo_as_text": True})
-        (listing,) = Path(folder).glob("*.thunk_sequence_after_thunk_passes.txt")
+        # XLA lists the thunks a second time, under a longer name, if it put any in a graph.
+        listing = max(Path(folder).glob("*.thunk_sequence*.txt"))
         (metadata,) = Path(folder).glob("*.thunk_metadata.txt")
         schedule = read_schedule(listing.read_text(), metadata.read_text(), compiled.as_text())
         uses = [

@@ -1,0 +1,157 @@
+"""Faults of shared memory: the kernels have none, and each kind is caught when it is planted.
+
+docs/gpus.md lists the planted faults. A kernel is interpreted, and its lowering is read.
+"""
+
+import re
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import pytest
+from test_pallas import CASES, DECODE
+
+from mtp_jax import ops
+from mtp_jax.checkpoint.formats import FP8
+from mtp_jax.doctor.kernels import SMALL
+from mtp_jax.engine.selection import machine_obstacle
+from mtp_jax.ops import cases, checks, step_cases
+from mtp_jax.ops.kernels import OPERATIONS, Kernels
+
+if obstacle := machine_obstacle():
+    pytest.skip(f"the kernels need {obstacle}", allow_module_level=True)
+
+import lowering
+from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
+
+from mtp_jax.ops.pallas import delta_step, matmul, mosaic
+
+pytestmark = pytest.mark.hopper
+LINEAR = partial(cases.linear_case, 3, (64, 1024), FP8, DECODE)
+ATTENTION = partial(cases.attention_case, 70, 2, (1, 1, 64), DECODE)
+DELTA_STEP = partial(step_cases.delta_step_case, 1, 2, (1, 1, 128, 128), DECODE, taps=2)
+
+
+def test_no_kernel_has_a_fault_in_its_lowering():
+    audits = [lowering.audit_case(recipe()) for recipe in SMALL + CASES]
+    assert not set().union(*(audit.faults for audit in audits))
+    sources = "".join(file.read_text() for file in Path(ops.__file__).parent.glob("pallas/*.py"))
+    launched = set(re.findall(r"mosaic\.launch\(\s*(\w+),", sources))
+    assert set().union(*(audit.kernels for audit in audits)) == launched
+
+
+class Altered:
+    """Mosaic's interface, with some of its functions replaced."""
+
+    def __init__(self, **replacements):
+        self.__dict__.update(replacements)
+
+    def __getattr__(self, name):
+        return getattr(PLGPU, name)
+
+
+PLGPU = mosaic.plgpu
+
+
+def nothing(*arguments):
+    pass
+
+
+def arrive_twice(barrier):
+    PLGPU.barrier_arrive(barrier)
+    PLGPU.barrier_arrive(barrier)
+
+
+def sum_unwritten(scratch, x):
+    return mosaic.load(scratch, mosaic.ACROSS).sum()
+
+
+NO_BARRIERS = partial(PLGPU.CompilerParams, unsafe_no_auto_barriers=True)
+# The change, the case, whether the interpreter sees the fault, and what the lowering shows.
+PLANTED = {
+    "a reduction across warps in two warpgroups": (
+        (mosaic, "sum_in_each_warp", lambda scratch, x: jnp.sum(x)),
+        DELTA_STEP,
+        False,
+        {lowering.SHARED_SCRATCH},
+    ),
+    "no fence before TMA refills a buffer": (
+        (mosaic, "plgpu", Altered(commit_smem=nothing)),
+        LINEAR,
+        True,
+        {lowering.UNFENCED_REUSE},
+    ),
+    "no fence before the tensor cores read": (
+        (mosaic, "plgpu", Altered(commit_smem=nothing)),
+        ATTENTION,
+        False,
+        {lowering.UNFENCED_WRITE, lowering.UNFENCED_REUSE},
+    ),
+    "no fence before TMA stores": (
+        (matmul, "plgpu", Altered(commit_smem=nothing)),
+        LINEAR,
+        True,
+        {lowering.UNFENCED_WRITE},
+    ),
+    "no wait for TMA's store": (
+        (matmul, "plgpu", Altered(wait_smem_to_gmem=nothing)),
+        LINEAR,
+        True,
+        {lowering.UNFINISHED_STORE},
+    ),
+    "no barriers between warps": (
+        (mosaic, "plgpu", Altered(CompilerParams=NO_BARRIERS)),
+        LINEAR,
+        False,
+        {lowering.NO_BARRIERS},
+    ),
+    "no wait for TMA's load": (
+        (mosaic, "plgpu", Altered(barrier_wait=nothing)),
+        ATTENTION,
+        False,
+        {lowering.UNFINISHED_LOAD},
+    ),
+    "no barrier between warpgroups": (
+        (delta_step, "plgpu", Altered(barrier_arrive=nothing, barrier_wait=nothing)),
+        DELTA_STEP,
+        True,
+        set(),
+    ),
+    "a barrier's phase that nobody waits for": (
+        (delta_step, "plgpu", Altered(barrier_arrive=arrive_twice)),
+        DELTA_STEP,
+        True,
+        set(),
+    ),
+    "shared memory read before it is written": (
+        (mosaic, "sum_in_each_warp", sum_unwritten),
+        DELTA_STEP,
+        True,
+        set(),
+    ),
+}
+
+
+@pytest.fixture
+def untraced():
+    """A kernel that was traced with a fault, or without, must not serve another test."""
+    jax.clear_caches()
+    yield
+    with suppress(Exception):  # The interpreter raises its finding again.
+        jax.effects_barrier()
+    jax._src.dispatch.runtime_tokens.clear()
+    reset_gpu_interpret_mode_state()
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("untraced")
+@pytest.mark.parametrize("fault", PLANTED)
+def test_a_planted_fault_is_caught(monkeypatch, fault):
+    change, recipe, seen_by_interpreter, in_lowering = PLANTED[fault]
+    monkeypatch.setattr(*change)
+    found = {cause for _, cause in lowering.audit_case(recipe()).faults}
+    interpreted = checks.check(recipe(), Kernels(OPERATIONS)).fault
+    assert (interpreted is not None, found) == (seen_by_interpreter, in_lowering)
+    assert interpreted or found

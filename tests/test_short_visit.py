@@ -1,0 +1,99 @@
+"""The engine's commands, and the GPU report, on a machine that has only the engine's packages."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from mtp_jax.bench.profile import KernelTime, time_by_kernel
+
+ROOT = Path(__file__).parents[1]
+BLOCKED = [
+    *("pydantic", "pydantic_core", "fastapi", "starlette", "uvicorn", "prometheus_client", "httpx"),
+    *("huggingface_hub", "orbax", "matplotlib", "pyarrow", "ray", "torch", "transformers"),
+    "mtp_serve",
+]
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Runs Python with those imports blocked, in every process that it starts too."""
+    blocker = f"import sys\nsys.modules.update(dict.fromkeys({BLOCKED!r}))\n"
+    (tmp_path / "sitecustomize.py").write_text(blocker)
+
+    def call(*arguments):
+        settings = os.environ | {"PYTHONPATH": str(tmp_path)}
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(command, env=settings, capture_output=True, text=True, check=False)
+
+    return call
+
+
+def test_generate_and_the_help_need_none_of_them(python):
+    flags = "--temperature", 0, "--max-tokens", 8, "--num-speculative-tokens", 2
+    done = python("-m", "mtp_jax", "generate", "Close the file.", *flags)
+    assert (done.returncode, "tokens per step" in done.stderr) == (0, True), done.stderr
+    done = python("-m", "mtp_jax", "--help")
+    assert (done.returncode, "sweep" in done.stdout) == (0, True), done.stderr
+
+
+def test_a_command_that_needs_one_names_it(python):
+    done = python("-m", "mtp_jax", "sweep", "http://127.0.0.1:1")
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert "`sweep` needs the Python package" in done.stderr
+
+
+@pytest.mark.slow
+def test_the_report_runs_doctor_and_bench_in_stages(python, tmp_path):
+    folder = tmp_path / "report"
+    script = ROOT / "scripts" / "gpu_report.py", folder, "--small", "--stages"
+    for stages in (["doctor", "80b-one"], ["27b-many"]):
+        done = python(*script, *stages)
+        assert done.returncode == 0, done.stdout + done.stderr
+    doctor, one, many = json.loads((folder / "report.json").read_text())["stages"].values()
+    assert [result["check"] for result in doctor["figures"]["results"]] == ["promise"] * 2
+    for stage, batch in [(one, 1), (many, 2)]:
+        rows = [(row["work"], row["batch"], row["k"]) for row in stage["figures"]["rows"]]
+        assert rows == [("prefill", 1, 0), ("decode", batch, 0), ("decode", batch, 3)]
+        (profile,) = stage["figures"]["profiles"]
+        scopes = {row["scope"] for row in profile["kernels"] if row["microseconds"] > 0}
+        assert scopes >= {"draft/sample", "verify/deltanet/delta_step", "commit/delta_keep"}
+    page = (folder / "report.md").read_text()
+    assert page.count("It passed after") == 3
+    assert "verify/mlp/mixture" in page
+
+
+def test_a_stage_that_takes_too_long_is_stopped_and_the_next_runs(python, tmp_path):
+    flags = "--small", "--seconds", 0.2, "--stages", "doctor", "80b-one"
+    assert python(ROOT / "scripts" / "gpu_report.py", tmp_path, *flags).returncode == 1
+    assert (tmp_path / "report.md").read_text().count("was stopped at its time limit") == 2
+
+
+def test_a_cards_trace_is_summed_by_scope_and_kernel():
+    """The trace is made up. The instructions are shortened from a compile for sm_90a."""
+    hlo = """
+  %mpmd_map.4 = f32[1] custom-call(%x), custom_call_target="mosaic_gpu_v2", metadata={op_name="jit(decode)/draft/eval_jaxpr/sample/draw/jit(draw)/threshold/mpmd_map"}
+  ROOT %fusion.2 = f32[1] fusion(%y), kind=kLoop, metadata={op_name="jit(decode)/commit/slice"}
+    """  # noqa: E501
+
+    def event(name, nanoseconds, **stats):
+        return SimpleNamespace(name=name, duration_ns=nanoseconds, stats=stats.items())
+
+    def plane(name, line, *events):
+        return SimpleNamespace(name=name, lines=[SimpleNamespace(name=line, events=events)])
+
+    kernels = [event("kernel", 5000, hlo_op="mpmd_map.4")] * 6
+    others = event("fusion_2", 4000, hlo_op="fusion.2"), event("MemcpyD2H", 2000)
+    planes = [
+        plane("/host:CPU", "python", event("launch", 9000, hlo_op="fusion.2")),
+        plane("/device:GPU:0", "Stream #13(Compute)", *kernels, *others),
+    ]
+    assert time_by_kernel(SimpleNamespace(planes=planes), hlo, steps=2) == [
+        KernelTime("draft/sample/draw", "threshold", launches=3, microseconds=15),
+        KernelTime("commit", "XLA", launches=0.5, microseconds=2),
+        KernelTime("", "MemcpyD2H", launches=0.5, microseconds=1),
+    ]
