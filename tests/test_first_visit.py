@@ -33,7 +33,9 @@ from mtp_jax.planning.deviceless import compile_and_report, hopper_mesh
 ROOT = Path(__file__).parents[1]
 REPORT = runpy.run_path(str(ROOT / "scripts" / "gpu_report.py"))
 KERNELS = Kernels(OPERATIONS, gpu=True)
-IN_CI, LONG = pytest.mark.hopper, pytest.mark.thorough
+VARIANTS = promise.variants(Options(), gpu=True)
+IN_CI = pytest.mark.hopper
+LONG = pytest.mark.thorough
 pytestmark = pytest.mark.usefixtures("lowering_audit", "cpu_seconds")
 
 
@@ -123,10 +125,15 @@ def test_doctors_timings(recipe):
 
 
 @LONG
-@pytest.mark.parametrize("variant", promise.variants(Options(), gpu=True), ids=str)
-def test_doctors_promise(variant):
-    compile_step(capacity_of("doctor"), "prefill", variant.blocks)
-    compile_step(capacity_of("doctor"), "decode", variant.rows, variant.k)
+@pytest.mark.parametrize("blocks", sorted({variant.blocks for variant in VARIANTS}))
+def test_the_prefills_of_doctors_promise(blocks):
+    compile_step(capacity_of("doctor"), "prefill", blocks)
+
+
+@LONG
+@pytest.mark.parametrize(("k", "rows"), [(variant.k, variant.rows) for variant in VARIANTS])
+def test_the_decodes_of_doctors_promise(k, rows):
+    compile_step(capacity_of("doctor"), "decode", rows, k)
 
 
 @LONG

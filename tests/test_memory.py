@@ -124,7 +124,7 @@ def test_a_closed_llm_says_so(rig):
 
 
 def test_random_weights_are_made_on_the_devices_and_alike_on_a_mesh(checkpoint, monkeypatch):
-    source = RandomCheckpoint(read_config(checkpoint("for_kernels.fp8")), "bfloat16")
+    source = RandomCheckpoint(read_config(checkpoint("qwen3_next.fp8")), "bfloat16")
     monkeypatch.delattr(np.random, "default_rng")
     whole = source.load()
     shared = source.load(devices.make_mesh(2))
