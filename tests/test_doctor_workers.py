@@ -85,6 +85,7 @@ def test_a_hang_is_stopped_while_another_worker_goes_on():
         (["--only", "promise,speed"], "--only must be one of promise, start-up"),
         (["--only", "perplexity"], "needs --model"),
         (["--model", "./nowhere"], "not a folder"),
+        (["--drafter", "no_such_module:Mine"], "--drafter cannot import"),
     ],
 )
 def test_a_mistake_is_one_line(run, flags, cause):

@@ -85,7 +85,7 @@ IN_CI = {
 }
 LAUNCHES = {  # In a step, with the head and the sampler. Lower them as launches are saved.
     ("short", "80B-FP8-1xH200", "one request"): 210,
-    ("whole", "80B-FP8-1xH200", "one request"): 750,
+    ("whole", "80B-FP8-1xH200", "one request"): 735,
 }
 CASES = [
     *(

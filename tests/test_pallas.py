@@ -140,6 +140,24 @@ def test_generating_through_the_kernels_keeps_the_promise(checkpoint, monkeypatc
     assert [out.cumulative_logprob for out in outs] != totals  # The kernels sum in their own order.
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "command",
+    [
+        "generate Hello --raw --max-tokens 3 --top-k 5 --seed 1 --num-speculative-tokens 1",
+        "bench --batch-sizes 1 -k 1 --prefill-tokens 8 --context 2 --steps 1 --repeats 1",
+    ],
+    ids=["generate", "bench"],
+)
+def test_the_commands_run_through_the_kernels(run, checkpoint, command):
+    shortlist = '{"draft_vocab_size": 100, "num_speculative_tokens": 1}'
+    flags = "--kernels", "pallas", "--max-model-len", 64, "--speculative-config", shortlist
+    code, out, err = run(*command.split(), "--model", checkpoint("for_kernels.fp8"), *flags)
+    assert code == 0, err
+    assert "kernels: pallas" in out or "3 tokens" in err
+    assert checks.RACE not in out
+
+
 @pytest.mark.skipif(GPU, reason="on a GPU they would compile")
 def test_a_kernel_that_does_not_compile_is_replaced_with_a_warning(checkpoint):
     footprint = LLM(checkpoint("for_kernels.fp8"))._engine.runner.capacity.footprint

@@ -92,8 +92,10 @@ def test_a_cards_trace_is_summed_by_scope_and_kernel():
         plane("/host:CPU", "python", event("launch", 9000, hlo_op="fusion.2")),
         plane("/device:GPU:0", "Stream #13(Compute)", *kernels, *others),
     ]
-    assert time_by_kernel(SimpleNamespace(planes=planes), hlo, steps=2) == [
+    assert time_by_kernel(SimpleNamespace(planes=planes), hlo, steps=2, gpu=True) == [
         KernelTime("draft/sample/draw", "threshold", launches=3, microseconds=15),
         KernelTime("commit", "XLA", launches=0.5, microseconds=2),
         KernelTime("", "MemcpyD2H", launches=0.5, microseconds=1),
     ]
+    with pytest.raises(ValueError, match="recorded no kernel"):  # The host's times would mislead.
+        time_by_kernel(SimpleNamespace(planes=planes[:1]), hlo, steps=2, gpu=True)

@@ -107,7 +107,9 @@ class Ours:
         runner = self._engine.runner
         batch = runner.decode_batch([], k, {}, runner.decode_size(len(prompts)))
         lowered = programs.decode.lower(runner.setup, runner.weights, runner.state, batch)
-        return time_by_kernel(traces[0], lowered.compile().as_text(), steps)
+        return time_by_kernel(
+            traces[0], lowered.compile().as_text(), steps, runner.setup.kernels.gpu
+        )
 
     def _sizes(self, prompts: Prompts) -> tuple[int, int]:
         """The one decode and the one prefill that a trial runs, so that few need compiling.

@@ -42,33 +42,38 @@ def tracing(traces: list[Any]) -> Iterator[None]:
         traces.append(jax.profiler.ProfileData.from_file(str(file)))
 
 
-def time_by_kernel(trace: Any, hlo: str, steps: int) -> list[KernelTime]:
+def time_by_kernel(trace: Any, hlo: str, steps: int, gpu: bool) -> list[KernelTime]:
     """From a trace of so many steps of the program whose optimised HLO is given. Slowest first."""
     labels = {name: _label(text) for name, text in _INSTRUCTION.findall(hlo)}
     launches: Counter[tuple[str, str]] = Counter()
     nanoseconds: Counter[tuple[str, str]] = Counter()
-    for instruction, event in _launches(trace.planes):
+    for instruction, event in _launches(trace.planes, gpu):
         # What the program does not name, such as a transfer, goes by its own name.
         if label := labels.get(instruction, ("", event.name)):
             launches[label] += 1
             nanoseconds[label] += event.duration_ns
+    if not nanoseconds.total():
+        raise ValueError(
+            "the profiler recorded no kernel; on a GPU it needs CUPTI, which may be missing"
+        )
     return [
         KernelTime(*label, launches[label] / steps, spent / steps / 1000)
         for label, spent in nanoseconds.most_common()
     ]
 
 
-def _launches(planes: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    """The events on the first GPU's streams, or else the CPU's, each with its HLO instruction."""
-    planes = list(planes)
-    cards = [plane for plane in planes if plane.name.startswith("/device:GPU:")]
-    if cards:
-        lines = [line for line in cards[0].lines if line.name.startswith("Stream")]
+def _launches(planes: Iterable[Any], gpu: bool) -> Iterator[tuple[str, Any]]:
+    """The events on the first GPU's streams, or on the CPU, each with its HLO instruction."""
+    if gpu:
+        cards = [plane for plane in planes if plane.name.startswith("/device:GPU:")]
+        lines = [
+            line for card in cards[:1] for line in card.lines if line.name.startswith("Stream")
+        ]
     else:
         lines = [line for plane in planes for line in plane.lines]
     for event in (event for line in lines for event in line.events):
         instruction = dict(event.stats).get("hlo_op", "")
-        if cards or instruction:
+        if gpu or instruction:
             yield instruction, event
 
 

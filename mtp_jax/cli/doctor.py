@@ -15,9 +15,9 @@ from mtp_jax.engine.options import Options
 from mtp_jax.errors import require_choice
 
 
-@with_engine_flags
+# Making a drafter may start JAX, which only the children may do.
+@partial(with_engine_flags, as_text=["drafter"])
 def doctor(
-    context: typer.Context,
     engine: dict[str, Any],
     only: Annotated[
         list[str] | None,
@@ -30,11 +30,11 @@ def doctor(
     json_file: JsonFile = None,
 ) -> None:
     """Check the promise, the kernels and, with --model, a checkpoint. Exits with 1 on a fault."""
+    make_drafter = (
+        partial(imported, "drafter", engine.pop("drafter")) if "drafter" in engine else None
+    )
     Options(**engine)
     checks = _checks(only, "model" in engine)
-    make_drafter = None
-    if engine.pop("drafter", None):
-        make_drafter = partial(imported, "drafter", context.params["drafter"])
     with console(stderr=True).status("Looking at the machine"):
         plan = plan_in_a_child(Request(engine, checks, jobs, make_drafter))
 

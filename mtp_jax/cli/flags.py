@@ -6,7 +6,7 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import wraps
 from pathlib import Path
 from typing import Annotated, Any, NewType
@@ -65,10 +65,17 @@ def with_flags(
     return run
 
 
-def with_engine_flags(command: Command) -> Command:
-    """Its argument `engine` gets the options that were given, named as in `LLM`."""
+def with_engine_flags(command: Command, as_text: Collection[str] = ()) -> Command:
+    """Its argument `engine` gets the options that were given, named as in `LLM`.
+
+    Those that are wanted `as_text` stay as they were typed.
+    """
+
+    def parsed(name: str, value: Any) -> Any:
+        return value if name in as_text else _parsed(name, value)
+
     flags = {name: _annotation(name, *about) for name, about in _FLAGS.items()}
-    return with_flags(command, "engine", flags, _parsed)
+    return with_flags(command, "engine", flags, parsed)
 
 
 def _annotation(name: str, kind: Any, purpose: str) -> Any:

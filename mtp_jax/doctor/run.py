@@ -41,7 +41,7 @@ _LEAST_GPU_BYTES = 4 << 30
 
 @dataclass(frozen=True)
 class Request:
-    """What the user asked for. It is sent to the children, which a drafter may not survive."""
+    """What the user asked for. Each child that needs a drafter makes its own."""
 
     engine: dict[str, Any]
     checks: frozenset[str]
@@ -101,62 +101,70 @@ def _refuse_a_bad_checkpoint(options: Options) -> None:
 
 
 def make_plan(request: Request, options: Options) -> Plan:
-    gpu = jax.default_backend() == "gpu"
     obstacle = "kernels other than 'xla'" if options.kernels == "xla" else machine_obstacle()
-    forms = Kernels(frozenset() if obstacle else OPERATIONS, gpu)
-    settings = promise.built_in_options(options, gpu)
-    stage = Stage([], _host_workers())
-    known = []
+    for_machine = _for_a_gpu if jax.default_backend() == "gpu" else _for_a_cpu
+    known, shared, timings = for_machine(options, obstacle)
     if obstacle:
         known.append(Result("twin", "the kernels", "skipped", f"they need {obstacle}"))
 
-    if gpu:
-        capacity = built_in_capacity(options)
-        stage = _sharing_the_card(stage, capacity, options)
-        name = "random weights at Qwen3-Next-80B's widths"
-        # The start-up cases are tasks of their own here, so the engine need not repeat them.
-        settings["kernels"] = "xla" if obstacle else "pallas"
-        settings["gpu_memory_utilization"] = stage.gpu_share
-        start_up = [] if obstacle else start_up_cases(capacity.footprint)
-        twins = [
-            *_each("start-up", start_up, kernels.against_twin, forms),
-            *_each("twin", kernels.REAL, kernels.against_twin, forms),
-        ]
-        timings = _each("time", kernels.TIMED, kernels.against_floor, forms)
-        if obstacle:
-            detail = f"XLA's forms would run, which break the promise; the kernels need {obstacle}"
-            known.append(judged("start-up", "the kernels", False, detail))
-    else:
-        name = "the demo"
-        settings["kernels"] = "xla" if options.kernels == "xla" else "auto"
-        native = options.kernels != "xla" and not native_obstacle()
-        if options.kernels != "xla":
-            known.append(_native_result())
-        in_use = Kernels(native=native)
-        twins = [
-            *_each("twin", [] if obstacle else kernels.SMALL, kernels.against_twin, forms),
-            *_each("twin", kernels.NATIVE if native else [], kernels.against_twin, in_use),
-        ]
-        # An interpreter's time means nothing, so a CPU times the forms that it generates with.
-        timings = _each("time", kernels.SMALL, kernels.against_floor, in_use)
-
-    promises = [
-        Task(
-            "promise", f"{name}: {variant}", partial(promise.run_built_in, settings, name, variant)
-        )
-        for variant in promise.variants(options, gpu)
-    ]
-
-    def chosen(tasks: Iterable[Any]) -> list[Any]:
-        return [task for task in tasks if task.check in request.checks]
+    def chosen(checks: Iterable[Any]) -> list[Any]:
+        return [one for one in checks if one.check in request.checks]
 
     stages = [
-        replace(stage, tasks=chosen(promises + twins), workers=request.jobs or stage.workers),
+        replace(shared, tasks=chosen(shared.tasks), workers=request.jobs or shared.workers),
         Stage(_checkpoint_tasks(request)),
-        Stage(chosen(timings), gpu_share=stage.gpu_share),  # Nothing may run beside a timing.
+        Stage(chosen(timings), gpu_share=shared.gpu_share),  # Nothing may run beside a timing.
     ]
     about = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
     return Plan(about, chosen(known), stages)
+
+
+def _for_a_gpu(options: Options, obstacle: str | None) -> tuple[list[Result], Stage, list[Task]]:
+    """What is known already, the checks that may run side by side, and the timings."""
+    forms = Kernels(frozenset() if obstacle else OPERATIONS, gpu=True)
+    capacity = built_in_capacity(options)
+    workers, share = _sharing_the_card(capacity, options)
+    settings = promise.built_in_options(options, gpu=True)
+    # The start-up cases are tasks of their own, so the engine need not repeat them.
+    settings |= {"kernels": "xla" if obstacle else "pallas", "gpu_memory_utilization": share}
+    name = "random weights at Qwen3-Next-80B's widths"
+    start_up = [] if obstacle else start_up_cases(capacity.footprint)
+    tasks = [
+        *_promises(name, settings, promise.variants(options, gpu=True)),
+        *_each("start-up", start_up, kernels.against_twin, forms),
+        *_each("twin", kernels.REAL, kernels.against_twin, forms),
+    ]
+    known = []
+    if obstacle:
+        detail = f"XLA's forms would run, which break the promise; the kernels need {obstacle}"
+        known.append(judged("start-up", "the kernels", False, detail))
+    timings = _each("time", kernels.TIMED, kernels.against_floor, forms)
+    return known, Stage(tasks, workers, share), timings
+
+
+def _for_a_cpu(options: Options, obstacle: str | None) -> tuple[list[Result], Stage, list[Task]]:
+    """As `_for_a_gpu`. Only the twins are interpreted; the rest runs as the CPU generates."""
+    xla = options.kernels == "xla"
+    in_use = Kernels(native=not xla and not native_obstacle())
+    settings = promise.built_in_options(options, gpu=False) | {"kernels": "xla" if xla else "auto"}
+    tasks = [
+        *_promises("the demo", settings, promise.variants(options, gpu=False)),
+        *_each(
+            "twin", [] if obstacle else kernels.SMALL, kernels.against_twin, Kernels(OPERATIONS)
+        ),
+        *_each("twin", kernels.NATIVE if in_use.native else [], kernels.against_twin, in_use),
+    ]
+    known = [] if xla else [_native_result()]
+    if options.kernels == "pallas":
+        detail = "their bits say nothing of a card's, so the CPU's own kernels are checked"
+        known.append(Result("promise", "the interpreted kernels", "skipped", detail))
+    timings = _each("time", kernels.SMALL, kernels.against_floor, in_use)
+    return known, Stage(tasks, _host_workers()), timings
+
+
+def _promises(name: str, settings: dict[str, Any], variants: list[promise.Variant]) -> list[Task]:
+    run = partial(promise.run_built_in, settings, name)
+    return [Task("promise", f"{name}: {variant}", partial(run, variant)) for variant in variants]
 
 
 def built_in_capacity(options: Options) -> Capacity:
@@ -174,13 +182,13 @@ def _host_workers() -> int:
     return max(min(os.cpu_count() or 1, memory // _HOST_BYTES, _MOST_WORKERS), 1)
 
 
-def _sharing_the_card(stage: Stage, capacity: Capacity, options: Options) -> Stage:
-    """Each worker gets a fixed share of the card's memory, and there are as many as then fit."""
+def _sharing_the_card(capacity: Capacity, options: Options) -> tuple[int, float]:
+    """How many workers fit on the card, and the share of its memory that each gets."""
     each = max(sum(capacity.parts.values()) * 11 // 10, _LEAST_GPU_BYTES)
     free = gpu_bytes(options.gpu_memory_utilization, options.tensor_parallel_size) or 0
-    workers = max(min(stage.workers, free // (each + _CONTEXT_BYTES)), 1)
+    workers = max(min(_host_workers(), free // (each + _CONTEXT_BYTES)), 1)
     share = min(each / (card_bytes() or each), options.gpu_memory_utilization)
-    return replace(stage, workers=workers, gpu_share=share)
+    return workers, share
 
 
 def _native_result() -> Result:
