@@ -5,14 +5,12 @@ Batch 1, on random weights of Qwen3.5-0.8B's shape. Plain steps and steps with d
 
 import re
 import statistics
-import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
-import jax
-
 from mtp_jax import LLM
 from mtp_jax.bench.contenders import Ours
+from mtp_jax.bench.profile import tracing
 from mtp_jax.engine import programs
 
 MODEL = Path(__file__).parents[1] / "tests" / "published" / "Qwen3.5-0.8B"
@@ -35,13 +33,12 @@ def kinds(hlo: str, k: int) -> dict[str, str]:
 
 def profile(llm: LLM, kind_of: dict[str, str]) -> Counter:
     """Milliseconds a step, by kind."""
-    options, spent = jax.profiler.ProfileOptions(), Counter()
-    options.python_tracer_level = 0
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder, profiler_options=options):
-            for _ in range(STEPS):
-                llm.step()
-        trace = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
+    spent = Counter()
+    traces = []
+    with tracing(traces):
+        for _ in range(STEPS):
+            llm.step()
+    (trace,) = traces
     for event in (x for plane in trace.planes for line in plane.lines for x in line.events):
         if event.name in kind_of:
             spent[kind_of[event.name]] += event.duration_ns / 1e6 / STEPS
