@@ -107,7 +107,7 @@ def test_start_up_fills_the_share_of_memory_and_refuses_before_loading(checkpoin
 
     monkeypatch.delattr(Checkpoint, "load")
     with pytest.raises(ValueError, match=r"GB a device \(weights .*would fit with max_num_seqs=2"):
-        LLM(checkpoint("qwen3_next"), **options, gpu_memory_utilization=0.09)
+        LLM(checkpoint("qwen3_next"), **options, gpu_memory_utilization=0.035)
 
 
 def largest_array(jaxpr):
