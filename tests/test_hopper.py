@@ -84,7 +84,7 @@ IN_CI = {
     "80B-FP8-2xH100": ["defaults"],
 }
 LAUNCHES = {  # In a step, with the head and the sampler. Lower them as launches are saved.
-    ("short", "80B-FP8-1xH200", "one request"): 210,
+    ("short", "80B-FP8-1xH200", "one request"): 203,
     ("whole", "80B-FP8-1xH200", "one request"): 735,
 }
 CASES = [
