@@ -13,12 +13,13 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from mtp_jax import LLM, SamplingParams
-from mtp_jax.bench.contenders import right_drafts
-from mtp_jax.engine.auto import AUTO, Drafts
-from mtp_jax.engine.limits import MAX_DRAFTS
+from mtp_jax.drafters.auto import AUTO, Drafts
+from mtp_jax.limits import MAX_DRAFTS
+from mtp_jax.tools.bench.contenders import right_drafts
 
 MODEL = Path(__file__).parents[1] / "tests" / "published" / "Qwen3.5-0.8B"
-FIXED, ACCEPTANCES = (0, 1, 2, 3, 4), (0.9, 0.2, 0.55)
+FIXED = (0, 1, 2, 3, 4)
+ACCEPTANCES = (0.9, 0.2, 0.55)
 PARAMS = SamplingParams(temperature=0, max_tokens=None, ignore_eos=True, logit_bias={1: 100})
 
 
@@ -26,11 +27,16 @@ def speeds(
     llm: LLM, batch: int, acceptance: float, rounds: int, own_steps: int
 ) -> tuple[dict[Drafts, float], Counter]:
     """Tokens a second for each k, a fixed one having its expected tokens; and what `auto` chose."""
-    engine, seconds, chosen, tokens = llm._engine, defaultdict(list), Counter(), 0
+    engine = llm._engine
+    seconds = defaultdict(list)
+    chosen = Counter()
+    tokens = 0
     for index in range(batch):
         llm.add_request(str(index), {"prompt_token_ids": [1]}, PARAMS)
     samples = [request.samples[0] for request in engine.requests.values()]
-    engine.k, engine.runs_ahead, engine.script = 0, False, None
+    engine.k = 0
+    engine.runs_ahead = False
+    engine.script = None
     while not all(sample.token_ids for sample in samples):
         llm.step()
     rights = {
@@ -40,9 +46,12 @@ def speeds(
     }
     engine.script = lambda sample: [1] * next(rights[sample, engine.k]) + [0] * MAX_DRAFTS
     for k in (*FIXED, *[AUTO] * own_steps) * rounds:
-        engine.k, before, start = k, llm.stats(), time.perf_counter()
+        engine.k = k
+        before = llm.stats()
+        start = time.perf_counter()
         llm.step()
-        elapsed, after = time.perf_counter() - start, llm.stats()
+        elapsed = time.perf_counter() - start
+        after = llm.stats()
         drafts = (after.draft_tokens - before.draft_tokens) // batch
         seconds[drafts].append(elapsed)
         if k == AUTO:
@@ -67,7 +76,8 @@ def compare(batch: int) -> None:
         for acceptance in ACCEPTANCES:
             for name, (rounds, steps) in {"adapting": adapting, "settled": settled}.items():
                 found, chosen = speeds(llm, batch, acceptance, rounds, steps)
-                auto, best = found[AUTO], max(FIXED, key=found.__getitem__)
+                auto = found[AUTO]
+                best = max(FIXED, key=found.__getitem__)
                 print(
                     f"batch {batch}, acceptance {acceptance}, {rounds * steps} steps {name}: "
                     f"{auto / found[0]:.2f}x plain, {auto / found[best]:.2f}x the best, k={best};",

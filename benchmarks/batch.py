@@ -20,7 +20,9 @@ from mtp_jax.batch.job import Job
 from mtp_jax.batch.run import run_batch
 from mtp_jax.cli.data_flags import data_file
 
-SHORT, ROWS, ROUNDS = 4, 600, 5
+SHORT = 4
+ROWS = 600
+ROUNDS = 5
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "linear_num_value_heads": 2}
 SMALL |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "head_dim": 8}
 # A child's own count of its peak would start from this process's size.
@@ -57,10 +59,12 @@ def growth(work: Path) -> None:
 @contextmanager
 def timed(llm: LLM, figures: list[tuple[float, float, int]]) -> Iterator[None]:
     """Adds the seconds, the share of them outside the engine's steps, and the count of steps."""
-    step, inside = llm._engine.step, []
+    step = llm._engine.step
+    inside = []
 
     def timed_step() -> object:
-        start, advanced = time.perf_counter(), step()
+        start = time.perf_counter()
+        advanced = step()
         inside.append(time.perf_counter() - start)
         return advanced
 
@@ -73,7 +77,9 @@ def timed(llm: LLM, figures: list[tuple[float, float, int]]) -> Iterator[None]:
 
 def throughput(work: Path, llm: LLM, name: str, lengths: list[int]) -> None:
     """On one engine, in turns. The batch's time includes its reading, hashing and saving."""
-    prompts, plain, batched = write_rows(work / "in", lengths), [], []
+    prompts = write_rows(work / "in", lengths)
+    plain = []
+    batched = []
     params = [
         SamplingParams(max_tokens=x, seed=at, ignore_eos=True) for at, x in enumerate(lengths)
     ]

@@ -9,12 +9,14 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from mtp_jax import LLM
-from mtp_jax.bench.contenders import Ours
-from mtp_jax.bench.profile import tracing
-from mtp_jax.engine import programs
+from mtp_jax.engine.programs import jitted
+from mtp_jax.tools.bench.contenders import Ours
+from mtp_jax.tools.bench.profile import tracing
 
 MODEL = Path(__file__).parents[1] / "tests" / "published" / "Qwen3.5-0.8B"
-K, STEPS, ROUNDS = 3, 4, 9
+K = 3
+STEPS = 4
+ROUNDS = 9
 
 
 def kinds(hlo: str, k: int) -> dict[str, str]:
@@ -47,13 +49,16 @@ def profile(llm: LLM, kind_of: dict[str, str]) -> Counter:
 
 def main() -> None:
     llm = LLM(MODEL, load_format="dummy", max_num_seqs=1, max_model_len=1024)
-    engine, runner, rounds = llm._engine, llm._engine.runner, defaultdict(list)
-    engine.runs_ahead, kinds_by_k = False, {}
+    engine = llm._engine
+    runner = llm._engine.runner
+    rounds = defaultdict(list)
+    engine.runs_ahead = False
+    kinds_by_k = {}
     llm.add_request("one", {"prompt_token_ids": [1] * 32}, Ours(llm)._greedy(None))
     llm.step()
     for k in (0, K):
         arguments = runner.setup, runner.weights, runner.state, runner.decode_batch([], k, {}, 1)
-        kinds_by_k[k] = kinds(programs.decode.lower(*arguments).compile().as_text(), k)
+        kinds_by_k[k] = kinds(jitted.decode.lower(*arguments).compile().as_text(), k)
     for engine.k in (0, K) * ROUNDS:
         for kind, spent in profile(llm, kinds_by_k[engine.k]).items():
             rounds[engine.k, kind].append(spent)

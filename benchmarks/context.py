@@ -11,10 +11,10 @@ from pathlib import Path
 import jax
 
 from mtp_jax import LLM, SamplingParams
-from mtp_jax.bench.contenders import COMMON_TOKENS
-from mtp_jax.engine import programs
 from mtp_jax.engine.probe import borrow_seat
-from mtp_jax.engine.rules import Sampler
+from mtp_jax.engine.programs import jitted
+from mtp_jax.sampling.logits import Sampler
+from mtp_jax.tools.bench.contenders import COMMON_TOKENS
 
 MODEL = Path(__file__).parents[1] / "tests" / "published" / "Qwen3.5-0.8B"
 ROUNDS = 9
@@ -22,7 +22,8 @@ ROUNDS = 9
 
 def main() -> None:
     llm = LLM(MODEL, load_format="dummy", max_num_seqs=1, max_model_len=33000)
-    runner, seconds = llm._engine.runner, defaultdict(list)
+    runner = llm._engine.runner
+    seconds = defaultdict(list)
     common = SamplingParams(temperature=0, logit_bias=dict.fromkeys(range(COMMON_TOKENS), 100.0))
     greedy = Sampler.of(common, 0, [], [], runner.setup.config.vocab_size, False)
     for _ in range(ROUNDS):
@@ -31,7 +32,7 @@ def main() -> None:
                 seat = borrow_seat([0] * context, spare=k + 1)
                 runner.start(seat, greedy)
                 slots = runner.state.slots
-                length = programs.put(slots.length, seat.slot, context)
+                length = jitted.put(slots.length, seat.slot, context)
                 runner.state = runner.state.replace(slots=slots.replace(length=length))
                 start = time.perf_counter()
                 jax.block_until_ready(runner.decode(runner.decode_batch([seat], k, {})))

@@ -30,10 +30,8 @@ from mtp_jax.oracle.case import Case
 from mtp_jax.oracle.oracle import Oracle
 
 GREEDY = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True)
-WIDE, NUCLEUS = (
-    replace(GREEDY, temperature=1, top_k=20),
-    replace(GREEDY, temperature=0.6, top_p=0.95),
-)
+WIDE = replace(GREEDY, temperature=1, top_k=20)
+NUCLEUS = replace(GREEDY, temperature=0.6, top_p=0.95)
 # By model: outputs for each honest engine, and greedy outputs for each fault.
 SIZES = {"dense": (256, 48), "MoE": (256, 0), "demo": (64, 32)}
 CLAIMS = {"float32": "float32", "bfloat16": "bfloat16", "fp8": "fp8", "int4": "bfloat16"}
@@ -75,7 +73,8 @@ class Bench:
 
     def honest(self, engine: str, claim: str, rows: list[dict], baseline: list[dict]) -> Cases:
         """An alarm counts whether the output was judged alone or among the others."""
-        judge, calibration = self.oracles[claim].ruling_on, self.cases(claim, baseline)
+        judge = self.oracles[claim].ruling_on
+        calibration = self.cases(claim, baseline)
         for scored, cases in (both := self.cases(claim, rows)).items():
             together = judge([x.output for x in cases], cases, calibration[scored])
             alone = [judge([x.output], [x], calibration[scored]).rulings[0] for x in cases]
@@ -117,7 +116,8 @@ def measure(model: str, folder: Path, share: float, seed: int) -> None:
     honest, faulty = (4 * round(share * size / 4) for size in SIZES[model])
     options = {"num_speculative_tokens": 2, "max_model_len": 256}
     ours = {x: LLM(folder, dtype=x, **options) for x in ("float32", "bfloat16")}
-    source, bench = prompts_for(model, ours["float32"], np.random.default_rng(seed)), Bench(folder)
+    source = prompts_for(model, ours["float32"], np.random.default_rng(seed))
+    bench = Bench(folder)
 
     for kind, claim in CLAIMS.items():
         theirs = Transformers(folder, kind)
@@ -126,7 +126,8 @@ def measure(model: str, folder: Path, share: float, seed: int) -> None:
             ("top-k", WIDE, 4),
             ("top-p", NUCLEUS, 4),
         ]:
-            count, spare = honest // part, 12 * (kind == "int4")
+            count = honest // part
+            spare = 12 * (kind == "int4")
             rows = theirs.generated(list(islice(source, count + spare)), params, seed)
             bench.honest(f"transformers {kind}, {name}", claim, rows[:count], rows[count:])
     for dtype, llm in ours.items():

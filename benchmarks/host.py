@@ -8,15 +8,21 @@ from unittest import mock
 import jax
 
 from mtp_jax import LLM, SamplingParams
-from mtp_jax.engine import programs
+from mtp_jax.engine.programs import jitted
 
-REQUESTS, STEPS, ROUNDS, K = 32, 20, 15, 2
+REQUESTS = 32
+STEPS = 20
+ROUNDS = 15
+K = 2
 
 
 def main() -> None:
     llm = LLM(num_speculative_tokens=K, max_num_seqs=REQUESTS, max_model_len=512)
-    engine, runner, figures = llm._engine, llm._engine.runner, defaultdict(list)
-    read, waits = engine._read, []
+    engine = llm._engine
+    runner = llm._engine.runner
+    figures = defaultdict(list)
+    read = engine._read
+    waits = []
 
     def timed_read(flight: object, results: object) -> object:
         start = time.perf_counter()
@@ -41,9 +47,10 @@ def main() -> None:
             engine.runs_ahead = name == "running ahead"
             start()
             samples = engine.scheduler.plan(window=(K + 1) * (STEPS + 2)).decoding
-            batch, began = runner.decode_batch(samples, K, {}), time.perf_counter()
+            batch = runner.decode_batch(samples, K, {})
+            began = time.perf_counter()
             if name == "the device alone":
-                jax.block_until_ready([runner.run(programs.decode, batch) for _ in range(STEPS)])
+                jax.block_until_ready([runner.run(jitted.decode, batch) for _ in range(STEPS)])
             else:
                 with mock.patch.object(engine, "_read", timed_read):
                     for _ in range(STEPS):

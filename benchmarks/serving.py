@@ -21,7 +21,11 @@ from openai import AsyncOpenAI
 
 from mtp_jax import LLM
 
-CROWD, TOKENS, PREFIX, QUESTION, ROUNDS = 16, 256, 4096, 32, 7
+CROWD = 16
+TOKENS = 256
+PREFIX = 4096
+QUESTION = 32
+ROUNDS = 7
 
 
 @contextmanager
@@ -55,7 +59,8 @@ async def ask(client: AsyncOpenAI, prompt: list[int], seed: int, tokens: int, st
 
 
 async def measure(llm: LLM, url: str) -> dict[str, float]:
-    rng, seconds = np.random.default_rng(0), defaultdict(list)
+    rng = np.random.default_rng(0)
+    seconds = defaultdict(list)
     params = replace(llm.get_default_sampling_params(), max_tokens=TOKENS, ignore_eos=True)
 
     @contextmanager
@@ -90,9 +95,11 @@ def main() -> None:
     with served(options) as url:
         seconds = asyncio.run(measure(LLM(**options), url))
     for name in ("llm.generate", "whole", "streamed"):
-        speed, share = CROWD * TOKENS / seconds[name], seconds["llm.generate"] / seconds[name]
+        speed = CROWD * TOKENS / seconds[name]
+        share = seconds["llm.generate"] / seconds[name]
         print(f"{CROWD} at once, {name}: {speed:.0f} tokens/s, {share:.2f}x")
-    cold, warm = seconds["cold"], seconds["warm"]
+    cold = seconds["cold"]
+    warm = seconds["warm"]
     print(f"first token: {1000 * cold:.0f} ms cold, {1000 * warm:.0f} ms warm, {cold / warm:.1f}x")
 
 

@@ -8,11 +8,12 @@ import statistics
 from pathlib import Path
 
 from mtp_jax import LLM
-from mtp_jax.bench.contenders import Ours
+from mtp_jax.tools.bench.contenders import Ours
 
 MODEL = Path(__file__).parents[1] / "tests" / "published" / "Qwen3-Next-80B-A3B-Instruct"
 SMALL = {"num_hidden_layers": 2, "full_attention_interval": 2, "vocab_size": 4096}
-STEPS, ROUNDS = 16, 9
+STEPS = 16
+ROUNDS = 9
 
 
 def engine(length: int, experts: int) -> Ours:

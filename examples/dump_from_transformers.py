@@ -14,7 +14,8 @@ from transformers import AutoModelForCausalLM
 @torch.inference_mode()
 def dump(folder: str, ours: str, theirs: str) -> None:
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    decoder, tensors = model.get_decoder(), {"token_ids": load_file(ours)["token_ids"]}
+    decoder = model.get_decoder()
+    tensors = {"token_ids": load_file(ours)["token_ids"]}
 
     def keep(name: str, module: torch.nn.Module, part: int = 0) -> None:
         def hook(_: torch.nn.Module, inputs: tuple, out: torch.Tensor | tuple) -> None:

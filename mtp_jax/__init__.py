@@ -7,10 +7,10 @@ from mtp_jax.drafters.interface import Draft, DraftContext, Drafter, Observed
 from mtp_jax.drafters.mtp import MtpDrafter
 from mtp_jax.drafters.ngram import NgramDrafter
 from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Stats, Step
-from mtp_jax.engine.params import SamplingParams
-from mtp_jax.errors import CheckpointError
+from mtp_jax.errors import CheckpointError, InputError
 from mtp_jax.llm import LLM
 from mtp_jax.oracle.verification import verify
+from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.text.reply import Reply, ReplyParser, ToolCall
 
 __version__ = "0.1.0"
@@ -21,6 +21,7 @@ __all__ = [
     "Draft",
     "DraftContext",
     "Drafter",
+    "InputError",
     "Logprob",
     "MtpDrafter",
     "NgramDrafter",

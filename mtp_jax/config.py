@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mtp_jax.errors import require_bool, require_choice, require_int, require_real
+from mtp_jax.errors import InputError, require_bool, require_choice, require_int, require_real
 
 MODEL_TYPES = ("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 FP8_BLOCK = 128
@@ -94,7 +94,7 @@ def parse_config(published: Mapping[str, Any]) -> ModelConfig:
     text = text_settings(published)
     for key, allowed in _FIXED.items():
         if text.get(key, allowed[0]) not in allowed:
-            raise ValueError(f"{key}={text[key]!r} is not supported")
+            raise InputError(f"{key}={text[key]!r} is not supported")
 
     def size(key: str) -> int:
         return require_int(key, text.get(key), 1)
@@ -104,14 +104,14 @@ def parse_config(published: Mapping[str, Any]) -> ModelConfig:
         ("linear_num_value_heads", "linear_num_key_heads"),
     ]:
         if size(heads) % size(groups):
-            raise ValueError(f"{heads} must be a multiple of {groups}")
+            raise InputError(f"{heads} must be a multiple of {groups}")
 
     layers = require_int("num_hidden_layers", text.get("num_hidden_layers"), 1, _MAX_LAYERS)
     rope = text | _section(text, "rope_parameters") | _section(text, "rope_scaling")
     fraction = require_real("partial_rotary_factor", rope.get("partial_rotary_factor", 0.25), 0, 1)
     rotary_dim = int(size("head_dim") * fraction)
     if rotary_dim % 2 or not rotary_dim:
-        raise ValueError("head_dim x partial_rotary_factor must be a positive even number")
+        raise InputError("head_dim x partial_rotary_factor must be a positive even number")
     context = size("max_position_embeddings")
     yarn = _yarn(rope, context)
     tied = published.get("tie_word_embeddings", text.get("tie_word_embeddings")) or False
@@ -142,22 +142,23 @@ def parse_config(published: Mapping[str, Any]) -> ModelConfig:
 def _section(settings: Mapping[str, Any], key: str) -> dict[str, Any]:
     section = settings.get(key) or {}
     if not isinstance(section, dict):
-        raise ValueError(f"{key} must be an object, not {section!r:.60}")
+        raise InputError(f"{key} must be an object, not {section!r:.60}")
     return {name: value for name, value in section.items() if value is not None}
 
 
 def _unquantised(settings: Mapping[str, Any]) -> frozenset[str] | None:
     if not settings:
         return None
-    method, block = settings.get("quant_method"), settings.get("weight_block_size")
+    method = settings.get("quant_method")
+    block = settings.get("weight_block_size")
     if method != "fp8" or block != [FP8_BLOCK] * 2:
-        raise ValueError(
+        raise InputError(
             f"only checkpoints quantised to fp8 in blocks of {FP8_BLOCK} x {FP8_BLOCK} are "
             f"supported, not quant_method={method!r:.40} with weight_block_size={block!r:.40}"
         )
     exempt = settings.get("modules_to_not_convert", [])
     if not isinstance(exempt, list) or not all(isinstance(name, str) for name in exempt):
-        raise ValueError(f"modules_to_not_convert must be a list of names, not {exempt!r:.60}")
+        raise InputError(f"modules_to_not_convert must be a list of names, not {exempt!r:.60}")
     return frozenset(name.removeprefix("model.").removeprefix("language_model.") for name in exempt)
 
 
@@ -165,19 +166,21 @@ def _full_attention(text: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
     if "layer_types" not in text:
         every = require_int("full_attention_interval", text.get("full_attention_interval", 4), 1)
         return tuple((layer + 1) % every == 0 for layer in range(layers))
-    kinds, known = text["layer_types"], ("linear_attention", "full_attention")
+    kinds = text["layer_types"]
+    known = ("linear_attention", "full_attention")
     if not isinstance(kinds, list) or len(kinds) != layers:
-        raise ValueError(f"layer_types must list num_hidden_layers={layers} layers")
+        raise InputError(f"layer_types must list num_hidden_layers={layers} layers")
     return tuple(require_choice("layer_types", kind, known) == "full_attention" for kind in kinds)
 
 
 def _mlp(text: Mapping[str, Any], model_type: str, layer: int) -> Mixture | int:
-    sparse, renormalise = "moe" in model_type, True
+    sparse = "moe" in model_type
+    renormalise = True
     if model_type == "qwen3_next":  # Only this family can mix dense and sparse layers.
         step = require_int("decoder_sparse_step", text.get("decoder_sparse_step", 1), 1)
         dense = text.get("mlp_only_layers", [])
         if not isinstance(dense, list):
-            raise ValueError(f"mlp_only_layers must be a list, not {dense!r:.60}")
+            raise InputError(f"mlp_only_layers must be a list, not {dense!r:.60}")
         sparse = text.get("num_experts") != 0 and layer not in dense and (layer + 1) % step == 0
         renormalise = require_bool("norm_topk_prob", text.get("norm_topk_prob", True))
     if not sparse:

@@ -7,14 +7,18 @@ from numbers import Integral, Real
 from typing import Any
 
 
-class CheckpointError(ValueError):
+class InputError(ValueError):
+    """The user's arguments, options or files are at fault. Any other error is a bug of ours."""
+
+
+class CheckpointError(InputError):
     """A checkpoint is missing, damaged or of a kind that is not supported."""
 
 
 def require_int(name: str, value: object, low: int, high: int = 2**31 - 1) -> int:
     """Return `value` as an int if it is an integer from `low` to `high`."""
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise ValueError(f"{name} must be an integer from {low} to {high}, not {value!r:.60}")
+        raise InputError(f"{name} must be an integer from {low} to {high}, not {value!r:.60}")
     return int(value)
 
 
@@ -30,20 +34,20 @@ def require_real(
     bounds = f"{'above' if above else 'at least'} {low:g}"
     if high != math.inf:
         bounds += f" and at most {high:g}"
-    raise ValueError(f"{name} must be a finite number {bounds}, not {value!r:.60}")
+    raise InputError(f"{name} must be a finite number {bounds}, not {value!r:.60}")
 
 
 def require_choice(name: str, value: object, choices: Collection[str]) -> str:
     """Return `value` if it is one of `choices`."""
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r:.60}")
     return value
 
 
 def require_bool(name: str, value: object) -> bool:
     """Return `value` if it is True or False."""
     if not isinstance(value, bool):
-        raise ValueError(f"{name} must be True or False, not {value!r:.60}")
+        raise InputError(f"{name} must be True or False, not {value!r:.60}")
     return value
 
 
@@ -52,8 +56,8 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0]
 
 
-def missing_extra(purpose: str, extra: str, error: ImportError) -> ValueError:
-    return ValueError(
+def missing_extra(purpose: str, extra: str, error: ImportError) -> InputError:
+    return InputError(
         f"{purpose} needs the `{extra}` extra, as in pip install '.[{extra}]': {error}"
     )
 
@@ -64,6 +68,6 @@ def located(place: str) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{place}: {error}") from None
+        raise InputError(f"{place}: {error}") from None
     except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise ValueError(f"{place} is not in a form that is known here ({error!r:.100})") from None
+        raise InputError(f"{place} is not in a form that is known here ({error!r:.100})") from None

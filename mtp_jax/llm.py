@@ -12,22 +12,22 @@ import numpy as np
 from jaxtyping import Float32
 
 from mtp_jax.checkpoint.update import NewWeights, checked_update
+from mtp_jax.drafters.auto import Drafts
 from mtp_jax.drafters.interface import Drafter
 from mtp_jax.engine import probe
-from mtp_jax.engine.auto import Drafts
 from mtp_jax.engine.build import build_engine
-from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.engine.loop import Engine
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.outputs import RequestOutput, Stats
-from mtp_jax.engine.params import SamplingParams
 from mtp_jax.engine.request import Request
-from mtp_jax.errors import CheckpointError, require_bool, require_int
-from mtp_jax.progress import progress_bar
+from mtp_jax.errors import CheckpointError, InputError, require_bool, require_int
+from mtp_jax.limits import MAX_DRAFTS
+from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.text.chat import Conversation
 from mtp_jax.text.frontend import Prompt
 from mtp_jax.text.reply import ReplyParser
 from mtp_jax.text.tool_calls import Tools
+from mtp_jax.utils.progress import progress_bar
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -82,7 +82,8 @@ class LLM:
         options = Options(**{name: value for name, value in locals().items() if name != "self"})
         self._options = options
         self._open_engine: Engine | None = build_engine(options)
-        self._lock, self._serial = threading.RLock(), count()
+        self._lock = threading.RLock()
+        self._serial = count()
 
     @property
     def _engine(self) -> Engine:
@@ -125,7 +126,7 @@ class LLM:
             else [sampling_params] * len(batch)
         )
         if len(each) != len(batch):
-            raise ValueError(f"there are {len(batch)} prompts but {len(each)} sampling parameters")
+            raise InputError(f"there are {len(batch)} prompts but {len(each)} sampling parameters")
         requests = []
         for index, (prompt, params) in enumerate(zip(batch, each, strict=True)):
             try:
@@ -184,7 +185,7 @@ class LLM:
         More than `limit` tokens are refused; by default, more than `max_model_len`.
         """
         if not isinstance(chat_template_kwargs, Mapping | None):
-            raise ValueError(
+            raise InputError(
                 f"chat_template_kwargs must be a dict, not {chat_template_kwargs!r:.60}"
             )
         variables = {
@@ -201,12 +202,12 @@ class LLM:
     ) -> list[int]:
         """The ids of a prompt, with `limit` as in `chat_prompt`."""
         if not isinstance(text, str):
-            raise ValueError(f"text must be a str, not {text!r:.60}")
+            raise InputError(f"text must be a str, not {text!r:.60}")
         most, name = self._limit(limit)
         tokenizer = self._engine.frontend.need_tokenizer("a text prompt")
         ids = tokenizer.encode(text, most, name, templated=not add_special_tokens)
         if len(ids) > most:
-            raise ValueError(f"the prompt has {len(ids)} tokens, more than {name}={most}")
+            raise InputError(f"the prompt has {len(ids)} tokens, more than {name}={most}")
         return ids
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -237,7 +238,7 @@ class LLM:
                 "the checkpoint has no MTP head (its mtp.* tensors), so it cannot draft"
             )
         if len(tokens) < 2:
-            raise ValueError(
+            raise InputError(
                 "drafting needs 2 tokens: one for a hidden state, and the one after it"
             )
         with self._alone():
@@ -249,7 +250,7 @@ class LLM:
     ) -> None:
         """Queue a request for `step`, under an id that no unfinished request has."""
         if not isinstance(request_id, str):
-            raise ValueError(f"request_id must be a str, not {request_id!r:.60}")
+            raise InputError(f"request_id must be a str, not {request_id!r:.60}")
         request = self._request(request_id, prompt, params)
         with self._lock:
             self._engine.add(request)
@@ -282,7 +283,8 @@ class LLM:
         Give a checkpoint of the same model, or any of its tensors as JAX or NumPy arrays under
         their published names. They are copied, and all are checked before the first is swapped.
         """
-        runner, options = self._engine.runner, self._options
+        runner = self._engine.runner
+        options = self._options
         held = runner.capacity.footprint
         update = checked_update(
             weights, held.config, held.formats, held.dtype, options.hf_overrides

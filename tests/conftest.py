@@ -34,7 +34,8 @@ def checkpoint(tmp_path_factory):
     @cache
     def folder(kind):
         name, _, form = kind.partition(".")
-        published, tensors = CONFIGS[name], None
+        published = CONFIGS[name]
+        tensors = None
         if form:
             tensors = quantised(random_tensors(published))[form == "meant"]
         published = published | FP8_CONFIG if form == "fp8" else published

@@ -21,9 +21,11 @@ def random_inputs(tokens, forgetting=0.05, value_dim=64):
 
 
 def by_the_rule(memory, inputs):
-    memory, outputs = memory.astype(float), []
+    memory = memory.astype(float)
+    outputs = []
     for q, k, v, log_decay, beta in zip(*jax.tree.leaves(inputs), strict=True):
-        q, k = q.repeat(2, axis=0), k.repeat(2, axis=0)
+        q = q.repeat(2, axis=0)
+        k = k.repeat(2, axis=0)
         memory = np.exp(log_decay)[:, None, None] * memory
         error = beta[:, None] * (v - np.einsum("hvk,hk->hv", memory, k))
         memory = memory + np.einsum("hv,hk->hvk", error, k)
@@ -33,7 +35,8 @@ def by_the_rule(memory, inputs):
 
 def check_replay(step):
     """Two windows of three tokens, for three requests and two padding rows."""
-    step, windows = jax.jit(step), random_inputs((2, 5, 3), value_dim=128)
+    step = jax.jit(step)
+    windows = random_inputs((2, 5, 3), value_dim=128)
     first, second = (jax.tree.map(lambda x, at=at: x[at], windows) for at in (0, 1))
     start = np.random.default_rng(0).standard_normal((6, 4, 128, 32), np.float32)
     slots, widths, kept = np.array([[5, 1, 3, 0, 0], [3, 3, 3, 0, 0], [3, 1, 2, 0, 0]], np.int32)

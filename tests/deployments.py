@@ -3,10 +3,11 @@
 from tiny import FP8_CONFIG, PUBLISHED
 
 from mtp_jax.engine.options import Options
-from mtp_jax.planning.cards import CARDS, Card
-from mtp_jax.planning.plan import capacity_on
+from mtp_jax.tools.plan.cards import CARDS, Card
+from mtp_jax.tools.plan.plan import capacity_on
 
-NEXT, DENSE = PUBLISHED / "Qwen3-Next-80B-A3B-Instruct", PUBLISHED / "Qwen3.6-27B"
+NEXT = PUBLISHED / "Qwen3-Next-80B-A3B-Instruct"
+DENSE = PUBLISHED / "Qwen3.6-27B"
 FP8 = {"hf_overrides": FP8_CONFIG}
 EIGHT_LONG = {"max_num_seqs": 8, "max_model_len": 65536}
 DEPLOYMENTS = {

@@ -11,14 +11,15 @@ from rig import chosen_logprobs
 
 from mtp_jax import SamplingParams
 from mtp_jax.engine.probe import borrow_seat
-from mtp_jax.engine.programs import put, take
+from mtp_jax.engine.programs.jitted import put, take
 
 
 class Planter:
     """Each fault acts after a decode step, on its victims: a dict from row to sample."""
 
     def __init__(self, engine):
-        self.engine, self.runner = engine, engine.runner
+        self.engine = engine
+        self.runner = engine.runner
         self.onsets = {}  # By sample: how many tokens it had when the fault first struck.
         self._early = {}
 
@@ -38,7 +39,8 @@ class Planter:
             del victims[next(row for row, sample in victims.items() if sample is fresh[-1])]
         for one, other in zip(fresh[::2], fresh[1::2], strict=False):
             for name in ("memory", "log", "pending", "conv"):
-                first, second = self._get(name, one.slot), self._get(name, other.slot)
+                first = self._get(name, one.slot)
+                second = self._get(name, other.slot)
                 self._set(name, one.slot, second)
                 self._set(name, other.slot, first)
 
@@ -87,7 +89,8 @@ class Planter:
     @contextmanager
     def stale_snapshots(self, llm, prompts):
         """The snapshot of each prompt's first block is filed eight tokens before it ends."""
-        restore, stale = self.runner.restore, {}
+        restore = self.runner.restore
+        stale = {}
         for prompt in prompts:
             llm.reset_prefix_cache()
             seat = borrow_seat(prompt[:56], spare=0)

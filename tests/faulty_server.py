@@ -12,7 +12,8 @@ LONG = 256
 
 
 def plant(switch):
-    step, fault = Engine.step, {}
+    step = Engine.step
+    fault = {}
 
     def strikes(engine, sample):
         running = engine.scheduler.running

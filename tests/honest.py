@@ -33,10 +33,14 @@ class Transformers:
             transformers.TopKLogitsWarper(params.top_k or 10**9),
             transformers.TopPLogitsWarper(params.top_p),
         ]
-        ids, cache, tokens, logprobs = torch.tensor(prompts), None, [], []
+        ids = torch.tensor(prompts)
+        cache = None
+        tokens = []
+        logprobs = []
         for _ in range(params.max_tokens):
             out = self.model(ids, cache=cache, use_cache=True, logits_to_keep=1)
-            cache, logits = out.cache, out.logits[:, -1].float()
+            cache = out.cache
+            logits = out.logits[:, -1].float()
             if params.temperature:
                 ids = (
                     transformers.LogitsProcessorList(filters)(ids, logits)

@@ -9,7 +9,8 @@ from mtp_jax.config import Mixture
 
 
 def listed_tensors(folder, config):
-    full, mlp = config.full_attention, config.mlps[0]
+    full = config.full_attention
+    mlp = config.mlps[0]
     ranges = {
         "layer": range(len(full)),
         "full": [layer for layer in range(len(full)) if layer % 4 == 3],

@@ -13,8 +13,8 @@ import jax
 from jax.experimental.mosaic.gpu import dialect_lowering, fragmented_array, utils
 from jaxlib.mlir import ir
 
-from mtp_jax.ops.checks import bound
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
+from mtp_jax.ops.selfcheck.checks import bound
 
 SHARED_SCRATCH = "its warpgroups share the scratch of a reduction across warps"
 UNFENCED_WRITE = "the tensor cores or TMA read shared memory with no fence after a write"

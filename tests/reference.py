@@ -31,7 +31,8 @@ class Reference:
     def draft_logits(self, tokens, depth):
         """The greedy chain, recomputed from the start at each depth, with no cache."""
         previous = self.model.get_decoder()(torch.tensor([tokens[:-1]])).last_hidden_state
-        following, chain = tokens[1:], []
+        following = tokens[1:]
+        chain = []
         for _ in range(depth):
             positions = torch.arange(1, len(following) + 1)[None]
             out = self.head.forward_layer(

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from mtp_jax import LLM, SamplingParams
-from mtp_jax.engine.scheduler import Scheduler
+from mtp_jax.engine.scheduler.scheduler import Scheduler
 
 LIMIT = 320
 
@@ -50,7 +50,8 @@ class Rig:
     def __init__(self, folder, **options):
         self.folder = folder
         self.llm = LLM(folder, **{"max_num_seqs": 16, "max_model_len": LIMIT} | options)
-        self.engine, self.runner = self.llm._engine, self.llm._engine.runner
+        self.engine = self.llm._engine
+        self.runner = self.llm._engine.runner
         self.vocab = self.engine.frontend.vocab_size
         self.references = {}
         self.reset()
@@ -78,12 +79,17 @@ class Rig:
     def reset(self, k=0, slots=16, pages=None, blocks=1, snapshots=0):
         """A fresh state, of which the scheduler may use only so much."""
         self.engine.clear()
-        self.engine.k, self.engine.script, self.engine.runs_ahead = k, None, True
+        self.engine.k = k
+        self.engine.script = None
+        self.engine.runs_ahead = True
         self.engine.scheduler = Scheduler(
             slots, pages or self.runner.capacity.pages, snapshots, blocks, self.engine
         )
         self._preemptions = self.llm.stats().preemptions
-        self.latest, self.history, self._expected, self._right = {}, {}, {}, {}
+        self.latest = {}
+        self.history = {}
+        self._expected = {}
+        self._right = {}
 
     def reference(self, one):
         """The request run alone, with no speculation. It resets the engine."""
@@ -122,7 +128,8 @@ class Rig:
 
     def abort(self, name):
         """Abort a request, and check what it had produced."""
-        result, expected = self.llm.abort_request(name), self._expected.pop(name)
+        result = self.llm.abort_request(name)
+        expected = self._expected.pop(name)
         for out, whole in zip(result.outputs, expected.outputs, strict=True):
             assert out.token_ids == whole.token_ids[: len(out.token_ids)]
             assert out.logprobs == whole.logprobs[: len(out.token_ids)]
@@ -158,7 +165,9 @@ class Rig:
         return self.engine.requests[name].samples[0]
 
     def _drafts(self, sample):
-        name, done, k = sample.request.id, len(sample.token_ids), max(self.engine.choices)
+        name = sample.request.id
+        done = len(sample.token_ids)
+        k = max(self.engine.choices)
         right = self._right.get(name, 0)
         right = right(done) if callable(right) else right
         coming = (self._expected[name].outputs[sample.index].token_ids[done:] + [0] * k)[:k]

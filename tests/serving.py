@@ -17,7 +17,8 @@ from tiny import CONFIGS, END_OF_TEXT, TURN_END, write_checkpoint
 from mtp_serve.jobs import Reader
 from mtp_serve.server import Server, Settings, bind
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
 _SPEECH = [
     "Two cities.\n</th",
@@ -85,7 +86,9 @@ class Served(Client):
 
     def __init__(self, rig, keys=(), queue_limit=8, shutdown_timeout=30, warm_up=None):
         rig.reset(k=2, slots=4, blocks=2, snapshots=16)
-        self.rig, self._warm_up, self._listener = rig, warm_up, bind("127.0.0.1", 0)
+        self.rig = rig
+        self._warm_up = warm_up
+        self._listener = bind("127.0.0.1", 0)
         settings = Settings(keys, queue_limit, shutdown_timeout, access_log=False)
         self.server = Server(Reader(rig.llm, ["m", "alias"]), settings)
         self.thread = threading.Thread(target=self.server.run, args=[[self._listener]])
@@ -111,7 +114,8 @@ class Served(Client):
     @contextmanager
     def held(self):
         """Steps wait for permits, which the semaphore gives out."""
-        permits, step = threading.Semaphore(0), self.rig.llm.step
+        permits = threading.Semaphore(0)
+        step = self.rig.llm.step
 
         def permitted():
             permits.acquire()

@@ -19,12 +19,14 @@ _VISION = {
 
 def write_shipped(folder, kind, *, fp8=False, head=True, sharded=True):
     """With a vision tower of every bit pattern, and other files. The head shares its shard."""
-    config, tensors = CONFIGS[kind], random_tensors(CONFIGS[kind])
+    config = CONFIGS[kind]
+    tensors = random_tensors(CONFIGS[kind])
     if not head:
         tensors = {name: x for name, x in tensors.items() if not name.startswith("mtp.")}
         config = config | {"text_config": config["text_config"] | {"mtp_num_hidden_layers": 0}}
     if fp8:
-        config, tensors = config | FP8_CONFIG, quantised(tensors)[0]
+        config = config | FP8_CONFIG
+        tensors = quantised(tensors)[0]
     write_checkpoint(folder, config, tensors := tensors | _VISION)
     if sharded:
         (folder / "model.safetensors").unlink()

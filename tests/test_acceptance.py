@@ -8,19 +8,23 @@ from rig import Rig, job
 from scipy.special import softmax
 
 from mtp_jax import SamplingParams, Step
-from mtp_jax.acceptance.measure import Trial
-from mtp_jax.acceptance.rejection import chances
-from mtp_jax.acceptance.summary import summarise
-from mtp_jax.acceptance.tally import expected, traced
+from mtp_jax.tools.acceptance.measure import Trial
+from mtp_jax.tools.acceptance.rejection import chances
+from mtp_jax.tools.acceptance.summary import summarise
+from mtp_jax.tools.acceptance.tally import expected, traced
 
 FEW = dict.fromkeys(range(3), 30.0)  # A bias under which a random head is often right.
 
 
 def test_the_expectation_given_the_text_is_that_of_real_rejection_sampling():
-    rng, p, q = np.random.default_rng(0), np.array([0.7, 0.3]), np.array([[0.4, 0.6], [0.9, 0.1]])
-    real, ours = [], []
+    rng = np.random.default_rng(0)
+    p = np.array([0.7, 0.3])
+    q = np.array([[0.4, 0.6], [0.9, 0.1]])
+    real = []
+    ours = []
     for _ in range(2000):
-        text, steps = [0], []
+        text = [0]
+        steps = []
         while len(text) < 9:
             steps.append(Step(len(text), [], 0))
             for guess in q:
@@ -39,7 +43,8 @@ def test_the_expectation_given_the_text_is_that_of_real_rejection_sampling():
 
 
 def test_intervals_cover_the_truth_though_prompts_differ():
-    rng, covered = np.random.default_rng(0), 0
+    rng = np.random.default_rng(0)
+    covered = 0
     for _ in range(60):
         answers = [[Step(1, [], int(x)) for x in rng.random(50) < rate] for rate in rng.random(30)]
         trial = Trial(None, 0, 1, {"coupled": [traced(x, 99, 1) for x in answers]}, 1, 2)
@@ -54,7 +59,8 @@ def test_intervals_cover_the_truth_though_prompts_differ():
 def test_a_chance_is_the_ratio_of_the_two_distributions(rig):
     one = job(9, max_tokens=6, temperature=0.7, logit_bias=FEW)
     llm = Rig(rig.folder, dtype="float32", logprobs_mode="processed_logprobs").llm
-    (answer,), ratios = rig.reference(one).outputs, []
+    (answer,) = rig.reference(one).outputs
+    ratios = []
     for at, token in enumerate(answer.token_ids[1:], 1):
         known = one.prompt + answer.token_ids[:at]
         p, q = (

@@ -15,8 +15,8 @@ from rig import Rig, job, varied
 from tiny import PUBLISHED
 
 from mtp_jax.checkpoint.folder import demo_folder
-from mtp_jax.engine import programs
-from mtp_jax.ops import Regime
+from mtp_jax.engine.programs import jitted
+from mtp_jax.ops import Numerics
 from mtp_jax.ops.dense import linear
 
 pytestmark = pytest.mark.thorough
@@ -42,7 +42,7 @@ def test_the_promise_at_published_widths(name, dtype, fewer):
 
     runner = rig.runner
     step = runner.setup, runner.weights, runner.state, runner.decode_batch([], 2, {}, 1)
-    temporary = programs.decode.lower(*step).compile().memory_analysis().temp_size_in_bytes
+    temporary = jitted.decode.lower(*step).compile().memory_analysis().temp_size_in_bytes
     assert temporary < runner.weights["embed_tokens.weight"].nbytes / 4  # It is never copied.
 
 
@@ -78,6 +78,8 @@ def test_a_64k_prompt_leaves_short_requests_alone_and_stays_under_4_gb():
 @pytest.mark.parametrize("stored", [jnp.bfloat16, np.float32])
 @pytest.mark.parametrize("shape", [(32, 2048), (2048, 4096), (1024, 17408)])
 def test_a_row_of_a_matmul_has_the_same_bits_under_a_large_budget(shape, stored):
-    rng, product = np.random.default_rng(0), jax.jit(partial(linear, regime=Regime(False, True)))
-    weight, x = rng.normal(size=shape).astype(stored), rng.standard_normal((4096, shape[1]), "f4")
+    rng = np.random.default_rng(0)
+    product = jax.jit(partial(linear, numerics=Numerics(False, True)))
+    weight = rng.normal(size=shape).astype(stored)
+    x = rng.standard_normal((4096, shape[1]), "f4")
     np.testing.assert_array_equal(product(x, weight)[-3:], product(x[-3:], weight))

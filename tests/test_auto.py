@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from rig import job, varied
 
-from mtp_jax.engine.auto import CHOICES, Chooser
+from mtp_jax.drafters.auto import CHOICES, Chooser
 
 COSTS = {  # By k, against a plain step.
     "memory-bound": {0: 1, 2: 1.15, 4: 1.35},
@@ -15,7 +15,11 @@ COSTS = {  # By k, against a plain step.
 
 def simulate(chooser, costs, batch, acceptance, steps, stalls=None):
     """Tokens for each request in a plain step's time, and the ks. A step is read a step late."""
-    rng, tokens, seconds, ks, unread = np.random.default_rng(0), 0, 0, [], []
+    rng = np.random.default_rng(0)
+    tokens = 0
+    seconds = 0
+    ks = []
+    unread = []
     for _ in range(steps):
         ks.append(k := chooser.choose(batch))
         accepted = np.minimum(rng.geometric(1 - acceptance, batch) - 1, k)
@@ -23,7 +27,8 @@ def simulate(chooser, costs, batch, acceptance, steps, stalls=None):
         unread.append((batch, k, accepted.tolist(), timing, (stalls or {}).pop(k, 0)))
         if len(unread) > 1:
             chooser.record(*unread.pop(0))
-        tokens, seconds = tokens + accepted.mean() + 1, seconds + costs[k]
+        tokens = tokens + accepted.mean() + 1
+        seconds = seconds + costs[k]
     return tokens / seconds, ks
 
 
@@ -34,7 +39,8 @@ def best(costs, acceptance):
 @pytest.mark.parametrize("machine", COSTS)
 @pytest.mark.parametrize("batch", [1, 4, 32])
 def test_it_stays_near_the_best_choice_as_acceptance_changes(machine, batch):
-    chooser, costs = Chooser(), COSTS[machine]
+    chooser = Chooser()
+    costs = COSTS[machine]
     for acceptance in (0.2, 0.9, 0.01, 0.5, 0.75):
         speed, _ = simulate(chooser, costs, batch, acceptance, 1500)
         assert speed > max(0.95, 0.9 * best(costs, acceptance)), acceptance
@@ -70,7 +76,7 @@ def test_a_short_run_compiles_one_program():
 
 @pytest.mark.parametrize("script", [None, varied(4)])
 def test_the_output_is_the_same(rig, monkeypatch, script):
-    monkeypatch.setattr("mtp_jax.engine.auto._PATIENCE", 0)
+    monkeypatch.setattr("mtp_jax.drafters.auto._PATIENCE", 0)
     monkeypatch.setattr(rig.engine, "chooser", Chooser())
     (out,) = rig.check([job(60, max_tokens=40, trace=True)], script, k="auto")
     assert {len(step.drafts) for step in out.steps} == set(CHOICES)

@@ -101,7 +101,8 @@ def test_the_bytes_do_not_depend_on_the_schedule(batch, tmp_path, monkeypatch):
 
 
 def test_a_long_row_does_not_leave_slots_idle(batch, monkeypatch):
-    sizes, decode = [], Runner.decode_batch
+    sizes = []
+    decode = Runner.decode_batch
 
     def counted(runner, seats, *rest):
         sizes.append(len(seats))

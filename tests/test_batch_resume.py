@@ -41,7 +41,9 @@ def write(monkeypatch):
 
 
 def test_it_resumes_from_every_state_that_the_disk_passes_through(write, tmp_path, monkeypatch):
-    states, file, journal = [], tmp_path / "out", tmp_path / "out.resume"
+    states = []
+    file = tmp_path / "out"
+    journal = tmp_path / "out.resume"
     with monkeypatch.context() as patch:
         patch.setattr(
             os,
@@ -60,7 +62,8 @@ def test_it_resumes_from_every_state_that_the_disk_passes_through(write, tmp_pat
 
 def test_a_full_disk_leaves_whole_rows(write, tmp_path, monkeypatch):
     for failing in range(9):
-        file, calls = tmp_path / str(failing), count()
+        file = tmp_path / str(failing)
+        calls = count()
 
         def sync(_, failing=failing, calls=calls):
             if next(calls) >= failing:
@@ -87,8 +90,10 @@ def test_a_journal_of_version_1_resumes(write, tmp_path):
 
 
 def test_what_is_not_its_own_is_left_alone(write, tmp_path):
-    file, journal = tmp_path / "out", tmp_path / "out.resume"
-    begun, saved = write(file, LINES[:2]), journal.read_bytes()
+    file = tmp_path / "out"
+    journal = tmp_path / "out.resume"
+    begun = write(file, LINES[:2])
+    saved = journal.read_bytes()
     for text, beside, cause in [
         (begun.replace(b"1", b"7"), saved, "has been changed"),
         (begun[:-1], saved, "has been changed"),
@@ -122,9 +127,11 @@ def prompts(file, rows):
 
 @pytest.mark.usefixtures("padded")
 def test_it_resumes_only_with_the_same_input_model_and_settings(rig, speaker, run, tmp_path):
-    file, out = prompts(tmp_path / "in", 40), tmp_path / "out"
+    file = prompts(tmp_path / "in", 40)
+    out = tmp_path / "out"
     assert run("batch", file, "-o", tmp_path / "whole", *rig.flags)[0] == 1
-    whole, limits = (tmp_path / "whole").read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    whole = (tmp_path / "whole").read_bytes()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) - 9, limits[1]))
     try:
         code, _, err = run("batch", file, "-o", out, *rig.flags)
@@ -196,7 +203,8 @@ def await_growth(file, child):
 def unbroken(rigs, tmp_path_factory):
     """An input, and the bytes of its output."""
     folder = tmp_path_factory.mktemp("unbroken")
-    file, flags = prompts(folder / "in", 300), rigs("qwen3_next", "float32").flags
+    file = prompts(folder / "in", 300)
+    flags = rigs("qwen3_next", "float32").flags
     with started("batch", file, "-o", folder / "out", *flags) as child:
         assert child.wait(600) == 1
     return file, (folder / "out").read_bytes()
@@ -211,7 +219,9 @@ def unbroken(rigs, tmp_path_factory):
     ],
 )
 def test_a_run_killed_at_random_moments_gives_the_same_bytes(rig, unbroken, tmp_path, others):
-    (file, whole), out, rng = unbroken, tmp_path / "out", random.Random(0)
+    file, whole = unbroken
+    out = tmp_path / "out"
+    rng = random.Random(0)
     for flags in others:
         with started("batch", file, "-o", out, *rig.flags, *flags) as child:
             await_growth(out, child)
@@ -237,7 +247,9 @@ sys.stdin.read()
 @pytest.mark.thorough
 def test_ray_gives_the_same_bytes_with_a_worker_killed(rig, unbroken, tmp_path):
     pytest.importorskip("ray")
-    (file, whole), out, named = unbroken, tmp_path / "out", tmp_path / "address"
+    file, whole = unbroken
+    out = tmp_path / "out"
+    named = tmp_path / "address"
     with started(named, code=_HEAD) as head:
         try:
             address = until(lambda: named.exists() and named.read_text(), 120)

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 from rig import LIMIT, job, varied
 
-from mtp_jax.engine.limits import SCRATCH
-from mtp_jax.engine.state import State
-from mtp_jax.ops import BLOCK
+from mtp_jax.engine.programs.state import State
+from mtp_jax.limits import BLOCK, SCRATCH
 
 
 def on_host(tree):
@@ -34,7 +33,8 @@ def poison(rig, value, slots=slice(None), pages=slice(None)):
 @pytest.mark.parametrize("k", [1, 2, 3])
 def test_padding_rows_are_never_taken_for_work(rig, k):
     """Occupancy rises from 1 to the whole batch, and falls again."""
-    jobs, occupancy = [job(5 + index, max_tokens=30 + 5 * index) for index in range(4)], []
+    jobs = [job(5 + index, max_tokens=30 + 5 * index) for index in range(4)]
+    occupancy = []
     rig.begin(jobs, k=k)
     with rig.decoding_padded_to(4):
         for index, one in enumerate(jobs):
@@ -56,7 +56,8 @@ def test_padding_touches_no_slot_or_page_but_the_scratch_ones(rig):
         rig.add(str(index), one, varied(2))
     for _ in range(20):
         rig.step()
-    after, running = on_host(rig.runner.state), rig.scheduler.running
+    after = on_host(rig.runner.state)
+    running = rig.scheduler.running
     assert [seat.slot for seat in running] == [16, 1, 2]
     used = {
         "slots": [SCRATCH, 16, 1, 2],
@@ -105,7 +106,8 @@ def test_accepted_counts_stay_with_their_requests(rig):
 @pytest.mark.parametrize("accepted", range(9))
 def test_rejected_drafts_leave_nothing_in_the_state(rig, accepted):
     """With 8 drafts the window is twice as long as the convolution."""
-    one, states = job(60, max_tokens=30), []
+    one = job(60, max_tokens=30)
+    states = []
     for k, steps in [(8, 1), (0, accepted + 1)]:
         rig.begin([one], k=k)
         rig.add("only", one, accepted)
@@ -113,7 +115,8 @@ def test_rejected_drafts_leave_nothing_in_the_state(rig, accepted):
             rig.step()
         rig.engine.k = 0  # One more step applies what the log held.
         rig.step()
-        seat, state = rig.sample("only"), on_host(rig.runner.state)
+        seat = rig.sample("only")
+        state = on_host(rig.runner.state)
         held = jax.tree.map(lambda array, slot=seat.slot: array[slot], state.slots.replace(log={}))
         cache = [
             np.hstack(pool[seat.pages])[:, : seat.length] for pool in jax.tree.leaves(state.pages)
@@ -139,7 +142,8 @@ def test_the_number_of_drafts_may_change_at_every_step(rig):
 @pytest.mark.parametrize("steps", [0, 1, 2, 3, 4, 6])
 def test_an_aborted_request_leaves_nothing_in_its_slot(rig, steps):
     """The first request is aborted while it waits, in prefill, and while it decodes."""
-    first, second = job(150, max_tokens=40, presence_penalty=1.0), job(1, frequency_penalty=1.0)
+    first = job(150, max_tokens=40, presence_penalty=1.0)
+    second = job(1, frequency_penalty=1.0)
     rig.begin([first, second], k=2, slots=1, pages=4)
     rig.add("first", first, 2)
     for _ in range(steps):

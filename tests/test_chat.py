@@ -22,7 +22,8 @@ def test_the_published_template(rig):
 
 def test_one_conversation_or_a_list(rig):
     params = SamplingParams(temperature=0, max_tokens=3)
-    (one,), (first, second) = rig.llm.chat(HELLO, params), rig.llm.chat([HELLO, HELLO * 2], params)
+    (one,) = rig.llm.chat(HELLO, params)
+    first, second = rig.llm.chat([HELLO, HELLO * 2], params)
     assert one.outputs[0].token_ids == first.outputs[0].token_ids
     assert second.prompt.count("Hello") == 2
 

@@ -11,8 +11,8 @@ from rig import LIMIT
 from tiny import CONFIGS
 
 from mtp_jax import LLM, SamplingParams
-from mtp_jax.bench.contenders import Ours, right_drafts
 from mtp_jax.cli.terminal import show_table
+from mtp_jax.tools.bench.contenders import Ours, right_drafts
 
 QUESTION = "Return the name of the file."
 TWO = "--num-speculative-tokens", "2"
@@ -165,7 +165,9 @@ def test_bench_asks_real_questions_with_or_without_a_chat_template(run, rig, tmp
 def test_the_floor_counts_only_the_experts_that_are_read(rig):
     sizes = {path: x.nbytes for path, x in rig.runner.weights.items() if path.startswith("layers")}
     experts = sum(size for path, size in sizes.items() if ".experts." in path)
-    output, memory, cache = 272 * 96 * 2, 4 * 64 * 32 * 4, 2 * 2 * 32 * 4
+    output = 272 * 96 * 2
+    memory = 4 * 64 * 32 * 4
+    cache = 2 * 2 * 32 * 4
     expected = sum(sizes.values()) - experts * 5 / 8 + output + 2 * memory + 100 * cache
     assert rig.runner.capacity.footprint.step_bytes(batch=1, k=0, context=100) == expected
 

@@ -15,7 +15,7 @@ from mtp_jax.checkpoint.contents import Contents, list_tensors
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.head import export_head, read_head
 from mtp_jax.model.network import weight_shapes
-from mtp_jax.ops.storage import widen
+from mtp_jax.ops.storage import dequantize
 
 
 def weights(folder, **options):
@@ -23,7 +23,8 @@ def weights(folder, **options):
 
 
 def random_head(config):
-    rng, shapes = np.random.default_rng(1), weight_shapes(config)
+    rng = np.random.default_rng(1)
+    shapes = weight_shapes(config)
     return {x: rng.normal(0, 0.1, shapes[x]).astype("f4") for x in shapes if x.startswith("mtp.")}
 
 
@@ -106,20 +107,24 @@ def test_nothing_is_overwritten_or_left_half_written(pair, run, tmp_path, monkey
 )
 def test_an_export_changes_only_the_head(tmp_path, fp8, head, sharded):
     source = write_shipped(tmp_path / "in", "qwen3_5_moe", fp8=fp8, head=head, sharded=sharded)
-    contents, config, out = Contents.of(source), read_config(source), tmp_path / "out"
+    contents = Contents.of(source)
+    config = read_config(source)
+    out = tmp_path / "out"
     if head:
         loaded = weights(source)
         for path, values in read_head(contents, config).items():
-            np.testing.assert_array_equal(values, widen(loaded[path]))
+            np.testing.assert_array_equal(values, dequantize(loaded[path]))
     new = random_head(config)
     export_head(contents, config, new, out)
 
-    before, after = tensors_in(source), tensors_in(out)
+    before = tensors_in(source)
+    after = tensors_in(out)
     ours = {name for name in after if name.startswith("mtp.")}
     assert {name for name in before | after if before.get(name) != after.get(name)} == ours
     assert all(after[name][:3] == before[name][:3] for name in ours & before.keys())
     assert (after["mtp.layers.0.self_attn.q_proj.weight"][1] == "F8_E4M3") == fp8
-    old, files = files_in(source), files_in(out)
+    old = files_in(source)
+    files = files_in(out)
     allowed = {after[name][0] for name in ours}
     allowed |= set() if head else {"config.json", "model.safetensors.index.json"}
     assert {name for name in old | files if old.get(name) != files.get(name)} <= allowed
@@ -129,7 +134,9 @@ def test_an_export_changes_only_the_head(tmp_path, fp8, head, sharded):
         assert "mtp.fc" in published["quantization_config"]["modules_to_not_convert"]
     loaded = weights(out, num_speculative_tokens=1)
     for path, values in new.items():
-        np.testing.assert_allclose(widen(loaded[path]).astype("f4"), values, rtol=0.07, atol=1e-5)
+        np.testing.assert_allclose(
+            dequantize(loaded[path]).astype("f4"), values, rtol=0.07, atol=1e-5
+        )
 
 
 def test_transformers_loads_an_exported_head(checkpoint, tmp_path):

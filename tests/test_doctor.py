@@ -9,9 +9,9 @@ from safetensors.numpy import load_file, save_file
 
 from mtp_jax import LLM
 from mtp_jax.checkpoint.folder import demo_folder
-from mtp_jax.doctor import kernels, promise
-from mtp_jax.engine.selection import machine_obstacle, native_obstacle
+from mtp_jax.engine.kernel_selection import machine_unsupported_reason, native_unsupported_reason
 from mtp_jax.ops.kernels import OPERATIONS
+from mtp_jax.tools.doctor import kernels, promise
 
 pytestmark = [pytest.mark.hopper, pytest.mark.xdist_group("doctor")]
 FEW_PROGRAMS = (
@@ -27,13 +27,15 @@ def test_the_demo_and_this_installation_pass(run, tmp_path):
     assert (code, report["ok"]) == (0, True), out
     found = {(one["check"], one["subject"].partition(":")[0]) for one in report["results"]}
     assert found >= {("time", name) for name in OPERATIONS}
-    assert machine_obstacle() or found >= {("twin", name) for name in OPERATIONS}
+    assert machine_unsupported_reason() or found >= {("twin", name) for name in OPERATIONS}
     details = [one["detail"] for one in report["results"] if one["check"] == "twin"]
-    assert native_obstacle() or sum(x.endswith("native") for x in details) == len(kernels.NATIVE)
+    assert native_unsupported_reason() or sum(x.endswith("native") for x in details) == len(
+        kernels.NATIVE
+    )
     timed = [one for one in report["results"] if one["check"] == "time"]
     in_xla = [x["subject"].partition(":")[0] for x in timed if x["detail"].startswith("xla")]
     without_cpp = ["linear", "add_norm", "routed_experts", "mixture", "delta_keep"]  # Three in FP8.
-    assert native_obstacle() or in_xla == [*without_cpp, "draw", "score"]
+    assert native_unsupported_reason() or in_xla == [*without_cpp, "draw", "score"]
     passed = [one["check"] for one in report["results"] if one["status"] == "ok"]
     assert passed.count("promise") == 4
     assert passed[-4:] == ["perplexity", "acceptance", "promise", "promise"]

@@ -11,12 +11,12 @@ from functools import partial
 import pytest
 
 from mtp_jax.cli import doctor
-from mtp_jax.doctor import promise
-from mtp_jax.doctor import run as doctor_run
-from mtp_jax.doctor.result import judged
-from mtp_jax.doctor.run import CHECKS, Plan, Request, make_plan
-from mtp_jax.doctor.workers import Stage, Task, run_stage
 from mtp_jax.engine.options import Options
+from mtp_jax.tools.doctor import promise
+from mtp_jax.tools.doctor import run as doctor_run
+from mtp_jax.tools.doctor.result import judged
+from mtp_jax.tools.doctor.run import CHECKS, Plan, Request, make_plan
+from mtp_jax.tools.doctor.workers import Stage, Task, run_stage
 
 
 def passes(name):

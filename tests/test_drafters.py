@@ -70,7 +70,8 @@ def test_a_drafters_state_follows_its_request_with_no_head(rig, tmp_path):
 
 class Wild(Drafter):
     def __init__(self, logits):
-        self.logits, self.params = logits, np.array([np.nan, -5, 1e30, -np.inf, 272, 1], "f4")
+        self.logits = logits
+        self.params = np.array([np.nan, -5, 1e30, -np.inf, 272, 1], "f4")
 
     def draft(self, params, state, context):
         values = params[(context.position + context.depth) % len(params)]

@@ -29,7 +29,8 @@ def diff(run, tmp_path):
 @pytest.mark.slow
 def test_a_dump_is_the_engines_own_and_matches_that_of_transformers(rig, run, diff, tmp_path):
     pytest.importorskip("transformers")
-    ours, theirs = tmp_path / "ours", tmp_path / "theirs"
+    ours = tmp_path / "ours"
+    theirs = tmp_path / "theirs"
     assert run("dump", "--token-ids", TOKENS, "--out", ours, *rig.flags)[0] == 0
     tensors = load_file(ours)
     np.testing.assert_array_equal(tensors["logits"], rig.llm.logits(TOKENS))

@@ -14,21 +14,21 @@ import pytest
 from deployments import planned
 
 from mtp_jax import SamplingParams
-from mtp_jax.bench.floor import row_sums
 from mtp_jax.checkpoint import random_weights
-from mtp_jax.doctor import kernels, promise
-from mtp_jax.doctor.run import built_in_capacity
-from mtp_jax.engine import programs
+from mtp_jax.engine.kernel_selection import start_up_cases
 from mtp_jax.engine.options import Options
-from mtp_jax.engine.rules import Sampler
-from mtp_jax.engine.selection import start_up_cases
+from mtp_jax.engine.programs import jitted
 from mtp_jax.model.network import weight_shapes
-from mtp_jax.model.shares import share_indices
-from mtp_jax.ops.checks import jitted
+from mtp_jax.model.sharding import shard_indices
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
-from mtp_jax.planning.cards import CARDS
-from mtp_jax.planning.compiled import abstract_call, compile_program
-from mtp_jax.planning.deviceless import compile_and_report, hopper_mesh
+from mtp_jax.ops.selfcheck.checks import jitted as jitted_case
+from mtp_jax.sampling.logits import Sampler
+from mtp_jax.tools.bench.floor import row_sums
+from mtp_jax.tools.doctor import kernels, promise
+from mtp_jax.tools.doctor.run import built_in_capacity
+from mtp_jax.tools.plan.cards import CARDS
+from mtp_jax.tools.plan.compiled import abstract_call, compile_program
+from mtp_jax.tools.plan.deviceless import compile_and_report, hopper_mesh
 
 ROOT = Path(__file__).parents[1]
 REPORT = runpy.run_path(str(ROOT / "scripts" / "gpu_report.py"))
@@ -81,9 +81,9 @@ def has_kernel(program):
 
 def compile_check(case):
     """The three programs of `checks.check`."""
-    assert has_kernel(compiled(jitted(case, KERNELS), *case.arrays)), case
-    assert has_kernel(compiled(jitted(case, KERNELS), *case.alone)), case
-    assert not has_kernel(compiled(jitted(case, Kernels()), *case.arrays)), case
+    assert has_kernel(compiled(jitted_case(case, KERNELS), *case.arrays)), case
+    assert has_kernel(compiled(jitted_case(case, KERNELS), *case.alone)), case
+    assert not has_kernel(compiled(jitted_case(case, Kernels()), *case.arrays)), case
 
 
 def compile_step(capacity, name, size, k=0):
@@ -162,22 +162,22 @@ def test_the_small_programs_around_a_step(model):
     card = jax.NamedSharding(mesh(), jax.P())
     index = jax.ShapeDtypeStruct((), "i4")
     sampler = Sampler.of(SamplingParams(), 0, [], [], footprint.config.vocab_size, False)
-    snapshot = jax.eval_shape(programs.take, state.slots.recurrence, index)
+    snapshot = jax.eval_shape(jitted.take, state.slots.recurrence, index)
 
     def from_nothing(function):
         return compiled(jax.jit(function, out_shardings=card))
 
-    from_nothing(lambda: programs.new_state(setup, *capacity.rows))
+    from_nothing(lambda: jitted.new_state(setup, *capacity.rows))
     from_nothing(random_weights.normal_run)
-    compiled(programs.put, state.slots.sampler, index, sampler)
-    compiled(programs.take, state.slots.recurrence, index)
-    compiled(programs.put, state.slots.recurrence, index, snapshot)
+    compiled(jitted.put, state.slots.sampler, index, sampler)
+    compiled(jitted.take, state.slots.recurrence, index)
+    compiled(jitted.put, state.slots.recurrence, index, snapshot)
     compiled(row_sums, jax.ShapeDtypeStruct((1 << 17, 4096), "f4"))
     run = jax.eval_shape(random_weights.normal_run)
     paths = {footprint.weights[path]: path for path in footprint.weights}
     for held, path in paths.items():
         shape = weight_shapes(footprint.config)[path]
-        indices = share_indices(path, shape, footprint.config, 0, 1)
+        indices = shard_indices(path, shape, footprint.config, 0, 1)
         offsets, spread, _ = random_weights.recipe(path, shape, indices, held)
         maker = compiled(random_weights.random_share, run, offsets, spread, held=held)
         assert maker.memory_analysis().temp_size_in_bytes <= 2 * run.size * 4, path

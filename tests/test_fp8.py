@@ -16,9 +16,10 @@ from mtp_jax.checkpoint.formats import FP8, expected_formats
 from mtp_jax.checkpoint.layout import match
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.config import parse_config
-from mtp_jax.ops import Regime, cases
+from mtp_jax.ops import Numerics
 from mtp_jax.ops.dense import linear
-from mtp_jax.ops.storage import Scaled, size_in_bytes, widen
+from mtp_jax.ops.selfcheck import cases
+from mtp_jax.ops.storage import Fp8Weight, dequantize, size_in_bytes
 
 
 def load(folder, dtype):
@@ -29,17 +30,18 @@ def load(folder, dtype):
 def test_each_value_meets_its_own_scale(checkpoint, kind):
     """Through Qwen3-Next's regrouped rows, fused and separate experts, and partial blocks."""
     ours, meant = (load(checkpoint(f"{kind}.{form}"), "float32") for form in ("fp8", "meant"))
-    assert isinstance(ours["mtp.layers.0.self_attn.q_proj.weight"], Scaled)
+    assert isinstance(ours["mtp.layers.0.self_attn.q_proj.weight"], Fp8Weight)
     assert size_in_bytes(ours) < size_in_bytes(meant) / 2.5
     for path, weight in ours.items():
-        np.testing.assert_array_equal(jax.jit(widen)(weight), widen(meant[path]), path)
+        np.testing.assert_array_equal(jax.jit(dequantize)(weight), dequantize(meant[path]), path)
 
 
 @pytest.mark.slow
 def test_logits_match_transformers_on_the_dequantised_weights(rigs, checkpoint):
     from reference import Reference
 
-    llm, tokens = rigs("broad.fp8", "float32").llm, job(60).prompt
+    llm = rigs("broad.fp8", "float32").llm
+    tokens = job(60).prompt
     reference = Reference(checkpoint("broad.meant"))
     np.testing.assert_allclose(llm.logits(tokens), reference.logits(tokens), atol=1e-3)
     np.testing.assert_allclose(
@@ -49,7 +51,8 @@ def test_logits_match_transformers_on_the_dequantised_weights(rigs, checkpoint):
 
 @pytest.mark.thorough
 def test_the_promise_holds(rigs):
-    rig, jobs = rigs("broad.fp8", "bfloat16"), [job(n, top_p=0.9) for n in (70, 3, 64)]
+    rig = rigs("broad.fp8", "bfloat16")
+    jobs = [job(n, top_p=0.9) for n in (70, 3, 64)]
     rig.begin(jobs)
     with rig.decoding_padded_to(4), rig.prefill_padded_to(4):
         rig.check(jobs, varied(3), k=3, blocks=4)
@@ -57,11 +60,13 @@ def test_the_promise_holds(rigs):
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_row_of_a_scaled_matmul_has_the_same_bits_in_any_batch(exact):
-    regime = Regime(exact, prefill=False)
-    x, weight = cases.linear_case(300, (512, 2048), FP8, regime).arrays
-    product = jax.jit(partial(linear, regime=regime))
+    numerics = Numerics(exact, prefill=False)
+    x, weight = cases.linear_case(300, (512, 2048), FP8, numerics).arrays
+    product = jax.jit(partial(linear, numerics=numerics))
     whole = np.asarray(product(x, weight))
-    np.testing.assert_allclose(whole, x @ np.asarray(widen(weight)).T, atol=1e-4 if exact else 3e-2)
+    np.testing.assert_allclose(
+        whole, x @ np.asarray(dequantize(weight)).T, atol=1e-4 if exact else 3e-2
+    )
     for rows in (1, 3, 64):
         np.testing.assert_array_equal(product(x[7 : 7 + rows], weight), whole[7 : 7 + rows])
 
@@ -99,10 +104,8 @@ def test_an_exempt_module_is_matched_whole():
     assert formats["mtp.layers.0.mlp.experts.down_proj"] == "bfloat16"
 
 
-GATE, EXPERT = (
-    "model.layers.0.mlp.shared_expert.gate_proj.weight",
-    "model.layers.1.mlp.experts.3.up_proj.weight",
-)
+GATE = "model.layers.0.mlp.shared_expert.gate_proj.weight"
+EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
 EMBEDDING = "model.embed_tokens.weight"
 
 

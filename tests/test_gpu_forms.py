@@ -16,17 +16,19 @@ from rig import Rig, job, varied
 
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.formats import FP8
-from mtp_jax.engine import selection
-from mtp_jax.engine.rules import Sampler
-from mtp_jax.engine.sampling import sample
-from mtp_jax.ops import Regime, cases, checks, dense, sampler_cases, step_cases
+from mtp_jax.engine import kernel_selection
+from mtp_jax.ops import Numerics, dense
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.logprobs import likeliest
+from mtp_jax.ops.selfcheck import cases, checks, sampler_cases, step_cases
+from mtp_jax.sampling.logits import Sampler
+from mtp_jax.sampling.sample import sample
 
-DECODE, PREFILL = Regime(exact=True, prefill=False), Regime(exact=True, prefill=True)
+DECODE = Numerics(exact=True, prefill=False)
+PREFILL = Numerics(exact=True, prefill=True)
 CASES = [
-    partial(cases.linear_case, 5, (200, 256), FP8, Regime(exact=False, prefill=False)),
+    partial(cases.linear_case, 5, (200, 256), FP8, Numerics(exact=False, prefill=False)),
     partial(cases.experts_case, 150, 2, (5, 128, 64), FP8, DECODE),
     partial(cases.attention_case, 17 * 64 + 1, 3, (6, 2, 16), DECODE, first=1),
     partial(cases.attention_case, 140, 3, (2, 1, 16), PREFILL),
@@ -56,7 +58,8 @@ def test_generating_through_the_forms_for_a_gpu(rig):
             wide.add(str(index), one, varied(2))
         wide.finish(but=["0", "1", "2"])
     for index, result in enumerate(expected):
-        (ours,), (right,) = wide.latest[str(index)].outputs, result.outputs
+        (ours,) = wide.latest[str(index)].outputs
+        (right,) = result.outputs
         assert ours.token_ids == right.token_ids
         assert ours.cumulative_logprob == pytest.approx(right.cumulative_logprob, abs=1e-3)
 
@@ -72,7 +75,8 @@ def test_rows_sampled_together_get_the_bits_that_they_get_in_turn():
         Sampler.of(SamplingParams(logprobs=3, **style), seed, [1], [2], 700, seed % 2 == 1)
         for seed, style in enumerate(styles)
     ]
-    samplers, rows = jax.tree.map(lambda *xs: np.stack(xs), *each), np.arange(8)
+    samplers = jax.tree.map(lambda *xs: np.stack(xs), *each)
+    rows = np.arange(8)
     arguments = samplers, cases.noise((8, 700)), rows % 4, rows, rows[:, None], rows % 2, rows >= 0
     in_turn, together = (
         jax.jit(partial(sample, kernels=Kernels(gpu=gpu)))(*arguments) for gpu in (False, True)
@@ -103,7 +107,7 @@ def test_a_kernel_that_fails_its_check_is_replaced_by_its_twin(monkeypatch, faul
     monkeypatch.setattr(Kernels, "__getitem__", form)
     work = [partial(cases.linear_case, 3, (64, 64), "bfloat16", DECODE)]
     with pytest.warns(UserWarning, match=f"linear kernel.*{message}.*slower.*may vary"):
-        kernels = selection.vetted(Kernels(OPERATIONS, gpu=True), work)
+        kernels = kernel_selection.vetted(Kernels(OPERATIONS, gpu=True), work)
     assert str(kernels) == "pallas but for linear"
 
 
@@ -117,11 +121,15 @@ def test_xla_on_a_gpu_comes_with_a_warning(rig, monkeypatch, capability, wanted)
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
     cause = "Hopper GPU, not RTX PRO 5000" if wanted == "auto" else "kernels='xla'"
     with pytest.warns(UserWarning, match=f"{cause}.*slower.*may vary"):
-        assert selection.choose_kernels(wanted, rig.runner.capacity.footprint) == Kernels(gpu=True)
+        assert kernel_selection.choose_kernels(wanted, rig.runner.capacity.footprint) == Kernels(
+            gpu=True
+        )
 
 
 def test_pallas_never_falls_back(checkpoint):
-    with pytest.raises(ValueError, match=selection.machine_obstacle() or "heads of 128 x 128"):
+    with pytest.raises(
+        ValueError, match=kernel_selection.machine_unsupported_reason() or "heads of 128 x 128"
+    ):
         LLM(checkpoint("qwen3_5"), kernels="pallas")
 
 

@@ -12,10 +12,10 @@ from deployments import DENSE, DEPLOYMENTS, planned
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.formats import expected_formats
 from mtp_jax.ops.storage import size_in_bytes
-from mtp_jax.planning import compiled
-from mtp_jax.planning.cards import CARDS
-from mtp_jax.planning.deviceless import hopper_mesh
-from mtp_jax.planning.plan import capacity_on, compile_on, kernels_on
+from mtp_jax.tools.plan import compiled
+from mtp_jax.tools.plan.cards import CARDS
+from mtp_jax.tools.plan.deviceless import hopper_mesh
+from mtp_jax.tools.plan.plan import capacity_on, compile_on, kernels_on
 from mtp_jax.training.head_loss import Row
 from mtp_jax.training.trainer import start_state, update
 from mtp_jax.training.tuning import Recipe
@@ -38,7 +38,8 @@ def copies(hlo, sizes):
     bodies = dict(
         re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", hlo, re.MULTILINE | re.DOTALL)
     )
-    fused, found = set(re.findall(r" fusion\(.*calls=%([\w.-]+)", hlo)), []
+    fused = set(re.findall(r" fusion\(.*calls=%([\w.-]+)", hlo))
+    found = []
     for body in (body for name, body in bodies.items() if name not in fused):
         for shape, kind, rest in re.findall(r" = \w+\[([\d,]+)\]\S* ([\w-]+)\((.*)", body):
             if kind == "fusion":
@@ -52,7 +53,8 @@ def copies(hlo, sizes):
 @pytest.fixture
 def hlo(monkeypatch, lowering_audit):
     """The text of each program that gets compiled."""
-    texts, compile_and_report = [], compiled.compile_and_report
+    texts = []
+    compile_and_report = compiled.compile_and_report
 
     def keeping_the_text(lowered):
         result = compile_and_report(lowered)
@@ -106,11 +108,12 @@ CASES = [
 
 def checked(hlo, card, options, whole, capacity, which):
     """The compiled program, which fits and works in place, with no spill and no copy."""
-    footprint, state = capacity.footprint, compiled._state(capacity)
+    footprint = capacity.footprint
+    state = compiled._state(capacity)
     stacks = [
         getattr(x, "values", x) for path, x in footprint.weights.items() if ".experts." in path
     ]
-    large = {x.size for x in stacks + jax.tree.leaves([state.pages, state.slots.memory])}
+    large = {x.size for x in stacks + jax.tree.leaves([state.pages, state.slots.recurrent_state])}
     program = compile_on(card, options, capacity, which)
     print(replace(program, kernels=[]), f"workspace {whole.workspace_bytes}")
     assert program.total_bytes <= whole.available_bytes
@@ -156,14 +159,18 @@ def test_a_copy_would_be_seen():
 
 @pytest.mark.thorough
 def test_a_training_step_for_the_27b_head_fits_an_h200_beside_its_teacher(hlo):
-    card, recipe, config = CARDS["h200"], Recipe(), read_config(DENSE)
+    card = CARDS["h200"]
+    recipe = Recipe()
+    config = read_config(DENSE)
     engine = capacity_on(card, recipe.engine_options({"model": DENSE}, config.context_length))
-    stage, mesh = recipe.stage(config, "bfloat16", 1000, 100), hopper_mesh(1, card.memory)
+    stage = recipe.stage(config, "bfloat16", 1000, 100)
+    mesh = hopper_mesh(1, card.memory)
 
     def given(shape, dtype):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))
 
-    weights, rows = engine.footprint.weights, (recipe.batch_size, recipe.max_length)
+    weights = engine.footprint.weights
+    rows = (recipe.batch_size, recipe.max_length)
     head = {path: given(x.shape, "f4") for path, x in weights.items() if stage.trains(path)}
     state = jax.eval_shape(partial(start_state, stage), head)
     batch = Row(

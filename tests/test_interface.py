@@ -118,7 +118,8 @@ def test_changing_parameters_afterwards_does_not_reach_a_request(rig):
     one = job(5)
     rig.begin([one])
     rig.add("only", one)
-    one.params.max_tokens, one.params.temperature = 1, 0
+    one.params.max_tokens = 1
+    one.params.temperature = 0
     one.prompt.clear()
     rig.finish()
 

@@ -20,7 +20,8 @@ from mtp_jax.checkpoint.layout import match
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.save import save_weights
 
-NEXT, MOE = CONFIGS["qwen3_next"], CONFIGS["qwen3_5_moe"]
+NEXT = CONFIGS["qwen3_next"]
+MOE = CONFIGS["qwen3_5_moe"]
 
 
 def load(folder, dtype="float32"):
@@ -72,18 +73,21 @@ def with_experts_apart(tensors):
 
 
 def with_the_heads_experts_fused(tensors):
-    parent, tensors = "mtp.layers.0.mlp.experts", dict(tensors)
+    parent = "mtp.layers.0.mlp.experts"
+    tensors = dict(tensors)
 
     def stack(part):
         return np.stack([tensors.pop(f"{parent}.{expert}.{part}.weight") for expert in range(8)])
 
     gate_up = np.concatenate([stack("gate_proj"), stack("up_proj")], axis=1)
-    tensors[f"{parent}.down_proj"], tensors[f"{parent}.gate_up_proj"] = stack("down_proj"), gate_up
+    tensors[f"{parent}.down_proj"] = stack("down_proj")
+    tensors[f"{parent}.gate_up_proj"] = gate_up
     return tensors
 
 
 def test_every_layout_gives_the_same_weights(tmp_path, checkpoint):
-    tensors, expected = random_tensors(MOE), load(checkpoint("qwen3_5_moe"))
+    tensors = random_tensors(MOE)
+    expected = load(checkpoint("qwen3_5_moe"))
     flat = {name.replace(".language_model", ""): tensor for name, tensor in tensors.items()}
     variants = [
         (MOE, with_experts_apart(tensors)),
@@ -119,7 +123,8 @@ def test_shards_are_named_by_the_index_and_read_in_slices(folder, monkeypatch):
 
 def test_float32_tensors_stay_exact_in_float32_and_are_rounded_in_bfloat16(tmp_path):
     tensors = {name: x.astype(np.float32) * 1.001 for name, x in random_tensors(NEXT).items()}
-    folder, name = write_checkpoint(tmp_path, NEXT, tensors), "lm_head.weight"
+    folder = write_checkpoint(tmp_path, NEXT, tensors)
+    name = "lm_head.weight"
     np.testing.assert_array_equal(load(folder)[name], tensors[name])
     np.testing.assert_array_equal(
         load(folder, "bfloat16")[name], tensors[name].astype(jnp.bfloat16)
@@ -226,7 +231,8 @@ def test_a_hub_id_is_fetched_settings_first(folder, monkeypatch):
 def test_a_checkpoint_with_no_head_generates_plainly_and_says_why_it_cannot_draft(tmp_path, rig):
     tensors = random_tensors(NEXT)
     headless = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
-    folder, one = write_checkpoint(tmp_path / "none", NEXT, headless), job(9)
+    folder = write_checkpoint(tmp_path / "none", NEXT, headless)
+    one = job(9)
     with pytest.raises(CheckpointError, match=r"no MTP head.*mtp\.fc\.weight"):
         LLM(folder, num_speculative_tokens=2)
     assert LLM(folder)._engine.k == 0

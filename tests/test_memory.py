@@ -12,10 +12,10 @@ from tiny import FP8_CONFIG
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.random_weights import RandomCheckpoint
-from mtp_jax.doctor.model import small_engine
-from mtp_jax.engine import devices
-from mtp_jax.model.shares import divided_axis, module_of
+from mtp_jax.engine.memory import devices
+from mtp_jax.model.sharding import module_of, sharded_axis
 from mtp_jax.ops.storage import widen
+from mtp_jax.tools.doctor.model import small_engine
 
 
 @pytest.fixture
@@ -132,7 +132,7 @@ def test_random_weights_are_made_on_the_devices_and_alike_on_a_mesh(checkpoint, 
         values = np.asarray(widen(weight), np.float32)
         assert values.size < 1000 or 0.9 < values.std() * values.shape[-1] ** 0.5 < 1.1, path
         regrouped = module_of(path) in ("in_proj_qkv", "conv1d", "k_proj", "v_proj")
-        if not (regrouped and divided_axis(path) == 0):
+        if not (regrouped and sharded_axis(path) == 0):
             np.testing.assert_array_equal(np.asarray(widen(shared[path]), np.float32), values, path)
     gate, up = (widen(whole[f"layers.0.mlp.shared_expert.{x}_proj.weight"]) for x in ("gate", "up"))
     assert not np.array_equal(gate, up)

@@ -12,54 +12,58 @@ import numpy as np
 import pytest
 from delta import check_replay
 
-from mtp_jax.engine.selection import native_obstacle
-from mtp_jax.ops import Regime, cases, checks, step_cases
+from mtp_jax.engine.kernel_selection import native_unsupported_reason
+from mtp_jax.ops import Numerics
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.native import build, forms
+from mtp_jax.ops.selfcheck import cases, checks, step_cases
 
-EXACT = Regime(exact=True, prefill=False)
+EXACT = Numerics(exact=True, prefill=False)
 linear = jax.jit(forms.linear, static_argnames=("regime", "outputs"))
 
 
 @pytest.fixture(autouse=True)
 def _needs_the_kernels():
-    if obstacle := build.obstacle():
+    if obstacle := build.unsupported_reason():
         pytest.skip(f"the kernels need {obstacle}")
 
 
 def test_they_are_the_default(rig):
-    assert (native_obstacle(), str(rig.runner.setup.kernels)) == (None, "native")
+    assert (native_unsupported_reason(), str(rig.runner.setup.kernels)) == (None, "native")
 
 
 @pytest.mark.parametrize(
     ("shape", "regime"),
     [
         *((shape, EXACT) for shape in [(1, 32), (2, 2048), (97, 1056), (101, 96), (1030, 3584)]),
-        ((101, 2080), Regime(exact=False, prefill=False)),
-        ((1, 32), Regime(exact=False, prefill=True)),
-        ((199, 2080), Regime(exact=False, prefill=True)),
+        ((101, 2080), Numerics(exact=False, prefill=False)),
+        ((1, 32), Numerics(exact=False, prefill=True)),
+        ((199, 2080), Numerics(exact=False, prefill=True)),
     ],
 )
-def test_a_row_is_right_and_has_the_same_bits_in_any_batch(shape, regime):
-    weight, x = cases.noise(shape, jnp.bfloat16, shape[1] ** -0.5), cases.noise((140, shape[1]))
-    whole = np.asarray(linear(x, weight, regime))
-    read = x if regime.exact else x.astype(weight.dtype)
+def test_a_row_is_right_and_has_the_same_bits_in_any_batch(shape, numerics):
+    weight = cases.noise(shape, jnp.bfloat16, shape[1] ** -0.5)
+    x = cases.noise((140, shape[1]))
+    whole = np.asarray(linear(x, weight, numerics))
+    read = x if numerics.exact else x.astype(weight.dtype)
     np.testing.assert_allclose(whole, read.astype(float) @ weight.astype(float).T, atol=1e-5)
     for rows in (1, 2, 3, 4, 5, 6, 7, 13, 17, 40, 64, 130):
-        np.testing.assert_array_equal(linear(x[7 : 7 + rows], weight, regime), whole[7 : 7 + rows])
+        np.testing.assert_array_equal(
+            linear(x[7 : 7 + rows], weight, numerics), whole[7 : 7 + rows]
+        )
     some = -(-shape[0] // 3)
-    np.testing.assert_array_equal(linear(x, weight, regime, some), whole[:, :some])
+    np.testing.assert_array_equal(linear(x, weight, numerics, some), whole[:, :some])
 
 
 @pytest.mark.parametrize(
     "recipe",
     [
         partial(cases.experts_case, 21, 3, (7, 256, 96), "bfloat16", EXACT),
-        partial(cases.experts_case, 130, 2, (3, 512, 256), "bfloat16", Regime(False, True)),
-        partial(cases.linear_case, 13, (101, 4128), "bfloat16", Regime(False, True)),
-        partial(cases.attention_case, 200, 3, (4, 2, 64), Regime(False, True)),
-        partial(cases.attention_case, 578, 4, (7, 1, 256), Regime(False, False)),
-        partial(step_cases.attention_step_case, 130, 9, (16, 2, 96), Regime(False, False)),
+        partial(cases.experts_case, 130, 2, (3, 512, 256), "bfloat16", Numerics(False, True)),
+        partial(cases.linear_case, 13, (101, 4128), "bfloat16", Numerics(False, True)),
+        partial(cases.attention_case, 200, 3, (4, 2, 64), Numerics(False, True)),
+        partial(cases.attention_case, 578, 4, (7, 1, 256), Numerics(False, False)),
+        partial(step_cases.attention_step_case, 130, 9, (16, 2, 96), Numerics(False, False)),
         partial(cases.delta_prefill_case, 4, (2, 4, 128, 128), EXACT),
         partial(cases.delta_prefill_case, 4, (1, 1, 32, 96), EXACT),
         partial(step_cases.delta_step_case, 3, 9, (2, 4, 128, 128), EXACT),
@@ -101,7 +105,7 @@ def test_no_weight_is_copied():
 def test_with_no_compiler_xla_takes_over(monkeypatch, tmp_path, compiler):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", compiler)
-    assert "C++17 compiler" in build.obstacle.__wrapped__()
+    assert "C++17 compiler" in build.unsupported_reason.__wrapped__()
     assert not list(tmp_path.glob("*/*"))
 
 

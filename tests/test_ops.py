@@ -10,7 +10,8 @@ from delta import by_the_rule, check_replay, random_inputs
 from jax.test_util import check_grads
 from scipy.special import expit, softmax
 
-from mtp_jax.ops import BLOCK, Regime
+from mtp_jax.limits import BLOCK
+from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention import Pages, paged_attention
 from mtp_jax.ops.delta_chunk import delta_chunk
 from mtp_jax.ops.delta_step import delta_rule
@@ -27,8 +28,9 @@ def normal(*shape):
 )
 @pytest.mark.parametrize("shape", [(1, 2048), (16, 1024), (48, 5120), (512, 2048), (1024, 3584)])
 def test_a_row_of_a_matmul_has_the_same_bits_in_any_batch(shape, stored, exact):
-    weight, x = (normal(*shape) / shape[1] ** 0.5).astype(stored), normal(513, shape[1])
-    product = jax.jit(partial(linear, regime=Regime(exact, prefill=False)))
+    weight = (normal(*shape) / shape[1] ** 0.5).astype(stored)
+    x = normal(513, shape[1])
+    product = jax.jit(partial(linear, numerics=Numerics(exact, prefill=False)))
     whole = np.asarray(product(x, weight))
     expected = x.astype(float) @ weight.astype(float).T
     np.testing.assert_allclose(whole, expected, atol=2e-5 if exact else 2e-2)
@@ -37,12 +39,16 @@ def test_a_row_of_a_matmul_has_the_same_bits_in_any_batch(shape, stored, exact):
 
 
 def test_experts_are_right_and_those_not_chosen_are_not_read():
-    x, gate_up, down = normal(21, 32), normal(6, 16, 32) / 6, normal(6, 32, 8)
+    x = normal(21, 32)
+    gate_up = normal(6, 16, 32) / 6
+    down = normal(6, 32, 8)
     gate_up[5] = down[5] = np.nan
-    chosen, shares = np.argsort(normal(21, 5))[:, :2], softmax(normal(21, 2), axis=1)
+    chosen = np.argsort(normal(21, 5))[:, :2]
+    shares = softmax(normal(21, 2), axis=1)
     live = (np.arange(21) < 19)[:, None].repeat(2, 1)
     out = routed_experts(
-        *map(jnp.array, (x, gate_up, down, chosen, shares, live)), Regime(exact=True, prefill=False)
+        *map(jnp.array, (x, gate_up, down, chosen, shares, live)),
+        Numerics(exact=True, prefill=False),
     )
     gate, up = np.split(np.einsum("th,trih->tri", x, gate_up[chosen]), 2, axis=-1)
     expected = np.einsum("tri,trhi,tr->th", gate * expit(gate) * up, down[chosen], shares)
@@ -51,14 +57,18 @@ def test_experts_are_right_and_those_not_chosen_are_not_read():
 
 @pytest.mark.parametrize("first", [0, 1])
 def test_attention_is_right_and_reads_only_what_was_written(first):
-    length, table, at = 2 * BLOCK + 5, np.array([[4, 1, 3, 2]]), np.arange(first, 2 * BLOCK + 5)
-    q, (k, v) = normal(3 * BLOCK, 4, 16) / 4, normal(2, length, 2, 16)
+    length = 2 * BLOCK + 5
+    table = np.array([[4, 1, 3, 2]])
+    at = np.arange(first, 2 * BLOCK + 5)
+    q = normal(3 * BLOCK, 4, 16) / 4
+    k, v = normal(2, length, 2, 16)
     dead = jnp.full((5, 2, BLOCK, 16), np.nan)
     pages = Pages(dead, dead).write(table, at[None], k[None, first:], v[None, first:])
-    starts, lengths = jnp.arange(3) * BLOCK, jnp.array([BLOCK, BLOCK, 5])
+    starts = jnp.arange(3) * BLOCK
+    lengths = jnp.array([BLOCK, BLOCK, 5])
     grouped = jnp.array(q).reshape(3, BLOCK, 4, 16)
     out = paged_attention(
-        grouped, pages, jnp.array(table), starts, lengths, first, Regime(True, True)
+        grouped, pages, jnp.array(table), starts, lengths, first, Numerics(True, True)
     )
     out = out.reshape(q.shape)
     scores = np.einsum("thd,shd->hts", q[at], k[at].repeat(2, 1))
@@ -69,7 +79,8 @@ def test_attention_is_right_and_reads_only_what_was_written(first):
 
 @pytest.mark.parametrize("forgetting", [0.01, 30.0])
 def test_a_block_of_the_delta_rule_equals_its_tokens_one_by_one(forgetting):
-    inputs, memory = random_inputs((BLOCK,), forgetting), normal(4, 64, 32)
+    inputs = random_inputs((BLOCK,), forgetting)
+    memory = normal(4, 64, 32)
     for ours, expected in zip(
         delta_chunk(memory, inputs), by_the_rule(memory, inputs), strict=True
     ):
@@ -78,7 +89,8 @@ def test_a_block_of_the_delta_rule_equals_its_tokens_one_by_one(forgetting):
 
 def test_a_run_of_one_token_keeps_the_block_stable():
     """Equal keys that are never forgotten make the hardest system to solve."""
-    inputs, memory = random_inputs((BLOCK,), 0.0), normal(4, 64, 32)
+    inputs = random_inputs((BLOCK,), 0.0)
+    memory = normal(4, 64, 32)
     inputs = inputs.replace(k=inputs.k[:1].repeat(BLOCK, 0), beta=0.99 + 0 * inputs.beta)
     np.testing.assert_allclose(
         delta_chunk(memory, inputs)[1], by_the_rule(memory, inputs)[1], atol=1e-4
@@ -86,7 +98,8 @@ def test_a_run_of_one_token_keeps_the_block_stable():
 
 
 def test_a_block_has_the_right_gradient_and_calls_no_library():
-    inputs, memory = random_inputs((BLOCK,)), normal(4, 64, 32)
+    inputs = random_inputs((BLOCK,))
+    memory = normal(4, 64, 32)
     block = jax.jit(lambda beta: delta_chunk(memory, inputs.replace(beta=beta))[1])
     check_grads(block, [inputs.beta], order=1, modes=["rev"], eps=1e-2)
     assert (

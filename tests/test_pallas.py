@@ -10,18 +10,21 @@ from rig import Rig, job, varied
 
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.formats import FP8
-from mtp_jax.engine.rules import Sampler
-from mtp_jax.engine.sampling import sample
-from mtp_jax.engine.selection import machine_obstacle, start_up_cases, vetted
-from mtp_jax.ops import Regime, cases, checks, noise, sampler_cases, step_cases
+from mtp_jax.engine.kernel_selection import machine_unsupported_reason, start_up_cases, vetted
+from mtp_jax.ops import Numerics, noise
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
+from mtp_jax.ops.selfcheck import cases, checks, sampler_cases, step_cases
+from mtp_jax.sampling.logits import Sampler
+from mtp_jax.sampling.sample import sample
 
 pytestmark = pytest.mark.hopper
 GPU = jax.default_backend() == "gpu"
 KERNELS = Kernels(OPERATIONS, GPU)
-DECODE, PREFILL = Regime(exact=False, prefill=False), Regime(exact=False, prefill=True)
-EXACT_DECODE, EXACT_PREFILL = Regime(exact=True, prefill=False), Regime(exact=True, prefill=True)
+DECODE = Numerics(exact=False, prefill=False)
+PREFILL = Numerics(exact=False, prefill=True)
+EXACT_DECODE = Numerics(exact=True, prefill=False)
+EXACT_PREFILL = Numerics(exact=True, prefill=True)
 
 # With those of `mtp-jax doctor`, which test_doctor runs, each kernel meets each type and phase.
 CASES = [
@@ -47,7 +50,7 @@ CASES = [
 
 @pytest.fixture(autouse=True)
 def _needs_the_kernels():
-    if obstacle := machine_obstacle():
+    if obstacle := machine_unsupported_reason():
         pytest.skip(f"the kernels need {obstacle}")
 
 
@@ -58,7 +61,8 @@ def test_a_kernel_matches_its_twin(recipe):
 
 def test_a_linear_may_read_only_its_first_rows():
     x, weight = cases.linear_case(3, (256, 128), "bfloat16", DECODE).arrays
-    first, whole = KERNELS["linear"](x, weight, DECODE, 70), Kernels()["linear"](x, weight, DECODE)
+    first = KERNELS.linear(x, weight, DECODE, 70)
+    whole = Kernels()["linear"](x, weight, DECODE)
     np.testing.assert_allclose(first, whole[:, :70], atol=1e-4)
 
 
@@ -105,9 +109,9 @@ def test_a_race_is_caught_though_the_result_is_right(monkeypatch):
     def both_write(out):
         out[0] = 1.0
 
-    def racing(x, weight, regime, linear=matmul.linear, **how):
+    def racing(x, weight, numerics, linear=matmul.linear, **how):
         one = mosaic.launch(both_write, mosaic.floats(1), {"program": 2}, **how)()
-        return linear(x * one, weight, regime, **how)
+        return linear(x * one, weight, numerics, **how)
 
     monkeypatch.setattr(matmul, "linear", racing)
     fault = checks.check(cases.linear_case(2, (64, 64), FP8, DECODE), KERNELS).fault

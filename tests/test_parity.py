@@ -62,7 +62,8 @@ def test_logits_and_draft_logits_match(rigs, kind):
 
 @every_model_type
 def test_the_plain_forward_pass_matches(rigs, kind):
-    rig, tokens = rigs(kind, "float32"), job(150).prompt
+    rig = rigs(kind, "float32")
+    tokens = job(150).prompt
     forward = jax.jit(lambda weights, ids: assemble(rig.runner.setup.config, weights)(ids))
     assert_close(
         forward(rig.runner.weights, np.array(tokens)), reference(rig.folder).logits(tokens)
@@ -80,10 +81,12 @@ def test_logprobs_of_prompt_and_of_accepted_corrected_and_bonus_tokens_match(rig
 @when_decoding
 def test_the_engines_drafts_are_those_of_the_reference_head(rigs, kind):
     """A random head is rarely right, so every other step is scripted to accept some drafts."""
-    rig, one = rigs(kind, "float32"), job(50, max_tokens=40, temperature=0, trace=True)
+    rig = rigs(kind, "float32")
+    one = job(50, max_tokens=40, temperature=0, trace=True)
     rig.begin([one], k=3)
     rig.add("only", one, varied(3))
-    scripts, rig.engine.runs_ahead = [rig.engine.script, None], False
+    scripts = [rig.engine.script, None]
+    rig.engine.runs_ahead = False
     rig.step()
     while rig.llm.has_unfinished_requests():
         rig.engine.script = scripts[len(rig.latest["only"].outputs[0].steps) % 2]
@@ -118,10 +121,12 @@ def test_yarn_reaches_the_backbone_and_the_head(tmp_path, rig):
 
 def check_trained(folder):
     llm = LLM(folder, dtype="float32", num_speculative_tokens=3, max_model_len=512)
-    theirs, chat = Reference(folder), [{"role": "user", "content": "Reverse a list in Python."}]
+    theirs = Reference(folder)
+    chat = [{"role": "user", "content": "Reverse a list in Python."}]
     params = SamplingParams(temperature=0, max_tokens=24, logprobs=5, prompt_logprobs=5, trace=True)
     (result,) = llm.chat(chat, params)
-    prompt, (out,) = result.prompt_token_ids, result.outputs
+    prompt = result.prompt_token_ids
+    (out,) = result.outputs
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     assert prompt == tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     assert out.text == tokenizer.decode(out.token_ids, skip_special_tokens=True)

@@ -16,13 +16,14 @@ from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.engine import build
 from mtp_jax.model.rotary import frequencies, turns
-from mtp_jax.model.shares import AXIS
-from mtp_jax.ops import Regime, cases
+from mtp_jax.model.sharding import AXIS
+from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention import paged_attention
 from mtp_jax.ops.attention_gates import AttentionGates
 from mtp_jax.ops.kernels import Kernels
+from mtp_jax.ops.selfcheck import cases
 from mtp_jax.ops.storage import size_in_bytes
-from mtp_jax.planning.compiled import abstract_call
+from mtp_jax.tools.plan.compiled import abstract_call
 
 FP8 = "--hf-overrides", json.dumps(FP8_CONFIG)
 
@@ -145,7 +146,8 @@ def test_a_size_that_would_overflow_is_refused(run, name, value):
 
 
 def test_rotation_and_attention_at_the_last_position():
-    config, last = read_config(DEPLOYMENTS["80B-FP8-1xH200"][1]["model"]), 262143
+    config = read_config(DEPLOYMENTS["80B-FP8-1xH200"][1]["model"])
+    last = 262143
     x = cases.noise((1, 1, 256))
     turned = (x[0, 0, :32] + 1j * x[0, 0, 32:64]) * np.exp(
         1j * (np.float32(last) * frequencies(config)).astype(float)
@@ -153,7 +155,7 @@ def test_rotation_and_attention_at_the_last_position():
     ours = AttentionGates(None, None, *turns(np.array([last]), config), 0).rotate(x)[0, 0]
     np.testing.assert_allclose(ours[:64], np.r_[turned.real, turned.imag], atol=1e-4)
 
-    case = cases.attention_case(last + 1, 1, (1, 1, 8), Regime(exact=True, prefill=False))
+    case = cases.attention_case(last + 1, 1, (1, 1, 8), Numerics(exact=True, prefill=False))
     q, pages, tables, *_ = case.arrays
     k, v = (pool[tables[0, :-1]].reshape(-1, 8) for pool in (pages.keys, pages.values))
     weights = np.exp(k.astype(float) @ q[0, 0, 0])

@@ -7,7 +7,7 @@ import pytest
 from rig import Job, job, varied
 
 from mtp_jax import LLM
-from mtp_jax.ops import BLOCK
+from mtp_jax.limits import BLOCK
 
 CACHED = {"k": 2, "snapshots": 16}
 
@@ -34,7 +34,8 @@ def sibling(one, common, length=150):
 @pytest.mark.parametrize("blocks", [1, 2])
 def test_a_snapshot_is_filed_under_its_own_length(rig, blocks):
     """Two prompts share the budget, and each ends within a block."""
-    first, second = job(150), job(200, temperature=0)
+    first = job(150)
+    second = job(200, temperature=0)
     waves = [[first, second], [second], [first], [first, second]]
     assert cold_then_warm(rig, waves, blocks=blocks) == [0, 0, 192, 128, 128, 192]
 
@@ -74,7 +75,9 @@ def test_a_prompt_to_be_scored_is_read_whole_and_warms_the_cache(rig):
 
 @pytest.mark.parametrize("slots", [2, 4])
 def test_samples_of_one_prompt_share_all_but_its_last_block(rig, monkeypatch, slots):
-    one, starts, prefill = job(200, n=4, prompt_logprobs=1), [], rig.runner.prefill
+    one = job(200, n=4, prompt_logprobs=1)
+    starts = []
+    prefill = rig.runner.prefill
 
     def counting(blocks, snapshots):
         starts.extend(start // BLOCK for _, start in blocks)

@@ -10,9 +10,9 @@ from jax.experimental import checkify
 from jax.extend.core import Var, jaxprs_in_params
 from rig import LIMIT, Rig, compilations, job, varied
 
-from mtp_jax.engine import programs
-from mtp_jax.engine.decode import DecodeBatch
-from mtp_jax.engine.state import empty_state
+from mtp_jax.engine.programs import jitted
+from mtp_jax.engine.programs.decode import DecodeBatch
+from mtp_jax.engine.programs.state import empty_state
 from mtp_jax.ops.storage import size_in_bytes
 
 
@@ -21,7 +21,8 @@ def test_nothing_compiles_after_warm_up(checkpoint):
     """No other test uses these sizes, so none can have compiled a program for this one."""
     sizes = {"max_num_seqs": 3, "max_model_len": 200, "max_num_batched_tokens": 128}
     llm = Rig(checkpoint("qwen3_5"), **sizes, num_gpu_blocks_override=5).llm
-    llm._engine.k, llm._engine.scheduler = 2, llm._engine._new_scheduler()
+    llm._engine.k = 2
+    llm._engine.scheduler = llm._engine._new_scheduler()
     with compilations() as events:
         llm.warm_up()
     assert events
@@ -82,14 +83,17 @@ _MOVES = {
 
 def unordered_arithmetic(jaxpr, products=()):
     """Where the compiler could choose how to round; and which results are unrounded products."""
-    products, found = set(products), []
+    products = set(products)
+    found = []
     for eqn in jaxpr.eqns:
-        name, fed = eqn.primitive.name, [isinstance(x, Var) and x in products for x in eqn.invars]
+        name = eqn.primitive.name
+        fed = [isinstance(x, Var) and x in products for x in eqn.invars]
         made = [name == "mul" or (name in _MOVES and any(fed))] * len(eqn.outvars)
         for inner in jaxprs_in_params(eqn.params):
             inputs = [x for x, one in zip(inner.invars, fed, strict=False) if one and name == "jit"]
             faults, outputs = unordered_arithmetic(inner, inputs)
-            found, made = found + faults, outputs if name == "jit" else made
+            found = found + faults
+            made = outputs if name == "jit" else made
         if eqn.outvars and eqn.outvars[0].aval.dtype == np.float32:
             if name in ("reduce_sum", "cumsum") or (name in ("add", "sub") and any(fed)):
                 found.append(f"{name} at {eqn.source_info.traceback.frames[:40]}"[:3000])
@@ -100,7 +104,8 @@ def unordered_arithmetic(jaxpr, products=()):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_no_sum_or_multiply_add_is_left_to_the_compiler(rigs, monkeypatch, dtype):
     """Either can change with the batch on some processor, though it does not on this one."""
-    runner, faults = rigs("qwen3_next", dtype).runner, []
+    runner = rigs("qwen3_next", dtype).runner
+    faults = []
 
     def inspect(program, batch):
         traced = program.trace(runner.setup, runner.weights, runner.state, batch)
@@ -119,7 +124,10 @@ def test_no_sum_or_multiply_add_is_left_to_the_compiler(rigs, monkeypatch, dtype
 def test_a_step_copies_neither_the_pool_nor_the_experts_nor_the_slots(rigs):
     """Each is made far larger than all else, and the step's own memory must not follow."""
     runner = rigs("qwen3_next", "bfloat16").runner
-    config, experts, slots, pages = runner.setup.config, 2048, 1024, 8192
+    config = runner.setup.config
+    experts = 2048
+    slots = 1024
+    pages = 8192
     mixtures = tuple(replace(mlp, experts=experts) for mlp in config.mlps)
     setup = replace(runner.setup, config=replace(config, mlps=mixtures))
 
@@ -131,8 +139,9 @@ def test_a_step_copies_neither_the_pool_nor_the_experts_nor_the_slots(rigs):
     weights = {path: widened(path, array) for path, array in runner.weights.items()}
     state = jax.eval_shape(partial(empty_state, setup.config, setup.dtype, slots, pages, 0))
     for rows, k in [(1, 0), (2, 2)]:
-        tables, script = np.zeros((rows, 4096), np.int32), np.zeros((rows, k), np.int32)
+        tables = np.zeros((rows, 4096), np.int32)
+        script = np.zeros((rows, k), np.int32)
         batch = DecodeBatch(tables[:, 0], tables, script, np.zeros(rows, bool))
-        memory = programs.decode.lower(setup, weights, state, batch).compile().memory_analysis()
+        memory = jitted.decode.lower(setup, weights, state, batch).compile().memory_analysis()
         assert memory.alias_size_in_bytes >= size_in_bytes(state)
         assert memory.temp_size_in_bytes < 1 << 20 < size_in_bytes(state.slots.conv)

@@ -83,7 +83,8 @@ def test_arrivals_aborts_and_preemptions_change_nothing(rigs, events, slots, pag
     rig = rigs("qwen3_next", "float32")
     rig.begin(JOBS, k=2, slots=slots, pages=pages, blocks=blocks)
     for serial, (event, number) in enumerate([("add", 0), ("add", 3), *events]):
-        names, running = list(rig.engine.requests), rig.scheduler.running
+        names = list(rig.engine.requests)
+        running = rig.scheduler.running
         if event == "add":
             rig.add(str(serial), JOBS[number], varied(3))
         elif event == "step":

@@ -41,10 +41,8 @@ def read(tmp_path):
     def call(name, data, column=None, form=None):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
         with data_file(tmp_path / name, form, column) as layout:
-            count, found = (
-                survey(layout, column).rows,
-                list(rows(layout, Job(prompt_column=column))),
-            )
+            count = survey(layout, column).rows
+            found = list(rows(layout, Job(prompt_column=column)))
         assert count == len(found)
         return found
 

@@ -33,7 +33,8 @@ def call(**arguments):
 
 
 def parsed(text, prompt="", tools=TOOLS, cuts=()):
-    parser, edges = ReplyParser(prompt, tools), [0, *sorted(cuts), len(text)]
+    parser = ReplyParser(prompt, tools)
+    edges = [0, *sorted(cuts), len(text)]
     parts = [parser.feed(text[a:b]) for a, b in pairwise(edges)] + [parser.feed("", last=True)]
     return Reply(
         "".join(part.reasoning for part in parts),

@@ -19,7 +19,8 @@ JOBS = [
 
 
 def test_a_step_is_launched_before_the_last_is_read(rig, monkeypatch):
-    one, events = job(5, max_tokens=4), []
+    one = job(5, max_tokens=4)
+    events = []
     rig.begin([one])
 
     def noted(name, call, *given):

@@ -17,11 +17,11 @@ from tiny import END_OF_TEXT, TURN_END
 
 from mtp_jax import SamplingParams
 from mtp_jax.engine.request import sample_seed
-from mtp_jax.engine.rules import Sampler
-from mtp_jax.engine.sampling import sample
-from mtp_jax.ops import BLOCK
+from mtp_jax.limits import BLOCK
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.noise import gumbel
+from mtp_jax.sampling.logits import Sampler
+from mtp_jax.sampling.sample import sample
 
 sample_rows = jax.jit(partial(sample, kernels=Kernels()))
 
@@ -65,7 +65,9 @@ def by_the_book(logits, params, prompt, emitted, ends=()):
 )
 def test_a_draw_is_the_argmax_of_processed_logits_plus_noise(salt, tied, params):
     logits = np.random.default_rng(salt).normal(0, 2, 16).astype(np.float32)
-    logits, prompt, drafts = logits.round() if tied else logits, [1, 2], [3, 2, 3, 7]
+    logits = logits.round() if tied else logits
+    prompt = [1, 2]
+    drafts = [3, 2, 3, 7]
     samplers = jax.tree.map(lambda x: x[None], Sampler.of(params, salt, prompt, [4], 16, True))
     row = [np.array([value]) for value in (logits, 0, len(prompt) + 3, drafts, 3, True)]
     scores = jax.device_get(sample_rows(samplers, *row))
@@ -98,7 +100,8 @@ def test_a_draw_among_the_likeliest_is_the_draw_among_all(salt, grain, params):
 
 
 def test_the_noise_is_jaxs_own_for_all_tokens_and_for_some():
-    seed, some = np.array([3, 2**32 - 1], np.uint32), np.arange(64) * 3941
+    seed = np.array([3, 2**32 - 1], np.uint32)
+    some = np.arange(64) * 3941
     key = jax.random.fold_in(jax.random.wrap_key_data(seed), 9)
     expected = np.asarray(jax.random.gumbel(key, (248320,), mode="high"))
     np.testing.assert_array_equal(jax.jit(gumbel, static_argnums=2)(seed, 9, 248320), expected)
@@ -123,7 +126,8 @@ def test_all_64_bits_of_a_seed_count(rig):
 
 
 def test_a_seed_means_the_same_in_any_slot_and_after_a_restart(rig):
-    same, other = job(9), job(20)
+    same = job(9)
+    other = job(20)
     first, *_ = rig.check([same, other, same, same], varied(2), k=2)
     assert Rig(rig.folder, dtype="float32").check([same], k=3) == [first]
 
@@ -200,7 +204,8 @@ def test_min_tokens_ends_mid_window(rig, least, end):
     assert not {TURN_END, END_OF_TEXT, 65} & set(out.token_ids[:least])
 
 
-ALLOWED, DRAWS = [10, 20, 30, 40], 1600
+ALLOWED = [10, 20, 30, 40]
+DRAWS = 1600
 FOUR_TOKENS = Job(
     [1, 2, 3],
     SamplingParams(
@@ -218,7 +223,8 @@ def next_token_odds(rig):
 
 def fit(answers, odds):
     """The p-value of two chi-squared tests: over the 64 answers, and over all tokens pooled."""
-    counts, possible = Counter(map(tuple, answers)), list(product(ALLOWED, repeat=3))
+    counts = Counter(map(tuple, answers))
+    possible = list(product(ALLOWED, repeat=3))
     expected = [
         DRAWS * math.prod(odds[answer[:at]][ALLOWED.index(answer[at])] for at in range(3))
         for answer in possible
@@ -239,10 +245,13 @@ def test_sampled_answers_follow_the_targets_distribution(rig):
 
 
 def test_the_same_test_catches_a_ratio_test_that_shares_its_noise(rig):
-    odds, rng, drafter = next_token_odds(rig), np.random.default_rng(0), [0.15, 0.83, 0.01, 0.01]
+    odds = next_token_odds(rig)
+    rng = np.random.default_rng(0)
+    drafter = [0.15, 0.83, 0.01, 0.01]
 
     def broken(answer):
-        target, noise = odds[answer], rng.gumbel(size=4)
+        target = odds[answer]
+        noise = rng.gumbel(size=4)
         choice = (np.log(drafter) + noise).argmax()
         if rng.random() > target[choice] / drafter[choice]:
             choice = (np.maximum(target - drafter, 0) * np.exp(noise)).argmax()

@@ -3,10 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtp_jax.engine.limits import SCRATCH
-from mtp_jax.engine.scheduler import Scheduler
-from mtp_jax.engine.seats import Seat
-from mtp_jax.ops import BLOCK
+from mtp_jax.engine.scheduler.scheduler import Scheduler
+from mtp_jax.engine.scheduler.sequence import Seat
+from mtp_jax.limits import BLOCK, SCRATCH
 
 WINDOW = 4
 
@@ -16,7 +15,9 @@ class Device:
 
     def __init__(self, slots=4, pages=100, snapshots=0, blocks=2):
         self.scheduler = Scheduler(slots, pages, snapshots, blocks, self)
-        self.pages, self.rows, self.blocks_read = {}, {}, 0
+        self.pages = {}
+        self.rows = {}
+        self.blocks_read = 0
 
     def add(self, prompt, **how):
         self.scheduler.add(seat := Seat(prompt, **how))
@@ -67,7 +68,8 @@ class Device:
             if start + BLOCK > seat.length:
                 assert index >= len(seat.shared)
                 self.pages[page] = text(min(start + BLOCK, end))
-        seat.length, self.rows[seat.slot] = end, text(end)
+        seat.length = end
+        self.rows[seat.slot] = text(end)
         return text(end)
 
 
@@ -89,8 +91,10 @@ REQUESTS = st.tuples(
     upsets=st.lists(st.tuples(st.sampled_from(["abort", "preempt", None]), st.integers(0, 4))),
 )
 def test_each_sequence_reads_only_its_own_state_and_nothing_is_lost(requests, sizes, upsets):
-    device, (slots, pages, snapshots, blocks) = Device(*sizes), sizes
-    scheduler, cache = device.scheduler, device.scheduler.cache
+    device = Device(*sizes)
+    slots, pages, snapshots, blocks = sizes
+    scheduler = device.scheduler
+    cache = device.scheduler.cache
     ends = {device.add(tokens, **how): len(tokens) + more for tokens, more, how in requests}
     while ends:
         plan = device.step()
@@ -118,7 +122,8 @@ def test_each_sequence_reads_only_its_own_state_and_nothing_is_lost(requests, si
 
 def test_a_long_prompt_stalls_neither_decoding_nor_a_short_prompt():
     device = Device()
-    long, short = device.add([0] * 5000), device.add([0] * 10)
+    long = device.add([0] * 5000)
+    short = device.add([0] * 10)
     assert device.step().blocks == [(long, 0), (short, 0)]
     assert [device.step().decoding for _ in range(4)] == [[short], [], [short], []]
 

@@ -61,7 +61,8 @@ def test_replies_have_the_fields_that_vllms_have(served, stream):
     ],
 )
 def test_a_completion_is_the_librarys_output(speaker, params):
-    params, prompts = {"max_tokens": 20, "seed": 5, "logprobs": 2} | params, ["abcd?", "é" * 40]
+    params = {"max_tokens": 20, "seed": 5, "logprobs": 2} | params
+    prompts = ["abcd?", "é" * 40]
     speaker.reset()
     results = speaker.llm.generate(
         prompts, replace(speaker.llm.get_default_sampling_params(), **params)
@@ -131,7 +132,8 @@ def test_reasoning_and_calls_reach_openais_client_and_the_library(speaker):
 def test_echo_scores_a_prompt(served):
     body = {"prompt": [120, 258, 33], "echo": True, "logprobs": 1, "prompt_logprobs": 3}
     reply = served.ask(COMPLETIONS, **body, max_tokens=0)
-    (choice,), scores = reply["choices"], reply["choices"][0]["logprobs"]
+    (choice,) = reply["choices"]
+    scores = reply["choices"][0]["logprobs"]
     assert (choice["text"], reply["usage"]["completion_tokens"]) == ("xabcd!", 0)
     assert (scores["tokens"], scores["text_offset"]) == (["x", "abcd", "!"], [0, 1, 5])
     assert scores["token_logprobs"][:2] == [None, choice["prompt_logprobs"][1]["258"]["logprob"]]
@@ -155,7 +157,8 @@ def test_the_reported_seed_repeats_a_sample_and_chat_runs_to_the_limit(served):
 
 
 def test_cached_tokens_and_metrics(served):
-    before, body = served.metrics(), {"prompt": job(140).prompt, **SPEECH}
+    before = served.metrics()
+    body = {"prompt": job(140).prompt, **SPEECH}
     replies = [served.ask(COMPLETIONS, **body, cache_salt=salt) for salt in (None, None, "other")]
     assert [x["usage"]["prompt_tokens_details"]["cached_tokens"] for x in replies] == [0, 128, 0]
     expected = {

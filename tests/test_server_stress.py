@@ -17,7 +17,8 @@ SHORT = LONG | {"max_tokens": 8}
 
 def send(served, body, length=None):
     """A client that reads nothing, through a small buffer."""
-    client, data = socket.socket(), json.dumps(body).encode()
+    client = socket.socket()
+    data = json.dumps(body).encode()
     client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
     client.connect(("127.0.0.1", served.port))
     headers = (
@@ -33,7 +34,8 @@ def tickets(served):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_frees_everything_within_a_step(served, stream):
-    llm, idle = served.rig.llm, served.rig.llm.stats()
+    llm = served.rig.llm
+    idle = served.rig.llm.stats()
     with served.held() as permits:
         with send(served, LONG | {"stream": stream, "n": 6}):
             permits.release(3)

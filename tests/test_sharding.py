@@ -8,7 +8,8 @@ from rig import Rig, compilations, job, varied
 from mtp_jax import LLM
 from mtp_jax.ops.storage import size_in_bytes
 
-slow, thorough = pytest.mark.slow, pytest.mark.thorough
+slow = pytest.mark.slow
+thorough = pytest.mark.thorough
 
 
 @pytest.mark.parametrize(
@@ -16,7 +17,8 @@ slow, thorough = pytest.mark.slow, pytest.mark.thorough
 )
 def test_sharded_logits_match_and_each_device_holds_only_its_share(rigs, devices):
     """With 4 and 8 devices the two KV heads are replicated, and FP8 blocks are cut."""
-    whole, tokens = rigs("broad.fp8", "float32"), job(60).prompt
+    whole = rigs("broad.fp8", "float32")
+    tokens = job(60).prompt
     rig = Rig(whole.folder, dtype="float32", tensor_parallel_size=devices)
     np.testing.assert_allclose(rig.llm.logits(tokens), whole.llm.logits(tokens), atol=1e-3)
     np.testing.assert_allclose(
@@ -41,7 +43,8 @@ def test_the_promise_holds_on_a_mesh_through_preemption_with_no_new_compilation(
 
 
 def test_devices_are_summed_in_their_order_and_never_by_an_all_reduce(checkpoint, monkeypatch):
-    runner, texts = Rig(checkpoint("qwen3_5_moe"), tensor_parallel_size=2).runner, []
+    runner = Rig(checkpoint("qwen3_5_moe"), tensor_parallel_size=2).runner
+    texts = []
 
     def inspect(program, batch):
         texts.append(str(program.trace(runner.setup, runner.weights, runner.state, batch).jaxpr))

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from mtp_jax.bench.profile import KernelTime, time_by_kernel
+from mtp_jax.tools.bench.profile import KernelTime, time_by_kernel
 
 ROOT = Path(__file__).parents[1]
 BLOCKED = [

@@ -13,9 +13,10 @@ from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.formats import FP8
 from mtp_jax.drafters.shortlist import REMEMBERED, ShortlistDrafter
 from mtp_jax.engine.options import Options
-from mtp_jax.ops import Regime, cases, dense
+from mtp_jax.ops import Numerics, dense
 from mtp_jax.ops.kernels import Kernels
-from mtp_jax.ops.storage import widen
+from mtp_jax.ops.selfcheck import cases
+from mtp_jax.ops.storage import dequantize
 
 SIZE = 100
 
@@ -29,7 +30,8 @@ def observe(state, tokens, count):
 @given(st.integers(0, 99), st.lists(st.integers(0, 64), max_size=20))
 def test_it_remembers_the_latest_rare_tokens_once_each(seed, counts):
     state = jax.tree.map(lambda x: x[None], ShortlistDrafter(SIZE).initial_state(2000, 1))
-    rng, latest = np.random.default_rng(seed), []
+    rng = np.random.default_rng(seed)
+    latest = []
     for count in counts:
         tokens = rng.integers(2000, size=64) * (np.arange(64) < count)
         state = observe(state, tokens, np.array([count]))
@@ -41,9 +43,10 @@ def test_it_remembers_the_latest_rare_tokens_once_each(seed, counts):
 @pytest.mark.parametrize("kind", ["bfloat16", FP8])
 @pytest.mark.parametrize("kernels", [Kernels(), Kernels(gpu=True)])
 def test_some_rows_of_a_matrix_give_what_all_of_it_gives(kind, kernels):
-    x, weight = cases.linear_case(3, (384, 128), kind, regime := Regime(True, False)).arrays
-    whole, tokens = np.asarray(widen(weight), float), np.array([[0, 383], [129, 5]])
-    first = jax.jit(lambda x, weight: kernels["linear"](x, weight, regime, 130))(x, weight)
+    x, weight = cases.linear_case(3, (384, 128), kind, numerics := Numerics(True, False)).arrays
+    whole = np.asarray(dequantize(weight), float)
+    tokens = np.array([[0, 383], [129, 5]])
+    first = jax.jit(lambda x, weight: kernels.linear(x, weight, numerics, 130))(x, weight)
     np.testing.assert_allclose(first, x @ whole[:130].T, atol=1e-4)
     np.testing.assert_allclose(jax.jit(dense.look_up)(weight, tokens), whole[tokens])
 
@@ -67,13 +70,16 @@ def test_drafts_are_the_best_listed_tokens_until_too_many_are_missed(rig, padded
     options = {"dtype": "float32", "tensor_parallel_size": devices}
     plain = Rig(rig.folder, **options) if devices > 1 else rig
     short = Rig(rig.folder, speculative_config={"draft_vocab_size": SIZE}, **options)
-    rare, params = list(range(150, 220)), job(1, temperature=0, max_tokens=3, trace=True).params
+    rare = list(range(150, 220))
+    params = job(1, temperature=0, max_tokens=3, trace=True).params
     rng = np.random.default_rng(0)
     jobs = [Job(rare + tail, params) for tail in rng.integers(SIZE, size=(8, 190)).tolist()]
     jobs += [Job(rng.permutation(rare).tolist(), params) for _ in range(16)]
     for one in jobs:
         plain.reference(one)
-    short.references, drafts, unlisted = plain.references, [], []
+    short.references = plain.references
+    drafts = []
+    unlisted = []
     outputs = short.check(jobs, k=1, blocks=8)
     plain.reset()
     for at, (one, out) in enumerate(zip(jobs, outputs, strict=True)):

@@ -32,7 +32,8 @@ def body(index):
 
 
 async def flood(url, expected, count, tally):
-    rng, clients = np.random.default_rng(sum(tally.values())), 24
+    rng = np.random.default_rng(sum(tally.values()))
+    clients = 24
 
     async def one(client, index, stream, cancel):
         path, asked = body(index)
@@ -57,7 +58,8 @@ async def flood(url, expected, count, tally):
         ) as client:
             for serial in serials:
                 cancel = rng.uniform(0, 0.3) if serial % 10 == 0 else None
-                index, stream = int(rng.integers(len(expected))), bool(rng.integers(2))
+                index = int(rng.integers(len(expected)))
+                stream = bool(rng.integers(2))
                 outcome = await one(client, index, stream, cancel)
                 tally[outcome] += 1
 
@@ -72,7 +74,8 @@ def test_5000_requests_with_a_tenth_cancelled(checkpoint, tmp_path):
     flags += "--num-speculative-tokens", 2
     with process(tmp_path / "log", checkpoint("qwen3_next"), *flags) as server:
         expected = [server.ask(path, **asked)["choices"] for path, asked in map(body, range(200))]
-        tally, memory = Counter(), []
+        tally = Counter()
+        memory = []
         for _ in range(5):
             asyncio.run(flood(server.url, expected, 1000, tally))
             until(lambda: not server.metrics()["num_requests_running"], seconds=5)
@@ -96,10 +99,8 @@ SEEN = "num_preemptions_total", "prefix_cache_hits_total", "request_success_tota
 @pytest.mark.parametrize("path", [COMPLETIONS, CHAT, "/tokenize", "/detokenize"])
 def test_no_body_made_from_the_schema_gets_a_500(served, path, mode):
     """Most bodies that fit the schema name another model or ask too much; half are reined in."""
-    operation, statuses = (
-        schemathesis.openapi.from_dict(served.get("/openapi.json").json())[path],
-        Counter(),
-    )
+    operation = schemathesis.openapi.from_dict(served.get("/openapi.json").json())[path]
+    statuses = Counter()
     sound = {COMPLETIONS: {"prompt": "a"}, CHAT: {"messages": HELLO}}.get(path, {})
 
     @settings(max_examples=60, suppress_health_check=list(HealthCheck), phases=[Phase.generate])

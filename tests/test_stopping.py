@@ -47,12 +47,11 @@ def test_both_end_tokens_end_an_answer(rig, end):
 @pytest.mark.parametrize("keep", [False, True])
 def test_a_stop_token_within_an_accepted_run(rig, keep):
     free = job(5, logit_bias=LETTERS)
-    tokens, decode = rig.reference(free).outputs[0].token_ids, rig.engine.frontend.tokenizer.decode
+    tokens = rig.reference(free).outputs[0].token_ids
+    decode = rig.engine.frontend.tokenizer.decode
     for stop in set(tokens):
-        one, at = (
-            free.having(stop_token_ids=[stop], include_stop_str_in_output=keep),
-            tokens.index(stop),
-        )
+        one = free.having(stop_token_ids=[stop], include_stop_str_in_output=keep)
+        at = tokens.index(stop)
         (out,) = rig.check([one], 3, k=3)
         assert (out.token_ids, out.stop_reason) == (tokens[: at + 1], stop)
         assert out.text == decode(tokens[: at + keep])
@@ -63,7 +62,8 @@ def test_a_stop_token_within_an_accepted_run(rig, keep):
 def test_a_stop_string_ending_at_every_character(rig, size, keep):
     """So it ends at each offset of a step, spans steps, and ends inside tokens."""
     free = job(5, logit_bias=LETTERS, temperature=3.0, max_tokens=14)
-    (whole,), decode = rig.reference(free).outputs, rig.engine.frontend.tokenizer.decode
+    (whole,) = rig.reference(free).outputs
+    decode = rig.engine.frontend.tokenizer.decode
     assert len(whole.text) > len(whole.token_ids)
     for start in range(len(whole.text) - size + 1):
         stop = whole.text[start : start + size]

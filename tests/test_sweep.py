@@ -13,15 +13,15 @@ from rig import job
 from serving import process
 
 from mtp_jax.oracle.output import Output
-from mtp_jax.sweep.acceptance import (
+from mtp_jax.oracle.sweep.acceptance import (
     Acceptance,
     acceptance_between,
     falls_short,
     our_acceptance,
     right_drafts,
 )
-from mtp_jax.sweep.conditions import conditions
-from mtp_jax.sweep.sizes import Sizes
+from mtp_jax.oracle.sweep.conditions import conditions
+from mtp_jax.oracle.sweep.sizes import Sizes
 
 SMALL = "--requests", 3, "--max-tokens", 48, "--long-output-tokens", 96, "--max-concurrency", 5
 
@@ -162,7 +162,8 @@ def test_the_conditions_cover_every_level_and_stay_within_the_limit(limit):
 @contextmanager
 def mock_server(answer):
     """`answer` gives the nth completion's status and body; or None, to drop the connection."""
-    asked, over = [], threading.Event()
+    asked = []
+    over = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):

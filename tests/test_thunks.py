@@ -1,6 +1,6 @@
 """Counting graphs, host syncs and launches in XLA's listing of a program."""
 
-from mtp_jax.planning.thunks import Schedule, read_schedule
+from mtp_jax.tools.plan.thunks import Schedule, read_schedule
 
 METADATA = 'thunk_info {\n profile_annotation: "while.7"\n thunk_id: 3\n }'
 HLO = '%while.7 = (s32[]) while(%tuple), backend_config={"known_trip_count":{"n":"3"}}'

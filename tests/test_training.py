@@ -31,7 +31,8 @@ def test_its_logits_at_every_depth_are_those_of_drafting(rig):
 
     @jax.jit
     def logits_and_metrics(weights, rows):
-        model, row = assemble(rig.runner.setup.config, weights), jax.tree.map(lambda x: x[0], rows)
+        model = assemble(rig.runner.setup.config, weights)
+        row = jax.tree.map(lambda x: x[0], rows)
         guesses, run = HeadLoss().chains(model, row)
         return [model.logits(x, run) for x in guesses], HeadLoss(temperature=0, variation=0)(
             model, row
@@ -62,7 +63,8 @@ def test_text_chats_and_a_batchs_output_are_read(speaker, tmp_path):
             found = list((examples := Examples(frontend, 16, None)).read(layout))
         return [(speaker.llm.detokenize(x.tokens), x.given) for x in found], examples
 
-    frontend, turn = speaker.engine.frontend, {"prompt_token_ids": [65], "token_ids": [66] * 20}
+    frontend = speaker.engine.frontend
+    turn = {"prompt_token_ids": [65], "token_ids": [66] * 20}
     rows = [
         turn | {"text": "passed over", "later_turns": [turn | {"token_ids": [67]}]},
         {"line": 2, "error": "the prompt is empty"},
@@ -133,7 +135,8 @@ def test_a_killed_run_resumes_to_the_same_weights(run, text, tmp_path, monkeypat
 
 @pytest.mark.thorough
 def test_a_new_head_for_an_fp8_checkpoint_trains_alike_on_a_mesh(run, text, tmp_path):
-    model, losses = write_shipped(tmp_path / "model", "qwen3_5_moe", fp8=True, head=False), []
+    model = write_shipped(tmp_path / "model", "qwen3_5_moe", fp8=True, head=False)
+    losses = []
     for devices in (1, 2):
         flags = "--model", model, *SHORT, "--dtype", "float32", "-tp", devices
         code, out, _ = run("train", text, *flags, "-o", tmp_path / str(devices))

@@ -35,10 +35,8 @@ def test_output_and_drafts_equal_a_fresh_engines(tmp_path, given):
         if "head" not in given or name.startswith("mtp.") == (given == "the head")
     }
     expected = behaviour(fresh(tmp_path / "new", OLD | changed))
-    rig, arrays = (
-        fresh(tmp_path / "old", OLD),
-        {name: jnp.asarray(x) for name, x in changed.items()},
-    )
+    rig = fresh(tmp_path / "old", OLD)
+    arrays = {name: jnp.asarray(x) for name, x in changed.items()}
     assert behaviour(rig) != expected
     folder = write_checkpoint(tmp_path / "update", CONFIG, changed)
     with compilations() as events:
@@ -68,7 +66,8 @@ def test_fp8_on_a_mesh(tmp_path):
 
 
 def test_a_bad_update_changes_nothing(tmp_path, checkpoint):
-    rig, name = fresh(tmp_path, OLD), "model.layers.1.mlp.experts.7.up_proj.weight"
+    rig = fresh(tmp_path, OLD)
+    name = "model.layers.1.mlp.experts.7.up_proj.weight"
     before = behaviour(rig)
     for bad, cause in [
         (NEW | {name: NEW[name].T}, "misshapen"),
@@ -99,7 +98,8 @@ def test_a_tied_matrix_may_come_under_both_names(tmp_path):
 
 
 def test_an_update_that_breaks_off_cannot_generate_from_a_mix(tmp_path, monkeypatch):
-    rig, slices = fresh(tmp_path, OLD), ArrayTensor.slices
+    rig = fresh(tmp_path, OLD)
+    slices = ArrayTensor.slices
     before = behaviour(rig)
     with monkeypatch.context() as patch:
         patch.setattr(ArrayTensor, "slices", lambda x: slices(x) if x.shape != (96, 192) else 1 / 0)

@@ -10,9 +10,9 @@ from rig import Rig, job
 from tiny import END_OF_TEXT
 
 from mtp_jax import LLM, SamplingParams, verify
-from mtp_jax.engine.rules import Sampler, filtered
 from mtp_jax.oracle import evidence
 from mtp_jax.oracle.imitation import roundings
+from mtp_jax.sampling.logits import Sampler, filtered
 
 GREEDY = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True)
 WIDE = replace(GREEDY, temperature=1, top_k=20)
@@ -48,7 +48,8 @@ def cut(row, count):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_found_where_it_starts(llm, judge, fault):
-    clean, rows = generated(llm, PROMPTS, GREEDY), corrupted(llm, fault, PROMPTS, GREEDY)
+    clean = generated(llm, PROMPTS, GREEDY)
+    rows = corrupted(llm, fault, PROMPTS, GREEDY)
     for scored in (True, False):
         report = judge([*(rows if scored else without(rows, "logprobs")), clean[0]])
         assert (report["verdict"], verdicts(report)) == ("corrupted", ["corrupted"] * 4 + ["exact"])
@@ -134,7 +135,8 @@ def test_a_near_tie_between_experts_is_upset_whichever_way_it_fell():
 def test_transformers_is_not_accused(rig, judge, kind):
     from honest import Transformers
 
-    engine, prompts = Transformers(rig.folder, kind), [job(8, salt).prompt for salt in range(24)]
+    engine = Transformers(rig.folder, kind)
+    prompts = [job(8, salt).prompt for salt in range(24)]
     short = [replace(params, max_tokens=56) for params in (GREEDY, WIDE)]
     rows = [row for params in short for row in engine.generated(prompts, params)]
     claim, baseline = ("bfloat16", rows[::2]) if kind == "int4" else (kind, None)
@@ -174,7 +176,8 @@ def test_the_likelihood_ratios_have_a_mean_of_one():
 
     @jax.jit
     def mean(logits):
-        runs, tokens = np.ones((3, 1), "f4") * logits, np.arange(16)
+        runs = np.ones((3, 1), "f4") * logits
+        tokens = np.arange(16)
         odds = jax.vmap(lambda x: evidence._one_token(sampler, runs, sampler.counts, x, 0).odds)(
             tokens
         )
@@ -222,7 +225,8 @@ def test_too_little_evidence_is_inconclusive(llm, judge):
 def test_a_missed_stop_and_an_overshot_limit_are_findings(llm, judge):
     bias = {"logit_bias": {END_OF_TEXT: 4.0}}
     (row,) = generated(llm, PROMPTS[:1], replace(GREEDY, **bias))
-    tokens, row = row["token_ids"], row | bias
+    tokens = row["token_ids"]
+    row = row | bias
     letter = next(at for at, token in enumerate(tokens) if 100 < token < 120)
     cases = [
         ({"max_tokens": 100}, 100),
@@ -241,7 +245,8 @@ def test_a_lasting_fault_after_4000_of_8000_sampled_tokens_is_found(checkpoint, 
     folder = checkpoint("qwen3_5") if model == "dense" else None
     longer = {"hf_overrides": {"max_position_embeddings": 8192}}
     llm = LLM(folder, num_speculative_tokens=2, max_num_seqs=2, max_model_len=8192, **longer)
-    params, prompts = replace(WIDE, max_tokens=8000), [[1, 2, 3]]
+    params = replace(WIDE, max_tokens=8000)
+    prompts = [[1, 2, 3]]
     (clean,) = generated(llm, prompts, params)
     (row,) = corrupted(llm, "rejected_drafts_kept", prompts, params, onset=4000)
     report = verify([row, *without([row], "logprobs"), clean], folder, **longer)

@@ -202,7 +202,9 @@ def test_our_servers_replies_verify_whole_and_streamed(served, speaker, run, tmp
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
-        self.tags, self.names, self.text = set(), set(), ""
+        self.tags = set()
+        self.names = set()
+        self.text = ""
         self.feed(html)
 
     def handle_starttag(self, tag, attributes):

@@ -14,7 +14,9 @@ from mtp_jax.config import parse_config
 
 PUBLISHED = Path(__file__).parent / "published"
 VOCAB = 272
-END_OF_TEXT, TURN_START, TURN_END = 260, 261, 262  # The ids after these are padding.
+END_OF_TEXT = 260
+TURN_START = 261
+TURN_END = 262  # The ids after these are padding.
 WORDS = ["ab", "cd", "abcd", "xy"]  # Ids 256 to 259; the ids before them are the bytes.
 
 _COMMON = {
@@ -114,7 +116,9 @@ def quantised(tensors):
 
     Every block has a scale of its own. Like real checkpoints, it leaves some matrices in BF16.
     """
-    rng, stored, meant = np.random.default_rng(0), dict(tensors), dict(tensors)
+    rng = np.random.default_rng(0)
+    stored = dict(tensors)
+    meant = dict(tensors)
     for name, tensor in tensors.items():
         if re.search(r"(?<![.]k)_proj(_qkvz?|_z)?([.]weight)?$", name):
             *stack, rows, columns = tensor.shape
@@ -131,7 +135,8 @@ def quantised(tensors):
 
 def random_tensors(published):
     """As in Qwen3.5-35B, a nested config has fused experts in the backbone but not in the head."""
-    config, hints = parse_config(published), []
+    config = parse_config(published)
+    hints = []
     if "text_config" in published:
         prefix = "model.language_model.layers"
         hints = [f"{prefix}.{layer}.mlp.experts.down_proj" for layer in range(config.num_layers)]

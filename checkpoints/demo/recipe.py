@@ -17,15 +17,16 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 
 from mtp_jax.checkpoint.save import save_weights
 from mtp_jax.config import parse_config
+from mtp_jax.model.context import Pass
 from mtp_jax.model.network import Model, initial_weights
-from mtp_jax.model.passes import Pass
 from mtp_jax.training.backbone_loss import Metrics, backbone_loss
 from mtp_jax.training.head_loss import HeadLoss, Row
 from mtp_jax.training.trainer import Stage, train
 
 HERE = Path(__file__).parent
 SETTINGS = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
-ROWS, LENGTH = 8, 512
+ROWS = 8
+LENGTH = 512
 
 
 def head_loss(model: Model, tokens: jax.Array) -> tuple[jax.Array, Metrics]:
@@ -69,7 +70,9 @@ def train_tokenizer(texts: list[str], size: int) -> Tokenizer:
 
 def pack(chats: list[list[int]], rows: int, seed: int) -> np.ndarray:
     """Rows of shuffled chats. Each row starts with a whole chat and cuts its last one short."""
-    rng, packed, row = np.random.default_rng(seed), [], []
+    rng = np.random.default_rng(seed)
+    packed = []
+    row = []
     while len(packed) < rows:
         for index in rng.permutation(len(chats)):
             row += chats[index]
@@ -106,7 +109,8 @@ def main(work: Path) -> None:
     for name, chats in (("training", seen), ("held out", unseen)):
         print(f"{name}: {len(chats)} chats, {sum(map(len, chats))} tokens", flush=True)
 
-    weights, held_out = initial_weights(config, seed=0), pack(unseen, 32, seed=0)
+    weights = initial_weights(config, seed=0)
+    held_out = pack(unseen, 32, seed=0)
     for seed, (name, stage) in enumerate(STAGES.items()):
         batches = pack(seen, (stage.steps + 1) * ROWS, seed).reshape(-1, ROWS, LENGTH)
         weights = train(

@@ -8,6 +8,7 @@ from mtp_jax.batch.asking import Asker
 from mtp_jax.batch.job import Job, Row
 from mtp_jax.batch.lines import json_lines
 from mtp_jax.batch.tasks import Task, Work
+from mtp_jax.errors import InputError
 from mtp_jax.records.columns import PARAMETERS
 
 _USED_UP = {"id", "sampling_params", *PARAMETERS}
@@ -24,7 +25,7 @@ class Answerer:
     def __call__(self, row: Row) -> Task:
         try:
             if row.fault:
-                raise ValueError(row.fault)
+                raise InputError(row.fault)
             given = self._asker.parameters(row)
             params = SamplingParams(**given)
             return _answered(row, given, params, (yield from self._asker.ask(row, params)))
@@ -41,7 +42,8 @@ def _answered(
     columns = {name: x for name, x in row.columns.items() if name not in _USED_UP}
     if columns.get("prompt_token_ids") in (None, samples[0][0].prompt_token_ids):
         columns.pop("prompt_token_ids", None)
-    kept, lines = _renamed(columns), []
+    kept = _renamed(columns)
+    lines = []
     for index, (first, *later) in enumerate(samples):
         line = {"id": row.id, "sample_index": index, **kept, **_turn(first, params)}
         line["sampling_params"] = stated

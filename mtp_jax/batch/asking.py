@@ -8,6 +8,7 @@ from mtp_jax import LLM, ReplyParser, RequestOutput, SamplingParams
 from mtp_jax.batch.job import Job, Row
 from mtp_jax.batch.tasks import Asks
 from mtp_jax.engine.request import sample_seed
+from mtp_jax.errors import InputError
 from mtp_jax.records.columns import PARAMETERS
 from mtp_jax.records.prompts import read_prompt
 
@@ -17,7 +18,8 @@ MAX_TOKENS = 512
 
 class Asker:
     def __init__(self, llm: LLM, job: Job) -> None:
-        self._llm, self._job = llm, job
+        self._llm = llm
+        self._job = job
         llm.get_default_sampling_params()  # A bad generation config is no row's fault.
         defaults = llm._engine.frontend.sampling_defaults
         self._usual = {"max_tokens": MAX_TOKENS, "temperature": 1.0, **defaults, **job.sampling}
@@ -26,9 +28,9 @@ class Asker:
         """The row's own come first, then the flags, then the generation config."""
         nested = row.columns.get("sampling_params") or {}
         if not isinstance(nested, Mapping):
-            raise ValueError(f"sampling_params must be an object, not {nested!r:.60}")
+            raise InputError(f"sampling_params must be an object, not {nested!r:.60}")
         if unknown := nested.keys() - PARAMETERS:
-            raise ValueError(f"sampling_params has no parameter {min(unknown)!r:.60}")
+            raise InputError(f"sampling_params has no parameter {min(unknown)!r:.60}")
         own = [*nested.items(), *row.columns.items()]
         given = {name: x for name, x in own if name in PARAMETERS and x is not None}
         return self._usual | {"seed": row.seed} | given
@@ -42,12 +44,12 @@ class Asker:
             return self._chat(row, value), []
         if kind == "turns":
             if not (isinstance(value, list) and value and all(isinstance(x, str) for x in value)):
-                raise ValueError(f"turns must be a list of texts, not {value!r:.60}")
+                raise InputError(f"turns must be a list of texts, not {value!r:.60}")
             return self._chat(row, [_said("user", value[0])]), value
         if not isinstance(value, str):
-            raise ValueError(f"a prompt must be text, messages or token ids, not {value!r:.60}")
+            raise InputError(f"a prompt must be text, messages or token ids, not {value!r:.60}")
         if not value:
-            raise ValueError("the prompt is empty")
+            raise InputError("the prompt is empty")
         chat = self._job.chat or self._job.system is not None
         return self._chat(row, [_said("user", value)]) if chat else value, []
 
@@ -71,9 +73,10 @@ class Asker:
         return samples
 
     def _chat(self, row: Row, messages: Any) -> dict[str, Any]:
-        job, own = self._job, row.columns.get("chat_template_kwargs") or {}
+        job = self._job
+        own = row.columns.get("chat_template_kwargs") or {}
         if not isinstance(own, Mapping):
-            raise ValueError(f"chat_template_kwargs must be an object, not {own!r:.60}")
+            raise InputError(f"chat_template_kwargs must be an object, not {own!r:.60}")
         if job.system is not None and isinstance(messages, list) and messages:
             role = messages[0].get("role") if isinstance(messages[0], Mapping) else None
             messages = [_said("system", job.system)] * (role not in _OPENERS) + messages

@@ -17,6 +17,7 @@ from mtp_jax.batch.job import Job, rows
 from mtp_jax.batch.tasks import Work
 from mtp_jax.batch.worker import Worker
 from mtp_jax.engine.options import Options
+from mtp_jax.errors import InputError
 from mtp_jax.records.layout import Layout
 
 _PARCELS_EACH = 8  # At least, so that workers finish together.
@@ -59,7 +60,8 @@ def _unpacked(table: pyarrow.Table) -> Iterator[Any]:
 
 class Replica:
     def __init__(self, job: Job, model: str) -> None:
-        self._job, self._model = job, model
+        self._job = job
+        self._model = model
         self._worker: Worker | None = None
 
     def __call__(self, parcels: pyarrow.Table) -> pyarrow.Table:
@@ -76,20 +78,20 @@ class Replica:
 
     def _start(self) -> Worker:
         if self._job.model_digest() != self._model:
-            raise ValueError("the model's files differ from those where the job was started")
+            raise InputError("the model's files differ from those where the job was started")
         return Worker(self._job)
 
 
 @contextmanager
 def connected(address: str) -> Iterator[None]:
     if address.startswith("ray://"):
-        raise ValueError("--ray takes auto or HOST:PORT; run the command on a node of the cluster")
+        raise InputError("--ray takes auto or HOST:PORT; run the command on a node of the cluster")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     own: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
     except (ConnectionError, RuntimeError) as error:
-        raise ValueError(f"cannot reach Ray at {address}: {error}") from None
+        raise InputError(f"cannot reach Ray at {address}: {error}") from None
     try:
         yield
     finally:
@@ -100,12 +102,13 @@ def run_on_ray(
     layout: Layout, job: Job, model: str, done: int, total: int, replicas: int | None
 ) -> Iterator[Work]:
     """The answers after the first `done` rows, in order. `model` is the checkpoint's digest."""
-    options, have = Options(**job.engine), ray.cluster_resources()
+    options = Options(**job.engine)
+    have = ray.cluster_resources()
     kind, each = ("GPU", options.tensor_parallel_size) if "GPU" in have else ("CPU", 1)
     room = int(have.get(kind, 0)) // each
     replicas = replicas or (max(room, 1) if kind == "GPU" else 1)
     if replicas > room:
-        raise ValueError(
+        raise InputError(
             f"{replicas} replicas need {replicas * each} {kind}s; Ray has {have.get(kind, 0):g}"
         )
     slots = options.max_num_seqs

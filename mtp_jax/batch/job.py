@@ -10,11 +10,11 @@ from typing import Any
 
 from mtp_jax.checkpoint.fingerprint import fingerprint
 from mtp_jax.engine.options import Options
-from mtp_jax.engine.params import SamplingParams
-from mtp_jax.errors import require_int
+from mtp_jax.errors import InputError, require_int
 from mtp_jax.records import Record
 from mtp_jax.records.layout import Layout
 from mtp_jax.records.prompts import as_row, prompt_column
+from mtp_jax.sampling.params import SamplingParams
 
 # By the promise, no other option of the engine can change an answer.
 _DECISIVE = (
@@ -72,7 +72,9 @@ class Survey:
 
 def survey(layout: Layout, column: str | None) -> Survey:
     """Read the whole file, so that what would end a run ends it before the model loads."""
-    count, first, fault = 0, None, None
+    count = 0
+    first = None
+    fault = None
     for record in layout:
         count += 1
         if first is None:
@@ -83,9 +85,10 @@ def survey(layout: Layout, column: str | None) -> Survey:
             except ValueError as error:
                 cause = str(error)
             if cause:
-                first, fault = None, fault or f"{record.place(layout.source)}: {cause}"
+                first = None
+                fault = fault or f"{record.place(layout.source)}: {cause}"
     if first is None:
-        raise ValueError(f"no row has a prompt; {fault}" if count else f"{layout.source} is empty")
+        raise InputError(f"no row has a prompt; {fault}" if count else f"{layout.source} is empty")
     return Survey(count, _is_openai(first))
 
 

@@ -10,7 +10,8 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from mtp_jax.atomic import write_atomically
+from mtp_jax.errors import InputError
+from mtp_jax.utils.atomic import write_atomically
 
 VERSION = 1
 SUFFIX = ".resume"
@@ -55,13 +56,13 @@ class Journal:
             return None
         with file.open("rb") as stream:
             if not (first := stream.readline(100)).startswith(_MAGIC):
-                raise ValueError(f"{file} was not written by `mtp-jax batch`; name another output")
+                raise InputError(f"{file} was not written by `mtp-jax batch`; name another output")
             if first != b"%s%d\n" % (_MAGIC, VERSION):
-                raise ValueError(f"{file} is from a later release of mtp-jax")
+                raise InputError(f"{file} is from a later release of mtp-jax")
             try:
                 journal = _ADAPTER.validate_json(stream.readline())
             except ValidationError as error:
-                raise ValueError(f"{file} is damaged: {error.errors()[0]['msg']}") from None
+                raise InputError(f"{file} is damaged: {error.errors()[0]['msg']}") from None
             journal.pending = stream.read()
         return journal
 

@@ -16,7 +16,8 @@ class Meter:
     """Its clock starts at the first answer, so that loading does not count."""
 
     def __init__(self, total: int, earlier: Journal) -> None:
-        self.total, self.resumed = total, earlier.rows
+        self.total = total
+        self.resumed = earlier.rows
         self.work = Work(rows=earlier.rows, failed=earlier.failed, cut_off=earlier.cut_off)
         self._first: tuple[float, Work] | None = None
         self._now = self._shown = time.monotonic()
@@ -48,8 +49,10 @@ class Meter:
                 print(self, file=sys.stderr, flush=True)
 
     def __str__(self) -> str:
-        work, (start, first) = self.work, self._first or (self._now, self.work)
-        parts, seconds = [f"{work.rows:,} of {self.total:,} rows"], self._now - start
+        work = self.work
+        start, first = self._first or (self._now, self.work)
+        parts = [f"{work.rows:,} of {self.total:,} rows"]
+        seconds = self._now - start
         if work.tokens > first.tokens and seconds:
             parts.append(f"{(work.tokens - first.tokens) / seconds:,.0f} tokens/s")
         if work.drafted:

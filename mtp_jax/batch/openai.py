@@ -10,18 +10,21 @@ from mtp_jax import LLM
 from mtp_jax.batch.job import Job, Row
 from mtp_jax.batch.lines import json_lines
 from mtp_jax.batch.tasks import Task, Work
+from mtp_jax.errors import InputError
 from mtp_serve import jobs, schema
 from mtp_serve.chat_answer import ChatAnswer
 from mtp_serve.errors import ApiError, invalid_body
 from mtp_serve.text_answer import TextAnswer
 
-_CHAT, _TEXT = "/v1/chat/completions", "/v1/completions"
+_CHAT = "/v1/chat/completions"
+_TEXT = "/v1/completions"
 
 
 class OpenAiAnswerer:
     def __init__(self, llm: LLM, job: Job) -> None:
         llm.get_default_sampling_params()  # A bad generation config is no row's fault.
-        self._llm, self._flags = llm, job.sampling
+        self._llm = llm
+        self._flags = job.sampling
         self._model = Path(job.engine.get("model") or "demo").resolve().name
         self._reader = jobs.Reader(llm, [self._model], job.chat_template_kwargs)
 
@@ -36,9 +39,11 @@ class OpenAiAnswerer:
             with jobs.refusing():
                 body = self._body(row)
                 if isinstance(body, schema.Chat):
-                    asked, answer = self._reader.chat(body), ChatAnswer
+                    asked = self._reader.chat(body)
+                    answer = ChatAnswer
                 else:
-                    asked, answer = self._reader.completion(body), TextAnswer
+                    asked = self._reader.completion(body)
+                    answer = TextAnswer
                 results = yield [(one.prompt, one.params) for one in asked]
             reply = answer(body, self._model, self._llm).whole(results)
         except ApiError as error:
@@ -54,13 +59,13 @@ class OpenAiAnswerer:
 
     def _body(self, row: Row) -> Any:
         if row.fault:
-            raise ValueError(row.fault)
+            raise InputError(row.fault)
         method, url, body = (row.columns.get(name) for name in ("method", "url", "body"))
         if not isinstance(row.columns.get("custom_id"), str | int) or not isinstance(body, Mapping):
-            raise ValueError("a line of an OpenAI batch needs a custom_id and a body")
+            raise InputError("a line of an OpenAI batch needs a custom_id and a body")
         url = url or (_CHAT if "messages" in body else _TEXT)
         if method not in (None, "POST") or url not in (_CHAT, _TEXT):
-            raise ValueError(f"only a POST to {_CHAT} or {_TEXT} is answered, not {method} {url}")
+            raise InputError(f"only a POST to {_CHAT} or {_TEXT} is answered, not {method} {url}")
         if body.get("stream"):
             raise ApiError(400, "a batch cannot stream", "stream")
         usual = {**self._flags, "seed": row.seed}

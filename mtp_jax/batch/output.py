@@ -15,26 +15,32 @@ from dataclasses import replace
 from io import FileIO
 from pathlib import Path
 
-from mtp_jax.atomic import lock
 from mtp_jax.batch.journal import SUFFIX, Identity, Journal
 from mtp_jax.batch.tasks import Work
+from mtp_jax.errors import InputError
+from mtp_jax.utils.atomic import lock
 
 _PIECE = 1 << 20
 _MOST_UNSAVED = 8 << 20
-_SHORTEST_WAIT, _LONGEST_WAIT = 0.1, 10  # Seconds. Between them, saving takes 1% of the time.
+_SHORTEST_WAIT = 0.1
+_LONGEST_WAIT = 10  # Seconds. Between them, saving takes 1% of the time.
 _AFRESH = "delete it to start again, or name another output"
 
 
 class Output:
     def __init__(self, path: Path, file: FileIO, fresh: Journal) -> None:
-        self._path, self._file, self._journal_path = path, file, journal_path(path)
-        self._hash, self._unsaved, self._due = hashlib.sha256(), Work(), 0.0
+        self._path = path
+        self._file = file
+        self._journal_path = journal_path(path)
+        self._hash = hashlib.sha256()
+        self._unsaved = Work()
+        self._due = 0.0
         self._sound = True  # False from the start of a save to its end.
         self.journal = replace(fresh, digest=self._hash.hexdigest())
         found = Journal.read(self._journal_path)
         if os.fstat(file.fileno()).st_size:
             if found is None:
-                raise ValueError(
+                raise InputError(
                     f"{path} exists, and no {self._journal_path.name} shows that `mtp-jax batch` "
                     "wrote it; name another output"
                 )
@@ -59,7 +65,7 @@ class Output:
 
     def _resume(self, found: Journal, fresh: Journal) -> None:
         if difference := _difference(found.identity, fresh.identity):
-            raise ValueError(f"{self._path} was begun with {difference}; {_AFRESH}")
+            raise InputError(f"{self._path} was begun with {difference}; {_AFRESH}")
         left = found.size
         self._file.seek(0)
         while left and (data := self._file.read(min(left, _PIECE))):
@@ -68,7 +74,7 @@ class Output:
         # After a power cut, what was being written may read as zeros.
         tail = self._file.read(len(found.pending) + 1).rstrip(b"\0")
         if self._hash.hexdigest() != found.digest or not found.pending.startswith(tail):
-            raise ValueError(f"{self._path} has been changed since it was written; {_AFRESH}")
+            raise InputError(f"{self._path} has been changed since it was written; {_AFRESH}")
         self._warn_of_change(found.installation, fresh.installation)
         self.journal = found
         with self._writing():
@@ -83,9 +89,11 @@ class Output:
             )
 
     def _save(self) -> None:
-        start, journal = time.monotonic(), self.journal
+        start = time.monotonic()
+        journal = self.journal
         with self._writing():
-            work, self._unsaved = self._unsaved, Work()
+            work = self._unsaved
+            self._unsaved = Work()
             journal.pending = bytes(work.lines)
             journal.rows += work.rows
             journal.failed += work.failed
@@ -96,7 +104,8 @@ class Output:
         self._due = start + min(max(100 * took, _SHORTEST_WAIT), _LONGEST_WAIT)
 
     def _append(self) -> None:
-        journal, written = self.journal, 0
+        journal = self.journal
+        written = 0
         self._file.seek(journal.size)
         try:
             while written < len(journal.pending):
@@ -107,7 +116,8 @@ class Output:
                 self._file.truncate(journal.size)  # Leave no half row.
             raise
         self._hash.update(journal.pending)
-        journal.size, journal.digest = journal.size + written, self._hash.hexdigest()
+        journal.size = journal.size + written
+        journal.digest = self._hash.hexdigest()
         journal.pending = b""
 
     @contextmanager

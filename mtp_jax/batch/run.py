@@ -17,7 +17,7 @@ from mtp_jax.batch.meter import Meter
 from mtp_jax.batch.output import journal_path, open_output
 from mtp_jax.batch.tasks import Work
 from mtp_jax.batch.worker import Worker
-from mtp_jax.errors import missing_extra
+from mtp_jax.errors import InputError, missing_extra
 from mtp_jax.records.layout import Layout
 
 
@@ -29,12 +29,12 @@ class Cluster:
 
 def check_output(path: Path, source: Path) -> None:
     if str(path) == "-" or (path.exists() and not path.is_file()):
-        raise ValueError(f"the output must be a plain file, so that a run can resume; not {path}")
+        raise InputError(f"the output must be a plain file, so that a run can resume; not {path}")
     if path.suffix.lower() in (".gz", ".csv", ".tsv", ".parquet"):
-        raise ValueError(f"the output is plain JSON Lines, so it cannot be named {path.name}")
+        raise InputError(f"the output is plain JSON Lines, so it cannot be named {path.name}")
     for file in (path, journal_path(path)):
         if file.exists() and source.exists() and file.samefile(source):
-            raise ValueError(f"{file} is the input, and would be written over")
+            raise InputError(f"{file} is the input, and would be written over")
 
 
 def run_batch(layout: Layout, path: Path, job: Job, cluster: Cluster | None = None) -> Meter:
@@ -43,7 +43,7 @@ def run_batch(layout: Layout, path: Path, job: Job, cluster: Cluster | None = No
     found = survey(layout, job.prompt_column)
     job, model = replace(job, openai=found.openai), job.model_digest()
     if job.openai and (job.chat or job.system or job.prompt_column):
-        raise ValueError("--chat, --system and --prompt-column do not apply to an OpenAI batch")
+        raise InputError("--chat, --system and --prompt-column do not apply to an OpenAI batch")
     identity = Identity(layout.source.digest(), model, job.settings | {"format": layout.format})
     installation = f"jax {jax.__version__}, {platform.machine()}"
     with open_output(path, Journal(identity, installation)) as output:
@@ -60,7 +60,7 @@ def run_batch(layout: Layout, path: Path, job: Job, cluster: Cluster | None = No
             with closing(answers), meter:
                 for work in answers:
                     if work.rows and _stamp(layout) != stamp:
-                        raise ValueError(f"{layout.source} was changed while it was being read")
+                        raise InputError(f"{layout.source} was changed while it was being read")
                     output.add(work)
                     meter.add(work)
     return meter

@@ -7,8 +7,8 @@ from itertools import count
 from typing import Any
 
 from mtp_jax import LLM, RequestOutput, SamplingParams, Stats
+from mtp_jax.engine.kernel_selection import describe_kernels
 from mtp_jax.engine.request import Request
-from mtp_jax.engine.selection import described
 
 _MOST_HELD = 256 << 20  # Bytes of answers that wait for an earlier, longer one.
 _MOST_STARTED = 4096  # Between two steps, so that a run of bad rows is written as it goes.
@@ -58,15 +58,20 @@ def run_tasks(llm: LLM, tasks: Iterable[Task]) -> Iterator[Work]:
 
 class _Line:
     def __init__(self, llm: LLM, tasks: Iterator[Task]) -> None:
-        self._llm, self._engine, self._tasks = llm, llm._engine, tasks
+        self._llm = llm
+        self._engine = llm._engine
+        self._tasks = tasks
         self._entries: deque[_Entry] = deque()
         self._owners: dict[str, _Entry] = {}
-        self._serial, self._held, self._stats = count(), 0, llm.stats()
-        self._kernels = frozenset({described(self._engine.runner.setup.kernels)})
+        self._serial = count()
+        self._held = 0
+        self._stats = llm.stats()
+        self._kernels = frozenset({describe_kernels(self._engine.runner.setup.kernels)})
 
     def fill(self) -> bool:
         """Have a sample waiting for every slot. False once all is done."""
-        waiting, slots = self._engine.scheduler.waiting, self._engine.runner.capacity.slots
+        waiting = self._engine.scheduler.waiting
+        slots = self._engine.runner.capacity.slots
         for _ in range(_MOST_STARTED):
             if len(waiting) >= slots or self._held > _MOST_HELD:
                 break
@@ -83,7 +88,8 @@ class _Line:
                 entry.unfinished -= 1
                 if not entry.unfinished:
                     self._resume(entry, [one.output() for one in entry.requests])
-        before, self._stats = self._stats, self._engine.stats()
+        before = self._stats
+        self._stats = self._engine.stats()
         work = _between(before, self._stats)
         work.kernels = self._kernels
         while self._entries and (answer := self._entries[0].answer):
@@ -102,7 +108,8 @@ class _Line:
                 except ValueError as error:
                     asks = entry.task.throw(error)
         except StopIteration as end:
-            entry.requests, entry.answer = [], end.value
+            entry.requests = []
+            entry.answer = end.value
             self._held += len(end.value.lines)
         entry.unfinished = len(entry.requests)
         for request in entry.requests:

@@ -37,7 +37,8 @@ class Contents:
 
     @staticmethod
     def of(folder: Path) -> "Contents":
-        tensors, manifest = list_tensors(folder), orbax.read_manifest(folder)
+        tensors = list_tensors(folder)
+        manifest = orbax.read_manifest(folder)
         for name, tensor in tensors.items():
             if tensor.dtype not in DTYPES:
                 raise CheckpointError(f"tensor {name} is {tensor.dtype}, which cannot be copied")
@@ -45,7 +46,8 @@ class Contents:
         others = [file for file in _files_under(folder) if file not in weights]
         if manifest:
             homes = {name: entry.shard for name, entry in manifest.tensors.items()}
-            metadata, index = manifest.shard_metadata, manifest.index
+            metadata = manifest.shard_metadata
+            index = manifest.index
         else:
             homes = {name: x.file.name for name, x in shards.shard_tensors(folder).items()}
             metadata = {x.name: shards.shard_metadata(x) for x in shards.shard_files(folder)}

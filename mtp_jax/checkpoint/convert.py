@@ -7,11 +7,12 @@ from pathlib import Path
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from mtp_jax.atomic import check_new, new_folder
 from mtp_jax.checkpoint.contents import Contents
 from mtp_jax.checkpoint.orbax import write_orbax
 from mtp_jax.checkpoint.shards import INDEX, ShardTensor
-from mtp_jax.progress import progress_bar
+from mtp_jax.errors import InputError
+from mtp_jax.utils.atomic import check_new, new_folder
+from mtp_jax.utils.progress import progress_bar
 
 FORMS = ("orbax", "safetensors")
 
@@ -19,7 +20,7 @@ FORMS = ("orbax", "safetensors")
 def check_target(source: Path, target: Path) -> None:
     check_new(target)
     if target.resolve().is_relative_to(source.resolve()):
-        raise ValueError(f"{target} lies inside the model's folder; name a place beside it")
+        raise InputError(f"{target} lies inside the model's folder; name a place beside it")
 
 
 def convert(contents: Contents, target: Path, form: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from mtp_jax.config import ModelConfig, parse_config
-from mtp_jax.errors import CheckpointError, first_line
+from mtp_jax.errors import CheckpointError, InputError, first_line
 
 _PACKAGE = Path(__file__).parents[1]
 SETTINGS = (
@@ -36,7 +36,7 @@ def find_folder(
     if model is None:
         return demo_folder()
     if not isinstance(model, str | os.PathLike) or model == "":
-        raise ValueError(f"model must be a folder or a hub id, not {model!r:.60}")
+        raise InputError(f"model must be a folder or a hub id, not {model!r:.60}")
     path = os.path.expanduser(model)
     if os.path.isdir(path):
         return Path(path)

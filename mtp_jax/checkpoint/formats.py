@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from mtp_jax.config import FP8_BLOCK, ModelConfig
 from mtp_jax.model.network import weight_shapes
-from mtp_jax.model.shares import module_of, share_indices
-from mtp_jax.ops.storage import Scaled, stored_dtype
+from mtp_jax.model.sharding import module_of, shard_indices
+from mtp_jax.ops.storage import Fp8Weight, stored_dtype
 
 FP8 = "float8_e4m3fn"
 Formats = Mapping[str, str]
@@ -44,11 +44,11 @@ def expected_formats(config: ModelConfig, dtype: str) -> Formats:
     }
 
 
-def share_shapes(config: ModelConfig, formats: Formats, devices: int) -> dict[str, Any]:
+def shard_shapes(config: ModelConfig, formats: Formats, devices: int) -> dict[str, Any]:
     """Stand-ins for the weights that each of `devices` holds."""
     return {
         path: _held(
-            path, tuple(map(len, share_indices(path, shape, config, 0, devices))), formats, config
+            path, tuple(map(len, shard_indices(path, shape, config, 0, devices))), formats, config
         )
         for path, shape in weight_shapes(config).items()
     }
@@ -68,4 +68,4 @@ def _held(path: str, shape: tuple[int, ...], formats: Formats, config: ModelConf
         jax.ShapeDtypeStruct(shape, stored_dtype(kind)),
         jax.ShapeDtypeStruct((*stack, *grid), jnp.float32),
     )
-    return Scaled(*arrays)
+    return Fp8Weight(*arrays)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float32
 
-from mtp_jax.atomic import new_folder
 from mtp_jax.checkpoint.contents import Contents
 from mtp_jax.checkpoint.convert import copy_other_files, write_shards
 from mtp_jax.checkpoint.folder import read_json
@@ -19,6 +18,7 @@ from mtp_jax.checkpoint.save import as_tensors
 from mtp_jax.checkpoint.tensors import DTYPES, FP8_TENSOR, Tensor, array_tensor
 from mtp_jax.config import FP8_BLOCK, ModelConfig
 from mtp_jax.model.network import Weights, weight_shapes
+from mtp_jax.utils.atomic import new_folder
 
 _NEW_SHARD = "mtp.safetensors"
 _FP8_MOST = 448.0
@@ -27,7 +27,8 @@ _UNQUANTISED = ("mtp.fc", "mtp.layers.0.mlp.gate", "mtp.layers.0.mlp.shared_expe
 
 def read_head(contents: Contents, config: ModelConfig) -> Weights:
     """In float32, in host memory."""
-    weights, shapes = {}, weight_shapes(config)
+    weights = {}
+    shapes = weight_shapes(config)
     for path, pieces in layout(config, contents.tensors).items():
         if path.startswith("mtp."):
             weights[path] = np.empty(shapes[path], np.float32)
@@ -41,8 +42,10 @@ def read_head(contents: Contents, config: ModelConfig) -> Weights:
 
 def export_head(contents: Contents, config: ModelConfig, head: Weights, target: Path) -> None:
     """The new tensors take the old ones' names, types and shards; or else the backbone's types."""
-    old, new = contents.tensors, {}
-    pieces, formats = layout(config, old), expected_formats(config, "bfloat16")
+    old = contents.tensors
+    new = {}
+    pieces = layout(config, old)
+    formats = expected_formats(config, "bfloat16")
     quantised = {x.tensor for path in head if formats[path] == FP8 for x in pieces[path]}
     usual_scales = next((x.dtype for name, x in old.items() if name.endswith(SCALES)), "F32")
     for name, values in as_tensors(pieces, head).items():
@@ -62,7 +65,8 @@ def export_head(contents: Contents, config: ModelConfig, head: Weights, target: 
 
 def _with(contents: Contents, new: dict[str, Tensor]) -> Contents:
     """Loaders pass over a shard that no index names, so without one the head joins the last."""
-    added, index = sorted(new.keys() - contents.tensors.keys()), contents.index
+    added = sorted(new.keys() - contents.tensors.keys())
+    index = contents.index
     shard = max(contents.shards.values()) if index is None else _NEW_SHARD
     if added and index is not None:
         listed = json.loads(index)
@@ -81,7 +85,8 @@ def _with(contents: Contents, new: dict[str, Tensor]) -> Contents:
 
 def _declare_head(file: Path) -> None:
     """vLLM builds a head by the config, and takes a matrix for FP8 unless that exempts it."""
-    config, before = read_json(file), read_json(file)
+    config = read_json(file)
+    before = read_json(file)
     text = config.get("text_config") or config
     if config["model_type"] != "qwen3_next":
         text["mtp_num_hidden_layers"] = 1

@@ -65,7 +65,8 @@ def _pieces(
 def _grouped(parent: str, letters: str, config: ModelConfig) -> Piece:
     """Qwen3-Next stores q, k, v and z in one tensor, and b and a in one, key head by key head."""
     group = config.value_heads // config.key_heads
-    keys, values = config.key_dim, group * config.value_dim
+    keys = config.key_dim
+    values = group * config.value_dim
     stored, widths = (
         ("ba", [group] * 2) if letters in "ba" else ("qkvz", [keys, keys, values, values])
     )

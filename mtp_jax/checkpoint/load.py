@@ -88,9 +88,12 @@ def _shapes_and_fp8(tensors: dict[str, Tensor]) -> tuple[dict[str, tuple[int, ..
 def _formats(
     tensors: dict[str, Tensor], config: ModelConfig, dtype: str, pieces: dict[str, list[Piece]]
 ) -> Formats:
-    formats, shapes, (_, quantised) = {}, weight_shapes(config), _shapes_and_fp8(tensors)
+    formats = {}
+    shapes = weight_shapes(config)
+    _, quantised = _shapes_and_fp8(tensors)
     for path, parts in pieces.items():
-        shape, names = shapes[path], [piece.tensor for piece in parts]
+        shape = shapes[path]
+        names = [piece.tensor for piece in parts]
         scaled = [name for name in names if name in quantised]
         plain = [name for name in names if name not in quantised]
         if scaled and (len(shape) == 1 or path.endswith(("embed_tokens.weight", "conv1d.weight"))):

@@ -9,14 +9,14 @@ from pydantic import AfterValidator, NonNegativeInt, TypeAdapter, ValidationErro
 
 from mtp_jax.checkpoint.folder import read_json
 from mtp_jax.checkpoint.tensors import DTYPES
-from mtp_jax.errors import CheckpointError, require_choice
+from mtp_jax.errors import CheckpointError, InputError, require_choice
 
 VERSION = 1
 
 
 def _shard_name(name: str) -> str:
     if Path(name).name != name or name in ("", ".."):
-        raise ValueError("it is not the name of a file")
+        raise InputError("it is not the name of a file")
     return name
 
 

@@ -16,12 +16,13 @@ import numpy as np
 
 from mtp_jax.checkpoint.tensors import DTYPES, Tensor
 from mtp_jax.errors import CheckpointError, first_line
-from mtp_jax.progress import progress_bar
+from mtp_jax.utils.progress import progress_bar
 
 if TYPE_CHECKING:
     from mtp_jax.checkpoint.manifest import Manifest
 
-MANIFEST, PARTS = "orbax.json", "orbax"
+MANIFEST = "orbax.json"
+PARTS = "orbax"
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ def write_orbax(
 
     from mtp_jax.checkpoint.manifest import Entry, Manifest, write_manifest
 
-    layers, entries = defaultdict(list), {}
+    layers = defaultdict(list)
+    entries = {}
     for name in sorted(tensors):
         layer = re.match(r".*?\.\d+\.|.*(embed_tokens|lm_head)", name)
         layers[layer[0] if layer and tensors[name].nbytes else ""].append(name)

@@ -10,12 +10,12 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from mtp_jax.checkpoint.formats import Formats, share_shapes
+from mtp_jax.checkpoint.formats import Formats, shard_shapes
 from mtp_jax.config import FP8_BLOCK, ModelConfig
 from mtp_jax.model.network import weight_shapes
-from mtp_jax.model.shares import AXIS, divided_axis, share_indices
-from mtp_jax.ops.storage import Scaled
-from mtp_jax.progress import progress_bar
+from mtp_jax.model.sharding import AXIS, shard_indices, sharded_axis
+from mtp_jax.ops.storage import Fp8Weight
+from mtp_jax.utils.progress import progress_bar
 
 Filler = Callable[[str, np.ndarray, np.ndarray | None], None]
 """Fills in a weight's values and, for FP8, its scales: those of each row's blocks."""
@@ -23,19 +23,21 @@ Filler = Callable[[str, np.ndarray, np.ndarray | None], None]
 
 def weight_spec(path: str) -> jax.P:
     """Across a mesh, a weight is its shares laid end to end."""
-    axis = divided_axis(path)
+    axis = sharded_axis(path)
     return jax.P() if axis is None else jax.P(*[None] * axis, AXIS)
 
 
 def place_weights(
     config: ModelConfig, formats: Formats, mesh: Mesh | None, fill: Filler, paths: Collection[str]
 ) -> Iterator[tuple[str, Any]]:
-    shapes, held = weight_shapes(config), share_shapes(config, formats, mesh.size if mesh else 1)
+    shapes = weight_shapes(config)
+    held = shard_shapes(config, formats, mesh.size if mesh else 1)
     shapes = {path: shapes[path] for path in paths}
     with progress_bar("Loading weights", sum(map(math.prod, shapes.values()))) as advance:
         for path, shape in shapes.items():
-            values, scales = _aligned(shape, jax.numpy.dtype(formats[path])), None
-            if isinstance(held[path], Scaled):
+            values = _aligned(shape, jax.numpy.dtype(formats[path]))
+            scales = None
+            if isinstance(held[path], Fp8Weight):
                 scales = np.empty((*shape[:-1], -(-shape[-1] // FP8_BLOCK)), np.float32)
             fill(path, values, scales)
             yield path, _placed(path, values, scales, held[path], config, mesh)
@@ -50,14 +52,16 @@ def _placed(
     config: ModelConfig,
     mesh: Mesh | None,
 ) -> Any:
-    devices, axis = list(mesh.devices) if mesh else [None], divided_axis(path)
+    devices = list(mesh.devices) if mesh else [None]
+    axis = sharded_axis(path)
 
     def share(device: int) -> Any:
-        indices = share_indices(path, values.shape, config, device, len(devices))
+        indices = shard_indices(path, values.shape, config, device, len(devices))
         mine = values if mesh is None or axis is None else values.take(indices[axis], axis)
         if scales is None:
             return mine.view(held.dtype)
-        (*stack, rows, columns), (height, width) = indices, held.block
+        *stack, rows, columns = indices
+        height, width = held.block
         grid = scales[np.ix_(*stack, rows[::height], columns[::width] // FP8_BLOCK)]
         return held.replace(values=mine.view(held.values.dtype), scales=grid)
 

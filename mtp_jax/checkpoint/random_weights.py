@@ -13,13 +13,13 @@ from jax import Array
 from jax.sharding import Mesh
 from jaxtyping import Float32, Int32, Shaped
 
-from mtp_jax.checkpoint.formats import Formats, expected_formats, share_shapes
+from mtp_jax.checkpoint.formats import Formats, expected_formats, shard_shapes
 from mtp_jax.checkpoint.place import joined
 from mtp_jax.config import ModelConfig
 from mtp_jax.model.network import Weights, weight_shapes
-from mtp_jax.model.shares import share_indices
-from mtp_jax.ops.storage import Scaled, pack
-from mtp_jax.progress import progress_bar
+from mtp_jax.model.sharding import shard_indices
+from mtp_jax.ops.storage import Fp8Weight, pack
+from mtp_jax.utils.progress import progress_bar
 
 PERIOD = 1_000_003
 """A prime. Every weight repeats one run of this many draws, from a place of its own."""
@@ -38,14 +38,14 @@ class RandomCheckpoint:
 
     def load(self, mesh: Mesh | None = None) -> Weights:
         devices = list(mesh.devices) if mesh else [None]
-        held = share_shapes(self.config, self.formats, len(devices))
+        held = shard_shapes(self.config, self.formats, len(devices))
         runs = [jax.device_put(normal_run(), device) for device in devices]
         weights = {}
         with progress_bar("Making weights", len(held)) as advance:
             for path, shape in weight_shapes(self.config).items():
                 shares = []
                 for device, run in enumerate(runs):
-                    indices = share_indices(path, shape, self.config, device, len(devices))
+                    indices = shard_indices(path, shape, self.config, device, len(devices))
                     shares.append(random_share(run, *recipe(path, shape, indices, held[path])))
                 weights[path] = jax.tree.map(partial(joined, path, mesh), *shares)
                 advance(1)
@@ -80,6 +80,6 @@ def random_share(
         stored = jax.lax.optimization_barrier(pack(values, dtype))
         return stored[reduce(jnp.add, jnp.ix_(*offsets)) % PERIOD]
 
-    if isinstance(held, Scaled):
-        return Scaled(repeated(run, held.values.dtype), jnp.full(held.scales.shape, spread))
+    if isinstance(held, Fp8Weight):
+        return Fp8Weight(repeated(run, held.values.dtype), jnp.full(held.scales.shape, spread))
     return repeated(run * spread, held.dtype)

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from mtp_jax.checkpoint.layout import Piece, layout
 from mtp_jax.config import ModelConfig
 from mtp_jax.model.network import Weights
-from mtp_jax.ops.storage import widen
+from mtp_jax.ops.storage import dequantize
 
 
 def as_tensors(
@@ -19,7 +19,7 @@ def as_tensors(
 ) -> dict[str, Float32[np.ndarray, "*shape"]]:
     tensors: dict[str, np.ndarray] = {}
     for path, array in weights.items():
-        weight = np.asarray(widen(array))
+        weight = np.asarray(dequantize(array))
         for piece in pieces[path]:
             tensor = tensors.setdefault(piece.tensor, np.empty(piece.tensor_shape, np.float32))
             tensor[... if piece.rows is None else piece.rows] = weight[piece.index]

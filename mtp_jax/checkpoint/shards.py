@@ -85,7 +85,8 @@ def _header(file: Path) -> Iterator[tuple[str, ShardTensor]]:
     try:
         with safe_open(file, "numpy", backend="pread") as checked, file.open("rb") as stream:
             length = int.from_bytes(stream.read(8), "little")
-            names, header = checked.offset_keys(), json.loads(stream.read(length))
+            names = checked.offset_keys()
+            header = json.loads(stream.read(length))
     except (SafetensorError, OSError) as error:
         raise CheckpointError(
             f"shard {file} is cut off, damaged or a Git LFS pointer; fetch it again ({error})"

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from mtp_jax.errors import InputError
+
 PLAIN_TENSORS = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32}
 FP8_TENSOR = "F8_E4M3"
 DTYPES: dict[str, Any] = {
@@ -49,8 +51,8 @@ class ArrayTensor(Tensor):
 
 def array_tensor(name: str, array: Any) -> Tensor:
     if not isinstance(array, jax.Array | np.ndarray):
-        raise ValueError(f"{name} must be a JAX or NumPy array, not {type(array).__name__}")
+        raise InputError(f"{name} must be a JAX or NumPy array, not {type(array).__name__}")
     if isinstance(array, jax.Array) and array.is_deleted():
-        raise ValueError(f"{name} has been deleted, or donated to a program")
+        raise InputError(f"{name} has been deleted, or donated to a program")
     kind = next((x for x, dtype in DTYPES.items() if array.dtype == dtype), str(array.dtype))
     return ArrayTensor(tuple(array.shape), kind, array)

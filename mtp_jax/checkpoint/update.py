@@ -15,7 +15,7 @@ from mtp_jax.checkpoint.layout import VISION, layout
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.tensors import Tensor, array_tensor
 from mtp_jax.config import ModelConfig
-from mtp_jax.errors import CheckpointError
+from mtp_jax.errors import CheckpointError, InputError
 
 NewWeights = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 _OUTPUT = "lm_head.weight"
@@ -78,7 +78,7 @@ def _in_arrays(arrays: Any) -> dict[str, Tensor]:
     except (TypeError, ValueError):
         named = {}
     if not named or not all(isinstance(name, str) for name in named):
-        raise ValueError(f"give a folder, or arrays by their tensors' names; not {arrays!r:.60}")
+        raise InputError(f"give a folder, or arrays by their tensors' names; not {arrays!r:.60}")
     return {name: array_tensor(name, array) for name, array in named.items()}
 
 

@@ -7,16 +7,16 @@ from typing import Annotated, Any
 import typer
 
 from mtp_jax import LLM
-from mtp_jax.acceptance.measure import measure, read_questions
-from mtp_jax.acceptance.summary import Figure, summarise
 from mtp_jax.batch.job import Job, survey
 from mtp_jax.cli import data_flags, flags
 from mtp_jax.cli.sampling_flags import with_sampling_flags
 from mtp_jax.cli.terminal import console, show_table
-from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.engine.options import Options
-from mtp_jax.errors import missing_extra, require_choice, require_real
+from mtp_jax.errors import InputError, missing_extra, require_choice, require_real
+from mtp_jax.limits import MAX_DRAFTS
 from mtp_jax.text.inert import inert
+from mtp_jax.tools.acceptance.measure import measure, read_questions
+from mtp_jax.tools.acceptance.summary import Figure, summarise
 
 _OTHERS = {"rejection": "rejection sampling", "greedy_drafts": "greedy drafts"}
 
@@ -95,18 +95,18 @@ def _temperatures(text: str | None, one: float | None) -> list[float]:
     if text is None:
         return [] if one is None else [one]
     if one is not None:
-        raise ValueError("give either --temperature or --temperatures")
+        raise InputError("give either --temperature or --temperatures")
     try:
         values = [float(part) for part in text.replace(",", " ").split() or [""]]
     except ValueError:
-        raise ValueError(f"--temperatures must be numbers, as in 0,0.6; not {text!r:.60}") from None
+        raise InputError(f"--temperatures must be numbers, as in 0,0.6; not {text!r:.60}") from None
     return sorted({require_real("each of --temperatures", value, 0) for value in values})
 
 
 def _plotter(file: Path) -> Callable[..., None]:
     require_choice("--plot's suffix", file.suffix.lower(), (".png", ".svg", ".pdf"))
     try:
-        from mtp_jax.acceptance.plot import plot
+        from mtp_jax.tools.acceptance.plot import plot
     except ImportError as error:
         raise missing_extra("--plot", "plot", error) from None
     return plot

@@ -9,6 +9,7 @@ from mtp_jax.cli import data_flags
 from mtp_jax.cli.flags import json_object, output_file, with_engine_flags
 from mtp_jax.cli.sampling_flags import with_sampling_flags
 from mtp_jax.cli.terminal import say
+from mtp_jax.errors import InputError
 
 
 @with_engine_flags
@@ -36,7 +37,7 @@ def batch(
     from mtp_jax.batch.run import Cluster, check_output, run_batch
 
     if replicas and not ray:
-        raise ValueError("--replicas needs --ray")
+        raise InputError("--replicas needs --ray")
     variables = json_object("chat_template_kwargs", chat_template_kwargs) or {}
     job = Job(engine, sampling, seed, prompt_column, chat, system, variables)
     check_output(output, file)

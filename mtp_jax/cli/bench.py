@@ -10,17 +10,17 @@ import jax
 import typer
 
 from mtp_jax import LLM
-from mtp_jax.bench.contenders import Transformers
-from mtp_jax.bench.floor import read_bandwidth
-from mtp_jax.bench.run import Profile, Row, Workload, profile, run, run_remote
 from mtp_jax.checkpoint.folder import find_folder
 from mtp_jax.cli.flags import JsonFile, number_list, with_engine_flags, write_json
 from mtp_jax.cli.terminal import console, inert, show_table
-from mtp_jax.engine.auto import AUTO, Drafts, choices
-from mtp_jax.engine.devices import claim_gpu_memory
-from mtp_jax.engine.limits import MAX_DRAFTS
+from mtp_jax.drafters.auto import AUTO, Drafts, choices
+from mtp_jax.engine.memory.devices import claim_gpu_memory
 from mtp_jax.engine.options import MAX_SEQUENCES, Options
-from mtp_jax.errors import require_int, require_real
+from mtp_jax.errors import InputError, require_int, require_real
+from mtp_jax.limits import MAX_DRAFTS
+from mtp_jax.tools.bench.contenders import Transformers
+from mtp_jax.tools.bench.floor import read_bandwidth
+from mtp_jax.tools.bench.run import Profile, Row, Workload, profile, run, run_remote
 
 
 @with_engine_flags
@@ -68,7 +68,7 @@ def bench(
     if url is not None:
         local = drafts, context, random_weights, transformers, simulate_acceptance, profiled
         if engine or any(local):
-            raise ValueError("--url times a server as it is, so it excludes the engine's flags")
+            raise InputError("--url times a server as it is, so it excludes the engine's flags")
         load = Workload(prefill_tokens, sizes, [], None, steps or 128, repeats, None)
         _bench_server(url, api_key, served_model_name, load, json_file)
         return
@@ -76,7 +76,7 @@ def bench(
     if simulate_acceptance is not None:
         require_real("--simulate-acceptance", simulate_acceptance, 0, 1)
     if transformers and "hf_overrides" in engine:
-        raise ValueError("--transformers reads config.json as it is, so it excludes --hf-overrides")
+        raise InputError("--transformers reads config.json as it is, so it excludes --hf-overrides")
     if random := random_weights or engine.get("load_format") == "dummy":
         engine["load_format"] = "dummy"
     if ks:
@@ -88,7 +88,8 @@ def bench(
     llm = LLM(**engine)
     for flag, length in {"--prefill-tokens": prefill_tokens, "--context": context or 1}.items():
         require_int(flag, length, 1, llm.max_model_len - 1)
-    setup, peer = llm._engine.runner.setup, None
+    setup = llm._engine.runner.setup
+    peer = None
     if transformers:
         folder = find_folder(engine.get("model"), weights=not random)
         peer = Transformers(folder, setup.dtype, random)
@@ -127,8 +128,8 @@ def _bench_server(
     url: str, api_key: str | None, name: str | None, load: Workload, json_file: Path | None
 ) -> None:
     # These need httpx and pydantic, which timing the engine does without.
-    from mtp_jax.bench.remote import Remote
-    from mtp_jax.sweep.client import Server
+    from mtp_jax.oracle.sweep.client import Server
+    from mtp_jax.tools.bench.remote import Remote
 
     server = Server(url, api_key, name=name)
     about = {"url": server.shown_url, "model": server.name}
@@ -174,7 +175,8 @@ def _show(rows: list[Row], load: Workload) -> None:
 
     def cells(row: Row) -> dict[str, Any]:
         name = f"prefill {load.prefill_tokens}" if row.work == "prefill" else row.work
-        floor, peer = row.floor_speed, row.transformers_speed
+        floor = row.floor_speed
+        peer = row.transformers_speed
         return {
             "work": name + "*" * (row.simulated_acceptance is not None),
             "batch": row.batch,

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from mtp_jax.errors import InputError
 from mtp_jax.records.layout import Layout, find_layout
 from mtp_jax.records.prompts import wanted_columns
 from mtp_jax.records.source import opened
@@ -59,5 +60,5 @@ def data_file(
         wanted = wanted_columns(column) if column else usual
         layout = find_layout(source, wanted, form, f"; name it with {flag}")
         if column and layout.format == "text" and form is None:
-            raise ValueError(f"{source} has no header with the column {column!r:.60}")
+            raise InputError(f"{source} has no header with the column {column!r:.60}")
         yield layout

@@ -9,10 +9,10 @@ import typer
 
 from mtp_jax.cli.flags import JsonFile, imported, with_engine_flags, write_json
 from mtp_jax.cli.terminal import console, inert
-from mtp_jax.doctor.result import Result
-from mtp_jax.doctor.run import CHECKS, OF_A_CHECKPOINT, Request, plan_in_a_child, results_of
 from mtp_jax.engine.options import Options
-from mtp_jax.errors import require_choice
+from mtp_jax.errors import InputError, require_choice
+from mtp_jax.tools.doctor.result import Result
+from mtp_jax.tools.doctor.run import CHECKS, OF_A_CHECKPOINT, Request, plan_in_a_child, results_of
 
 
 # Making a drafter may start JAX, which only the children may do.
@@ -61,7 +61,7 @@ def _checks(only: list[str] | None, has_model: bool) -> frozenset[str]:
     for name in names:
         require_choice("--only", name, CHECKS)
         if name in OF_A_CHECKPOINT and not has_model:
-            raise ValueError(f"--only {name} checks a checkpoint, so it needs --model")
+            raise InputError(f"--only {name} checks a checkpoint, so it needs --model")
     return frozenset(names)
 
 

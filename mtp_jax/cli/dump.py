@@ -9,10 +9,10 @@ from safetensors.numpy import save_file
 
 from mtp_jax.cli.flags import JsonFile, output_file, refuse_overwrite, with_engine_flags, write_json
 from mtp_jax.cli.terminal import console, show_table
-from mtp_jax.dumps.compare import compare
-from mtp_jax.dumps.record import MAX_TOKENS, METADATA, activations
 from mtp_jax.engine.options import Options
-from mtp_jax.errors import require_real
+from mtp_jax.errors import InputError, require_real
+from mtp_jax.oracle.dumps.compare import compare
+from mtp_jax.oracle.dumps.record import MAX_TOKENS, METADATA, activations
 from mtp_jax.oracle.reading import Reader
 from mtp_jax.oracle.rescoring import READING, scoring_engine
 from mtp_jax.text.inert import inert
@@ -32,14 +32,14 @@ def dump(
 ) -> None:
     """Write every layer's activations, recurrent state and routing, and the head's logits."""
     if (prompt is None) == (token_ids is None):
-        raise ValueError("give either a prompt or --token-ids")
+        raise InputError("give either a prompt or --token-ids")
     options = Options(**READING | engine)
     reader = Reader(options, {}, prompt)
     tokens = reader.prompt(
         {"prompt": _ids(token_ids)} if token_ids else {"prompt": prompt} if raw else {}
     )
     if len(tokens) > MAX_TOKENS:
-        raise ValueError(f"a dump takes at most {MAX_TOKENS} tokens, not {len(tokens)}")
+        raise InputError(f"a dump takes at most {MAX_TOKENS} tokens, not {len(tokens)}")
     runner = scoring_engine(options, MAX_TOKENS, reader.limit).runner
     tensors = activations(runner, tokens)
     save_file(tensors, out, METADATA | {"dtype": options.dtype})
@@ -50,7 +50,7 @@ def _ids(text: str) -> list[int]:
     try:
         return list(map(int, text.strip(" []\n").replace(",", " ").split()))
     except ValueError:
-        raise ValueError(f"--token-ids must be integers, as in 1,2,3, not {text!r:.60}") from None
+        raise InputError(f"--token-ids must be integers, as in 1,2,3, not {text!r:.60}") from None
 
 
 def diff(

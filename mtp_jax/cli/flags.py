@@ -13,7 +13,7 @@ from typing import Annotated, Any, NewType
 
 import typer
 
-from mtp_jax.errors import require_int
+from mtp_jax.errors import InputError, require_int
 
 Command = Callable[..., None]
 _Size = NewType("_Size", int)
@@ -110,7 +110,7 @@ def imported(name: str, text: str) -> Any:
     try:
         found = pkgutil.resolve_name(text.replace(".py:", ":"))
     except (ImportError, AttributeError, ValueError) as error:
-        raise ValueError(f"{_flag(name)} cannot import {text!r:.80}: {error}") from None
+        raise InputError(f"{_flag(name)} cannot import {text!r:.80}: {error}") from None
     return found() if callable(found) else found
 
 
@@ -125,7 +125,7 @@ def _size(name: str, text: str) -> int:
     try:
         return int(text) if unit == 1 else round(float(text[:-1]) * unit)
     except (ValueError, OverflowError):
-        raise ValueError(
+        raise InputError(
             f"{_flag(name)} must be a size such as 4096 or 32K, not {text!r:.60}"
         ) from None
 
@@ -134,9 +134,9 @@ def json_object(name: str, text: str) -> Any:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{_flag(name)} is not valid JSON: {error}") from None
+        raise InputError(f"{_flag(name)} is not valid JSON: {error}") from None
     if not isinstance(value, dict | None):
-        raise ValueError(f"{_flag(name)} must be a JSON object, not {text!r:.60}")
+        raise InputError(f"{_flag(name)} must be a JSON object, not {text!r:.60}")
     return value
 
 
@@ -145,7 +145,7 @@ def output_file(flag: str, purpose: str, *short: str) -> Any:
 
     def writable(file: Path | None) -> Path | None:
         if file and not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
-            raise ValueError(f"{flag}: {file.parent} is not a folder that can be written to")
+            raise InputError(f"{flag}: {file.parent} is not a folder that can be written to")
         return file
 
     return typer.Option(
@@ -160,7 +160,7 @@ def refuse_overwrite(outputs: Iterable[Path | None], inputs: Iterable[Path | Non
     taken = {file.resolve() for file in inputs if file}
     for file in filter(None, outputs):
         if file.resolve() in taken:
-            raise ValueError(f"{file} is named twice, and would be written over")
+            raise InputError(f"{file} is named twice, and would be written over")
         taken.add(file.resolve())
 
 

@@ -14,6 +14,7 @@ from mtp_jax.cli.flags import with_engine_flags
 from mtp_jax.cli.sampling_flags import with_sampling_flags
 from mtp_jax.cli.terminal import console, say
 from mtp_jax.engine.outputs import acceptance_by_position
+from mtp_jax.errors import InputError
 from mtp_jax.records.source import MAX_RECORD, opened
 from mtp_jax.text.inert import inert
 from mtp_jax.text.stream import TextStream
@@ -39,7 +40,7 @@ def generate(
     SamplingParams(**sampling)  # A bad one is refused before the model loads.
     prompt = _read_input() if prompt == "-" else prompt
     if not prompt:
-        raise ValueError("the prompt is empty")
+        raise InputError("the prompt is empty")
 
     engine = {"max_num_seqs": 1, "enable_prefix_caching": False} | engine
     llm = LLM(**engine)
@@ -49,10 +50,12 @@ def generate(
         prompt if raw else llm.chat_prompt([{"role": "user", "content": prompt}]),
         replace(llm.get_default_sampling_params(), **sampling, trace=True),
     )
-    outputs, printer = _outputs(llm), _Printer(tokenizer, show_drafts)
+    outputs = _outputs(llm)
+    printer = _Printer(tokenizer, show_drafts)
     with console(stderr=True).status("Reading the prompt (the first run compiles)"):
         first = next(out for out in outputs if out.steps or out.finish_reason)
-    out, start = first, time.perf_counter()
+    out = first
+    start = time.perf_counter()
     printer.show(out)
     for out in outputs:
         printer.show(out)
@@ -79,7 +82,9 @@ class _Printer:
 
     def __init__(self, tokenizer: Tokenizer, colour: bool) -> None:
         self._stream = TextStream(tokenizer, (), keep_stop=False, skip_special=True)
-        self._colour, self._tokens, self._printed = colour, 0, 0
+        self._colour = colour
+        self._tokens = 0
+        self._printed = 0
         self._drafted: list[bool] = []  # By character.
 
     def show(self, out: CompletionOutput) -> None:
@@ -91,7 +96,8 @@ class _Printer:
         marks = self._drafted[self._printed : len(out.text)]
         marks += [False] * (len(out.text) - self._printed - len(marks))
         for drafted, run in groupby(marks):
-            start, self._printed = self._printed, self._printed + len(list(run))
+            start = self._printed
+            self._printed = self._printed + len(list(run))
             text = inert(out.text[start : self._printed])
             styled = typer.style(text, fg="green", underline=True)
             print(styled if drafted and self._colour else text, end="", flush=True)
@@ -99,7 +105,8 @@ class _Printer:
 
 
 def _summarise(out: CompletionOutput, speed: float) -> None:
-    count, steps = len(out.token_ids), out.steps or []
+    count = len(out.token_ids)
+    steps = out.steps or []
     ending = " (cut off at the limit)" if out.finish_reason == "length" else ""
     figures = [f"{count} token{'s' * (count != 1)}{ending}"]
     if speed:

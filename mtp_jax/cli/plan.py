@@ -7,15 +7,14 @@ import typer
 
 from mtp_jax.cli.flags import JsonFile, with_engine_flags, write_json
 from mtp_jax.cli.terminal import console, inert, show_table
-from mtp_jax.engine.capacity import Capacity, DoesNotFit
-from mtp_jax.engine.limits import MAX_DRAFTS, pages_for
+from mtp_jax.engine.memory.capacity import Capacity, DoesNotFit
 from mtp_jax.engine.options import Options
-from mtp_jax.errors import require_choice, require_real
-from mtp_jax.ops import BLOCK
-from mtp_jax.planning.cards import CARDS, Card
-from mtp_jax.planning.compiled import Program
-from mtp_jax.planning.plan import capacity_on, ceilings, compile_on, kernels_on
-from mtp_jax.progress import progress_bar
+from mtp_jax.errors import InputError, require_choice, require_real
+from mtp_jax.limits import BLOCK, MAX_DRAFTS, pages_for
+from mtp_jax.tools.plan.cards import CARDS, Card
+from mtp_jax.tools.plan.compiled import Program
+from mtp_jax.tools.plan.plan import capacity_on, ceilings, compile_on, kernels_on
+from mtp_jax.utils.progress import progress_bar
 
 _PROGRAMS = "prefill", "decode", "score"
 
@@ -37,7 +36,8 @@ def plan(
     json_file: JsonFile = None,
 ) -> None:
     """Say whether a model fits, from its config alone. The exit code is 1 if it does not."""
-    options, card = Options(**engine), _card(gpu, gpu_memory)
+    options = Options(**engine)
+    card = _card(gpu, gpu_memory)
     require_real("--acceptance", acceptance, 0, 1)
     cards = f"{options.tensor_parallel_size} x {card.name}"
     try:
@@ -47,7 +47,8 @@ def plan(
         write_json(json_file, {"gpus": cards, "fits": False, "reason": str(error)})
         raise typer.Exit(1) from None
 
-    kernels, context = kernels_on(card, options, capacity), min(context, capacity.max_model_len)
+    kernels = kernels_on(card, options, capacity)
+    context = min(context, capacity.max_model_len)
     speeds = ceilings(capacity, options.drafts, context, acceptance, card.bandwidth or 1e12)
     holds = _holds(capacity)
     console().print(
@@ -92,7 +93,7 @@ def plan(
 
 def _card(gpu: str | None, memory: float | None) -> Card:
     if gpu is None and memory is None:
-        raise ValueError("name the card with --gpu, or give its size with --gpu-memory")
+        raise InputError("name the card with --gpu, or give its size with --gpu-memory")
     known = CARDS[require_choice("--gpu", gpu.lower(), CARDS)] if gpu is not None else None
     if known and memory is None:
         return known

@@ -6,6 +6,7 @@ import typer
 
 from mtp_jax import LLM
 from mtp_jax.cli.flags import json_object, with_engine_flags
+from mtp_jax.errors import InputError
 
 
 @with_engine_flags
@@ -40,9 +41,9 @@ def serve(
     from mtp_serve import jobs, server  # FastAPI takes long to import.
 
     if named is not None and engine.setdefault("model", named) != named:
-        raise ValueError(f"the model is named twice: {named} and {engine['model']}")
+        raise InputError(f"the model is named twice: {named} and {engine['model']}")
     if "" in (api_key or ()):
-        raise ValueError("--api-key is empty")
+        raise InputError("--api-key is empty")
     names = served_model_name or [engine.get("model", "demo")]
     template_defaults = json_object("default_chat_template_kwargs", default_chat_template_kwargs)
     settings = server.Settings(

@@ -12,17 +12,18 @@ import typer
 from mtp_jax.cli.flags import JsonFile, output_file, refuse_overwrite, with_engine_flags
 from mtp_jax.cli.terminal import say, show_table
 from mtp_jax.cli.verdicts import Baseline, EngineDtype, HtmlFile, conclude, show_sequences
-from mtp_jax.errors import require_real
+from mtp_jax.errors import InputError, require_real
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.report import Report
+from mtp_jax.oracle.sweep.sizes import MAX_CONCURRENCY, MAX_TOKENS, Sizes
 from mtp_jax.oracle.verification import read_baseline
-from mtp_jax.sweep.sizes import MAX_CONCURRENCY, MAX_TOKENS, Sizes
 
 if TYPE_CHECKING:
-    from mtp_jax.sweep.client import Server
-    from mtp_jax.sweep.files import Replay, Trial
+    from mtp_jax.oracle.sweep.client import Server
+    from mtp_jax.oracle.sweep.files import Replay, Trial
 
-_TRAFFIC, _USUAL = "Traffic", Sizes()
+_TRAFFIC = "Traffic"
+_USUAL = Sizes()
 
 
 def _size(purpose: str, most: int = MAX_TOKENS) -> Any:
@@ -69,20 +70,21 @@ def sweep(
 ) -> None:
     """Drive a server through varied traffic, and name the smallest under which it fails."""
     # These need httpx and pydantic, which the list of commands does without.
-    from mtp_jax.sweep import analysis, client, files
-    from mtp_jax.sweep.conditions import conditions, read_prompts
+    from mtp_jax.oracle.sweep import analysis, client, files
+    from mtp_jax.oracle.sweep.conditions import conditions, read_prompts
 
     live = "://" in target
     if not live and not Path(target).is_file():
-        raise ValueError(f"{target} is not a URL such as http://localhost:8000, nor a file")
+        raise InputError(f"{target} is not a URL such as http://localhost:8000, nor a file")
     if not live and (save or replay or not score):
-        raise ValueError("--save, --replay and --no-score need a server's URL")
+        raise InputError("--save, --replay and --no-score need a server's URL")
     if not score and (not save or json_file or html_file):
-        raise ValueError("--no-score needs --save, and leaves nothing for --json or --html")
+        raise InputError("--no-score needs --save, and leaves nothing for --json or --html")
     written = [json_file, html_file, save, None if replay else replay_out]
     refuse_overwrite(written, [baseline, prompts, replay, None if live else Path(target)])
     sampling = client.NEUTRAL | {"temperature": temperature, "top_k": top_k or -1, "top_p": top_p}
-    oracle, url = Oracle(engine, engine_dtype, sampling), None
+    oracle = Oracle(engine, engine_dtype, sampling)
+    url = None
     calibration = read_baseline(oracle, baseline)
 
     if live:
@@ -91,7 +93,8 @@ def sweep(
         questions = [] if replay else read_prompts(prompts, oracle.reader)
         seconds = require_real("--timeout", timeout, 0, above=True)
         server = client.Server(target, api_key, seconds, logprobs, served_model_name)
-        limit, url = min(oracle.reader.limit, server.limit or oracle.reader.limit), server.shown_url
+        limit = min(oracle.reader.limit, server.limit or oracle.reader.limit)
+        url = server.shown_url
         plan = plan or [files.Replay(x, sampling) for x in conditions(questions, sizes, limit)]
     with _kept(save) if live else nullcontext(Path(target)) as file:
         trials = _collect(server, plan, file) if live else files.read_trials(file)
@@ -125,7 +128,7 @@ def _kept(save: Path | None) -> Iterator[Path]:
 
 
 def _collect(server: "Server", plan: "Sequence[Replay]", file: Path) -> "list[Trial]":
-    from mtp_jax.sweep import files
+    from mtp_jax.oracle.sweep import files
 
     total = sum(x.condition.turns * len(x.condition.probes) + 1 for x in plan)
     say("sweep", f"at most {total} requests to {server.shown_url}, for {server.name}")

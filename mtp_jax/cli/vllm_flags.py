@@ -28,7 +28,8 @@ _WITH_A_VALUE = {*_IDLE_SETTINGS, *_IDLE_CHOICES, *_LISTS, "max-model-len"}
 
 def from_vllm(arguments: list[str]) -> list[str]:
     """vLLM takes underscores for hyphens, and several values after one flag."""
-    kept, rest = [], arguments[::-1]
+    kept = []
+    rest = arguments[::-1]
     # Otherwise a word after such a flag's first value is the model.
     model_named = any(
         x.partition("=")[0] == "--model" or (at == 0 and not x.startswith("-"))
@@ -41,7 +42,8 @@ def from_vllm(arguments: list[str]) -> list[str]:
         flag, equals, value = argument.partition("=")
         name = flag[2:].replace("_", "-")
         if name in _WITH_A_VALUE and not equals and rest:
-            equals, value = "=", rest.pop()
+            equals = "="
+            value = rest.pop()
         if name in _IDLE_CHOICES:
             require_choice(flag, value, _IDLE_CHOICES[name])
         elif not _is_idle(name, value):

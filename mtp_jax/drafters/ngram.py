@@ -10,7 +10,8 @@ from jaxtyping import Int32
 from mtp_jax.drafters.interface import Draft, DraftContext, Drafter, Observed
 from mtp_jax.errors import require_int
 
-_LONGEST, _USUAL = 32, 4
+_LONGEST = 32
+_USUAL = 4
 History = Int32[Array, "B window"]
 """The latest tokens, last at the end; -1 before the first."""
 
@@ -43,12 +44,11 @@ class NgramDrafter(Drafter):
 
     def draft(self, params: Any, state: History, context: DraftContext) -> Draft:
         history = jnp.concatenate([state[:, 1:], context.token[:, None]], axis=1)
-        padded, window = (
-            jnp.pad(history, ((0, 0), (self._most, 0)), constant_values=-1),
-            self._window,
-        )
+        padded = jnp.pad(history, ((0, 0), (self._most, 0)), constant_values=-1)
+        window = self._window
         # For each token, how many of those before it equal the ones at the end.
-        alive, length = jnp.ones(history.shape, bool), jnp.zeros(history.shape, jnp.int32)
+        alive = jnp.ones(history.shape, bool)
+        length = jnp.zeros(history.shape, jnp.int32)
         for back in range(1, self._most + 1):
             earlier = padded[:, self._most - back :][:, :window]
             alive &= (earlier == history[:, -back, None]) & (earlier >= 0)

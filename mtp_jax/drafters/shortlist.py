@@ -34,7 +34,8 @@ class ShortlistDrafter(Drafter):
         return Rare(jnp.zeros(REMEMBERED, jnp.int32), jnp.int32(0), jnp.int32(0))
 
     def observe(self, params: Any, state: Rare, seen: Observed) -> Rare:
-        tokens, width = seen.tokens, seen.tokens.shape[1]
+        tokens = seen.tokens
+        width = seen.tokens.shape[1]
         earlier = (tokens[..., None] == tokens[:, None]) & jnp.tri(width, k=-1, dtype=bool)
         known = earlier.any(2) | (tokens[..., None] == state.tokens[:, None]).any(2)
         new = (tokens >= self.size) & ~known

@@ -7,22 +7,23 @@ import jax
 from mtp_jax.checkpoint.folder import find_folder, read_config
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.random_weights import RandomCheckpoint
-from mtp_jax.engine.capacity import plan_capacity
-from mtp_jax.engine.devices import claim_gpu_memory, gpu_bytes, make_mesh
-from mtp_jax.engine.footprint import Footprint
+from mtp_jax.engine.kernel_selection import choose_kernels
 from mtp_jax.engine.loop import Engine
+from mtp_jax.engine.memory.capacity import plan_capacity
+from mtp_jax.engine.memory.devices import claim_gpu_memory, gpu_bytes, make_mesh
+from mtp_jax.engine.memory.footprint import Footprint
 from mtp_jax.engine.options import Options
-from mtp_jax.engine.programs import use_compilation_cache
+from mtp_jax.engine.programs.jitted import use_compilation_cache
+from mtp_jax.engine.programs.state import Setup
 from mtp_jax.engine.runner import Runner
-from mtp_jax.engine.selection import choose_kernels
-from mtp_jax.engine.state import Setup
 from mtp_jax.text.frontend import Frontend
 
 
 def build_engine(options: Options) -> Engine:
     claim_gpu_memory(options.gpu_memory_utilization)
     use_compilation_cache()
-    random, dtype = options.load_format == "dummy", options.dtype
+    random = options.load_format == "dummy"
+    dtype = options.dtype
     mesh = make_mesh(options.tensor_parallel_size)
     folder = find_folder(options.model, weights=not random)
     config = read_config(folder, options.hf_overrides)
@@ -46,7 +47,7 @@ def build_engine(options: Options) -> Engine:
             stacklevel=3,
         )
     setup = Setup(
-        footprint.share, dtype, choose_kernels(options.kernels, footprint), mesh, drafting
+        footprint.shard, dtype, choose_kernels(options.kernels, footprint), mesh, drafting
     )
     params = jax.device_put(
         drafting.params, mesh and jax.NamedSharding(mesh, jax.P()), may_alias=False

@@ -11,15 +11,16 @@ import jax
 import numpy as np
 from jaxtyping import Float32
 
-from mtp_jax.engine.auto import AUTO, Chooser, Drafts, choices
-from mtp_jax.engine.flights import Flight
+from mtp_jax.drafters.auto import AUTO, Chooser, Drafts, choices
 from mtp_jax.engine.outputs import Stats
-from mtp_jax.engine.params import SamplingParams
+from mtp_jax.engine.pending_step import PendingStep
 from mtp_jax.engine.request import Request, Sample
-from mtp_jax.engine.rules import Sampler
 from mtp_jax.engine.runner import Runner
-from mtp_jax.engine.scheduler import Scheduler
-from mtp_jax.ops import BLOCK
+from mtp_jax.engine.scheduler.scheduler import Scheduler
+from mtp_jax.errors import InputError
+from mtp_jax.limits import BLOCK
+from mtp_jax.sampling.logits import Sampler
+from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.text.frontend import Frontend
 
 
@@ -27,7 +28,8 @@ class Engine:
     def __init__(
         self, runner: Runner, frontend: Frontend, k: Drafts, processed_logprobs: bool
     ) -> None:
-        self.runner, self.frontend = runner, frontend
+        self.runner = runner
+        self.frontend = frontend
         self.k = k  # Drafts per step. It may change between any two steps.
         self.script: Callable[[Sample], Sequence[int]] | None = None  # Replaces the head's drafts.
         self.runs_ahead = True  # A script then meets samples whose latest step is still unread.
@@ -35,7 +37,7 @@ class Engine:
         self.requests: dict[str, Request] = {}  # Those whose last output has yet to be given.
         self._processed_logprobs = processed_logprobs
         self._interrupted: list[Request] = []
-        self._ahead: Flight | None = None
+        self._ahead: PendingStep | None = None
         self._last_read = 0.0
         self._counts = Stats(accepted_by_position=[0] * max(self.choices))
         self.scheduler = self._new_scheduler()
@@ -47,7 +49,7 @@ class Engine:
 
     def add(self, request: Request) -> None:
         if request.id in self.requests:
-            raise ValueError(f"request {request.id!r} is already running")
+            raise InputError(f"request {request.id!r} is already running")
         self.requests[request.id] = request
         for sample in request.samples:
             self.scheduler.add(sample)
@@ -78,7 +80,9 @@ class Engine:
         """Drop every request, and the state with them."""
         self.runner.reset()
         self._ahead = None
-        self.requests, self._interrupted, self.scheduler = {}, [], self._new_scheduler()
+        self.requests = {}
+        self._interrupted = []
+        self.scheduler = self._new_scheduler()
 
     def forget_prefixes(self) -> None:
         """The engine must be idle."""
@@ -87,7 +91,8 @@ class Engine:
             pool.free.append(pool.cache.evict())
 
     def stats(self) -> Stats:
-        scheduler, capacity = self.scheduler, self.runner.capacity
+        scheduler = self.scheduler
+        capacity = self.runner.capacity
         return replace(
             self._counts,
             running=len(scheduler.running),
@@ -108,7 +113,8 @@ class Engine:
         if sample.swapped is not None:
             self.runner.swap_in(sample)
             return
-        request, vocab = sample.request, self.frontend.vocab_size
+        request = sample.request
+        vocab = self.frontend.vocab_size
         request.start()
         sampler = Sampler.of(
             request.params,
@@ -140,32 +146,36 @@ class Engine:
                 self.scheduler.remove(sample)
         return list(dict.fromkeys(sample.request for sample in samples))
 
-    def _launch(self) -> Flight | None:
-        runner, plan = self.runner, self.scheduler.plan(window=max(self.choices) + 1)
+    def _launch(self) -> PendingStep | None:
+        runner = self.runner
+        plan = self.scheduler.plan(window=max(self.choices) + 1)
         if plan.blocks:
             results: Any = runner.prefill(plan.blocks, plan.snapshots)
             for sample, start in plan.blocks:
                 sample.length = min(start + BLOCK, len(sample.prompt))
             self.scheduler.file(plan)
-            return Flight(plan, results)
+            return PendingStep(plan, results)
         if not (samples := plan.decoding):
             return None
         size = runner.decode_size(len(samples)) if self.k == AUTO else 0
-        k, began = self.chooser.choose(size) if size else int(self.k), time.perf_counter()
+        k = self.chooser.choose(size) if size else int(self.k)
+        began = time.perf_counter()
         scripts = {row: self.script(x)[:k] for row, x in enumerate(samples)} if self.script else {}
         results = runner.decode(runner.decode_batch(samples, k, scripts))
         for sample in samples:
             sample.unread += k + 1
-        return Flight(plan, results, k, size, stall=time.perf_counter() - began)
+        return PendingStep(plan, results, k, size, stall=time.perf_counter() - began)
 
-    def _read(self, flight: Flight, results: Any) -> tuple[Any, float]:
+    def _read(self, flight: PendingStep, results: Any) -> tuple[Any, float]:
         """Wait for them. Also gives the seconds since the device can have started on them."""
-        results, began = jax.device_get(results), max(flight.began, self._last_read)
+        results = jax.device_get(results)
+        began = max(flight.began, self._last_read)
         self._last_read = time.perf_counter()
         return results, self._last_read - began
 
-    def _land_prefill(self, flight: Flight) -> list[Sample]:
-        (first, _), hidden = self._read(flight, flight.results[0]), flight.results[1]
+    def _land_prefill(self, flight: PendingStep) -> list[Sample]:
+        first, _ = self._read(flight, flight.results[0])
+        hidden = flight.results[1]
         samples = flight.samples
         for row, (sample, start) in enumerate(flight.plan.blocks):
             if sample.scores_prompt and sample.finish_reason is None:
@@ -178,23 +188,24 @@ class Engine:
         return [sample for sample in samples if sample.token_ids or sample.finish_reason]
 
     def _score_prompt(self, sample: Sample, start: int, hidden: Float32[np.ndarray, "L H"]) -> None:
-        request, following = sample.request, sample.prompt[start + 1 : start + 1 + BLOCK]
-        scores, top = (
-            self.runner.score_block(hidden, following),
-            request.params.prompt_logprobs or 0,
-        )
+        request = sample.request
+        following = sample.prompt[start + 1 : start + 1 + BLOCK]
+        scores = self.runner.score_block(hidden, following)
+        top = request.params.prompt_logprobs or 0
         for row in range(len(following)):
-            if not scores.sound[row]:
+            if not scores.finite[row]:
                 sample.fail_at(start + row + 1)
                 return
             request.prompt_logprobs.append(request.logprobs(scores, row, top))
 
-    def _land_decode(self, flight: Flight) -> list[Sample]:
-        (result, seconds), samples = self._read(flight, flight.results), flight.samples
+    def _land_decode(self, flight: PendingStep) -> list[Sample]:
+        result, seconds = self._read(flight, flight.results)
+        samples = flight.samples
         counts = []
         for row, sample in enumerate(flight.plan.decoding):
             if sample.finish_reason is None:
-                accepted, before = int(result.accepted[row]), len(sample.token_ids)
+                accepted = int(result.accepted[row])
+                before = len(sample.token_ids)
                 sample.length += accepted + 1
                 sample.unread -= flight.k + 1
                 sample.take_step(result.scores, row, result.drafts[row].tolist(), accepted)

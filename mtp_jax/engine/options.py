@@ -6,12 +6,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtp_jax.config import ModelConfig
+from mtp_jax.drafters.auto import AUTO, Drafts, choices
+from mtp_jax.drafters.drafting import HEAD, Drafting
 from mtp_jax.drafters.interface import Drafter
 from mtp_jax.drafters.ngram import NgramDrafter
-from mtp_jax.engine.auto import AUTO, Drafts, choices
-from mtp_jax.engine.drafting import HEAD, Drafting
-from mtp_jax.engine.limits import MAX_DRAFTS
-from mtp_jax.errors import located, require_bool, require_choice, require_int, require_real
+from mtp_jax.errors import (
+    InputError,
+    located,
+    require_bool,
+    require_choice,
+    require_int,
+    require_real,
+)
+from mtp_jax.limits import MAX_DRAFTS
 
 MAX_SEQUENCES = 4096
 MESH_SIZES = (1, 2, 4, 8)
@@ -55,19 +62,17 @@ class Options:
         self.max_num_seqs = require_int("max_num_seqs", self.max_num_seqs, 1, MAX_SEQUENCES)
         for name in ("speculative_config", "hf_overrides"):
             if not isinstance(getattr(self, name), Mapping | None):
-                raise ValueError(f"{name} must be a dict, not {getattr(self, name)!r:.60}")
+                raise InputError(f"{name} must be a dict, not {getattr(self, name)!r:.60}")
         if not isinstance(self.drafter, Drafter | None):
-            raise ValueError(f"drafter must be an instance of Drafter, not {self.drafter!r:.60}")
+            raise InputError(f"drafter must be an instance of Drafter, not {self.drafter!r:.60}")
         self._drafter = self.drafter
         self._shortlist: int | None = None
         if self.speculative_config is not None:
             self._drafter = self._drafter_in(self.speculative_config)
             self.num_speculative_tokens = self._drafts_in(self.speculative_config)
         if self.num_speculative_tokens not in (None, AUTO):
-            name, given = (
-                'num_speculative_tokens, unless it is "auto",',
-                self.num_speculative_tokens,
-            )
+            name = 'num_speculative_tokens, unless it is "auto",'
+            given = self.num_speculative_tokens
             self.num_speculative_tokens = require_int(name, given, 0, MAX_DRAFTS)
         for name, bounds in {
             "max_num_batched_tokens": (1, 2**20),
@@ -85,7 +90,7 @@ class Options:
             "tensor_parallel_size", self.tensor_parallel_size, 1
         )
         if self.tensor_parallel_size not in MESH_SIZES:
-            raise ValueError(
+            raise InputError(
                 f"tensor_parallel_size must be 1, 2, 4 or 8, not {self.tensor_parallel_size}"
             )
 
@@ -123,7 +128,7 @@ class Options:
 
     def _drafter_in(self, config: Mapping[str, Any]) -> Drafter | None:
         if self.drafter and "method" in config:
-            raise ValueError("give either a drafter or speculative_config's method")
+            raise InputError("give either a drafter or speculative_config's method")
         method = require_choice(
             "speculative_config's method", config.get("method", "mtp"), _METHODS
         )
@@ -133,7 +138,7 @@ class Options:
             self._shortlist = require_int("draft_vocab_size", config["draft_vocab_size"], 0)
             known.add("draft_vocab_size")
         if unknown := set(config) - known:
-            raise ValueError(
+            raise InputError(
                 f"speculative_config does not take {', '.join(sorted(map(str, unknown)))}"
             )
         with located("speculative_config"):
@@ -143,7 +148,7 @@ class Options:
         given = self.num_speculative_tokens
         drafts = config.get("num_speculative_tokens", 1 if given is None else given)
         if given not in (None, drafts):
-            raise ValueError(
+            raise InputError(
                 f"num_speculative_tokens is {given}, but {drafts!r} in speculative_config"
             )
         return drafts

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from mtp_jax.engine.limits import MAX_DRAFTS
+from mtp_jax.limits import MAX_DRAFTS
 from mtp_jax.text.reply import Reply
 
 

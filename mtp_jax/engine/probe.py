@@ -8,20 +8,17 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Float32
 
-from mtp_jax.engine import programs
-from mtp_jax.engine.limits import SCRATCH, pages_for
+from mtp_jax.engine.programs import jitted
 from mtp_jax.engine.runner import Runner
-from mtp_jax.engine.seats import Seat
-from mtp_jax.ops import BLOCK
+from mtp_jax.engine.scheduler.sequence import Seat
+from mtp_jax.limits import BLOCK, SCRATCH, pages_for
 
 
 def logits(runner: Runner, tokens: list[int]) -> Float32[np.ndarray, "T vocab"]:
     result = np.empty((len(tokens), runner.setup.config.vocab_size), np.float32)
     for start, hidden in _prefill(runner, borrow_seat(tokens, spare=0)):
         rows = result[start : start + BLOCK]
-        rows[:] = np.asarray(programs.block_logits(runner.setup, runner.weights, hidden))[
-            : len(rows)
-        ]
+        rows[:] = np.asarray(jitted.block_logits(runner.setup, runner.weights, hidden))[: len(rows)]
     return result
 
 
@@ -32,10 +29,12 @@ def draft_logits(
     seat = borrow_seat(tokens[:-1], spare=depth)
     for start, hidden in _prefill(runner, seat):
         previous = hidden[min(len(seat.prompt) - start, BLOCK) - 1][None]
-    batch, token, chain = runner.decode_batch([seat], 0, {}, size=1), tokens[-1], []
+    batch = runner.decode_batch([seat], 0, {}, size=1)
+    token = tokens[-1]
+    chain = []
     for link in range(depth):
         previous, row = runner.run(
-            programs.head_step, batch, link, np.array([token], np.int32), previous
+            jitted.head_step, batch, link, np.array([token], np.int32), previous
         )
         chain.append(np.asarray(row)[0])
         token = int(chain[-1].argmax())
@@ -50,7 +49,8 @@ def borrow_seat(tokens: list[int], spare: int) -> Seat:
 
 
 def _prefill(runner: Runner, seat: Seat) -> Iterator[tuple[int, Float32[np.ndarray, "L H"]]]:
-    starts, most = range(0, len(seat.prompt), BLOCK), runner.capacity.blocks_per_step
+    starts = range(0, len(seat.prompt), BLOCK)
+    most = runner.capacity.blocks_per_step
     for at in range(0, len(starts), most):
         _, hidden = runner.prefill([(seat, start) for start in starts[at : at + most]])
         yield from zip(starts[at : at + most], np.asarray(hidden), strict=False)

@@ -8,9 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Step
-from mtp_jax.engine.params import SamplingParams
-from mtp_jax.engine.seats import Seat
+from mtp_jax.engine.scheduler.sequence import Seat
+from mtp_jax.errors import InputError
 from mtp_jax.ops.logprobs import Scores
+from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.text.frontend import Frontend, Prompt
 from mtp_jax.text.stream import TextStream
 
@@ -33,25 +34,26 @@ class Request:
         max_model_len: int,
     ) -> None:
         if not isinstance(params, SamplingParams):
-            raise ValueError(f"sampling parameters must be a SamplingParams, not {params!r:.60}")
-        self.id, self.frontend = request_id, frontend
+            raise InputError(f"sampling parameters must be a SamplingParams, not {params!r:.60}")
+        self.id = request_id
+        self.frontend = frontend
         self.params = params = replace(params)  # A checked copy: the caller may change theirs.
         self.text, self.prompt = frontend.read_prompt(prompt, max_model_len)
         self.salt = frontend.read_salt(prompt)
         if len(self.prompt) == max_model_len:
-            raise ValueError(
+            raise InputError(
                 f"the prompt fills max_model_len={max_model_len}, leaving no room to answer"
             )
         self.max_tokens = min(params.max_tokens or max_model_len, max_model_len - len(self.prompt))
         for name in ("stop_token_ids", "logit_bias"):
             if (top := max(getattr(params, name) or [0])) >= frontend.vocab_size:
-                raise ValueError(
+                raise InputError(
                     f"{name} has the id {top}, outside the vocabulary of {frontend.vocab_size}"
                 )
         self.ends = frontend.end_tokens.union(params.stop_token_ids or ())
         banned = {token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf}
         if len(banned.union(self.ends if params.min_tokens else ())) == frontend.vocab_size:
-            raise ValueError("logit_bias and min_tokens leave no token to choose")
+            raise InputError("logit_bias and min_tokens leave no token to choose")
         if params.stop:
             frontend.need_tokenizer("a stop string")
 
@@ -105,7 +107,9 @@ class Sample(Seat):
     def __init__(self, request: Request, index: int, seed: int) -> None:
         self.scores_prompt = index == 0 and request.params.prompt_logprobs is not None
         super().__init__(request.prompt, request.salt, may_skip=not self.scores_prompt)
-        self.request, self.index, self.seed = request, index, seed
+        self.request = request
+        self.index = index
+        self.seed = seed
         self.token_ids: list[int] = []
         self.finish_reason: str | None = None
         self._stop_reason: int | str | None = None
@@ -114,7 +118,8 @@ class Sample(Seat):
         self._cumulative_logprob = 0.0
         self._steps: list[Step] = []
         self._output: CompletionOutput | None = None
-        params, tokenizer = request.params, request.frontend.tokenizer
+        params = request.params
+        tokenizer = request.frontend.tokenizer
         self._stream = tokenizer and TextStream(
             tokenizer,
             params.stop or (),
@@ -135,8 +140,10 @@ class Sample(Seat):
 
     def take(self, scores: Scores, at: Any) -> None:
         """Take the token at index `at` of `scores`."""
-        request, params, token = self.request, self.request.params, int(scores.token[at])
-        if not scores.sound[at]:
+        request = self.request
+        params = self.request.params
+        token = int(scores.token[at])
+        if not scores.finite[at]:
             self.fail_at(len(self.prompt) + len(self.token_ids))
             return
         self._output = None
@@ -159,12 +166,15 @@ class Sample(Seat):
         self.finish("error", f"the logits for position {position} are NaN or infinite")
 
     def finish(self, reason: str, error: str | None = None) -> None:
-        self.finish_reason, self._error, self._output = reason, error, None
+        self.finish_reason = reason
+        self._error = error
+        self._output = None
         self.request.unfinished -= 1
         if self._stream:
             self._stream.close()
             if self._stream.stop and reason in ("stop", "length"):
-                self.finish_reason, self._stop_reason = "stop", self._stream.stop
+                self.finish_reason = "stop"
+                self._stop_reason = self._stream.stop
 
     def output(self) -> CompletionOutput:
         params = self.request.params

@@ -12,24 +12,25 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float32, Int32
 
-from mtp_jax.engine import programs
-from mtp_jax.engine.capacity import Capacity, bucket, buckets
-from mtp_jax.engine.decode import DecodeBatch, Decoded
-from mtp_jax.engine.limits import SCRATCH, pages_for
-from mtp_jax.engine.prefill import PrefillBatch
-from mtp_jax.engine.rules import Sampler
-from mtp_jax.engine.seats import Seat
-from mtp_jax.engine.state import Setup, State
+from mtp_jax.engine.memory.capacity import Capacity, bucket, buckets
+from mtp_jax.engine.programs import jitted
+from mtp_jax.engine.programs.decode import DecodeBatch, Decoded
+from mtp_jax.engine.programs.prefill import PrefillBatch
+from mtp_jax.engine.programs.state import Setup, State
+from mtp_jax.engine.scheduler.sequence import Seat
+from mtp_jax.limits import BLOCK, SCRATCH, pages_for
 from mtp_jax.model.network import Weights
-from mtp_jax.ops import BLOCK
 from mtp_jax.ops.logprobs import Scores
+from mtp_jax.sampling.logits import Sampler
 
 _MOST_COMPILERS = 8  # Each takes a few GB of host memory for a large model.
 
 
 class Runner:
     def __init__(self, setup: Setup, weights: Weights, capacity: Capacity) -> None:
-        self.setup, self.weights, self.capacity = setup, weights, capacity
+        self.setup = setup
+        self.weights = weights
+        self.capacity = capacity
         self._state: State | None = None
         self._least_rows = 1
         self._least_blocks = 1
@@ -45,7 +46,7 @@ class Runner:
     @property
     def state(self) -> State:
         if self._state is None:
-            self._state = programs.new_state(self.setup, *self.capacity.rows)
+            self._state = jitted.new_state(self.setup, *self.capacity.rows)
         return self._state
 
     @state.setter
@@ -80,26 +81,29 @@ class Runner:
         self, blocks: Sequence[tuple[Seat, int]], snapshots: Sequence[int] = (), size: int = 0
     ) -> tuple[Scores, Float32[Array, "N L H"]]:
         """Like `decode`, it returns before the device has finished."""
-        return self.run(programs.prefill, self.prefill_batch(blocks, snapshots, size))
+        return self.run(jitted.prefill, self.prefill_batch(blocks, snapshots, size))
 
     def prefill_batch(
         self, blocks: Sequence[tuple[Seat, int]], snapshots: Sequence[int], size: int
     ) -> PrefillBatch:
         """Blocks, each given by its start, padded to `size` or else to their bucket."""
         size = size or self.prefill_size(len(blocks))
-        tokens, last = np.zeros((size, BLOCK), np.int32), np.zeros(size, bool)
+        tokens = np.zeros((size, BLOCK), np.int32)
+        last = np.zeros(size, bool)
         starts, lengths, saves = np.zeros((3, size), np.int32)
         saves[: len(snapshots)] = snapshots
         for row, (seat, start) in enumerate(blocks):
             block = seat.prompt[start : start + BLOCK]
-            tokens[row, : len(block)], starts[row], lengths[row] = block, start, len(block)
+            tokens[row, : len(block)] = block
+            starts[row] = start
+            lengths[row] = len(block)
             last[row] = start + BLOCK >= len(seat.prompt)
         places = self._places([seat for seat, _ in blocks], size)
         arrays: Any = tokens, *places, starts, lengths, last, saves
         return PrefillBatch(*arrays)
 
     def decode(self, batch: DecodeBatch) -> Decoded:
-        return self.run(programs.decode, batch)
+        return self.run(jitted.decode, batch)
 
     def decode_size(self, count: int) -> int:
         return bucket(max(count, self._least_rows), self.capacity.slots)
@@ -112,9 +116,11 @@ class Runner:
     ) -> DecodeBatch:
         """`scripts` holds, by row, drafts that replace the head's."""
         size = size or self.decode_size(len(seats))
-        script, scripted = np.zeros((size, k), np.int32), np.zeros(size, bool)
+        script = np.zeros((size, k), np.int32)
+        scripted = np.zeros(size, bool)
         for row, drafts in scripts.items():
-            script[row], scripted[row] = drafts, True
+            script[row] = drafts
+            scripted[row] = True
         arrays: Any = *self._places(seats, size), script, scripted
         return DecodeBatch(*arrays)
 
@@ -122,31 +128,33 @@ class Runner:
         """How likely each of `tokens` is after the hidden state in its row."""
         padded = np.zeros(BLOCK, np.int32)
         padded[: len(tokens)] = tokens
-        return jax.device_get(programs.block_scores(self.setup, self.weights, hidden, padded))
+        return jax.device_get(jitted.block_scores(self.setup, self.weights, hidden, padded))
 
     def start(self, seat: Seat, sampler: Sampler) -> None:
         slots = self.state.slots
-        sampler = programs.put(slots.sampler, seat.slot, sampler)
+        sampler = jitted.put(slots.sampler, seat.slot, sampler)
         self.state = State(slots.replace(sampler=sampler), self.state.pages)
 
     def restore(self, seat: Seat, snapshot: int) -> None:
         slots = self.state.slots
-        held = programs.put(slots.recurrence, seat.slot, programs.take(slots.recurrence, snapshot))
+        held = jitted.put(slots.recurrence, seat.slot, jitted.take(slots.recurrence, snapshot))
         self.state = State(slots.replace(**held), self.state.pages)
 
     def swap_out(self, seat: Seat) -> None:
         """Copy to the host. Recomputing by prefill would round otherwise than decode did."""
         pages = [
-            jax.device_get(programs.take(self.state.pages, page))
+            jax.device_get(jitted.take(self.state.pages, page))
             for page in seat.pages[: pages_for(seat.length + seat.unread)]
         ]
-        seat.swapped = jax.device_get(programs.take(self.state.slots, seat.slot)), pages
+        seat.swapped = jax.device_get(jitted.take(self.state.slots, seat.slot)), pages
 
     def swap_in(self, seat: Seat) -> None:
-        (slot, saved), seat.swapped, pages = seat.swapped, None, self.state.pages
+        slot, saved = seat.swapped
+        seat.swapped = None
+        pages = self.state.pages
         for page, contents in islice(zip(seat.pages, saved, strict=False), len(seat.shared), None):
-            pages = programs.put(pages, page, contents)
-        self.state = State(programs.put(self.state.slots, seat.slot, slot), pages)
+            pages = jitted.put(pages, page, contents)
+        self.state = State(jitted.put(self.state.slots, seat.slot, slot), pages)
 
     def compile(self, prefills: Iterable[int], decodes: Iterable[tuple[int, int]]) -> None:
         """Compile these programs side by side, and run each once on padding alone.
@@ -154,9 +162,9 @@ class Runner:
         A prefill is given by its blocks, and a decode by its rows and its number of drafts.
         """
         calls: list[tuple[Any, Any]] = [
-            (programs.prefill, self.prefill_batch([], (), size)) for size in prefills
+            (jitted.prefill, self.prefill_batch([], (), size)) for size in prefills
         ]
-        calls += [(programs.decode, self.decode_batch([], k, {}, size)) for size, k in decodes]
+        calls += [(jitted.decode, self.decode_batch([], k, {}, size)) for size, k in decodes]
         lowered = (one.lower(self.setup, self.weights, self.state, batch) for one, batch in calls)
         with ThreadPoolExecutor(min(os.cpu_count() or 1, _MOST_COMPILERS)) as pool:
             list(pool.map(lambda program: program.compile(), lowered))
@@ -169,7 +177,8 @@ class Runner:
         self.compile(buckets(self.capacity.blocks_per_step), decodes)
         self.score_block(np.zeros((BLOCK, self.setup.config.hidden_size), np.float32), [])
         scratch = Seat([])
-        scratch.length, scratch.pages = 1, [SCRATCH]
+        scratch.length = 1
+        scratch.pages = [SCRATCH]
         self.start(scratch, sampler)
         self.restore(scratch, SCRATCH)
         self.swap_out(scratch)
@@ -186,5 +195,6 @@ class Runner:
         slots = np.full(size, SCRATCH, np.int32)
         tables = np.full((size, self.capacity.table_width), SCRATCH, np.int32)
         for row, seat in enumerate(seats):
-            slots[row], tables[row, : len(seat.pages)] = seat.slot, seat.pages
+            slots[row] = seat.slot
+            tables[row, : len(seat.pages)] = seat.pages
         return slots, tables

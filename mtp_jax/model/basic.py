@@ -6,8 +6,8 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float32
 
-from mtp_jax.model.passes import Pass
-from mtp_jax.ops.residual import Stream
+from mtp_jax.model.context import Pass
+from mtp_jax.ops.residual import Residual
 from mtp_jax.ops.storage import Matrix
 
 
@@ -30,7 +30,7 @@ class Linear(nnx.Module):
 
     def for_stream(
         self, x: Float32[Array, "T n"], run: Pass, gate: Float32[Array, "T 1"] | None = None
-    ) -> Stream:
+    ) -> Residual:
         with jax.named_scope("output"):
             return run.output(x, self.weight.get_value(), gate)
 
@@ -43,13 +43,14 @@ class Norm(nnx.Module):
     """RMS norm with a gain of 1 + weight."""
 
     def __init__(self, width: int, eps: float) -> None:
-        self.weight, self.eps = nnx.Param(jnp.zeros(width, jnp.float32)), eps
+        self.weight = nnx.Param(jnp.zeros(width, jnp.float32))
+        self.eps = eps
 
-    def __call__(self, stream: Stream, run: Pass) -> Float32[Array, "T H"]:
+    def __call__(self, stream: Residual, run: Pass) -> Float32[Array, "T H"]:
         return run.norm(stream, self.weight[...], self.eps, for_matmuls=False)[1]
 
     def branch(
-        self, stream: Stream, run: Pass
+        self, stream: Residual, run: Pass
     ) -> tuple[Float32[Array, "T H"], Float32[Array, "T H"]]:
         """The stream itself, and what a mixer or an MLP reads of it."""
         return run.norm(stream, self.weight[...], self.eps, for_matmuls=True)

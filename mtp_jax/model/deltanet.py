@@ -9,15 +9,17 @@ from jaxtyping import Float32
 
 from mtp_jax.config import ModelConfig
 from mtp_jax.model.basic import Gain, Linear, Table, matrices
-from mtp_jax.model.passes import Pass
+from mtp_jax.model.context import Pass
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
-from mtp_jax.ops.residual import Stream
+from mtp_jax.ops.residual import Residual
 
 
 class GatedDeltaNet(nnx.Module):
     def __init__(self, config: ModelConfig, layer: int, rngs: nnx.Rngs) -> None:
-        self.config, self.layer = config, layer
-        hidden, heads = config.hidden_size, config.value_heads
+        self.config = config
+        self.layer = layer
+        hidden = config.hidden_size
+        heads = config.value_heads
         self.in_proj_qkv = Linear(hidden, config.conv_channels, rngs)
         self.in_proj_z = Linear(hidden, heads * config.value_dim, rngs)
         self.in_proj_b = Linear(hidden, heads, rngs)
@@ -29,7 +31,7 @@ class GatedDeltaNet(nnx.Module):
         self.norm = Gain(config.value_dim)
         self.out_proj = Linear(heads * config.value_dim, hidden, rngs)
 
-    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Stream:
+    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Residual:
         config = self.config
         gates = DeltaGates(
             taps=self.conv1d.weight[...][:, 0].T,

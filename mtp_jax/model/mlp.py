@@ -6,10 +6,10 @@ from jaxtyping import Float32
 
 from mtp_jax.config import Mixture
 from mtp_jax.model.basic import Linear, matrices, random_matrix
-from mtp_jax.model.passes import Pass
+from mtp_jax.model.context import Pass
 from mtp_jax.ops.dense import Gated
 from mtp_jax.ops.experts import Router
-from mtp_jax.ops.residual import Stream
+from mtp_jax.ops.residual import Residual
 
 
 class DenseMlp(nnx.Module):
@@ -18,7 +18,7 @@ class DenseMlp(nnx.Module):
         self.up_proj = Linear(hidden, width, rngs)
         self.down_proj = Linear(width, hidden, rngs)
 
-    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Stream:
+    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Residual:
         return self.down_proj.for_stream(run.linears(x, self.first_half())[0], run)
 
     def first_half(self) -> Gated:
@@ -41,8 +41,9 @@ class MixtureMlp(nnx.Module):
         self.shared_expert = DenseMlp(hidden, mixture.shared_width, rngs)
         self.shared_expert_gate = Linear(hidden, 1, rngs)
 
-    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Stream:
-        shared, gates = self.shared_expert, matrices(self.gate, self.shared_expert_gate)
+    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Residual:
+        shared = self.shared_expert
+        gates = matrices(self.gate, self.shared_expert_gate)
         scores, gate, inner = run.linears(x, *gates, shared.first_half())
         stacks = self.experts.gate_up_proj.get_value(), self.experts.down_proj.get_value()
         router = Router(self.mixture.experts_per_token, self.mixture.renormalise)

@@ -13,22 +13,24 @@ from jaxtyping import Float32, Int32
 from mtp_jax.config import Mixture, ModelConfig
 from mtp_jax.model.attention import Attention
 from mtp_jax.model.basic import Linear, Norm, Table
+from mtp_jax.model.context import Pass
 from mtp_jax.model.deltanet import GatedDeltaNet
 from mtp_jax.model.mlp import DenseMlp, MixtureMlp
-from mtp_jax.model.passes import Pass
-from mtp_jax.ops.residual import Stream
+from mtp_jax.ops.residual import Residual
 from mtp_jax.ops.storage import Matrix
 
 Weights = dict[str, Any]
-"""A model's arrays, FP8 ones as `Scaled`, by dotted path: how they are loaded and jitted."""
+"""A model's arrays, FP8 ones as `Fp8Weight`, by dotted path: how they are loaded and jitted."""
 
 
 class Layer(nnx.Module):
     """A mixer and an MLP on the residual stream. The head's layer follows the backbone's last."""
 
     def __init__(self, config: ModelConfig, layer: int, rngs: nnx.Rngs) -> None:
-        hidden, mlp = config.hidden_size, (*config.mlps, config.mlps[-1])[layer]
-        self.layer, self.full_attention = layer, (*config.full_attention, True)[layer]
+        hidden = config.hidden_size
+        mlp = (*config.mlps, config.mlps[-1])[layer]
+        self.layer = layer
+        self.full_attention = (*config.full_attention, True)[layer]
         self.input_layernorm = Norm(hidden, config.norm_eps)
         if self.full_attention:
             self.self_attn = Attention(config, layer, rngs)
@@ -41,7 +43,7 @@ class Layer(nnx.Module):
             else DenseMlp(hidden, mlp, rngs)
         )
 
-    def __call__(self, stream: Stream, run: Pass) -> Stream:
+    def __call__(self, stream: Residual, run: Pass) -> Residual:
         mixer = self.self_attn if self.full_attention else self.linear_attn
         with jax.named_scope("attention" if self.full_attention else "deltanet"):
             stream, x = self.input_layernorm.branch(stream, run)
@@ -105,7 +107,7 @@ class Model(nnx.Module):
 
     def hidden(self, tokens: Int32[Array, " T"], run: Pass) -> Float32[Array, "T H"]:
         """The backbone's output after its final norm, which is what the head reads too."""
-        x: Stream = self.embed(tokens, run)
+        x: Residual = self.embed(tokens, run)
         for layer in self.layers:
             x = layer(x, run)
         return self.norm(x, run)

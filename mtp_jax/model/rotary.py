@@ -20,10 +20,13 @@ def frequencies(config: ModelConfig) -> Float32[np.ndarray, " pairs"]:
     def pair_that_turns(times: float) -> float:
         return len(pairs) * math.log(yarn.original_length / (math.tau * times), config.rope_theta)
 
-    fast, slow = pair_that_turns(yarn.beta_fast), pair_that_turns(yarn.beta_slow)
+    fast = pair_that_turns(yarn.beta_fast)
+    slow = pair_that_turns(yarn.beta_slow)
     if yarn.truncate:
-        fast, slow = math.floor(fast), math.ceil(slow)
-    fast, slow = max(fast, 0), min(slow, config.rotary_dim - 1)
+        fast = math.floor(fast)
+        slow = math.ceil(slow)
+    fast = max(fast, 0)
+    slow = min(slow, config.rotary_dim - 1)
     ramp = np.clip((pairs - fast) / (slow - fast or 1e-3), 0, 1)
     return (plain * (1 - ramp) + plain / yarn.factor * ramp).astype(np.float32)
 

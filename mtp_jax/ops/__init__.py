@@ -13,9 +13,6 @@ One axis legend serves the whole package:
 
 from dataclasses import dataclass
 
-BLOCK = 64
-"""Tokens in a prefill block, a KV page and a delta-rule chunk, which are one and the same."""
-
 SMS = 132
 """Multiprocessors of an H100 or an H200. Kernels split sums by this, never by the card at hand."""
 
@@ -36,7 +33,7 @@ COMPILER_OPTIONS = {
 
 
 @dataclass(frozen=True)
-class Regime:
+class Numerics:
     """All that an operation may choose its order of sums by, apart from the model's shapes."""
 
     exact: bool  # Matmuls keep float32's precision; otherwise their inputs are bfloat16.

@@ -8,7 +8,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float32
 
-from mtp_jax.ops.dense import rounded
+from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.residual import rms_norm
 
 
@@ -30,24 +30,26 @@ class AttentionGates(struct.PyTreeNode):
     eps: float = struct.field(pytree_node=False)
 
     def inputs(
-        self, x: Heads, total: Callable[[Array], Array]
+        self, x: Heads, tree_sum: Callable[[Array], Array]
     ) -> tuple[Float32[Array, "T Hq D"], Float32[Array, "T G D"], Float32[Array, "T G D"]]:
         """The scaled queries, the keys and the values."""
         width = x.k.shape[-1]
-        q = self.rotate(rms_norm(x.q[..., :width], self.q_weight, self.eps, total))
-        return q * width**-0.5, self.key(x.k, total), x.v
+        q = self.rotate(rms_norm(x.q[..., :width], self.q_weight, self.eps, tree_sum))
+        return q * width**-0.5, self.key(x.k, tree_sum), x.v
 
     def key(
-        self, k: Float32[Array, "T G D"], total: Callable[[Array], Array]
+        self, k: Float32[Array, "T G D"], tree_sum: Callable[[Array], Array]
     ) -> Float32[Array, "T G D"]:
-        return self.rotate(rms_norm(k, self.k_weight, self.eps, total))
+        return self.rotate(rms_norm(k, self.k_weight, self.eps, tree_sum))
 
     def output(self, read: Float32[Array, "T Hq D"], x: Heads) -> Float32[Array, "T Hq D"]:
         return read * jax.nn.sigmoid(x.q[..., read.shape[-1] :])
 
     def rotate(self, x: Float32[Array, "T heads D"]) -> Float32[Array, "T heads D"]:
         """Turn dimension j with dimension j + pairs, and leave the rest alone."""
-        cos, sin, pairs = self.cos[:, None], self.sin[:, None], self.cos.shape[1]
+        cos = self.cos[:, None]
+        sin = self.sin[:, None]
+        pairs = self.cos.shape[1]
         a, b, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
-        turned = rounded(a * cos) - rounded(b * sin), rounded(b * cos) + rounded(a * sin)
+        turned = no_fma(a * cos) - no_fma(b * sin), no_fma(b * cos) + no_fma(a * sin)
         return jnp.concatenate([*turned, rest], axis=-1)

@@ -17,8 +17,9 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float32, Int32
 
-from mtp_jax.ops import BLOCK, Regime
-from mtp_jax.ops.dense import rounded
+from mtp_jax.limits import BLOCK
+from mtp_jax.ops import Numerics
+from mtp_jax.ops.dense import no_fma
 
 _einsum = partial(jnp.einsum, precision="highest")
 
@@ -50,28 +51,33 @@ class DeltaBlocks(struct.PyTreeNode):
 
 
 def delta_prefill(
-    memory: Float32[Array, "S Hv V K"], blocks: DeltaBlocks, inputs: DeltaInputs, regime: Regime
+    recurrent_state: Float32[Array, "S Hv V K"],
+    blocks: DeltaBlocks,
+    inputs: DeltaInputs,
+    numerics: Numerics,
 ) -> tuple[Float32[Array, "S Hv V K"], Float32[Array, "N L Hv V"]]:
     """Each block in turn, on its slot's memory. A prompt's first block starts from zeros."""
-    inputs, shape = blocks.masked(inputs), memory.shape
+    inputs = blocks.masked(inputs)
+    shape = recurrent_state.shape
 
     def one_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        (memory, out), slot = carry, blocks.slots[index]
-        held = jnp.where(blocks.starts[index] > 0, memory[slot].reshape(shape[1:]), 0)
+        recurrent_state, out = carry
+        slot = blocks.slots[index]
+        held = jnp.where(blocks.starts[index] > 0, recurrent_state[slot].reshape(shape[1:]), 0)
         held, result = delta_chunk(held, jax.tree.map(lambda x: x[index], inputs))
         rows = jnp.stack([slot, blocks.snapshots[index]])
-        return memory.at[rows].set(held.ravel()), out.at[index].set(result)
+        return recurrent_state.at[rows].set(held.ravel()), out.at[index].set(result)
 
     # Flat, or on a GPU XLA would transpose every slot's memory to suit the matmuls.
-    flat = memory.reshape(len(memory), -1)
+    flat = recurrent_state.reshape(len(recurrent_state), -1)
     # The outputs start from the values: XLA would make every layer's zeros at once.
     start = flat, inputs.v
-    memory, out = lax.fori_loop(0, (blocks.lengths > 0).sum(), one_block, start)
-    return memory.reshape(shape), out
+    recurrent_state, out = lax.fori_loop(0, (blocks.lengths > 0).sum(), one_block, start)
+    return recurrent_state.reshape(shape), out
 
 
 def delta_chunk(
-    memory: Float32[Array, "Hv V K"], block: DeltaInputs
+    recurrent_state: Float32[Array, "Hv V K"], block: DeltaInputs
 ) -> tuple[Float32[Array, "Hv V K"], Float32[Array, "L Hv V"]]:
     """The memory after a block, and the block's outputs."""
     length, heads = block.beta.shape
@@ -81,18 +87,19 @@ def delta_chunk(
     )
     beta = block.beta.T[..., None]
     causal = jnp.tri(length, dtype=bool)
-    total = _einsum("ij,jh->hi", causal.astype(jnp.float32), block.log_decay)[..., None]
-    between = jnp.exp(jnp.where(causal, total - total.swapaxes(1, 2), -jnp.inf))
-    since_start, until_end = jnp.exp(total), jnp.exp(total[:, -1:] - total)
+    tree_sum = _einsum("ij,jh->hi", causal.astype(jnp.float32), block.log_decay)[..., None]
+    between = jnp.exp(jnp.where(causal, tree_sum - tree_sum.swapaxes(1, 2), -jnp.inf))
+    since_start = jnp.exp(tree_sum)
+    until_end = jnp.exp(tree_sum[:, -1:] - tree_sum)
 
     unmix = _unit_lower_inverse(beta * between * _einsum("hik,hjk->hij", k, k))
-    errors = beta * (v - rounded(since_start * _einsum("hik,hvk->hiv", k, memory)))
+    errors = beta * (v - no_fma(since_start * _einsum("hik,hvk->hiv", k, recurrent_state)))
     updates = _einsum("hij,hjv->hiv", unmix, errors)
-    out = rounded(since_start * _einsum("hik,hvk->hiv", q, memory))
+    out = no_fma(since_start * _einsum("hik,hvk->hiv", q, recurrent_state))
     out += _einsum("hij,hjv->hiv", between * _einsum("hik,hjk->hij", q, k), updates)
     written = _einsum("hiv,hik->hvk", updates, until_end * k)
-    memory = rounded(since_start[:, -1:] * memory) + written
-    return memory, out.swapaxes(0, 1)
+    recurrent_state = no_fma(since_start[:, -1:] * recurrent_state) + written
+    return recurrent_state, out.swapaxes(0, 1)
 
 
 @jax.custom_jvp

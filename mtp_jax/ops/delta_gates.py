@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxtyping import Float, Float32
 
 from mtp_jax.ops.delta_chunk import DeltaInputs
-from mtp_jax.ops.dense import rounded
+from mtp_jax.ops.dense import no_fma
 
 LENGTH_EPS = 1e-6
 """Added to the squared length of a query or a key."""
@@ -38,15 +38,15 @@ class DeltaGates(struct.PyTreeNode):
         self,
         recent: Sequence[Float32[Array, "*tokens C"]],
         x: Projections,
-        total: Callable[[Array], Array],
+        tree_sum: Callable[[Array], Array],
     ) -> DeltaInputs:
         """`recent` holds each token's last few `qkv`, oldest first."""
         *tokens, heads, width = x.z.shape
-        mixed = sum(rounded(tap * seen) for tap, seen in zip(self.taps, recent, strict=True))
+        mixed = sum(no_fma(tap * seen) for tap, seen in zip(self.taps, recent, strict=True))
         keys = (self.taps.shape[1] - heads * width) // 2
         q, k, v = jnp.split(jax.nn.silu(mixed), [keys, 2 * keys], axis=-1)
         q, k = (y.reshape(*tokens, -1, self.key_dim) for y in (q, k))
-        q, k = (y * lax.rsqrt(total(y * y) + LENGTH_EPS) for y in (q, k))
+        q, k = (y * lax.rsqrt(tree_sum(y * y) + LENGTH_EPS) for y in (q, k))
         return DeltaInputs(
             q=q * self.key_dim**-0.5,
             k=k,
@@ -59,8 +59,8 @@ class DeltaGates(struct.PyTreeNode):
         self,
         read: Float32[Array, "*tokens Hv V"],
         x: Projections,
-        total: Callable[[Array], Array],
+        tree_sum: Callable[[Array], Array],
     ) -> Float32[Array, "*tokens Hv V"]:
         """The gated norm of what the rule read from the memory."""
-        unit = read * lax.rsqrt(rounded(total(read * read) / read.shape[-1]) + self.eps)
+        unit = read * lax.rsqrt(no_fma(tree_sum(read * read) / read.shape[-1]) + self.eps)
         return unit * self.gain * jax.nn.silu(x.z)

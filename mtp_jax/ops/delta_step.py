@@ -13,10 +13,10 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float32, Int32
 
-from mtp_jax.ops import Regime
+from mtp_jax.ops import Numerics
 from mtp_jax.ops.delta_chunk import DeltaInputs
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
-from mtp_jax.ops.dense import rounded, total
+from mtp_jax.ops.dense import no_fma, tree_sum
 
 
 class DeltaLog(struct.PyTreeNode):
@@ -43,21 +43,21 @@ class DeltaTail(struct.PyTreeNode):
 
 
 def delta_step(
-    memory: Float32[Array, "S Hv V K"],
+    recurrent_state: Float32[Array, "S Hv V K"],
     tail: DeltaTail,
     rows: DeltaRows,
     gates: DeltaGates,
     x: Projections,
-    regime: Regime,
+    numerics: Numerics,
     rule: Callable[..., tuple[Array, DeltaLog, Array]] | None = None,
 ) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
     """The memory with the pending entries applied, then the window's own log and its outputs.
 
     Only matmuls may read those.
     """
-    window = window_inputs(tail, rows, gates, x, total)
-    memory, log, read = (rule or delta_rule)(memory, tail.log, rows, window)
-    return memory, log, gates.output(read, x, total)
+    window = window_inputs(tail, rows, gates, x, tree_sum)
+    recurrent_state, log, read = (rule or delta_rule)(recurrent_state, tail.log, rows, window)
+    return recurrent_state, log, gates.output(read, x, tree_sum)
 
 
 def delta_keep(
@@ -84,10 +84,11 @@ def window_inputs(
     rows: DeltaRows,
     gates: DeltaGates,
     x: Projections,
-    total: Callable[[Array], Array],
+    tree_sum: Callable[[Array], Array],
 ) -> DeltaInputs:
-    qkv, width = _after(tail, rows.slots, x.qkv), x.qkv.shape[1]
-    return gates.inputs([qkv[:, tap : tap + width] for tap in range(len(gates.taps))], x, total)
+    qkv = _after(tail, rows.slots, x.qkv)
+    width = x.qkv.shape[1]
+    return gates.inputs([qkv[:, tap : tap + width] for tap in range(len(gates.taps))], x, tree_sum)
 
 
 def _after(
@@ -98,21 +99,22 @@ def _after(
 
 
 def delta_rule(
-    memory: Float32[Array, "S Hv V K"], log: DeltaLog, rows: DeltaRows, window: DeltaInputs
+    recurrent_state: Float32[Array, "S Hv V K"], log: DeltaLog, rows: DeltaRows, window: DeltaInputs
 ) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
     """Rows and tokens go one by one through a body of fixed shape, so its matmul has one order."""
-    group = memory.shape[1] // window.k.shape[2]
-    log, decay = jax.tree.map(lambda entries: entries[rows.slots], log), jnp.exp(window.log_decay)
+    group = recurrent_state.shape[1] // window.k.shape[2]
+    log = jax.tree.map(lambda entries: entries[rows.slots], log)
+    decay = jnp.exp(window.log_decay)
 
     def per_value_head(x: Float32[Array, "Hk K"]) -> Float32[Array, "Hv K"]:
         return jnp.repeat(x, group, axis=0)
 
     def apply(held: Array, decay: Array, key: Array, update: Array) -> Array:
         written = update[:, :, None] * per_value_head(key)[:, None]
-        return rounded(decay[:, None, None] * held) + rounded(written)
+        return no_fma(decay[:, None, None] * held) + no_fma(written)
 
     def one_row(row: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        memory, updates, out = carry
+        recurrent_state, updates, out = carry
 
         def replay(entry: Array, held: Array) -> Array:
             return apply(held, log.decay[row, entry], log.key[row, entry], log.update[row, entry])
@@ -121,27 +123,29 @@ def delta_rule(
             token: Array, carry: tuple[Array, Array, Array]
         ) -> tuple[Array, Array, Array]:
             held, updates, out = carry
-            at, before = (row, token), (row, jnp.maximum(token - 1, 0))
+            at = (row, token)
+            before = (row, jnp.maximum(token - 1, 0))
             held = lax.fori_loop(  # Applies the token before this one, if there is one.
                 0,
                 jnp.minimum(token, 1),
                 lambda _, held: apply(held, decay[before], window.k[before], updates[before]),
                 held,
             )
-            k, q = per_value_head(window.k[at]), per_value_head(window.q[at])
+            k = per_value_head(window.k[at])
+            q = per_value_head(window.q[at])
             read = jnp.einsum("hik,hvk->ihv", jnp.stack([k, q], 1), held, precision="highest")
-            recalled, answer = rounded(decay[at][:, None] * read)
+            recalled, answer = no_fma(decay[at][:, None] * read)
             update = window.beta[at][:, None] * (window.v[at] - recalled)
-            answer += rounded(update * total(k * q))
+            answer += no_fma(update * tree_sum(k * q))
             return held, updates.at[at].set(update), out.at[at].set(answer)
 
-        held = lax.fori_loop(0, rows.pending[row], replay, memory[rows.slots[row]])
-        memory = memory.at[rows.slots[row]].set(held)
+        held = lax.fori_loop(0, rows.pending[row], replay, recurrent_state[rows.slots[row]])
+        recurrent_state = recurrent_state.at[rows.slots[row]].set(held)
         _, updates, out = lax.fori_loop(0, rows.widths[row], one_token, (held, updates, out))
-        return memory, updates, out
+        return recurrent_state, updates, out
 
     blank = jnp.zeros_like(window.v)
-    memory, updates, out = lax.fori_loop(
-        0, (rows.widths > 0).sum(), one_row, (memory, blank, blank)
+    recurrent_state, updates, out = lax.fori_loop(
+        0, (rows.widths > 0).sum(), one_row, (recurrent_state, blank, blank)
     )
-    return memory, DeltaLog(decay, window.k, updates), out
+    return recurrent_state, DeltaLog(decay, window.k, updates), out

@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32, UInt32
 
-from mtp_jax.ops.dense import total
+from mtp_jax.ops.dense import tree_sum
 from mtp_jax.ops.logprobs import likeliest
 from mtp_jax.ops.noise import gumbel
 
@@ -86,8 +86,8 @@ def draw_row(
     best = jnp.where(cut & (best < kth), -jnp.inf, best)
     mass = jnp.exp(best)
     closed = best[-1] == -jnp.inf
-    whole = when(~closed & (params.top_p < 1), lambda: total(jnp.exp(logits)), total(mass))
-    above = total(jnp.where(best > best[:, None], mass, 0))[:, 0]
+    whole = when(~closed & (params.top_p < 1), lambda: tree_sum(jnp.exp(logits)), tree_sum(mass))
+    above = tree_sum(jnp.where(best > best[:, None], mass, 0))[:, 0]
     kept = (best == best[0]) | (above < params.top_p * whole) | (params.top_p == 1)
     best = jnp.where(kept, best, -jnp.inf)
     token = first_maximum(best + gumbel(params.seed, params.position, vocab, tokens), tokens, vocab)
@@ -114,9 +114,9 @@ def truncated(
 
     def by_mass(x: Array) -> Array:
         mass = jnp.exp(x)
-        needed = top_p * total(mass)[0]
+        needed = top_p * tree_sum(mass)[0]
         return _keep_top(
-            x, lambda kept: kept.any() & (total(jnp.where(kept, mass, 0))[0] >= needed)
+            x, lambda kept: kept.any() & (tree_sum(jnp.where(kept, mass, 0))[0] >= needed)
         )
 
     logits = when(top_k > 0, lambda: by_count(logits), logits)

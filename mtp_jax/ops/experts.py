@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
-from mtp_jax.ops import Regime
-from mtp_jax.ops.dense import linear, total
-from mtp_jax.ops.residual import Sum
+from mtp_jax.ops import Numerics
+from mtp_jax.ops.dense import linear, tree_sum
+from mtp_jax.ops.residual import LazyResidual
 from mtp_jax.ops.storage import Matrix, pick
 
 
@@ -20,14 +20,14 @@ class Router:
     count: int  # Experts for each token.
     renormalise: bool  # The softmax is over those alone.
 
-    def shares(
+    def routing_weights(
         self,
         best: Float32[Array, "T R"],
         scores: Float32[Array, "T E"],
-        total: Callable[[Array], Array],
+        tree_sum: Callable[[Array], Array],
     ) -> Float32[Array, "T R"]:
         top = best[:, :1]
-        return jnp.exp(best - top) / total(jnp.exp((best if self.renormalise else scores) - top))
+        return jnp.exp(best - top) / tree_sum(jnp.exp((best if self.renormalise else scores) - top))
 
 
 def routed_experts(
@@ -35,9 +35,9 @@ def routed_experts(
     gate_up: Matrix,
     down: Matrix,
     chosen: Int32[Array, "T R"],
-    shares: Float32[Array, "T R"],
+    routing_weights: Float32[Array, "T R"],
     live: Bool[Array, "T R"],
-    regime: Regime,
+    numerics: Numerics,
 ) -> Float32[Array, "T H"]:
     """The sum of each token's live choices, weighted by their shares.
 
@@ -47,19 +47,22 @@ def routed_experts(
     same matmul whoever else chose its expert. A tile that reaches into the next expert's choices
     computes them wrongly, and the next tile starts there and overwrites them.
     """
-    nobody, per_token, tile = down.shape[0], chosen.shape[1], 32 if regime.prefill else 8
+    nobody = down.shape[0]
+    per_token = chosen.shape[1]
+    tile = 32 if numerics.prefill else 8
     experts = jnp.where(live, chosen, nobody).ravel()
     order = jnp.argsort(experts)
     experts = jnp.pad(experts[order], (0, tile), constant_values=nobody)
     tokens = jnp.pad(order // per_token, (0, tile))
-    shares = jnp.pad(shares.ravel()[order], (0, tile))[:, None]
+    routing_weights = jnp.pad(routing_weights.ravel()[order], (0, tile))[:, None]
 
     def run_tile(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         at, out = carry
-        expert, rows = experts[at], x[lax.dynamic_slice_in_dim(tokens, at, tile)]
-        gate, up = jnp.split(linear(rows, pick(gate_up, expert), regime), 2, axis=-1)
-        result = linear(jax.nn.silu(gate) * up, pick(down, expert), regime)
-        result *= lax.dynamic_slice_in_dim(shares, at, tile)
+        expert = experts[at]
+        rows = x[lax.dynamic_slice_in_dim(tokens, at, tile)]
+        gate, up = jnp.split(linear(rows, pick(gate_up, expert), numerics), 2, axis=-1)
+        result = linear(jax.nn.silu(gate) * up, pick(down, expert), numerics)
+        result *= lax.dynamic_slice_in_dim(routing_weights, at, tile)
         done = (lax.dynamic_slice_in_dim(experts, at, tile) == expert).sum()
         return at + done, lax.dynamic_update_slice_in_dim(out, result, at, 0)
 
@@ -77,11 +80,12 @@ def mixture(
     gate_up: Matrix,
     down: Matrix,
     router: Router,
-    regime: Regime,
+    numerics: Numerics,
     experts: Callable[..., Array] = routed_experts,
-) -> Sum:
+) -> LazyResidual:
     """Route the live tokens, and run those of their experts that are held, from `first` on."""
     best, chosen = lax.top_k(scores, router.count)
-    places, shares = (chosen - first).clip(0, down.shape[0] - 1), router.shares(best, scores, total)
+    places = (chosen - first).clip(0, down.shape[0] - 1)
+    routing_weights = router.routing_weights(best, scores, tree_sum)
     here = live[:, None] & (places == chosen - first)
-    return Sum.of(experts(x, gate_up, down, places, shares, here, regime))
+    return LazyResidual.of(experts(x, gate_up, down, places, routing_weights, here, numerics))

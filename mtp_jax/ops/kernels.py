@@ -17,7 +17,7 @@ from mtp_jax.ops import (
     experts,
     logprobs,
     residual,
-    wide,
+    xla_gpu,
 )
 from mtp_jax.ops.native.forms import FORMS as NATIVE
 
@@ -30,22 +30,22 @@ def _around(whole: Operation, **wide_part: Operation) -> tuple[Operation, Operat
 
 # By name: the XLA form that keeps the promise, the XLA form for a GPU, and the kernel's module.
 _FORMS: dict[str, tuple[Operation, Operation, str]] = {
-    "linear": (dense.linear, wide.linear, "matmul"),
-    "routed_experts": (experts.routed_experts, wide.routed_experts, "experts"),
-    "paged_attention": (attention.paged_attention, wide.paged_attention, "attention"),
+    "linear": (dense.linear, xla_gpu.linear, "matmul"),
+    "routed_experts": (experts.routed_experts, xla_gpu.routed_experts, "experts"),
+    "paged_attention": (attention.paged_attention, xla_gpu.paged_attention, "attention"),
     "delta_prefill": (delta_chunk.delta_prefill, delta_chunk.delta_prefill, "delta_prefill"),
     # A decoding layer is made of these, which do more in each launch.
     "add_norm": (residual.add_norm, residual.add_norm, "residual"),
-    "linears": (*_around(dense.linears, linear=wide.linear), "matmul"),
-    "mixture": (*_around(experts.mixture, experts=wide.routed_experts), "experts"),
+    "linears": (*_around(dense.linears, linear=xla_gpu.linear), "matmul"),
+    "mixture": (*_around(experts.mixture, experts=xla_gpu.routed_experts), "experts"),
     "attention_step": (
-        *_around(attention.attention_step, attend=wide.paged_attention),
+        *_around(attention.attention_step, attend=xla_gpu.paged_attention),
         "attention_step",
     ),
-    "delta_step": (delta_step.delta_step, wide.delta_step, "delta_step"),
+    "delta_step": (delta_step.delta_step, xla_gpu.delta_step, "delta_step"),
     "delta_keep": (delta_step.delta_keep, delta_step.delta_keep, "delta_step"),
     # The drafts' output matrix, and the sampler.
-    "shortlist_linear": (*_around(dense.shortlist_linear, linear=wide.linear), "matmul"),
+    "shortlist_linear": (*_around(dense.shortlist_linear, linear=xla_gpu.linear), "matmul"),
     "draw": (draw.draw, draw.draw_together, "draw"),
     "score": (logprobs.score, logprobs.score_together, "logprobs"),
 }
@@ -63,6 +63,11 @@ class Kernels:
     def __getitem__(self, name: str) -> Operation:
         """The operation, under a scope of its own name so that a profile shows it."""
         return jax.named_scope(name)(self._form(name))
+
+    def __getattr__(self, name: str) -> Operation:
+        if name not in _FORMS:
+            raise AttributeError(name)
+        return self[name]
 
     def _form(self, name: str) -> Operation:
         serial, for_gpu, module = _FORMS[name]

@@ -6,7 +6,7 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
-from mtp_jax.ops.dense import rounded, total
+from mtp_jax.ops.dense import no_fma, tree_sum
 
 MAX_LOGPROBS = 20
 _RUN = 128
@@ -16,7 +16,9 @@ class Scores(struct.PyTreeNode):
     """A token, how likely it was, and the likeliest ones."""
 
     token: Int32[Array, "*rows"]
-    sound: Bool[Array, "*rows"]  # False if the logits were not finite; then the rest means nothing.
+    finite: Bool[
+        Array, "*rows"
+    ]  # False if the logits were not finite; then the rest means nothing.
     logprob: Float32[Array, "*rows"]
     rank: Int32[Array, "*rows"]
     top_tokens: Int32[Array, "*rows top"]
@@ -59,8 +61,8 @@ def score_together(
 
 
 def score_row(logits: Float32[Array, " vocab"], token: Int32[Array, ""]) -> Scores:
-    shifted = rounded(logits) - logits.max()
-    logprobs = shifted - jnp.log(total(jnp.exp(shifted)))
+    shifted = no_fma(logits) - logits.max()
+    logprobs = shifted - jnp.log(tree_sum(jnp.exp(shifted)))
     top_logprobs, top_tokens = likeliest(logprobs, min(MAX_LOGPROBS, len(logits)))
     rank = 1 + (logprobs > logprobs[token]).sum()
     return Scores(

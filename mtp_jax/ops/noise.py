@@ -8,7 +8,7 @@ from jax import Array
 from jax.extend.random import threefry_2x32
 from jaxtyping import Float32, Int32, UInt32
 
-from mtp_jax.ops.dense import rounded
+from mtp_jax.ops.dense import no_fma
 
 _ULP = 2.0**-23
 
@@ -37,7 +37,7 @@ def gumbel_of_bits(
     log1p: Callable[[Array], Array],
 ) -> Float32[Array, " n"]:
     """The fine bits extend a uniform number that is below a half, whose noise is large."""
-    coarse = rounded((coarse_bits >> 9).astype(jnp.float32) * _ULP)
-    fine = rounded((fine_bits >> 9).astype(jnp.float32) * _ULP)
-    refined = coarse + rounded(fine * _ULP) + jnp.finfo(jnp.float32).tiny
+    coarse = no_fma((coarse_bits >> 9).astype(jnp.float32) * _ULP)
+    fine = no_fma((fine_bits >> 9).astype(jnp.float32) * _ULP)
+    refined = coarse + no_fma(fine * _ULP) + jnp.finfo(jnp.float32).tiny
     return -jnp.log(-log1p(-jnp.where(coarse < 0.5, refined, coarse)))

@@ -23,7 +23,7 @@ _STORED: dict[np.dtype, np.dtype] = {
 _MEANT = {stored: meant for meant, stored in _STORED.items()}
 
 
-class Scaled(struct.PyTreeNode):
+class Fp8Weight(struct.PyTreeNode):
     """FP8 values, each to be multiplied by the scale of its block. The blocks tile them exactly."""
 
     values: UInt8[Array, "*E m n"]
@@ -38,7 +38,7 @@ class Scaled(struct.PyTreeNode):
         return self.shape[-2] // self.scales.shape[-2], self.shape[-1] // self.scales.shape[-1]
 
 
-Matrix = Array | Scaled
+Matrix = Array | Fp8Weight
 """Weights as [outputs, inputs], or a stack of such."""
 
 
@@ -61,11 +61,12 @@ def pick(stack: Matrix, index: Array) -> Matrix:
     return jax.tree.map(lambda array: array[index], stack)
 
 
-def widen(weight: Matrix) -> Float[Array, "*E m n"]:
+def dequantize(weight: Matrix) -> Float[Array, "*E m n"]:
     """The weight as plain floats."""
-    if not isinstance(weight, Scaled):
+    if not isinstance(weight, Fp8Weight):
         return unpack(weight)
-    (*stack, down, across), (height, width) = weight.scales.shape, weight.block
+    *stack, down, across = weight.scales.shape
+    height, width = weight.block
     blocks = unpack(weight.values).astype(jnp.float32).reshape(*stack, down, height, across, width)
     return (blocks * weight.scales[..., None, :, None]).reshape(weight.shape)
 

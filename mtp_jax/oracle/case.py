@@ -23,7 +23,8 @@ class Case:
     @cached_property
     def logprob_fit(self) -> tuple[str | None, Float[np.ndarray, " T"], Float[np.ndarray, " T"]]:
         """The convention that fits the engine's log-probabilities best, ours, and the margins."""
-        evidence, output = self.evidence, self.output
+        evidence = self.evidence
+        output = self.output
         if output.logprobs is None:
             return None, evidence.raw, np.zeros(len(output.tokens))
         heat = 1 if output.greedy else output.params.temperature
@@ -51,7 +52,8 @@ class Case:
     @cached_property
     def novel(self) -> Bool[np.ndarray, " T"]:
         """Whether a token ends a phrase for the first time. A loop repeats its rounding too."""
-        tokens, first = self.output.tokens, {}  # type: ignore[var-annotated]
+        tokens = self.output.tokens
+        first = {}  # type: ignore[var-annotated]
         phrases = (tuple(tokens[max(at + 1 - _PHRASE, 0) : at + 1]) for at in range(len(tokens)))
         return np.array([first.setdefault(x, at) == at for at, x in enumerate(phrases)])
 
@@ -60,7 +62,8 @@ class Case:
     ) -> Float[np.ndarray, " T"]:
         """In log-odds, which move as logits do also where a token is nearly certain."""
         theirs = np.array(self.output.logprobs, float)
-        given, theirs = ~np.isnan(theirs), np.clip(np.nan_to_num(theirs), _LEAST_LOGPROB, 1)
+        given = ~np.isnan(theirs)
+        theirs = np.clip(np.nan_to_num(theirs), _LEAST_LOGPROB, 1)
         play = _LOGPROB_ERROR + self.rounding * np.abs(theirs)
         over = _log_odds(theirs - play) - _log_odds(high)
         under = _log_odds(low) - _log_odds(theirs + play)

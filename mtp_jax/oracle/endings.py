@@ -10,7 +10,9 @@ from mtp_jax.oracle.output import Output
 from mtp_jax.text.frontend import Frontend
 from mtp_jax.text.stream import TextStream
 
-_LONGEST_PERIOD, _LEAST_REPEATS, _SHORTEST_LOOP = 1024, 3, 24
+_LONGEST_PERIOD = 1024
+_LEAST_REPEATS = 3
+_SHORTEST_LOOP = 24
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,8 @@ class Loop:
 
 def overruns(output: Output, frontend: Frontend) -> Iterator[Finding]:
     """Each finding is at the first token that should not be there."""
-    params, tokens = output.params, output.tokens
+    params = output.params
+    tokens = output.tokens
     limit = params.max_tokens
     if limit is not None and len(tokens) > limit and not output.retokenised:
         yield Finding("limit", limit, f"it has {len(tokens)} tokens, past max_tokens={limit}")
@@ -43,7 +46,8 @@ def overruns(output: Output, frontend: Frontend) -> Iterator[Finding]:
 
 def final_loop(tokens: list[int]) -> Loop | None:
     """The longest run at the end that repeats one stretch of tokens."""
-    backwards, loops = np.array(tokens[::-1]), []
+    backwards = np.array(tokens[::-1])
+    loops = []
     for period in range(1, min(len(tokens) // _LEAST_REPEATS, _LONGEST_PERIOD) + 1):
         length = period + np.append(backwards[period:] == backwards[:-period], False).argmin()
         if length >= max(_LEAST_REPEATS * period, _SHORTEST_LOOP):

@@ -9,13 +9,13 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Float32, Int32
 
-from mtp_jax.engine.cached_pass import InvariantPass
-from mtp_jax.engine.programs import program
-from mtp_jax.engine.rules import Sampler, filtered, penalised
-from mtp_jax.engine.state import Setup
+from mtp_jax.engine.programs.cached_pass import InvariantPass
+from mtp_jax.engine.programs.jitted import program
+from mtp_jax.engine.programs.state import Setup
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops.logprobs import likeliest
 from mtp_jax.oracle.imitation import Rounding
+from mtp_jax.sampling.logits import Sampler, apply_penalties, filtered
 
 TILTS = -1.0, -0.2, 0.05, 0.2, 0.5
 """Rival distributions, each the sampler's to the power of 1 - tilt: sharper, then flatter."""
@@ -49,7 +49,8 @@ def _weigh(
     positions: Int32[Array, " L"],
 ) -> Evidence:
     """`hidden` is in float32, then under each rounding. `sampler` counts the tokens before."""
-    model, rows = assemble(setup.config, weights), hidden.reshape(-1, hidden.shape[-1])
+    model = assemble(setup.config, weights)
+    rows = hidden.reshape(-1, hidden.shape[-1])
     logits = model.logits(rows, InvariantPass(setup, positions)).reshape(*hidden.shape[:2], -1)
     logits = logits.at[1:].set(rounding.to(rounding.stored, logits[1:]))
     emitted = jax.nn.one_hot(tokens, logits.shape[-1], dtype=jnp.int32)
@@ -67,10 +68,12 @@ def _one_token(
     token: Int32[Array, ""],
     position: Int32[Array, ""],
 ) -> Evidence:
-    raw, sampled = logits[0], sampler.temperature > 0
-    ruled = jax.vmap(lambda x: penalised(x, sampler, counts, position))(logits)
+    raw = logits[0]
+    sampled = sampler.temperature > 0
+    ruled = jax.vmap(lambda x: apply_penalties(x, sampler, counts, position))(logits)
     heat = jnp.where(sampled, sampler.temperature, 1)
-    plain, loose = jax.nn.log_softmax(raw), jax.nn.log_softmax(ruled[0] / heat)
+    plain = jax.nn.log_softmax(raw)
+    loose = jax.nn.log_softmax(ruled[0] / heat)
 
     watched = jnp.append(likeliest(ruled[0], min(_WATCHED, len(raw)))[1], token)
     moved = logits[1:, watched] - raw[watched]
@@ -116,7 +119,8 @@ def _as_sampled(
     odds = tilted[:, token] - means[0] - jnp.abs(means[1:] - means[0]).max(0)
 
     # Noise may move the two least likely tokens out of the set, or two like them into it.
-    kept, edge = jnp.where(chances[0] > 0, jnp.exp(loose), 0).sum(), 2 * jnp.exp(least)
+    kept = jnp.where(chances[0] > 0, jnp.exp(loose), 0).sum()
+    edge = 2 * jnp.exp(least)
     sums = jnp.clip(jnp.stack([kept + edge, kept - edge]), jnp.exp(loose[token]) + 1e-30, 1)
     return loose[token] - jnp.log(sums), odds
 
@@ -126,11 +130,13 @@ def _margin(sampler: Sampler, logits: Float32[Array, " vocab"], token: Int32[Arr
 
     Top-p is taken over the whole vocabulary, which allows most: engines differ in that.
     """
-    mass, heat = jax.nn.softmax(logits / sampler.temperature), sampler.temperature
+    mass = jax.nn.softmax(logits / sampler.temperature)
+    heat = sampler.temperature
 
     def allowed(rise: Array) -> Array:
         above = logits > logits[token] + rise
-        ahead, behind = jnp.where(above, mass, 0).sum(), jnp.where(above, 0, mass).sum()
+        ahead = jnp.where(above, mass, 0).sum()
+        behind = jnp.where(above, 0, mass).sum()
         in_top_p = ahead * (1 - sampler.top_p) * jnp.exp(-rise / heat) <= behind * sampler.top_p
         in_top_k = (sampler.top_k <= 0) | (above.sum() < sampler.top_k)
         in_min_p = logits[token] + rise >= logits.max() + heat * jnp.log(sampler.min_p)

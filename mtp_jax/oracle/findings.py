@@ -14,7 +14,9 @@ from mtp_jax.oracle.tolerance import Tolerance
 FALSE_ALARM_RATE = 1e-4
 """Of the likelihood tests, over all the outputs of a file together."""
 
-_SUSPECTS, _WITHIN, _APART = 5, 64, 4
+_SUSPECTS = 5
+_WITHIN = 64
+_APART = 4
 _DEVIATIONS = 4.3  # A normal variable passes it once in 100,000 times.
 
 

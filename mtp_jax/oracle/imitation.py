@@ -7,13 +7,13 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float32, Int32
 
-from mtp_jax.engine.prefill import PrefillBatch, PrefillPass
-from mtp_jax.engine.programs import program
-from mtp_jax.engine.state import Setup, State
+from mtp_jax.engine.programs.jitted import program
+from mtp_jax.engine.programs.prefill import PrefillBatch, PrefillPass
+from mtp_jax.engine.programs.state import Setup, State
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
-from mtp_jax.ops.residual import Stream, formed
+from mtp_jax.ops.residual import Residual, materialize
 from mtp_jax.ops.storage import Matrix
 
 # Bits of fraction in what an engine stores, and in what its matmuls read. Float32 is given three
@@ -101,9 +101,9 @@ class _RoundingPass(PrefillPass):
         return self.store(super().linear(self._read(x), weight))
 
     def add(
-        self, layer: int, part: str, stream: Float32[Array, "T H"], x: Stream
+        self, layer: int, part: str, stream: Float32[Array, "T H"], x: Residual
     ) -> Float32[Array, "T H"]:
-        return self.store(formed(super().add(layer, part, stream, x)))
+        return self.store(materialize(super().add(layer, part, stream, x)))
 
     def route(
         self, scores: Float32[Array, "T E"], count: int
@@ -116,10 +116,12 @@ class _RoundingPass(PrefillPass):
         gate_up: Matrix,
         down: Matrix,
         chosen: Int32[Array, "T R"],
-        shares: Float32[Array, "T R"],
+        routing_weights: Float32[Array, "T R"],
     ) -> Float32[Array, "T H"]:
         """Rounding the result stands in for rounding between an expert's two matmuls."""
-        return self._read(super().experts(self._read(x), gate_up, down, chosen, self.store(shares)))
+        return self._read(
+            super().experts(self._read(x), gate_up, down, chosen, self.store(routing_weights))
+        )
 
     def attend(
         self,
@@ -147,12 +149,15 @@ class _RoundingPass(PrefillPass):
             return jnp.where(decoding, self.store(held), held), (held * q).sum(1)
 
         def one_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            (memory, out), slot = carry, self.slots[index]
-            held = jnp.where(self.starts[index] > 0, memory[slot], 0).swapaxes(1, 2)
+            recurrent_state, out = carry
+            slot = self.slots[index]
+            held = jnp.where(self.starts[index] > 0, recurrent_state[slot], 0).swapaxes(1, 2)
             block = jax.tree.map(lambda x: x[index], (tokens, self._decoding))
             held, read = lax.scan(one_token, held, block)
-            return memory.at[slot].set(held.swapaxes(1, 2)), out.at[index].set(read)
+            return recurrent_state.at[slot].set(held.swapaxes(1, 2)), out.at[index].set(read)
 
-        start = self.memory[layer], tokens.v
-        self.memory[layer], out = lax.fori_loop(0, (self.lengths > 0).sum(), one_block, start)
+        start = self.recurrent_state[layer], tokens.v
+        self.recurrent_state[layer], out = lax.fori_loop(
+            0, (self.lengths > 0).sum(), one_block, start
+        )
         return self.store(out.reshape(inputs.v.shape))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from mtp_jax.oracle import doubts
+from mtp_jax.oracle import misconfiguration
 from mtp_jax.oracle.case import Case
 from mtp_jax.oracle.endings import overruns
 from mtp_jax.oracle.findings import Finding, stray, unlikely, unlikely_together
@@ -63,9 +63,11 @@ def judge(
     by_case = {
         x.case: (x.finding, x.tolerance) for x in failed if x.case and x.finding and x.tolerance
     }
-    doubt = doubts.wrong_settings(
+    doubt = misconfiguration.wrong_settings(
         {case: finding for case, (finding, _) in by_case.items()}, len(cases), pooled, cases
-    ) or doubts.wrong_model({case: limits for case, (_, limits) in by_case.items()}, len(cases))
+    ) or misconfiguration.wrong_model(
+        {case: limits for case, (_, limits) in by_case.items()}, len(cases)
+    )
 
     rulings = {x.output: x for x in ruled}
     for x in failed if doubt else ():
@@ -88,7 +90,8 @@ def _rule(case: Case, tolerance: Tolerance, frontend: Frontend, outputs: int) ->
         first = min(found, key=lambda finding: finding.at or 0)
         return ruling("corrupted", first.reason, first)
 
-    largest, count = case.margin.max(), len(output.tokens)
+    largest = case.margin.max()
+    count = len(output.tokens)
     scored = output.logprobs is not None and not np.isnan(output.logprobs).all()
     if output.greedy and not case.evidence.margin.any() and largest <= LEAST:
         return ruling(
@@ -110,5 +113,6 @@ def _rule(case: Case, tolerance: Tolerance, frontend: Frontend, outputs: int) ->
 
 
 def _densely_wrong(case: Case, tolerance: Tolerance) -> bool:
-    wrong, (count, within) = case.margin > tolerance.usual, _RETOKENISED
+    wrong = case.margin > tolerance.usual
+    count, within = _RETOKENISED
     return bool(np.convolve(wrong, np.ones(within)).max() >= count)

@@ -14,7 +14,7 @@ from mtp_jax.oracle.judge import Judgement, judge
 from mtp_jax.oracle.output import Output
 from mtp_jax.oracle.reading import Reader
 from mtp_jax.oracle.rescoring import rescore, scoring_engine, scoring_options
-from mtp_jax.progress import progress_bar
+from mtp_jax.utils.progress import progress_bar
 
 
 class Oracle:
@@ -49,7 +49,8 @@ class Oracle:
         return judge(outputs, cases, baseline, self.reader.frontend, mixture)
 
     def cases(self, outputs: Sequence[Output]) -> list[Case]:
-        outputs, cases = [x for x in outputs if x.tokens], []
+        outputs = [x for x in outputs if x.tokens]
+        cases = []
         rounding = 2.0 ** -(1 + PRECISIONS[self.engine_dtype][0])
         with progress_bar("Scoring", sum(x.length for x in outputs)) as advance:
             weighed = rescore(self.engine(outputs), outputs, self.engine_dtype)

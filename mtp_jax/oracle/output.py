@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from mtp_jax.engine.params import SamplingParams
-from mtp_jax.engine.rules import GREEDY_BELOW
+from mtp_jax.sampling.logits import GREEDY_BELOW
+from mtp_jax.sampling.params import SamplingParams
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,7 +12,11 @@ from mtp_jax.oracle.report import Report, spelled
 from mtp_jax.text.frontend import Frontend
 from mtp_jax.text.inert import inert
 
-_SHOWN, _BEFORE, _TOKENS, _PROMPT, _BINS = 12, 400, 1200, 60, 128
+_SHOWN = 12
+_BEFORE = 400
+_TOKENS = 1200
+_PROMPT = 60
+_BINS = 128
 
 
 def write_page(file: Path, report: Report, rulings: Sequence[Ruling], frontend: Frontend) -> None:
@@ -35,7 +39,9 @@ def write_page(file: Path, report: Report, rulings: Sequence[Ruling], frontend: 
 
 def _text(ruling: Ruling, frontend: Frontend) -> dict[str, Any]:
     """The end of the prompt, and the tokens around the first bad one."""
-    output, case, tolerance = ruling.output, ruling.case, ruling.tolerance
+    output = ruling.output
+    case = ruling.case
+    tolerance = ruling.tolerance
     start = max(((ruling.finding and ruling.finding.at) or 0) - _BEFORE, 0)
     prompt = "".join(spelled(token, frontend) for token in output.prompt[-_PROMPT:])
     spans = [

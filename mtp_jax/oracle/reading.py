@@ -8,11 +8,11 @@ from typing import Any
 
 from mtp_jax.checkpoint.folder import find_folder, read_config
 from mtp_jax.engine.options import Options
-from mtp_jax.engine.params import SamplingParams
-from mtp_jax.errors import located
+from mtp_jax.errors import InputError, located
 from mtp_jax.oracle.output import Output
 from mtp_jax.oracle.records import Placed, to_rows
 from mtp_jax.oracle.replies import Row
+from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.text.frontend import Frontend
 
 SAMPLING = (
@@ -34,7 +34,7 @@ _UNKNOWN_RULES = (
 
 def check_sampling(given: Mapping[str, Any]) -> None:
     if unknown := given.keys() - set(SAMPLING):
-        raise ValueError(f"there is no option or sampling parameter {min(unknown)}")
+        raise InputError(f"there is no option or sampling parameter {min(unknown)}")
     replace(SamplingParams(max_tokens=None), **given)
 
 
@@ -49,7 +49,8 @@ class Reader:
         self.config = read_config(folder, options.hf_overrides)
         self.frontend = Frontend(folder, self.config.vocab_size)
         self.limit = options.max_model_len or self.config.context_length
-        self._flags, self._prompt = flags, prompt
+        self._flags = flags
+        self._prompt = prompt
 
     def outputs(self, records: Iterable[Placed]) -> tuple[list[Output], list[str]]:
         """The outputs, and a line for each request that has only an error."""
@@ -64,15 +65,17 @@ class Reader:
         return outputs, errors
 
     def output(self, row: Row, index: int) -> Output:
-        name, reason = row.get("id", index), row.get("finish_reason")
+        name = row.get("id", index)
+        reason = row.get("finish_reason")
         if not isinstance(name, str | int) or not isinstance(reason, str | None):
-            raise ValueError("id must be text or an integer, and finish_reason text")
-        prompt, retokenised = self.prompt(row), "token_ids" not in row
+            raise InputError("id must be text or an integer, and finish_reason text")
+        prompt = self.prompt(row)
+        retokenised = "token_ids" not in row
         tokens = (
             self._retokenised(row) if retokenised else self.frontend.check_ids(row["token_ids"])
         )
         if (length := len(prompt) + len(tokens)) > self.limit:
-            raise ValueError(f"it has {length} tokens, more than max_model_len={self.limit}")
+            raise InputError(f"it has {length} tokens, more than max_model_len={self.limit}")
         logprobs = None if retokenised else _logprobs(row.get("logprobs"), tokens)
         return Output(name, prompt, tokens, *self._params(row), logprobs, reason, retokenised)
 
@@ -83,7 +86,7 @@ class Reader:
         if given is not None:
             return self.frontend.read_ids(given, self.limit)
         if "messages" not in row and self._prompt is None:
-            raise ValueError(
+            raise InputError(
                 "it has no prompt_token_ids, prompt or messages; ask the engine for "
                 "return_token_ids, or give --requests or --prompt"
             )
@@ -95,7 +98,7 @@ class Reader:
 
     def _retokenised(self, row: Row) -> list[int]:
         if not isinstance(text := row.get("text"), str):
-            raise ValueError(
+            raise InputError(
                 "it has no token_ids, nor its whole text; ask the engine for return_token_ids"
             )
         return self.frontend.need_tokenizer("text").encode(text, self.limit, templated=True)
@@ -109,7 +112,7 @@ class Reader:
         }
         for name in _UNKNOWN_RULES:
             if row.get(name) and row[name] != {"type": "text"}:
-                raise ValueError(f"output that was made with {name} cannot be verified")
+                raise InputError(f"output that was made with {name} cannot be verified")
         given = {key: x[key] for x in sources.values() for key in SAMPLING if key in x}
         params = SamplingParams(**given)
         self.frontend.check_ids([*(params.stop_token_ids or ()), *(params.logit_bias or ())])
@@ -121,14 +124,14 @@ def _logprobs(given: Any, tokens: list[int]) -> list[float] | None:
     if given is None or isinstance(given, int) or (given == [] and tokens):
         return None  # A count is the request's parameter of that name.
     if not isinstance(given, list) or len(given) != len(tokens):
-        raise ValueError(f"logprobs must be a list with an entry for each of {len(tokens)} tokens")
+        raise InputError(f"logprobs must be a list with an entry for each of {len(tokens)} tokens")
     values = []
     for entry, token in zip(given, tokens, strict=True):
         if isinstance(entry, Mapping):
             entry = entry.get(token, entry.get(str(token), entry))
             entry = entry["logprob"] if isinstance(entry, Mapping) else entry
         if isinstance(entry, bool) or not isinstance(entry, Real | None):
-            raise ValueError(f"a log-probability must be a number or null, not {entry!r:.60}")
+            raise InputError(f"a log-probability must be a number or null, not {entry!r:.60}")
         # An engine's own NaN is as wrong as a value can be; ours stands for one left out.
         values.append(math.nan if entry is None else math.inf if entry != entry else float(entry))
     return values

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from mtp_jax.errors import located
+from mtp_jax.errors import InputError, located
 from mtp_jax.oracle.replies import Row, events, joined, rows_of
 from mtp_jax.records.columns import PARAMETERS
 from mtp_jax.records.layout import Layout, find_layout, head
@@ -39,7 +39,7 @@ def read_records(file: Path, *, may_be_plain: bool = False) -> list[Placed]:
         for record in Layout(source, "json") if plain else layout:
             if record.fault:
                 hint = "; plain text needs --prompt" * (plain and not records)
-                raise ValueError(f"{record.place(source)} is {record.fault}{hint}")
+                raise InputError(f"{record.place(source)} is {record.fault}{hint}")
             records.append((record.place(source), record.value))
         return records
 
@@ -51,7 +51,7 @@ def to_rows(records: Iterable[Placed]) -> Iterator[tuple[str, Row]]:
     for place, record in records:
         with located(place):
             if not isinstance(record, Mapping):
-                raise ValueError(f"a record must be a JSON object, not {record!r:.60}")
+                raise InputError(f"a record must be a JSON object, not {record!r:.60}")
             if record.keys() >= _BATCH_MARKS:
                 answers += [(place, row) for row in _from_batch(record)]
             elif "custom_id" in record and "body" in record:
@@ -68,7 +68,8 @@ def to_rows(records: Iterable[Placed]) -> Iterator[tuple[str, Row]]:
 
 
 def _from_batch(record: Mapping[str, Any]) -> Iterator[Row]:
-    name, sample = record.get("id"), record["sample_index"]
+    name = record.get("id")
+    sample = record["sample_index"]
     name = f"{name}/{sample}" if sample else name
     for turn, row in enumerate([record, *record.get("later_turns", ())], 1):
         fields = {key: row[key] for key in _BATCH_FIELDS if key in row}
@@ -86,7 +87,8 @@ def _rows(record: Mapping[str, Any], request: Mapping[str, Any]) -> Iterator[Row
     if "choices" not in reply and "meta_info" not in reply:
         yield asked
         return
-    rows, name = list(rows_of(reply)), record.get("custom_id", record.get("id"))
+    rows = list(rows_of(reply))
+    name = record.get("custom_id", record.get("id"))
     for index, row in enumerate(rows):
         if reply is not record and name is not None:
             row["id"] = f"{name}/{index}" if len(rows) > 1 else name

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from mtp_jax.errors import InputError
+
 Row = dict[str, Any]
 
 
@@ -13,7 +15,8 @@ def rows_of(reply: Mapping[str, Any]) -> Iterator[Row]:
         yield _native(reply, reply["meta_info"])
         return
     for choice in reply["choices"]:
-        message, scores = choice.get("message") or {}, choice.get("logprobs") or {}
+        message = choice.get("message") or {}
+        scores = choice.get("logprobs") or {}
         entries = scores.get("content") or []
         ids = _first(choice, "token_ids", "response_token_ids")
         logprobs = scores.get("token_logprobs") or [entry["logprob"] for entry in entries] or None
@@ -21,9 +24,10 @@ def rows_of(reply: Mapping[str, Any]) -> Iterator[Row]:
             ids, logprobs = _from_llama(entries, reply)
         counted = (reply.get("usage") or {}).get("completion_tokens") or 0
         if ids and len(reply["choices"]) == 1 and counted > len(ids) + 1:  # An end token aside.
-            raise ValueError(f"it has {len(ids)} token ids, but its usage counts {counted}")
+            raise InputError(f"it has {len(ids)} token ids, but its usage counts {counted}")
         parsed = _first(message, "reasoning", "reasoning_content") or message.get("tool_calls")
-        name, several = reply.get("id"), len(reply["choices"]) > 1
+        name = reply.get("id")
+        several = len(reply["choices"]) > 1
         yield {
             "id": f"{name}/{choice.get('index')}" if several and name is not None else name,
             "prompt_token_ids": choice.get("prompt_token_ids") or reply.get("prompt_token_ids"),
@@ -46,7 +50,7 @@ def joined(chunks: Iterable[Mapping[str, Any]]) -> list[Row]:
     replies: dict[Any, Row] = {}
     for chunk in chunks:
         if chunk.get("error"):
-            raise ValueError(f"the stream ends in an error: {chunk['error']!s:.200}")
+            raise InputError(f"the stream ends in an error: {chunk['error']!s:.200}")
         if "meta_info" in chunk:  # Each chunk of SGLang's own route holds the whole reply so far.
             replies[chunk["meta_info"].get("id")] = dict(chunk)
             continue

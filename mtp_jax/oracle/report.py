@@ -3,13 +3,13 @@
 from collections import Counter
 from typing import Any
 
-from mtp_jax.engine.params import SamplingParams
 from mtp_jax.oracle.endings import final_loop
 from mtp_jax.oracle.findings import FALSE_ALARM_RATE
 from mtp_jax.oracle.judge import VERDICTS, Judgement, Ruling
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.output import Output
 from mtp_jax.oracle.reading import SAMPLING
+from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.text.frontend import Frontend
 
 Report = dict[str, Any]
@@ -18,7 +18,8 @@ _PLAIN = SamplingParams(max_tokens=None)
 
 
 def report(oracle: Oracle, judgement: Judgement, warnings: list[str]) -> Report:
-    rulings, pooled = judgement.rulings, judgement.pooled
+    rulings = judgement.rulings
+    pooled = judgement.pooled
     if count := sum(x.output.retokenised for x in rulings):
         caveat = "they may not be the engine's, and a slight fault is then inconclusive"
         warnings = [*warnings, f"the text of {count} outputs was re-tokenised; {caveat}"]
@@ -70,7 +71,9 @@ def _parameters(output: Output) -> str:
 
 
 def _sequence(ruling: Ruling, frontend: Frontend) -> Report:
-    output, case, tolerance = ruling.output, ruling.case, ruling.tolerance
+    output = ruling.output
+    case = ruling.case
+    tolerance = ruling.tolerance
     at = ruling.finding.at if ruling.finding else None
     about = {
         "id": output.id,
@@ -94,10 +97,12 @@ def _sequence(ruling: Ruling, frontend: Frontend) -> Report:
 
 
 def _loop(ruling: Ruling) -> Report | None:
-    case, tolerance = ruling.case, ruling.tolerance
+    case = ruling.case
+    tolerance = ruling.tolerance
     if case is None or tolerance is None or not (loop := final_loop(ruling.output.tokens)):
         return None
-    evidence, repeats = case.evidence, slice(loop.start + loop.period, None)
+    evidence = case.evidence
+    repeats = slice(loop.start + loop.period, None)
     allowed = (evidence.margin <= tolerance.usual)[repeats].mean() > 0.95
     likely = (evidence.processed[:, 0] + evidence.entropy)[repeats].mean() > -1
     own = bool(allowed and (ruling.output.greedy or likely))

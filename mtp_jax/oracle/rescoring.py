@@ -9,16 +9,16 @@ import numpy as np
 from jaxtyping import Float32
 
 from mtp_jax.engine.build import build_engine
-from mtp_jax.engine.limits import MAX_DRAFTS, SCRATCH, pages_for
 from mtp_jax.engine.loop import Engine
 from mtp_jax.engine.options import Options
-from mtp_jax.engine.rules import Sampler
 from mtp_jax.engine.runner import Runner
-from mtp_jax.engine.seats import Seat
-from mtp_jax.ops import BLOCK
+from mtp_jax.engine.scheduler.sequence import Seat
+from mtp_jax.errors import InputError
+from mtp_jax.limits import BLOCK, MAX_DRAFTS, SCRATCH, pages_for
 from mtp_jax.oracle.evidence import Evidence, weigh
 from mtp_jax.oracle.imitation import Rounding, imitate, roundings
 from mtp_jax.oracle.output import Output
+from mtp_jax.sampling.logits import Sampler
 
 READING: dict[str, Any] = {"dtype": "float32", "max_num_seqs": 8, "enable_prefix_caching": False}
 """The defaults of an engine that only reads."""
@@ -26,7 +26,7 @@ READING: dict[str, Any] = {"dtype": "float32", "max_num_seqs": 8, "enable_prefix
 
 def scoring_options(given: dict[str, Any]) -> Options:
     if (options := Options(**READING | given)).dtype != "float32":
-        raise ValueError("the oracle runs in float32; the other engine's type is engine_dtype")
+        raise InputError("the oracle runs in float32; the other engine's type is engine_dtype")
     return options
 
 
@@ -43,7 +43,8 @@ def scoring_engine(options: Options, longest: int, context: int) -> Engine:
 
 def rescore(engine: Engine, outputs: Sequence[Output], precision: str) -> Iterator[Evidence]:
     """Each output needs a token. The engine must be idle, with nothing in its prefix cache."""
-    runner, ways = engine.runner, roundings(precision)
+    runner = engine.runner
+    ways = roundings(precision)
     for group in seated(runner, outputs):
         runs = [hidden_states(runner, group, way) for way in (None, *ways)]
         for output, *hidden in zip(group.values(), *runs, strict=True):
@@ -58,11 +59,13 @@ def seated(runner: Runner, outputs: Sequence[Output]) -> Iterator[dict[Seat, Out
         pages = min(pages_for(output.length + MAX_DRAFTS), runner.capacity.table_width)
         if len(group) == runner.capacity.slots or used + pages > runner.capacity.pages:
             yield group
-            group, used = {}, 0
+            group = {}
+            used = 0
         seat = Seat(output.prompt + output.tokens[:-1])
         seat.slot = SCRATCH + 1 + len(group)
         seat.pages = [SCRATCH + 1 + used + page for page in range(pages)]
-        group[seat], used = output, used + pages
+        group[seat] = output
+        used = used + pages
     if group:
         yield group
 
@@ -75,7 +78,8 @@ def hidden_states(
     size = runner.capacity.blocks_per_step
     kept: dict[Seat, list[np.ndarray]] = {seat: [] for seat in group}
     for at in range(0, len(blocks), size):
-        step, prompts = blocks[at : at + size], np.zeros(size, np.int32)
+        step = blocks[at : at + size]
+        prompts = np.zeros(size, np.int32)
         prompts[: len(step)] = [len(group[seat].prompt) for seat, _ in step]
         if rounding is None:
             _, hidden = runner.prefill(step, (), size)
@@ -89,11 +93,14 @@ def hidden_states(
 def _weigh(
     engine: Engine, output: Output, hidden: Float32[np.ndarray, "runs T H"], rounding: Rounding
 ) -> Evidence:
-    runner, params, vocab = engine.runner, output.params, engine.frontend.vocab_size
+    runner = engine.runner
+    params = output.params
+    vocab = engine.frontend.vocab_size
     ends = engine.frontend.end_tokens.union(params.stop_token_ids or ())
     params = replace(params, temperature=0) if output.greedy else params
     sampler = Sampler.of(params, 0, output.prompt, ends, vocab, False)
-    count, blocks = len(output.tokens), []
+    count = len(output.tokens)
+    blocks = []
     tokens = np.pad(np.array(output.tokens, np.int32), (0, -count % BLOCK))
     hidden = np.pad(hidden, ((0, 0), (0, -count % BLOCK), (0, 0)))
     for start in range(0, count, BLOCK):

@@ -12,7 +12,8 @@ from mtp_jax.oracle.evidence import TILTS
 
 LEAST = 2e-3  # No margin below this counts, whatever the precision.
 MIN_BASELINE_TOKENS = 1000
-_SAFETY, _NEARBY = 2.5, 16
+_SAFETY = 2.5
+_NEARBY = 16
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mtp_jax.engine.options import Options
+from mtp_jax.errors import InputError
 from mtp_jax.oracle.judge import Judgement
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.output import Output
@@ -50,7 +51,7 @@ def examine(
     outputs, errors = oracle.reader.outputs([*asked, *_records(source, "outputs", plain)])
     if not outputs:
         name = source if isinstance(source, str | os.PathLike) else "the input"
-        raise ValueError(errors[0] if errors else f"{name} holds no output")
+        raise InputError(errors[0] if errors else f"{name} holds no output")
     judgement = oracle.judge(outputs, read_baseline(oracle, baseline, asked))
     warnings = [f"{len(errors)} records were left out; {error}" for error in errors[:1]]
     return judgement, report(oracle, judgement, warnings)
@@ -63,7 +64,7 @@ def read_baseline(
         return []
     outputs, _ = oracle.reader.outputs([*asked, *_records(source, "baseline")])
     if (count := sum(len(x.tokens) for x in outputs)) < MIN_BASELINE_TOKENS:
-        raise ValueError(f"a baseline needs {MIN_BASELINE_TOKENS} tokens, and this has {count}")
+        raise InputError(f"a baseline needs {MIN_BASELINE_TOKENS} tokens, and this has {count}")
     return outputs
 
 
@@ -71,6 +72,6 @@ def _records(source: Source, name: str, plain: bool = False) -> list[Placed]:
     if isinstance(source, str | os.PathLike):
         return read_records(Path(source), may_be_plain=plain)
     if not isinstance(source, Iterable):
-        raise ValueError(f"{name} must be a file or a list of dicts, not {source!r:.60}")
+        raise InputError(f"{name} must be a file or a list of dicts, not {source!r:.60}")
     records = [source] if isinstance(source, Mapping) else source
     return [(f"{name}[{index}]", record) for index, record in enumerate(records)]

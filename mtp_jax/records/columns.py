@@ -8,6 +8,8 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
+from mtp_jax.errors import InputError
+
 PROMPTS = ("prompt_token_ids", "prompt", "messages", "turns")
 """Of those that a row has, the first is its prompt."""
 LIKELY_PROMPTS = ("question", "instruction", "input", "query", "problem", "text", "prompts")
@@ -75,5 +77,5 @@ def typed(name: str, cell: str) -> Any:
 def _unambiguous(name: str, text: str) -> float:
     """As a count, 1.000 may be one or a thousand, and 1.2E+15 is a seed that was rounded."""
     if name in _WHOLE and not re.fullmatch(r"-?\d+\.00?", text):
-        raise ValueError(text)
+        raise InputError(text)
     return float(text)

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import IO
 
+from mtp_jax.errors import InputError
 from mtp_jax.records import Record
 from mtp_jax.records.source import Source, undecoded
 
@@ -34,8 +35,11 @@ def _flattened(record: Record) -> Iterator[Record]:
 
 class _Cursor:
     def __init__(self, source: Source, stream: IO[str]) -> None:
-        self._source, self._stream = source, stream
-        self._text, self._at, self._line = "", 0, 1
+        self._source = source
+        self._stream = stream
+        self._text = ""
+        self._at = 0
+        self._line = 1
         self.among_lines = False  # Something other than an array has been read.
 
     def peek(self) -> str:
@@ -89,7 +93,7 @@ class _Cursor:
         return Record(self._line, fault=undecoded(rest) or f"not valid JSON ({cause})")
 
     def _fatal(self, cause: str) -> ValueError:
-        return ValueError(f"{self._source}, line {self._line} is not valid JSON ({cause})")
+        return InputError(f"{self._source}, line {self._line} is not valid JSON ({cause})")
 
     def _move(self, to: int) -> None:
         self._line += self._text.count("\n", self._at, to)
@@ -100,5 +104,6 @@ class _Cursor:
         self._source.check_length(held, self._line)
         more = self._stream.read(max(min(held, self._source.longest + 1 - held), _PIECE))
         if more:
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text = self._text[self._at :] + more
+            self._at = 0
         return bool(more)

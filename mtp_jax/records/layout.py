@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from mtp_jax.errors import require_choice
+from mtp_jax.errors import InputError, require_choice
 from mtp_jax.records import Record
 from mtp_jax.records.json_values import json_records
 from mtp_jax.records.source import Source, undecoded
@@ -50,7 +50,7 @@ def find_layout(
     if form is not None:
         require_choice("the format", form, FORMATS)
     if kind := next((kind for start, kind in _FOREIGN.items() if magic.startswith(start)), None):
-        raise ValueError(f"{source} is {kind}; give JSON, CSV, Parquet or text, plain or in gzip")
+        raise InputError(f"{source} is {kind}; give JSON, CSV, Parquet or text, plain or in gzip")
     named = form or _SUFFIXES.get(source.suffix)
     if named == "parquet" or (form is None and magic.startswith(b"PAR1\x15")):
         return Layout(source, "parquet")
@@ -62,7 +62,7 @@ def find_layout(
     header = find_header(text, wanted)
     if named == "csv" and header is None:
         first = text.strip().partition("\n")[0]
-        raise ValueError(
+        raise InputError(
             f"{source} starts {first!r:.80}, and has no header with a column named "
             f"{' or '.join(wanted)}{hint}"
         )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from mtp_jax.errors import InputError
 from mtp_jax.records.columns import LIKELY_PROMPTS, PROMPTS, folded, tidied
 
 
@@ -15,7 +16,7 @@ def as_row(value: Any, column: str | None = None) -> dict[str, Any]:
     if isinstance(value, str):
         return {column or "prompt": value}
     if not isinstance(value, Mapping):
-        raise ValueError(f"a row must be a JSON object or a string, not {value!r:.60}")
+        raise InputError(f"a row must be a JSON object or a string, not {value!r:.60}")
     return tidied(value)
 
 
@@ -31,11 +32,11 @@ def prompt_column(row: Mapping[str, Any], column: str | None) -> str:
     if len(found) == 1:
         return found[0]
     if found:
-        raise ValueError(f"the prompt may be {' or '.join(found)}; say which with --prompt-column")
+        raise InputError(f"the prompt may be {' or '.join(found)}; say which with --prompt-column")
     if any(folded(name) in wanted_columns(column) for name in row):
-        raise ValueError("the prompt is empty")
+        raise InputError("the prompt is empty")
     hint = f"no column {column}" if column else "no prompt, messages or prompt_token_ids"
-    raise ValueError(f"it has {hint}; name one of {list(row)!r:.200} with --prompt-column")
+    raise InputError(f"it has {hint}; name one of {list(row)!r:.200} with --prompt-column")
 
 
 def read_prompt(row: Mapping[str, Any], column: str | None) -> tuple[str, Any]:

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from mtp_jax.errors import InputError
+
 MAX_RECORD = 64 << 20
 _PIECE = 1 << 20
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -43,7 +45,7 @@ class Source:
             try:
                 yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-                raise ValueError(f"{self} is a cut-off or damaged gzip file: {error}") from None
+                raise InputError(f"{self} is a cut-off or damaged gzip file: {error}") from None
 
     @contextmanager
     def text(self) -> Iterator[IO[str]]:
@@ -54,7 +56,7 @@ class Source:
                 with io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
                     yield text
             except UnicodeError as error:
-                raise ValueError(f"{self} is not UTF-8 or UTF-16 text: {error}") from None
+                raise InputError(f"{self} is not UTF-8 or UTF-16 text: {error}") from None
 
     def lines(self) -> Iterator[str]:
         """Files that were joined have byte-order marks inside, which are dropped."""
@@ -66,12 +68,12 @@ class Source:
     def whole(self) -> str:
         text = "".join(self.lines())
         if fault := undecoded(text):
-            raise ValueError(f"{self} is {fault}")
+            raise InputError(f"{self} is {fault}")
         return text
 
     def check_length(self, length: int, line: int) -> None:
         if length > self.longest:
-            raise ValueError(f"{self}, line {line} is longer than {self.longest >> 20} MiB")
+            raise InputError(f"{self}, line {line} is longer than {self.longest >> 20} MiB")
 
     def digest(self) -> str:
         """Of what it holds, since gzip also stores when it ran."""
@@ -109,5 +111,5 @@ def _within_limit(source: Source) -> Source:
         with source.binary() as stream:
             # A seek stops at the end of gzip's contents, and passes that of a plain file.
             if source.path.stat().st_size > limit or (stream.seek(limit) and stream.read(1)):
-                raise ValueError(f"{source} is larger than {limit >> 20:,} MiB; split it")
+                raise InputError(f"{source} is larger than {limit >> 20:,} MiB; split it")
     return source

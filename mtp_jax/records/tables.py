@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from mtp_jax.errors import first_line, missing_extra
+from mtp_jax.errors import InputError, first_line, missing_extra
 from mtp_jax.records import Record
 from mtp_jax.records.columns import folded, spelled, tidied, typed
 from mtp_jax.records.source import Source, undecoded
@@ -27,7 +27,8 @@ class Header:
 
 def find_header(head: str, wanted: Collection[str]) -> Header | None:
     """The first row of a file's `head` that names a wanted column, unless that is just a title."""
-    found, lines = [], [line + "\n" for line in head.split("\n")]
+    found = []
+    lines = [line + "\n" for line in head.split("\n")]
     starts = [at for at, line in enumerate(lines) if line.strip(_DELIMITERS + " \n")]
     for at in starts[:_ROWS_SEARCHED]:
         for delimiter in _DELIMITERS:
@@ -48,7 +49,7 @@ def find_header(head: str, wanted: Collection[str]) -> Header | None:
 def csv_records(source: Source, header: Header) -> Iterator[Record]:
     names = [spelled(name.strip()) for name in header.names]
     if twice := next((name for name in names if name and names.count(name) > 1), None):
-        raise ValueError(f"{source}, line {header.line + 1} has two columns named {twice!r:.60}")
+        raise InputError(f"{source}, line {header.line + 1} has two columns named {twice!r:.60}")
     rows = _reader(islice(source.lines(), header.line, None), header.delimiter, strict=True)
     csv.field_size_limit(max(csv.field_size_limit(), source.longest))
     next(rows)
@@ -61,7 +62,7 @@ def csv_records(source: Source, header: Header) -> Iterator[Record]:
         except csv.Error as error:
             fault = f"not valid CSV ({error}); write a quote inside a quoted cell twice"
             if header.line + rows.line_num > line:  # It has swallowed the rows after it.
-                raise ValueError(f"{source}, line {line} is {fault}") from None
+                raise InputError(f"{source}, line {line} is {fault}") from None
             yield Record(line, fault=fault)
             continue
         if "".join(cells).strip() and cells != header.names:
@@ -102,4 +103,4 @@ def parquet_records(source: Source) -> Iterator[Record]:
             rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
             yield from (Record(line, tidied(row)) for line, row in enumerate(rows, 1))
     except (pyarrow.ArrowException, OSError) as error:
-        raise ValueError(f"{source} cannot be read as Parquet: {first_line(error)}") from None
+        raise InputError(f"{source} cannot be read as Parquet: {first_line(error)}") from None

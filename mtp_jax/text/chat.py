@@ -13,7 +13,7 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mtp_jax.checkpoint.folder import read_json, read_text
-from mtp_jax.errors import CheckpointError
+from mtp_jax.errors import CheckpointError, InputError
 from mtp_jax.text.tokenizer import Tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -64,17 +64,17 @@ class ChatTemplate:
     ) -> tuple[str, list[int]]:
         """The prompt for a conversation, as text and as ids. Errors call the limit `name`."""
         if not isinstance(messages, list | tuple) or not messages:
-            raise ValueError(f"messages must be a list that is not empty, not {messages!r:.60}")
+            raise InputError(f"messages must be a list that is not empty, not {messages!r:.60}")
         given = {**variables, "messages": [_for_template(message) for message in messages]}
         try:
             pieces = self._template.render(self._marked(given)).split(self._mark)
         except Exception as error:  # A template can fail in any way that an expression can.
-            raise ValueError(f"the chat template refused the messages: {error}") from error
+            raise InputError(f"the chat template refused the messages: {error}") from error
         ids: list[int] = []
         for piece in pieces:
             ids += self._tokenizer.encode(piece, limit, name, templated=True)
             if len(ids) > limit:
-                raise ValueError(f"the conversation has more tokens than {name}={limit}")
+                raise InputError(f"the conversation has more tokens than {name}={limit}")
         return "".join(pieces), ids
 
     def _marked(self, value: Any) -> Any:
@@ -88,17 +88,17 @@ class ChatTemplate:
 def _for_template(message: object) -> dict[str, Any]:
     """A message in OpenAI's form, as Qwen's templates expect it."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise ValueError(f"a message must be a dict with a role and content, not {message!r:.60}")
+        raise InputError(f"a message must be a dict with a role and content, not {message!r:.60}")
     content = message.get("content")
     if content is None and message["role"] == "assistant":
         content = ""
     if isinstance(content, list):
         for part in content:
             if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-                raise ValueError(f"a message can hold only text, not {part!r:.60}")
+                raise InputError(f"a message can hold only text, not {part!r:.60}")
         content = "\n".join(part["text"] for part in content)
     if not isinstance(content, str):
-        raise ValueError(f"a message's content must be text, not {content!r:.60}")
+        raise InputError(f"a message's content must be text, not {content!r:.60}")
     changed: dict[str, Any] = {"content": content}
     if message["role"] == "developer":
         changed["role"] = "system"

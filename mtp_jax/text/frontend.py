@@ -9,7 +9,7 @@ import numpy as np
 
 from mtp_jax.checkpoint.folder import read_json
 from mtp_jax.config import text_settings
-from mtp_jax.errors import CheckpointError, require_int
+from mtp_jax.errors import CheckpointError, InputError, require_int
 from mtp_jax.text.chat import ChatTemplate, find_template
 from mtp_jax.text.tokenizer import Tokenizer
 
@@ -29,7 +29,8 @@ class Frontend:
     """Without a `tokenizer.json`, prompts must be ids and outputs have no text."""
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
-        self._folder, self.vocab_size = folder, vocab_size
+        self._folder = folder
+        self.vocab_size = vocab_size
         self.tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
         generation = read_json(folder / "generation_config.json", optional=True)
         self.end_tokens = self._end_tokens(
@@ -63,34 +64,34 @@ class Frontend:
             or not parts
             or set(parts) - {"prompt", "prompt_token_ids", "cache_salt"}
         ):
-            raise ValueError(
+            raise InputError(
                 f'a prompt must be a str or {{"prompt_token_ids": [...]}}, not {prompt!r:.60}'
             )
         text = parts.get("prompt")
         if "prompt_token_ids" in parts:
             return text, self.read_ids(parts["prompt_token_ids"], limit)
         if not isinstance(text, str):
-            raise ValueError(f"a prompt's text must be a str, not {text!r:.60}")
+            raise InputError(f"a prompt's text must be a str, not {text!r:.60}")
         return text, self.read_ids(self.need_tokenizer("a text prompt").encode(text, limit), limit)
 
     def read_salt(self, prompt: Prompt) -> str | None:
         salt = None if isinstance(prompt, str) else prompt.get("cache_salt")
         if salt is not None and not (isinstance(salt, str) and salt):
-            raise ValueError(f"cache_salt must be a str that is not empty, not {salt!r:.60}")
+            raise InputError(f"cache_salt must be a str that is not empty, not {salt!r:.60}")
         return salt
 
     def read_ids(self, ids: Any, limit: int) -> list[int]:
         if not (checked := self.check_ids(ids)):
-            raise ValueError("the prompt is empty")
+            raise InputError("the prompt is empty")
         if (count := len(checked)) > limit:
-            raise ValueError(f"the prompt has {count} tokens, more than max_model_len={limit}")
+            raise InputError(f"the prompt has {count} tokens, more than max_model_len={limit}")
         return checked
 
     def check_ids(self, ids: Any) -> list[int]:
         if hasattr(ids, "__array__"):
             ids = np.asarray(ids).tolist()
         if isinstance(ids, str | bytes) or not isinstance(ids, Sequence):
-            raise ValueError(f"token ids must be a list of integers, not {ids!r:.60}")
+            raise InputError(f"token ids must be a list of integers, not {ids!r:.60}")
         if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < self.vocab_size:
             return list(ids)  # Checking a long prompt id by id would stall the step loop.
         return [

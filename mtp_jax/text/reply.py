@@ -4,8 +4,10 @@ from dataclasses import dataclass, field
 
 from mtp_jax.text.tool_calls import Tools, ends_inside_a_value, read_call
 
-_THINK, _THOUGHT = "<think>", "</think>"
-_CALL, _CALLED = "<tool_call>", "</tool_call>"
+_THINK = "<think>"
+_THOUGHT = "</think>"
+_CALL = "<tool_call>"
+_CALLED = "</tool_call>"
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,9 @@ class ReplyParser:
     def __init__(self, prompt: str | None = None, tools: Tools | None = None) -> None:
         # Some templates open the reasoning themselves.
         self._read = self._reasoning if (prompt or "").rstrip().endswith(_THINK) else self._opening
-        self._tools, self._reply, self._last = tools or (), Reply(), False
+        self._tools = tools or ()
+        self._reply = Reply()
+        self._last = False
         self._text = ""  # Yet to be given out.
         self._after_tag = self._read == self._reasoning  # Line breaks next to a tag are layout.
         self._gap = ""  # The white space before the call that is being read.
@@ -41,7 +45,9 @@ class ReplyParser:
 
     def feed(self, text: str, *, last: bool = False) -> Reply:
         """What `text` adds. Whatever could be the start of a tag is held back until the `last`."""
-        self._text, self._reply, self._last = self._text + text, Reply(), last
+        self._text = self._text + text
+        self._reply = Reply()
+        self._last = last
         while self._read():
             pass
         return self._reply
@@ -51,7 +57,8 @@ class ReplyParser:
     def _opening(self) -> bool:
         start = self._text.lstrip()
         if start.startswith(_THINK):
-            self._text, self._after_tag = start.removeprefix(_THINK), True
+            self._text = start.removeprefix(_THINK)
+            self._after_tag = True
             self._read = self._reasoning
         elif self._last or not _THINK.startswith(start):
             self._read = self._content
@@ -61,14 +68,16 @@ class ReplyParser:
         text, _, found = self._until(_THOUGHT)
         self._reply.reasoning += text
         if found:
-            self._read, self._after_tag = self._content, True
+            self._read = self._content
+            self._after_tag = True
         return found
 
     def _content(self) -> bool:
         text, self._gap, found = self._until(_CALL if self._tools else None)
         self._reply.content += text
         if found:
-            self._read, self._searched = self._call, 0
+            self._read = self._call
+            self._searched = 0
         return found
 
     def _call(self) -> bool:
@@ -81,14 +90,16 @@ class ReplyParser:
             return False
         if end >= 0 and (call := read_call(self._text[:end], self._tools)):
             self._reply.tool_calls.append(ToolCall(*call))
-            self._text, self._after_tag = self._text[end + len(_CALLED) :], True
+            self._text = self._text[end + len(_CALLED) :]
+            self._after_tag = True
         else:
             end = end if end >= 0 else len(self._text)
             # A second opening tag in it may start a sound call.
             if (again := self._text.rfind(_CALL, 0, end)) >= 0:
                 end = len(self._text[:again].rstrip("\n"))
             self._reply.content += self._gap + _CALL + self._text[:end]
-            self._text, self._after_tag = self._text[end:], False
+            self._text = self._text[end:]
+            self._after_tag = False
         self._read = self._content
         return True
 

@@ -12,12 +12,15 @@ class TextStream:
         self, tokenizer: Tokenizer, stops: Sequence[str], *, keep_stop: bool, skip_special: bool
     ) -> None:
         self.stop: str | None = None  # The stop string that ended the text.
-        self._tokenizer, self._stops = tokenizer, stops
-        self._keep_stop, self._skip_special = keep_stop, skip_special
+        self._tokenizer = tokenizer
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._skip_special = skip_special
         self._next = tokenizer.stream(skip_special=skip_special)
         self._held = 0 if keep_stop else max(map(len, stops), default=1) - 1
         self._ids: list[int] = []
-        self._decoded, self._may_stop = "", False
+        self._decoded = ""
+        self._may_stop = False
 
     @property
     def text(self) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 
 from mtp_jax.checkpoint.folder import read_json, read_text
-from mtp_jax.errors import CheckpointError
+from mtp_jax.errors import CheckpointError, InputError
 
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # A byte-level vocabulary spells each byte that would not show as a character from U+0100 on.
@@ -48,7 +48,7 @@ class Tokenizer:
         try:
             text.encode()
         except UnicodeEncodeError as error:
-            raise ValueError(
+            raise InputError(
                 f"the prompt has a lone surrogate at character {error.start}"
             ) from None
         size = 4 * limit + 4096
@@ -58,7 +58,7 @@ class Tokenizer:
             if size >= len(text):
                 return list(ids)
             if len(ids) > limit + 1024:  # Cutting a text can only add a few tokens at the cut.
-                raise ValueError(f"the prompt has more tokens than {name}={limit}")
+                raise InputError(f"the prompt has more tokens than {name}={limit}")
             size *= 2
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:

@@ -13,6 +13,8 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from mtp_jax.errors import InputError
+
 Tools = Sequence[Mapping[str, Any]]
 
 _FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
@@ -47,7 +49,8 @@ def read_call(body: str, tools: Tools) -> tuple[str, str] | None:
             arguments = {key: _typed(x, schemas.get(key)) for key, x in _values(tagged[2]).items()}
         else:
             call = json.loads(body, strict=False)
-            name, arguments = _get(call, "name"), _get(call, "arguments", {})
+            name = _get(call, "name")
+            arguments = _get(call, "arguments", {})
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         if name and isinstance(name, str) and isinstance(arguments, dict):
             return name, json.dumps(arguments, ensure_ascii=False, allow_nan=False)
@@ -55,7 +58,8 @@ def read_call(body: str, tools: Tools) -> tuple[str, str] | None:
 
 
 def _values(text: str) -> dict[str, str]:
-    values, at = {}, 0
+    values = {}
+    at = 0
     while opening := _PARAMETER.match(text, at):
         start = opening.end()
         closing = _VALUE_END.search(text, start)
@@ -65,7 +69,7 @@ def _values(text: str) -> dict[str, str]:
             end = at = following + 1
         values[opening[1].strip()] = text[start:end].removeprefix("\n").removesuffix("\n")
     if text[at:].strip():
-        raise ValueError("text outside any parameter")
+        raise InputError("text outside any parameter")
     return values
 
 

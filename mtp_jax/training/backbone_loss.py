@@ -6,8 +6,8 @@ import optax
 from jax import Array
 from jaxtyping import Float32, Int32
 
+from mtp_jax.model.context import Pass
 from mtp_jax.model.network import Model
-from mtp_jax.model.passes import Pass
 
 Metrics = dict[str, Array]
 BALANCE = 0.01  # The weight of the load-balancing loss of Switch Transformers (arXiv 2101.03961).
@@ -23,7 +23,8 @@ class BalancedPass(Pass):
     def route(
         self, scores: Float32[Array, "T E"], count: int
     ) -> tuple[Float32[Array, "T R"], Int32[Array, "T R"]]:
-        (best, chosen), experts = super().route(scores, count), scores.shape[-1]
+        best, chosen = super().route(scores, count)
+        experts = scores.shape[-1]
         load = jax.nn.one_hot(chosen, experts).mean((0, 1))
         self.imbalance += experts * load @ jax.nn.softmax(scores).mean(0)
         return best, chosen

@@ -8,9 +8,11 @@ from itertools import groupby
 
 import numpy as np
 
+from mtp_jax.errors import InputError
 from mtp_jax.training.examples import Example
 
-_HELD_OUT_SHARE, _HELD_OUT_ROWS = 0.1, 24  # At most.
+_HELD_OUT_SHARE = 0.1
+_HELD_OUT_ROWS = 24  # At most.
 _OPEN_ROWS = 16
 
 
@@ -26,7 +28,9 @@ class Corpus:
     """Answers to one prompt are all held out, or none is."""
 
     def __init__(self, examples: Iterable[Example], length: int) -> None:
-        spans, digest, start = [], hashlib.sha256(), 0
+        spans = []
+        digest = hashlib.sha256()
+        start = 0
         with tempfile.TemporaryFile() as file:
             for x in examples:
                 tokens = np.array(x.tokens, "<i4")
@@ -36,21 +40,25 @@ class Corpus:
                 spans.append(Span(key, start, len(tokens), x.given))
                 start += len(tokens)
             if len({span.key for span in spans}) < 2:
-                raise ValueError(
+                raise InputError(
                     "training needs at least two different examples, one to be held out, each "
                     "with two tokens after its prompt within --max-length"
                 )
             file.flush()
             self._tokens = np.memmap(file, "<i4", "r")
-        self.length, self.tokens, self.digest = length, start, digest.hexdigest()
+        self.length = length
+        self.tokens = start
+        self.digest = digest.hexdigest()
         self.examples = len(spans)
         spans.sort(key=lambda span: span.key)
-        wanted, count = min(start * _HELD_OUT_SHARE, _HELD_OUT_ROWS * length), 0
+        wanted = min(start * _HELD_OUT_SHARE, _HELD_OUT_ROWS * length)
+        count = 0
         for key, group in groupby(spans, lambda span: span.key):
             if wanted <= 0 or key == spans[-1].key:
                 break
             sizes = [span.length for span in group]
-            wanted, count = wanted - sum(sizes), count + len(sizes)
+            wanted = wanted - sum(sizes)
+            count = count + len(sizes)
         self.held_out = self._packed(spans[:count])[:_HELD_OUT_ROWS]
         self.training = self._packed(spans[count:])
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from mtp_jax.errors import located
+from mtp_jax.errors import InputError, located
 from mtp_jax.records.columns import folded
 from mtp_jax.records.layout import Layout
 from mtp_jax.records.prompts import as_row
@@ -26,7 +26,9 @@ class Examples:
     """A text is cut into pieces of `length` tokens, and an answer keeps only its first."""
 
     def __init__(self, frontend: Frontend, length: int, column: str | None) -> None:
-        self._frontend, self._length, self._column = frontend, length, column
+        self._frontend = frontend
+        self._length = length
+        self._column = column
         self.cut = self.left_out = 0
 
     def read(self, layout: Layout) -> Iterator[Example]:
@@ -37,7 +39,7 @@ class Examples:
         for record in layout:
             with located(record.place(layout.source)):
                 if record.fault:
-                    raise ValueError(record.fault)
+                    raise InputError(record.fault)
                 examples = list(self._row(as_row(record.value, self._column or "text")))
             for example in examples:
                 tokens = example.tokens[: self._length]
@@ -66,7 +68,7 @@ class Examples:
         elif isinstance(row.get("text"), str):
             yield from self._text(row["text"])
         else:
-            raise ValueError(
+            raise InputError(
                 "it has no token_ids, messages, text, or prompt and completion; name one of "
                 f"{list(row)!r:.200} with --text-column"
             )
@@ -79,9 +81,10 @@ class Examples:
             settings = variables | {"add_generation_prompt": opening}
             return self._frontend.chat_template.render(messages, _LONGEST, settings, "limit")[1]
 
-        tokens, roles = rendered(messages, False), [message["role"] for message in messages]
+        tokens = rendered(messages, False)
+        roles = [message["role"] for message in messages]
         if "assistant" not in roles[1:]:
-            raise ValueError("the chat has no answer; `mtp-jax batch` makes the model's own")
+            raise InputError("the chat has no answer; `mtp-jax batch` makes the model's own")
         return Example(tokens, len(rendered(messages[: roles.index("assistant", 1)], True)))
 
     def _text(self, text: str) -> Iterator[Example]:
@@ -100,7 +103,7 @@ def _passages(layout: Layout) -> Iterator[str]:
     passage = ""
     for number, line in enumerate(layout.source.lines(), 1):
         if fault := undecoded(line):
-            raise ValueError(f"{layout.source}, line {number} is {fault}")
+            raise InputError(f"{layout.source}, line {number} is {fault}")
         if len(passage := passage + line) >= _PASSAGE:
             yield passage
             passage = ""

@@ -9,8 +9,8 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
+from mtp_jax.limits import BLOCK
 from mtp_jax.model.network import Model
-from mtp_jax.ops import BLOCK
 from mtp_jax.training.backbone_loss import BALANCE, BalancedPass, Metrics
 
 _DECAY = 0.6  # Of each depth's weight, as in FastMTP.
@@ -48,7 +48,8 @@ class _ChainPass(BalancedPass):
         k: Float32[Array, "T G D"],
         v: Float32[Array, "T G D"],
     ) -> Float32[Array, "T Hq D"]:
-        length, group = len(q), q.shape[1] // k.shape[1]
+        length = len(q)
+        group = q.shape[1] // k.shape[1]
         self.entries.append((jnp.repeat(k, group, axis=1), jnp.repeat(v, group, axis=1)))
         (keys, values), *own = self.entries
         shared = jnp.where(self._visible, self.einsum("thd,shd->hts", q, keys), -jnp.inf)
@@ -71,8 +72,10 @@ class HeadLoss:
 
     def chains(self, model: Model, row: Row) -> tuple[Float32[Array, "depths T H"], _ChainPass]:
         """At [d, t], the stand-in for `row.hidden[t]` of the chain that began d tokens before."""
-        run, outputs = _ChainPass(row.positions, self.exact), []
-        previous, embedded = jnp.roll(row.hidden, 1, 0), model.embed(row.tokens, run)
+        run = _ChainPass(row.positions, self.exact)
+        outputs = []
+        previous = jnp.roll(row.hidden, 1, 0)
+        embedded = model.embed(row.tokens, run)
         for depth in range(self.depths):
             run.positions = row.positions + depth
             previous = model.mtp(jnp.roll(embedded, -depth, 0), previous, run)
@@ -82,7 +85,8 @@ class HeadLoss:
     def __call__(self, model: Model, row: Row) -> tuple[Float32[Array, ""], Metrics]:
         """`acceptance_d` is how often depth d draws the backbone's token, under the same noise."""
         guesses, run = self.chains(model, row)
-        depths, length = jnp.arange(self.depths), len(row.tokens)
+        depths = jnp.arange(self.depths)
+        length = len(row.tokens)
         started = jnp.stack([jnp.roll(row.emitted, depth) for depth in range(self.depths)])
         counted = started & (row.positions > depths[:, None]) & (jnp.roll(row.positions, -1) > 0)
 

@@ -15,9 +15,10 @@ import orbax.checkpoint as ocp
 from jax import Array
 
 from mtp_jax.config import ModelConfig
+from mtp_jax.errors import InputError
 from mtp_jax.model.network import Model, Weights, assemble
-from mtp_jax.progress import progress_bar
 from mtp_jax.training.backbone_loss import Metrics
+from mtp_jax.utils.progress import progress_bar
 
 Rows = Any
 """A pytree of arrays with a leading axis of rows, each of which the loss takes alone."""
@@ -95,13 +96,14 @@ def train(
             state = saves.restore(done, args=ocp.args.StandardRestore(state))
         report(done, unseen())
         while done < stage.steps:
-            end, losses = min(done + stage.report_every, stage.steps), []
+            end = min(done + stage.report_every, stage.steps)
+            losses = []
             with progress_bar(f"Steps to {end} of {stage.steps}", end - done) as advance:
                 for step in range(done + 1, end + 1):
                     state, step_loss = step_once(state, frozen, batch(step))
                     losses.append(float(step_loss))
                     if not math.isfinite(losses[-1]):
-                        raise ValueError(f"the loss is not finite at step {step}; lower the rate")
+                        raise InputError(f"the loss is not finite at step {step}; lower the rate")
                     advance(1)
             saves.save(done := end, args=ocp.args.StandardSave(state))
             report(done, {"loss": float(np.mean(losses)), **unseen()})

@@ -12,7 +12,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from mtp_jax.atomic import locked_folder, write_atomically
 from mtp_jax.checkpoint.contents import Contents
 from mtp_jax.checkpoint.convert import check_target
 from mtp_jax.checkpoint.fingerprint import fingerprint
@@ -21,11 +20,10 @@ from mtp_jax.checkpoint.head import export_head, read_head
 from mtp_jax.checkpoint.place import weight_spec
 from mtp_jax.config import ModelConfig
 from mtp_jax.engine.build import build_engine
-from mtp_jax.engine.limits import MAX_DRAFTS
 from mtp_jax.engine.options import Options
-from mtp_jax.errors import require_int, require_real
+from mtp_jax.errors import InputError, require_int, require_real
+from mtp_jax.limits import BLOCK, MAX_DRAFTS
 from mtp_jax.model.network import Weights, initial_head
-from mtp_jax.ops import BLOCK
 from mtp_jax.records.layout import Layout
 from mtp_jax.text.frontend import Frontend
 from mtp_jax.training.corpus import Corpus
@@ -33,6 +31,7 @@ from mtp_jax.training.examples import Examples
 from mtp_jax.training.head_loss import HeadLoss
 from mtp_jax.training.teacher import Teacher
 from mtp_jax.training.trainer import Stage, train
+from mtp_jax.utils.atomic import locked_folder, write_atomically
 
 VERSION = 1  # Of the work folder.
 MAX_LENGTH = 8192
@@ -60,7 +59,7 @@ class Recipe:
         if self.learning_rate is not None:
             require_real("--learning-rate", self.learning_rate, 0, 1, above=True)
         if require_int("--max-length", self.max_length, BLOCK, MAX_LENGTH) % BLOCK:
-            raise ValueError(f"--max-length must be a multiple of {BLOCK}, not {self.max_length}")
+            raise InputError(f"--max-length must be a multiple of {BLOCK}, not {self.max_length}")
 
     def engine_options(self, given: dict[str, Any], context: int) -> Options:
         """An engine that only reads, and so leaves the rest of a GPU's memory to training."""
@@ -94,10 +93,11 @@ def tune_head(
 ) -> None:
     options = Options(**engine)
     if options.load_format == "dummy":
-        raise ValueError("a head cannot be trained on random weights")
+        raise InputError("a head cannot be trained on random weights")
     check_target(folder := find_folder(options.model, weights=False), target)
     config = read_config(folder, options.hf_overrides)
-    frontend, context = Frontend(folder, config.vocab_size), config.context_length
+    frontend = Frontend(folder, config.vocab_size)
+    context = config.context_length
     options = recipe.engine_options(engine, context)
     examples = Examples(frontend, min(recipe.max_length, options.max_model_len or context), column)
     corpus = Corpus(examples.read(layout), recipe.max_length)
@@ -122,7 +122,9 @@ def tune_head(
         fresh = not runner.setup.config.has_head
         head = initial_head(config, recipe.seed) if fresh else read_head(contents, config)
         weights = runner.weights | _placed(head, runner.setup.mesh)
-        teacher, size, count = Teacher(runner, corpus), recipe.batch_size, len(corpus.training)
+        teacher = Teacher(runner, corpus)
+        size = recipe.batch_size
+        count = len(corpus.training)
         order = lru_cache(2)(
             lambda epoch: np.random.default_rng([recipe.seed, epoch]).permutation(count)
         )
@@ -141,15 +143,16 @@ def work_folder(target: Path) -> Path:
 
 
 def _claim(work: Path, identity: dict[str, Any]) -> None:
-    file, identity = work / "run.json", json.loads(json.dumps({"version": VERSION} | identity))
+    file = work / "run.json"
+    identity = json.loads(json.dumps({"version": VERSION} | identity))
     if not (work / "state").exists() or not any((work / "state").glob("[0-9]*")):
         if any(x.name not in ("run.json", "state") for x in work.glob("[!.]*")):
-            raise ValueError(f"{work} is not from `mtp-jax train`; name another output")
+            raise InputError(f"{work} is not from `mtp-jax train`; name another output")
         write_atomically(file, json.dumps(identity, indent=2).encode())
     begun = read_json(file)
     for name, value in identity.items():
         if begun.get(name) != value:
-            raise ValueError(
+            raise InputError(
                 f"{work} was begun with another {name.replace('_', ' ')}: {begun.get(name)!s:.20}, "
                 f"not {value!s:.20}; delete it to start again, or name another output"
             )

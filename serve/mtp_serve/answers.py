@@ -41,7 +41,8 @@ class Answer:
     chunk_object: str
 
     def __init__(self, body: schema.Generation, model: str) -> None:
-        self.id, self._body = f"{self.prefix}-{secrets.token_hex(16)}", body
+        self.id = f"{self.prefix}-{secrets.token_hex(16)}"
+        self._body = body
         self._about = {"id": self.id, "created": int(time.time()), "model": model}
         self._sent: dict[int, CompletionOutput] = {}
         self._options = body.stream_options or schema.StreamOptions()
@@ -88,7 +89,9 @@ class Answer:
 
     def _of_prompt(self, piece: Piece) -> Json:
         """Only a choice's first piece says anything of its prompt."""
-        result, top, scores = piece.result, self._body.prompt_logprobs, None
+        result = piece.result
+        top = self._body.prompt_logprobs
+        scores = None
         if piece.first and top is not None:
             scores = [
                 {token: vars(x) for token, x in likeliest(entry, top, chosen).items()}
@@ -116,7 +119,8 @@ class Answer:
             for out in result.outputs:
                 sent = self._sent.get(index := at * self._body.n + out.index)
                 if out.token_ids and len(out.token_ids) != len(sent.token_ids if sent else ()):
-                    self._sent[index], out = out, self._shown(out)
+                    self._sent[index] = out
+                    out = self._shown(out)
                     text, start = (len(sent.text), len(sent.token_ids)) if sent else (0, 0)
                     yield Piece(index, result, out, sent is None, out.text[text:], start)
 

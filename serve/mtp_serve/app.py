@@ -35,7 +35,9 @@ def build_app(reader: Reader, worker: Worker, metrics: Metrics, keys: Sequence[s
         ),
     )
     app.add_middleware(Gate, keys=keys)
-    llm, name, started = reader.llm, reader.names[0], int(time.time())
+    llm = reader.llm
+    name = reader.names[0]
+    started = int(time.time())
 
     async def read(method: Callable[[Any], Any], body: schema.Body, samples: int = 0) -> Any:
         reader.check_model(body)

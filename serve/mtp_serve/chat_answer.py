@@ -10,12 +10,15 @@ from mtp_serve.answers import Answer, Json, Piece, likeliest
 
 
 class ChatAnswer(Answer):
-    prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
     _body: schema.Chat
 
     def __init__(self, body: schema.Chat, model: str, llm: LLM) -> None:
         super().__init__(body, model)
-        self._llm, self._calls = llm, Counter[int]()
+        self._llm = llm
+        self._calls = Counter[int]()
         self._parsers: dict[int, ReplyParser] = {}
 
     def _of_request(self, piece: Piece) -> Json:
@@ -29,7 +32,9 @@ class ChatAnswer(Answer):
         yield from super()._streamed(piece)
 
     def _choice(self, piece: Piece) -> Json:
-        body, choice, gained = self._body, super()._choice(piece), self._gained(piece)
+        body = self._body
+        choice = super()._choice(piece)
+        gained = self._gained(piece)
         if self._calls[piece.index] and choice["finish_reason"] == "stop":
             choice["finish_reason"] = "tool_calls"
         choice["logprobs"] = self._logprobs(piece) if body.logprobs else None
@@ -39,7 +44,8 @@ class ChatAnswer(Answer):
         return choice | {"message": blank | gained}
 
     def _gained(self, piece: Piece) -> Json:
-        body, index = self._body, piece.index
+        body = self._body
+        index = piece.index
         if piece.first:
             tools = body.tools if body.tool_choice == "auto" else None
             self._parsers[index] = ReplyParser(piece.result.prompt, tools)
@@ -64,7 +70,7 @@ class ChatAnswer(Answer):
         }
 
     def _logprobs(self, piece: Piece) -> Json:
-        def described(token: int, score: Logprob) -> Json:
+        def describe_kernels(token: int, score: Logprob) -> Json:
             return {
                 "token": self._spelled(token, score.decoded_token),
                 "logprob": score.logprob,
@@ -74,8 +80,12 @@ class ChatAnswer(Answer):
         top = self._body.top_logprobs
         return {
             "content": [
-                described(token, entry[token])
-                | {"top_logprobs": [described(*x) for x in likeliest(entry, top).items()][:top]}
+                describe_kernels(token, entry[token])
+                | {
+                    "top_logprobs": [describe_kernels(*x) for x in likeliest(entry, top).items()][
+                        :top
+                    ]
+                }
                 for token, entry in piece.scored
                 if entry
             ]

@@ -28,7 +28,9 @@ class ErrorBody(BaseModel):
 class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.message, self.param = status, message, param
+        self.status = status
+        self.message = message
+        self.param = param
 
     @property
     def body(self) -> dict[str, Any]:

@@ -17,10 +17,12 @@ class Gate:
     """FastAPI has a limit on size too, but it answers in plain text, which clients cannot read."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
-        self._app, self._keys = app, [key.encode() for key in keys]
+        self._app = app
+        self._keys = [key.encode() for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        headers, received = dict(scope["headers"]), 0
+        headers = dict(scope["headers"])
+        received = 0
 
         async def limited() -> Message:
             nonlocal received

@@ -67,7 +67,8 @@ class Reader:
 
     def tokenize(self, body: schema.Tokenize) -> dict[str, Any]:
         """It counts past `max_model_len`, since that is how a client finds what to cut."""
-        llm, limit = self.llm, max(schema.MAX_TOKENIZED, self.llm.max_model_len)
+        llm = self.llm
+        limit = max(schema.MAX_TOKENIZED, self.llm.max_model_len)
         if (body.prompt is None) == (body.messages is None):
             raise ApiError(400, "give either prompt or messages", "prompt")
         if body.messages is not None and body.add_special_tokens:
@@ -118,7 +119,8 @@ class Reader:
         given = {name: getattr(body, name) for name in _SAMPLING & body.model_fields_set} | changes
         given.setdefault("seed", secrets.randbits(53))  # JavaScript would round a longer one.
         params = replace(self.llm.get_default_sampling_params(max_tokens=usual_length), **given)
-        length, most = len(prompt["prompt_token_ids"]), self.llm.max_model_len
+        length = len(prompt["prompt_token_ids"])
+        most = self.llm.max_model_len
         if (wanted := given.get("max_tokens", params.min_tokens)) and length + wanted > most:
             name = "max_tokens" if "max_tokens" in given else "min_tokens"
             raise ValueError(

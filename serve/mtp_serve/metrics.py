@@ -56,7 +56,8 @@ class Metrics:
     """The engine's thread writes them, and a scrape never waits for it."""
 
     def __init__(self, model: str, stats: Stats) -> None:
-        self.registry, self.stats = CollectorRegistry(), stats
+        self.registry = CollectorRegistry()
+        self.stats = stats
         self._labels = {"model_name": model, "engine": "0"}
         self._histograms = {
             name: Histogram(
@@ -81,7 +82,8 @@ class Metrics:
         ProcessCollector(registry=self.registry)
 
     def update(self, stats: Stats) -> None:
-        before, self.stats = self.stats, stats
+        before = self.stats
+        self.stats = stats
         if tokens := _tokens(stats) - _tokens(before):
             self._observe(iteration_tokens_total=tokens)
 
@@ -118,7 +120,8 @@ class Metrics:
             )
 
     def collect(self) -> Iterator[Metric]:
-        stats, accepted = self.stats, "spec_decode_num_accepted_tokens"
+        stats = self.stats
+        accepted = "spec_decode_num_accepted_tokens"
         for name, about, value in (
             ("num_requests_running", "Samples that hold a slot.", stats.running),
             ("num_requests_waiting", "Samples that wait for one.", stats.waiting),

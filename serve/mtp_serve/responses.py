@@ -33,7 +33,9 @@ class Generating(Response):
 
     def __init__(self, worker: Worker, ticket: Ticket, answer: Answer) -> None:
         super().__init__()
-        self._worker, self._ticket, self._answer = worker, ticket, answer
+        self._worker = worker
+        self._ticket = ticket
+        self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.create_task(self._respond(scope, receive, send))

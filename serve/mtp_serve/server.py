@@ -45,7 +45,8 @@ class Server(uvicorn.Server):
     def __init__(self, reader: Reader, settings: Settings) -> None:
         reader.llm.get_default_sampling_params()  # A bad generation config is no client's fault.
         metrics = Metrics(reader.names[0], reader.llm.stats())
-        self.worker, self._settings = Worker(reader.llm, metrics, settings.queue_limit), settings
+        self.worker = Worker(reader.llm, metrics, settings.queue_limit)
+        self._settings = settings
         super().__init__(
             uvicorn.Config(
                 build_app(reader, self.worker, metrics, settings.keys),

@@ -9,15 +9,19 @@ from mtp_serve.answers import Answer, Json, Piece, likeliest, scored_prompt
 
 
 class TextAnswer(Answer):
-    prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+    prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
     _body: schema.Completion
 
     def __init__(self, body: schema.Completion, model: str, llm: LLM) -> None:
         super().__init__(body, model)
-        self._llm, self._offsets = llm, Counter[int]()
+        self._llm = llm
+        self._offsets = Counter[int]()
 
     def _choice(self, piece: Piece) -> Json:
-        echo, top = self._body.echo and piece.first, self._body.logprobs
+        echo = self._body.echo and piece.first
+        top = self._body.logprobs
         return super()._choice(piece) | {
             "text": (piece.result.prompt or "") * echo + piece.text,
             "logprobs": None if top is None else self._logprobs(piece, top, echo),

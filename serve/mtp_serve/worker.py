@@ -21,7 +21,9 @@ class Ticket:
 
     def __init__(self, name: str, jobs: Sequence[Job], streamed: bool, arrived: float) -> None:
         self.ids = [f"{name}-{index}" for index in range(len(jobs))]
-        self.jobs, self.streamed, self.arrived = jobs, streamed, arrived
+        self.jobs = jobs
+        self.streamed = streamed
+        self.arrived = arrived
         self.results: list[RequestOutput | None] = [None] * len(jobs)
         self.unfinished = sum(job.params.n for job in jobs)  # In samples.
         self.error: ApiError | None = None
@@ -43,7 +45,8 @@ class Worker:
     def __init__(self, llm: LLM, metrics: Metrics, queue_limit: int) -> None:
         self.refusal: str | None = "the engine is warming up"  # Why it takes no requests.
         self.failed = False
-        self._llm, self._metrics = llm, metrics
+        self._llm = llm
+        self._metrics = metrics
         self._most = metrics.stats.free_slots + queue_limit
         self._open: set[Ticket] = set()
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -53,7 +56,8 @@ class Worker:
         self._stopped = False
 
     def start(self, on_warm: Callable[[], None]) -> None:
-        self._loop, self._on_warm = asyncio.get_running_loop(), on_warm
+        self._loop = asyncio.get_running_loop()
+        self._on_warm = on_warm
         self._thread.start()
 
     def check(self, samples: int = 0) -> None:
@@ -78,7 +82,8 @@ class Worker:
 
     def stop(self, reason: str, status: int = 503) -> None:
         """Answer whatever is unfinished with an error, and take nothing more."""
-        self.refusal, self._stopped = reason, True
+        self.refusal = reason
+        self._stopped = True
         self._inbox.put(None)
         for ticket in self._open:
             if ticket.unfinished:
@@ -136,7 +141,8 @@ class Worker:
                     self._metrics.finished(timeline, result)
 
     def _step(self) -> None:
-        results, now = self._llm.step(), time.monotonic()
+        results = self._llm.step()
+        now = time.monotonic()
         for result in results:
             ticket, index, timeline = self._running[result.request_id]
             ticket.results[index] = result

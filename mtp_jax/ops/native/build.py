@@ -13,8 +13,8 @@ from pathlib import Path
 import jax
 import jaxlib.version
 
-from mtp_jax.cache_folder import cache_folder
 from mtp_jax.errors import first_line
+from mtp_jax.utils.cache_folder import cache_folder
 
 _SOURCE = Path(__file__).with_name("library.cc")
 _FLAGS = "-std=c++17", "-O3", "-ffp-contract=off", "-shared", "-fPIC", "-pthread", "-w"
@@ -26,7 +26,7 @@ _SECONDS = 120
 
 
 @cache
-def obstacle() -> str | None:
+def unsupported_reason() -> str | None:
     """Load the kernels, or say what they need that this machine lacks."""
     if not instructions():
         return "Linux on a processor with AVX2 or AVX-512"
@@ -66,7 +66,8 @@ def _library(flags: list[str]) -> ctypes.CDLL:
             if file.name == _sealed(name, file):
                 return ctypes.CDLL(str(file))
     with tempfile.TemporaryDirectory(dir=folder) as work:
-        built, compiler = Path(work, name), shlex.split(os.environ.get("CXX") or "c++")
+        built = Path(work, name)
+        compiler = shlex.split(os.environ.get("CXX") or "c++")
         command = [*compiler, *flags, "-I", jax.ffi.include_dir(), str(_SOURCE), "-o", str(built)]
         subprocess.run(command, check=True, capture_output=True, errors="replace", timeout=_SECONDS)
         return ctypes.CDLL(str(built.replace(Path(folder or work, _sealed(name, built)))))

@@ -15,7 +15,8 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Float32, Int32
 
-from mtp_jax.ops import BLOCK, SMS, Regime
+from mtp_jax.limits import BLOCK
+from mtp_jax.ops import SMS, Numerics
 from mtp_jax.ops.attention import MASKED, Pages
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.mosaic import DOWN, ROWS, Ref, by_row, plgpu
@@ -23,7 +24,8 @@ from mtp_jax.ops.storage import unpack
 
 DEALT = 2
 """Consecutive pages that go to one lane."""
-_STRIP, _NARROW = 64, 32  # Columns in one product: of values, and of float32 keys.
+_STRIP = 64
+_NARROW = 32  # Columns in one product: of values, and of float32 keys.
 
 _Sums = tuple[Array, Array, list[Array]]
 
@@ -44,29 +46,31 @@ def paged_attention(
     starts: Int32[Array, " rows"],
     lengths: Int32[Array, " rows"],
     first: int,
-    regime: Regime,
+    numerics: Numerics,
     *,
     interpret: bool,
 ) -> Float32[Array, "rows Q Hq D"]:
     """In one lane, which is all that prefill wants."""
-    (rows, queries, heads, width), kv_heads = q.shape, pages.keys.shape[1]
-    group, used = heads // kv_heads, queries * heads // kv_heads
+    rows, queries, heads, width = q.shape
+    kv_heads = pages.keys.shape[1]
+    group = heads // kv_heads
+    used = queries * heads // kv_heads
     stacked = q.reshape(rows, queries, kv_heads, -1).swapaxes(1, 2).reshape(rows, -1, used, width)
     stacked = jnp.pad(stacked, ((0, 0), (0, 0), (0, -used % ROWS), (0, 0)))
-    lane = in_lanes(stacked, group, pages, tables, starts, lengths, first, regime, 1, interpret)
+    lane = in_lanes(stacked, group, pages, tables, starts, lengths, first, numerics, 1, interpret)
     out = (lane.mixed / lane.masses[..., None])[:, :, 0, :used]
     return out.reshape(rows, kv_heads, queries, -1).swapaxes(1, 2).reshape(q.shape)
 
 
-def lane_count(pages: Pages, regime: Regime) -> int:
+def lane_count(pages: Pages, numerics: Numerics) -> int:
     """As many as let one request fill the card."""
     _, kv_heads, _, width = pages.keys.shape
-    return max(SMS // (kv_heads * width // _columns(width, regime)), 1)
+    return max(SMS // (kv_heads * width // _columns(width, numerics)), 1)
 
 
-def _columns(width: int, regime: Regime) -> int:
+def _columns(width: int, numerics: Numerics) -> int:
     """A wide head's sums would not fit the registers, so programs share its values' columns."""
-    return _STRIP if regime.exact or width % (2 * _STRIP) else 2 * _STRIP
+    return _STRIP if numerics.exact or width % (2 * _STRIP) else 2 * _STRIP
 
 
 def in_lanes(
@@ -77,14 +81,17 @@ def in_lanes(
     starts: Int32[Array, " rows"],
     lengths: Int32[Array, " rows"],
     first: int,
-    regime: Regime,
+    numerics: Numerics,
     lanes: int,
     interpret: bool,
 ) -> Lanes:
     """`q` has a `group` of query heads for each token in turn, padded with anything to tiles."""
-    keys, values = unpack(pages.keys), unpack(pages.values)
-    (rows, kv_heads, padded, width), terms = q.shape, 3 if regime.exact else 1
-    tiles, columns = padded // ROWS, _columns(width, regime)
+    keys = unpack(pages.keys)
+    values = unpack(pages.values)
+    rows, kv_heads, padded, width = q.shape
+    terms = 3 if numerics.exact else 1
+    tiles = padded // ROWS
+    columns = _columns(width, numerics)
     lanes = min(lanes, pl.cdiv(tables.shape[1], DEALT))  # No other could be dealt a page.
     strips = [pl.ds(at, _STRIP) for at in range(0, columns, _STRIP)]
     grid = {"row": rows, "lane": lanes, "head": kv_heads, "tile": tiles, "part": width // columns}
@@ -94,22 +101,28 @@ def in_lanes(
         q: Ref, keys: Ref, values: Ref, tables: Ref, starts: Ref, lengths: Ref, *outs: Ref
     ) -> None:
         row, lane, head, tile, part = map(lax.axis_index, grid)
-        start, end, mine = starts[row], starts[row] + lengths[row], pl.ds(tile * ROWS, ROWS)
+        start = starts[row]
+        end = starts[row] + lengths[row]
+        mine = pl.ds(tile * ROWS, ROWS)
         count = lax.div(end + BLOCK - 1, BLOCK)
-        rounds, rest = lax.div(count, lanes * DEALT), lax.rem(count, lanes * DEALT)
+        rounds = lax.div(count, lanes * DEALT)
+        rest = lax.rem(count, lanes * DEALT)
         steps = rounds * DEALT + jnp.minimum(jnp.maximum(rest - lane * DEALT, 0), DEALT)
 
         def page_at(step: Array) -> Array:
             return (lax.div(step, DEALT) * lanes + lane) * DEALT + lax.rem(step, DEALT)
 
         def one_page(q: Ref, step: tuple[Array], k: Ref, v: Ref, sums: _Sums) -> _Sums:
-            (top, mass, mixed), base, shape = sums, page_at(step[0]) * BLOCK, (ROWS, BLOCK)
+            top, mass, mixed = sums
+            base = page_at(step[0]) * BLOCK
+            shape = (ROWS, BLOCK)
 
             def clean(index: Array, _: None) -> None:
-                strip, at = pl.ds(index * _STRIP, _STRIP), base + mosaic.indices(shape, 0)
+                strip = pl.ds(index * _STRIP, _STRIP)
+                at = base + mosaic.indices(shape, 0)
                 held = mosaic.read(v.at[:, strip]).astype(jnp.float32)
-                sound = (first <= at) & ((at <= start) | (jnp.abs(held) < jnp.inf))
-                v[:, strip] = jnp.where(sound, held, 0.0).astype(v.dtype)
+                finite = (first <= at) & ((at <= start) | (jnp.abs(held) < jnp.inf))
+                v[:, strip] = jnp.where(finite, held, 0.0).astype(v.dtype)
 
             @pl.when((base < first) | (base + BLOCK > start + 1))
             def _() -> None:  # A zero weight would not hide a NaN in a dead row, or in a draft's.
@@ -120,15 +133,17 @@ def in_lanes(
                 left, right = (mosaic.operand(x.at[:, strip], terms) for x in (q, k))
                 return scores + product(left, right, transposed=True)
 
-            if regime.exact:
+            if numerics.exact:
                 scores = lax.fori_loop(0, width // _NARROW, add_strip, mosaic.filled(shape, 0))
             else:
                 scores = product([q], [k], transposed=True)
-            at, query = base + mosaic.indices(shape, 1), tile * ROWS + mosaic.indices(shape, 0)
+            at = base + mosaic.indices(shape, 1)
+            query = tile * ROWS + mosaic.indices(shape, 0)
             visible = (first <= at) & (at < end) & (jnp.maximum(at - start, 0) * group <= query)
             scores = jnp.where(visible, scores, MASKED)
             new_top = jnp.maximum(top, scores.max(1))
-            weights, fade = jnp.exp(scores - by_row(new_top, shape)), jnp.exp(top - new_top)
+            weights = jnp.exp(scores - by_row(new_top, shape))
+            fade = jnp.exp(top - new_top)
             mass = mass * fade + weights.sum(1)
             left = mosaic.split(weights, terms)
             mixed = [
@@ -148,7 +163,7 @@ def in_lanes(
                 partial(one_page, own),
                 grid=(steps,),
                 in_specs=[of_page(width, 0), of_page(columns, part)],
-                max_concurrent_steps=1 if regime.exact else 3,
+                max_concurrent_steps=1 if numerics.exact else 3,
                 init_carry=(
                     mosaic.filled((ROWS,), MASKED, DOWN),
                     mosaic.filled((ROWS,), 0, DOWN),
@@ -160,7 +175,8 @@ def in_lanes(
 
             @pl.when(part == 0)
             def _() -> None:
-                outs[0][row, head, lane, mine], outs[1][row, head, lane, mine] = top, mass
+                outs[0][row, head, lane, mine] = top
+                outs[1][row, head, lane, mine] = mass
 
         @pl.when((steps > 0) & (end > start))
         def _() -> None:

@@ -12,11 +12,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float, Float32, Int32
 
-from mtp_jax.ops import BLOCK, Regime
+from mtp_jax.limits import BLOCK
+from mtp_jax.ops import Numerics
 from mtp_jax.ops import attention as plain
 from mtp_jax.ops.attention import MASKED, Pages
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
-from mtp_jax.ops.dense import rounded
+from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.attention import DEALT, Lanes, in_lanes, lane_count, paged_attention
 from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, plgpu, spread
@@ -32,17 +33,20 @@ def attention_step(
     starts: Int32[Array, " B"],
     lengths: Int32[Array, " B"],
     first: int,
-    regime: Regime,
+    numerics: Numerics,
     *,
     interpret: bool,
 ) -> tuple[Pages, Float32[Array, "T Hq D"]]:
-    places, group = (tables, starts, lengths), x.q.shape[1] // x.k.shape[1]
+    places = (tables, starts, lengths)
+    group = x.q.shape[1] // x.k.shape[1]
     if x.k.shape[2] % THREADS:
         attend = partial(paged_attention, interpret=interpret)
-        return plain.attention_step(pages, gates, x, *places, first, regime, attend)
+        return plain.attention_step(pages, gates, x, *places, first, numerics, attend)
     pages, q = _prepare(pages, gates, x, *places, interpret)
-    lanes = in_lanes(q, group, pages, *places, first, regime, lane_count(pages, regime), interpret)
-    return pages, _join(lanes, x.q, starts, lengths, not regime.exact, interpret)
+    lanes = in_lanes(
+        q, group, pages, *places, first, numerics, lane_count(pages, numerics), interpret
+    )
+    return pages, _join(lanes, x.q, starts, lengths, not numerics.exact, interpret)
 
 
 def _prepare(
@@ -54,14 +58,18 @@ def _prepare(
     lengths: Int32[Array, " B"],
     interpret: bool,
 ) -> tuple[Pages, Float[Array, "B G padded D"]]:
-    (tokens, heads, _), (kv_heads, width) = x.q.shape, x.k.shape[1:]
-    window, group, pairs = tokens // len(starts), heads // kv_heads, gates.cos.shape[1]
+    tokens, heads, _ = x.q.shape
+    kv_heads, width = x.k.shape[1:]
+    window = tokens // len(starts)
+    group = heads // kv_heads
+    pairs = gates.cos.shape[1]
     grid = {"row": len(starts), "offset": window, "head": heads + kv_heads}
 
     def prepare(pages: Pages, weights: list[Ref], turns: Ref, x: Heads, *rest: Ref) -> None:
         tables, starts, lengths, stacked = rest
         row, offset, head = map(lax.axis_index, grid)
-        token, position = row * window + offset, starts[row] + offset
+        token = row * window + offset
+        position = starts[row] + offset
 
         def turned(y: Ref, weight: Ref) -> Array:
             def rotate(twice: Ref) -> Array:
@@ -69,7 +77,7 @@ def _prepare(
                 twice[:width] = twice[width:] = normed
                 partners = (spread(twice.at[pl.ds(at, width)]) for at in (pairs, width - pairs))
                 own, ahead, behind = (
-                    rounded(value * spread(turn.at[token]))
+                    no_fma(value * spread(turn.at[token]))
                     for value, turn in zip((normed, *partners), mosaic.planes(turns), strict=True)
                 )
                 return own + (ahead + behind)
@@ -90,7 +98,8 @@ def _prepare(
             pages.values[place] = pack(spread(x.v.at[token, own]), pages.values.dtype)
 
     # What each dimension takes of itself, of the one `pairs` ahead, and of the one `pairs` behind.
-    ones, zeros = jnp.ones((tokens, width - 2 * pairs)), jnp.zeros_like(gates.sin)
+    ones = jnp.ones((tokens, width - 2 * pairs))
+    zeros = jnp.zeros_like(gates.sin)
     rows = (gates.cos, gates.cos, ones), (-gates.sin, zeros, 0 * ones), (zeros, gates.sin, 0 * ones)
     turns = jnp.stack([jnp.concatenate(row, axis=1) for row in rows])
     shape = len(starts), kv_heads, pl.cdiv(window * group, ROWS) * ROWS, width
@@ -110,21 +119,25 @@ def _join(
     narrow: bool,
     interpret: bool,
 ) -> Float32[Array, "T Hq D"]:
-    (tokens, heads, _), (rows, kv_heads, most, _, width) = gated.shape, lanes.mixed.shape
-    window, group = tokens // rows, heads // kv_heads
+    tokens, heads, _ = gated.shape
+    rows, kv_heads, most, _, width = lanes.mixed.shape
+    window = tokens // rows
+    group = heads // kv_heads
     grid = {"row": rows, "offset": window, "head": heads}
 
     def join(lanes: Lanes, gated: Ref, starts: Ref, lengths: Ref, out: Ref) -> None:
         row, offset, head = map(lax.axis_index, grid)
-        token, dealt = row * window + offset, DEALT * BLOCK
+        token = row * window + offset
+        dealt = DEALT * BLOCK
         ran = jnp.minimum(lax.div(starts[row] + lengths[row] + dealt - 1, dealt), most)
 
         def of(lane: Array) -> tuple[Array, ...]:
             return row, lax.div(head, group), lane, offset * group + lax.rem(head, group)
 
         def add(lane: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-            weight, mixed = jnp.exp(lanes.tops[of(lane)] - top), spread(lanes.mixed.at[of(lane)])
-            return sums[0] + rounded(weight * mixed), sums[1] + rounded(
+            weight = jnp.exp(lanes.tops[of(lane)] - top)
+            mixed = spread(lanes.mixed.at[of(lane)])
+            return sums[0] + no_fma(weight * mixed), sums[1] + no_fma(
                 weight * lanes.masses[of(lane)]
             )
 

@@ -15,9 +15,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import BFloat16, Float32
 
-from mtp_jax.ops import BLOCK, Regime
+from mtp_jax.limits import BLOCK
+from mtp_jax.ops import Numerics
 from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
-from mtp_jax.ops.dense import bfloat16_terms, rounded
+from mtp_jax.ops.dense import bfloat16_terms, no_fma
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.mosaic import ACROSS, DOWN, ROWS, Ref, by_column, by_row, load, plgpu
 
@@ -26,33 +27,38 @@ _SQUARE = BLOCK, BLOCK
 
 @partial(jax.jit, static_argnames=("regime", "interpret"))
 def delta_prefill(
-    memory: Float32[Array, "S Hv V K"],
+    recurrent_state: Float32[Array, "S Hv V K"],
     blocks: DeltaBlocks,
     inputs: DeltaInputs,
-    regime: Regime,
+    numerics: Numerics,
     *,
     interpret: bool,
 ) -> tuple[Float32[Array, "S Hv V K"], Float32[Array, "N L Hv V"]]:
-    inputs, terms = blocks.masked(inputs), 3 if regime.exact else 2
-    (count, _, heads, value_dim), key_dim = inputs.v.shape, memory.shape[-1]
+    inputs = blocks.masked(inputs)
+    terms = 3 if numerics.exact else 2
+    count, _, heads, value_dim = inputs.v.shape
+    key_dim = recurrent_state.shape[-1]
     group = heads // inputs.k.shape[2]
     qk = bfloat16_terms(jnp.stack([inputs.q, inputs.k]), terms).transpose(2, 4, 1, 0, 3, 5)
     qk = qk.reshape(-1, BLOCK, key_dim)  # Flat, since TMA takes only so many axes.
-    beta, faded = inputs.beta.swapaxes(1, 2), _running_sum(inputs.log_decay.swapaxes(1, 2))
+    beta = inputs.beta.swapaxes(1, 2)
+    faded = _running_sum(inputs.log_decay.swapaxes(1, 2))
     solved = _solve(qk, beta, faded, blocks.lengths, terms, interpret)
 
     # A prompt's first block in this call has a program, which takes the prompt's other blocks too.
-    index, live = jnp.arange(count), blocks.lengths > 0
+    index = jnp.arange(count)
+    live = blocks.lengths > 0
     same = (blocks.slots[:, None] == blocks.slots) & live
     leads = live & ~(same & (index < index[:, None])).any(1)
     runs = {"count": same.sum(1) * leads, "blocks": jnp.argsort(~same, axis=1, stable=True)}
-    product = partial(mosaic.product, interpret=interpret, staged=regime.exact)
+    product = partial(mosaic.product, interpret=interpret, staged=numerics.exact)
 
     def delta_carry(
         blocks: DeltaBlocks, runs: dict[str, Ref], qk: Ref, solved: Ref, *refs: Ref
     ) -> None:
-        v, beta, faded, memory, out = refs
-        lead, head = lax.axis_index("block"), lax.axis_index("head")
+        v, beta, faded, recurrent_state, out = refs
+        lead = lax.axis_index("block")
+        head = lax.axis_index("head")
         part = pl.ds(lax.axis_index("part") * ROWS, ROWS)
 
         def each_strip(work: Callable[[Any, Any], Any], start: Any = None) -> Any:
@@ -62,8 +68,11 @@ def delta_prefill(
             )
 
         def one_block(held: Ref, step: tuple[Array], qk: Ref, solved: Ref) -> None:
-            block, (q, k), (unmix, attend) = runs["blocks"][lead, step[0]], _pair(qk), _pair(solved)
-            so_far, whole = faded.at[block, head], faded[block, head, BLOCK - 1]
+            block = runs["blocks"][lead, step[0]]
+            q, k = _pair(qk)
+            unmix, attend = _pair(solved)
+            so_far = faded.at[block, head]
+            whole = faded[block, head, BLOCK - 1]
 
             def recalled_by(probes: list[Ref]) -> Array:
                 def add(strip: Any, found: Array) -> Array:
@@ -92,7 +101,9 @@ def delta_prefill(
             each_strip(write)
 
             def save(strip: Any, _: None) -> None:
-                memory[blocks.snapshots[block], head, part, strip] = mosaic.read(held.at[:, strip])
+                recurrent_state[blocks.snapshots[block], head, part, strip] = mosaic.read(
+                    held.at[:, strip]
+                )
 
             pl.when(blocks.snapshots[block] > 0)(lambda: each_strip(save))
 
@@ -104,7 +115,7 @@ def delta_prefill(
             )
 
         def run(held: Ref) -> None:
-            stored = memory.at[blocks.slots[lead], head, part]
+            stored = recurrent_state.at[blocks.slots[lead], head, part]
             held[...] = lax.cond(
                 blocks.starts[lead] > 0, lambda: load(stored), lambda: mosaic.filled(held.shape, 0)
             )
@@ -112,7 +123,7 @@ def delta_prefill(
                 partial(one_block, held),
                 grid=(runs["count"][lead],),
                 in_specs=[of_head(qk, group), of_head(solved, 1)],
-                max_concurrent_steps=1 if regime.exact else 2,
+                max_concurrent_steps=1 if numerics.exact else 2,
             )(qk, solved)
             stored[...] = mosaic.read(held)
 
@@ -120,7 +131,7 @@ def delta_prefill(
         def _() -> None:
             pl.run_scoped(run, mosaic.shared((ROWS, key_dim), jnp.float32))
 
-    in_place = jax.new_ref(memory)
+    in_place = jax.new_ref(recurrent_state)
     out = mosaic.launch(
         delta_carry,
         mosaic.floats(count, heads, value_dim, BLOCK),
@@ -138,7 +149,7 @@ def _pair(ref: Ref) -> tuple[list[Ref], list[Ref]]:
 
 def _running_sum(x: Float32[Array, "*rows L"]) -> Float32[Array, "*rows L"]:
     """By doubling: `cumsum` would leave the order to the compiler."""
-    x = rounded(x)
+    x = no_fma(x)
     for bit in range((BLOCK - 1).bit_length()):
         x += jnp.pad(x[..., : -(1 << bit)], ((0, 0), (0, 0), (1 << bit, 0)))
     return x
@@ -161,7 +172,8 @@ def _solve(
         return product(mosaic.split(a, terms), mosaic.split(b, terms), transposed=False)
 
     def delta_solve(qk: Ref, beta: Ref, faded: Ref, again: Ref, lengths: Ref, out: Ref) -> None:
-        block, head = lax.axis_index("block"), lax.axis_index("head")
+        block = lax.axis_index("block")
+        head = lax.axis_index("head")
         index = block * heads + head
 
         def store(which: int, matrix: Array) -> None:
@@ -171,7 +183,8 @@ def _solve(
         def run(own: Ref) -> None:
             mosaic.fetch(qk.at[pl.ds(lax.div(index, group) * 2 * terms, 2 * terms)], own)
             q, k = _pair(own)
-            row, column = mosaic.indices(_SQUARE, 0), mosaic.indices(_SQUARE, 1)
+            row = mosaic.indices(_SQUARE, 0)
+            column = mosaic.indices(_SQUARE, 1)
             gap = by_row(load(faded.at[block, head], DOWN), _SQUARE)
             gap -= by_column(load(again.at[block, head], ACROSS), _SQUARE)
             between = jnp.where(row >= column, jnp.exp(gap), 0.0)

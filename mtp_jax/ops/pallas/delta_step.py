@@ -17,10 +17,10 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float32, Int32
 
-from mtp_jax.ops import Regime
+from mtp_jax.ops import Numerics
 from mtp_jax.ops.delta_gates import LENGTH_EPS, DeltaGates, Projections
 from mtp_jax.ops.delta_step import DeltaLog, DeltaRows, DeltaTail
-from mtp_jax.ops.dense import rounded
+from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.mosaic import (
     ACROSS,
@@ -40,30 +40,39 @@ _LAYERS_AT_ONCE = 12  # A launch can be given only so many arrays.
 
 @partial(jax.jit, static_argnames=("regime", "interpret"))
 def delta_step(
-    memory: Float32[Array, "S Hv V K"],
+    recurrent_state: Float32[Array, "S Hv V K"],
     tail: DeltaTail,
     rows: DeltaRows,
     gates: DeltaGates,
     x: Projections,
-    regime: Regime,
+    numerics: Numerics,
     *,
     interpret: bool,
 ) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
     batch, width, heads, value_dim = x.z.shape
-    (key_heads, key_dim), parts = tail.log.key.shape[2:], value_dim // ROWS
-    group, shape = heads // key_heads, (ROWS, key_dim)
+    key_heads, key_dim = tail.log.key.shape[2:]
+    parts = value_dim // ROWS
+    group = heads // key_heads
+    shape = (ROWS, key_dim)
 
     def apply(held: Array, decay: Array, key: Array, update: Array) -> Array:
         # Rounded, so that replay gives the very bits that the window gave.
-        return rounded(decay * held) + rounded(by_row(update, shape) * key)
+        return no_fma(decay * held) + no_fma(by_row(update, shape) * key)
 
     def delta_step(
-        memory: Ref, tail: DeltaTail, rows: DeltaRows, gates: DeltaGates, x: Projections, *outs: Ref
+        recurrent_state: Ref,
+        tail: DeltaTail,
+        rows: DeltaRows,
+        gates: DeltaGates,
+        x: Projections,
+        *outs: Ref,
     ) -> None:
         new_decay, new_key, new_update, out = outs
         log = tail.log
         row, head, part = map(lax.axis_index, ("row", "head", "thread"))
-        slot, key_head, mine = rows.slots[row], lax.div(head, group), pl.ds(part * ROWS, ROWS)
+        slot = rows.slots[row]
+        key_head = lax.div(head, group)
+        mine = pl.ds(part * ROWS, ROWS)
 
         def convolved(
             token: Array, start: Array, size: int, fetch: Callable[[Ref], Array]
@@ -74,7 +83,7 @@ def delta_step(
                 * _recent(tail.qkv.at[slot], x.qkv.at[row], token + tap, channels, fetch)
                 for tap in range(gates.taps.shape[1])
             )
-            return mosaic.silu(sum(map(rounded, later), rounded(first)))
+            return mosaic.silu(sum(map(no_fma, later), no_fma(first)))
 
         def replay(entry: Array, held: Array) -> Array:
             key = by_column(load(log.key.at[slot, entry, key_head], ACROSS), shape)
@@ -86,11 +95,12 @@ def delta_step(
 
             def unit(token: Array, index: Array) -> Array:
                 y = convolved(token, index * key_dim, key_dim, spread)
-                return y * lax.rsqrt(total(rounded(y * y)) + LENGTH_EPS)
+                return y * lax.rsqrt(total(no_fma(y * y)) + LENGTH_EPS)
 
             def one_token(token: Array, held: Array) -> Array:
                 unit_key = unit(token, key_heads + key_head)
-                qk[part, 0], qk[part, 1] = unit(token, key_head) * key_dim**-0.5, unit_key
+                qk[part, 0] = unit(token, key_head) * key_dim**-0.5
+                qk[part, 1] = unit_key
                 pace = x.a[row, token, head] + gates.dt_bias[head]
                 pace = jnp.maximum(pace, 0.0) + jnp.log(1 + jnp.exp(-jnp.abs(pace)))
                 decay = jnp.exp(-jnp.exp(gates.log_rate[head]) * pace)
@@ -98,11 +108,11 @@ def delta_step(
                 at = 2 * key_heads * key_dim + head * value_dim + part * ROWS
                 value = convolved(token, at, ROWS, partial(load, layout=DOWN))
                 key = by_column(load(qk.at[part, 1], ACROSS), shape)
-                recalled = rounded(decay * rounded(held * key).sum(1))
-                update = rounded(beta * (value - recalled))
+                recalled = no_fma(decay * no_fma(held * key).sum(1))
+                update = no_fma(beta * (value - recalled))
                 held = apply(held, decay, key, update)
                 query = by_column(load(qk.at[part, 0], ACROSS), shape)
-                read[token, mine] = rounded(held * query).sum(1)
+                read[token, mine] = no_fma(held * query).sum(1)
                 new_update[row, token, head, mine] = update
 
                 @pl.when(part == 0)
@@ -123,7 +133,7 @@ def delta_step(
 
             @pl.when(rows.widths[row] > 0)  # Padding rows share a slot, and would race for it.
             def _() -> None:
-                stored = memory.at[slot, head, mine]
+                stored = recurrent_state.at[slot, head, mine]
                 held = lax.fori_loop(0, rows.pending[row], replay, load(stored))
                 stored[...] = held
                 lax.fori_loop(0, rows.widths[row], one_token, held)
@@ -141,12 +151,12 @@ def delta_step(
             collective_axes="thread",
         )
 
-    in_place = jax.new_ref(memory)
+    in_place = jax.new_ref(recurrent_state)
     sizes = [(heads,), (key_heads, key_dim), (heads, value_dim)]
     outputs = [mosaic.floats(batch, width, *size) for size in sizes]
     *entries, out = mosaic.launch(
         delta_step,
-        [*outputs, mosaic.floats(*x.z.shape, narrow=not regime.exact)],
+        [*outputs, mosaic.floats(*x.z.shape, narrow=not numerics.exact)],
         {"row": batch, "head": heads},
         interpret=interpret,
         threads=parts,
@@ -180,7 +190,8 @@ def _keep(
 
     def delta_keep(tails: list[DeltaTail], windows: list[DeltaTail], slots: Ref, kept: Ref) -> None:
         layer, row, part = map(lax.axis_index, grid)
-        slot, mine = slots[row], pl.ds(part * THREADS, THREADS)
+        slot = slots[row]
+        mine = pl.ds(part * THREADS, THREADS)
 
         def keep(tail: DeltaTail, window: DeltaTail) -> None:
             for at in range(tail.qkv.shape[1]):  # Each moves to an earlier place, or stays.

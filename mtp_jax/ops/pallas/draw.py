@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float32, Int32, UInt32
 
-from mtp_jax.ops.dense import rounded
+from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.draw import DrawParams, first_maximum
 from mtp_jax.ops.noise import gumbel_of_bits
 from mtp_jax.ops.pallas import mosaic
@@ -120,7 +120,7 @@ def _depth(x: Float32[Array, " n"]) -> Int32[Array, " n"]:
 
 
 def _mass(x: Float32[Array, " n"]) -> Float32[Array, " n"]:
-    return rounded(jnp.exp(x))
+    return no_fma(jnp.exp(x))
 
 
 def _noisy_maxima(
@@ -186,5 +186,5 @@ def _threefry(
 
 def _log1p(x: Float32[Array, " n"]) -> Float32[Array, " n"]:
     """The logarithm of the rounded sum, corrected by how much of `x` the sum kept."""
-    nearest = rounded(1 + x)
+    nearest = no_fma(1 + x)
     return jnp.where(nearest == 1, x, jnp.log(nearest) * (x / (nearest - 1)))

@@ -12,12 +12,12 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import BFloat16, Bool, Float32, Int32
 
-from mtp_jax.ops import Regime
-from mtp_jax.ops.dense import bfloat16_terms, rounded
+from mtp_jax.ops import Numerics
+from mtp_jax.ops.dense import bfloat16_terms, no_fma
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.pallas import matmul, mosaic
 from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, spread
-from mtp_jax.ops.residual import Picks, Sum
+from mtp_jax.ops.residual import ExpertOutputs, LazyResidual
 from mtp_jax.ops.storage import Matrix
 from mtp_jax.ops.tiles import Tiles
 
@@ -31,16 +31,16 @@ def routed_experts(
     gate_up: Matrix,
     down: Matrix,
     chosen: Int32[Array, "T R"],
-    shares: Float32[Array, "T R"],
+    routing_weights: Float32[Array, "T R"],
     live: Bool[Array, "T R"],
-    regime: Regime,
+    numerics: Numerics,
     *,
     interpret: bool,
 ) -> Float32[Array, "T H"]:
-    tiles = Tiles.of(chosen, live, down.shape[0], 64 if regime.prefill else _HEIGHT)
-    filled = _terms(x[tiles.tokens.ravel()], regime)
-    results = _run(filled, tiles.experts, gate_up, down, regime, interpret)
-    return Picks(results, tiles.places, shares).formed()
+    tiles = Tiles.of(chosen, live, down.shape[0], 64 if numerics.prefill else _HEIGHT)
+    filled = _terms(x[tiles.tokens.ravel()], numerics)
+    results = _run(filled, tiles.experts, gate_up, down, numerics, interpret)
+    return ExpertOutputs(results, tiles.places, routing_weights).materialize()
 
 
 @partial(jax.jit, static_argnames=("router", "regime", "interpret"))
@@ -52,23 +52,31 @@ def mixture(
     gate_up: Matrix,
     down: Matrix,
     router: Router,
-    regime: Regime,
+    numerics: Numerics,
     *,
     interpret: bool,
-) -> Sum:
-    chosen, shares = _route(scores, live, first, down.shape[0], router, interpret)
-    terms = _terms(x, regime)
-    if shares.size <= _MOST_DEALT and x.shape[1] % THREADS == 0:
+) -> LazyResidual:
+    chosen, routing_weights = _route(scores, live, first, down.shape[0], router, interpret)
+    terms = _terms(x, numerics)
+    if routing_weights.size <= _MOST_DEALT and x.shape[1] % THREADS == 0:
         filled, experts, places = _deal(terms, chosen, router.count, interpret)
     else:
-        chosen = chosen[: shares.size].reshape(shares.shape)
+        chosen = chosen[: routing_weights.size].reshape(routing_weights.shape)
         tiles = Tiles.of(chosen, chosen >= 0, down.shape[0], _HEIGHT)
-        filled, experts, places = terms[:, tiles.tokens.ravel()], tiles.experts, tiles.places
-    return Sum((Picks(_run(filled, experts, gate_up, down, regime, interpret), places, shares),))
+        filled = terms[:, tiles.tokens.ravel()]
+        experts = tiles.experts
+        places = tiles.places
+    return LazyResidual(
+        (
+            ExpertOutputs(
+                _run(filled, experts, gate_up, down, numerics, interpret), places, routing_weights
+            ),
+        )
+    )
 
 
-def _terms(x: Float32[Array, "T n"], regime: Regime) -> BFloat16[Array, "terms T n"]:
-    return bfloat16_terms(x, 3 if regime.exact else 1)
+def _terms(x: Float32[Array, "T n"], numerics: Numerics) -> BFloat16[Array, "terms T n"]:
+    return bfloat16_terms(x, 3 if numerics.exact else 1)
 
 
 def _route(
@@ -80,22 +88,25 @@ def _route(
     interpret: bool,
 ) -> tuple[Int32[Array, " padded"], Float32[Array, "T R"]]:
     """Each choice's place in the stacks, or -1, token after token; and its share."""
-    (tokens, experts), count = scores.shape, router.count
+    tokens, experts = scores.shape
+    count = router.count
 
-    def route(scores: Ref, live: Ref, first: Ref, chosen: Ref, shares: Ref) -> None:
-        token, best = lax.axis_index("token"), []
+    def route(scores: Ref, live: Ref, first: Ref, chosen: Ref, routing_weights: Ref) -> None:
+        token = lax.axis_index("token")
+        best = []
         left = own = spread(scores.at[token])
         number = mosaic.numbered(len(own))
         for choice in range(count):
             best.append(left.max())
             expert = jnp.where(left == best[-1], number, experts - 1).min()  # In range, if NaN.
-            left, place = jnp.where(number == expert, -jnp.inf, left), expert - first[0]
+            left = jnp.where(number == expert, -jnp.inf, left)
+            place = expert - first[0]
             here = (live[token] > 0) & (place >= 0) & (place < held)
             chosen[token * count + choice] = jnp.where(here, place, -1)
-        weights = [rounded(jnp.exp(score - best[0])) for score in best]
-        mass = sum(weights) if router.renormalise else rounded(jnp.exp(own - best[0])).sum()
+        weights = [no_fma(jnp.exp(score - best[0])) for score in best]
+        mass = sum(weights) if router.renormalise else no_fma(jnp.exp(own - best[0])).sum()
         for choice, weight in enumerate(weights):
-            shares[token, choice] = weight / mass
+            routing_weights[token, choice] = weight / mass
 
     outputs = (
         mosaic.integers(tokens * count + -tokens * count % THREADS),
@@ -116,12 +127,15 @@ def _deal(
     number is its tile, which it leaves unused unless its choice is the first of a tile's eight.
     """
     terms, tokens, width = x.shape
-    tiles, grid = tokens * count, {"token": tokens, "choice": count}
+    tiles = tokens * count
+    grid = {"token": tokens, "choice": count}
 
     def deal(x: Ref, chosen: Ref, filled: Ref, experts: Ref, places: Ref) -> None:
         token, choice = map(lax.axis_index, grid)
-        index, every = token * count + choice, spread(chosen)
-        expert, number = chosen[index], mosaic.numbered(len(every))
+        index = token * count + choice
+        every = spread(chosen)
+        expert = chosen[index]
+        number = mosaic.numbered(len(every))
         rank = ((every == expert) & (number < index)).astype(jnp.int32).sum()
         tile = rank + ((every < expert) & (number < tiles)).astype(jnp.int32).sum()
         row = lax.rem(rank, _HEIGHT)
@@ -141,25 +155,27 @@ def _run(
     experts: Int32[Array, " tiles"],
     gate_up: Matrix,
     down: Matrix,
-    regime: Regime,
+    numerics: Numerics,
     interpret: bool,
 ) -> Float32[Array, "rows H"]:
     rows = filled.shape[1]
 
     def times(x: Array, stack: Matrix, halves: int) -> Array:
-        block, width = (rows // len(experts), matmul.step_of(stack)), stack.shape[1] // halves
+        block = (rows // len(experts), matmul.step_of(stack))
+        width = stack.shape[1] // halves
 
         def expert_matmul(x: Ref, stack: Matrix, experts: Ref, out: Ref) -> None:
-            tile, top = lax.axis_index("tile"), lax.axis_index("part") * ROWS
+            tile = lax.axis_index("tile")
+            top = lax.axis_index("part") * ROWS
             own = [(stack, experts[tile], top + half * width) for half in range(halves)]
 
             @pl.when(experts[tile] >= 0)
             def _() -> None:
                 matmul.store(matmul.multiply(x, tile, block, interpret, own), out, 0, tile, top)
 
-        out = mosaic.floats(1, rows, width, narrow=halves > 1 and not regime.exact)
+        out = mosaic.floats(1, rows, width, narrow=halves > 1 and not numerics.exact)
         grid = {"part": width // ROWS, "tile": len(experts)}
         launched = mosaic.launch(expert_matmul, out, grid, interpret=interpret)
         return launched(x, matmul.typed(stack), experts)[0].astype(jnp.float32)
 
-    return times(_terms(times(filled, gate_up, 2), regime), down, 1)
+    return times(_terms(times(filled, gate_up, 2), numerics), down, 1)

@@ -8,7 +8,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Bool, Float32, Int32
 
-from mtp_jax.ops.dense import rounded
+from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.logprobs import MAX_LOGPROBS, Scores
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.mosaic import Ref, spread
@@ -36,10 +36,10 @@ def score(
             tops = spread(maxima.at[row])
             top = tops.max()
             over_row = partial(sum_over, logits.at[row], width // CHUNK)
-            log_mass = rounded(jnp.log(over_row(lambda x: rounded(jnp.exp(x - top)))))
+            log_mass = no_fma(jnp.log(over_row(lambda x: no_fma(jnp.exp(x - top)))))
 
             def normalised(x: Array) -> Array:
-                return rounded(x - top) - log_mass
+                return no_fma(x - top) - log_mass
 
             def take_best(place: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, ...]:
                 tops, last_best, last_token = carry

@@ -18,11 +18,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Bool, Float32, Int32
 
-from mtp_jax.ops import SMS, Regime
+from mtp_jax.ops import SMS, Numerics
 from mtp_jax.ops.dense import Gated, bfloat16_terms
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.mosaic import ROWS, Ref, plgpu
-from mtp_jax.ops.storage import Matrix, Scaled, unpack
+from mtp_jax.ops.storage import Fp8Weight, Matrix, unpack
 
 _BUFFER_BYTES = 100 << 10  # For a program's pipeline, so that two programs fit a multiprocessor.
 _MOST_STAGES = 6
@@ -33,33 +33,33 @@ _TILING = 8  # TMA takes an array of fewer rows, or of a multiple; and so for th
 def linear(
     x: Float32[Array, "T n"],
     weight: Matrix,
-    regime: Regime,
+    numerics: Numerics,
     outputs: int | None = None,
     *,
     interpret: bool,
 ) -> Float32[Array, "T m"]:
-    return reduce(jnp.add, linears(x, (weight,), regime, outputs, interpret=interpret)[0])
+    return reduce(jnp.add, linears(x, (weight,), numerics, outputs, interpret=interpret)[0])
 
 
 def shortlist_linear(
     x: Float32[Array, "T n"],
     weight: Matrix,
     whole: Bool[Array, ""],
-    regime: Regime,
+    numerics: Numerics,
     outputs: int,
     *,
     interpret: bool,
 ) -> Float32[Array, "T m"]:
     """The grid covers the whole weight, and the programs that are not needed return at once."""
     needed = jnp.where(whole, weight.shape[0], outputs)[None]
-    return reduce(jnp.add, linears(x, (weight,), regime, needed=needed, interpret=interpret)[0])
+    return reduce(jnp.add, linears(x, (weight,), numerics, needed=needed, interpret=interpret)[0])
 
 
 @partial(jax.jit, static_argnames=("regime", "outputs", "interpret"))
 def linears(
     x: Float32[Array, "T n"],
     weights: Sequence[Matrix | Gated],
-    regime: Regime,
+    numerics: Numerics,
     outputs: int | None = None,
     *,
     needed: Int32[Array, " 1"] | None = None,
@@ -70,13 +70,14 @@ def linears(
     widths = [outputs or one[0].shape[0] for one in halves]
     ends = list(accumulate(pl.cdiv(width, ROWS) for width in widths))
     gated = any(len(one) > 1 for one in halves)
-    tallest = 64 if regime.exact or gated else 128  # More would not fit the registers.
+    tallest = 64 if numerics.exact or gated else 128  # More would not fit the registers.
     height = min(max(1 << (len(x) - 1).bit_length(), 8), tallest)
 
     # In decoding, few outputs would leave most of the card idle; so the inputs are split too.
     step = min(step_of(half) for one in halves for half in one)
-    steps, splits = x.shape[1] // step, 1
-    if not regime.prefill and steps > _WORTH_SPLITTING and not gated:
+    steps = x.shape[1] // step
+    splits = 1
+    if not numerics.prefill and steps > _WORTH_SPLITTING and not gated:
         divisors = (count for count in range(1, steps) if steps % count == 0)
         splits = next((count for count in divisors if count * ends[-1] >= SMS), steps)
     # Tiles that share a weight run side by side, so that it comes from memory once.
@@ -99,11 +100,11 @@ def linears(
     stacks = [[_as_stack(half) for half in one] for one in halves]
     shapes = [
         mosaic.floats(
-            splits, _whole(len(x)), _whole(width), narrow=len(one) > 1 and not regime.exact
+            splits, _whole(len(x)), _whole(width), narrow=len(one) > 1 and not numerics.exact
         )
         for one, width in zip(halves, widths, strict=True)
     ]
-    terms = bfloat16_terms(_padded(x), 3 if regime.exact else 1)
+    terms = bfloat16_terms(_padded(x), 3 if numerics.exact else 1)
     outs = mosaic.launch(linear, shapes, grid, interpret=interpret)(terms, stacks, needed)
     pairs = zip(outs, widths, strict=True)
     return [out[:, : len(x), :width].astype(jnp.float32) for out, width in pairs]
@@ -111,14 +112,16 @@ def linears(
 
 def step_of(weight: Matrix) -> int:
     """Inputs in a step of the pipeline. They share a scale."""
-    width = weight.block[1] if isinstance(weight, Scaled) else weight.shape[-1]
+    width = weight.block[1] if isinstance(weight, Fp8Weight) else weight.shape[-1]
     return 64 if width % 128 else 128
 
 
 def typed(stack: Matrix) -> Matrix:
     """With its values as floats, which a kernel must be given."""
     return (
-        stack.replace(values=unpack(stack.values)) if isinstance(stack, Scaled) else unpack(stack)
+        stack.replace(values=unpack(stack.values))
+        if isinstance(stack, Fp8Weight)
+        else unpack(stack)
     )
 
 
@@ -135,17 +138,19 @@ def multiply(
 
     `block` is the tile's height and the step. Each half is a stack, its matrix, and the top row.
     """
-    (terms, _, inputs), (height, step) = x.shape, block
+    terms, _, inputs = x.shape
+    height, step = block
     steps = inputs // step // splits
-    values = [stack.values if isinstance(stack, Scaled) else stack for stack, _, _ in halves]
+    values = [stack.values if isinstance(stack, Fp8Weight) else stack for stack, _, _ in halves]
     stage_bytes = step * (ROWS * sum(one.dtype.itemsize for one in values) + terms * height * 2)
 
     def one_step(index: tuple[Array], tokens: Ref, *rest: Any) -> list[Array]:
         *weights, sums = rest
         for half, (stack, matrix, top) in enumerate(halves):
-            left, right = mosaic.operand(weights[half], terms), mosaic.planes(tokens)
+            left = mosaic.operand(weights[half], terms)
+            right = mosaic.planes(tokens)
             term = mosaic.product(left, right, transposed=True, interpret=interpret)
-            if isinstance(stack, Scaled):
+            if isinstance(stack, Fp8Weight):
                 across = lax.div((split * steps + index[0]) * step, stack.block[1])
                 term *= stack.scales[matrix, lax.div(top, stack.block[0]), across]
             sums[half] += term
@@ -172,7 +177,8 @@ def store(
     result: Float32[Array, "64 height"], out: Ref, split: Array | int, tile: Array, top: Array
 ) -> None:
     """Into `out`, which is [splits, T, m], by way of shared memory, where it is transposed."""
-    height, (_, tokens, width) = result.shape[1], out.shape
+    height = result.shape[1]
+    _, tokens, width = out.shape
 
     def stage(staged: Ref) -> None:
         turned = plgpu.layout_cast(result.astype(out.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
@@ -209,5 +215,5 @@ def _padded(x: Array) -> Array:
 
 
 def _as_stack(weight: Matrix) -> Matrix:
-    weight = weight if isinstance(weight, Scaled) else _padded(weight)
+    weight = weight if isinstance(weight, Fp8Weight) else _padded(weight)
     return typed(jax.tree.map(lambda array: array[None], weight))

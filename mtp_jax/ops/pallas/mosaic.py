@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu
 from jax.typing import DTypeLike
 from jaxtyping import Float32, Int32, Shaped
 
-from mtp_jax.ops.dense import rounded
+from mtp_jax.ops.dense import no_fma
 
 plgpu: Any = mosaic_gpu  # Its interface differs in the older JAX that the source is checked with.
 Ref = Any
@@ -23,7 +23,8 @@ THREADS = 128
 """Of a warpgroup. A vector that is spread over them needs a multiple of this many values."""
 
 TILE = plgpu.Layout.WGMMA
-DOWN, ACROSS = TILE.reduce(1), TILE.reduce(0)  # Of a value for each row; of one for each column.
+DOWN = TILE.reduce(1)
+ACROSS = TILE.reduce(0)  # Of a value for each row; of one for each column.
 
 
 def launch(
@@ -143,7 +144,7 @@ def rms_norm(
     eps: float,
     total: Callable[[Array], Array] = jnp.sum,
 ) -> Float32[Array, " n"]:
-    return x * lax.rsqrt(rounded(total(rounded(x * x)) / len(x)) + eps) * gain
+    return x * lax.rsqrt(no_fma(total(no_fma(x * x)) / len(x)) + eps) * gain
 
 
 def sigmoid(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
@@ -196,7 +197,8 @@ def product(
                 ref[...], terms[at] = terms[at], ref
         # Shows those writes to the tensor cores, and orders our reads before the next TMA.
         plgpu.commit_smem()
-        lefts, rights = terms[: len(left)], terms[len(left) :]
+        lefts = terms[: len(left)]
+        rights = terms[len(left) :]
         for depth in reversed(range(max(len(left), len(right)))):
             for i, a in enumerate(lefts):
                 if 0 <= depth - i < len(rights):

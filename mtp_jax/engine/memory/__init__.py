@@ -1,0 +1,1 @@
+"""How much memory the model needs, and how many slots and pages fit."""

@@ -1,0 +1,1 @@
+"""Random test cases for each operation, and the check of a backend against the reference."""

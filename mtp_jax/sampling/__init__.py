@@ -1,0 +1,1 @@
+"""Sampling parameters, logits processing, and the draw of each token."""

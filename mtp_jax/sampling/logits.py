@@ -1,0 +1,115 @@
+"""A request's sampling parameters, and the rules by which they shape its logits.
+
+Users store seeds, so the order of the rules must never change.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Bool, Float32, Int32, UInt32
+
+from mtp_jax.ops.dense import no_fma
+from mtp_jax.ops.draw import truncated
+from mtp_jax.sampling.params import SamplingParams
+
+GREEDY_BELOW = 1e-5
+
+
+class Sampler(struct.PyTreeNode):
+    """A request's sampling parameters and token counts; or those of every slot."""
+
+    seed: UInt32[Array, "*S 2"]
+    temperature: Float32[Array, "*S"]
+    top_k: Int32[Array, "*S"]
+    top_p: Float32[Array, "*S"]
+    min_p: Float32[Array, "*S"]
+    presence_penalty: Float32[Array, "*S"]
+    frequency_penalty: Float32[Array, "*S"]
+    repetition_penalty: Float32[Array, "*S"]
+    may_end_at: Int32[Array, "*S"]  # The first position at which `ends` are allowed.
+    wants_logprobs: Bool[Array, "*S"]
+    processed_logprobs: Bool[Array, "*S"]
+    bias: Float32[Array, "*S vocab"]
+    ends: Bool[Array, "*S vocab"]
+    in_prompt: Bool[Array, "*S vocab"]
+    counts: Int32[Array, "*S vocab"]  # Of the tokens emitted.
+
+    @staticmethod
+    def of(
+        params: SamplingParams,
+        seed: int,
+        prompt: Sequence[int],
+        ends: Collection[int],
+        vocab: int,
+        processed_logprobs: bool,
+    ) -> "Sampler":
+        """One request's sampler, in host memory."""
+
+        def spread(tokens: Collection[int], values: object, dtype: type) -> np.ndarray:
+            dense: np.ndarray = np.zeros(vocab, dtype)
+            dense[list(tokens)] = values
+            return dense
+
+        bias = params.logit_bias or {}
+        fields: dict[str, Any] = {
+            "seed": np.array(divmod(seed % 2**64, 2**32), np.uint32),
+            "temperature": np.float32(params.temperature * (params.temperature >= GREEDY_BELOW)),
+            "top_k": np.int32(params.top_k if params.top_k < vocab else 0),
+            "top_p": np.float32(params.top_p),
+            "min_p": np.float32(params.min_p),
+            "presence_penalty": np.float32(params.presence_penalty),
+            "frequency_penalty": np.float32(params.frequency_penalty),
+            "repetition_penalty": np.float32(params.repetition_penalty),
+            "may_end_at": np.int32(min(len(prompt) + int(params.min_tokens), 2**31 - 1)),
+            "wants_logprobs": np.bool_(params.logprobs is not None),
+            "processed_logprobs": np.bool_(processed_logprobs),
+            "bias": spread(bias, list(bias.values()), np.float32),
+            "ends": spread(ends, True, bool),
+            "in_prompt": spread(prompt, True, bool),
+            "counts": np.zeros(vocab, np.int32),
+        }
+        return Sampler(**fields)
+
+    @staticmethod
+    def empty(slots: int, vocab: int) -> "Sampler":
+        one = Sampler.of(SamplingParams(), 0, [], [], vocab, False)
+        return jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), one)
+
+    def counting(
+        self, slots: Int32[Array, " B"], tokens: Int32[Array, "B W"], emitted: Bool[Array, "B W"]
+    ) -> "Sampler":
+        return self.replace(counts=self.counts.at[slots[:, None], tokens].add(emitted))
+
+
+def apply_penalties(
+    logits: Float32[Array, " vocab"],
+    sampler: Sampler,
+    counts: Int32[Array, " vocab"],
+    position: Array,
+) -> Float32[Array, " vocab"]:
+    logits += sampler.bias
+    repeated = jnp.where(
+        logits > 0, logits / sampler.repetition_penalty, logits * sampler.repetition_penalty
+    )
+    logits = jnp.where(sampler.in_prompt | (counts > 0), no_fma(repeated), logits)
+    logits -= jnp.where(
+        counts > 0, no_fma(sampler.frequency_penalty * counts) + sampler.presence_penalty, 0
+    )
+    return jnp.where(sampler.ends & (position < sampler.may_end_at), -jnp.inf, logits)
+
+
+def filtered(logits: Float32[Array, " vocab"], sampler: Sampler) -> Float32[Array, " vocab"]:
+    """The logits after temperature, min-p, top-k and top-p."""
+    return truncated(apply_temperature(logits, sampler), sampler.top_k, sampler.top_p)
+
+
+def apply_temperature(
+    logits: Float32[Array, " vocab"], sampler: Sampler
+) -> Float32[Array, " vocab"]:
+    logits = (logits - logits.max()) / sampler.temperature
+    return jnp.where(logits >= jnp.log(sampler.min_p), logits, -jnp.inf)

@@ -1,0 +1,1 @@
+"""The commands that measure and check the engine. No tool imports another."""

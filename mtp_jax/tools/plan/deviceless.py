@@ -1,0 +1,124 @@
+"""Compiling for a Hopper card on a machine that has none. Needs the `deviceless` extra."""
+
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+from jax.experimental import topologies
+from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
+
+from mtp_jax.errors import InputError
+from mtp_jax.model.sharding import AXIS
+from mtp_jax.ops import SMS
+from mtp_jax.tools.plan.thunks import Schedule, read_schedule
+
+# The limits that the H100 and the H200 share, as a text form of XLA's GpuTargetConfigProto.
+_LIMITS = {
+    "core_count": SMS,
+    "fpus_per_core": 128,
+    "clock_rate_ghz": 1.98,
+    "threads_per_warp": 32,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "registers_per_block_limit": 64 << 10,
+    "registers_per_core_limit": 64 << 10,
+    "shared_memory_per_block": 48 << 10,
+    "shared_memory_per_block_optin": 227 << 10,
+    "shared_memory_per_core": 228 << 10,
+    "l2_cache_size": 50 << 20,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "memory_bandwidth": 3350 * 10**9,
+    "cuda_compute_capability": "{major: 9 feature_extension: ACCELERATED_FEATURES}",
+}
+_USE = re.compile(
+    r"function '(\w+?)_mosaic_gpu.*?(\d+) bytes spill stores.*?Used (\d+) reg", re.DOTALL
+)
+
+
+@dataclass(frozen=True)
+class KernelUse:
+    name: str
+    registers: int
+    spilled_bytes: int
+
+
+def hopper_mesh(devices: int, memory: int) -> Mesh:
+    """Cards that can be compiled for, and not run on."""
+    cuda = next((n for n in (13, 12) if find_spec(f"jax_cuda{n}_plugin")), None)
+    if cuda is None or jax.__version_info__ < (0, 11, 2):
+        raise InputError("compiling for a GPU needs Python 3.12 and the `deviceless` extra")
+    limits = " ".join(f"{name}: {value}" for name, value in _LIMITS.items())
+    # XLA captures CUDA graphs only for a driver and a toolkit that it knows to support them.
+    version = {12: "12.9.0", 13: "13.0.0"}[cuda]
+    for part in ("driver", "runtime", "compile_time_toolkit"):
+        limits += f' {part}_version: "{version}"'
+    # With no device to ask, XLA allows a program four fifths of the size that it is told.
+    target = (
+        'platform_name: "CUDA" device_description_str: "NVIDIA H100" '
+        f"runtime_version {{major: {cuda}}} dnn_version_info {{major: 9 minor: 12}} "
+        f"gpu_device_info {{{limits} device_memory_size: {memory * 5 // 4}}}"
+    )
+    topology = topologies.get_topology_desc(
+        "", "cuda", target_config=target, topology=f"1x1x{devices}"
+    )
+    return Mesh(np.array(topology.devices), (AXIS,))
+
+
+def compile_and_report(lowered: Any) -> tuple[Any, Schedule, list[KernelUse]]:
+    """The program, what it launches, and those of our kernels that are new.
+
+    Mosaic compiles a kernel, and so reports it, once in a process.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "ptxas")
+        with _uncached(), _assembler_reporting_to(log):
+            compiled = lowered.compile({"xla_dump_to": folder, "xla_dump_hlo_as_text": True})
+        # XLA lists the thunks a second time, under a longer name, if it put any in a graph.
+        listing = max(Path(folder).glob("*.thunk_sequence*.txt"))
+        (metadata,) = Path(folder).glob("*.thunk_metadata.txt")
+        schedule = read_schedule(listing.read_text(), metadata.read_text(), compiled.as_text())
+        uses = [
+            KernelUse(name, int(registers), int(spilled))
+            for name, spilled, registers in _USE.findall(log.read_text())
+        ]
+        return compiled, schedule, uses
+
+
+@contextmanager
+def _uncached() -> Iterator[None]:
+    """A program that came from the cache would report nothing."""
+    cached = jax.config.values["jax_enable_compilation_cache"]
+    jax.config.update("jax_enable_compilation_cache", False)
+    compilation_cache.reset_cache()
+    try:
+        yield
+    finally:
+        jax.config.update("jax_enable_compilation_cache", cached)
+        compilation_cache.reset_cache()
+
+
+@contextmanager
+def _assembler_reporting_to(log: Path) -> Iterator[None]:
+    """Mosaic prints what `ptxas` says from C++. Its dump to a folder would treble the time."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    try:
+        with log.open("wb") as stream, mock.patch.dict(os.environ, MOSAIC_GPU_DUMP_PTXAS="1"):
+            os.dup2(stream.fileno(), 1)
+            yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
