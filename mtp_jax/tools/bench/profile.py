@@ -68,7 +68,7 @@ def _launches(planes: Iterable[Any], gpu: bool) -> Iterator[tuple[str, Any]]:
     if gpu:
         cards = [plane for plane in planes if plane.name.startswith("/device:GPU:")]
         lines = [
-            line for card in cards[:1] for line in card.lines if line.name.startswith("Residual")
+            line for card in cards[:1] for line in card.lines if line.name.startswith("Stream")
         ]
     else:
         lines = [line for plane in planes for line in plane.lines]
