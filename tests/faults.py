@@ -26,7 +26,7 @@ class Planter:
     def stale_state(self, victims, result):
         """Once, the recurrent memory goes back to what it was after the prompt."""
         for sample in self._fresh(victims):
-            self._set("memory", sample.slot, self._early[sample])
+            self._set("recurrent_state", sample.slot, self._early[sample])
 
     def rejected_drafts_kept(self, victims, result):
         for sample in victims.values():
@@ -38,7 +38,7 @@ class Planter:
         if len(fresh) % 2:
             del victims[next(row for row, sample in victims.items() if sample is fresh[-1])]
         for one, other in zip(fresh[::2], fresh[1::2], strict=False):
-            for name in ("memory", "log", "pending", "conv"):
+            for name in ("recurrent_state", "log", "pending", "conv"):
                 first = self._get(name, one.slot)
                 second = self._get(name, other.slot)
                 self._set(name, one.slot, second)
@@ -74,7 +74,7 @@ class Planter:
             rows = {row: running[slot] for row, slot in enumerate(batch.slots) if slot}
             for sample in rows.values():
                 if fault == "stale_state" and sample not in self._early:
-                    self._early[sample] = self._get("memory", sample.slot)
+                    self._early[sample] = self._get("recurrent_state", sample.slot)
             result = jax.tree.map(np.array, decode(batch))
             victims = {row: sample for row, sample in rows.items() if strikes(sample)}
             getattr(self, fault)(victims, result)
@@ -95,12 +95,12 @@ class Planter:
             llm.reset_prefix_cache()
             seat = borrow_seat(prompt[:56], spare=0)
             self.runner.prefill([(seat, 0)])
-            stale[tuple(prompt)] = self._get("memory", seat.slot)
+            stale[tuple(prompt)] = self._get("recurrent_state", seat.slot)
         generated(llm, prompts, SamplingParams(max_tokens=1))
 
         def faulty(seat, snapshot):
             restore(seat, snapshot)
-            self._set("memory", seat.slot, stale[tuple(seat.prompt)])
+            self._set("recurrent_state", seat.slot, stale[tuple(seat.prompt)])
 
         with mock.patch.object(self.runner, "restore", faulty):
             yield self

@@ -19,7 +19,7 @@ from mtp_jax.ops.native import build, forms
 from mtp_jax.ops.selfcheck import cases, checks, step_cases
 
 EXACT = Numerics(exact=True, prefill=False)
-linear = jax.jit(forms.linear, static_argnames=("regime", "outputs"))
+linear = jax.jit(forms.linear, static_argnames=("numerics", "outputs"))
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def test_they_are_the_default(rig):
 
 
 @pytest.mark.parametrize(
-    ("shape", "regime"),
+    ("shape", "numerics"),
     [
         *((shape, EXACT) for shape in [(1, 32), (2, 2048), (97, 1056), (101, 96), (1030, 3584)]),
         ((101, 2080), Numerics(exact=False, prefill=False)),

@@ -41,7 +41,9 @@ class Slots(struct.PyTreeNode):
     length: Int32[Array, " S"]  # Tokens that the model has read.
     token: Int32[Array, " S"]  # The next to read, at position `length`: the last one emitted.
     hidden: Float32[Array, "S 1 H"]  # The backbone's output at position `length - 1`.
-    pending: Int32[Array, " S"]  # Accepted entries of `log` that `recurrent_state` does not hold yet.
+    pending: Int32[
+        Array, " S"
+    ]  # Accepted entries of `log` that `recurrent_state` does not hold yet.
     recurrent_state: dict[int, Float32[Array, "S Hv V K"]]
     log: dict[int, DeltaLog]
     conv: dict[int, Float32[Array, "S history C"]]
@@ -51,7 +53,9 @@ class Slots(struct.PyTreeNode):
     @property
     def recurrence(self) -> dict[str, Any]:
         """All that prefill carries from one block to the next, but for the pages."""
-        return {name: getattr(self, name) for name in ("hidden", "recurrent_state", "conv", "drafter")}
+        return {
+            name: getattr(self, name) for name in ("hidden", "recurrent_state", "conv", "drafter")
+        }
 
 
 class State(struct.PyTreeNode):

@@ -38,7 +38,7 @@ class Lanes(NamedTuple):
     mixed: Float32[Array, "rows G lanes padded D"]
 
 
-@partial(jax.jit, static_argnames=("first", "regime", "interpret"))
+@partial(jax.jit, static_argnames=("first", "numerics", "interpret"))
 def paged_attention(
     q: Float32[Array, "rows Q Hq D"],
     pages: Pages,

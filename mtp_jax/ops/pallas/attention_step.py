@@ -24,7 +24,7 @@ from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, plgpu, spread
 from mtp_jax.ops.storage import pack, unpack
 
 
-@partial(jax.jit, static_argnames=("first", "regime", "interpret"))
+@partial(jax.jit, static_argnames=("first", "numerics", "interpret"))
 def attention_step(
     pages: Pages,
     gates: AttentionGates,

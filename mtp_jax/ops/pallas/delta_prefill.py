@@ -25,7 +25,7 @@ from mtp_jax.ops.pallas.mosaic import ACROSS, DOWN, ROWS, Ref, by_column, by_row
 _SQUARE = BLOCK, BLOCK
 
 
-@partial(jax.jit, static_argnames=("regime", "interpret"))
+@partial(jax.jit, static_argnames=("numerics", "interpret"))
 def delta_prefill(
     recurrent_state: Float32[Array, "S Hv V K"],
     blocks: DeltaBlocks,

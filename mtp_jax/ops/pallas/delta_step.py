@@ -38,7 +38,7 @@ from mtp_jax.ops.pallas.mosaic import (
 _LAYERS_AT_ONCE = 12  # A launch can be given only so many arrays.
 
 
-@partial(jax.jit, static_argnames=("regime", "interpret"))
+@partial(jax.jit, static_argnames=("numerics", "interpret"))
 def delta_step(
     recurrent_state: Float32[Array, "S Hv V K"],
     tail: DeltaTail,

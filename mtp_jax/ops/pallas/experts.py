@@ -25,7 +25,7 @@ _HEIGHT = 8  # Of a tile, in decoding.
 _MOST_DEALT = 1024  # Choices. `_deal` gives each a tile, used or not; beyond this XLA packs them.
 
 
-@partial(jax.jit, static_argnames=("regime", "interpret"))
+@partial(jax.jit, static_argnames=("numerics", "interpret"))
 def routed_experts(
     x: Float32[Array, "T H"],
     gate_up: Matrix,
@@ -43,7 +43,7 @@ def routed_experts(
     return ExpertOutputs(results, tiles.places, routing_weights).materialize()
 
 
-@partial(jax.jit, static_argnames=("router", "regime", "interpret"))
+@partial(jax.jit, static_argnames=("router", "numerics", "interpret"))
 def mixture(
     x: Float32[Array, "T H"],
     scores: Float32[Array, "T E"],

@@ -55,7 +55,7 @@ def shortlist_linear(
     return reduce(jnp.add, linears(x, (weight,), numerics, needed=needed, interpret=interpret)[0])
 
 
-@partial(jax.jit, static_argnames=("regime", "outputs", "interpret"))
+@partial(jax.jit, static_argnames=("numerics", "outputs", "interpret"))
 def linears(
     x: Float32[Array, "T n"],
     weights: Sequence[Matrix | Gated],
