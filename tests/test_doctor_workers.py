@@ -121,7 +121,7 @@ def test_outputs_are_compared_in_whatever_order_they_come():
 @pytest.mark.parametrize(("free", "workers"), [(76, 14), (12, 2)])
 def test_on_a_card_the_workers_share_its_free_memory(monkeypatch, free, workers):
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
-    monkeypatch.setattr(doctor_run, "machine_obstacle", lambda: None)
+    monkeypatch.setattr(doctor_run, "machine_unsupported_reason", lambda: None)
     monkeypatch.setattr(doctor_run, "_host_workers", lambda: 16)
     monkeypatch.setattr(doctor_run, "gpu_bytes", lambda share, devices: free * 10**9)
     monkeypatch.setattr(doctor_run, "card_bytes", lambda: 85 * 10**9)

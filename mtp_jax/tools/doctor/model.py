@@ -23,7 +23,7 @@ _PASSAGES = {
     ),
     "code": (
         "def read_lines(self, filename):\n    if not os.path.exists(filename):\n"
-        '        raise InputError("file does not exist")\n    result = []\n'
+        '        raise ValueError("file does not exist")\n    result = []\n'
         "    with open(filename) as f:\n        for line in f:\n            line = line.strip()\n"
         "            if not line:\n                continue\n            result.append(line)\n"
         "    return result\n"
