@@ -17,6 +17,7 @@ from mtp_jax.ops.delta_chunk import delta_chunk
 from mtp_jax.ops.delta_step import delta_rule
 from mtp_jax.ops.dense import linear
 from mtp_jax.ops.experts import routed_experts
+from mtp_jax.ops.kernels import OPERATIONS, Kernels
 
 
 def normal(*shape):
@@ -110,3 +111,22 @@ def test_a_block_has_the_right_gradient_and_calls_no_library():
 
 def test_the_delta_step_replays_what_was_accepted():
     check_replay(delta_rule)
+
+
+@pytest.mark.parametrize(
+    ("kernels", "text"),
+    [
+        (Kernels(), "xla"),
+        (Kernels(gpu=True), "xla"),
+        (Kernels(native=True), "native"),
+        (Kernels(OPERATIONS), "pallas (interpreted)"),
+        (Kernels(OPERATIONS - {"score", "draw"}, gpu=True), "pallas but for draw, score"),
+    ],
+)
+def test_backends_keep_the_names_that_resume_files_store(kernels, text):
+    assert str(kernels) == text
+
+
+def test_an_operation_runs_in_a_scope_of_its_own_name():
+    product = jax.jit(partial(Kernels().linear, numerics=Numerics(exact=True, prefill=False)))
+    assert "/linear/" in product.lower(normal(2, 8), normal(4, 8)).as_text(debug_info=True)

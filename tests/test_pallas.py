@@ -62,7 +62,7 @@ def test_a_kernel_matches_its_twin(recipe):
 def test_a_linear_may_read_only_its_first_rows():
     x, weight = cases.linear_case(3, (256, 128), "bfloat16", DECODE).arrays
     first = KERNELS.linear(x, weight, DECODE, 70)
-    whole = Kernels()["linear"](x, weight, DECODE)
+    whole = Kernels().linear(x, weight, DECODE)
     np.testing.assert_allclose(first, whole[:, :70], atol=1e-4)
 
 

@@ -9,8 +9,8 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32, UInt32
 
+from mtp_jax.ops import logprobs
 from mtp_jax.ops.dense import tree_sum
-from mtp_jax.ops.logprobs import likeliest
 from mtp_jax.ops.noise import gumbel
 
 _CANDIDATES = 64
@@ -43,7 +43,7 @@ def draw(
     return lax.map(lambda row: _draw_or_take_maximum(row[0], row[1], only_if), (logits, params))
 
 
-def draw_together(
+def draw_batched(
     logits: Float32[Array, "rows vocab"], params: DrawParams
 ) -> tuple[Float32[Array, " rows"], Int32[Array, " rows"]]:
     """`draw` with all rows at once, for a GPU. The arithmetic is the same."""
@@ -80,7 +80,7 @@ def draw_row(
     their noise.
     """
     vocab = len(logits)
-    best, tokens = likeliest(logits, min(_CANDIDATES, vocab))
+    best, tokens = logprobs.top_k(logits, min(_CANDIDATES, vocab))
     kth = best[jnp.clip(params.top_k, 1, len(best)) - 1]
     cut = (params.top_k > 0) & (params.top_k <= len(best))
     best = jnp.where(cut & (best < kth), -jnp.inf, best)

@@ -1,14 +1,28 @@
-"""The forms of each hot operation, and which of them a program is built from."""
+"""The operations that the engine's programs call, and the backend that runs each of them.
 
-from collections.abc import Callable
+There are four backends:
+
+- The reference is plain JAX. It defines each operation, and is batch-invariant on a CPU.
+- `native` is C++ for x86 processors.
+- `pallas` is Mosaic GPU kernels for Hopper. Without a GPU they run in Pallas's interpreter.
+- `xla_gpu` is plain JAX for a GPU that cannot run the Pallas kernels. It is not batch-invariant.
+
+Each method of `Kernels` is one operation. It calls every backend explicitly, so mypy checks the
+callers and the backends against the same signature. The Pallas modules are imported inside the
+methods, because they need a newer JAX than the rest of the package.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from importlib import import_module
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import jax
+from jax import Array
+from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.ops import (
+    Numerics,
     attention,
     delta_chunk,
     delta_step,
@@ -19,68 +33,302 @@ from mtp_jax.ops import (
     residual,
     xla_gpu,
 )
-from mtp_jax.ops.native.forms import FORMS as NATIVE
+from mtp_jax.ops.attention import Pages
+from mtp_jax.ops.attention_gates import AttentionGates, Heads
+from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
+from mtp_jax.ops.delta_gates import DeltaGates, Projections
+from mtp_jax.ops.delta_step import DeltaLog, DeltaRows, DeltaTail
+from mtp_jax.ops.dense import Gated
+from mtp_jax.ops.draw import DrawParams
+from mtp_jax.ops.experts import Router
+from mtp_jax.ops.logprobs import Scores
+from mtp_jax.ops.native import forms as native
+from mtp_jax.ops.residual import LazyResidual
+from mtp_jax.ops.storage import Matrix
 
-Operation = Callable[..., Any]
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+_Function = TypeVar("_Function")
+
+_operation_names: set[str] = set()
 
 
-def _around(whole: Operation, **wide_part: Operation) -> tuple[Operation, Operation]:
-    return whole, partial(whole, **wide_part)
+def _operation(method: Callable[_Parameters, _Result]) -> Callable[_Parameters, _Result]:
+    """List a method in `OPERATIONS`, and run it in a named scope so that profiles show it."""
+    _operation_names.add(method.__name__)
 
+    @wraps(method)
+    def scoped(*args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        with jax.named_scope(method.__name__):
+            return method(*args, **kwargs)
 
-# By name: the XLA form that keeps the promise, the XLA form for a GPU, and the kernel's module.
-_FORMS: dict[str, tuple[Operation, Operation, str]] = {
-    "linear": (dense.linear, xla_gpu.linear, "matmul"),
-    "routed_experts": (experts.routed_experts, xla_gpu.routed_experts, "experts"),
-    "paged_attention": (attention.paged_attention, xla_gpu.paged_attention, "attention"),
-    "delta_prefill": (delta_chunk.delta_prefill, delta_chunk.delta_prefill, "delta_prefill"),
-    # A decoding layer is made of these, which do more in each launch.
-    "add_norm": (residual.add_norm, residual.add_norm, "residual"),
-    "linears": (*_around(dense.linears, linear=xla_gpu.linear), "matmul"),
-    "mixture": (*_around(experts.mixture, experts=xla_gpu.routed_experts), "experts"),
-    "attention_step": (
-        *_around(attention.attention_step, attend=xla_gpu.paged_attention),
-        "attention_step",
-    ),
-    "delta_step": (delta_step.delta_step, xla_gpu.delta_step, "delta_step"),
-    "delta_keep": (delta_step.delta_keep, delta_step.delta_keep, "delta_step"),
-    # The drafts' output matrix, and the sampler.
-    "shortlist_linear": (*_around(dense.shortlist_linear, linear=xla_gpu.linear), "matmul"),
-    "draw": (draw.draw, draw.draw_together, "draw"),
-    "score": (logprobs.score, logprobs.score_together, "logprobs"),
-}
-OPERATIONS = frozenset(_FORMS)
+    return scoped
 
 
 @dataclass(frozen=True)
 class Kernels:
-    """Hashable, so it can key a program. An operation's forms share one signature."""
+    """A choice of backend for each operation. It is hashable, so it can be a static argument."""
 
-    pallas: frozenset[str] = frozenset()  # The operations that run as kernels.
-    gpu: bool = False  # Otherwise kernels are interpreted, and XLA's forms take rows in turn.
-    native: bool = False  # A CPU runs our C++ kernels.
+    pallas: frozenset[str] = frozenset()  # The operations that run as Pallas kernels.
+    gpu: bool = False  # Whether Pallas kernels are compiled, and the others run on `xla_gpu`.
+    native: bool = False  # Whether a CPU runs the C++ kernels instead of the references.
 
-    def __getitem__(self, name: str) -> Operation:
-        """The operation, under a scope of its own name so that a profile shows it."""
-        return jax.named_scope(name)(self._form(name))
+    # Prefill is built from the next four operations.
 
-    def __getattr__(self, name: str) -> Operation:
-        if name not in _FORMS:
-            raise AttributeError(name)
-        return self[name]
+    @_operation
+    def linear(
+        self,
+        x: Float32[Array, "T n"],
+        weight: Matrix,
+        numerics: Numerics,
+        outputs: int | None = None,
+    ) -> Float32[Array, "T m"]:
+        """Compute `x @ weight.T`. With `outputs`, read only that many rows of the weight."""
+        if "linear" in self.pallas:
+            from mtp_jax.ops.pallas.matmul import linear as kernel
 
-    def _form(self, name: str) -> Operation:
-        serial, for_gpu, module = _FORMS[name]
-        if self.native and name in NATIVE:
-            return NATIVE[name]
-        if name not in self.pallas:
-            return for_gpu if self.gpu else serial
-        # Imported late, since the kernels need a newer JAX than the rest.
-        kernel = getattr(import_module(f"mtp_jax.ops.pallas.{module}"), name)
-        return partial(kernel, interpret=not self.gpu)
+            return kernel(x, weight, numerics, outputs, interpret=not self.gpu)
+        linear = self._select(dense.linear, xla_gpu.linear, native.linear)
+        return linear(x, weight, numerics, outputs)
+
+    @_operation
+    def routed_experts(
+        self,
+        x: Float32[Array, "T H"],
+        gate_up: Matrix,
+        down: Matrix,
+        chosen: Int32[Array, "T R"],
+        routing_weights: Float32[Array, "T R"],
+        live: Bool[Array, "T R"],
+        numerics: Numerics,
+    ) -> Float32[Array, "T H"]:
+        """Sum the outputs of each token's `chosen` experts, skipping choices that aren't `live`."""
+        if "routed_experts" in self.pallas:
+            from mtp_jax.ops.pallas.experts import routed_experts as kernel
+
+            return kernel(
+                x, gate_up, down, chosen, routing_weights, live, numerics, interpret=not self.gpu
+            )
+        run = self._select(experts.routed_experts, xla_gpu.routed_experts, native.routed_experts)
+        return run(x, gate_up, down, chosen, routing_weights, live, numerics)
+
+    @_operation
+    def paged_attention(
+        self,
+        q: Float32[Array, "rows Q Hq D"],
+        pages: Pages,
+        tables: Int32[Array, "rows M"],
+        starts: Int32[Array, " rows"],
+        lengths: Int32[Array, " rows"],
+        first: int,
+        numerics: Numerics,
+    ) -> Float32[Array, "rows Q Hq D"]:
+        """Compute causal attention over the KV cache, ignoring keys before position `first`."""
+        if "paged_attention" in self.pallas:
+            from mtp_jax.ops.pallas.attention import paged_attention as kernel
+
+            return kernel(
+                q, pages, tables, starts, lengths, first, numerics, interpret=not self.gpu
+            )
+        attend = self._select(
+            attention.paged_attention, xla_gpu.paged_attention, native.paged_attention
+        )
+        return attend(q, pages, tables, starts, lengths, first, numerics)
+
+    @_operation
+    def delta_prefill(
+        self,
+        recurrent_state: Float32[Array, "S Hv V K"],
+        blocks: DeltaBlocks,
+        inputs: DeltaInputs,
+        numerics: Numerics,
+    ) -> tuple[Float32[Array, "S Hv V K"], Float32[Array, "N L Hv V"]]:
+        """Run the gated delta rule over prompt blocks. Return the new state and the outputs."""
+        if "delta_prefill" in self.pallas:
+            from mtp_jax.ops.pallas.delta_prefill import delta_prefill as kernel
+
+            return kernel(recurrent_state, blocks, inputs, numerics, interpret=not self.gpu)
+        if self.native:
+            return native.delta_prefill(recurrent_state, blocks, inputs, numerics)
+        return delta_chunk.delta_prefill(recurrent_state, blocks, inputs, numerics)
+
+    # Decode is built from the next six, which fuse more work into each kernel launch.
+
+    @_operation
+    def add_norm(
+        self, stream: LazyResidual, weight: Float32[Array, " H"], eps: float, narrow: bool
+    ) -> tuple[Float32[Array, "T H"], Float32[Array, "T H"]]:
+        """Return the summed residual stream and its RMS norm, which `narrow` allows in bfloat16."""
+        if "add_norm" in self.pallas:
+            from mtp_jax.ops.pallas.residual import add_norm as kernel
+
+            return kernel(stream, weight, eps, narrow, interpret=not self.gpu)
+        return residual.add_norm(stream, weight, eps, narrow)
+
+    @_operation
+    def linears(
+        self, x: Float32[Array, "T n"], weights: Sequence[Matrix | Gated], numerics: Numerics
+    ) -> list[Float32[Array, "_splits T _m"]]:
+        """Multiply `x` by several weights. Each product is returned as split-K partial sums."""
+        if "linears" in self.pallas:
+            from mtp_jax.ops.pallas.matmul import linears as kernel
+
+            return kernel(x, weights, numerics, interpret=not self.gpu)
+        linear = self._select(dense.linear, xla_gpu.linear, native.linear)
+        return dense.linears(x, weights, numerics, linear)
+
+    @_operation
+    def mixture(
+        self,
+        x: Float32[Array, "T H"],
+        scores: Float32[Array, "T E"],
+        live: Bool[Array, " T"],
+        first: Int32[Array, ""],
+        gate_up: Matrix,
+        down: Matrix,
+        router: Router,
+        numerics: Numerics,
+    ) -> LazyResidual:
+        """Route the `live` tokens, and run this device's experts, whose ids start at `first`."""
+        if "mixture" in self.pallas:
+            from mtp_jax.ops.pallas.experts import mixture as kernel
+
+            return kernel(
+                x, scores, live, first, gate_up, down, router, numerics, interpret=not self.gpu
+            )
+        run = self._select(experts.routed_experts, xla_gpu.routed_experts, native.routed_experts)
+        return experts.mixture(x, scores, live, first, gate_up, down, router, numerics, run)
+
+    @_operation
+    def attention_step(
+        self,
+        pages: Pages,
+        gates: AttentionGates,
+        x: Heads,
+        tables: Int32[Array, "B M"],
+        starts: Int32[Array, " B"],
+        lengths: Int32[Array, " B"],
+        first: int,
+        numerics: Numerics,
+    ) -> tuple[Pages, Float32[Array, "T Hq D"]]:
+        """Apply QK norm and RoPE, write the KV cache, attend, and apply the output gate."""
+        if "attention_step" in self.pallas:
+            from mtp_jax.ops.pallas.attention_step import attention_step as kernel
+
+            return kernel(
+                pages, gates, x, tables, starts, lengths, first, numerics, interpret=not self.gpu
+            )
+        attend = self._select(
+            attention.paged_attention, xla_gpu.paged_attention, native.paged_attention
+        )
+        return attention.attention_step(
+            pages, gates, x, tables, starts, lengths, first, numerics, attend
+        )
+
+    @_operation
+    def delta_step(
+        self,
+        recurrent_state: Float32[Array, "S Hv V K"],
+        tail: DeltaTail,
+        rows: DeltaRows,
+        gates: DeltaGates,
+        x: Projections,
+        numerics: Numerics,
+    ) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
+        """Replay the accepted tokens into the state, then run the window without committing it."""
+        if "delta_step" in self.pallas:
+            from mtp_jax.ops.pallas.delta_step import delta_step as kernel
+
+            return kernel(recurrent_state, tail, rows, gates, x, numerics, interpret=not self.gpu)
+        if self.gpu:
+            return xla_gpu.delta_step(recurrent_state, tail, rows, gates, x, numerics)
+        rule = native.delta_rule if self.native else delta_step.delta_rule
+        return delta_step.delta_step(recurrent_state, tail, rows, gates, x, numerics, rule)
+
+    @_operation
+    def delta_keep(
+        self,
+        tails: Sequence[DeltaTail],
+        windows: Sequence[DeltaTail],
+        slots: Int32[Array, " B"],
+        kept: Int32[Array, " B"],
+    ) -> list[DeltaTail]:
+        """Store each layer's replay log, and advance its convolution by the `kept` tokens."""
+        if "delta_keep" in self.pallas:
+            from mtp_jax.ops.pallas.delta_step import delta_keep as kernel
+
+            return kernel(tails, windows, slots, kept, interpret=not self.gpu)
+        return delta_step.delta_keep(tails, windows, slots, kept)
+
+    # The last three compute the drafts' logits, and sample.
+
+    @_operation
+    def shortlist_linear(
+        self,
+        x: Float32[Array, "T n"],
+        weight: Matrix,
+        whole: Bool[Array, ""],
+        numerics: Numerics,
+        outputs: int,
+    ) -> Float32[Array, "T m"]:
+        """Compute `x @ weight.T`. Unless `whole` is true, only the first `outputs` are valid."""
+        if "shortlist_linear" in self.pallas:
+            from mtp_jax.ops.pallas.matmul import shortlist_linear as kernel
+
+            return kernel(x, weight, whole, numerics, outputs, interpret=not self.gpu)
+        linear = self._select(dense.linear, xla_gpu.linear, native.linear)
+        return dense.shortlist_linear(x, weight, whole, numerics, outputs, linear)
+
+    @_operation
+    def draw(
+        self, logits: Float32[Array, "rows vocab"], params: DrawParams
+    ) -> tuple[Float32[Array, " rows"], Int32[Array, " rows"]]:
+        """Return each row's top-k and top-p threshold, and the token sampled above it."""
+        if "draw" in self.pallas:
+            from mtp_jax.ops.pallas.draw import draw as kernel
+
+            return kernel(logits, params, interpret=not self.gpu)
+        if self.gpu:
+            return draw.draw_batched(logits, params)
+        return draw.draw(logits, params)
+
+    @_operation
+    def score(
+        self,
+        logits: Float32[Array, "rows vocab"],
+        tokens: Int32[Array, " rows"],
+        wanted: Bool[Array, " rows"],
+    ) -> Scores:
+        """Return the log-probability and rank of each `wanted` row's token, and the top tokens."""
+        if "score" in self.pallas:
+            from mtp_jax.ops.pallas.logprobs import score as kernel
+
+            return kernel(logits, tokens, wanted, interpret=not self.gpu)
+        if self.gpu:
+            return logprobs.score_batched(logits, tokens, wanted)
+        return logprobs.score(logits, tokens, wanted)
+
+    def _select(self, reference: _Function, on_gpu: _Function, in_cpp: _Function) -> _Function:
+        """Choose among the three backends other than Pallas.
+
+        If their signatures differ, mypy reports the result as a "function of unknown type".
+        """
+        if self.native:
+            return in_cpp
+        return on_gpu if self.gpu else reference
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        return getattr(self, name)
 
     def __str__(self) -> str:
+        """Name the backends. Batch jobs store this text in their resume files."""
         if not self.pallas:
             return "native" if self.native else "xla"
-        others = ", ".join(sorted(OPERATIONS - self.pallas))
-        return "pallas" + " (interpreted)" * (not self.gpu) + f" but for {others}" * bool(others)
+        text = "pallas" if self.gpu else "pallas (interpreted)"
+        if others := sorted(OPERATIONS - self.pallas):
+            text += f" but for {', '.join(others)}"
+        return text
+
+
+OPERATIONS = frozenset(_operation_names)
+"""The names of the operations, which are those of the methods of `Kernels`."""

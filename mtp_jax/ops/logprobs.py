@@ -50,7 +50,7 @@ def score(
     return lax.map(lambda row: score_row(*row), (logits, tokens))
 
 
-def score_together(
+def score_batched(
     logits: Float32[Array, "rows vocab"],
     tokens: Int32[Array, " rows"],
     wanted: Bool[Array, " rows"],
@@ -63,14 +63,14 @@ def score_together(
 def score_row(logits: Float32[Array, " vocab"], token: Int32[Array, ""]) -> Scores:
     shifted = no_fma(logits) - logits.max()
     logprobs = shifted - jnp.log(tree_sum(jnp.exp(shifted)))
-    top_logprobs, top_tokens = likeliest(logprobs, min(MAX_LOGPROBS, len(logits)))
+    top_logprobs, top_tokens = top_k(logprobs, min(MAX_LOGPROBS, len(logits)))
     rank = 1 + (logprobs > logprobs[token]).sum()
     return Scores(
         token, jnp.isfinite(logits).all(), logprobs[token], rank, top_tokens, top_logprobs
     )
 
 
-def likeliest(
+def top_k(
     x: Float32[Array, " vocab"], count: int
 ) -> tuple[Float32[Array, " count"], Int32[Array, " count"]]:
     """`lax.top_k`, which on a GPU would sort the vocabulary.
@@ -81,3 +81,6 @@ def likeliest(
     searched = jnp.sort(lax.top_k(runs.max(1), min(count, len(runs)))[1])
     values, places = lax.top_k(runs[searched].ravel(), count)
     return values, searched[places // _RUN] * _RUN + places % _RUN
+
+
+likeliest = top_k

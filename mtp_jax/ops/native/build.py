@@ -1,4 +1,4 @@
-"""Compiling the kernels once for this machine, and handing them to JAX."""
+"""Compiles the C++ kernels for this machine, caches the library, and registers it with JAX."""
 
 import ctypes
 import hashlib
@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import tempfile
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -16,62 +17,140 @@ import jaxlib.version
 from mtp_jax.errors import first_line
 from mtp_jax.utils.cache_folder import cache_folder
 
-_SOURCE = Path(__file__).with_name("library.cc")
-_FLAGS = "-std=c++17", "-O3", "-ffp-contract=off", "-shared", "-fPIC", "-pthread", "-w"
 PAIRS = "avx512_bf16"
-"""The instructions that multiply two bfloat16 values in each lane."""
-_INSTRUCTIONS = ("avx512f", PAIRS), ("avx512f",), ("avx2", "fma")  # The best first.
+"""The instruction set that multiplies a pair of bfloat16 values in each SIMD lane."""
+
+INSTRUCTION_SETS = ("avx512f", PAIRS), ("avx512f",), ("avx2", "fma")
+"""The targets that the kernels can be built for, fastest first, as /proc/cpuinfo names them."""
+
+SOURCE = Path(__file__).with_name("library.cc")
+
+_FLAGS = "-std=c++17", "-O3", "-ffp-contract=off", "-shared", "-fPIC", "-pthread", "-w"
 _HANDLERS = "multiply", "round_and_multiply", "attention", "delta_prefill", "delta_rule"
-_SECONDS = 120
+_TIMEOUT_SECONDS = 120
+_TRIVIAL_PROGRAM = "#include <optional>\nstd::optional<int> nothing;\n"
+
+
+@dataclass(frozen=True)
+class Unavailable:
+    """Why the C++ kernels cannot be used."""
+
+    reason: str  # Completes the sentence "the kernels need ...".
+    # False if this machine lacks the instructions or a compiler, which is no fault. True if it has
+    # both, so that the kernels should have worked.
+    broken: bool
 
 
 @cache
-def unsupported_reason() -> str | None:
-    """Load the kernels, or say what they need that this machine lacks."""
+def load() -> Unavailable | None:
+    """Register the kernels with JAX, compiling them unless they are cached, or say why not."""
     if not instructions():
-        return "Linux on a processor with AVX2 or AVX-512"
+        return Unavailable("Linux on a processor with AVX2 or AVX-512", broken=False)
+    flags = compiler_flags(instructions())
     try:
-        library = _library([*_FLAGS, *(f"-m{name.replace('_', '')}" for name in instructions())])
-    except subprocess.CalledProcessError as error:
-        causes = [line for line in error.stderr.splitlines() if "error" in line] or [str(error)]
-        return f"a C++17 compiler that can build them ({causes[0]:.200})"
-    except (OSError, ValueError, subprocess.TimeoutExpired) as error:
-        return f"a C++17 compiler, as `c++` or in $CXX ({first_line(error):.200})"
-    for name in [*_HANDLERS, *["multiply_blocks"] * (PAIRS in instructions())]:
+        library = _cached_library(flags) or _build_library(flags)
+    except (OSError, subprocess.SubprocessError) as error:
+        cause = _first_error(error)
+        if _compiler_works(flags):
+            return Unavailable(f"a successful build, but it failed ({cause})", broken=True)
+        return Unavailable(f"a C++17 compiler, as `c++` or in $CXX ({cause})", broken=False)
+    names = list(_HANDLERS)
+    if PAIRS in instructions():
+        names.append("multiply_blocks")
+    for name in names:
         handler = jax.ffi.pycapsule(getattr(library, name))
         jax.ffi.register_ffi_target(f"mtp_jax_{name}", handler, platform="cpu")
     return None
 
 
+def unsupported_reason() -> str | None:
+    unavailable = load()
+    return unavailable.reason if unavailable else None
+
+
 @cache
 def instructions() -> tuple[str, ...]:
-    """Those that the kernels are built for; none, if the processor has too few."""
-    return next((x for x in _INSTRUCTIONS if _processor_flags().issuperset(x)), ())
+    """Return the fastest of `INSTRUCTION_SETS` that this processor has, or () if it has none."""
+    available = processor_flags()
+    return next((names for names in INSTRUCTION_SETS if available.issuperset(names)), ())
 
 
-def _processor_flags() -> set[str]:
+def processor_flags() -> set[str]:
+    """Return the processor's features, or nothing on a system other than Linux."""
     with suppress(OSError), open("/proc/cpuinfo") as lines:
-        return set(next((line for line in lines if line.startswith("flags")), "").split())
+        for line in lines:
+            if line.startswith("flags"):
+                return set(line.split())
     return set()
 
 
-def _library(flags: list[str]) -> ctypes.CDLL:
-    sources = [file.read_text() for file in (_SOURCE, *sorted(_SOURCE.parent.glob("*.h")))]
-    recipe = sources, jaxlib.version.__version__, flags
-    name = f"kernels-{hashlib.sha256(repr(recipe).encode()).hexdigest()[:16]}"
-    folder = cache_folder()
-    # A file's name ends in its own digest, since loading a damaged library can crash.
-    for file in folder.glob(f"{name}-*.so") if folder else ():
-        with suppress(OSError):
-            if file.name == _sealed(name, file):
-                return ctypes.CDLL(str(file))
-    with tempfile.TemporaryDirectory(dir=folder) as work:
-        built = Path(work, name)
+def compiler_flags(instruction_set: tuple[str, ...]) -> list[str]:
+    return [*_FLAGS, *(f"-m{name.replace('_', '')}" for name in instruction_set)]
+
+
+def run_compiler(flags: list[str], source: Path, output: Path) -> None:
+    """Compile `source`. Raise OSError if there is no compiler, or SubprocessError if it fails."""
+    try:
         compiler = shlex.split(os.environ.get("CXX") or "c++")
-        command = [*compiler, *flags, "-I", jax.ffi.include_dir(), str(_SOURCE), "-o", str(built)]
-        subprocess.run(command, check=True, capture_output=True, errors="replace", timeout=_SECONDS)
-        return ctypes.CDLL(str(built.replace(Path(folder or work, _sealed(name, built)))))
+    except ValueError as error:
+        raise OSError(f"$CXX is not a command: {error}") from None
+    command = [*compiler, *flags, "-I", jax.ffi.include_dir(), str(source), "-o", str(output)]
+    subprocess.run(
+        command, check=True, capture_output=True, errors="replace", timeout=_TIMEOUT_SECONDS
+    )
 
 
-def _sealed(name: str, file: Path) -> str:
-    return f"{name}-{hashlib.sha256(file.read_bytes()).hexdigest()[:16]}.so"
+def _compiler_works(flags: list[str]) -> bool:
+    """Try a trivial program, to tell a missing or outdated compiler from a fault in our source."""
+    try:
+        with tempfile.TemporaryDirectory() as work:
+            source = Path(work, "trivial.cc")
+            source.write_text(_TRIVIAL_PROGRAM)
+            run_compiler(flags, source, source.with_suffix(".so"))
+    except (OSError, subprocess.SubprocessError):
+        return False
+    return True
+
+
+def _first_error(error: OSError | subprocess.SubprocessError) -> str:
+    if not isinstance(error, subprocess.CalledProcessError):
+        return first_line(error)[:200]
+    for line in error.stderr.splitlines():
+        if "error:" in line:
+            return line.removeprefix(f"{SOURCE.parent}/")[:200]
+    return f"the compiler exited with status {error.returncode}"
+
+
+def _cached_library(flags: list[str]) -> ctypes.CDLL | None:
+    folder = cache_folder()
+    if folder is None:
+        return None
+    key = _cache_key(flags)
+    for file in folder.glob(f"{key}-*.so"):
+        with suppress(OSError):
+            if file.name == _name_with_digest(key, file):
+                return ctypes.CDLL(str(file))
+    return None
+
+
+def _build_library(flags: list[str]) -> ctypes.CDLL:
+    """Build in a temporary folder and then rename, so that no process sees a partial file."""
+    folder = cache_folder()
+    key = _cache_key(flags)
+    with tempfile.TemporaryDirectory(dir=folder) as work:
+        built = Path(work, key)
+        run_compiler(flags, SOURCE, built)
+        library = built.replace(Path(folder or work, _name_with_digest(key, built)))
+        return ctypes.CDLL(str(library))
+
+
+def _cache_key(flags: list[str]) -> str:
+    headers = sorted(SOURCE.parent.glob("*.h"))
+    sources = [file.read_text() for file in (SOURCE, *headers)]
+    inputs = sources, jaxlib.version.__version__, flags
+    return f"kernels-{hashlib.sha256(repr(inputs).encode()).hexdigest()[:16]}"
+
+
+def _name_with_digest(key: str, file: Path) -> str:
+    """A library's name ends in its own digest, because loading a damaged library can crash."""
+    return f"{key}-{hashlib.sha256(file.read_bytes()).hexdigest()[:16]}.so"

@@ -9,7 +9,6 @@ the same result at any place in any window.
 from functools import partial
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -19,6 +18,7 @@ from mtp_jax.limits import BLOCK
 from mtp_jax.ops import SMS, Numerics
 from mtp_jax.ops.attention import MASKED, Pages
 from mtp_jax.ops.pallas import mosaic
+from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import DOWN, ROWS, Ref, by_row, plgpu
 from mtp_jax.ops.storage import unpack
 
@@ -38,7 +38,7 @@ class Lanes(NamedTuple):
     mixed: Float32[Array, "rows G lanes padded D"]
 
 
-@partial(jax.jit, static_argnames=("first", "numerics", "interpret"))
+@jit("first", "numerics", "interpret")
 def paged_attention(
     q: Float32[Array, "rows Q Hq D"],
     pages: Pages,

@@ -20,11 +20,12 @@ from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.attention import DEALT, Lanes, in_lanes, lane_count, paged_attention
+from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, plgpu, spread
 from mtp_jax.ops.storage import pack, unpack
 
 
-@partial(jax.jit, static_argnames=("first", "numerics", "interpret"))
+@jit("first", "numerics", "interpret")
 def attention_step(
     pages: Pages,
     gates: AttentionGates,

@@ -20,12 +20,13 @@ from mtp_jax.ops import Numerics
 from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
 from mtp_jax.ops.dense import bfloat16_terms, no_fma
 from mtp_jax.ops.pallas import mosaic
+from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import ACROSS, DOWN, ROWS, Ref, by_column, by_row, load, plgpu
 
 _SQUARE = BLOCK, BLOCK
 
 
-@partial(jax.jit, static_argnames=("numerics", "interpret"))
+@jit("numerics", "interpret")
 def delta_prefill(
     recurrent_state: Float32[Array, "S Hv V K"],
     blocks: DeltaBlocks,

@@ -22,6 +22,7 @@ from mtp_jax.ops.delta_gates import LENGTH_EPS, DeltaGates, Projections
 from mtp_jax.ops.delta_step import DeltaLog, DeltaRows, DeltaTail
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.pallas import mosaic
+from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import (
     ACROSS,
     DOWN,
@@ -38,7 +39,7 @@ from mtp_jax.ops.pallas.mosaic import (
 _LAYERS_AT_ONCE = 12  # A launch can be given only so many arrays.
 
 
-@partial(jax.jit, static_argnames=("numerics", "interpret"))
+@jit("numerics", "interpret")
 def delta_step(
     recurrent_state: Float32[Array, "S Hv V K"],
     tail: DeltaTail,
@@ -176,7 +177,7 @@ def delta_keep(
     return [x for some in groups for x in _keep(tails[some], windows[some], slots, kept, interpret)]
 
 
-@partial(jax.jit, static_argnames="interpret")
+@jit("interpret")
 def _keep(
     tails: Sequence[DeltaTail],
     windows: Sequence[DeltaTail],

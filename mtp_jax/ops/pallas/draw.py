@@ -18,6 +18,7 @@ from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.draw import DrawParams, first_maximum
 from mtp_jax.ops.noise import gumbel_of_bits
 from mtp_jax.ops.pallas import mosaic
+from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import Ref, spread
 from mtp_jax.ops.pallas.vocabulary import CHUNK, RUN, best_run, padded, run_maxima, sum_over
 
@@ -30,7 +31,7 @@ _Gathered = tuple[Float32[Array, " runs"], Int32[Array, ""]]
 """The maxima of the runs that have not been gathered, and the chunks that the others fill."""
 
 
-@partial(jax.jit, static_argnames="interpret")
+@jit("interpret")
 def draw(
     logits: Float32[Array, "rows vocab"], params: DrawParams, *, interpret: bool
 ) -> tuple[Float32[Array, " rows"], Int32[Array, " rows"]]:

@@ -4,9 +4,6 @@ In decoding, two small kernels before them route the tokens and fill the tiles. 
 lands in, and where, changes none of its bits.
 """
 
-from functools import partial
-
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -16,6 +13,7 @@ from mtp_jax.ops import Numerics
 from mtp_jax.ops.dense import bfloat16_terms, no_fma
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.pallas import matmul, mosaic
+from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, spread
 from mtp_jax.ops.residual import ExpertOutputs, LazyResidual
 from mtp_jax.ops.storage import Matrix
@@ -25,7 +23,7 @@ _HEIGHT = 8  # Of a tile, in decoding.
 _MOST_DEALT = 1024  # Choices. `_deal` gives each a tile, used or not; beyond this XLA packs them.
 
 
-@partial(jax.jit, static_argnames=("numerics", "interpret"))
+@jit("numerics", "interpret")
 def routed_experts(
     x: Float32[Array, "T H"],
     gate_up: Matrix,
@@ -43,7 +41,7 @@ def routed_experts(
     return ExpertOutputs(results, tiles.places, routing_weights).materialize()
 
 
-@partial(jax.jit, static_argnames=("router", "numerics", "interpret"))
+@jit("router", "numerics", "interpret")
 def mixture(
     x: Float32[Array, "T H"],
     scores: Float32[Array, "T E"],

@@ -2,7 +2,6 @@
 
 from functools import partial
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -11,11 +10,12 @@ from jaxtyping import Bool, Float32, Int32
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.logprobs import MAX_LOGPROBS, Scores
 from mtp_jax.ops.pallas import mosaic
+from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import Ref, spread
 from mtp_jax.ops.pallas.vocabulary import CHUNK, RUN, best_run, padded, run_maxima, sum_over
 
 
-@partial(jax.jit, static_argnames="interpret")
+@jit("interpret")
 def score(
     logits: Float32[Array, "rows vocab"],
     tokens: Int32[Array, " rows"],

@@ -1,6 +1,6 @@
 """`add_norm` as a kernel. A program holds one token's whole stream in its registers."""
 
-from functools import partial, reduce
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +10,12 @@ from jaxtyping import Float32
 from mtp_jax.ops import residual as plain
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.pallas import mosaic
+from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import THREADS, Ref, spread
 from mtp_jax.ops.residual import ExpertOutputs, LazyResidual, SplitK
 
 
-@partial(jax.jit, static_argnames=("eps", "narrow", "interpret"))
+@jit("eps", "narrow", "interpret")
 def add_norm(
     stream: LazyResidual, weight: Float32[Array, " H"], eps: float, narrow: bool, *, interpret: bool
 ) -> tuple[Float32[Array, "T H"], Float32[Array, "T H"]]:

@@ -1,4 +1,4 @@
-"""What a GPU runs in place of the CPU's loops, and how it is chosen. It runs on a CPU too."""
+"""The `xla_gpu` backend, and the fallback to it from a faulty kernel. These tests need no GPU."""
 
 import os
 import subprocess
@@ -20,7 +20,7 @@ from mtp_jax.engine import kernel_selection
 from mtp_jax.ops import Numerics, dense
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
-from mtp_jax.ops.logprobs import likeliest
+from mtp_jax.ops.logprobs import top_k
 from mtp_jax.ops.selfcheck import cases, checks, sampler_cases, step_cases
 from mtp_jax.sampling.logits import Sampler
 from mtp_jax.sampling.sample import sample
@@ -41,30 +41,30 @@ CASES = [
 
 
 @pytest.mark.parametrize("recipe", CASES, ids=lambda recipe: recipe.func.__name__)
-def test_the_form_for_a_gpu_matches_its_twin(recipe):
+def test_an_operation_matches_its_reference(recipe):
     assert checks.check(recipe(), Kernels(gpu=True)).fault is None
 
 
-@pytest.mark.thorough
-def test_generating_through_the_forms_for_a_gpu(rig):
+@pytest.mark.slow
+def test_generating_on_this_backend_gives_the_references_tokens(rig):
     jobs = [job(70, top_p=0.9, top_k=9, prompt_logprobs=1), job(3, temperature=0), job(64)]
     expected = [rig.reference(one) for one in jobs]
-    wide = Rig(rig.folder, dtype="float32", max_num_seqs=4, max_num_batched_tokens=256)
-    wide.runner.setup = replace(wide.runner.setup, kernels=Kernels(gpu=True))
-    wide.reset(k=2, slots=4, blocks=4)
-    wide.references = rig.references
-    with wide.runner.padded():
+    on_gpu = Rig(rig.folder, dtype="float32", max_num_seqs=4, max_num_batched_tokens=256)
+    on_gpu.runner.setup = replace(on_gpu.runner.setup, kernels=Kernels(gpu=True))
+    on_gpu.reset(k=2, slots=4, blocks=4)
+    on_gpu.references = rig.references
+    with on_gpu.runner.padded():
         for index, one in enumerate(jobs):
-            wide.add(str(index), one, varied(2))
-        wide.finish(but=["0", "1", "2"])
+            on_gpu.add(str(index), one, varied(2))
+        on_gpu.finish(but=["0", "1", "2"])
     for index, result in enumerate(expected):
-        (ours,) = wide.latest[str(index)].outputs
+        (ours,) = on_gpu.latest[str(index)].outputs
         (right,) = result.outputs
         assert ours.token_ids == right.token_ids
         assert ours.cumulative_logprob == pytest.approx(right.cumulative_logprob, abs=1e-3)
 
 
-def test_rows_sampled_together_get_the_bits_that_they_get_in_turn():
+def test_sampling_all_rows_at_once_gives_the_same_bits_as_one_by_one():
     styles = [
         {"temperature": 0},
         {"top_k": 7},
@@ -78,33 +78,34 @@ def test_rows_sampled_together_get_the_bits_that_they_get_in_turn():
     samplers = jax.tree.map(lambda *xs: np.stack(xs), *each)
     rows = np.arange(8)
     arguments = samplers, cases.noise((8, 700)), rows % 4, rows, rows[:, None], rows % 2, rows >= 0
-    in_turn, together = (
+    one_by_one, at_once = (
         jax.jit(partial(sample, kernels=Kernels(gpu=gpu)))(*arguments) for gpu in (False, True)
     )
-    jax.tree.map(np.testing.assert_array_equal, in_turn, together)
+    jax.tree.map(np.testing.assert_array_equal, one_by_one, at_once)
 
 
 @pytest.mark.parametrize("vocab", [21, 5000])
-def test_the_likeliest_tokens_are_those_of_a_full_sort(vocab):
+def test_top_k_gives_the_tokens_of_a_full_sort(vocab):
     tied = np.round(cases.noise((vocab,)) * 2) + 100
     for x in (tied, np.where(np.arange(vocab) % 997 == 5, tied, -np.inf)):
-        np.testing.assert_array_equal(likeliest(x, 20)[1], np.argsort(-x, kind="stable")[:20])
+        np.testing.assert_array_equal(top_k(x, 20)[1], np.argsort(-x, kind="stable")[:20])
 
 
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (lambda out: out * 1.01, "differs from its twin by 1.0e-02"),
+        (lambda out: out * 1.01, "differs from its reference by 1.0e-02"),
         (lambda out: out.at[1, 1].set(np.nan), "gave NaN"),
-        (lambda out: out * (1 + 1e-6 * (len(out) > 1)), "other bits alone than in a batch"),
+        (lambda out: out * (1 + 1e-6 * (len(out) > 1)), "different bits alone than in a batch"),
         (lambda out: 1 / 0, "failed to compile or run .ZeroDivisionError"),
     ],
 )
-def test_a_kernel_that_fails_its_check_is_replaced_by_its_twin(monkeypatch, fault, message):
-    def form(kernels, name):
-        return (lambda *given: fault(dense.linear(*given))) if kernels.pallas else dense.linear
+def test_a_kernel_that_fails_its_check_is_replaced_with_a_warning(monkeypatch, fault, message):
+    def linear(kernels, x, weight, numerics):
+        out = dense.linear(x, weight, numerics)
+        return fault(out) if kernels.pallas else out
 
-    monkeypatch.setattr(Kernels, "__getitem__", form)
+    monkeypatch.setattr(Kernels, "linear", linear)
     work = [partial(cases.linear_case, 3, (64, 64), "bfloat16", DECODE)]
     with pytest.warns(UserWarning, match=f"linear kernel.*{message}.*slower.*may vary"):
         kernels = kernel_selection.vetted(Kernels(OPERATIONS, gpu=True), work)
@@ -139,25 +140,31 @@ def test_a_kernel_whose_bits_change_from_run_to_run_has_a_race(monkeypatch):
     def rarely_off(out):
         return out * np.float32(1 + 1e-6 * (next(turns) == 7))
 
-    def form(kernels, name):
-        def racing(*given):
-            out = dense.linear(*given)
+    def linear(kernels, x, weight, numerics):
+        out = dense.linear(x, weight, numerics)
+        if kernels.pallas:
             return io_callback(rarely_off, jax.ShapeDtypeStruct(out.shape, out.dtype), out)
+        return out
 
-        return racing if kernels.pallas else dense.linear
-
-    monkeypatch.setattr(Kernels, "__getitem__", form)
+    monkeypatch.setattr(Kernels, "linear", linear)
     case = cases.linear_case(3, (64, 64), "bfloat16", DECODE)
     assert "in 1 of 20 runs" in checks.check(case, Kernels(OPERATIONS, gpu=True), runs=20).fault
 
 
-def test_a_twin_that_fails_is_a_finding_too(monkeypatch):
-    monkeypatch.setattr(Kernels, "__getitem__", lambda kernels, _: kernels.gpu and dense.linear)
+def test_a_reference_that_fails_is_reported_with_its_traceback(monkeypatch):
+    def linear(kernels, x, weight, numerics):
+        if not kernels.gpu:
+            raise TypeError("planted")
+        return dense.linear(x, weight, numerics)
+
+    monkeypatch.setattr(Kernels, "linear", linear)
     case = cases.linear_case(3, (64, 64), "bfloat16", DECODE)
-    assert "its twin failed" in checks.check(case, Kernels(gpu=True)).fault
+    finding = checks.check(case, Kernels(gpu=True))
+    assert "its reference failed (TypeError: planted)" in finding.fault
+    assert 'raise TypeError("planted")' in finding.traceback
 
 
-def test_jax_is_told_the_share_before_it_starts():
+def test_jax_is_told_the_memory_fraction_before_it_starts():
     code = (
         "import os, mtp_jax.cli.main; mtp_jax.LLM(gpu_memory_utilization=0.85); "
         "print(os.environ['XLA_CLIENT_MEM_FRACTION'])"
