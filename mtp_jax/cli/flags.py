@@ -1,4 +1,8 @@
-"""The engine's options as flags, which every subcommand takes; and `--json`."""
+"""Flags that several commands share: the engine's options, and the files that a command writes.
+
+Typer reads a command's flags from its signature. So `with_flags` adds a keyword parameter to that
+signature for each field of a dataclass, and hands the command one dict of those that were given.
+"""
 
 import inspect
 import json
@@ -6,121 +10,101 @@ import os
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import Field, fields
 from functools import wraps
 from pathlib import Path
-from typing import Annotated, Any, NewType
+from typing import Annotated, Any, get_args, get_origin
 
 import typer
 
+from mtp_jax.engine.options import Options
 from mtp_jax.errors import InputError, require_int
+from mtp_jax.utils.settings import allowed_types
 
 Command = Callable[..., None]
-_Size = NewType("_Size", int)
-_Import = NewType("_Import", str)
-_Drafts = NewType("_Drafts", str)
-_AS_TEXT: dict[Any, str] = {dict: "JSON", _Size: "SIZE", _Import: "MODULE:NAME", _Drafts: "K"}
 _UNITS = {"k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
-_FLAGS: dict[str, tuple[Any, str]] = {
-    "model": (str, "A folder or a hub id. Default: the demo."),
-    "dtype": (str, "bfloat16 (default) or float32."),
-    "num_speculative_tokens": (_Drafts, "0 to 8, or auto. Default: auto, or 0 with no head."),
-    "speculative_config": (dict, "The same as vLLM spells it; its method may be ngram."),
-    "max_num_seqs": (int, "Samples that run at once."),
-    "max_num_batched_tokens": (_Size, "Prompt tokens per step."),
-    "max_model_len": (_Size, "Prompt and output together, in tokens."),
-    "gpu_memory_utilization": (float, "The share of each GPU's memory to fill."),
-    "tensor_parallel_size": (int, "Devices that share the model: 1 (default), 2, 4 or 8."),
-    "num_gpu_blocks_override": (int, "Pages of 64 tokens in the KV pool."),
-    "enable_prefix_caching": (bool, "Reuse the blocks that prompts share. Default: on."),
-    "prefix_cache_memory_bytes": (_Size, "The prefix cache's budget for recurrent snapshots."),
-    "logprobs_mode": (str, "raw_logprobs (default) or processed_logprobs."),
-    "kernels": (str, "auto (default), xla or pallas."),
-    "load_format": (str, "dummy makes random weights from the config alone."),
-    "hf_overrides": (dict, "Changes to config.json."),
-    "drafter": (_Import, "A Drafter of yours, or a class or function that makes one."),
-}
+
+
+def with_engine_flags(command: Command, as_text: Collection[str] = ()) -> Command:
+    """Give a command a flag for each engine option. Its argument `engine` gets those given.
+
+    The options named in `as_text` are passed on as they were typed, without being parsed.
+    """
+    return with_flags(command, "engine", fields(Options), "Engine", as_text)
 
 
 def with_flags(
     command: Command,
     argument: str,
-    flags: Mapping[str, Any],
-    parsed: Callable[[str, Any], Any] = lambda _, value: value,
+    settings: Sequence[Field[Any]],
+    panel: str,
+    as_text: Collection[str] = (),
 ) -> Command:
-    """Add flags, given as annotations, to a command whose `argument` gets those that were set."""
+    """Replace the command's parameter `argument` with a flag for each of the settings."""
 
     @wraps(command)
     def run(**values: Any) -> None:
-        given = {name: parsed(name, x) for name in flags if (x := values.pop(name)) is not None}
-        command(**values, **{argument: given})
+        given = {}
+        for setting in settings:
+            name = setting.name
+            value = values.pop(name)
+            if value is None:
+                continue
+            if "metavar" in setting.metadata and name not in as_text:
+                value = _PARSERS[setting.metadata["metavar"]](name, value)
+            given[name] = value
+        values[argument] = given
+        command(**values)
 
-    parameters = [x for x in inspect.signature(command).parameters.values() if x.name != argument]
-    parameters += [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        for name, annotation in flags.items()
-    ]
+    own = inspect.signature(command).parameters.values()
+    parameters = [parameter for parameter in own if parameter.name != argument]
+    parameters += [_parameter(setting, panel) for setting in settings]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
 
 
-def with_engine_flags(command: Command, as_text: Collection[str] = ()) -> Command:
-    """Its argument `engine` gets the options that were given, named as in `LLM`.
-
-    Those that are wanted `as_text` stay as they were typed.
-    """
-
-    def parsed(name: str, value: Any) -> Any:
-        return value if name in as_text else _parsed(name, value)
-
-    flags = {name: _annotation(name, *about) for name, about in _FLAGS.items()}
-    return with_flags(command, "engine", flags, parsed)
-
-
-def _annotation(name: str, kind: Any, purpose: str) -> Any:
-    flag = _flag(name)
+def _parameter(setting: Field[Any], panel: str) -> inspect.Parameter:
+    """The parameter from which Typer makes a setting's flag. None stands for a flag left out."""
+    kind = _flag_type(setting)
+    flag = _flag(setting.name)
+    spellings = [flag]
+    if kind is bool and setting.default is not False:
+        spellings = [f"{flag}/--no-{flag.removeprefix('--')}"]
+    if "short_flag" in setting.metadata:
+        spellings.append(setting.metadata["short_flag"])
     option = typer.Option(
-        f"{flag}/--no-{flag[2:]}" if kind is bool else flag,
-        *["-tp"] * (name == "tensor_parallel_size"),
-        help=purpose,
-        metavar=_AS_TEXT.get(kind),
-        rich_help_panel="Engine",
+        *spellings,
+        help=setting.metadata["help"],
+        metavar=setting.metadata.get("metavar"),
+        rich_help_panel=panel,
     )
-    return Annotated[(str if kind in _AS_TEXT else kind) | None, option]
+    return inspect.Parameter(
+        setting.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=None,
+        annotation=Annotated[kind | None, option],
+    )
+
+
+def _flag_type(setting: Field[Any]) -> Any:
+    """A setting with a metavar is read as text and parsed here. A sequence's flag is repeated."""
+    if "metavar" in setting.metadata:
+        return str
+    kinds = allowed_types(setting)
+    for kind in kinds:
+        if get_origin(kind) is Sequence:
+            return list[get_args(kind)[0]]  # type: ignore[index,misc]
+    return kinds[0]
 
 
 def _flag(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
-def _parsed(name: str, value: Any) -> Any:
-    kind = _FLAGS[name][0]
-    if kind is _Size:
-        return _size(name, value)
-    if kind is _Drafts:
-        return int(value) if re.fullmatch(r"\s*[-+]?\d{1,9}\s*", value) else value
-    if kind is _Import:
-        return imported(name, value)
-    return json_object(name, value) if kind is dict else value
-
-
-def imported(name: str, text: str) -> Any:
-    sys.path.append(os.getcwd())
-    try:
-        found = pkgutil.resolve_name(text.replace(".py:", ":"))
-    except (ImportError, AttributeError, ValueError) as error:
-        raise InputError(f"{_flag(name)} cannot import {text!r:.80}: {error}") from None
-    return found() if callable(found) else found
-
-
-def number_list(flag: str, text: str, low: int, high: int) -> list[int]:
-    parts = (int(part) if part.isdecimal() else part for part in text.replace(",", " ").split())
-    return sorted({require_int(f"each of {flag}", part, low, high) for part in list(parts) or [""]})
-
-
 def _size(name: str, text: str) -> int:
-    """As in vLLM, 32k is 32,000 and 32K is 32,768."""
+    """Parse a size. As in vLLM, 32k is 32,000 and 32K is 32,768."""
     unit = _UNITS.get(text[-1:], 1)
     try:
         return int(text) if unit == 1 else round(float(text[:-1]) * unit)
@@ -130,7 +114,13 @@ def _size(name: str, text: str) -> int:
         ) from None
 
 
+def _integer_or_word(name: str, text: str) -> int | str:
+    """Parse an integer, and leave any other text for the setting's own check."""
+    return int(text) if re.fullmatch(r"[-+]?\d{1,9}", text.strip()) else text
+
+
 def json_object(name: str, text: str) -> Any:
+    """Parse the JSON object, or null, that was given to the flag of the option `name`."""
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -140,8 +130,35 @@ def json_object(name: str, text: str) -> Any:
     return value
 
 
+def imported(name: str, text: str) -> Any:
+    """Import MODULE:NAME, also from the current folder. A class or a function is then called."""
+    sys.path.append(os.getcwd())
+    try:
+        found = pkgutil.resolve_name(text.replace(".py:", ":"))
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InputError(f"{_flag(name)} cannot import {text!r:.80}: {error}") from None
+    return found() if callable(found) else found
+
+
+_PARSERS: dict[str, Callable[[str, str], Any]] = {
+    "JSON": json_object,
+    "K": _integer_or_word,
+    "MODULE:NAME": imported,
+    "SIZE": _size,
+}
+
+
+def number_list(flag: str, text: str, low: int, high: int) -> list[int]:
+    """Parse integers that are separated by commas or spaces. They come sorted, each one once."""
+    numbers = set()
+    for part in text.replace(",", " ").split() or [""]:
+        value = int(part) if re.fullmatch(r"\d{1,30}", part) else part
+        numbers.add(require_int(f"each of {flag}", value, low, high))
+    return sorted(numbers)
+
+
 def output_file(flag: str, purpose: str, *short: str) -> Any:
-    """An option for a file that is written at the end, and so is checked at the start."""
+    """An option for a file that is written at the end, so its folder is checked at the start."""
 
     def writable(file: Path | None) -> Path | None:
         if file and not (file.parent.is_dir() and os.access(file.parent, os.W_OK)):
@@ -153,10 +170,11 @@ def output_file(flag: str, purpose: str, *short: str) -> Any:
     )
 
 
-JsonFile = Annotated[Path | None, output_file("--json", "Write the figures here too.")]
+JsonFile = Annotated[Path | None, output_file("--json", "Also write the results to this file.")]
 
 
 def refuse_overwrite(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+    """Refuse an output file that is also an input or another output."""
     taken = {file.resolve() for file in inputs if file}
     for file in filter(None, outputs):
         if file.resolve() in taken:

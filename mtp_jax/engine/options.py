@@ -1,4 +1,11 @@
-"""The engine's options, checked before anything is loaded. They are described in docs/usage.md."""
+"""The engine's options, which are checked before anything is loaded.
+
+Each one is declared here and nowhere else: the arguments of `LLM` and the command line's flags are
+derived from these fields. A field's `metavar` names the syntax in which its flag is typed (see
+`cli/flags.py`), and `short_flag` gives the flag a second spelling.
+"""
+
+# ruff: noqa: RUF009  (`setting` returns a dataclass field.)
 
 import os
 from collections.abc import Mapping
@@ -10,19 +17,13 @@ from mtp_jax.drafters.auto import AUTO, Drafts, choices
 from mtp_jax.drafters.drafting import HEAD, Drafting
 from mtp_jax.drafters.interface import Drafter
 from mtp_jax.drafters.ngram import NgramDrafter
-from mtp_jax.errors import (
-    InputError,
-    located,
-    require_bool,
-    require_choice,
-    require_int,
-    require_real,
-)
+from mtp_jax.errors import InputError, located, require_bool, require_choice, require_int
 from mtp_jax.limits import MAX_DRAFTS
+from mtp_jax.utils.settings import check_settings, setting
 
 MAX_SEQUENCES = 4096
 MESH_SIZES = (1, 2, 4, 8)
-_SHORTLIST = 32768
+_DEFAULT_DRAFT_VOCAB_SIZE = 32768
 _METHODS = ("mtp", "qwen3_next_mtp", "qwen3_5_mtp", "ngram")
 _NGRAM_KEYS = {"prompt_lookup_max", "prompt_lookup_min", "window"}
 _DTYPE_NAMES = {
@@ -33,75 +34,155 @@ _DTYPE_NAMES = {
 }
 
 
+def _check_model(name: str, value: object) -> object:
+    if not isinstance(value, str | os.PathLike) or value == "":
+        raise InputError(f"{name} must be a folder or a hub id, not {value!r:.60}")
+    return value
+
+
+def _check_dtype(name: str, value: object) -> str:
+    return _DTYPE_NAMES[require_choice(name, value, _DTYPE_NAMES)]
+
+
+def _check_drafts(name: str, value: object) -> Drafts | None:
+    if value is None:
+        return None
+    if isinstance(value, str) and value == AUTO:
+        return AUTO
+    return require_int(f'{name}, unless it is "auto",', value, 0, MAX_DRAFTS)
+
+
+def _check_dict(name: str, value: object) -> Mapping[str, Any]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"{name} must be a dict, not {value!r:.60}")
+    return value
+
+
+def _check_switch(name: str, value: object) -> bool:
+    """A bool, though 0 is also taken as False."""
+    return value != 0 and require_bool(name, value)
+
+
+def _check_mesh_size(name: str, value: object) -> int:
+    size = require_int(name, value, 1)
+    if size not in MESH_SIZES:
+        raise InputError(f"{name} must be 1, 2, 4 or 8, not {size}")
+    return size
+
+
+def _check_drafter(name: str, value: object) -> Drafter:
+    if not isinstance(value, Drafter):
+        raise InputError(f"{name} must be an instance of Drafter, not {value!r:.60}")
+    return value
+
+
 @dataclass
 class Options:
-    model: str | os.PathLike[str] | None = None
-    dtype: str = "bfloat16"
-    num_speculative_tokens: Drafts | None = None
-    speculative_config: Mapping[str, Any] | None = None
-    max_num_seqs: int = 16
-    max_num_batched_tokens: int | None = None
-    max_model_len: int | None = None
-    gpu_memory_utilization: float = 0.9
-    num_gpu_blocks_override: int | None = None
-    enable_prefix_caching: bool | None = None
-    prefix_cache_memory_bytes: int | None = None
-    tensor_parallel_size: int = 1
-    logprobs_mode: str = "raw_logprobs"
-    kernels: str = "auto"
-    load_format: str = "auto"
-    hf_overrides: Mapping[str, Any] | None = None
-    drafter: Drafter | None = None
+    """The arguments of `LLM`. See docs/usage.md."""
+
+    model: str | os.PathLike[str] | None = setting(
+        None, "A checkpoint's folder or hub id. Default: the demo.", check=_check_model
+    )
+    dtype: str = setting("bfloat16", "bfloat16 (the default) or float32.", check=_check_dtype)
+    num_speculative_tokens: Drafts | None = setting(
+        None,
+        "Draft tokens per step: 0 to 8, or auto. Default: auto, or 0 if there is no MTP head.",
+        check=_check_drafts,
+        metavar="K",
+    )
+    speculative_config: Mapping[str, Any] | None = setting(
+        None,
+        'Speculation in vLLM\'s form, such as {"method": "ngram", "num_speculative_tokens": 2}.',
+        check=_check_dict,
+        metavar="JSON",
+    )
+    max_num_seqs: int = setting(
+        16, "The most sequences that run at once; the rest wait.", ge=1, le=MAX_SEQUENCES
+    )
+    max_num_batched_tokens: int | None = setting(
+        None,
+        "The most prompt tokens in a step, rounded down to whole blocks of 64.",
+        ge=1,
+        le=2**20,
+        metavar="SIZE",
+    )
+    max_model_len: int | None = setting(
+        None,
+        "The most tokens in a prompt and its output. Default: the model's context, or what fits.",
+        ge=2,
+        le=2**30,
+        metavar="SIZE",
+    )
+    gpu_memory_utilization: float = setting(
+        0.9, "The fraction of each GPU's memory to fill.", gt=0, le=1
+    )
+    num_gpu_blocks_override: int | None = setting(
+        None, "The size of the KV cache, in pages of 64 tokens.", ge=1, le=2**24
+    )
+    enable_prefix_caching: bool | None = setting(
+        None,
+        "Reuse the blocks that a prompt shares with earlier ones. Default: on.",
+        check=_check_switch,
+    )
+    prefix_cache_memory_bytes: int | None = setting(
+        None,
+        "The prefix cache's budget for snapshots of the recurrent state, on each device.",
+        ge=1,
+        le=2**50,
+        metavar="SIZE",
+    )
+    tensor_parallel_size: int = setting(
+        1,
+        "The number of devices that the model is sharded over: 1 (the default), 2, 4 or 8.",
+        check=_check_mesh_size,
+        short_flag="-tp",
+    )
+    logprobs_mode: str = setting(
+        "raw_logprobs",
+        "raw_logprobs (the default), or processed_logprobs for those that were sampled from.",
+        choices=("raw_logprobs", "processed_logprobs"),
+    )
+    kernels: str = setting(
+        "auto",
+        "auto (the default), xla, or pallas, which never falls back to xla.",
+        choices=("auto", "xla", "pallas"),
+    )
+    load_format: str = setting(
+        "auto",
+        "auto (the default), safetensors, or dummy for random weights made from the config.",
+        choices=("auto", "safetensors", "dummy"),
+    )
+    hf_overrides: Mapping[str, Any] | None = setting(
+        None,
+        "Changes to config.json, such as YaRN's rope_parameters.",
+        check=_check_dict,
+        metavar="JSON",
+    )
+    drafter: Drafter | None = setting(
+        None,
+        "A Drafter of your own, to propose the drafts. Default: the checkpoint's MTP head.",
+        check=_check_drafter,
+        metavar="MODULE:NAME",
+    )
 
     def __post_init__(self) -> None:
-        self.dtype = _DTYPE_NAMES[require_choice("dtype", self.dtype, _DTYPE_NAMES)]
-        require_choice("logprobs_mode", self.logprobs_mode, ("raw_logprobs", "processed_logprobs"))
-        require_choice("kernels", self.kernels, ("auto", "xla", "pallas"))
-        require_choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
-        require_real("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, above=True)
-        self.max_num_seqs = require_int("max_num_seqs", self.max_num_seqs, 1, MAX_SEQUENCES)
-        for name in ("speculative_config", "hf_overrides"):
-            if not isinstance(getattr(self, name), Mapping | None):
-                raise InputError(f"{name} must be a dict, not {getattr(self, name)!r:.60}")
-        if not isinstance(self.drafter, Drafter | None):
-            raise InputError(f"drafter must be an instance of Drafter, not {self.drafter!r:.60}")
-        self._drafter = self.drafter
-        self._shortlist: int | None = None
+        check_settings(self)
+        if self.enable_prefix_caching is None:
+            self.enable_prefix_caching = True
+        self._drafter = self.drafter  # `speculative_config` may name another.
+        self._draft_vocab_size: int | None = None
         if self.speculative_config is not None:
-            self._drafter = self._drafter_in(self.speculative_config)
-            self.num_speculative_tokens = self._drafts_in(self.speculative_config)
-        if self.num_speculative_tokens not in (None, AUTO):
-            name = 'num_speculative_tokens, unless it is "auto",'
-            given = self.num_speculative_tokens
-            self.num_speculative_tokens = require_int(name, given, 0, MAX_DRAFTS)
-        for name, bounds in {
-            "max_num_batched_tokens": (1, 2**20),
-            "max_model_len": (2, 2**30),
-            "num_gpu_blocks_override": (1, 2**24),
-            "prefix_cache_memory_bytes": (1, 2**50),
-        }.items():
-            if getattr(self, name) is not None:
-                setattr(self, name, require_int(name, getattr(self, name), *bounds))
-        caching = self.enable_prefix_caching
-        self.enable_prefix_caching = caching is None or (
-            caching != 0 and require_bool("enable_prefix_caching", caching)
-        )
-        self.tensor_parallel_size = require_int(
-            "tensor_parallel_size", self.tensor_parallel_size, 1
-        )
-        if self.tensor_parallel_size not in MESH_SIZES:
-            raise InputError(
-                f"tensor_parallel_size must be 1, 2, 4 or 8, not {self.tensor_parallel_size}"
-            )
+            self._read_drafter(self.speculative_config)
+            self._read_drafts(self.speculative_config)
 
     @property
     def drafts(self) -> Drafts:
-        """Drafts per step, if there is a head or another drafter."""
+        """The number of drafts per step, provided that there is an MTP head or another drafter."""
         return AUTO if self.num_speculative_tokens is None else self.num_speculative_tokens
 
     @property
     def fixed_drafts(self) -> int | None:
-        """The number that was asked for, if one was."""
+        """The number of drafts per step, if the user fixed it."""
         given = self.num_speculative_tokens
         return given if isinstance(given, int) else None
 
@@ -111,44 +192,53 @@ class Options:
 
     @property
     def needs_head(self) -> bool | None:
-        """Whether the MTP head must draft; None if it is to where there is one."""
+        """Whether the MTP head drafts. None means that it does if the checkpoint has one."""
         if self.drafts == 0 or not Drafting.of(self._drafter).is_head:
             return False
         return True if self._drafter or self.fixed_drafts else None
 
     def drafting(self, config: ModelConfig) -> Drafting:
-        """A shortlist is the default where it would halve what each device reads."""
+        """How drafts are made for this model.
+
+        By default the MTP head drafts from a reduced vocabulary if that at least halves the part
+        of the output layer that each device reads.
+        """
         if self._drafter or not config.has_head:
             return Drafting.of(self._drafter)
-        share = config.vocab_size // self.tensor_parallel_size
-        size = (
-            _SHORTLIST * (share >= 2 * _SHORTLIST) if self._shortlist is None else self._shortlist
-        )
+        size = self._draft_vocab_size
+        if size is None:
+            shard = config.vocab_size // self.tensor_parallel_size
+            size = _DEFAULT_DRAFT_VOCAB_SIZE if shard >= 2 * _DEFAULT_DRAFT_VOCAB_SIZE else 0
         return Drafting.shortlist(size) if 0 < size < config.vocab_size else HEAD
 
-    def _drafter_in(self, config: Mapping[str, Any]) -> Drafter | None:
+    def _read_drafter(self, config: Mapping[str, Any]) -> None:
+        """Take the method and its settings from vLLM's `speculative_config`."""
         if self.drafter and "method" in config:
             raise InputError("give either a drafter or speculative_config's method")
-        method = require_choice(
-            "speculative_config's method", config.get("method", "mtp"), _METHODS
-        )
-        own = {key: x for key, x in config.items() if key in _NGRAM_KEYS and method == "ngram"}
-        known = {"method", "num_speculative_tokens", *own}
-        if method != "ngram" and not self.drafter and "draft_vocab_size" in config:
-            self._shortlist = require_int("draft_vocab_size", config["draft_vocab_size"], 0)
+        method = config.get("method", "mtp")
+        require_choice("speculative_config's method", method, _METHODS)
+        known = {"method", "num_speculative_tokens"}
+        if method == "ngram":
+            known |= _NGRAM_KEYS
+        elif not self.drafter:
             known.add("draft_vocab_size")
         if unknown := set(config) - known:
-            raise InputError(
-                f"speculative_config does not take {', '.join(sorted(map(str, unknown)))}"
-            )
-        with located("speculative_config"):
-            return NgramDrafter(**own) if method == "ngram" else self.drafter
+            names = ", ".join(sorted(map(str, unknown)))
+            raise InputError(f"speculative_config does not take {names}")
+        if "draft_vocab_size" in config:
+            self._draft_vocab_size = require_int("draft_vocab_size", config["draft_vocab_size"], 0)
+        if method == "ngram":
+            with located("speculative_config"):
+                self._drafter = NgramDrafter(
+                    **{key: config[key] for key in _NGRAM_KEYS & {*config}}
+                )
 
-    def _drafts_in(self, config: Mapping[str, Any]) -> Any:
+    def _read_drafts(self, config: Mapping[str, Any]) -> None:
+        """Take the number of drafts from `speculative_config`, where it is 1 by default."""
         given = self.num_speculative_tokens
         drafts = config.get("num_speculative_tokens", 1 if given is None else given)
         if given not in (None, drafts):
             raise InputError(
                 f"num_speculative_tokens is {given}, but {drafts!r} in speculative_config"
             )
-        return drafts
+        self.num_speculative_tokens = _check_drafts("num_speculative_tokens", drafts)

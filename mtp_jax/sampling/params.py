@@ -1,87 +1,237 @@
-"""Sampling parameters, with vLLM's names and meanings."""
+"""Sampling parameters, with vLLM's names and meanings.
+
+Each one is declared here and nowhere else. The command line's flags, the server's schema, the
+columns of a batch, the oracle and the reader of `generation_config.json` derive their lists from
+these fields. A parameter that changes the logits also needs its rule in `logits.py`.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from enum import Enum, auto
 from typing import Any
 
-from mtp_jax.errors import InputError, require_bool, require_int, require_real
+from mtp_jax.errors import InputError, require_int, require_real
 from mtp_jax.ops.logprobs import MAX_LOGPROBS
+from mtp_jax.utils.settings import check_settings, setting, value_type
 
 MAX_SAMPLES = 16384
 MAX_STOPS = 1024
+
+
+class Role(Enum):
+    """What a parameter affects, which decides where it is offered. Flags are in this order."""
+
+    SAMPLES = auto()  # How many samples there are, and their random numbers.
+    LENGTH = auto()
+    TEMPERATURE = auto()
+    FILTER = auto()  # Removes unlikely tokens after temperature, so greedy decoding ignores it.
+    PENALTY = auto()  # Changes the logits before temperature.
+    STOP = auto()
+    REPORT = auto()  # What is returned about the tokens. It never changes them.
+    DEBUG = auto()  # Offered only in Python.
+
+
+def _parameter(
+    default: Any,
+    role: Role,
+    help: str,
+    *,
+    has_flag: bool = True,
+    in_generation_config: bool = False,
+    **check: Any,
+) -> Any:
+    """Declare a parameter. `check` holds its bounds or its check, as `setting` takes them."""
+    return setting(
+        default,
+        help,
+        role=role,
+        has_flag=has_flag,
+        in_generation_config=in_generation_config,
+        in_requests=role is not Role.DEBUG,
+        **check,
+    )
+
+
+def _check_list(name: str, values: object) -> list[Any]:
+    if not isinstance(values, list | tuple | set | frozenset | range) or len(values) > MAX_STOPS:
+        raise InputError(f"{name} must be a list of at most {MAX_STOPS}, not {values!r:.60}")
+    return sorted(values, key=repr) if isinstance(values, set | frozenset) else list(values)
+
+
+def _check_strings(name: str, value: object) -> list[str]:
+    strings = [value] if isinstance(value, str) else _check_list(name, value)
+    if not all(isinstance(string, str) and string for string in strings):
+        raise InputError(f"{name} must hold strings that are not empty, not {strings!r:.60}")
+    return strings
+
+
+def _check_token_ids(name: str, value: object) -> list[int]:
+    return [require_int(f"an id in {name}", token, 0) for token in _check_list(name, value)]
+
+
+def _check_biases(name: str, value: object) -> dict[int, float]:
+    if not isinstance(value, Mapping):
+        raise InputError(f"{name} must map ids to numbers, not {value!r:.60}")
+    biases = {}
+    for token, bias in value.items():
+        # The keys of a JSON object are strings. A longer one is no id, and int() may refuse it.
+        if isinstance(token, str) and token.isdecimal() and len(token) < 100:
+            token = int(token)
+        token = require_int(f"an id in {name}", token, 0)
+        if bias == -math.inf:
+            biases[token] = -math.inf
+        else:
+            biases[token] = require_real(f"a {name}", bias, -1e30, 1e30)
+    return biases
 
 
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to choose a request's tokens, when to stop, and what to report. See docs/usage.md."""
 
-    n: int = 1
-    max_tokens: int | None = 16
-    min_tokens: int = 0
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    logit_bias: Mapping[int, float] | None = None
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    trace: bool = False
+    n: int = _parameter(
+        1, Role.SAMPLES, "The number of samples of each prompt.", ge=1, le=MAX_SAMPLES
+    )
+    max_tokens: int | None = _parameter(16, Role.LENGTH, "The most tokens in an answer.", ge=1)
+    min_tokens: int = _parameter(0, Role.LENGTH, "The fewest tokens in an answer.", ge=0)
+    temperature: float = _parameter(
+        1.0,
+        Role.TEMPERATURE,
+        "Divide the logits by this; 0 is greedy.",
+        ge=0,
+        in_generation_config=True,
+    )
+    top_k: int = _parameter(
+        0,
+        Role.FILTER,
+        "Keep this many of the most likely tokens; 0 or -1 keeps all.",
+        ge=-1,
+        in_generation_config=True,
+    )
+    top_p: float = _parameter(
+        1.0,
+        Role.FILTER,
+        "Keep the most likely tokens whose probabilities add up to this.",
+        gt=0,
+        le=1,
+        in_generation_config=True,
+    )
+    min_p: float = _parameter(
+        0.0,
+        Role.FILTER,
+        "Keep the tokens whose probability is at least this fraction of the highest.",
+        ge=0,
+        le=1,
+        in_generation_config=True,
+    )
+    seed: int | None = _parameter(
+        None,
+        Role.SAMPLES,
+        "The seed of the sampling noise. Default: a random one.",
+        ge=-(2**63),
+        le=2**64 - 1,
+        has_flag=False,  # Each command has a --seed of its own.
+    )
+    stop: str | Sequence[str] | None = _parameter(
+        None, Role.STOP, "End the answer at this text; repeatable.", check=_check_strings
+    )
+    stop_token_ids: Sequence[int] | None = _parameter(
+        None,
+        Role.STOP,
+        "End the answer at any of these tokens.",
+        check=_check_token_ids,
+        has_flag=False,
+    )
+    ignore_eos: bool = _parameter(False, Role.STOP, "Continue past an end-of-sequence token.")
+    include_stop_str_in_output: bool = _parameter(
+        False, Role.REPORT, "Keep the stop string in the text.", has_flag=False
+    )
+    skip_special_tokens: bool = _parameter(
+        True, Role.REPORT, "Leave special tokens out of the text.", has_flag=False
+    )
+    presence_penalty: float = _parameter(
+        0.0,
+        Role.PENALTY,
+        "Subtract this from the logit of each token that is already in the answer.",
+        ge=-2,
+        le=2,
+        in_generation_config=True,
+    )
+    frequency_penalty: float = _parameter(
+        0.0,
+        Role.PENALTY,
+        "Subtract this from a token's logit once for each time that it is in the answer.",
+        ge=-2,
+        le=2,
+    )
+    repetition_penalty: float = _parameter(
+        1.0,
+        Role.PENALTY,
+        "Penalise the tokens of the prompt and the answer by this factor; 1 is off.",
+        gt=0,
+        in_generation_config=True,
+    )
+    logit_bias: Mapping[int, float] | None = _parameter(
+        None,
+        Role.PENALTY,
+        "Add a number to the logit of each of these token ids.",
+        check=_check_biases,
+        has_flag=False,
+    )
+    logprobs: int | None = _parameter(
+        None,
+        Role.REPORT,
+        "Report each token's log-probability, and those of this many top tokens.",
+        ge=0,
+        le=MAX_LOGPROBS,
+    )
+    prompt_logprobs: int | None = _parameter(
+        None,
+        Role.REPORT,
+        "Report each prompt token's log-probability, and those of this many top tokens.",
+        ge=0,
+        le=MAX_LOGPROBS,
+    )
+    trace: bool = _parameter(
+        False, Role.DEBUG, "Record the drafts of each decode step.", has_flag=False
+    )
 
     def __post_init__(self) -> None:
-        require_int("n", self.n, 1, MAX_SAMPLES)
-        require_int("min_tokens", self.min_tokens, 0)
-        if self.max_tokens is not None and self.min_tokens > require_int(
-            "max_tokens", self.max_tokens, 1
-        ):
+        check_settings(self)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}")
-        require_real("temperature", self.temperature, 0)
-        require_int("top_k", self.top_k, -1)
-        require_real("top_p", self.top_p, 0, 1, above=True)
-        require_real("min_p", self.min_p, 0, 1)
-        require_real("presence_penalty", self.presence_penalty, -2, 2)
-        require_real("frequency_penalty", self.frequency_penalty, -2, 2)
-        require_real("repetition_penalty", self.repetition_penalty, 0, above=True)
-        if self.seed is not None:
-            self.seed = require_int("seed", self.seed, -(2**63), 2**64 - 1)
-        for name in ("logprobs", "prompt_logprobs"):
-            if getattr(self, name) is not None:
-                require_int(name, getattr(self, name), 0, MAX_LOGPROBS)
-        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "trace"):
-            require_bool(name, getattr(self, name))
-
-        self.stop = _as_list("stop", [self.stop] if isinstance(self.stop, str) else self.stop)
-        if not all(isinstance(stop, str) and stop for stop in self.stop):
-            raise InputError(f"stop must hold strings that are not empty, not {self.stop!r:.60}")
-        ids = _as_list("stop_token_ids", self.stop_token_ids)
-        self.stop_token_ids = [require_int("an id in stop_token_ids", token, 0) for token in ids]
-        if self.logit_bias is not None:
-            if not isinstance(self.logit_bias, Mapping):
-                raise InputError(f"logit_bias must map ids to numbers, not {self.logit_bias!r:.60}")
-            self.logit_bias = dict(_bias(*entry) for entry in self.logit_bias.items())
+        self.stop = self.stop or []
+        self.stop_token_ids = self.stop_token_ids or []
 
 
-def _as_list(name: str, values: object) -> list[Any]:
-    if values is None:
-        return []
-    if not isinstance(values, list | tuple | set | frozenset | range) or len(values) > MAX_STOPS:
-        raise InputError(f"{name} must be a list of at most {MAX_STOPS}, not {values!r:.60}")
-    return sorted(values, key=repr) if isinstance(values, set | frozenset) else list(values)
+PARAMETER_FIELDS = {declared.name: declared for declared in fields(SamplingParams)}
+
+PARAMETER_TYPES = {
+    name: value_type(declared)
+    for name, declared in PARAMETER_FIELDS.items()
+    if declared.metadata["in_requests"]
+}
+"""The parameters that a row of a file may set, each with its annotation less the `| None`."""
 
 
-def _bias(token: object, bias: object) -> tuple[int, float]:
-    if isinstance(token, str) and token.isdecimal():  # As it comes out of JSON.
-        token = int(token)
-    token = require_int("an id in logit_bias", token, 0)
-    return token, -math.inf if bias == -math.inf else require_real(
-        "a logit_bias", bias, -1e30, 1e30
-    )
+def parameter_names(*roles: Role) -> tuple[str, ...]:
+    """The names of the parameters that have these roles, role by role."""
+    names: list[str] = []
+    for role in roles:
+        names += [name for name, one in PARAMETER_FIELDS.items() if one.metadata["role"] is role]
+    return tuple(names)
+
+
+def generation_config_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The parameters that a checkpoint's `generation_config.json` sets. They are not checked."""
+    defaults = {
+        name: config[name]
+        for name, declared in PARAMETER_FIELDS.items()
+        if declared.metadata["in_generation_config"] and config.get(name) is not None
+    }
+    if config.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    if config.get("max_new_tokens") is not None:
+        defaults["max_tokens"] = config["max_new_tokens"]
+    return defaults

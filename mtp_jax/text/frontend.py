@@ -10,19 +10,12 @@ import numpy as np
 from mtp_jax.checkpoint.folder import read_json
 from mtp_jax.config import text_settings
 from mtp_jax.errors import CheckpointError, InputError, require_int
+from mtp_jax.sampling.params import generation_config_defaults
 from mtp_jax.text.chat import ChatTemplate, find_template
 from mtp_jax.text.tokenizer import Tokenizer
 
 Prompt = str | Mapping[str, Any]
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>")
-_SAMPLING_KEYS = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-)
 
 
 class Frontend:
@@ -36,13 +29,7 @@ class Frontend:
         self.end_tokens = self._end_tokens(
             text_settings(read_json(folder / "config.json")), generation
         )
-        self.sampling_defaults = {
-            key: generation[key] for key in _SAMPLING_KEYS if generation.get(key) is not None
-        }
-        if generation.get("do_sample") is False:
-            self.sampling_defaults["temperature"] = 0.0
-        if generation.get("max_new_tokens") is not None:
-            self.sampling_defaults["max_tokens"] = generation["max_new_tokens"]
+        self.sampling_defaults = generation_config_defaults(generation)
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
         if self.tokenizer is None:

@@ -1,7 +1,8 @@
 """What a request may hold. Nothing that could change an answer is passed over in silence."""
 
+import dataclasses
 import json
-from typing import Annotated, Any, Literal, NotRequired, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired, TypeVar
 
 from pydantic import (
     BaseModel,
@@ -9,11 +10,13 @@ from pydantic import (
     ConfigDict,
     Field,
     WrapValidator,
+    create_model,
     model_validator,
     with_config,
 )
 from typing_extensions import TypedDict
 
+from mtp_jax import SamplingParams
 from mtp_serve.errors import ApiError
 
 MAX_BODY_BYTES = 16 << 20
@@ -60,7 +63,6 @@ Many = Annotated[list[T], Field(fail_fast=True)]
 _WHOLE = BeforeValidator(_whole)
 Count = Annotated[int, Field(ge=0, lt=2**31), _WHOLE]
 TopCount = Annotated[int, Field(ge=0, le=20), _WHOLE]
-Penalty = Annotated[float, Field(ge=-2, le=2)]
 Ids = Many[Annotated[int, Field(ge=0)]]
 Filled = Annotated[str, Field(min_length=1)]
 
@@ -116,25 +118,43 @@ class Body(BaseModel):
         return kept
 
 
-class Sampling(Body):
-    """These are `SamplingParams`' own. The defaults come from the checkpoint."""
+def _annotation(parameter: dataclasses.Field[Any]) -> Any:
+    """The pydantic type of a field of `SamplingParams`, with the bounds that it declares."""
+    bounds = parameter.metadata["bounds"]
+    if parameter.type in (int, int | None):
+        return Annotated[int, Field(ge=bounds["ge"], lt=bounds.get("le", 2**31 - 1) + 1), _WHOLE]
+    if parameter.type in (float, float | None):
+        return Annotated[float, Field(**bounds)]
+    return parameter.type
+
+
+def _sampling_params_model() -> type[Body]:
+    """A body with an optional field for each sampling parameter."""
+    fields: dict[str, Any] = {}
+    for parameter in dataclasses.fields(SamplingParams):
+        # The two routes give `logprobs` different meanings, so each declares its own.
+        if parameter.metadata["in_requests"] and parameter.name != "logprobs":
+            fields[parameter.name] = (_annotation(parameter) | None, None)
+    return create_model("SamplingParams", __base__=Body, **fields)
+
+
+if TYPE_CHECKING:
+    _SamplingParams = Body
+else:
+    _SamplingParams = _sampling_params_model()
+
+
+class Sampling(_SamplingParams):
+    """The sampling parameters. Those that are left out come from the checkpoint.
+
+    Only the ones whose limits differ from those of `SamplingParams` are declared again here.
+    """
 
     n: Annotated[int, Field(ge=1, le=MAX_N), _WHOLE] = 1
-    max_tokens: Count | None = None
-    min_tokens: Count | None = None
-    temperature: Annotated[float, Field(ge=0)] | None = None
-    top_k: Annotated[int, Field(ge=-1, lt=2**31), _WHOLE] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    seed: Annotated[int, Field(ge=-(2**63), lt=2**64), _WHOLE] | None = None
+    max_tokens: Count | None = None  # With `echo`, 0 asks only for the prompt's scores.
     stop: Filled | Annotated[Many[Filled], Field(max_length=MAX_STOPS)] | None = None
     stop_token_ids: Annotated[Ids, Field(max_length=MAX_STOPS)] | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    # Further out, a logit could overflow.
+    # Outside these bounds a logit could overflow.
     repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
     logit_bias: dict[str, float] | None = None
     prompt_logprobs: TopCount | None = None
