@@ -17,7 +17,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 
 from mtp_jax.checkpoint.save import save_weights
 from mtp_jax.config import parse_config
-from mtp_jax.model.context import Pass
+from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.network import Model, initial_weights
 from mtp_jax.training.backbone_loss import Metrics, backbone_loss
 from mtp_jax.training.head_loss import HeadLoss, Row
@@ -31,7 +31,7 @@ LENGTH = 512
 
 def head_loss(model: Model, tokens: jax.Array) -> tuple[jax.Array, Metrics]:
     positions = jax.numpy.arange(len(tokens))
-    hidden = model.hidden(tokens, Pass(positions))
+    hidden = model.hidden(tokens, ForwardContext(positions))
     return HeadLoss(variation=0)(model, Row(tokens, positions, positions >= 0, hidden))
 
 

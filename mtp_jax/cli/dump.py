@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from mtp_jax.cli.flags import JsonFile, output_file, refuse_overwrite, with_engine_flags, write_json
 from mtp_jax.cli.terminal import console, show_table
 from mtp_jax.engine.options import Options
-from mtp_jax.errors import InputError, require_real
+from mtp_jax.errors import InputError, require_int, require_real
 from mtp_jax.oracle.dumps.compare import compare
 from mtp_jax.oracle.dumps.record import MAX_TOKENS, METADATA, activations
 from mtp_jax.oracle.reading import Reader
@@ -29,8 +29,15 @@ def dump(
     token_ids: Annotated[
         str | None, typer.Option(metavar="1,2,3", help="These in place of a prompt.")
     ] = None,
+    decode_from: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            help="Prefill only the first N tokens, and feed the rest through decode one by one.",
+        ),
+    ] = None,
 ) -> None:
-    """Write every layer's activations, recurrent state and routing, and the head's logits."""
+    """Write every layer's activations, recurrent state and routing, and the MTP head's logits."""
     if (prompt is None) == (token_ids is None):
         raise InputError("give either a prompt or --token-ids")
     options = Options(**READING | engine)
@@ -40,8 +47,10 @@ def dump(
     )
     if len(tokens) > MAX_TOKENS:
         raise InputError(f"a dump takes at most {MAX_TOKENS} tokens, not {len(tokens)}")
+    if decode_from is not None:
+        require_int("--decode-from", decode_from, 1, len(tokens))
     runner = scoring_engine(options, MAX_TOKENS, reader.limit).runner
-    tensors = activations(runner, tokens)
+    tensors = activations(runner, tokens, decode_from)
     save_file(tensors, out, METADATA | {"dtype": options.dtype})
     console().print(inert(f"{len(tensors)} tensors of {len(tokens)} tokens are in {out}"))
 

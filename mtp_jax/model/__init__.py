@@ -1,1 +1,4 @@
-"""The Flax model: the weights, under the checkpoint's names, and the maths of each layer."""
+"""The Flax model. Its modules hold the weights, under the checkpoint's names.
+
+Start at `network.py` for the layers, and at `context.py` for how they are run.
+"""

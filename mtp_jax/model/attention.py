@@ -5,8 +5,8 @@ from jax import Array
 from jaxtyping import Float32
 
 from mtp_jax.config import ModelConfig
-from mtp_jax.model.basic import Linear, Norm, matrices
-from mtp_jax.model.context import Pass
+from mtp_jax.model.basic import Linear, RmsNorm
+from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.rotary import turns
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.residual import Residual
@@ -18,28 +18,35 @@ class Attention(nnx.Module):
         self.layer = layer
         hidden = config.hidden_size
         width = config.head_dim
-        self.q_proj = Linear(hidden, 2 * config.query_heads * width, rngs)
+        self.q_proj = Linear(hidden, 2 * config.query_heads * width, rngs)  # Queries and gates.
         self.k_proj = Linear(hidden, config.kv_heads * width, rngs)
         self.v_proj = Linear(hidden, config.kv_heads * width, rngs)
         self.o_proj = Linear(config.query_heads * width, hidden, rngs)
-        self.q_norm = Norm(width, config.norm_eps)
-        self.k_norm = Norm(width, config.norm_eps)
+        self.q_norm = RmsNorm(width, config.norm_eps)
+        self.k_norm = RmsNorm(width, config.norm_eps)
 
-    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Residual:
-        q, k, v = run.linears(x, *matrices(self.q_proj, self.k_proj, self.v_proj))
-        heads = Heads(q.reshape(len(x), self.config.query_heads, -1), *map(self._by_head, (k, v)))
-        out = run.attention(self.layer, self._gates(run), heads)
-        return self.o_proj.for_stream(out.reshape(len(x), -1), run)
+    def __call__(self, x: Float32[Array, "T H"], ctx: ForwardContext) -> Residual:
+        q, k, v = ctx.backend.linears(x, self.q_proj.matrix, self.k_proj.matrix, self.v_proj.matrix)
+        heads = Heads(
+            q.reshape(len(x), self.config.query_heads, -1), self._by_kv_head(k), self._by_kv_head(v)
+        )
+        out = ctx.attention(self.layer, self._gates(ctx), heads)
+        return self.o_proj.as_residual(out.reshape(len(x), -1), ctx)
 
     def keys_values(
-        self, x: Float32[Array, "T H"], run: Pass
+        self, x: Float32[Array, "T H"], ctx: ForwardContext
     ) -> tuple[Float32[Array, "T G D"], Float32[Array, "T G D"]]:
-        k, v = map(self._by_head, run.linears(x, *matrices(self.k_proj, self.v_proj)))
-        return self._gates(run).key(k, run.tree_sum), v
+        """Compute only the entries that these tokens leave in the KV cache."""
+        k, v = ctx.backend.linears(x, self.k_proj.matrix, self.v_proj.matrix)
+        k = self._by_kv_head(k)
+        v = self._by_kv_head(v)
+        return self._gates(ctx).key(k, ctx.backend.row_sum), v
 
-    def _by_head(self, x: Float32[Array, "T G*D"]) -> Float32[Array, "T G D"]:
+    def _by_kv_head(self, x: Float32[Array, "T width"]) -> Float32[Array, "T G D"]:
         return x.reshape(len(x), self.config.kv_heads, -1)
 
-    def _gates(self, run: Pass) -> AttentionGates:
-        weights = self.q_norm.weight[...], self.k_norm.weight[...]
-        return AttentionGates(*weights, *turns(run.positions, self.config), self.config.norm_eps)
+    def _gates(self, ctx: ForwardContext) -> AttentionGates:
+        q_weight = self.q_norm.weight[...]
+        k_weight = self.k_norm.weight[...]
+        cos, sin = turns(ctx.positions, self.config)
+        return AttentionGates(q_weight, k_weight, cos, sin, self.config.norm_eps)

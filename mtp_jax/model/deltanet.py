@@ -1,4 +1,4 @@
-"""Gated DeltaNet, the recurrent mixer. Projections are flat, as Qwen3.5 stores them."""
+"""Gated DeltaNet, the recurrent mixer. Its projections are separate, as Qwen3.5 stores them."""
 
 import math
 
@@ -8,8 +8,8 @@ from jax import Array
 from jaxtyping import Float32
 
 from mtp_jax.config import ModelConfig
-from mtp_jax.model.basic import Gain, Linear, Table, matrices
-from mtp_jax.model.context import Pass
+from mtp_jax.model.basic import BareWeight, GatedNormWeight, Linear
+from mtp_jax.model.context import ForwardContext
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.residual import Residual
 
@@ -24,14 +24,14 @@ class GatedDeltaNet(nnx.Module):
         self.in_proj_z = Linear(hidden, heads * config.value_dim, rngs)
         self.in_proj_b = Linear(hidden, heads, rngs)
         self.in_proj_a = Linear(hidden, heads, rngs)
-        self.conv1d = Table(rngs, config.conv_channels, 1, config.conv_width)
-        # The heads start with memories that last from a few tokens to a few hundred.
+        self.conv1d = BareWeight(rngs, config.conv_channels, 1, config.conv_width)
+        # At first, the heads' recurrent states decay over a few tokens to a few hundred.
         self.A_log = nnx.Param(jnp.linspace(math.log(0.005), math.log(0.5), heads))
         self.dt_bias = nnx.Param(jnp.zeros(heads, jnp.float32))
-        self.norm = Gain(config.value_dim)
+        self.norm = GatedNormWeight(config.value_dim)
         self.out_proj = Linear(heads * config.value_dim, hidden, rngs)
 
-    def __call__(self, x: Float32[Array, "T H"], run: Pass) -> Residual:
+    def __call__(self, x: Float32[Array, "T H"], ctx: ForwardContext) -> Residual:
         config = self.config
         gates = DeltaGates(
             taps=self.conv1d.weight[...][:, 0].T,
@@ -41,8 +41,13 @@ class GatedDeltaNet(nnx.Module):
             key_dim=config.key_dim,
             eps=config.norm_eps,
         )
-        weights = matrices(self.in_proj_qkv, self.in_proj_z, self.in_proj_a, self.in_proj_b)
-        qkv, z, a, b = run.linears(x, *weights)
+        qkv, z, a, b = ctx.backend.linears(
+            x,
+            self.in_proj_qkv.matrix,
+            self.in_proj_z.matrix,
+            self.in_proj_a.matrix,
+            self.in_proj_b.matrix,
+        )
         projections = Projections(qkv, z.reshape(len(x), -1, config.value_dim), a, b)
-        out = run.delta(self.layer, gates, projections)
-        return self.out_proj.for_stream(out.reshape(len(x), -1), run)
+        out = ctx.deltanet(self.layer, gates, projections)
+        return self.out_proj.as_residual(out.reshape(len(x), -1), ctx)

@@ -1,4 +1,4 @@
-"""The backbone and its multi-token-prediction (MTP) head."""
+"""The target model and its multi-token-prediction (MTP) head."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -12,109 +12,134 @@ from jaxtyping import Float32, Int32
 
 from mtp_jax.config import Mixture, ModelConfig
 from mtp_jax.model.attention import Attention
-from mtp_jax.model.basic import Linear, Norm, Table
-from mtp_jax.model.context import Pass
+from mtp_jax.model.basic import BareWeight, Linear, RmsNorm
+from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.deltanet import GatedDeltaNet
 from mtp_jax.model.mlp import DenseMlp, MixtureMlp
 from mtp_jax.ops.residual import Residual
 from mtp_jax.ops.storage import Matrix
 
 Weights = dict[str, Any]
-"""A model's arrays, FP8 ones as `Fp8Weight`, by dotted path: how they are loaded and jitted."""
+"""A model's weights by dotted path. They are loaded, and passed to programs, in this form."""
+
+
+def mlp_of(config: ModelConfig, layer: int) -> Mixture | int:
+    """A layer's mixture of experts, or the width of its dense MLP.
+
+    The MTP head's one layer has the index `config.num_layers`, and an MLP like the last layer's.
+    """
+    return config.mlps[min(layer, config.num_layers - 1)]
 
 
 class Layer(nnx.Module):
-    """A mixer and an MLP on the residual stream. The head's layer follows the backbone's last."""
+    """A mixer (attention or a DeltaNet) and an MLP, each of which adds to the residual stream."""
 
     def __init__(self, config: ModelConfig, layer: int, rngs: nnx.Rngs) -> None:
         hidden = config.hidden_size
-        mlp = (*config.mlps, config.mlps[-1])[layer]
+        mlp = mlp_of(config, layer)
         self.layer = layer
-        self.full_attention = (*config.full_attention, True)[layer]
-        self.input_layernorm = Norm(hidden, config.norm_eps)
+        self.full_attention = layer == config.num_layers or config.full_attention[layer]
+        self.input_layernorm = RmsNorm(hidden, config.norm_eps)
         if self.full_attention:
             self.self_attn = Attention(config, layer, rngs)
         else:
             self.linear_attn = GatedDeltaNet(config, layer, rngs)
-        self.post_attention_layernorm = Norm(hidden, config.norm_eps)
+        self.post_attention_layernorm = RmsNorm(hidden, config.norm_eps)
         self.mlp = (
-            MixtureMlp(hidden, mlp, rngs)
+            MixtureMlp(hidden, mlp, layer, rngs)
             if isinstance(mlp, Mixture)
             else DenseMlp(hidden, mlp, rngs)
         )
 
-    def __call__(self, stream: Residual, run: Pass) -> Residual:
+    def __call__(self, stream: Residual, ctx: ForwardContext) -> Residual:
         mixer = self.self_attn if self.full_attention else self.linear_attn
         with jax.named_scope("attention" if self.full_attention else "deltanet"):
-            stream, x = self.input_layernorm.branch(stream, run)
-            stream = run.add(self.layer, "mixer", stream, mixer(x, run))
+            stream, x = self.input_layernorm.pre_norm(stream, ctx)
+            stream = self._add("mixer", stream, mixer(x, ctx), ctx)
         with jax.named_scope("mlp"):
-            stream, x = self.post_attention_layernorm.branch(stream, run)
-            return run.add(self.layer, "mlp", stream, self.mlp(x, run))
+            stream, x = self.post_attention_layernorm.pre_norm(stream, ctx)
+            stream = self._add("mlp", stream, self.mlp(x, ctx), ctx)
+        ctx.observe(self.layer, "output", stream)
+        return stream
+
+    def _add(
+        self, name: str, stream: Float32[Array, "T H"], partial: Residual, ctx: ForwardContext
+    ) -> Residual:
+        """Sum a mixer's or an MLP's output over the devices, and add it to the residual stream."""
+        update = ctx.collectives.sum_residual(partial)
+        ctx.observe(self.layer, name, update)
+        return ctx.backend.add(stream, update)
 
 
-class Head(nnx.Module):
-    """From token t and the hidden state at t - 1, a stand-in for the hidden state at t."""
+class MtpHead(nnx.Module):
+    """Predicts the hidden state at position t from token t and the hidden state at t - 1."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         hidden = config.hidden_size
-        self.pre_fc_norm_embedding = Norm(hidden, config.norm_eps)
-        self.pre_fc_norm_hidden = Norm(hidden, config.norm_eps)
+        self.pre_fc_norm_embedding = RmsNorm(hidden, config.norm_eps)
+        self.pre_fc_norm_hidden = RmsNorm(hidden, config.norm_eps)
         self.fc = Linear(2 * hidden, hidden, rngs)
         self.layers = nnx.List([Layer(config, config.num_layers, rngs)])
-        self.norm = Norm(hidden, config.norm_eps)
+        self.norm = RmsNorm(hidden, config.norm_eps)
 
     def __call__(
-        self, embedded: Float32[Array, "T H"], previous: Float32[Array, "T H"], run: Pass
+        self, embedded: Float32[Array, "T H"], previous: Float32[Array, "T H"], ctx: ForwardContext
     ) -> Float32[Array, "T H"]:
-        return self.norm(self.layers[0](self._merge(embedded, previous, run), run), run)
+        stream = self._merge(embedded, previous, ctx)
+        return self.norm(self.layers[0](stream, ctx), ctx)
 
     def keys_values(
-        self, embedded: Float32[Array, "T H"], previous: Float32[Array, "T H"], run: Pass
+        self, embedded: Float32[Array, "T H"], previous: Float32[Array, "T H"], ctx: ForwardContext
     ) -> tuple[Float32[Array, "T G D"], Float32[Array, "T G D"]]:
-        """The head's cache entries, which need none of the rest of its one layer."""
+        """Compute only the head's KV cache entries, which need neither attention nor the MLP."""
         layer = self.layers[0]
-        _, x = layer.input_layernorm.branch(self._merge(embedded, previous, run), run)
-        return layer.self_attn.keys_values(x, run)
+        _, x = layer.input_layernorm.pre_norm(self._merge(embedded, previous, ctx), ctx)
+        return layer.self_attn.keys_values(x, ctx)
 
     def _merge(
-        self, embedded: Float32[Array, "T H"], previous: Float32[Array, "T H"], run: Pass
+        self, embedded: Float32[Array, "T H"], previous: Float32[Array, "T H"], ctx: ForwardContext
     ) -> Float32[Array, "T H"]:
-        halves = self.pre_fc_norm_embedding(embedded, run), self.pre_fc_norm_hidden(previous, run)
-        return self.fc(jnp.concatenate(halves, axis=-1), run)
+        embedded = self.pre_fc_norm_embedding(embedded, ctx)
+        previous = self.pre_fc_norm_hidden(previous, ctx)
+        return self.fc(jnp.concatenate([embedded, previous], axis=-1), ctx)
 
 
 class Model(nnx.Module):
-    """Qwen3-Next or Qwen3.5, text only. `model(tokens)` is the plain forward pass."""
+    """Qwen3-Next or Qwen3.5, text only. `model(tokens)` is the reference forward pass."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.embed_tokens = Table(rngs, config.vocab_size, config.hidden_size)
+        self.embed_tokens = BareWeight(rngs, config.vocab_size, config.hidden_size)
         self.layers = nnx.List([Layer(config, layer, rngs) for layer in range(config.num_layers)])
-        self.norm = Norm(config.hidden_size, config.norm_eps)
+        self.norm = RmsNorm(config.hidden_size, config.norm_eps)
         if not config.tied_embeddings:
-            self.lm_head = Table(rngs, config.vocab_size, config.hidden_size)
+            self.lm_head = BareWeight(rngs, config.vocab_size, config.hidden_size)
         if config.has_head:
-            self.mtp = Head(config, rngs)
+            self.mtp = MtpHead(config, rngs)
 
     def __call__(self, tokens: Int32[Array, " T"]) -> Float32[Array, "T vocab"]:
-        run = Pass(jnp.arange(len(tokens)))
-        return self.logits(self.hidden(tokens, run), run)
+        ctx = ForwardContext(jnp.arange(len(tokens)))
+        return self.logits(self.hidden(tokens, ctx), ctx)
 
     @jax.named_scope("embed")
-    def embed(self, tokens: Int32[Array, " T"], run: Pass) -> Float32[Array, "T H"]:
-        return run.embed(self.embed_tokens.weight.get_value(), tokens)
+    def embed(self, tokens: Int32[Array, " T"], ctx: ForwardContext) -> Float32[Array, "T H"]:
+        table = self.embed_tokens.weight.get_value()
+        rows, is_local = ctx.collectives.local_rows(tokens, table.shape[0])
+        embedded = jnp.where(is_local[:, None], ctx.backend.look_up(table, rows), 0)
+        return ctx.collectives.sum(embedded)
 
-    def hidden(self, tokens: Int32[Array, " T"], run: Pass) -> Float32[Array, "T H"]:
-        """The backbone's output after its final norm, which is what the head reads too."""
-        x: Residual = self.embed(tokens, run)
+    def hidden(self, tokens: Int32[Array, " T"], ctx: ForwardContext) -> Float32[Array, "T H"]:
+        """The hidden states after the final norm. The LM head and the MTP head both read these."""
+        stream: Residual = self.embed(tokens, ctx)
         for layer in self.layers:
-            x = layer(x, run)
-        return self.norm(x, run)
+            stream = layer(stream, ctx)
+        return self.norm(stream, ctx)
 
     @jax.named_scope("logits")
-    def logits(self, hidden: Float32[Array, "T H"], run: Pass) -> Float32[Array, "T vocab"]:
-        return run.logits(hidden, self.output_matrix)
+    def logits(
+        self, hidden: Float32[Array, "T H"], ctx: ForwardContext
+    ) -> Float32[Array, "T vocab"]:
+        return ctx.collectives.concatenate(ctx.backend.linear(hidden, self.output_matrix))
 
     @property
     def output_matrix(self) -> Matrix:
@@ -128,13 +153,13 @@ def _by_path(model: nnx.Module) -> dict[str, Any]:
 
 
 @cache
-def _skeleton(config: ModelConfig) -> Model:
+def _abstract_model(config: ModelConfig) -> Model:
     return nnx.eval_shape(lambda: Model(config, nnx.Rngs()))
 
 
 def weight_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """The shape of every weight, without allocating any."""
-    return {path: leaf.shape for path, leaf in _by_path(_skeleton(config)).items()}
+    return {path: leaf.shape for path, leaf in _by_path(_abstract_model(config)).items()}
 
 
 def initial_weights(config: ModelConfig, seed: int) -> Weights:
@@ -143,11 +168,12 @@ def initial_weights(config: ModelConfig, seed: int) -> Weights:
 
 
 def initial_head(config: ModelConfig, seed: int) -> Weights:
-    return {f"mtp.{path}": x for path, x in _by_path(Head(config, nnx.Rngs(seed))).items()}
+    """The same for the MTP head alone."""
+    return {f"mtp.{path}": x for path, x in _by_path(MtpHead(config, nnx.Rngs(seed))).items()}
 
 
 def assemble(config: ModelConfig, weights: Mapping[str, Any]) -> Model:
-    """The model that holds `weights`. Meant to be called inside a jitted function."""
-    graph, state = nnx.split(_skeleton(config))
+    """Build the model that holds `weights`. Call it inside a jitted function."""
+    graph, state = nnx.split(_abstract_model(config))
     leaves = [weights[path] for path in weight_shapes(config)]
     return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), leaves))

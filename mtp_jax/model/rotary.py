@@ -11,13 +11,15 @@ from mtp_jax.config import ModelConfig
 
 
 def frequencies(config: ModelConfig) -> Float32[np.ndarray, " pairs"]:
-    """Radians per position for each rotating pair."""
+    """The angle, in radians per position, by which each pair of dimensions is rotated."""
     pairs = np.arange(config.rotary_dim // 2)
     plain = config.rope_theta ** (-pairs / len(pairs))
-    if (yarn := config.yarn) is None:
+    yarn = config.yarn
+    if yarn is None:
         return plain.astype(np.float32)
 
     def pair_that_turns(times: float) -> float:
+        """The index of the pair that makes this many full turns over the original context."""
         return len(pairs) * math.log(yarn.original_length / (math.tau * times), config.rope_theta)
 
     fast = pair_that_turns(yarn.beta_fast)
@@ -27,6 +29,7 @@ def frequencies(config: ModelConfig) -> Float32[np.ndarray, " pairs"]:
         slow = math.ceil(slow)
     fast = max(fast, 0)
     slow = min(slow, config.rotary_dim - 1)
+    # Fast pairs keep their frequency, slow ones are stretched, and those between are blended.
     ramp = np.clip((pairs - fast) / (slow - fast or 1e-3), 0, 1)
     return (plain * (1 - ramp) + plain / yarn.factor * ramp).astype(np.float32)
 
@@ -34,7 +37,7 @@ def frequencies(config: ModelConfig) -> Float32[np.ndarray, " pairs"]:
 def turns(
     positions: Int32[Array, " T"], config: ModelConfig
 ) -> tuple[Float32[Array, "T pairs"], Float32[Array, "T pairs"]]:
-    """The cosine and the sine of each pair's angle, both scaled as YaRN asks."""
+    """The cosine and the sine of each pair's angle, times YaRN's attention factor."""
     angles = positions[:, None].astype(jnp.float32) * frequencies(config)
     scale = config.yarn.attention_factor if config.yarn else 1.0
     return scale * jnp.cos(angles), scale * jnp.sin(angles)

@@ -1,7 +1,8 @@
-"""How a model is divided among devices: by head, by expert, by an MLP's width and by vocabulary.
+"""Tensor parallelism: which part of each weight a device holds.
 
-Each device runs the same model code on its share. Norms, routers and the head's `fc` are whole on
-every device, and so is a KV head on all the devices whose query heads use it.
+Mixers are sharded by head, mixtures by expert, dense MLPs by width, and the embedding and the LM
+head by vocabulary. Every device runs the same model code on its shard. Norms, routers and the MTP
+head's `fc` are replicated. So is a KV head, on all the devices whose query heads use it.
 """
 
 from dataclasses import replace
@@ -16,8 +17,20 @@ AXIS = "share"
 """The mesh's one axis."""
 
 _BY_OUTPUT = {
-    *("embed_tokens", "lm_head", "q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "conv1d"),
-    *("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "A_log", "dt_bias"),
+    "embed_tokens",
+    "lm_head",
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "gate_proj",
+    "up_proj",
+    "conv1d",
+    "in_proj_qkv",
+    "in_proj_z",
+    "in_proj_a",
+    "in_proj_b",
+    "A_log",
+    "dt_bias",
 }
 _BY_INPUT = {"o_proj", "out_proj", "down_proj"}
 
@@ -28,7 +41,7 @@ def module_of(path: str) -> str:
 
 
 def shard_config(config: ModelConfig, devices: int) -> ModelConfig:
-    """The config with one device's heads."""
+    """The config of one device's shard, which has only that device's heads."""
     sizes = {
         "num_attention_heads": config.query_heads,
         "linear_num_key_heads": config.key_heads,
@@ -57,6 +70,7 @@ def shard_config(config: ModelConfig, devices: int) -> ModelConfig:
 
 
 def sharded_axis(path: str) -> int | None:
+    """The axis along which a weight is sharded, or None if it is replicated."""
     if ".experts." in path or module_of(path) in _BY_OUTPUT:
         return 0
     return 1 if module_of(path) in _BY_INPUT else None
@@ -64,15 +78,18 @@ def sharded_axis(path: str) -> int | None:
 
 def shard_indices(
     path: str, shape: tuple[int, ...], config: ModelConfig, device: int, devices: int
-) -> list[Int[np.ndarray, " kept"]]:
+) -> list[Int[np.ndarray, " _kept"]]:
     """For each axis of a weight, the indices that a device holds."""
     indices = list(map(np.arange, shape))
     axis = sharded_axis(path)
     if axis is None:
         return indices
-    keys = config.key_heads * config.key_dim
     module = module_of(path)
-    runs = np.split(indices[axis], [keys, 2 * keys] if module in ("in_proj_qkv", "conv1d") else 1)
-    ways = min(devices, config.kv_heads) if module in ("k_proj", "v_proj") else devices
-    indices[axis] = np.concatenate([np.split(run, ways)[device * ways // devices] for run in runs])
+    sections = [indices[axis]]
+    if module in ("in_proj_qkv", "conv1d"):  # Queries, keys and values are each sharded by head.
+        keys = config.key_heads * config.key_dim
+        sections = np.split(indices[axis], [keys, 2 * keys])
+    shards = min(devices, config.kv_heads) if module in ("k_proj", "v_proj") else devices
+    shard = device * shards // devices
+    indices[axis] = np.concatenate([np.split(section, shards)[shard] for section in sections])
     return indices

@@ -1,59 +1,78 @@
-"""Prefill that rounds where other engines do, to show how far honest logits can stray."""
+"""Imitates the rounding of a lower-precision engine, to show how far correct logits can stray.
+
+It is the engine's float32 prefill, with values rounded wherever such an engine would store them or
+feed them to a matmul.
+"""
+
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float32, Int32
+from jaxtyping import Bool, Float32, Int32
 
+from mtp_jax.engine.programs.backends import prefill_backend
+from mtp_jax.engine.programs.cache import Cache
+from mtp_jax.engine.programs.forward import prefill_context
 from mtp_jax.engine.programs.jitted import program
-from mtp_jax.engine.programs.prefill import PrefillBatch, PrefillPass
+from mtp_jax.engine.programs.mixers import PrefillMixers
+from mtp_jax.engine.programs.prefill import PrefillBatch
 from mtp_jax.engine.programs.state import Setup, State
+from mtp_jax.model.backend import Routing, UnfusedBackend
 from mtp_jax.model.network import Weights, assemble
+from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
+from mtp_jax.ops.dense import tree_sum
 from mtp_jax.ops.residual import Residual, materialize
 from mtp_jax.ops.storage import Matrix
 
-# Bits of fraction in what an engine stores, and in what its matmuls read. Float32 is given three
-# fewer than it has, to stand for sums taken in another order.
+# For each precision, the mantissa bits of what an engine stores and of what its matmuls read.
+# Float32 is given three fewer than it has, to stand for sums that are taken in another order.
 PRECISIONS = {"bfloat16": (7, 7), "float16": (10, 10), "float32": (20, 20), "fp8": (7, 3)}
 _GRIDS = 1.0, 1.37
-_NEAR_TIE = 2.0  # In standard deviations of a token's router scores, for each unit of rounding.
+_NEAR_TIE = 2.0  # In standard deviations of a token's router logits, for each unit of rounding.
 _LEAST_TIE = 3e-5
 
 
 class Rounding(struct.PyTreeNode):
-    """One way to round. Being data, all of them share a program."""
+    """One way to round. Its fields are arrays, so all ways share one compiled program."""
 
-    stored: Int32[Array, ""]
-    read: Int32[Array, ""]
-    grid: Float32[Array, ""]  # Values are scaled by it to be rounded, which varies the errors.
-    tie: Float32[Array, ""]  # Experts whose scores are closer than this are nearly tied.
+    stored: Int32[Array, ""]  # Mantissa bits of stored values.
+    read: Int32[Array, ""]  # Mantissa bits of a matmul's inputs.
+    grid: Float32[Array, ""]  # Values are scaled by this to be rounded, which varies the errors.
+    tie: Float32[Array, ""]  # Experts whose router logits are closer than this are nearly tied.
 
     def to(self, bits: Array, x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+        """Round `x` to this many bits of mantissa."""
         dropped = 23 - bits
         code = lax.bitcast_convert_type(x * self.grid, jnp.int32) + (1 << (dropped - 1))
         return lax.bitcast_convert_type(code >> dropped << dropped, jnp.float32) / self.grid
 
-    def route(
-        self, scores: Float32[Array, "T E"], count: int
-    ) -> tuple[Float32[Array, "T R"], Int32[Array, "T R"]]:
-        """A near-tie for the last place goes to a third expert.
+    def as_stored(self, x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+        return self.to(self.stored, x)
 
-        Giving it to the loser would change nothing where rounding has already swapped the two.
+    def as_read(self, x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+        return self.to(self.read, x)
+
+    def route(self, router_logits: Float32[Array, "T E"], count: int) -> Routing:
+        """Choose the top-k experts, but give a nearly tied last place to a third expert.
+
+        Giving it to the runner-up would change nothing where rounding has already swapped the two.
         """
-        best, chosen = lax.top_k(scores, min(count + 2, scores.shape[1]))
-        if count < scores.shape[1]:
-            tied = best[:, count - 1] - best[:, count] < self.tie * scores.std(1)
+        experts = router_logits.shape[1]
+        best, chosen = lax.top_k(router_logits, min(count + 2, experts))
+        if count < experts:
+            tied = best[:, count - 1] - best[:, count] < self.tie * router_logits.std(1)
             last = jnp.where(tied, chosen[:, -1], chosen[:, count - 1])
             chosen = chosen.at[:, count - 1].set(last)
         return best[:, :count], chosen[:, :count]
 
 
 def roundings(precision: str) -> list[Rounding]:
-    """One as it falls, and one that also upsets every near-tie between experts."""
+    """Two ways to round: plainly, and on another grid with every near-tie between experts upset."""
     stored, read = map(np.int32, PRECISIONS[precision])
     ties = 0.0, max(_NEAR_TIE * 2.0 ** -int(read), _LEAST_TIE)
     return [
@@ -70,94 +89,95 @@ def _imitate(
     rounding: Rounding,
     prompt_lengths: Int32[Array, " N"],
 ) -> tuple[State, Float32[Array, "N L H"]]:
-    run = _RoundingPass(setup, state, batch, rounding, prompt_lengths)
-    hidden = assemble(setup.config, weights).hidden(batch.tokens.ravel(), run)
-    return run.state(), run.by_row(run.store(hidden))
+    """Return the hidden states under `rounding`. `prompt_lengths` has one entry for each block."""
+    rows = batch.rows()
+    cache = Cache(state, rows)
+    decoded = rows.positions >= prompt_lengths[:, None] - 1
+    mixers = _RoundedMixers(PrefillMixers(setup, cache), rounding, decoded)
+    ctx = replace(
+        prefill_context(setup, cache),
+        backend=_rounded_backend(prefill_backend(setup, rows.live), rounding),
+        attention=mixers.attention,
+        deltanet=mixers.deltanet,
+    )
+    hidden = assemble(setup.config, weights).hidden(batch.tokens.ravel(), ctx)
+    return cache.state(), rows.by_row(rounding.as_stored(hidden))
 
 
 imitate = program(_imitate, stateful=True)
 
 
-class _RoundingPass(PrefillPass):
-    def __init__(
-        self,
-        setup: Setup,
-        state: State,
-        batch: PrefillBatch,
-        rounding: Rounding,
-        prompt_lengths: Int32[Array, " N"],
-    ) -> None:
-        super().__init__(setup, state, batch)
-        self._rounding = rounding
-        self._decoding = self.grid >= prompt_lengths[:, None] - 1
-
-    def store(self, x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
-        return self._rounding.to(self._rounding.stored, x)
-
-    def _read(self, x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
-        return self._rounding.to(self._rounding.read, x)
-
-    def linear(self, x: Float32[Array, "T n"], weight: Matrix) -> Float32[Array, "T m"]:
-        return self.store(super().linear(self._read(x), weight))
-
-    def add(
-        self, layer: int, part: str, stream: Float32[Array, "T H"], x: Residual
-    ) -> Float32[Array, "T H"]:
-        return self.store(materialize(super().add(layer, part, stream, x)))
-
-    def route(
-        self, scores: Float32[Array, "T E"], count: int
-    ) -> tuple[Float32[Array, "T R"], Int32[Array, "T R"]]:
-        return self._rounding.route(scores, count)
+def _rounded_backend(exact: UnfusedBackend, rounding: Rounding) -> UnfusedBackend:
+    def linear(x: Float32[Array, "T n"], weight: Matrix) -> Float32[Array, "T m"]:
+        return rounding.as_stored(exact.linear(rounding.as_read(x), weight))
 
     def experts(
-        self,
         x: Float32[Array, "T H"],
         gate_up: Matrix,
         down: Matrix,
         chosen: Int32[Array, "T R"],
         routing_weights: Float32[Array, "T R"],
     ) -> Float32[Array, "T H"]:
-        """Rounding the result stands in for rounding between an expert's two matmuls."""
-        return self._read(
-            super().experts(self._read(x), gate_up, down, chosen, self.store(routing_weights))
+        x = rounding.as_read(x)
+        routing_weights = rounding.as_stored(routing_weights)
+        # Rounding the result stands in for rounding between an expert's two matmuls.
+        return rounding.as_read(exact.experts(x, gate_up, down, chosen, routing_weights))
+
+    def add(stream: Float32[Array, "T H"], update: Residual) -> Float32[Array, "T H"]:
+        return rounding.as_stored(materialize(exact.add(stream, update)))
+
+    return replace(exact, linear=linear, experts=experts, route=rounding.route, add=add)
+
+
+@dataclass(frozen=True)
+class _RoundedMixers:
+    """Prefill's mixers, with their inputs, their outputs and the recurrent state rounded."""
+
+    exact: PrefillMixers
+    rounding: Rounding
+    decoded: Bool[Array, "N L"]  # The tokens that the other engine would have run in decode.
+
+    def attention(self, layer: int, gates: AttentionGates, x: Heads) -> Float32[Array, "T Hq D"]:
+        store = self.rounding.as_stored
+        q, k, v = gates.inputs(x, tree_sum)
+        out = self.exact.attend(layer, store(q), store(k), v)  # `v` is a matmul's rounded output.
+        return gates.output(store(out), x)
+
+    def deltanet(self, layer: int, gates: DeltaGates, x: Projections) -> Float32[Array, "T Hv V"]:
+        store = self.rounding.as_stored
+        gates = gates.replace(
+            log_rate=store(gates.log_rate), dt_bias=store(gates.dt_bias), gain=store(gates.gain)
         )
+        inputs = gates.inputs(self.exact.conv_inputs(layer, x.qkv), x, tree_sum)
+        return gates.output(store(self._delta_rule(layer, inputs)), x, tree_sum)
 
-    def attend(
-        self,
-        layer: int,
-        q: Float32[Array, "T Hq D"],
-        k: Float32[Array, "T G D"],
-        v: Float32[Array, "T G D"],
-    ) -> Float32[Array, "T Hq D"]:
-        return self.store(super().attend(layer, self.store(q), self.store(k), v))
+    def _delta_rule(self, layer: int, inputs: DeltaInputs) -> Float32[Array, "T Hv V"]:
+        """Go token by token, since a decoding engine rounds its recurrent state after each."""
+        store = self.rounding.as_stored
+        cache = self.exact.cache
+        rows = cache.rows
+        blocks = DeltaBlocks(rows.slots, rows.starts, rows.lengths, rows.snapshots)
+        tokens = blocks.masked(jax.tree.map(lambda x: rows.by_row(store(x)), inputs))
 
-    def delta(self, layer: int, gates: DeltaGates, x: Projections) -> Float32[Array, "T Hv V"]:
-        small = {name: self.store(getattr(gates, name)) for name in ("log_rate", "dt_bias", "gain")}
-        return super().delta(layer, gates.replace(**small), x)
-
-    def recur(self, layer: int, inputs: DeltaInputs) -> Float32[Array, "T Hv V"]:
-        """Token by token, since a decoding engine rounds its memory after each."""
-        blocks = DeltaBlocks(self.slots, self.starts, self.lengths, self.slots)
-        tokens = blocks.masked(jax.tree.map(lambda x: self.by_row(self.store(x)), inputs))
-
-        def one_token(held: Array, token: tuple[DeltaInputs, Array]) -> tuple[Array, Array]:
-            x, decoding = token
-            q, k = (jnp.repeat(y, len(x.v) // len(y), axis=0)[:, :, None] for y in (x.q, x.k))
-            held *= jnp.exp(x.log_decay)[:, None, None]
-            held += k * (x.beta[:, None] * (x.v - (held * k).sum(1)))[:, None]
-            return jnp.where(decoding, self.store(held), held), (held * q).sum(1)
+        def one_token(state: Array, token: tuple[DeltaInputs, Array]) -> tuple[Array, Array]:
+            x, decoded = token
+            group = len(x.v) // len(x.k)
+            q = jnp.repeat(x.q, group, axis=0)[:, :, None]
+            k = jnp.repeat(x.k, group, axis=0)[:, :, None]
+            state *= jnp.exp(x.log_decay)[:, None, None]
+            state += k * (x.beta[:, None] * (x.v - (state * k).sum(1)))[:, None]
+            return jnp.where(decoded, store(state), state), (state * q).sum(1)
 
         def one_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            recurrent_state, out = carry
-            slot = self.slots[index]
-            held = jnp.where(self.starts[index] > 0, recurrent_state[slot], 0).swapaxes(1, 2)
-            block = jax.tree.map(lambda x: x[index], (tokens, self._decoding))
-            held, read = lax.scan(one_token, held, block)
-            return recurrent_state.at[slot].set(held.swapaxes(1, 2)), out.at[index].set(read)
+            states, out = carry
+            slot = rows.slots[index]
+            state = jnp.where(rows.starts[index] > 0, states[slot], 0).swapaxes(1, 2)
+            block = jax.tree.map(lambda x: x[index], (tokens, self.decoded))
+            state, block_out = lax.scan(one_token, state, block)
+            return states.at[slot].set(state.swapaxes(1, 2)), out.at[index].set(block_out)
 
-        start = self.recurrent_state[layer], tokens.v
-        self.recurrent_state[layer], out = lax.fori_loop(
-            0, (self.lengths > 0).sum(), one_block, start
+        start = cache.recurrent_state[layer], tokens.v
+        cache.recurrent_state[layer], out = lax.fori_loop(
+            0, (rows.lengths > 0).sum(), one_block, start
         )
-        return self.store(out.reshape(inputs.v.shape))
+        return out.reshape(inputs.v.shape)

@@ -1,4 +1,6 @@
-"""What a backbone is trained to minimise, on one sequence."""
+"""The loss on which a target model is trained, for one sequence."""
+
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -6,33 +8,38 @@ import optax
 from jax import Array
 from jaxtyping import Float32, Int32
 
-from mtp_jax.model.context import Pass
+from mtp_jax.model import reference
+from mtp_jax.model.backend import Routing, route_top_k
+from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.network import Model
 
 Metrics = dict[str, Array]
-BALANCE = 0.01  # The weight of the load-balancing loss of Switch Transformers (arXiv 2101.03961).
+BALANCE_WEIGHT = 0.01
+"""The weight of `LoadBalancing.loss` in a training loss."""
 
 
-class BalancedPass(Pass):
-    """The plain pass, adding up how unevenly the experts are used."""
+class LoadBalancing:
+    """The load-balancing loss of Switch Transformers (arXiv 2101.03961).
 
-    def __init__(self, positions: Int32[Array, " T"]) -> None:
-        super().__init__(positions)
-        self.imbalance = jnp.zeros(())
+    Give `route` to a backend. It routes as usual, and adds each mixture's term to `loss`.
+    """
 
-    def route(
-        self, scores: Float32[Array, "T E"], count: int
-    ) -> tuple[Float32[Array, "T R"], Int32[Array, "T R"]]:
-        best, chosen = super().route(scores, count)
-        experts = scores.shape[-1]
+    def __init__(self) -> None:
+        self.loss = jnp.zeros(())
+
+    def route(self, router_logits: Float32[Array, "T E"], count: int) -> Routing:
+        best, chosen = route_top_k(router_logits, count)
+        experts = router_logits.shape[-1]
         load = jax.nn.one_hot(chosen, experts).mean((0, 1))
-        self.imbalance += experts * load @ jax.nn.softmax(scores).mean(0)
+        self.loss += experts * load @ jax.nn.softmax(router_logits).mean(0)
         return best, chosen
 
 
 def backbone_loss(model: Model, tokens: Int32[Array, " T"]) -> tuple[Float32[Array, ""], Metrics]:
-    """Cross-entropy of the next token."""
-    run = BalancedPass(jnp.arange(len(tokens)))
-    logits = model.logits(model.hidden(tokens, run), run)
+    """The cross-entropy of the next token, plus the load-balancing loss."""
+    balancing = LoadBalancing()
+    backend = replace(reference.BACKEND, route=balancing.route)
+    ctx = ForwardContext(jnp.arange(len(tokens)), backend)
+    logits = model.logits(model.hidden(tokens, ctx), ctx)
     loss = optax.softmax_cross_entropy_with_integer_labels(logits[:-1], tokens[1:]).mean()
-    return loss + BALANCE * run.imbalance, {"loss": loss}
+    return loss + BALANCE_WEIGHT * balancing.loss, {"loss": loss}

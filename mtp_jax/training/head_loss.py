@@ -1,122 +1,147 @@
-"""What the MTP head is trained to minimise: how far its chains of drafts are from the backbone."""
+"""The loss on which the MTP head is trained: how far its drafts are from the target model."""
 
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Bool, Float32, Int32
+from jaxtyping import Bool, Float32, Int32, Shaped
 
 from mtp_jax.limits import BLOCK
+from mtp_jax.model import reference
+from mtp_jax.model.backend import Route, route_top_k
+from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.network import Model
-from mtp_jax.training.backbone_loss import BALANCE, BalancedPass, Metrics
+from mtp_jax.ops.attention_gates import AttentionGates, Heads
+from mtp_jax.training.backbone_loss import BALANCE_WEIGHT, LoadBalancing, Metrics
 
-_DECAY = 0.6  # Of each depth's weight, as in FastMTP.
-_COLDEST = 0.5  # A sharper target would say little but which token is first.
+_DEPTH_DECAY = 0.6  # Each depth's weight relative to that of the depth before, as in FastMTP.
+_MIN_TEMPERATURE = 0.5  # A sharper target would teach little but which token is the most likely.
 
 
 class Row(struct.PyTreeNode):
-    """Examples laid end to end, each from its position 0. Padding is at position 0 too."""
+    """Training examples packed end to end. Each starts at position 0, and padding is at 0 too."""
 
     tokens: Int32[Array, " T"]
     positions: Int32[Array, " T"]
-    emitted: Bool[Array, " T"]  # The model wrote it, so drafting may start after it.
-    hidden: Float32[Array, "T H"]  # The backbone's.
+    emitted: Bool[Array, " T"]  # Whether the model wrote the token, so that drafts may follow it.
+    hidden: Float32[Array, "T H"]  # The target model's hidden states.
 
 
-class _ChainPass(BalancedPass):
-    """Runs the head on a chain of drafts from every position at once, one depth per call.
+class _ChainAttention:
+    """The MTP head's attention for a chain of drafts from every position at once.
 
-    As in decoding, a chain sees its example's first-depth entries from position 1 up to its start,
-    which are made from true hidden states, and after them only its own.
+    Call it once for each depth. As in decode, a chain attends to its example's entries of the first
+    depth, from position 1 up to the chain's start. Those are made from the target model's hidden
+    states. After them it attends only to its own entries.
     """
 
-    def __init__(self, positions: Int32[Array, " T"], exact: bool) -> None:
-        super().__init__(positions)
-        self.einsum = partial(self.einsum, precision="highest" if exact else "default")
-        self.entries: list[tuple[Array, Array]] = []
+    def __init__(self, positions: Int32[Array, " T"], precision: str) -> None:
+        self._precision = precision
+        self._entries: list[tuple[Array, Array]] = []  # The keys and values of each depth.
         index = jnp.arange(len(positions))
-        back = index[:, None] - index
-        self._visible = (back >= 0) & (back < jnp.maximum(positions, 1)[:, None])
+        distance = index[:, None] - index
+        self._visible = (distance >= 0) & (distance < jnp.maximum(positions, 1)[:, None])
 
-    def attend(
-        self,
-        layer: int,
-        q: Float32[Array, "T Hq D"],
-        k: Float32[Array, "T G D"],
-        v: Float32[Array, "T G D"],
-    ) -> Float32[Array, "T Hq D"]:
+    def __call__(self, layer: int, gates: AttentionGates, x: Heads) -> Float32[Array, "T Hq D"]:
+        q, k, v = gates.inputs(x, reference.row_sum)
         length = len(q)
         group = q.shape[1] // k.shape[1]
-        self.entries.append((jnp.repeat(k, group, axis=1), jnp.repeat(v, group, axis=1)))
-        (keys, values), *own = self.entries
-        shared = jnp.where(self._visible, self.einsum("thd,shd->hts", q, keys), -jnp.inf)
-        scores = [shared, *((q * key).sum(-1).T[..., None] for key, _ in own)]
-        weights = jax.nn.softmax(jnp.concatenate(scores, axis=-1))
-        out = self.einsum("hts,shd->thd", weights[..., :length], values)
-        for depth, (_, value) in enumerate(own):
+        self._entries.append((jnp.repeat(k, group, axis=1), jnp.repeat(v, group, axis=1)))
+        shared_keys, shared_values = self._entries[0]
+        own_entries = self._entries[1:]
+
+        shared_scores = reference.einsum("thd,shd->hts", q, shared_keys, self._precision)
+        shared_scores = jnp.where(self._visible, shared_scores, -jnp.inf)
+        own_scores = [(q * key).sum(-1).T[..., None] for key, _ in own_entries]
+        weights = jax.nn.softmax(jnp.concatenate([shared_scores, *own_scores], axis=-1))
+
+        out = reference.einsum(
+            "hts,shd->thd", weights[..., :length], shared_values, self._precision
+        )
+        for depth, (_, value) in enumerate(own_entries):
             out += weights[..., length + depth].T[..., None] * value
-        return out
+        return gates.output(out, x)
 
 
 @dataclass(frozen=True)
 class HeadLoss:
-    """Several depths share the head's weights (FastMTP, arXiv 2509.18362), fed the true text."""
+    """Trains one head at several draft depths, teacher-forced (FastMTP, arXiv 2509.18362)."""
 
     depths: int = 3
-    temperature: float = 1.0  # That the model will be sampled at.
-    variation: float = 0.9  # The share of total variation in the loss; the rest is KL divergence.
-    exact: bool = True  # Otherwise a GPU may round the inputs of matmuls, as decoding does.
+    temperature: float = 1.0  # The temperature at which the model will be sampled.
+    variation: float = 0.9  # The weight of total variation in the loss. The rest is KL divergence.
+    exact: bool = True  # Otherwise a GPU may round the inputs of matmuls, as decode does.
 
-    def chains(self, model: Model, row: Row) -> tuple[Float32[Array, "depths T H"], _ChainPass]:
-        """At [d, t], the stand-in for `row.hidden[t]` of the chain that began d tokens before."""
-        run = _ChainPass(row.positions, self.exact)
+    def chains(
+        self, model: Model, row: Row, route: Route = route_top_k
+    ) -> tuple[Float32[Array, "depths T H"], ForwardContext]:
+        """Run the head at every depth, and return its outputs and the context that it ran in.
+
+        The output at [d, t] predicts `row.hidden[t]`, in the chain that began d tokens earlier.
+        """
+        precision = "highest" if self.exact else "default"
+        ctx = ForwardContext(
+            positions=row.positions,
+            backend=replace(reference.backend(precision), route=route),
+            attention=_ChainAttention(row.positions, precision),
+        )
         outputs = []
         previous = jnp.roll(row.hidden, 1, 0)
-        embedded = model.embed(row.tokens, run)
+        embedded = model.embed(row.tokens, ctx)
         for depth in range(self.depths):
-            run.positions = row.positions + depth
-            previous = model.mtp(jnp.roll(embedded, -depth, 0), previous, run)
+            ctx = replace(ctx, positions=row.positions + depth)
+            previous = model.mtp(jnp.roll(embedded, -depth, 0), previous, ctx)
             outputs.append(jnp.roll(previous, depth, 0))
-        return jnp.stack(outputs), run
+        return jnp.stack(outputs), ctx
 
     def __call__(self, model: Model, row: Row) -> tuple[Float32[Array, ""], Metrics]:
-        """`acceptance_d` is how often depth d draws the backbone's token, under the same noise."""
-        guesses, run = self.chains(model, row)
+        """Return the loss and its metrics.
+
+        `acceptance_d` is how often depth d draws the target model's token, given the same noise.
+        """
+        balancing = LoadBalancing()
+        predicted, ctx = self.chains(model, row, balancing.route)
         depths = jnp.arange(self.depths)
-        length = len(row.tokens)
+        hidden_size = predicted.shape[-1]
+        # A draft counts if its chain starts at an emitted token and stays inside its example.
         started = jnp.stack([jnp.roll(row.emitted, depth) for depth in range(self.depths)])
         counted = started & (row.positions > depths[:, None]) & (jnp.roll(row.positions, -1) > 0)
 
-        # A block of tokens at a time, and again for the gradient, so that no more logits are held.
+        # Logits are large, so they are computed a block at a time, and again for the gradient.
         @jax.checkpoint
         def compare(block: tuple[Array, Array]) -> tuple[Array, Array]:
-            start, guessed = block
-            true = model.logits(lax.dynamic_slice_in_dim(row.hidden, start, BLOCK), run)
-            drafted = model.logits(guessed.reshape(-1, guessed.shape[-1]), run)
+            start, block_predicted = block
+            target = model.logits(lax.dynamic_slice_in_dim(row.hidden, start, BLOCK), ctx)
+            drafted = model.logits(block_predicted.reshape(-1, hidden_size), ctx)
             drafted = drafted.reshape(self.depths, BLOCK, -1)
-            noise = self.temperature * jax.random.gumbel(jax.random.key(start), true.shape)
-            alike = (drafted + noise).argmax(-1) == (true + noise).argmax(-1)
-            return self._distance(true, drafted), alike
+            noise = self.temperature * jax.random.gumbel(jax.random.key(start), target.shape)
+            accepted = (drafted + noise).argmax(-1) == (target + noise).argmax(-1)
+            return self._distance(target, drafted), accepted
 
-        blocks = guesses.reshape(self.depths, -1, BLOCK, guesses.shape[-1]).swapaxes(0, 1)
-        results = lax.map(compare, (jnp.arange(0, length, BLOCK), blocks))
-        distance, alike = (
-            jnp.where(counted, x.swapaxes(0, 1).reshape(counted.shape), 0).sum(1)
-            / jnp.maximum(counted.sum(1), 1)
-            for x in results
-        )
-        loss = jnp.average(distance, weights=_DECAY**depths)
-        metrics = {f"acceptance_{depth + 1}": alike[depth] for depth in range(self.depths)}
-        return loss + BALANCE * run.imbalance / self.depths, {"loss": loss, **metrics}
+        def mean_by_depth(x: Shaped[Array, "blocks depths L"]) -> Float32[Array, " depths"]:
+            total = jnp.where(counted, x.swapaxes(0, 1).reshape(counted.shape), 0).sum(1)
+            return total / jnp.maximum(counted.sum(1), 1)
+
+        blocks = predicted.reshape(self.depths, -1, BLOCK, hidden_size).swapaxes(0, 1)
+        distances, accepted = lax.map(compare, (jnp.arange(0, len(row.tokens), BLOCK), blocks))
+        distance = mean_by_depth(distances)
+        acceptance = mean_by_depth(accepted)
+        loss = jnp.average(distance, weights=_DEPTH_DECAY**depths)
+        metrics = {f"acceptance_{depth + 1}": acceptance[depth] for depth in range(self.depths)}
+        return loss + BALANCE_WEIGHT * balancing.loss / self.depths, {"loss": loss, **metrics}
 
     def _distance(
-        self, true: Float32[Array, "L vocab"], drafted: Float32[Array, "depths L vocab"]
+        self, target: Float32[Array, "L vocab"], drafted: Float32[Array, "depths L vocab"]
     ) -> Float32[Array, "depths L"]:
-        """Total variation is what drafts lose, but far from the target it has little gradient."""
-        p, q = (jax.nn.log_softmax(x / max(self.temperature, _COLDEST)) for x in (true, drafted))
-        divergence = (jnp.exp(p) * (p - q)).sum(-1)
-        variation = jnp.abs(jnp.exp(p) - jnp.exp(q)).sum(-1) / 2
+        """Blend total variation with KL divergence.
+
+        Total variation is what lowers acceptance, but far from the target it has little gradient.
+        """
+        temperature = max(self.temperature, _MIN_TEMPERATURE)
+        log_p = jax.nn.log_softmax(target / temperature)
+        log_q = jax.nn.log_softmax(drafted / temperature)
+        divergence = (jnp.exp(log_p) * (log_p - log_q)).sum(-1)
+        variation = jnp.abs(jnp.exp(log_p) - jnp.exp(log_q)).sum(-1) / 2
         return self.variation * variation + (1 - self.variation) * divergence

@@ -1,5 +1,7 @@
 """The decode program: draft, verify, accept, commit."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -8,27 +10,30 @@ from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.drafters.drafting import Chain, as_ids
 from mtp_jax.drafters.interface import DraftContext
-from mtp_jax.engine.programs.decode_pass import DecodePass
+from mtp_jax.engine.programs.cache import Cache, window_rows
+from mtp_jax.engine.programs.forward import decode_context, write_mtp_kv
+from mtp_jax.engine.programs.logits import first_logits, logits_of
+from mtp_jax.engine.programs.mixers import DecodeMixers
 from mtp_jax.engine.programs.state import Setup, State
 from mtp_jax.errors import InputError
 from mtp_jax.limits import SCRATCH
-from mtp_jax.model.network import Model, Weights, assemble
+from mtp_jax.model.network import Weights, assemble
 from mtp_jax.model.sharding import AXIS
 from mtp_jax.ops.logprobs import Scores
 from mtp_jax.sampling.sample import sample
 
 
 class DecodeBatch(struct.PyTreeNode):
-    """The requests to advance. Padding rows come last and name the scratch slot and page."""
+    """The sequences to advance. Padding rows come last, and name the scratch slot and page."""
 
     slots: Int32[Array, " B"]
     tables: Int32[Array, "B M"]
-    script: Int32[Array, "B k"]  # Drafts to use instead of the drafter's, for tests and benchmarks.
-    scripted: Bool[Array, " B"]
+    script: Int32[Array, "B k"]  # Drafts to use instead of the drafter's. Its shape also sets k.
+    scripted: Bool[Array, " B"]  # Which rows use `script`, as tests and benchmarks do.
 
 
 class Decoded(struct.PyTreeNode):
-    """Row i emitted `accepted[i] + 1` tokens: the first ones of `scores`."""
+    """The result of a step. Row i emitted the first `accepted[i] + 1` tokens of `scores`."""
 
     drafts: Int32[Array, "B k"]
     accepted: Int32[Array, " B"]
@@ -38,74 +43,109 @@ class Decoded(struct.PyTreeNode):
 def decode(
     setup: Setup, weights: Weights, state: State, batch: DecodeBatch
 ) -> tuple[State, Decoded]:
-    """Advance each request by one token, and by as many more as were drafted rightly."""
+    """Advance each sequence by one token, and by one more for each draft that is accepted."""
     model = assemble(setup.config, weights)
-    held = state.slots
+    old = state.slots
     slots = batch.slots
-    rows = jnp.arange(len(slots))
+    each_row = jnp.arange(len(slots))
     width = batch.script.shape[1] + 1
 
+    # Guess the next k tokens.
     with jax.named_scope("draft"):
         state, drafts = _draft(setup, weights, state, batch)
 
-    # Draw the target's own token after the last one emitted and after each draft.
+    # Run the target model on the last token emitted and the drafts, and sample after each of them.
     with jax.named_scope("verify"):
-        run = DecodePass(setup, state, batch.slots, batch.tables, offset=0, width=width)
-        window = jnp.concatenate([held.token[slots, None], drafts], axis=1).ravel()
-        hidden = model.hidden(window, run)
+        rows = window_rows(state, slots, batch.tables, offset=0, width=width)
+        cache = Cache(state, rows)
+        ctx = decode_context(setup, cache)
+        window = jnp.concatenate([old.token[slots, None], drafts], axis=1).ravel()
+        hidden = model.hidden(window, ctx)
         scores = sample(
-            held.sampler,
-            model.logits(hidden, run),
+            old.sampler,
+            model.logits(hidden, ctx),
             slots=jnp.repeat(slots, width),
-            positions=run.positions + 1,
+            positions=ctx.positions + 1,
             drafts=jnp.repeat(drafts, width, axis=0),
             drafts_before=jnp.tile(jnp.arange(width), len(slots)),
-            live=run.live.ravel(),
+            live=rows.live.ravel(),
             kernels=setup.kernels,
         )
-        scores = jax.tree.map(run.by_row, scores)
+        scores = jax.tree.map(rows.by_row, scores)
 
-    # Keep the drafts up to the first that differs from the target's draw.
+    # Accept the drafts before the first that differs from the target model's own sample.
     with jax.named_scope("accept"):
-        accepted = jnp.pad(drafts == scores.token[:, :-1], ((0, 0), (0, 1))).argmin(1)
-        kept = jnp.minimum(accepted + 1, run.lengths)
+        matches = drafts == scores.token[:, :-1]
+        accepted = jnp.pad(matches, ((0, 0), (0, 1))).argmin(1)
+        kept = jnp.minimum(accepted + 1, rows.lengths)  # 0 for a padding row.
 
-    # Cache entries past the new length are masked, and are overwritten before it grows.
+    # Advance the state past the kept tokens. KV entries beyond the new length need no clearing:
+    # they are masked, and are overwritten before the length reaches them.
     with jax.named_scope("commit"):
-        run.write_mtp_kv(model, window, held.hidden[slots], hidden)
-        run.keep(kept, scores.finite[:, 0])
-        seen = run.by_row(window), run.by_row(hidden), run.starts, kept
-        taught = setup.drafting.observe(weights, first_link(state, slots).state, *seen)
-        state = run.state(
-            drafter=jax.tree.map(lambda rows, new: rows.at[slots].set(new), held.drafter, taught),
-            length=held.length.at[slots].add(kept),
-            token=held.token.at[slots].set(scores.token[rows, accepted]),
-            hidden=held.hidden.at[slots, 0].set(run.by_row(hidden)[rows, accepted]),
-            pending=held.pending.at[slots].set(kept),
-            sampler=held.sampler.counting(slots, scores.token, jnp.arange(width) < kept[:, None]),
+        write_mtp_kv(model, ctx, cache, window, hidden, old.hidden[slots])
+        DecodeMixers(setup, cache).commit(kept, scores.finite[:, 0])
+        drafter = setup.drafting.observe(
+            weights,
+            tokens=rows.by_row(window),
+            hidden=rows.by_row(hidden),
+            start=rows.starts,
+            count=kept,
+            state=first_link(state, slots).state,
+        )
+        state = cache.state(
+            drafter=jax.tree.map(lambda x, new: x.at[slots].set(new), old.drafter, drafter),
+            length=old.length.at[slots].add(kept),
+            token=old.token.at[slots].set(scores.token[each_row, accepted]),
+            hidden=old.hidden.at[slots, 0].set(rows.by_row(hidden)[each_row, accepted]),
+            pending=old.pending.at[slots].set(kept),
+            sampler=old.sampler.counting(slots, scores.token, jnp.arange(width) < kept[:, None]),
         )
     return state, Decoded(drafts, accepted, scores)
 
 
-def head_step(
-    setup: Setup,
-    model: Model,
-    state: State,
-    batch: DecodeBatch,
-    depth: Int32[Array, ""],
-    token: Int32[Array, " B"],
-    previous: Float32[Array, "B H"],
-) -> tuple[State, Float32[Array, "B H"], Float32[Array, "B vocab"]]:
-    """One link in a chain of drafts: a provisional cache entry, the head's output, its logits."""
-    run = DecodePass(setup, state, batch.slots, batch.tables, offset=depth, width=1)
-    hidden = model.mtp(model.embed(token, run), previous, run)
-    return run.state(), hidden, model.logits(hidden, run)
+def _draft(
+    setup: Setup, weights: Weights, state: State, batch: DecodeBatch
+) -> tuple[State, Int32[Array, "B k"]]:
+    """Draft k tokens for each row. Of the state, only the MTP head's KV entries change."""
+    slots = batch.slots
+    k = batch.script.shape[1]
+    if k == 0:
+        return state, batch.script
+
+    def one_depth(depth: Array, carry: tuple) -> tuple:
+        pages, chain, drafts = carry
+        before = State(state.slots, pages)
+        after, guess, chain = guess_next(setup, weights, before, batch, depth, chain)
+        if guess.ndim == 2:  # Logits. They get the same noise as the target model's will.
+            guess = sample(
+                state.slots.sampler,
+                guess,
+                slots=slots,
+                positions=state.slots.length[slots] + depth + 1,
+                drafts=drafts,
+                drafts_before=jnp.full_like(slots, depth),
+                live=slots != SCRATCH,
+                kernels=setup.kernels,
+                report=False,
+            ).token
+        token = jnp.where(batch.scripted, batch.script[:, depth], guess)
+        drafts = jnp.where(jnp.arange(k) == depth, token[:, None], drafts)
+        return after.pages, chain._replace(token=token), drafts
+
+    start = state.pages, first_link(state, slots), jnp.zeros_like(batch.script)
+    # A loop would run on the host, and so cut the step's CUDA graph in pieces.
+    unroll = setup.kernels.gpu and bool(setup.kernels.pallas)
+    pages, _, drafts = lax.fori_loop(0, k, one_depth, start, unroll=unroll)
+    if setup.mesh and not setup.drafting.is_head:
+        # A user's drafter may guess differently on each device, so all take the first one's drafts.
+        drafts = lax.all_gather(drafts, AXIS)[0]
+    return State(state.slots, pages), drafts
 
 
 def first_link(state: State, slots: Int32[Array, " B"]) -> Chain:
-    held = state.slots
-    own = jax.tree.map(lambda rows: rows[slots], held.drafter)
-    return Chain(held.token[slots], held.hidden[slots, 0], own)
+    """What a chain of drafts starts from: the last token, hidden state and drafter's state."""
+    drafter = jax.tree.map(lambda x: x[slots], state.slots.drafter)
+    return Chain(state.slots.token[slots], state.slots.hidden[slots, 0], drafter)
 
 
 def guess_next(
@@ -113,63 +153,59 @@ def guess_next(
     weights: Weights,
     state: State,
     batch: DecodeBatch,
-    depth: Int32[Array, ""],
+    depth: Int32[Array, ""] | int,
     chain: Chain,
-) -> tuple[State, Array, Chain]:
-    """Ask the drafter for ids or logits. Only the head's provisional cache entries change."""
+) -> tuple[State, Int32[Array, " B"] | Float32[Array, "B vocab"], Chain]:
+    """Ask the drafter for one more draft, as ids or as logits.
+
+    If it calls the MTP head, the head leaves a provisional KV entry in the state that is returned.
+    """
     model = assemble(setup.config, weights)
     vocab = setup.config.vocab_size
-    run = DecodePass(setup, state, batch.slots, batch.tables, offset=depth, width=1)
+    cache = Cache(state, window_rows(state, batch.slots, batch.tables, offset=depth, width=1))
+    ctx = decode_context(setup, cache)
 
     def embed(tokens: Array) -> Array:
-        return model.embed(as_ids(tokens, vocab), run)
+        return model.embed(as_ids(tokens, vocab), ctx)
 
     def head(tokens: Array, hidden: Array) -> Array:
         if not setup.config.has_head:
             raise InputError("the drafter calls the MTP head, and the checkpoint has none")
-        return model.mtp(embed(tokens), hidden, run)
+        return model.mtp(embed(tokens), hidden, ctx)
 
-    def first_logits(hidden: Array, count: int, whole: Array | None = None) -> Array:
-        return run.first_logits(hidden, model.output_matrix, count, whole)
+    def some_logits(hidden: Array, tokens: Array) -> Array:
+        return logits_of(setup, model.output_matrix, hidden, as_ids(tokens, vocab))
 
-    facts = chain.token, chain.hidden, run.starts, depth
     context = DraftContext(
-        *facts,
-        embed,
-        lambda hidden: model.logits(hidden, run),
-        head,
-        first_logits,
-        lambda hidden, tokens: run.logits_of(hidden, model.output_matrix, as_ids(tokens, vocab)),
+        token=chain.token,
+        hidden=chain.hidden,
+        position=cache.rows.starts,
+        depth=jnp.asarray(depth),
+        embed=embed,
+        logits=partial(model.logits, ctx=ctx),
+        head=head,
+        first_logits=partial(first_logits, setup, model.output_matrix),
+        logits_of=some_logits,
     )
     guess, chain = setup.drafting.draft(weights, chain, context, vocab)
-    return run.state(), guess, chain
+    return cache.state(), guess, chain
 
 
-def _draft(
-    setup: Setup, weights: Weights, state: State, batch: DecodeBatch
-) -> tuple[State, Int32[Array, "B k"]]:
-    held = state.slots
-    slots = batch.slots
-    k = batch.script.shape[1]
-    if k == 0:
-        return state, batch.script
+def head_step(
+    setup: Setup,
+    weights: Weights,
+    state: State,
+    batch: DecodeBatch,
+    depth: Int32[Array, ""] | Int32[Array, " B"] | int,
+    token: Int32[Array, " B"],
+    previous: Float32[Array, "B H"],
+) -> tuple[State, tuple[Float32[Array, "B H"], Float32[Array, "B vocab"]]]:
+    """Run the MTP head once, as drafting does, and return its hidden state and its logits.
 
-    def link(depth: Array, carry: tuple) -> tuple:
-        pages, chain, drafts = carry
-        after, guess, chain = guess_next(setup, weights, State(held, pages), batch, depth, chain)
-        if guess.ndim == 2:
-            positions = held.length[slots] + depth + 1
-            before = jnp.full_like(slots, depth)
-            rows = guess, slots, positions, drafts, before, slots != SCRATCH
-            guess = sample(held.sampler, *rows, kernels=setup.kernels, report=False).token
-        token = jnp.where(batch.scripted, batch.script[:, depth], guess)
-        drafts = jnp.where(jnp.arange(k) == depth, token[:, None], drafts)
-        return after.pages, chain._replace(token=token), drafts
-
-    start = state.pages, first_link(state, slots), jnp.zeros_like(batch.script)
-    # A loop would run on the host, and cut the step's CUDA graph in pieces.
-    unroll = setup.kernels.gpu and bool(setup.kernels.pallas)
-    pages, _, drafts = lax.fori_loop(0, k, link, start, unroll=unroll)
-    if setup.mesh and not setup.drafting.is_head:  # It may not guess alike on every device.
-        drafts = lax.all_gather(drafts, AXIS)[0]
-    return State(held, pages), drafts
+    `depth` is the offset of `token` from the sequence's length, for all rows or for each row.
+    """
+    model = assemble(setup.config, weights)
+    cache = Cache(state, window_rows(state, batch.slots, batch.tables, offset=depth, width=1))
+    ctx = decode_context(setup, cache)
+    hidden = model.mtp(model.embed(token, ctx), previous, ctx)
+    return cache.state(), (hidden, model.logits(hidden, ctx))

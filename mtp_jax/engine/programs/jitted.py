@@ -1,4 +1,4 @@
-"""Every program that runs after start-up, compiled once per process and kept on disk."""
+"""The jitted form of every program that the engine runs. Compiled programs are kept on disk."""
 
 from collections.abc import Callable
 from functools import partial, wraps
@@ -12,9 +12,9 @@ from jaxtyping import Float32, Int32
 from mtp_jax.checkpoint.place import weight_spec
 from mtp_jax.engine.programs import decode as decoding
 from mtp_jax.engine.programs import prefill as prefilling
-from mtp_jax.engine.programs.cached_pass import InvariantPass
+from mtp_jax.engine.programs.logits import prefill_logits
 from mtp_jax.engine.programs.state import Setup, State, empty_state, state_specs
-from mtp_jax.model.network import Weights, assemble
+from mtp_jax.model.network import Weights
 from mtp_jax.ops import COMPILER_OPTIONS
 from mtp_jax.ops.logprobs import Scores
 from mtp_jax.utils.cache_folder import cache_folder
@@ -29,28 +29,34 @@ def use_compilation_cache() -> None:
 
 
 def program(function: Callable[..., Any], *, stateful: bool = False) -> Any:
-    """Jit a function of the setup, the weights and, if `stateful`, a state that it replaces.
+    """Jit `function(setup, weights, *inputs)`, with the setup as a static argument.
 
-    On a mesh every device runs it on its own share, and all of them get the same result.
+    A `stateful` function takes a `State` as its first input, which is donated, and returns the new
+    state and a result. On a mesh, every device runs the function on its own shard of the weights
+    and the state. The other inputs and the result are replicated.
     """
 
     @wraps(function)
     def on_devices(setup: Setup, weights: Weights, *inputs: Any) -> Any:
         if setup.mesh is None:
             return function(setup, weights, *inputs)
-        state = [state_specs()] * stateful
+        input_specs: list[Any] = [jax.P() for _ in inputs]
+        output_specs: Any = jax.P()
+        if stateful:
+            input_specs[0] = state_specs()
+            output_specs = (state_specs(), jax.P())
         return jax.shard_map(
             partial(function, setup),
             mesh=setup.mesh,
-            in_specs=(weight_specs(weights), *state, *[jax.P()] * (len(inputs) - stateful)),
-            out_specs=(*state, jax.P()) if stateful else jax.P(),
+            in_specs=(weight_specs(weights), *input_specs),
+            out_specs=output_specs,
             check_vma=False,
         )(weights, *inputs)
 
     return jax.jit(
         on_devices,
         static_argnums=0,
-        donate_argnums=(2,) * stateful,
+        donate_argnums=(2,) if stateful else (),
         compiler_options=COMPILER_OPTIONS,
     )
 
@@ -59,51 +65,39 @@ def weight_specs(weights: Weights) -> dict[str, jax.P]:
     return {path: weight_spec(path) for path in weights}
 
 
-def _block_logits(
-    setup: Setup, weights: Weights, hidden: Float32[Array, "L H"]
-) -> Float32[Array, "L vocab"]:
-    return assemble(setup.config, weights).logits(
-        hidden, InvariantPass(setup, jnp.arange(len(hidden)))
-    )
-
-
 def _block_scores(
     setup: Setup, weights: Weights, hidden: Float32[Array, "L H"], tokens: Int32[Array, " L"]
 ) -> Scores:
-    logits = _block_logits(setup, weights, hidden)
+    """Score each of `tokens` under the logits of the hidden state in its row."""
+    logits = prefill_logits(setup, weights, hidden)
     return setup.kernels.score(logits, tokens, jnp.ones(len(tokens), bool))
-
-
-def _head_step(
-    setup: Setup, weights: Weights, state: State, *link: Any
-) -> tuple[State, tuple[Float32[Array, "B H"], Float32[Array, "B vocab"]]]:
-    state, hidden, logits = decoding.head_step(setup, assemble(setup.config, weights), state, *link)
-    return state, (hidden, logits)
 
 
 prefill = program(prefilling.prefill, stateful=True)
 decode = program(decoding.decode, stateful=True)
-head_step = program(_head_step, stateful=True)
-block_logits = program(_block_logits)
+head_step = program(decoding.head_step, stateful=True)
+block_logits = program(prefill_logits)
 block_scores = program(_block_scores)
 
 
 @partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def new_state(setup: Setup, slots: int, pages: int, snapshots: int) -> State:
-    share = partial(empty_state, setup.config, setup.dtype, slots, pages, snapshots, setup.drafting)
+    """Allocate an empty state, sharded over the mesh if there is one."""
+    shard = partial(empty_state, setup.config, setup.dtype, slots, pages, snapshots, setup.drafting)
     if setup.mesh is None:
-        return share()
+        return shard()
     return jax.shard_map(
-        share, mesh=setup.mesh, in_specs=(), out_specs=state_specs(), check_vma=False
+        shard, mesh=setup.mesh, in_specs=(), out_specs=state_specs(), check_vma=False
     )()
 
 
 @jax.jit
 def take(tree: Tree, index: Int32[Array, ""]) -> Tree:
-    """One slot, or one page, of every array."""
+    """Read one slot, or one page, of every array in `tree`."""
     return jax.tree.map(lambda array: array[index], tree)
 
 
 @partial(jax.jit, donate_argnums=0)
 def put(tree: Tree, index: Int32[Array, ""], values: Tree) -> Tree:
+    """Overwrite one slot, or one page, of every array in `tree`, which is donated."""
     return jax.tree.map(lambda array, value: array.at[index].set(value), tree, values)

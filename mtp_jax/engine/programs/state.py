@@ -1,4 +1,4 @@
-"""What requests keep on the device, and the static facts that programs are built from."""
+"""The state that sequences keep on the device, and the static setup of a program."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,9 @@ from jaxtyping import Float32, Int32
 from mtp_jax.config import ModelConfig
 from mtp_jax.drafters.drafting import HEAD, Drafting
 from mtp_jax.limits import BLOCK, MAX_DRAFTS
+from mtp_jax.model.collectives import Collectives
 from mtp_jax.model.sharding import AXIS
+from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention import Pages
 from mtp_jax.ops.delta_step import DeltaLog
 from mtp_jax.ops.kernels import Kernels
@@ -23,56 +25,91 @@ from mtp_jax.sampling.logits import Sampler
 
 @dataclass(frozen=True)
 class Setup:
-    """With the shapes of its arguments, this identifies a program."""
+    """A program's static argument. With the shapes of the other arguments, it keys compilation."""
 
-    config: ModelConfig  # With one device's share of the heads.
+    config: ModelConfig  # Of one device's shard: it has only that device's heads.
     dtype: str
     kernels: Kernels
     mesh: Mesh | None = None
     drafting: Drafting = HEAD
 
+    @property
+    def collectives(self) -> Collectives:
+        return Collectives(sharded=self.mesh is not None)
+
+    @property
+    def prefill_numerics(self) -> Numerics:
+        return Numerics(exact=self.dtype == "float32", prefill=True)
+
+    @property
+    def decode_numerics(self) -> Numerics:
+        return Numerics(exact=self.dtype == "float32", prefill=False)
+
 
 class Slots(struct.PyTreeNode):
-    """What a request holds apart from its pages. The dicts are by layer.
+    """Everything that a sequence holds apart from its KV pages, with a row for each slot.
 
-    The arrays of `recurrence` have more rows than there are slots: the prefix cache's snapshots.
+    The dicts are keyed by layer. The arrays of `recurrence` have further rows after the slots,
+    which hold the prefix cache's snapshots.
     """
 
-    length: Int32[Array, " S"]  # Tokens that the model has read.
-    token: Int32[Array, " S"]  # The next to read, at position `length`: the last one emitted.
-    hidden: Float32[Array, "S 1 H"]  # The backbone's output at position `length - 1`.
-    pending: Int32[
-        Array, " S"
-    ]  # Accepted entries of `log` that `recurrent_state` does not hold yet.
-    recurrent_state: dict[int, Float32[Array, "S Hv V K"]]
+    # How many tokens the model has read.
+    length: Int32[Array, " S"]
+    # The last token emitted. The model reads it next, at position `length`.
+    token: Int32[Array, " S"]
+    # The target model's hidden state at position `length - 1`.
+    hidden: Float32[Array, "state_rows 1 H"]
+    # How many entries of `log` were accepted, and have yet to be applied to `recurrent_state`.
+    pending: Int32[Array, " S"]
+    recurrent_state: dict[int, Float32[Array, "state_rows Hv V K"]]
+    # Each DeltaNet's updates from the last decode window.
     log: dict[int, DeltaLog]
-    conv: dict[int, Float32[Array, "S history C"]]
+    # The latest inputs of each DeltaNet's convolution.
+    conv: dict[int, Float32[Array, "state_rows history C"]]
     sampler: Sampler
     drafter: Any
 
     @property
     def recurrence(self) -> dict[str, Any]:
-        """All that prefill carries from one block to the next, but for the pages."""
+        """The fields that prefill carries from block to block, and so that a snapshot saves."""
         return {
-            name: getattr(self, name) for name in ("hidden", "recurrent_state", "conv", "drafter")
+            "hidden": self.hidden,
+            "recurrent_state": self.recurrent_state,
+            "conv": self.conv,
+            "drafter": self.drafter,
         }
 
 
 class State(struct.PyTreeNode):
-    """Its shapes do not depend on the number of drafts, which may change from step to step."""
+    """All that persists on the device between steps.
+
+    Its shapes do not depend on the number of drafts, which may change from step to step.
+    """
 
     slots: Slots
-    pages: dict[int, Pages]  # By layer; the head's layer follows the backbone's last.
+    pages: dict[int, Pages]  # By layer. The MTP head's layer has the index `config.num_layers`.
 
 
 def state_specs() -> State:
-    """What belongs to heads is divided as they are. Every device holds the rest, and samples."""
-    whole: Any = jax.P()
-    second: Any = jax.P(None, AXIS)
-    third: Any = jax.P(None, None, AXIS)
-    return State(
-        Slots(whole, whole, whole, whole, second, third, third, whole, whole), pages=second
+    """How the state is sharded: by head where it has heads or channels, and otherwise not at all.
+
+    Every device therefore runs the sampler, and all of them draw the same tokens.
+    """
+    replicated: Any = jax.P()
+    on_axis_1: Any = jax.P(None, AXIS)
+    on_axis_2: Any = jax.P(None, None, AXIS)
+    slots = Slots(
+        length=replicated,
+        token=replicated,
+        hidden=replicated,
+        pending=replicated,
+        recurrent_state=on_axis_1,
+        log=on_axis_2,
+        conv=on_axis_2,
+        sampler=replicated,
+        drafter=replicated,
     )
+    return State(slots, pages=on_axis_1)
 
 
 def empty_state(
@@ -83,15 +120,13 @@ def empty_state(
     snapshots: int,
     drafting: Drafting = HEAD,
 ) -> State:
-    """A device's state with that many slots and pages, the scratch ones included."""
+    """One device's shard of an empty state. `slots` and `pages` include the scratch ones."""
     entries = MAX_DRAFTS + 1
     rows = slots + snapshots
     recurrent = [layer for layer, full in enumerate(config.full_attention) if not full]
-    attending = [
-        layer for layer, full in enumerate((*config.full_attention, config.has_head)) if full
-    ]
-    keys = (config.key_heads, config.key_dim)
-    values = (config.value_heads, config.value_dim)
+    attending = [layer for layer, full in enumerate(config.full_attention) if full]
+    if config.has_head:
+        attending.append(config.num_layers)
 
     def floats(*shape: int) -> Array:
         return jnp.zeros(shape, jnp.float32)
@@ -106,12 +141,15 @@ def empty_state(
             token=jnp.zeros(slots, jnp.int32),
             hidden=floats(rows, 1, config.hidden_size),
             pending=jnp.zeros(slots, jnp.int32),
-            recurrent_state={layer: floats(rows, *values, config.key_dim) for layer in recurrent},
+            recurrent_state={
+                layer: floats(rows, config.value_heads, config.value_dim, config.key_dim)
+                for layer in recurrent
+            },
             log={
                 layer: DeltaLog(
                     floats(slots, entries, config.value_heads),
-                    floats(slots, entries, *keys),
-                    floats(slots, entries, *values),
+                    floats(slots, entries, config.key_heads, config.key_dim),
+                    floats(slots, entries, config.value_heads, config.value_dim),
                 )
                 for layer in recurrent
             },

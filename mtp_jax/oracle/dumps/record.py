@@ -1,6 +1,6 @@
-"""Every layer's activations, from the engine's prefill. docs/porting.md lists the names."""
+"""Records every layer's activations from the engine. docs/porting.md lists the tensors' names."""
 
-from functools import partial
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -8,74 +8,140 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float32, Int32
 
+from mtp_jax.config import Mixture, ModelConfig
 from mtp_jax.engine.probe import borrow_seat
+from mtp_jax.engine.programs.cache import Cache, window_rows
+from mtp_jax.engine.programs.decode import DecodeBatch
+from mtp_jax.engine.programs.forward import decode_context, prefill_context
 from mtp_jax.engine.programs.jitted import program
-from mtp_jax.engine.programs.prefill import PrefillBatch, PrefillPass
+from mtp_jax.engine.programs.mixers import DecodeMixers
+from mtp_jax.engine.programs.prefill import PrefillBatch
 from mtp_jax.engine.programs.state import Setup, State
 from mtp_jax.engine.runner import Runner
 from mtp_jax.limits import BLOCK
-from mtp_jax.model.network import Weights, assemble
+from mtp_jax.model.backend import route_top_k
+from mtp_jax.model.context import ForwardContext
+from mtp_jax.model.network import Model, Weights, assemble, mlp_of
 from mtp_jax.ops.residual import Residual, materialize
 
-MAX_TOKENS = 1024  # Their logits and the head's take 2 GB with Qwen3.5's vocabulary.
+MAX_TOKENS = 1024  # With Qwen3.5's vocabulary, their logits and the MTP head's take 2 GB.
 METADATA = {"format": "mtp-jax dump", "version": "1"}
 
+Tensors = dict[str, Array]
 
-def activations(runner: Runner, tokens: list[int]) -> dict[str, np.ndarray]:
-    """The engine must be idle, with nothing in its prefix cache."""
-    seat = borrow_seat(tokens, spare=0)
-    blocks = [
-        jax.device_get(runner.run(_record, runner.prefill_batch([(seat, start)], (), 1)))
-        for start in range(0, len(tokens), BLOCK)
-    ]
+
+def activations(
+    runner: Runner, tokens: list[int], decode_from: int | None = None
+) -> dict[str, np.ndarray]:
+    """Run the model on `tokens`, and return the tensors of a dump.
+
+    The first `decode_from` tokens (by default all) go through prefill, and the rest through decode,
+    one in each step. The engine must be idle, with nothing in its prefix cache.
+    """
+    prompt = tokens[:decode_from]
+    decoded = tokens[len(prompt) :]
+    seat = borrow_seat(prompt, spare=len(decoded) + 1)
+    steps = []
+    for start in range(0, len(prompt), BLOCK):
+        block = jax.device_get(runner.run(_prefill, runner.prefill_batch([(seat, start)], (), 1)))
+        steps.append({name: x[: len(prompt) - start] for name, x in block.items()})
+    if decoded:
+        batch = runner.decode_batch([seat], 0, {}, 1)
+        for token in decoded:
+            steps.append(jax.device_get(runner.run(_decode, batch, np.array([token], np.int32))))
+        # A token reaches the stored recurrent state only at the start of the following step.
+        runner.run(_decode, batch, np.zeros(1, np.int32))
+
     tensors = {"token_ids": np.array(tokens, np.int32)}
-    for name in blocks[0]:
-        first = int(name.startswith("mtp."))  # No hidden state comes before the first token.
-        tensors[name] = np.concatenate([block[name] for block in blocks])[first : len(tokens)]
-    for layer, recurrent_state in runner.state.slots.recurrent_state.items():
-        tensors[f"layers.{layer}.state"] = (
-            np.asarray(recurrent_state)[seat.slot].swapaxes(1, 2).copy()
-        )
+    for name in steps[0]:
+        # The MTP head has no output at position 0, since no hidden state comes before it.
+        first = 1 if name.startswith("mtp.") else 0
+        tensors[name] = np.concatenate([step[name] for step in steps])[first:]
+    for layer, states in runner.state.slots.recurrent_state.items():
+        tensors[f"layers.{layer}.state"] = np.asarray(states)[seat.slot].swapaxes(1, 2).copy()
     return tensors
 
 
-@partial(program, stateful=True)
-def _record(
+class _Recorder:
+    """The observer of a forward pass. It keeps what it is shown under the names of a dump."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self._config = config
+        self.tensors: Tensors = {}
+
+    def __call__(self, layer: int, name: str, value: Residual) -> None:
+        prefix = "mtp" if layer == self._config.num_layers else f"layers.{layer}"
+        array = materialize(value)
+        self.tensors[f"{prefix}.{name}"] = array
+        mlp = mlp_of(self._config, layer)
+        if name == "router_logits" and isinstance(mlp, Mixture):
+            # Decode's fused kernel does not return its choices, so they are derived again here.
+            _, chosen = route_top_k(array, mlp.experts_per_token)
+            self.tensors[f"{prefix}.experts"] = jnp.sort(chosen)
+
+
+def _run_target(model: Model, ctx: ForwardContext, tokens: Int32[Array, " T"]) -> Tensors:
+    recorder = _Recorder(model.config)
+    embeddings = model.embed(tokens, ctx)
+    hidden = model.hidden(tokens, replace(ctx, observe=recorder))
+    logits = model.logits(hidden, ctx)
+    return recorder.tensors | {"embeddings": embeddings, "hidden": hidden, "logits": logits}
+
+
+def _run_head(
+    model: Model,
+    ctx: ForwardContext,
+    embeddings: Float32[Array, "T H"],
+    previous: Float32[Array, "T H"],
+) -> Tensors:
+    if not model.config.has_head:
+        return {}
+    recorder = _Recorder(model.config)
+    hidden = model.mtp(embeddings, previous, replace(ctx, observe=recorder))
+    return recorder.tensors | {"mtp.hidden": hidden, "mtp.logits": model.logits(hidden, ctx)}
+
+
+def _record_prefill(
     setup: Setup, weights: Weights, state: State, batch: PrefillBatch
-) -> tuple[State, dict[str, Array]]:
+) -> tuple[State, Tensors]:
+    """Prefill one block, with no sampling."""
     model = assemble(setup.config, weights)
-    run = _RecordingPass(setup, state, batch)
-    tokens = batch.tokens.ravel()
-    seen = run.seen
-    seen["embeddings"] = model.embed(tokens, run)
-    seen["hidden"] = model.hidden(tokens, run)
-    seen["logits"] = model.logits(seen["hidden"], run)
-    latest, before = run.carry(state.slots.hidden, seen["hidden"])
-    if setup.config.has_head:
-        previous, _ = run.lagged(before, seen["hidden"])
-        seen["mtp.hidden"] = model.mtp(seen["embeddings"], previous, run)
-        seen["mtp.logits"] = model.logits(seen["mtp.hidden"], run)
-    return run.state(hidden=latest), seen
+    old = state.slots
+    rows = batch.rows()
+    cache = Cache(state, rows)
+    ctx = prefill_context(setup, cache)
+    tensors = _run_target(model, ctx, batch.tokens.ravel())
+    last_hidden, hidden_before = rows.carry(old.hidden, tensors["hidden"])
+    previous, _ = rows.lagged(hidden_before, tensors["hidden"])
+    tensors |= _run_head(model, ctx, tensors["embeddings"], previous)
+    state = cache.state(
+        length=old.length.at[rows.slots].set(rows.starts + rows.lengths),
+        hidden=last_hidden,
+        pending=old.pending.at[rows.slots].set(0),
+    )
+    return state, tensors
 
 
-class _RecordingPass(PrefillPass):
-    def __init__(self, setup: Setup, state: State, batch: PrefillBatch) -> None:
-        super().__init__(setup, state, batch)
-        self.seen: dict[str, Array] = {}
-        self._layer = ""
+def _record_decode(
+    setup: Setup, weights: Weights, state: State, batch: DecodeBatch, token: Int32[Array, " B"]
+) -> tuple[State, Tensors]:
+    """Run and commit one decode step that reads `token`, with no drafts and no sampling."""
+    model = assemble(setup.config, weights)
+    old = state.slots
+    rows = window_rows(state, batch.slots, batch.tables, offset=0, width=1)
+    cache = Cache(state, rows)
+    ctx = decode_context(setup, cache)
+    tensors = _run_target(model, ctx, token)
+    tensors |= _run_head(model, ctx, tensors["embeddings"], old.hidden[rows.slots, 0])
+    # Commit even if the logits are not finite, or the layers before the fault would seem wrong too.
+    DecodeMixers(setup, cache).commit(kept=rows.lengths, finite=rows.lengths > 0)
+    state = cache.state(
+        length=old.length.at[rows.slots].add(rows.lengths),
+        hidden=old.hidden.at[rows.slots, 0].set(tensors["hidden"]),
+        pending=old.pending.at[rows.slots].set(rows.lengths),
+    )
+    return state, tensors
 
-    def add(
-        self, layer: int, part: str, stream: Float32[Array, "T H"], x: Residual
-    ) -> Float32[Array, "T H"]:
-        self._layer = "mtp" if layer == self.setup.config.num_layers else f"layers.{layer}"
-        x = self.seen[f"{self._layer}.{part}"] = self.join(materialize(x))
-        stream = self.seen[f"{self._layer}.output"] = stream + x  # The MLP's comes last.
-        return stream
 
-    def route(
-        self, scores: Float32[Array, "T E"], count: int
-    ) -> tuple[Float32[Array, "T R"], Int32[Array, "T R"]]:
-        best, chosen = super().route(scores, count)
-        self.seen[f"{self._layer}.router_logits"] = scores
-        self.seen[f"{self._layer}.experts"] = jnp.sort(chosen)
-        return best, chosen
+_prefill = program(_record_prefill, stateful=True)
+_decode = program(_record_decode, stateful=True)

@@ -1,0 +1,122 @@
+"""The arithmetic that treats each token alone, as the layers ask for it.
+
+The operations of `Backend` are coarse, so that decode can run each as one fused kernel.
+`UnfusedBackend` builds them from a few primitives instead, and serves everything but decode.
+"""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from jax import Array, lax
+from jaxtyping import Float32, Int32
+
+from mtp_jax.ops.dense import Gated, project
+from mtp_jax.ops.experts import Router
+from mtp_jax.ops.residual import Residual, SplitK, materialize, rms_norm
+from mtp_jax.ops.storage import Matrix
+
+
+@runtime_checkable
+class Backend(Protocol):
+    """Where an operation returns a `Residual`, it may leave the last sums to the next `norm`."""
+
+    def row_sum(self, x: Float32[Array, "*rows n"], /) -> Float32[Array, "*rows 1"]:
+        """Sum the last axis."""
+
+    def look_up(self, table: Matrix, rows: Int32[Array, " T"], /) -> Float32[Array, "T H"]:
+        """Read rows of an embedding table."""
+
+    def linear(self, x: Float32[Array, "T n"], weight: Matrix, /) -> Float32[Array, "T m"]:
+        """Compute `x @ weight.T`."""
+
+    def linears(
+        self, x: Float32[Array, "T n"], /, *weights: Matrix | Gated
+    ) -> list[Float32[Array, "T _m"]]:
+        """Project one input by several weights."""
+
+    def output_linear(
+        self, x: Float32[Array, "T n"], weight: Matrix, gate: Float32[Array, "T 1"] | None, /
+    ) -> Residual:
+        """Run the last matmul of a mixer or an MLP, and scale it by the sigmoid of any `gate`."""
+
+    def mixture(
+        self,
+        x: Float32[Array, "T H"],
+        router_logits: Float32[Array, "T E"],
+        gate_up: Matrix,
+        down: Matrix,
+        router: Router,
+        /,
+    ) -> Residual:
+        """Route each token, and sum the weighted outputs of its experts that this device holds."""
+
+    def add(self, stream: Float32[Array, "T H"], update: Residual, /) -> Residual:
+        """Add the output of a mixer or an MLP to the residual stream."""
+
+    def norm(
+        self, stream: Residual, weight: Float32[Array, " H"], eps: float, /, *, for_matmuls: bool
+    ) -> tuple[Float32[Array, "T H"], Float32[Array, "T H"]]:
+        """Return the residual stream as an array, and its RMS norm.
+
+        `for_matmuls` says that only matmuls will read the norm, so it may be returned already
+        rounded to the precision in which they read.
+        """
+
+
+RowSum = Callable[[Float32[Array, "*rows n"]], Float32[Array, "*rows 1"]]
+Routing = tuple[Float32[Array, "T R"], Int32[Array, "T R"]]
+"""The router logits of each token's chosen experts, largest first, and those experts' indices."""
+Route = Callable[[Float32[Array, "T E"], int], Routing]
+"""Chooses experts, given the router logits and how many experts a token gets."""
+RunExperts = Callable[
+    [Float32[Array, "T H"], Matrix, Matrix, Int32[Array, "T R"], Float32[Array, "T R"]],
+    Float32[Array, "T H"],
+]
+"""Sums the experts' outputs, given the input, both weight stacks, the choices and their weights."""
+
+
+def route_top_k(router_logits: Float32[Array, "T E"], count: int) -> Routing:
+    best, chosen = lax.top_k(router_logits, count)
+    return best, chosen
+
+
+@dataclass(frozen=True)
+class UnfusedBackend:
+    """A `Backend` made of separate primitives. Use `dataclasses.replace` to change one of them."""
+
+    row_sum: RowSum
+    look_up: Callable[[Matrix, Int32[Array, " T"]], Float32[Array, "T H"]]
+    linear: Callable[[Float32[Array, "T n"], Matrix], Float32[Array, "T m"]]
+    experts: RunExperts
+    route: Route = route_top_k
+    add: Callable[[Float32[Array, "T H"], Residual], Residual] = operator.add
+
+    def linears(
+        self, x: Float32[Array, "T n"], *weights: Matrix | Gated
+    ) -> list[Float32[Array, "T _m"]]:
+        return [project(x, weight, self.linear) for weight in weights]
+
+    def output_linear(
+        self, x: Float32[Array, "T n"], weight: Matrix, gate: Float32[Array, "T 1"] | None
+    ) -> Float32[Array, "T H"]:
+        return SplitK(self.linear(x, weight)[None], gate).materialize()
+
+    def mixture(
+        self,
+        x: Float32[Array, "T H"],
+        router_logits: Float32[Array, "T E"],
+        gate_up: Matrix,
+        down: Matrix,
+        router: Router,
+    ) -> Float32[Array, "T H"]:
+        best, chosen = self.route(router_logits, router.count)
+        routing_weights = router.routing_weights(best, router_logits, self.row_sum)
+        return self.experts(x, gate_up, down, chosen, routing_weights)
+
+    def norm(
+        self, stream: Residual, weight: Float32[Array, " H"], eps: float, *, for_matmuls: bool
+    ) -> tuple[Float32[Array, "T H"], Float32[Array, "T H"]]:
+        x = materialize(stream)
+        return x, rms_norm(x, weight, eps, self.row_sum)

@@ -1,0 +1,59 @@
+"""How the devices of a tensor-parallel mesh combine their results. See also `sharding.py`."""
+
+from dataclasses import dataclass
+from functools import reduce
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jaxtyping import Bool, Float32, Int32
+
+from mtp_jax.model.sharding import AXIS
+from mtp_jax.ops.residual import LazyResidual, Residual, SplitK
+
+
+@dataclass(frozen=True)
+class Collectives:
+    """Sums are gathered and then added in the order of the devices.
+
+    An all-reduce would choose its order by the size of the array, and so by the batch. With no mesh
+    every operation here is the identity.
+    """
+
+    sharded: bool
+
+    def sum(self, x: Float32[Array, "T n"]) -> Float32[Array, "T n"]:
+        """Add up every device's `x`."""
+        if not self.sharded:
+            return x
+        return reduce(jnp.add, lax.all_gather(x, AXIS))
+
+    def sum_residual(self, x: Residual) -> Residual:
+        """Like `sum`, but a `LazyResidual` stays lazy: the next norm does the additions."""
+        if not isinstance(x, LazyResidual):
+            return self.sum(x)
+        if not self.sharded:
+            return x
+        return LazyResidual((SplitK(lax.all_gather(x.materialize(), AXIS)),))
+
+    def concatenate(self, x: Float32[Array, "T shard"]) -> Float32[Array, "T vocab"]:
+        """Put every device's columns side by side."""
+        if not self.sharded:
+            return x
+        return lax.all_gather(x, AXIS, axis=1, tiled=True)
+
+    def first_row(self, shard_rows: int) -> Int32[Array, ""]:
+        """Where this device's shard starts, in an array that is sharded by row."""
+        if not self.sharded:
+            return jnp.int32(0)
+        return lax.axis_index(AXIS) * shard_rows
+
+    def local_rows(
+        self, rows: Int32[Array, "*shape"], shard_rows: int
+    ) -> tuple[Int32[Array, "*shape"], Bool[Array, "*shape"]]:
+        """Turn rows of a whole array into rows of a shard, and say which this device holds."""
+        if not self.sharded:
+            return rows, jnp.ones(rows.shape, bool)
+        return rows % shard_rows, rows // shard_rows == lax.axis_index(AXIS)
+
+
+ONE_DEVICE = Collectives(sharded=False)
