@@ -9,7 +9,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jaxtyping import Float, Float32, Int32
+from jaxtyping import Float32, Int32
 
 from mtp_jax.limits import BLOCK
 from mtp_jax.model.backend import UnfusedBackend
@@ -28,8 +28,8 @@ def row_sum(x: Float32[Array, "*rows n"]) -> Float32[Array, "*rows 1"]:
     return x.sum(-1, keepdims=True)
 
 
-def look_up(table: Float[Array, "vocab H"], rows: Int32[Array, " T"]) -> Float32[Array, "T H"]:
-    return table[rows].astype(jnp.float32)
+def look_up(table: Matrix, rows: Int32[Array, " T"]) -> Float32[Array, "T H"]:
+    return dequantize(table)[rows].astype(jnp.float32)
 
 
 def linear(x: Float32[Array, "T n"], weight: Matrix, precision: str) -> Float32[Array, "T m"]:
