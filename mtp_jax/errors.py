@@ -52,7 +52,7 @@ def require_bool(name: str, value: object) -> bool:
 
 
 def first_line(error: BaseException) -> str:
-    """Libraries follow a cause with pages of advice."""
+    """The cause alone, since libraries often follow it with pages of advice."""
     return str(error).strip().partition("\n")[0]
 
 
@@ -64,10 +64,8 @@ def missing_extra(purpose: str, extra: str, error: ImportError) -> InputError:
 
 @contextmanager
 def located(place: str) -> Iterator[None]:
-    """Any fault in reading a record, as one that says where."""
+    """Prefix an InputError with where the mistake is. Any other error is a bug, and passes."""
     try:
         yield
-    except ValueError as error:
+    except InputError as error:
         raise InputError(f"{place}: {error}") from None
-    except (LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
-        raise InputError(f"{place} is not in a form that is known here ({error!r:.100})") from None

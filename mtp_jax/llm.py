@@ -1,22 +1,18 @@
 """The public class."""
 
 import os
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from inspect import Parameter, Signature, signature
 from itertools import count
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float32
 
-from mtp_jax.checkpoint.update import NewWeights, checked_update
-from mtp_jax.drafters.auto import Drafts
-from mtp_jax.drafters.interface import Drafter
-from mtp_jax.engine import probe
+from mtp_jax.checkpoint.update import NewWeights
 from mtp_jax.engine.build import build_engine
-from mtp_jax.engine.loop import Engine
+from mtp_jax.engine.engine import Engine
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.outputs import RequestOutput, Stats
 from mtp_jax.engine.request import Request
@@ -32,58 +28,35 @@ from mtp_jax.utils.progress import progress_bar
 _Params = SamplingParams | Sequence[SamplingParams] | None
 
 
+def _signature_from_options() -> Signature:
+    """`LLM` takes the fields of `Options`. Only the first, the model, may be positional."""
+    model, *others = signature(Options).parameters.values()
+    keywords = [other.replace(kind=Parameter.KEYWORD_ONLY) for other in others]
+    instance = Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)
+    return Signature([instance, model, *keywords], return_annotation=None)
+
+
+_SIGNATURE = _signature_from_options()
+
+
 class LLM:
     """A model and the engine that runs it.
 
     A request's tokens and log-probabilities depend only on the weights, `dtype`, `kernels`, the
     mesh, its prompt, its parameters and its seed. Calls from several threads take turns.
 
-    Args:
-        model: A folder or a hub id. The default is the demo.
-        dtype: "bfloat16" or "float32".
-        num_speculative_tokens: Drafts per step: 0 to 8, or "auto", the default if there is a head.
-        speculative_config: vLLM's form, as in {"method": "ngram", "num_speculative_tokens": 2}.
-        max_num_seqs: Samples that run at once; the rest wait.
-        max_num_batched_tokens: Prompt tokens per step, rounded down to whole blocks of 64.
-        max_model_len: Prompt and output together. The default is the model's context, or what fits.
-        gpu_memory_utilization: The share of each GPU's memory to fill.
-        num_gpu_blocks_override: Pages of 64 tokens in the KV pool.
-        enable_prefix_caching: Reuse the blocks that a prompt shares with earlier ones; the default.
-        prefix_cache_memory_bytes: The cache's budget for recurrent snapshots, on each device.
-        tensor_parallel_size: Devices that share the model: 1, 2, 4 or 8.
-        logprobs_mode: "raw_logprobs", or "processed_logprobs" for those that were sampled from.
-        kernels: "auto", "xla", or "pallas", which never falls back.
-        load_format: "dummy" makes random weights from the config alone.
-        hf_overrides: Changes to `config.json`, such as YaRN's `rope_parameters`.
-        drafter: What guesses the drafts. The default is the checkpoint's MTP head.
+    `model` is a folder or a hub id, and defaults to the demo. The other options are keyword
+    arguments with vLLM's names, and docs/usage.md describes them.
     """
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str] | None = None,
-        *,
-        dtype: str = "bfloat16",
-        num_speculative_tokens: Drafts | None = None,
-        speculative_config: Mapping[str, Any] | None = None,
-        max_num_seqs: int = 16,
-        max_num_batched_tokens: int | None = None,
-        max_model_len: int | None = None,
-        gpu_memory_utilization: float = 0.9,
-        num_gpu_blocks_override: int | None = None,
-        enable_prefix_caching: bool | None = None,
-        prefix_cache_memory_bytes: int | None = None,
-        tensor_parallel_size: int = 1,
-        logprobs_mode: str = "raw_logprobs",
-        kernels: str = "auto",
-        load_format: str = "auto",
-        hf_overrides: Mapping[str, Any] | None = None,
-        drafter: Drafter | None = None,
-    ) -> None:
-        options = Options(**{name: value for name, value in locals().items() if name != "self"})
-        self._options = options
-        self._open_engine: Engine | None = build_engine(options)
-        self._lock = threading.RLock()
+    def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
+        arguments = _SIGNATURE.bind(self, model, **options).kwargs
+        engine = build_engine(Options(model, **arguments))
+        self._open_engine: Engine | None = engine
+        self._lock = engine.lock
         self._serial = count()
+
+    __init__.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
 
     @property
     def _engine(self) -> Engine:
@@ -94,7 +67,7 @@ class LLM:
     @property
     def max_model_len(self) -> int:
         """The most tokens that a prompt and its output can have together."""
-        return self._engine.runner.capacity.max_model_len
+        return self._engine.capacity.max_model_len
 
     def get_default_sampling_params(self, *, max_tokens: int | None = 16) -> SamplingParams:
         """The checkpoint's generation config, which applies when a call gives no parameters.
@@ -104,7 +77,7 @@ class LLM:
         params = SamplingParams(max_tokens=max_tokens)
         try:
             return replace(params, **self._engine.frontend.sampling_defaults)
-        except ValueError as error:
+        except InputError as error:
             raise CheckpointError(f"generation_config.json: {error}") from error
 
     def generate(
@@ -131,12 +104,15 @@ class LLM:
         for index, (prompt, params) in enumerate(zip(batch, each, strict=True)):
             try:
                 requests.append(self._request(str(next(self._serial)), prompt, params))
-            except ValueError as error:
-                raise type(error)(f"prompt {index}: {error}") if len(batch) > 1 else error from None
-        with self._alone(), progress_bar("Generating", len(requests), shown=use_tqdm) as advance:
+            except InputError as error:
+                if len(batch) == 1:
+                    raise
+                raise type(error)(f"prompt {index}: {error}") from None
+        progress = progress_bar("Generating", len(requests), shown=use_tqdm)
+        with self._lock, self._engine.exclusive(), progress as advance:
             for request in requests:
                 self._engine.add(request)
-            while self._engine.requests:
+            while self._engine.has_unfinished_requests():
                 advance(sum(not request.unfinished for request in self._engine.step()))
         return [request.output() for request in requests]
 
@@ -223,9 +199,8 @@ class LLM:
     def logits(self, token_ids: Sequence[int]) -> Float32[np.ndarray, "T vocab"]:
         """Row t scores the token after `token_ids[t]`, through the engine's prefill."""
         tokens = self._engine.frontend.read_ids(token_ids, self.max_model_len)
-        with self._alone():
-            self._engine.forget_prefixes()
-            return probe.logits(self._engine.runner, tokens)
+        with self._lock, self._engine.scoring() as scorer:
+            return scorer.logits(tokens)
 
     def draft_logits(
         self, token_ids: Sequence[int], depth: int
@@ -233,7 +208,7 @@ class LLM:
         """The MTP head's chain of greedy drafts: row 0 scores the token after `token_ids`."""
         tokens = self._engine.frontend.read_ids(token_ids, self.max_model_len)
         depth = require_int("depth", depth, 1, MAX_DRAFTS)
-        if not self._engine.runner.setup.config.has_head:
+        if not self._engine.setup.config.has_head:
             raise CheckpointError(
                 "the checkpoint has no MTP head (its mtp.* tensors), so it cannot draft"
             )
@@ -241,9 +216,8 @@ class LLM:
             raise InputError(
                 "drafting needs 2 tokens: one for a hidden state, and the one after it"
             )
-        with self._alone():
-            self._engine.forget_prefixes()
-            return probe.draft_logits(self._engine.runner, tokens, depth)
+        with self._lock, self._engine.scoring() as scorer:
+            return scorer.draft_logits(tokens, depth)
 
     def add_request(
         self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
@@ -267,15 +241,15 @@ class LLM:
             return request.output() if request else None
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._engine.requests)
+        return self._engine.has_unfinished_requests()
 
     def stats(self) -> Stats:
         with self._lock:
             return self._engine.stats()
 
     def reset_prefix_cache(self) -> None:
-        with self._alone():
-            self._engine.forget_prefixes()
+        with self._lock:
+            self._engine.reset_prefix_cache()
 
     def update_weights(self, weights: NewWeights) -> None:
         """Swap in new weights with no compilation, and empty the prefix cache.
@@ -283,19 +257,12 @@ class LLM:
         Give a checkpoint of the same model, or any of its tensors as JAX or NumPy arrays under
         their published names. They are copied, and all are checked before the first is swapped.
         """
-        runner = self._engine.runner
-        options = self._options
-        held = runner.capacity.footprint
-        update = checked_update(
-            weights, held.config, held.formats, held.dtype, options.hf_overrides
-        )
-        with self._alone():
-            self._engine.forget_prefixes()
-            runner.replace_weights(update.pieces, update.weights(runner.setup.mesh))
+        with self._lock:
+            self._engine.update_weights(weights)
 
     def warm_up(self) -> None:
         """Compile every program now instead of at its first use. No request compiles one after."""
-        with self._alone():
+        with self._lock:
             self._engine.warm_up()
 
     def close(self) -> None:
@@ -305,32 +272,27 @@ class LLM:
         """
         with self._lock:
             if self._open_engine is not None:
-                self._open_engine.clear()
-                self._open_engine.runner.weights.clear()
+                self._open_engine.close()
                 self._open_engine = None
 
     def _request(self, request_id: str, prompt: Prompt, params: Any) -> Request:
         params = self.get_default_sampling_params() if params is None else params
-        return Request(request_id, prompt, params, self._engine.frontend, self.max_model_len)
+        return self._engine.new_request(request_id, prompt, params)
 
     def _limit(self, limit: int | None) -> tuple[int, str]:
         if limit is None:
             return self.max_model_len, "max_model_len"
         return require_int("limit", limit, 1), "limit"
 
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
-        """Sole use of the engine, which is left idle whatever happens."""
-        with self._lock:
-            if self._engine.requests:
-                raise RuntimeError(
-                    "requests from add_request are unfinished; step or abort them first"
-                )
-            try:
-                yield
-            except BaseException:
-                self._engine.clear()
-                raise
+    def _alone(self) -> Any:  # TEMPORARY
+        return self._engine.exclusive()
+
+    _options = property(lambda self: self._engine.options)  # TEMPORARY
+
+
+def engine_of(llm: LLM) -> Engine:
+    """The internal interface, for this package's tools. It is not public."""
+    return llm._engine  # noqa: SLF001
 
 
 def _with_replies(result: RequestOutput, tools: Tools | None) -> RequestOutput:

@@ -5,6 +5,10 @@ from pathlib import Path
 # Workers, and the processes that tests start, share compiled programs through this folder.
 os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache" / "programs")
 
+import shapes
+
+shapes.install()
+
 import jax
 import pytest
 from hypothesis import settings

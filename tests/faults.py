@@ -10,33 +10,32 @@ import numpy as np
 from rig import chosen_logprobs
 
 from mtp_jax import SamplingParams
-from mtp_jax.engine.probe import borrow_seat
 from mtp_jax.engine.programs.jitted import put, take
 
 
 class Planter:
-    """Each fault acts after a decode step, on its victims: a dict from row to sample."""
+    """Each fault acts after a decode step, on its victims: a dict from row to sequence."""
 
     def __init__(self, engine):
         self.engine = engine
         self.runner = engine.runner
-        self.onsets = {}  # By sample: how many tokens it had when the fault first struck.
+        self.onsets = {}  # By sequence: how many tokens it had when the fault first struck.
         self._early = {}
 
     def stale_state(self, victims, result):
-        """Once, the recurrent memory goes back to what it was after the prompt."""
-        for sample in self._fresh(victims):
-            self._set("recurrent_state", sample.slot, self._early[sample])
+        """Once, the recurrent state goes back to what it was after the prompt."""
+        for seq in self._fresh(victims):
+            self._set("recurrent_state", seq.slot, self._early[seq])
 
     def rejected_drafts_kept(self, victims, result):
-        for sample in victims.values():
-            self._set("pending", sample.slot, result.drafts.shape[1] + 1)
+        for seq in victims.values():
+            self._set("pending", seq.slot, result.drafts.shape[1] + 1)
 
     def slots_swapped(self, victims, result):
         """Once, two requests trade their recurrent states."""
         fresh = self._fresh(victims)
         if len(fresh) % 2:
-            del victims[next(row for row, sample in victims.items() if sample is fresh[-1])]
+            del victims[next(row for row, seq in victims.items() if seq is fresh[-1])]
         for one, other in zip(fresh[::2], fresh[1::2], strict=False):
             for name in ("recurrent_state", "log", "pending", "conv"):
                 first = self._get(name, one.slot)
@@ -46,40 +45,40 @@ class Planter:
 
     def conv_off_by_one(self, victims, result):
         """After each step the window of the convolution lags by a token."""
-        for sample in victims.values():
-            lagging = jax.tree.map(lambda x: np.roll(x, 1, 0), self._get("conv", sample.slot))
-            self._set("conv", sample.slot, lagging)
+        for seq in victims.values():
+            lagging = jax.tree.map(lambda x: np.roll(x, 1, 0), self._get("conv", seq.slot))
+            self._set("conv", seq.slot, lagging)
 
     def drafts_unverified(self, victims, result):
         """The first draft that is wrong goes out in place of its correction."""
-        for row, sample in victims.items():
+        for row, seq in victims.items():
             if (accepted := result.accepted[row]) < result.drafts.shape[1]:
-                self._emit(result, row, sample, result.drafts[row, accepted])
+                self._emit(result, row, seq, result.drafts[row, accepted])
 
     def run_of_zeros(self, victims, result):
-        for row, sample in victims.items():
-            if len(sample.token_ids) < self.onsets.get(sample, np.inf) + 16:
+        for row, seq in victims.items():
+            if len(seq.token_ids) < self.onsets.get(seq, np.inf) + 16:
                 result.accepted[row] = 0
-                self._set("length", sample.slot, sample.length + 1)
-                self._set("pending", sample.slot, 1)
-                self._emit(result, row, sample, 0)
+                self._set("length", seq.slot, seq.num_computed_tokens + 1)
+                self._set("pending", seq.slot, 1)
+                self._emit(result, row, seq, 0)
 
     @contextmanager
     def planted(self, fault, strikes):
-        """`strikes` says of a running sample whether the fault is to act on it now."""
+        """`strikes` says of a running sequence whether the fault is to act on it now."""
         decode = self.runner.decode
 
         def faulty(batch):
-            running = {sample.slot: sample for sample in self.engine.scheduler.running}
+            running = {seq.slot: seq for seq in self.engine.scheduler.running}
             rows = {row: running[slot] for row, slot in enumerate(batch.slots) if slot}
-            for sample in rows.values():
-                if fault == "stale_state" and sample not in self._early:
-                    self._early[sample] = self._get("recurrent_state", sample.slot)
+            for seq in rows.values():
+                if fault == "stale_state" and seq not in self._early:
+                    self._early[seq] = self._get("recurrent_state", seq.slot)
             result = jax.tree.map(np.array, decode(batch))
-            victims = {row: sample for row, sample in rows.items() if strikes(sample)}
+            victims = {row: seq for row, seq in rows.items() if strikes(seq)}
             getattr(self, fault)(victims, result)
-            for sample in victims.values():
-                self.onsets.setdefault(sample, len(sample.token_ids))
+            for seq in victims.values():
+                self.onsets.setdefault(seq, len(seq.token_ids))
             return result
 
         in_turns = mock.patch.object(self.engine, "runs_ahead", False)
@@ -88,29 +87,30 @@ class Planter:
 
     @contextmanager
     def stale_snapshots(self, llm, prompts):
-        """The snapshot of each prompt's first block is filed eight tokens before it ends."""
+        """The snapshot of each prompt's first block is taken eight tokens before it ends."""
         restore = self.runner.restore
         stale = {}
         for prompt in prompts:
-            llm.reset_prefix_cache()
-            seat = borrow_seat(prompt[:56], spare=0)
-            self.runner.prefill([(seat, 0)])
-            stale[tuple(prompt)] = self._get("recurrent_state", seat.slot)
+            with llm._engine.scoring() as scorer:
+                seq = scorer.place(prompt[:56])
+                self.runner.prefill([(seq, 0)])
+                stale[tuple(prompt)] = self._get("recurrent_state", seq.slot)
         generated(llm, prompts, SamplingParams(max_tokens=1))
 
-        def faulty(seat, snapshot):
-            restore(seat, snapshot)
-            self._set("recurrent_state", seat.slot, stale[tuple(seat.prompt)])
+        def faulty(slot, snapshot):
+            restore(slot, snapshot)
+            (seq,) = (seq for seq in self.engine.scheduler.running if seq.slot == slot)
+            self._set("recurrent_state", slot, stale[tuple(seq.prompt)])
 
         with mock.patch.object(self.runner, "restore", faulty):
             yield self
 
     def _fresh(self, victims):
-        return [sample for sample in victims.values() if sample not in self.onsets]
+        return [seq for seq in victims.values() if seq not in self.onsets]
 
-    def _emit(self, result, row, sample, token):
+    def _emit(self, result, row, seq, token):
         result.scores.token[row, result.accepted[row]] = token
-        self._set("token", sample.slot, token)
+        self._set("token", seq.slot, token)
 
     def _get(self, name, slot):
         return jax.device_get(take(getattr(self.runner.state.slots, name), slot))
@@ -118,7 +118,7 @@ class Planter:
     def _set(self, name, slot, value):
         state = self.runner.state
         changed = put(getattr(state.slots, name), slot, value)
-        self.runner.state = state.replace(slots=state.slots.replace(**{name: changed}))
+        self.runner._state = state.replace(slots=state.slots.replace(**{name: changed}))
 
 
 IN_DECODE = [
@@ -157,13 +157,13 @@ def row(name, prompt, tokens, logprobs, params):
 
 def corrupted(llm, fault, prompts, params, seed=0, onset=None):
     """The same with a fault, which starts after `onset` tokens or else after 16 to 95."""
-    planter = Planter(llm._engine)
+    planter = Planter(llm._engine._loop)
     if fault == "stale_snapshot":
         with planter.stale_snapshots(llm, prompts):
             return generated(llm, prompts, params, seed)
 
-    def strikes(sample):
-        return len(sample.token_ids) >= (onset or 16 + sample.seed // 2 * 37 % 80)
+    def strikes(seq):
+        return len(seq.token_ids) >= (onset or 16 + seq.seed // 2 * 37 % 80)
 
     with planter.planted(fault, strikes):
         return generated(llm, prompts, params, seed)

@@ -50,7 +50,7 @@ class Rig:
     def __init__(self, folder, **options):
         self.folder = folder
         self.llm = LLM(folder, **{"max_num_seqs": 16, "max_model_len": LIMIT} | options)
-        self.engine = self.llm._engine
+        self.engine = self.llm._engine._loop
         self.runner = self.llm._engine.runner
         self.vocab = self.engine.frontend.vocab_size
         self.references = {}
@@ -83,7 +83,7 @@ class Rig:
         self.engine.script = None
         self.engine.runs_ahead = True
         self.engine.scheduler = Scheduler(
-            slots, pages or self.runner.capacity.pages, snapshots, blocks, self.engine
+            slots, pages or self.runner.capacity.pages, snapshots, blocks
         )
         self._preemptions = self.llm.stats().preemptions
         self.latest = {}
@@ -162,7 +162,7 @@ class Rig:
         return mock.patch.object(self.runner, "prefill", padded)
 
     def sample(self, name):
-        return self.engine.requests[name].samples[0]
+        return self.engine.requests[name].sequences[0]
 
     def _drafts(self, sample):
         name = sample.request.id

@@ -27,7 +27,7 @@ def poison(rig, value, slots=slice(None), pages=slice(None)):
 
     state = on_host(rig.runner.state)
     held = jax.tree.map(lambda array: fill(slots, array), state.slots)
-    rig.runner.state = State(held, jax.tree.map(lambda array: fill(pages, array), state.pages))
+    rig.runner._state = State(held, jax.tree.map(lambda array: fill(pages, array), state.pages))
 
 
 @pytest.mark.parametrize("k", [1, 2, 3])
@@ -58,10 +58,10 @@ def test_padding_touches_no_slot_or_page_but_the_scratch_ones(rig):
         rig.step()
     after = on_host(rig.runner.state)
     running = rig.scheduler.running
-    assert [seat.slot for seat in running] == [16, 1, 2]
+    assert [seq.slot for seq in running] == [16, 1, 2]
     used = {
         "slots": [SCRATCH, 16, 1, 2],
-        "pages": [SCRATCH, *(page for seat in running for page in seat.pages)],
+        "pages": [SCRATCH, *(page for seq in running for page in seq.pages)],
     }
     for part, rows in used.items():
         idle = (
@@ -80,7 +80,7 @@ def test_a_prompt_is_admitted_while_others_decode(rig, slots):
     for index, one in enumerate(jobs):
         rig.add(str(index), one, varied(2))
         rig.step_until_tokens(str(index), 2)
-    assert tuple(seat.slot for seat in rig.scheduler.running) == slots
+    assert tuple(seq.slot for seq in rig.scheduler.running) == slots
     rig.finish()
 
 
@@ -115,11 +115,12 @@ def test_rejected_drafts_leave_nothing_in_the_state(rig, accepted):
             rig.step()
         rig.engine.k = 0  # One more step applies what the log held.
         rig.step()
-        seat = rig.sample("only")
+        seq = rig.sample("only")
         state = on_host(rig.runner.state)
-        held = jax.tree.map(lambda array, slot=seat.slot: array[slot], state.slots.replace(log={}))
+        held = jax.tree.map(lambda array, slot=seq.slot: array[slot], state.slots.replace(log={}))
         cache = [
-            np.hstack(pool[seat.pages])[:, : seat.length] for pool in jax.tree.leaves(state.pages)
+            np.hstack(pool[seq.pages])[:, : seq.num_computed_tokens]
+            for pool in jax.tree.leaves(state.pages)
         ]
         states.append((held, cache))
     assert states[0][0].length == 62 + accepted
@@ -162,12 +163,12 @@ def test_a_request_resumes_in_another_slot_after_any_step(rig, steps, temperatur
     rig.add("only", one, varied(2))
     for _ in range(steps):
         rig.step()
-    seat = rig.sample("only")
-    slot = seat.slot
-    rig.scheduler.preempt(seat)
+    seq = rig.sample("only")
+    slot = seq.slot
+    rig.scheduler.preempt(seq)
     poison(rig, np.nan)
     rig.step()
-    assert seat.slot not in (slot, SCRATCH)
+    assert seq.slot not in (slot, SCRATCH)
     rig.finish()
 
 

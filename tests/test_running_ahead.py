@@ -41,7 +41,7 @@ def test_a_step_for_a_request_that_had_ended_is_dropped(rig):
     before = rig.llm.stats().generated_tokens
     rig.add("ended", ended)
     rig.finish()
-    assert rig.engine._ahead is not None
+    assert rig.engine._pending is not None
     rig.add("next", free)
     assert [len(x.outputs[0].token_ids) for x in rig.llm.step()] == [1]
     rig.finish()
@@ -59,7 +59,7 @@ def test_a_request_that_is_swapped_out_keeps_what_its_step_in_flight_wrote(rig, 
     rig.begin([one], k=2)
     rig.add("only", one)
     rig.step_until_tokens("only", 2)
-    assert rig.sample("only").unread == 3
+    assert rig.sample("only").num_in_flight == 3
     rig.scheduler.preempt(rig.sample("only"))
     rig.finish()
 

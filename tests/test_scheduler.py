@@ -3,8 +3,9 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mtp_jax.engine.scheduler.plan import Restore, Start, SwapIn, SwapOut
 from mtp_jax.engine.scheduler.scheduler import Scheduler
-from mtp_jax.engine.scheduler.sequence import Seat
+from mtp_jax.engine.scheduler.sequence import Sequence
 from mtp_jax.limits import BLOCK, SCRATCH
 
 WINDOW = 4
@@ -14,62 +15,68 @@ class Device:
     """In place of numbers, its pages and rows hold the text that they were computed from."""
 
     def __init__(self, slots=4, pages=100, snapshots=0, blocks=2):
-        self.scheduler = Scheduler(slots, pages, snapshots, blocks, self)
+        self.scheduler = Scheduler(slots, pages, snapshots, blocks)
         self.pages = {}
         self.rows = {}
+        self.host = {}
         self.blocks_read = 0
 
     def add(self, prompt, **how):
-        self.scheduler.add(seat := Seat(prompt, **how))
-        return seat
+        self.scheduler.add(seq := Sequence(prompt, **how))
+        return seq
 
-    def move_in(self, seat):
-        if seat.swapped:
-            self.rows[seat.slot], saved = seat.swapped
-            self.pages |= list(zip(seat.pages, saved, strict=False))[len(seat.shared) :]
-        seat.swapped = None
-
-    def move_out(self, seat):
-        seat.swapped = self.rows.get(seat.slot), [self.pages.get(page) for page in seat.pages]
-
-    def restore(self, seat, snapshot):
-        self.rows[seat.slot] = self.rows[snapshot]
+    def transfer(self, transfer):
+        match transfer:
+            case Start(_, slot):
+                self.rows[slot] = None
+            case Restore(_, slot, snapshot):
+                self.rows[slot] = self.rows[snapshot]
+            case SwapOut(seq, slot, pages):
+                self.host[seq] = self.rows[slot], [self.pages[page] for page in pages]
+            case SwapIn(seq, slot, pages, num_cached):
+                self.rows[slot], saved = self.host.pop(seq)
+                self.pages |= list(zip(pages, saved, strict=False))[num_cached:]
 
     def step(self):
-        plan = self.scheduler.plan(WINDOW)
-        for (seat, start), snapshot in zip(plan.blocks, plan.snapshots, strict=True):
-            assert start == seat.length
-            self.rows[snapshot] = self._read(seat, min(start + BLOCK, len(seat.prompt)))
-        for seat in plan.decoding:
-            assert seat.length >= len(seat.prompt)
-            self._read(seat, seat.length + WINDOW)
-        self.scheduler.file(plan)
+        plan = self.scheduler.schedule(WINDOW)
+        for transfer in plan.transfers:
+            self.transfer(transfer)
+        reached = {}
+        for (seq, start), snapshot in zip(plan.blocks, plan.snapshots, strict=True):
+            assert start == reached.get(seq, seq.num_computed_tokens)
+            reached[seq] = min(start + BLOCK, len(seq.prompt))
+            self.rows[snapshot] = self._read(seq, start, reached[seq])
+        self.scheduler.prefill_dispatched(plan)
+        self.scheduler.decode_dispatched(plan, WINDOW)
+        for seq in plan.decoding:
+            assert seq.num_computed_tokens >= len(seq.prompt)
+            self._read(seq, seq.num_computed_tokens, seq.num_computed_tokens + WINDOW)
+            self.scheduler.decode_finished(seq, WINDOW, kept=WINDOW)
         self.blocks_read += len(plan.blocks)
         return plan
 
     def run(self, *prompts, **how):
         """Read prompts together, and say how many tokens each skipped."""
-        seats = [self.add(prompt, **how) for prompt in prompts]
-        while any(seat.length < len(seat.prompt) for seat in seats):
+        seqs = [self.add(prompt, **how) for prompt in prompts]
+        while any(seq.num_computed_tokens < len(seq.prompt) for seq in seqs):
             self.step()
-        for seat in seats:
-            self.scheduler.remove(seat)
-        return [seat.skipped for seat in seats]
+        for seq in seqs:
+            self.scheduler.remove(seq)
+        return [seq.num_cached_tokens for seq in seqs]
 
-    def _read(self, seat, end):
+    def _read(self, seq, begin, end):
         def text(length):
-            return seat.salt, seat.prompt[:length], length > len(seat.prompt) and (seat, length)
+            return seq.cache_salt, seq.prompt[:length], length > len(seq.prompt) and (seq, length)
 
-        assert not seat.length or self.rows[seat.slot] == text(seat.length)
+        assert not begin or self.rows[seq.slot] == text(begin)
         for index, start in enumerate(range(0, end, BLOCK)):
-            page = seat.pages[index]
-            if start < seat.length:
-                assert self.pages[page] == text(min(start + BLOCK, seat.length))
-            if start + BLOCK > seat.length:
-                assert index >= len(seat.shared)
+            page = seq.pages[index]
+            if start < begin:
+                assert self.pages[page] == text(min(start + BLOCK, begin))
+            if start + BLOCK > begin:
+                assert index >= len(seq.cached_blocks)
                 self.pages[page] = text(min(start + BLOCK, end))
-        seat.length = end
-        self.rows[seat.slot] = text(end)
+        self.rows[seq.slot] = text(end)
         return text(end)
 
 
@@ -80,7 +87,7 @@ def prompt(blocks, rest=1):
 REQUESTS = st.tuples(
     st.builds(prompt, st.text("ab", max_size=4), st.integers(0, 2)).filter(bool),
     st.integers(0, 100),
-    st.sampled_from([{}, {}, {"salt": "other"}, {"may_skip": False}]),
+    st.sampled_from([{}, {}, {"cache_salt": "other"}, {"may_use_cache": False}]),
 )
 
 
@@ -100,23 +107,25 @@ def test_each_sequence_reads_only_its_own_state_and_nothing_is_lost(requests, si
         plan = device.step()
         assert bool(plan.blocks) != bool(plan.decoding)
         assert len(plan.blocks) <= blocks
-        filed = {*cache.idle, *(block for seat in ends for block in seat.shared)}
-        own = [page for seat in ends for page in seat.pages[len(seat.shared) :]]
+        filed = {*cache.idle, *(block for seq in ends for block in seq.cached_blocks)}
+        own = [page for seq in ends for page in seq.pages[len(seq.cached_blocks) :]]
         every_page = [*own, *(block.page for block in filed), *scheduler.pool.free]
         assert sorted(every_page) == list(range(1, pages + 1))
-        rows = [seat.slot for seat in scheduler.running] + [block.snapshot for block in cache.saved]
+        rows = [seq.slot for seq in scheduler.running] + [
+            block.snapshot for block in cache.with_snapshot
+        ]
         rows += [*scheduler.free_slots, *cache.free_snapshots]
         assert sorted(rows) == list(range(1, slots + snapshots + 1))
-        assert all(seat.may_skip or not seat.skipped for seat in ends)
-        assert all(seat.slot == SCRATCH for seat in scheduler.waiting)
+        assert all(seq.may_use_cache or not seq.num_cached_tokens for seq in ends)
+        assert all(seq.slot == SCRATCH for seq in scheduler.waiting)
 
         upset, index = upsets.pop() if upsets else (None, 0)
         if upset:
-            seat = scheduler.running[index % len(scheduler.running)]
-            scheduler.preempt(seat) if upset == "preempt" else ends.update({seat: 0})
-        for seat in [seat for seat, end in ends.items() if seat.length >= end]:
-            scheduler.remove(seat)
-            del ends[seat]
+            seq = scheduler.running[index % len(scheduler.running)]
+            scheduler.preempt(seq) if upset == "preempt" else ends.update({seq: 0})
+        for seq in [seq for seq, end in ends.items() if seq.num_computed_tokens >= end]:
+            scheduler.remove(seq)
+            del ends[seq]
     assert scheduler.pool.available == pages
 
 
@@ -131,7 +140,7 @@ def test_a_long_prompt_stalls_neither_decoding_nor_a_short_prompt():
 def test_the_youngest_gives_way_and_resumes_first():
     device = Device(slots=2, pages=3)
     oldest, younger, last = (device.add([0] * 50) for _ in range(3))
-    while not younger.swapped:
+    while not younger.swapped_out:
         device.step()
     assert (device.scheduler.running, list(device.scheduler.waiting)) == ([oldest], [younger, last])
 

@@ -1,1 +1,14 @@
-"""The engine: two jitted programs over one state, and the plain Python that drives them."""
+"""The engine, which turns requests into steps on the device.
+
+    engine.py      `Engine`, the one interface that `LLM` and the tools use
+    scoring.py     `Scorer`, which runs given tokens through the model and generates nothing
+    build.py       makes either of them from `Options`
+    loop.py        the step loop, which joins the scheduler, the runner and the requests
+    scheduler/     decides what each step runs, in plain Python
+    runner.py      holds the weights and the state, and pads each step to a compiled size
+    programs/      the jitted programs
+    memory/        how many slots and pages fit
+
+A tool that needs more than the public `LLM` calls `mtp_jax.llm.engine_of(llm)`. The loop, the
+scheduler and the runner are private to this package.
+"""

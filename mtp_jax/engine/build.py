@@ -1,14 +1,16 @@
 """From options to a running engine. What can be refused without the weights is refused first."""
 
 import warnings
+from dataclasses import replace
 
 import jax
 
 from mtp_jax.checkpoint.folder import find_folder, read_config
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.random_weights import RandomCheckpoint
+from mtp_jax.engine.engine import Engine
 from mtp_jax.engine.kernel_selection import choose_kernels
-from mtp_jax.engine.loop import Engine
+from mtp_jax.engine.loop import StepLoop
 from mtp_jax.engine.memory.capacity import plan_capacity
 from mtp_jax.engine.memory.devices import claim_gpu_memory, gpu_bytes, make_mesh
 from mtp_jax.engine.memory.footprint import Footprint
@@ -16,10 +18,45 @@ from mtp_jax.engine.options import Options
 from mtp_jax.engine.programs.jitted import use_compilation_cache
 from mtp_jax.engine.programs.state import Setup
 from mtp_jax.engine.runner import Runner
+from mtp_jax.engine.scoring import Scorer
 from mtp_jax.text.frontend import Frontend
+
+_MIN_SCORING_CONTEXT = 512
 
 
 def build_engine(options: Options) -> Engine:
+    runner, frontend = _load(options)
+    can_draft = runner.setup.config.has_head or not runner.setup.drafting.is_head
+    loop = StepLoop(
+        runner,
+        frontend,
+        k=options.drafts if can_draft else 0,
+        processed_logprobs=options.logprobs_mode == "processed_logprobs",
+    )
+    return Engine(options, loop)
+
+
+def build_scorer(options: Options) -> Scorer:
+    """A model that only scores given tokens, and has no loop."""
+    return Scorer(*_load(options))
+
+
+def sized_for_scoring(options: Options, longest: int, context: int) -> Options:
+    """These options with no drafter, and room for `longest` tokens of the model's `context`.
+
+    The room is a power of two, so that inputs of similar lengths find their programs compiled.
+    """
+    length = min(max(1 << (longest - 1).bit_length(), _MIN_SCORING_CONTEXT), context)
+    return replace(
+        options,
+        max_model_len=options.max_model_len or length,
+        num_speculative_tokens=0,
+        speculative_config=None,
+        drafter=None,
+    )
+
+
+def _load(options: Options) -> tuple[Runner, Frontend]:
     claim_gpu_memory(options.gpu_memory_utilization)
     use_compilation_cache()
     random = options.load_format == "dummy"
@@ -44,7 +81,7 @@ def build_engine(options: Options) -> Engine:
             f"the prefix cache is off, as it has no room for a snapshot of "
             f"{footprint.snapshot_bytes:,} bytes; lower max_model_len, or raise "
             "prefix_cache_memory_bytes",
-            stacklevel=3,
+            stacklevel=4,
         )
     setup = Setup(
         footprint.shard, dtype, choose_kernels(options.kernels, footprint), mesh, drafting
@@ -55,9 +92,4 @@ def build_engine(options: Options) -> Engine:
     runner = Runner(setup, source.load(mesh) | params, capacity)
     if available is not None:  # Taken now, so that another engine on the card counts it as in use.
         jax.block_until_ready(runner.state)
-    return Engine(
-        runner,
-        frontend,
-        k=options.drafts if source.config.has_head or not drafting.is_head else 0,
-        processed_logprobs=options.logprobs_mode == "processed_logprobs",
-    )
+    return runner, frontend

@@ -1,38 +1,38 @@
-"""Steps in flight. The device is given a step before the host reads the one before it.
+"""A step that has been dispatched to the device, and whose result the host has not read yet.
 
-A request's last token and length are on the device, so the host need know only which requests go
-on. One that turns out to have ended has run a step for nothing, in a slot and pages that were still
-its own: whatever takes them over is queued behind that step.
+The loop runs ahead: it dispatches a step before it reads the one before. That works because a
+sequence's last token and length are on the device, so the host need only say which sequences go on.
+One that turns out to have finished has run a step for nothing, in a slot and pages that were still
+its own. Whatever takes them over is queued behind that step.
 """
 
 import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from mtp_jax.engine.request import Sample
-from mtp_jax.engine.scheduler.scheduler import Plan
+from mtp_jax.engine.request import RequestSequence
+from mtp_jax.engine.scheduler.plan import Plan
 
 
 @dataclass
 class PendingStep:
-    plan: Plan[Sample]
-    results: Any  # On the device, and perhaps not there yet.
+    plan: Plan[RequestSequence]
+    results: Any  # Device arrays, which may not be ready.
     k: int = 0
-    size: int = 0  # The padded batch, if k was chosen for it.
-    stall: float = 0  # Seconds that the host took to hand it over.
-    began: float = field(default_factory=time.perf_counter)
+    auto_size: int = 0  # The padded batch size, if `auto` chose k for it.
+    dispatch_seconds: float = 0  # How long the host took to dispatch it, compilation included.
+    dispatched_at: float = field(default_factory=time.perf_counter)
 
     @property
-    def samples(self) -> list[Sample]:
-        """Those that have not ended since it was planned."""
-        planned = self.plan.decoding or dict.fromkeys(sample for sample, _ in self.plan.blocks)
-        return [sample for sample in planned if sample.finish_reason is None]
+    def unfinished(self) -> list[RequestSequence]:
+        """Its sequences that have not finished since it was planned."""
+        planned = self.plan.decoding or dict.fromkeys(seq for seq, _ in self.plan.blocks)
+        return [seq for seq in planned if seq.finish_reason is None]
 
     @property
-    def may_reach_a_limit(self) -> bool:
-        """If so, the next step waits for it, and no window ever starts beyond a request's end."""
+    def may_reach_max_tokens(self) -> bool:
+        """If so the next step waits for it, so that no window starts beyond a request's end."""
         return any(
-            sample.length >= len(sample.prompt)
-            and len(sample.token_ids) + self.k + 1 >= sample.request.max_tokens
-            for sample in self.samples
+            not seq.in_prefill and len(seq.token_ids) + self.k + 1 >= seq.request.max_tokens
+            for seq in self.unfinished
         )

@@ -1,4 +1,4 @@
-"""A request and its samples on the host: what they have emitted, and whether they are done."""
+"""A request and its sequences on the host: what they have emitted, and whether they are done."""
 
 import hashlib
 import math
@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Step
-from mtp_jax.engine.scheduler.sequence import Seat
+from mtp_jax.engine.scheduler.sequence import Sequence
 from mtp_jax.errors import InputError
 from mtp_jax.ops.logprobs import Scores
 from mtp_jax.sampling.params import SamplingParams
@@ -23,7 +23,7 @@ def sample_seed(seed: int, index: int) -> int:
 
 
 class Request:
-    """Making one checks it in full, so that nothing is refused once it runs."""
+    """One prompt and its `n` sequences. It is checked in full here, and never refused later."""
 
     def __init__(
         self,
@@ -39,38 +39,47 @@ class Request:
         self.frontend = frontend
         self.params = params = replace(params)  # A checked copy: the caller may change theirs.
         self.text, self.prompt = frontend.read_prompt(prompt, max_model_len)
-        self.salt = frontend.read_salt(prompt)
+        self.cache_salt = frontend.read_salt(prompt)
         if len(self.prompt) == max_model_len:
             raise InputError(
                 f"the prompt fills max_model_len={max_model_len}, leaving no room to answer"
             )
         self.max_tokens = min(params.max_tokens or max_model_len, max_model_len - len(self.prompt))
         for name in ("stop_token_ids", "logit_bias"):
-            if (top := max(getattr(params, name) or [0])) >= frontend.vocab_size:
+            top = max(getattr(params, name) or [0])
+            if top >= frontend.vocab_size:
                 raise InputError(
                     f"{name} has the id {top}, outside the vocabulary of {frontend.vocab_size}"
                 )
-        self.ends = frontend.end_tokens.union(params.stop_token_ids or ())
+        self.end_tokens = frontend.end_tokens.union(params.stop_token_ids or ())
         banned = {token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf}
-        if len(banned.union(self.ends if params.min_tokens else ())) == frontend.vocab_size:
+        if len(banned.union(self.end_tokens if params.min_tokens else ())) == frontend.vocab_size:
             raise InputError("logit_bias and min_tokens leave no token to choose")
         if params.stop:
             frontend.need_tokenizer("a stop string")
 
-        self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
         seed = secrets.randbits(63) if params.seed is None else params.seed
-        self.samples = [Sample(self, index, sample_seed(seed, index)) for index in range(params.n)]
-        self.unfinished = params.n
-        self._shown_prompt = list(self.prompt)  # Copied once, not at every step.
+        self.sequences = [
+            RequestSequence(self, index, sample_seed(seed, index)) for index in range(params.n)
+        ]
+        self.unfinished = params.n  # Counted, since `n` may be thousands.
+        self._prompt_copy = list(self.prompt)  # For the outputs, which the caller may change.
         self._arrived = time.monotonic()
         self._queued: float | None = None
 
-    def start(self) -> None:
+    samples = property(lambda self: self.sequences)  # TEMPORARY
+
+    def mark_finished(self) -> None:
+        """Note that one of its sequences has finished."""
+        self.unfinished -= 1
+
+    def mark_scheduled(self) -> None:
+        """Note that one of its sequences has a slot. The first ends its time in the queue."""
         if self._queued is None:
             self._queued = time.monotonic() - self._arrived
 
     def logprobs(self, scores: Scores, at: Any, top: int) -> dict[int, Logprob]:
-        """The token at index `at` of `scores` and the `top` likeliest, less any ruled out."""
+        """The token at index `at` of `scores`, and those of the `top` best that are possible."""
         best = zip(
             scores.top_tokens[at][:top].tolist(),
             scores.top_logprobs[at][:top].tolist(),
@@ -87,30 +96,33 @@ class Request:
         }
 
     def output(self) -> RequestOutput:
+        first = self.sequences[0]
         return RequestOutput(
             request_id=self.id,
             prompt=self.text,
-            prompt_token_ids=self._shown_prompt,
-            prompt_logprobs=None
-            if self.params.prompt_logprobs is None
-            else list(self.prompt_logprobs),
-            outputs=[sample.output() for sample in self.samples],
+            prompt_token_ids=self._prompt_copy,
+            prompt_logprobs=list(first.prompt_logprobs) if first.scores_prompt else None,
+            outputs=[seq.output() for seq in self.sequences],
             finished=not self.unfinished,
-            num_cached_tokens=self.samples[0].skipped,
+            num_cached_tokens=first.num_cached_tokens,
             queued_seconds=self._queued,
         )
 
 
-class Sample(Seat):
-    """Takes tokens one at a time, so where a step ends can never decide where the text does."""
+class RequestSequence(Sequence):
+    """One of a request's `n` samples: the scheduler's sequence, with its output so far.
+
+    It takes tokens one at a time, so where a step ends can never decide where the text does.
+    """
 
     def __init__(self, request: Request, index: int, seed: int) -> None:
         self.scores_prompt = index == 0 and request.params.prompt_logprobs is not None
-        super().__init__(request.prompt, request.salt, may_skip=not self.scores_prompt)
+        super().__init__(request.prompt, request.cache_salt, may_use_cache=not self.scores_prompt)
         self.request = request
         self.index = index
         self.seed = seed
         self.token_ids: list[int] = []
+        self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
         self.finish_reason: str | None = None
         self._stop_reason: int | str | None = None
         self._error: str | None = None
@@ -127,24 +139,33 @@ class Sample(Seat):
             skip_special=params.skip_special_tokens,
         )
 
-    def take_step(self, scores: Scores, row: int, drafts: list[int], accepted: int) -> None:
-        """Take the tokens of a decode step, up to the one that ends the sample."""
+    def append_prompt_logprobs(self, scores: Scores, count: int) -> None:
+        """Record the scores of the prompt's next `count` tokens."""
+        top = self.request.params.prompt_logprobs or 0
+        for row in range(count):
+            if not scores.finite[row]:
+                self._fail_at(len(self.prompt_logprobs))
+                return
+            self.prompt_logprobs.append(self.request.logprobs(scores, row, top))
+
+    def append_step(self, scores: Scores, row: int, drafts: list[int], accepted: int) -> int:
+        """Take a decode step's tokens, up to one that ends the sequence. Return how many."""
         position = len(self.token_ids)
         for column in range(accepted + 1):
             if self.finish_reason is None:
-                self.take(scores, (row, column))
+                self.append_token(scores, (row, column))
+        emitted = len(self.token_ids) - position
         if self.request.params.trace:
-            self._steps.append(
-                Step(position, drafts, min(accepted, len(self.token_ids) - position))
-            )
+            self._steps.append(Step(position, drafts, min(accepted, emitted)))
+        return emitted
 
-    def take(self, scores: Scores, at: Any) -> None:
+    def append_token(self, scores: Scores, at: Any) -> None:
         """Take the token at index `at` of `scores`."""
         request = self.request
         params = self.request.params
         token = int(scores.token[at])
         if not scores.finite[at]:
-            self.fail_at(len(self.prompt) + len(self.token_ids))
+            self._fail_at(len(self.prompt) + len(self.token_ids))
             return
         self._output = None
         self.token_ids.append(token)
@@ -162,14 +183,14 @@ class Sample(Seat):
         elif len(self.token_ids) == request.max_tokens:
             self.finish("length")
 
-    def fail_at(self, position: int) -> None:
+    def _fail_at(self, position: int) -> None:
         self.finish("error", f"the logits for position {position} are NaN or infinite")
 
     def finish(self, reason: str, error: str | None = None) -> None:
         self.finish_reason = reason
         self._error = error
         self._output = None
-        self.request.unfinished -= 1
+        self.request.mark_finished()
         if self._stream:
             self._stream.close()
             if self._stream.stop and reason in ("stop", "length"):
@@ -191,3 +212,6 @@ class Sample(Seat):
             steps=list(self._steps) if params.trace else None,
         )
         return self._output
+
+
+Sample = RequestSequence  # TEMPORARY

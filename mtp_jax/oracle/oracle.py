@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from mtp_jax.config import Mixture
-from mtp_jax.engine.loop import Engine
+from mtp_jax.engine.engine import Engine
 from mtp_jax.errors import CheckpointError, require_choice
 from mtp_jax.oracle.case import Case
 from mtp_jax.oracle.imitation import PRECISIONS

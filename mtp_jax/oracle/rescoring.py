@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float32
 
 from mtp_jax.engine.build import build_engine
-from mtp_jax.engine.loop import Engine
+from mtp_jax.engine.engine import Engine
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.runner import Runner
 from mtp_jax.engine.scheduler.sequence import Seat

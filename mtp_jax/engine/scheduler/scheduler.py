@@ -1,177 +1,189 @@
-"""Which requests hold slots and pages, and what the next step does. Plain Python, with no model."""
+"""Decides which sequences hold slots and pages, and what the next step runs.
+
+It only keeps accounts. The engine asks it for a plan, carries the plan out, and reports back.
+"""
 
 from collections import deque
-from dataclasses import dataclass, field
 from itertools import chain, islice, takewhile, zip_longest
 from operator import eq
-from typing import Generic, Protocol, TypeVar
+from typing import Generic
 
-from mtp_jax.engine.scheduler.prefix_cache import PrefixCache, whole_blocks, worth_saving
-from mtp_jax.engine.scheduler.sequence import Pool, Seat
-from mtp_jax.limits import BLOCK, SCRATCH
-
-S = TypeVar("S", bound=Seat)
-S_contra = TypeVar("S_contra", bound=Seat, contravariant=True)
-
-
-class Mover(Protocol[S_contra]):
-    """Moves a sequence's state when it gains or loses its slot and pages, or skips ahead."""
-
-    def move_in(self, seat: S_contra) -> None: ...
-
-    def move_out(self, seat: S_contra) -> None: ...
-
-    def restore(self, seat: S_contra, snapshot: int) -> None: ...
-
-
-@dataclass
-class Plan(Generic[S]):
-    """A step prefills blocks, each given by its start, or it decodes. It never does both."""
-
-    blocks: list[tuple[S, int]] = field(default_factory=list)
-    snapshots: list[int] = field(default_factory=list)  # Where to save the state after each block.
-    decoding: list[S] = field(default_factory=list)
+from mtp_jax.engine.scheduler.pages import PagePool
+from mtp_jax.engine.scheduler.plan import Plan, Restore, S, Start, SwapIn, SwapOut, Transfer
+from mtp_jax.engine.scheduler.prefix_cache import PrefixCache, full_blocks, snapshot_points
+from mtp_jax.limits import BLOCK, SCRATCH, pages_for
 
 
 class Scheduler(Generic[S]):
-    """First come, first served. When pages run out the youngest sequence gives way.
+    """First come, first served. When pages run out, the youngest sequence is preempted.
 
-    The pool must hold the longest sequence and a window, so the oldest can always finish. With no
-    snapshots there is no prefix cache.
+    The pool must hold the longest sequence and one decode window, so that the oldest can always
+    finish. With no snapshots there is no prefix cache.
     """
 
-    def __init__(
-        self, slots: int, pages: int, snapshots: int, blocks_per_step: int, mover: Mover[S]
-    ) -> None:
+    def __init__(self, slots: int, pages: int, snapshots: int, blocks_per_step: int) -> None:
+        # Snapshots are further rows of the arrays that hold the slots' recurrent state.
         rows = range(SCRATCH + 1, SCRATCH + 1 + slots + snapshots)
         self.free_slots = deque(rows[:slots])
         self.cache = PrefixCache(rows[slots:])
-        self.pool = Pool(pages, self.cache)
+        self.pool = PagePool(pages, self.cache)
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # Oldest first, and all older than any that wait.
         self._blocks_per_step = blocks_per_step
-        self._mover = mover
-        self._prefilled_last = False
-        self._following: dict[S, tuple[S, int]] = {}  # Who waits for whom to read how many blocks.
+        self._last_was_prefill = False
+        self._transfers: list[Transfer[S]] = []  # For the next plan.
+        # A follower waits until its leader has computed so many blocks of their common prefix.
+        self._leaders: dict[S, tuple[S, int]] = {}
 
-    def add(self, seat: S) -> None:
-        self.waiting.append(seat)
+    def add(self, seq: S) -> None:
+        self.waiting.append(seq)
 
-    def remove(self, seat: S) -> None:
-        if seat.slot == SCRATCH:
-            self.waiting.remove(seat)
+    def remove(self, seq: S) -> None:
+        """Forget a sequence that has finished or was aborted."""
+        if seq.slot == SCRATCH:
+            self.waiting.remove(seq)
         else:
-            self._release(seat)
-        seat.swapped = None
-        seat.contents = []
+            self._release(seq)
+        self._transfers = [x for x in self._transfers if x.seq is not seq]
+        seq.swapped_out = False
+        seq.block_tokens = []
 
-    def plan(self, window: int) -> Plan[S]:
-        """The next step, in which a sequence that decodes may write `window` positions."""
-        for seat, (leader, count) in list(self._following.items()):
-            if leader.slot == SCRATCH or leader.length >= count * BLOCK:
-                del self._following[seat]
-                self._catch_up(seat)
+    def schedule(self, window: int) -> Plan[S]:
+        """Plan the next step, in which a sequence that decodes may write `window` positions."""
+        self._wake_followers()
         while self.waiting and self.free_slots and self._admit(self.waiting[0], window):
             self.waiting.popleft()
 
-        # The phases take turns, so that a long prompt does not stall those that are decoding.
-        blocks = self._deal_blocks()
-        if not blocks or self._prefilled_last:
-            if decoding := self._make_room(window):
-                self._prefilled_last = False
-                return Plan(decoding=decoding)
-            blocks = self._deal_blocks()
-        self._prefilled_last = True
-        snapshots = [
-            self.cache.claim_snapshot() if start // BLOCK + 1 in seat.saves else SCRATCH
-            for seat, start in reversed(blocks)  # If rows are short, the later blocks matter more.
-        ]
-        return Plan(blocks, snapshots[::-1])
+        # Prefill and decode take turns, so that a long prompt does not stall those that decode.
+        plan: Plan[S] = Plan()
+        if self._last_was_prefill or not self._next_blocks():
+            plan.decoding = self._reserve_windows(window)
+        if not plan.decoding:
+            plan.blocks = self._next_blocks()
+            plan.snapshots = self._claim_snapshots(plan.blocks)
+        self._last_was_prefill = not plan.decoding
+        plan.transfers = self._transfers
+        self._transfers = []
+        return plan
 
-    def file(self, plan: Plan[S]) -> None:
-        """Tell the cache what a prefill wrote, once it has run."""
-        for (seat, start), row in zip(plan.blocks, plan.snapshots, strict=True):
-            self.pool.file(seat)
+    def prefill_dispatched(self, plan: Plan[S]) -> None:
+        """Later steps queue behind this one on the device, so they can use its blocks at once."""
+        for seq, start in plan.blocks:
+            seq.num_computed_tokens = min(start + BLOCK, len(seq.prompt))
+        for (seq, start), row in zip(plan.blocks, plan.snapshots, strict=True):
+            self.pool.cache_full_blocks(seq)
             if row != SCRATCH:
-                self.cache.attach_snapshot(seat.shared[start // BLOCK], row)
+                self.cache.attach_snapshot(seq.cached_blocks[start // BLOCK], row)
 
-    def preempt(self, seat: S) -> None:
-        """Swap a running sequence out, to resume before any that has yet to start."""
-        self._mover.move_out(seat)
-        self._release(seat)
-        self.waiting.appendleft(seat)
+    def decode_dispatched(self, plan: Plan[S], window: int) -> None:
+        """Until its result is read, each sequence may have grown by the whole window."""
+        for seq in plan.decoding:
+            seq.num_in_flight += window
 
-    def _admit(self, seat: S, window: int) -> bool:
-        if self.cache.enabled and not seat.contents:
-            seat.contents = whole_blocks(seat.prompt)
-            seat.saves = worth_saving(len(seat.prompt))
-        self._share_cached(seat)
-        if not self.pool.reserve(seat, window):
-            self.pool.release(seat)
+    def decode_finished(self, seq: S, window: int, kept: int) -> None:
+        """The step's result has been read, and `kept` of the window's tokens stand."""
+        seq.num_in_flight -= window
+        seq.num_computed_tokens += kept
+
+    def preempt(self, seq: S) -> None:
+        """Swap a running sequence out. It resumes before any that has yet to start."""
+        written = pages_for(seq.num_computed_tokens + seq.num_in_flight)
+        self._transfers.append(SwapOut(seq, seq.slot, tuple(seq.pages[:written])))
+        seq.swapped_out = True
+        self._release(seq)
+        self.waiting.appendleft(seq)
+
+    def _admit(self, seq: S, window: int) -> bool:
+        if self.cache.enabled and not seq.block_tokens:
+            seq.block_tokens = full_blocks(seq.prompt)
+            seq.snapshot_after = snapshot_points(len(seq.prompt))
+        self._take_cached_pages(seq)
+        if not self.pool.reserve(seq, window):
+            self.pool.release(seq)
             return False
-        seat.slot = self.free_slots.popleft()
-        self._mover.move_in(seat)
-        self._catch_up(seat)
-        self._follow(seat)
-        self.running.append(seat)
+        seq.slot = self.free_slots.popleft()
+        if seq.swapped_out:
+            self._transfers.append(SwapIn(seq, seq.slot, tuple(seq.pages), len(seq.cached_blocks)))
+            seq.swapped_out = False
+        else:
+            self._transfers.append(Start(seq, seq.slot))
+        self._skip_cached_prefix(seq)
+        self._choose_leader(seq)
+        self.running.append(seq)
         return True
 
-    def _share_cached(self, seat: S) -> None:
-        """Take the cache's pages for what it has read already, and up to the last snapshot."""
-        found = self.cache.match(seat.salt, seat.contents)
+    def _take_cached_pages(self, seq: S) -> None:
+        """Use the cache's pages for what it has computed, and up to the last usable snapshot."""
+        found = self.cache.match(seq.cache_salt, seq.block_tokens)
         saved = {count for count, block in enumerate(found, 1) if block.snapshot != SCRATCH}
-        usable = max([seat.length // BLOCK, *(count for count in saved if count <= seat.skippable)])
-        self.pool.share(seat, found[len(seat.shared) : usable])
-        # Where two prompts have parted, more are likely to.
-        seat.saves = (seat.saves | {len(found)}) - saved
+        resumable = max((count for count in saved if count <= seq.max_cached_blocks), default=0)
+        usable = max(seq.num_computed_tokens // BLOCK, resumable)
+        self.pool.use_cached(seq, found[len(seq.cached_blocks) : usable])
+        # Where two prompts have diverged, more are likely to, so a snapshot there will pay.
+        seq.snapshot_after = (seq.snapshot_after | {len(found)}) - saved
 
-    def _catch_up(self, seat: S) -> None:
-        self._share_cached(seat)
-        if (gain := len(seat.shared) * BLOCK - seat.length) > 0:
-            self._mover.restore(seat, self.cache.use_snapshot(seat.shared[-1]))
-            seat.length = seat.length + gain
-            seat.skipped = seat.skipped + gain
+    def _skip_cached_prefix(self, seq: S) -> None:
+        self._take_cached_pages(seq)
+        skipped = len(seq.cached_blocks) * BLOCK - seq.num_computed_tokens
+        if skipped > 0:
+            snapshot = self.cache.use_snapshot(seq.cached_blocks[-1])
+            self._transfers.append(Restore(seq, seq.slot, snapshot))
+            seq.num_computed_tokens += skipped
+            seq.num_cached_tokens += skipped
 
-    def _follow(self, seat: S) -> None:
-        """Rather than read the same blocks beside an older sequence, wait for its snapshot."""
-        most = seat.length // BLOCK
-        wanted = seat.contents[: seat.skippable]
+    def _choose_leader(self, seq: S) -> None:
+        """If an older sequence is about to compute the same blocks, wait for its snapshot."""
+        longest = seq.num_computed_tokens // BLOCK
+        wanted = seq.block_tokens[: seq.max_cached_blocks]
+        leader = None
         for other in self.running:
-            if other.salt == seat.salt and other.length < len(other.prompt):
-                common = sum(takewhile(bool, map(eq, wanted, other.contents)))
-                if common > max(most, other.length // BLOCK):
-                    most = common
-                    self._following[seat] = (other, common)
-        if seat in self._following:
-            self._following[seat][0].saves.add(most)
+            if other.cache_salt == seq.cache_salt and other.in_prefill:
+                common = sum(takewhile(bool, map(eq, wanted, other.block_tokens)))
+                if common > max(longest, other.num_computed_tokens // BLOCK):
+                    leader = other
+                    longest = common
+        if leader is not None:
+            self._leaders[seq] = leader, longest
+            leader.snapshot_after.add(longest)
 
-    def _deal_blocks(self) -> list[tuple[S, int]]:
-        """A block to each prompt in turn, so that a short one is not stuck behind a long one."""
-        queues = [
-            [
-                (seat, start)
-                for start in range(seat.length, len(seat.prompt), BLOCK)[: self._blocks_per_step]
-            ]
-            for seat in self.running
-            if seat not in self._following
+    def _wake_followers(self) -> None:
+        for seq, (leader, blocks) in list(self._leaders.items()):
+            if leader.slot == SCRATCH or leader.num_computed_tokens >= blocks * BLOCK:
+                del self._leaders[seq]
+                self._skip_cached_prefix(seq)
+
+    def _next_blocks(self) -> list[tuple[S, int]]:
+        """A block of each prompt in turn, so that a short one is not stuck behind a long one."""
+        queues = []
+        for seq in self.running:
+            if seq not in self._leaders:
+                starts = range(seq.num_computed_tokens, len(seq.prompt), BLOCK)
+                queues.append([(seq, start) for start in starts[: self._blocks_per_step]])
+        round_robin = filter(None, chain.from_iterable(zip_longest(*queues)))
+        return list(islice(round_robin, self._blocks_per_step))
+
+    def _claim_snapshots(self, blocks: list[tuple[S, int]]) -> list[int]:
+        """Later blocks claim first, since they save more work if there are too few rows."""
+        rows = [
+            self.cache.claim_snapshot() if start // BLOCK + 1 in seq.snapshot_after else SCRATCH
+            for seq, start in reversed(blocks)
         ]
-        dealt = filter(None, chain.from_iterable(zip_longest(*queues)))
-        return list(islice(dealt, self._blocks_per_step))
+        return rows[::-1]
 
-    def _make_room(self, window: int) -> list[S]:
+    def _reserve_windows(self, window: int) -> list[S]:
         """The sequences that decode, once each has pages for its window."""
         decoding = []
-        for seat in self.running:  # Preemption shortens the list only from its end.
-            if seat.length >= len(seat.prompt):
-                while seat.slot != SCRATCH and not self.pool.reserve(seat, window):
+        for seq in self.running:  # Preemption shortens the list only from its end.
+            if not seq.in_prefill:
+                while seq.slot != SCRATCH and not self.pool.reserve(seq, window):
                     self.preempt(self.running[-1])
-                if seat.slot != SCRATCH:
-                    decoding.append(seat)
+                if seq.slot != SCRATCH:
+                    decoding.append(seq)
         return decoding
 
-    def _release(self, seat: S) -> None:
-        self.running.remove(seat)
-        self._following.pop(seat, None)
-        self.free_slots.append(seat.slot)
-        self.pool.release(seat)
-        seat.slot = SCRATCH
+    def _release(self, seq: S) -> None:
+        self.running.remove(seq)
+        self._leaders.pop(seq, None)
+        self.free_slots.append(seq.slot)
+        self.pool.release(seq)
+        seq.slot = SCRATCH

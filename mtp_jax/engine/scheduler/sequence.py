@@ -1,75 +1,51 @@
-"""A sequence as the scheduler sees it, and the pool from which it has its pages."""
+"""One sequence of tokens, as the scheduler sees it."""
 
-from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from mtp_jax.engine.scheduler.prefix_cache import Block, PrefixCache
-from mtp_jax.limits import BLOCK, SCRATCH, pages_for
+from mtp_jax.engine.scheduler.prefix_cache import Block
+from mtp_jax.limits import BLOCK, SCRATCH
 
 
 @dataclass(eq=False)
-class Seat:
-    """Whoever runs a step advances `length`."""
+class Sequence:
+    """The first three fields are its inputs. Only the scheduler package writes the others."""
 
     prompt: list[int]
-    salt: str | None = None  # Only prompts with the same one share blocks.
-    may_skip: bool = True  # False if its prompt is to be scored, and so must be read.
-    length: int = field(default=0, init=False)  # Tokens that the model has read.
-    unread: int = field(default=0, init=False)  # The most that steps in flight may add to that.
-    skipped: int = field(default=0, init=False)  # Tokens that came from the cache.
-    slot: int = field(default=SCRATCH, init=False)
+    cache_salt: str | None = None  # Only prompts with the same salt share cached blocks.
+    may_use_cache: bool = True  # False if the prompt is to be scored, and so must be computed.
+
+    # Written by `Scheduler`.
+    slot: int = field(default=SCRATCH, init=False)  # SCRATCH unless it is running.
+    num_computed_tokens: int = field(default=0, init=False)
+    num_in_flight: int = field(default=0, init=False)  # The most that pending steps may add.
+    num_cached_tokens: int = field(default=0, init=False)  # Taken from the prefix cache.
+    swapped_out: bool = field(default=False, init=False)  # Its state is in host memory.
+    block_tokens: list[bytes] = field(default_factory=list, init=False)  # Of its full blocks.
+    snapshot_after: set[int] = field(default_factory=set, init=False)  # Numbers of blocks.
+
+    # Written by `PagePool`.
     pages: list[int] = field(default_factory=list, init=False)
-    swapped: Any = field(default=None, init=False)  # Its state, while that is in host memory.
-    contents: list[bytes] = field(default_factory=list, init=False)  # Of its whole blocks.
-    shared: list[Block] = field(default_factory=list, init=False)  # These own its first pages.
-    saves: set[int] = field(default_factory=set, init=False)  # Take snapshots after so many blocks.
+    cached_blocks: list[Block] = field(default_factory=list, init=False)  # Own its first pages.
+
+    @staticmethod
+    def placed(tokens: list[int], slot: int, pages: range) -> "Sequence":
+        """A sequence that is only scored. It has these places for life, and no scheduler."""
+        seq = Sequence(tokens)
+        seq.slot = slot
+        seq.pages = list(pages)
+        return seq
 
     @property
-    def skippable(self) -> int:
-        """In blocks. The last is always read, since the first token comes from prefill."""
-        return (len(self.prompt) - 1) // BLOCK * self.may_skip
-
-
-class Pool:
-    """A page is free, or one seat's own, or the cache's. Nothing writes to the cache's."""
-
-    def __init__(self, pages: int, cache: PrefixCache) -> None:
-        self.free = deque(range(SCRATCH + 1, SCRATCH + 1 + pages))
-        self.cache = cache
+    def in_prefill(self) -> bool:
+        return self.num_computed_tokens < len(self.prompt)
 
     @property
-    def available(self) -> int:
-        return len(self.free) + len(self.cache.idle)
+    def max_cached_blocks(self) -> int:
+        """The prompt's last token is always computed, since prefill draws the first output."""
+        return (len(self.prompt) - 1) // BLOCK if self.may_use_cache else 0
 
-    def reserve(self, seat: Seat, window: int) -> bool:
-        """Give it pages for its prompt, its output so far and `window` more, if there are any."""
-        reach = max(seat.length, len(seat.prompt)) + seat.unread + window
-        needed = pages_for(reach) - len(seat.pages)
-        if needed > self.available:
-            return False
-        for _ in range(needed):
-            seat.pages.append(self.free.popleft() if self.free else self.cache.evict())
-        return True
+    unread = property(lambda self: self.num_in_flight)  # TEMPORARY
+    skipped = property(lambda self: self.num_cached_tokens)  # TEMPORARY
 
-    def release(self, seat: Seat) -> None:
-        self.cache.release(seat.shared)
-        self.free.extend(seat.pages[len(seat.shared) :])
-        seat.pages = []
-        seat.shared = []
 
-    def share(self, seat: Seat, blocks: Sequence[Block]) -> None:
-        """Have it use the cache's pages for its next blocks, in place of any of its own."""
-        for block in blocks:
-            place = slice(len(seat.shared), len(seat.shared) + 1)
-            self.free.extend(page for page in seat.pages[place] if page != block.page)
-            self.cache.hold(block)
-            seat.pages[place] = [block.page]
-            seat.shared.append(block)
-
-    def file(self, seat: Seat) -> None:
-        """Hand the cache the whole blocks that it has read of its prompt."""
-        for index in range(len(seat.shared), min(seat.length // BLOCK, len(seat.contents))):
-            after = seat.shared[-1] if index else seat.salt
-            self.share(seat, [self.cache.file(after, seat.contents[index], seat.pages[index])])
+Seat = Sequence  # TEMPORARY

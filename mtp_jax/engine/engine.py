@@ -1,0 +1,184 @@
+"""The internal interface to a running engine. `LLM` is built on it, and the tools may use it."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from mtp_jax.checkpoint.update import NewWeights, checked_update
+from mtp_jax.drafters.auto import Drafts
+from mtp_jax.engine.loop import Script, StepLoop
+from mtp_jax.engine.memory.capacity import Capacity
+from mtp_jax.engine.options import Options
+from mtp_jax.engine.outputs import Stats
+from mtp_jax.engine.programs import jitted
+from mtp_jax.engine.programs.state import Setup, State
+from mtp_jax.engine.request import Request, RequestSequence
+from mtp_jax.engine.scoring import Scorer
+from mtp_jax.sampling.params import SamplingParams
+from mtp_jax.text.frontend import Frontend, Prompt
+
+
+class Engine:
+    """Its properties are read-only. A caller that shares it with other threads holds `lock`."""
+
+    def __init__(self, options: Options, loop: StepLoop) -> None:
+        self._options = options
+        self._loop = loop
+        self._runner = loop.runner
+        self.lock = threading.RLock()
+
+    # What it is made of.
+
+    @property
+    def options(self) -> Options:
+        return self._options
+
+    @property
+    def frontend(self) -> Frontend:
+        """The tokenizer, the chat template and the generation config."""
+        return self._loop.frontend
+
+    @property
+    def setup(self) -> Setup:
+        """The model's config, the dtype, the kernels, the mesh and the drafter."""
+        return self._runner.setup
+
+    @property
+    def capacity(self) -> Capacity:
+        """The numbers of slots and pages, and the model's footprint in memory."""
+        return self._runner.capacity
+
+    @property
+    def k(self) -> Drafts:
+        """Drafts per step, or "auto"."""
+        return self._loop.k
+
+    # Requests. Unlike `LLM.step`, these do not build an output for every step.
+
+    def new_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
+        """Check a request in full, without queueing it."""
+        return Request(request_id, prompt, params, self.frontend, self.capacity.max_model_len)
+
+    def add(self, request: Request) -> None:
+        self._loop.add(request)
+
+    def abort(self, request_id: str) -> Request | None:
+        return self._loop.abort(request_id)
+
+    def step(self) -> list[Request]:
+        """Finish one prefill or decode, and return the requests that gained a token or ended."""
+        return self._loop.step()
+
+    def has_unfinished_requests(self) -> bool:
+        return bool(self._loop.requests)
+
+    @property
+    def num_waiting(self) -> int:
+        """Sequences that have no slot."""
+        return len(self._loop.scheduler.waiting)
+
+    def stats(self) -> Stats:
+        return self._loop.stats()
+
+    @contextmanager
+    def exclusive(self) -> Iterator[None]:
+        """Sole use of an idle engine. If the block raises, its requests are dropped."""
+        with self.lock:
+            if self.has_unfinished_requests():
+                raise RuntimeError(
+                    "requests from add_request are unfinished; step or abort them first"
+                )
+            try:
+                yield
+            except BaseException:
+                self._loop.clear()
+                raise
+
+    # Operations on an idle engine.
+
+    @contextmanager
+    def scoring(self) -> Iterator[Scorer]:
+        """Lend the slots and pages to a scorer. This empties the prefix cache."""
+        with self.exclusive():
+            self.reset_prefix_cache()
+            yield Scorer(self._runner, self.frontend)
+
+    def reset_prefix_cache(self) -> None:
+        with self.exclusive():
+            self._loop.scheduler.pool.evict_idle()
+
+    def update_weights(self, weights: NewWeights) -> None:
+        model = self.capacity.footprint
+        update = checked_update(
+            weights, model.config, model.formats, model.dtype, self.options.hf_overrides
+        )
+        with self.exclusive():
+            self.reset_prefix_cache()
+            self._runner.replace_weights(update.pieces, update.weights(self.setup.mesh))
+
+    def warm_up(self) -> None:
+        with self.exclusive():
+            self._runner.warm_up(self._loop.choices)
+
+    def close(self) -> None:
+        self._loop.clear()
+        self._runner.close()
+
+    # Experiments. None of them can change a request's output.
+
+    def overriding(
+        self,
+        *,
+        k: Drafts | None = None,
+        script: Script | None = None,
+        run_ahead: bool | None = None,
+    ) -> AbstractContextManager[None]:
+        """Change how steps are taken until the block ends. Blocks may be nested.
+
+        `script` replaces the drafter's drafts. While the loop runs ahead, it is called before the
+        sequence's previous step has been read; `run_ahead=False` lets it see every token.
+        """
+        return self._loop.overriding(k, script, run_ahead)
+
+    def padded(
+        self, rows: int | None = None, blocks: int | None = None
+    ) -> AbstractContextManager[None]:
+        """Pad decodes to `rows` and prefills to `blocks`, by default the largest sizes."""
+        return self._runner.padded(rows, blocks)
+
+    def decode_size(self, count: int) -> int:
+        """The padded size of a decode of `count` sequences."""
+        return self._runner.decode_size(count)
+
+    def prefill_size(self, count: int) -> int:
+        """The padded size of a prefill of `count` blocks."""
+        return self._runner.prefill_size(count)
+
+    def compile(self, prefills: Iterable[int], decodes: Iterable[tuple[int, int]]) -> None:
+        """Compile prefills, given by their blocks, and decodes, given by (rows, drafts)."""
+        self._runner.compile(prefills, decodes)
+
+    def decode_hlo(self, rows: int, k: int) -> str:
+        """The optimised HLO of a decode program."""
+        batch = self._runner.decode_batch([], k, {}, rows)
+        return self._runner.lower(jitted.decode, batch).compile().as_text() or ""
+
+    def probe(
+        self, program: Callable[..., tuple[State, Any]], seq: RequestSequence, drafts: Sequence[int]
+    ) -> Any:
+        """From a script, run a program on a `DecodeBatch` of one sequence with these drafts.
+
+        The program may write only the head's provisional KV entries.
+        """
+        batch = self._runner.decode_batch([seq], len(drafts), {0: drafts}, size=1)
+        return self._runner.run(program, batch)
+
+    # TEMPORARY from here on: the old attributes, until every tool has moved.
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loop, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        own = name in ("_options", "_loop", "_runner", "lock", "step")
+        object.__setattr__(self if own else self._loop, name, value)
