@@ -1,4 +1,4 @@
-"""The public class."""
+"""`LLM`, the public class. It checks a caller's arguments and drives the engine."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -43,7 +43,7 @@ class LLM:
     """A model and the engine that runs it.
 
     A request's tokens and log-probabilities depend only on the weights, `dtype`, `kernels`, the
-    mesh, its prompt, its parameters and its seed. Calls from several threads take turns.
+    mesh, its prompt, its parameters and its seed. Calls from several threads run one at a time.
 
     `model` is a folder or a hub id, and defaults to the demo. The other options are keyword
     arguments with vLLM's names, and docs/usage.md describes them.
@@ -72,7 +72,7 @@ class LLM:
     def get_default_sampling_params(self, *, max_tokens: int | None = 16) -> SamplingParams:
         """The checkpoint's generation config, which applies when a call gives no parameters.
 
-        `max_tokens` stands if the config has no limit of its own.
+        `max_tokens` is used if the config has no limit of its own.
         """
         params = SamplingParams(max_tokens=max_tokens)
         try:
@@ -187,7 +187,7 @@ class LLM:
         return ids
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        """Their text, with special tokens."""
+        """The text of these tokens, special tokens included."""
         frontend = self._engine.frontend
         return frontend.need_tokenizer("detokenizing").decode(frontend.check_ids(token_ids))
 
@@ -261,7 +261,7 @@ class LLM:
             self._engine.update_weights(weights)
 
     def warm_up(self) -> None:
-        """Compile every program now instead of at its first use. No request compiles one after."""
+        """Compile every program now instead of at its first use, so that no request waits."""
         with self._lock:
             self._engine.warm_up()
 

@@ -10,7 +10,7 @@ from rig import job, varied
 MODELS = ["qwen3_next", "qwen3_5"]  # MoE and dense.
 DTYPES = ["float32", "bfloat16"]
 DRAFTS = [0, 1, 2, 3, 5]
-CROWDS = [1, 2, 3, 7, 16]  # One for each bucket.
+BATCH_SIZES = [1, 2, 3, 7, 16]  # One for each bucket.
 BUDGETS = [1, 2, 8]  # Blocks.
 LENGTHS = [70, 1, 129, 64, 5, 63, 200, 2, 65, 31, 128, 3, 90, 17, 4, 190]
 STYLES = [
@@ -24,13 +24,13 @@ JOBS = [
     for index, length in enumerate(LENGTHS)
 ]
 CASES = [
-    (MODELS[(i + j) % 2], DTYPES[(i + j) // 2 % 2], k, crowd, BUDGETS[(i + 2 * j) % 3])
-    for (i, k), (j, crowd) in product(enumerate(DRAFTS), enumerate(CROWDS))
+    (MODELS[(i + j) % 2], DTYPES[(i + j) // 2 % 2], k, batch_size, BUDGETS[(i + 2 * j) % 3])
+    for (i, k), (j, batch_size) in product(enumerate(DRAFTS), enumerate(BATCH_SIZES))
 ]
 
 
 def test_the_cases_cover_every_pair_of_settings():
-    axes = [MODELS, DTYPES, DRAFTS, CROWDS, BUDGETS]
+    axes = [MODELS, DTYPES, DRAFTS, BATCH_SIZES, BUDGETS]
     for a, b in combinations(range(len(axes)), 2):
         assert {(case[a], case[b]) for case in CASES} == set(product(axes[a], axes[b]))
 
@@ -42,21 +42,23 @@ def marked(case):
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype", "k", "crowd", "blocks"), list(map(marked, sorted(CASES)))
+    ("kind", "dtype", "k", "batch_size", "blocks"), list(map(marked, sorted(CASES)))
 )
-def test_output_is_bit_identical(rigs, kind, dtype, k, crowd, blocks):
+def test_output_is_bit_identical(rigs, kind, dtype, k, batch_size, blocks):
     rig = rigs(kind, dtype)
     rig.begin(JOBS)
-    with rig.decoding_padded_to(1 << (crowd - 1).bit_length()), rig.prefill_padded_to(blocks):
-        for start in range(0, max(crowd, len(STYLES)), crowd):  # Greedy and sampled in any crowd.
-            rig.check(JOBS[start : start + crowd], varied(k), k=k, blocks=blocks)
-        rig.check(JOBS[:crowd], k=k, blocks=blocks)  # With the head's own drafts.
+    with rig.decoding_padded_to(1 << (batch_size - 1).bit_length()), rig.prefill_padded_to(blocks):
+        for start in range(
+            0, max(batch_size, len(STYLES)), batch_size
+        ):  # Greedy and sampled in every case.
+            rig.check(JOBS[start : start + batch_size], varied(k), k=k, blocks=blocks)
+        rig.check(JOBS[:batch_size], k=k, blocks=blocks)  # With the head's own drafts.
 
 
 @pytest.mark.slow
 def test_every_number_of_concurrent_requests(rig):
-    for crowd in range(1, 17):
-        rig.check(JOBS[:crowd], varied(2), k=2, blocks=8)
+    for batch_size in range(1, 17):
+        rig.check(JOBS[:batch_size], varied(2), k=2, blocks=8)
 
 
 def test_the_most_drafts(rig):

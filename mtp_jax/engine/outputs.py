@@ -10,7 +10,7 @@ from mtp_jax.text.reply import Reply
 @dataclass(frozen=True)
 class Logprob:
     logprob: float
-    rank: int  # 1 for the likeliest token.
+    rank: int  # 1 for the most likely token.
     decoded_token: str | None
 
 
@@ -25,12 +25,12 @@ class Step:
 
 @dataclass(frozen=True)
 class CompletionOutput:
-    """One sample, as far as it has come."""
+    """One of a request's `n` samples, with its output so far."""
 
     index: int
     text: str
     token_ids: list[int]
-    seed: int  # Reproduces this sample alone.
+    seed: int  # With n=1, this seed reproduces the sample.
     finish_reason: str | None  # "stop", "length", "abort" or "error"; None while it runs.
     stop_reason: int | str | None  # The stop string or stop token; None for an end token.
     error: str | None
@@ -49,30 +49,30 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool
     num_cached_tokens: int = 0
-    queued_seconds: float | None = field(default=None, compare=False)  # Until it had a slot.
+    queued_seconds: float | None = field(default=None, compare=False)  # The wait for a slot.
 
 
 @dataclass
 class Stats:
-    """The engine's load, in samples and pages, and its counts since it was made."""
+    """The engine's current load, in sequences and pages, and its totals since it was made."""
 
     running: int = 0
     waiting: int = 0
     free_slots: int = 0
     pages: int = 0
-    free_pages: int = 0  # With those that only the prefix cache holds.
-    snapshots: int = 0  # That the prefix cache can hold; 0 if it is off.
+    free_pages: int = 0  # Includes pages that only the prefix cache holds.
+    snapshots: int = 0  # How many the prefix cache can hold; 0 if it is off.
     preemptions: int = 0
-    prompt_tokens: int = 0  # Of each sample, once its prompt is read.
-    cached_tokens: int = 0  # Those of them that came from the prefix cache.
+    prompt_tokens: int = 0  # Counted for each sequence when its prefill ends.
+    cached_tokens: int = 0  # Prompt tokens that came from the prefix cache.
     generated_tokens: int = 0
-    drafts: int = 0  # One for each sample in each step that drafted.
+    drafts: int = 0  # One for each sequence in each step that drafted.
     draft_tokens: int = 0
     accepted_by_position: list[int] = field(default_factory=list)
 
 
 def acceptance_by_position(outputs: Iterable[CompletionOutput]) -> list[float]:
-    """For each draft position, the share of traced steps that accepted the drafts up to it.
+    """For each draft position, the fraction of traced steps that accepted the drafts up to it.
 
     A step does not count at a position past the end of an output that ended on an accepted draft.
     """

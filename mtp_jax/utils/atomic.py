@@ -12,15 +12,15 @@ from mtp_jax.errors import InputError
 
 def write_atomically(file: Path, data: bytes) -> None:
     """The caller must be the file's only writer."""
-    draft = _draft(file)
+    temporary = _temporary(file)
     try:
-        with draft.open("wb") as stream:
+        with temporary.open("wb") as stream:
             stream.write(data)
             stream.flush()
             os.fsync(stream.fileno())
-        draft.replace(file)
+        temporary.replace(file)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
     _sync(file.parent)
 
 
@@ -33,12 +33,13 @@ def check_new(folder: Path) -> None:
 
 @contextmanager
 def new_folder(folder: Path) -> Iterator[Path]:
-    """Gives a draft to fill, which takes the folder's name once all of it is on the disk."""
+    """Yield a temporary folder to fill. It is renamed to `folder` once all of it is on disk."""
     check_new(folder)
     folder = folder.resolve()
-    with locked_folder(_draft(folder), folder) as draft:
+    with locked_folder(_temporary(folder), folder) as temporary:
         try:
-            shutil.rmtree(inner := draft / "new", ignore_errors=True)  # A killed run's.
+            inner = temporary / "new"
+            shutil.rmtree(inner, ignore_errors=True)  # A killed run may have left it.
             inner.mkdir()
             yield inner
             for path in [*inner.rglob("*"), inner]:
@@ -46,7 +47,7 @@ def new_folder(folder: Path) -> Iterator[Path]:
             inner.rename(folder)  # It fails if the folder has gained a file meanwhile.
             _sync(folder.parent)
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(temporary, ignore_errors=True)
 
 
 @contextmanager
@@ -61,14 +62,14 @@ def locked_folder(folder: Path, name: object) -> Iterator[Path]:
 
 
 def lock(descriptor: int, name: object) -> None:
-    """It ends when the descriptor is closed, and so with the process, however that ends."""
+    """Lock a file until its descriptor is closed, which happens however the process ends."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise InputError(f"{name} is in use by another run") from None
 
 
-def _draft(path: Path) -> Path:
+def _temporary(path: Path) -> Path:
     return path.with_name(f".{path.name}.mtp-jax-draft")
 
 
