@@ -14,7 +14,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 from tiny import CONFIGS, END_OF_TEXT, TURN_END, write_checkpoint
 
-from mtp_serve.jobs import Reader
+from mtp_serve.jobs import RequestReader
 from mtp_serve.server import Server, Settings, bind
 
 COMPLETIONS = "/v1/completions"
@@ -90,7 +90,7 @@ class Served(Client):
         self._warm_up = warm_up
         self._listener = bind("127.0.0.1", 0)
         settings = Settings(keys, queue_limit, shutdown_timeout, access_log=False)
-        self.server = Server(Reader(rig.llm, ["m", "alias"]), settings)
+        self.server = Server(RequestReader(rig.llm, ["m", "alias"]), settings)
         self.thread = threading.Thread(target=self.server.run, args=[[self._listener]])
         self.port = self._listener.getsockname()[1]
         super().__init__(f"http://127.0.0.1:{self.port}")
@@ -101,7 +101,7 @@ class Served(Client):
             mock.patch.object(self.rig.llm, "warm_up", self._warm_up or (lambda: None))
         )
         self.thread.start()
-        until(lambda: self.server.started and (self._warm_up or not self.server.worker.refusal))
+        until(lambda: self.server.started and (self._warm_up or not self.server.worker.unavailable))
         return super().__enter__()
 
     def __exit__(self, *failure):

@@ -4,9 +4,11 @@ import json
 import shutil
 
 import pytest
-from tiny import TURN_END, TURN_START
+from tiny import TURN_END, TURN_START, VOCAB
 
-from mtp_jax import LLM, CheckpointError, SamplingParams
+from mtp_jax import LLM, CheckpointError, InputError, SamplingParams
+from mtp_jax.text.chat import ChatTemplate
+from mtp_jax.text.frontend import Frontend
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -51,7 +53,7 @@ def test_a_message_can_neither_end_its_turn_nor_run_in_the_template(rig):
     ],
 )
 def test_a_bad_conversation_is_refused(rig, messages, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(InputError, match=cause):
         rig.llm.chat(messages)
 
 
@@ -76,5 +78,28 @@ def test_the_template_and_added_tokens_may_be_in_the_tokenizers_config(folder):
 
 def test_a_template_runs_in_a_sandbox(folder):
     (folder / "chat_template.jinja").write_text("{{ messages.__class__.__mro__ }}")
-    with pytest.raises(ValueError, match="unsafe"):
+    with pytest.raises(InputError, match="unsafe"):
         LLM(folder).chat(HELLO)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"added_tokens_decoder": ["<think>"]}, "added tokens"),
+        ({"added_tokens_decoder": {"first": {"content": "<think>"}}}, "added tokens"),
+        ({"added_tokens_decoder": {"263": "<think>"}}, "added tokens"),
+        ({"added_tokens_decoder": {"263": {"content": 5}}}, "added tokens"),
+        ({"chat_template": [{"name": ["default"], "template": "a"}]}, "no chat template"),
+        ({"chat_template": "{% if %}"}, "not valid Jinja"),
+    ],
+)
+def test_a_malformed_tokenizer_config_is_the_checkpoints_fault(folder, settings, cause):
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(CheckpointError, match=cause):
+        Frontend(folder, VOCAB).chat_template.render(HELLO, 100, {}, "limit")
+
+
+def test_a_bug_in_preparing_the_messages_is_not_blamed_on_them(rig, monkeypatch):
+    monkeypatch.setattr(ChatTemplate, "_marked_text", lambda self, value: 1 + value)
+    with pytest.raises(TypeError):
+        rig.llm.chat_prompt(HELLO)

@@ -1,18 +1,15 @@
 """The `mtp-jax` command."""
 
+import gzip
 import io
-import json
 import re
-import shutil
-from itertools import cycle
+from importlib import import_module
 
 import pytest
-from rig import LIMIT
-from tiny import CONFIGS
 
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.cli.terminal import show_table
-from mtp_jax.tools.bench.contenders import Ours, right_drafts
+from mtp_jax.utils.text_files import read_text_file
 
 QUESTION = "Return the name of the file."
 TWO = "--num-speculative-tokens", "2"
@@ -44,6 +41,32 @@ def test_generate_reads_standard_input(run, rig, monkeypatch, encoding):
     assert run("generate", "-", *flags)[:2] == run("generate", "é\nb", *flags)[:2]
 
 
+@pytest.mark.parametrize(
+    ("data", "cause"),
+    [
+        (b"caf\xe9", "the byte 0xe9"),
+        (gzip.compress(b"a" * 100, mtime=0)[:-4], "damaged gzip"),
+        (b"a" * (2**20 + 1), "larger than 1 MiB"),
+        (gzip.compress(b"a" * (2**20 + 1), mtime=0), "larger than 1 MiB"),
+    ],
+    ids=["latin-1", "cut-off gzip", "too large", "too large once decompressed"],
+)
+def test_standard_input_that_is_not_a_prompt_is_refused(run, monkeypatch, data, cause):
+    monkeypatch.setattr("mtp_jax.cli.generate._MAX_PROMPT_BYTES", 2**20)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(data)))
+    code, out, err = run("generate", "-")
+    assert (code, out, err.count("\n")) == (2, "", 1)
+    assert "standard input is " in err
+    assert cause in err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_text_file_may_be_joined_from_files_of_any_editor(tmp_path, encoding, pack):
+    (tmp_path / "text").write_bytes(pack("\ufeffé\r\n\ufeffb\rc\n".encode(encoding)))
+    assert read_text_file(tmp_path / "text", 1000) == "é\nb\nc\n"
+
+
 def test_a_models_text_cannot_act_on_the_terminal(run, rig):
     flags = ("--raw", "--seed", 1, "--temperature", 50, "--ignore-eos", "--max-tokens", 300)
     code, out, _ = run("generate", "a", *rig.flags, *flags)
@@ -64,14 +87,7 @@ def test_a_models_text_cannot_act_on_the_terminal(run, rig):
         (["generate", "a", "--speculative-config", "{"], "--speculative-config"),
         (["generate", "a", "--model", "./no\nsuch\x1b[2J"], "not a folder"),
         (["generate", "a b c d e f g h", "--max-model-len", "8"], "max_model_len=8"),
-        (["bench", "--batch-sizes", "1,0"], "--batch-sizes"),
-        (["bench", "--batch-sizes", "8", "--max-num-seqs", "4"], "--batch-sizes"),
-        (["bench", "-k", "two"], "--drafts"),
-        (["bench", "--url", "http://localhost", "-k", "2"], "--url"),
         (["generate", "a", "--num-speculative-tokens", "two"], "auto"),
-        (["bench", "--simulate-acceptance", "75"], "--simulate-acceptance"),
-        (["bench", "--prefill-tokens", "100", "--max-model-len", "64"], "--prefill-tokens"),
-        (["bench", "--json", "/no/such/folder/out.json"], "--json"),
         (["translate"], "translate"),
     ],
 )
@@ -89,91 +105,30 @@ def test_help(run, arguments):
     assert "mtp-jax" in out
 
 
-def test_bench_simulates_acceptance_and_says_so(run, rig, tmp_path):
-    work = ("--batch-sizes", "1,2", "-k", "0,2", "--prefill-tokens", 64, "--context", 20)
-    flags = ("--repeats", 1, "--simulate-acceptance", 0.75, "--json", tmp_path / "out.json")
-    code, out, _ = run("bench", *rig.flags, *work, *flags)
-    prefill, *rows = json.loads((tmp_path / "out.json").read_text())["rows"]
-    assert (code, prefill["work"]) == (0, "prefill")
-    assert "simulated acceptance of 0.75" in out
-    assert [(row["batch"], row["k"]) for row in rows] == [(1, 0), (1, 2), (2, 0), (2, 2)]
-    assert [row["tokens_per_step"] for row in rows] == [1, 1 + 0.75 + 0.75**2] * 2
-    assert [row["simulated_acceptance"] for row in rows] == [None, 0.75] * 2
+@pytest.mark.parametrize("kind", [ValueError, TypeError, KeyError, RuntimeError])
+def test_a_bug_of_ours_shows_its_traceback_and_is_no_verdict(run, monkeypatch, kind):
+    def broken(**options):
+        raise kind("planted \x1b[2J")
+
+    monkeypatch.setattr("mtp_jax.cli.generate.LLM", broken)
+    code, out, err = run("generate", "a")
+    assert (code, out) == (70, "")
+    assert re.search(rf"(?s)Traceback .* in broken\n.*{kind.__name__}: .?planted", err)
+    assert "mtp-jax: error" not in err
+    assert "\x1b" not in err
 
 
-@pytest.mark.parametrize("k", [2, "auto"])
-def test_simulated_acceptance_keeps_the_loop_a_step_ahead(rig, monkeypatch, k):
-    ours = Ours(rig.llm)
-    engine = rig.engine
-    read = engine._read
-    reads = []
-
-    def watched(flight, results):
-        result, seconds = read(flight, results)
-        if engine.script and flight.plan.decoding:
-            reads.append((engine._ahead is not None, flight.k, int(result.accepted[0])))
-        return result, seconds
-
-    monkeypatch.setattr(engine, "_read", watched)
-    chosen = cycle([2, 0, 2])
-    monkeypatch.setattr(engine.chooser, "choose", lambda size: next(chosen))
-    ours.decode([[1, 2, 3]], k, steps=12, acceptance=0.6)
-    ahead, drafts, accepted = zip(*reads, strict=True)
-    assert ahead == (True,) * 11 + (False,)
-    assert accepted == tuple(map(min, drafts, right_drafts(0.6, 12, 0)))
-
-
-def test_bench_times_a_server(run, served, tmp_path):
-    work = "--batch-sizes", "1,2", "--prefill-tokens", 16, "--steps", 5, "--repeats", 1
-    before = served.metrics()["generation_tokens_total"]
-    code, out, _ = run("bench", "--url", served.url + "/v1", *work, "--json", tmp_path / "out")
-    rows = json.loads((tmp_path / "out").read_text())["rows"]
-    assert (code, [(x["work"], x["batch"]) for x in rows]) == (
-        0,
-        [("prefill", 1), ("decode", 1), ("decode", 2)],
-    )
-    assert served.metrics()["generation_tokens_total"] - before == 2 * (1 + 5 + 2 * 5)
-    assert "floor" not in out
-    code, _, err = run("bench", "--url", served.url, "--prefill-tokens", 1000)
-    assert (code, "cannot be timed: HTTP 400" in err) == (2, True)
-
-
-@pytest.mark.thorough
-def test_bench_on_a_bare_config_beside_transformers(run, tmp_path):
-    pytest.importorskip("transformers")
-    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen3_5"]))
-    model = ("--model", tmp_path / "config.json", "--max-num-seqs", 16, "--max-model-len", LIMIT)
-    work = ("--batch-sizes", 1, "-k", 0, "--prefill-tokens", 64, "--repeats", 1, "--steps", 2)
-    code, out, _ = run("bench", *model, *work, "--random-weights", "--transformers")
-    assert code == 0
-    assert "weights: random" in out
-    assert len(re.findall(r" [\d.]+x", out)) == 2
-
-
-@pytest.mark.parametrize("without", [[], ["*.jinja"]])
-def test_bench_asks_real_questions_with_or_without_a_chat_template(run, rig, tmp_path, without):
-    folder = shutil.copytree(
-        rig.folder, tmp_path / "model", ignore=shutil.ignore_patterns(*without)
-    )
-    work = ("--batch-sizes", 1, "-k", 2, "--prefill-tokens", 64, "--repeats", 1, "--steps", 2)
-    code, out, _ = run("bench", *rig.flags, "--model", folder, *work)
-    assert code == 0
-    assert re.search(r"decode +1 +2 ", out)
-    assert "simulated" not in out
-
-
-def test_the_floor_counts_only_the_experts_that_are_read(rig):
-    sizes = {path: x.nbytes for path, x in rig.runner.weights.items() if path.startswith("layers")}
-    experts = sum(size for path, size in sizes.items() if ".experts." in path)
-    output = 272 * 96 * 2
-    memory = 4 * 64 * 32 * 4
-    cache = 2 * 2 * 32 * 4
-    expected = sum(sizes.values()) - experts * 5 / 8 + output + 2 * memory + 100 * cache
-    assert rig.runner.capacity.footprint.step_bytes(batch=1, k=0, context=100) == expected
+def test_a_missing_package_is_named_but_a_missing_module_of_ours_is_a_bug(run, monkeypatch):
+    monkeypatch.setattr("mtp_jax.cli.generate.LLM", lambda **_: import_module("not_installed"))
+    code, _, err = run("generate", "a")
+    assert (code, err.count("\n")) == (2, 1)
+    assert "package not_installed" in err
+    monkeypatch.setattr("mtp_jax.cli.generate.LLM", lambda **_: import_module("mtp_jax.absent"))
+    assert run("generate", "a")[0] == 70
 
 
 def test_a_table_that_goes_to_a_file_keeps_its_lines_whole(capsys, monkeypatch):
     monkeypatch.delenv("COLUMNS", raising=False)
     cell = "a long detail, " * 9 + "and its end"
-    show_table(["check", "detail"], [["twin", cell]])
+    show_table(["check", "detail"], [["reference", cell]])
     assert cell in capsys.readouterr().out

@@ -127,3 +127,9 @@ def test_a_call_that_we_parsed_goes_back_through_the_published_template(rig):
     messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": "Go."}]
     prompt = rig.llm.chat_prompt([*messages, turn], tools=TOOLS, limit=4096)["prompt"]
     assert f"<think>\nHm.\n</think>\n\n{written}<|im_end|>" in prompt
+
+
+def test_a_bug_in_the_parser_is_not_taken_for_a_malformed_call(monkeypatch):
+    monkeypatch.setattr("mtp_jax.text.tool_calls._allowed_types", lambda schema: 1 + schema)
+    with pytest.raises(TypeError):
+        ReplyParser(tools=TOOLS).feed(tagged(count=3), last=True)

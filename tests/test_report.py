@@ -1,7 +1,7 @@
 """The traffic of vLLM's bug report 35288, with OpenAI's client, on real server processes.
 
-There, four or more concurrent requests with two drafts ran on as garbage. Here each reply must be
-that of the same request sent alone with no speculation and no cache.
+In that report, four or more concurrent requests with two drafts gave garbage. Here each reply must
+be that of the same request sent alone with no speculation and no cache.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ LONG = [(turn(f"{SOURCE[: 3000 * n]}\n{TASKS[n]}"), n) for n in (1, 2, 3)]
 MIXED = [*SHORT[:5], LONG[0], *SHORT[5:8], LONG[2], *SHORT[8:12], LONG[1], *SHORT[12:16]]
 
 
-def ask(server, requests, concurrency, max_tokens=2000, stop=STOP):
+def ask(server, requests, concurrency, max_tokens, stop=STOP):
     """The choices, with their ids and log-probabilities; and the cached tokens of each."""
 
     async def one(client, turns, prompt, seed):
@@ -57,46 +57,70 @@ def drafts(k):
     return "--speculative-config", f'{{"method": "mtp", "num_speculative_tokens": {k}}}'
 
 
-@pytest.fixture(scope="module")
-def alone(tmp_path_factory):
+def replies_alone(log, requests, max_tokens):
+    """The reply to each request from a server with one slot, no speculation and no cache."""
     flags = "--max-num-seqs", 1, "--max-num-batched-tokens", 64, "--no-enable-prefix-caching"
-    with process(tmp_path_factory.mktemp("plain") / "log", *drafts(0), *flags) as server:
-        choices, _ = ask(server, SHORT + LONG, 1)
+    with process(log, *drafts(0), *flags) as server:
+        choices, _ = ask(server, requests, 1, max_tokens)
         assert server.metrics()["spec_decode_num_drafts_total"] == 0
     assert STOP in {choice.stop_reason for choice in choices}
-    assert 2000 in {len(choice.token_ids) for choice in choices}
-    return dict(zip(SHORT + LONG, choices, strict=True))
+    assert max_tokens in {len(choice.token_ids) for choice in choices}
+    return dict(zip(requests, choices, strict=True))
+
+
+def check_against(alone, server, k, concurrencies, mixed, max_tokens):
+    """Short prompts at each concurrency, then `mixed` with a cold and with a warm cache."""
+    for concurrency in concurrencies:
+        requests = SHORT[: max(concurrency, 8)]
+        choices, _ = ask(server, requests, concurrency, max_tokens)
+        assert choices == [alone[one] for one in requests]
+    for _ in ("cold", "warm"):
+        choices, cached = ask(server, mixed, 8, max_tokens)
+        assert choices == [alone[one] for one in mixed]
+    assert min(cached[mixed.index(one)] for one in LONG if one in mixed) > 512
+    assert server.metrics()[f"spec_decode_num_accepted_tokens_per_pos_total:{k - 1}"] > 100
+
+
+@pytest.mark.slow
+def test_every_reply_of_the_demo_is_that_of_the_request_alone(tmp_path):
+    """The report's two drafts, below, at and above its four concurrent requests."""
+    mixed = MIXED[:9]
+    alone = replies_alone(tmp_path / "plain.log", mixed, max_tokens=256)
+    flags = "--max-num-seqs", 8, "--max-num-batched-tokens", 128
+    with process(tmp_path / "log", *drafts(2), *flags) as server:
+        check_against(alone, server, 2, [1, 4, 8], mixed, max_tokens=256)
+
+
+@pytest.fixture(scope="module")
+def long_replies_alone(tmp_path_factory):
+    return replies_alone(tmp_path_factory.mktemp("plain") / "log", SHORT + LONG, max_tokens=2000)
 
 
 @pytest.mark.thorough
 @pytest.mark.xdist_group("report")
 @pytest.mark.parametrize(
-    ("k", "slots", "crowds"), [(2, 16, [1, 2, 4, 8, 16, 64]), (2, 64, [64]), (3, 4, [4, 16])]
+    ("k", "slots", "concurrencies"),
+    [(2, 16, [1, 2, 4, 8, 16, 64]), (2, 64, [64]), (3, 4, [4, 16])],
 )
-def test_every_reply_of_the_demo_is_that_of_the_request_alone(alone, tmp_path, k, slots, crowds):
+def test_the_same_with_up_to_64_requests_of_2000_tokens(
+    long_replies_alone, tmp_path, k, slots, concurrencies
+):
     with process(tmp_path / "log", *drafts(k), "--max-num-seqs", slots) as server:
-        for crowd in crowds:
-            requests = SHORT[: max(crowd, 8)]
-            assert ask(server, requests, crowd)[0] == [alone[one] for one in requests]
-        for _ in ("cold", "warm"):
-            choices, cached = ask(server, MIXED, 8)
-            assert choices == [alone[one] for one in MIXED]
-        assert min(cached[MIXED.index(one)] for one in LONG) > 512
-        assert server.metrics()[f"spec_decode_num_accepted_tokens_per_pos_total:{k - 1}"] > 100
+        check_against(long_replies_alone, server, k, concurrencies, MIXED, max_tokens=2000)
 
 
-@pytest.mark.thorough
-def test_the_same_in_small_and_then_sigterm_drains(rig, tmp_path):
+@pytest.mark.slow
+def test_the_same_on_a_tiny_model_and_then_sigterm_drains(rig, tmp_path):
     usual = {"max_tokens": 60, "stop": "e", "ignore_eos": False, "skip_special_tokens": False}
     jobs = [job(200 if seed % 5 == 4 else 9, seed, **usual) for seed in range(64)]
     outs = [rig.reference(one).outputs[0] for one in jobs]
     expected = [(out.text, out.token_ids, chosen_logprobs(out)) for out in outs]
     with process(tmp_path / "log", *rig.flags, *drafts(2)) as server:
-        for crowd in (1, 2, 4, 8, 16, 64):
-            requests = [(one.prompt, one.params.seed) for one in jobs[: max(crowd, 8)]]
-            choices, cached = ask(server, requests, crowd, max_tokens=60, stop="e")
+        for concurrency in (1, 2, 4, 8, 16, 64):
+            requests = [(one.prompt, one.params.seed) for one in jobs[: max(concurrency, 8)]]
+            choices, cached = ask(server, requests, concurrency, max_tokens=60, stop="e")
             seen = [(x.text, x.token_ids, x.logprobs.token_logprobs) for x in choices]
-            assert (seen, cached[4]) == (expected[: len(seen)], 192 * (crowd > 1))
+            assert (seen, cached[4]) == (expected[: len(seen)], 192 * (concurrency > 1))
 
         body = {"prompt": "a", "max_tokens": 100, "n": 20, "ignore_eos": True, "stream": True}
         with server.stream("POST", COMPLETIONS, json=body) as stream:

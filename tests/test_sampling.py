@@ -26,9 +26,10 @@ from mtp_jax.sampling.sample import sample
 sample_rows = jax.jit(partial(sample, kernels=Kernels()))
 
 
-def by_the_book(logits, params, prompt, emitted, ends=()):
+def reference_logprobs(logits, params, prompt, emitted, ends=()):
     """The log-probabilities to sample from, by sorting and summing in float64."""
-    logits, counts = logits.astype(float), np.bincount(emitted, minlength=len(logits))
+    logits = logits.astype(float)
+    counts = np.bincount(emitted, minlength=len(logits))
     for token, bias in (params.logit_bias or {}).items():
         logits[token] += bias
     for token in {*prompt, *emitted}:
@@ -71,7 +72,7 @@ def test_a_draw_is_the_argmax_of_processed_logits_plus_noise(salt, tied, params)
     samplers = jax.tree.map(lambda x: x[None], Sampler.of(params, salt, prompt, [4], 16, True))
     row = [np.array([value]) for value in (logits, 0, len(prompt) + 3, drafts, 3, True)]
     scores = jax.device_get(sample_rows(samplers, *row))
-    expected = by_the_book(logits, params, prompt, drafts[:3], ends=[4])
+    expected = reference_logprobs(logits, params, prompt, drafts[:3], ends=[4])
     np.testing.assert_allclose(scores.top_logprobs[0], expected[scores.top_tokens[0]], atol=2e-5)
     assert scores.token[0] == (expected + gumbel(samplers.seed[0], 5, 16)).argmax()
 
@@ -89,12 +90,12 @@ def test_a_draw_is_the_argmax_of_processed_logits_plus_noise(salt, tied, params)
         logprobs=st.just(20),
     ),
 )
-def test_a_draw_among_the_likeliest_is_the_draw_among_all(salt, grain, params):
+def test_a_draw_among_the_top_tokens_is_the_draw_among_all(salt, grain, params):
     """Coarse logits tie across the edge of the candidates."""
     logits = (np.random.default_rng(salt).normal(0, 2, 9000) / grain).round().astype("f4") * grain
     samplers = jax.tree.map(lambda x: x[None], Sampler.of(params, salt, [1], [], 9000, True))
     scores = sample_rows(samplers, *(np.array([x]) for x in (logits, 0, 5, [0], 0, True)))
-    expected = by_the_book(logits, params, [1], np.array([], int))
+    expected = reference_logprobs(logits, params, [1], np.array([], int))
     np.testing.assert_allclose(scores.top_logprobs[0], np.sort(expected)[:-21:-1], atol=1e-4)
     assert scores.token[0] == (expected + gumbel(samplers.seed[0], 5, 9000)).argmax()
 
@@ -178,7 +179,9 @@ def test_a_rule_holds_at_every_position_of_a_window(rig, monkeypatch, rule, scri
     (out,) = rig.latest["only"].outputs
     assert any(step.accepted for step in out.steps)
     for at, logits in enumerate(rig.llm.logits(one.prompt + out.token_ids)[5:-1]):
-        expected = by_the_book(logits, one.params, one.prompt, np.array(out.token_ids[:at], int))
+        expected = reference_logprobs(
+            logits, one.params, one.prompt, np.array(out.token_ids[:at], int)
+        )
         reported = [entry.logprob for entry in out.logprobs[at].values()]
         np.testing.assert_allclose(reported, expected[list(out.logprobs[at])], atol=1e-3)
 

@@ -227,8 +227,8 @@ REFUSED = [
 
 
 def test_what_cannot_be_done_gets_a_400_that_names_it(served):
-    sound = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "a"}}
-    cases = [(path, json.dumps(sound.get(path, {}) | body), cause) for path, body, cause in REFUSED]
+    valid = {CHAT: {"messages": HELLO}, COMPLETIONS: {"prompt": "a"}}
+    cases = [(path, json.dumps(valid.get(path, {}) | body), cause) for path, body, cause in REFUSED]
     for body in ["", "{", "[]", "null", b"\xff\xfe\xfd", "[" * 10**5, '{"n": ' + "9" * 5000 + "}"]:
         cases.append((COMPLETIONS, body, "JSON"))
     for path, content, cause in cases:

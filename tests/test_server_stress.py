@@ -4,10 +4,11 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
-from serving import COMPLETIONS, Served, events, until
+from serving import COMPLETIONS, Client, Served, events, until
 
 from mtp_serve.schema import MAX_BODY_BYTES
 
@@ -28,8 +29,8 @@ def send(served, body, length=None):
     return client
 
 
-def tickets(served):
-    return len(served.server.worker._open)
+def pending(served):
+    return len(served.server.worker._requests)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -41,7 +42,7 @@ def test_a_client_that_leaves_frees_everything_within_a_step(served, stream):
             permits.release(3)
             until(lambda: llm.stats().drafts > idle.drafts)
             assert (llm.stats().running, llm.stats().waiting) == (4, 2)
-        until(lambda: not tickets(served))
+        until(lambda: not pending(served))
         permits.release(1)  # For the step that had begun.
         until(lambda: not llm.has_unfinished_requests())
     assert (llm.stats().free_slots, llm.stats().free_pages) == (4, idle.free_pages)
@@ -54,7 +55,7 @@ def test_a_slow_reader_holds_up_no_one_and_loses_nothing(served):
     with send(served, body) as slow:
         until(lambda: served.metrics()["request_success_total:length"] == 4)
         assert served.ask(COMPLETIONS, **SHORT)["usage"]["completion_tokens"] == 8
-        assert until(lambda: tickets(served) == 1)  # Its reply is still being sent.
+        assert until(lambda: pending(served) == 1)  # Its reply is still being sent.
         text = b""
         while b"[DONE]" not in text[-20:]:
             text += slow.recv(1 << 16)
@@ -66,7 +67,7 @@ def test_a_full_queue_gets_a_429_while_the_engine_is_busy(speaker):
     with Served(speaker, queue_limit=1) as served, ThreadPoolExecutor() as pool:
         with served.held():
             first = pool.submit(served.ask, COMPLETIONS, **SHORT, n=5)
-            until(lambda: tickets(served))
+            until(lambda: pending(served))
             refused = served.post(COMPLETIONS, json=SHORT)
             assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
             assert served.get("/health").status_code == 200
@@ -87,13 +88,40 @@ def test_a_refused_request_takes_no_room_while_it_is_being_closed(served, monkey
     assert served.post(COMPLETIONS, json=SHORT).status_code == 200
 
 
+def broken(*arguments, **options):
+    raise ValueError("planted")
+
+
+@pytest.mark.parametrize(
+    ("target", "stream"),
+    [
+        ("mtp_jax.LLM.tokenize", False),
+        ("mtp_jax.LLM.add_request", False),
+        ("mtp_jax.LLM.add_request", True),
+        ("mtp_serve.text_answer.TextAnswer._choice", False),
+        ("mtp_serve.text_answer.TextAnswer._choice", True),
+    ],
+)
+def test_a_bug_of_ours_gets_a_500_and_a_logged_traceback(served, caplog, target, stream):
+    """It is a ValueError, as an InputError is too, and the server goes on serving."""
+    with mock.patch(target, broken):
+        response = served.post(COMPLETIONS, json=SHORT | {"stream": stream})
+    begun = stream and "TextAnswer" in target
+    assert response.status_code == (200 if begun else 500)
+    error = (events(response.text)[-1] if begun else response.json())["error"]
+    assert (error["code"], error["message"]) == (500, "the server failed: ValueError")
+    until(lambda: "in broken\n" in caplog.text and "ValueError: planted" in caplog.text)
+    with Client(served.url) as client:  # Uvicorn closes the connection that failed.
+        assert client.ask(COMPLETIONS, **SHORT)["usage"]["completion_tokens"] == 8
+
+
 def test_when_the_engine_dies_everyone_is_told(served, monkeypatch):
     with ThreadPoolExecutor() as pool:
         with served.held():
             request = served.build_request("POST", COMPLETIONS, json=LONG | {"stream": True})
             streamed = served.send(request, stream=True)  # It returns once the stream has begun.
             waiting = pool.submit(served.post, COMPLETIONS, json=LONG | {"n": 5})
-            until(lambda: tickets(served) == 2)
+            until(lambda: pending(served) == 2)
             monkeypatch.setattr(served.rig.runner, "decode", lambda batch: 1 / 0)
         replies = [waiting.result(), served.get("/health"), served.post(COMPLETIONS, json=SHORT)]
     assert [reply.status_code for reply in replies] == [503] * 3
@@ -132,7 +160,7 @@ def test_shutting_down_drains_until_the_timeout(speaker, seconds, status):
     with Served(speaker, shutdown_timeout=seconds) as served, ThreadPoolExecutor() as pool:
         with served.held():
             reply = pool.submit(served.post, COMPLETIONS, json=SHORT | {"n": 5})
-            until(lambda: tickets(served))
+            until(lambda: pending(served))
             served.server.should_exit = True
             until(lambda: served._listener.fileno() < 0 and (seconds or reply.done()))
         assert reply.result().status_code == status

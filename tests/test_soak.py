@@ -20,6 +20,8 @@ STYLES = [
     {"prompt_logprobs": 1},
     {"cache_salt": "other", "min_tokens": 2},
 ]
+EVERY_SLOT = {"prompt": "a", "n": 8, "max_tokens": 100, "ignore_eos": True, "stream": True}
+SEEN = "num_preemptions_total", "prefix_cache_hits_total", "request_success_total:abort"
 
 
 def body(index):
@@ -67,31 +69,39 @@ async def flood(url, expected, count, tally):
     await asyncio.gather(*(one_client(serials) for _ in range(clients)))
 
 
-@pytest.mark.thorough
-def test_5000_requests_with_a_tenth_cancelled(checkpoint, tmp_path):
+@pytest.mark.parametrize(
+    ("per_round", "bodies", "slots", "pages", "more_flags"),
+    [
+        pytest.param(
+            150, 60, 4, 7, ("--max-num-batched-tokens", 64), marks=pytest.mark.slow, id="750"
+        ),
+        pytest.param(1000, 200, 8, 16, (), marks=pytest.mark.thorough, id="5000"),
+    ],
+)
+def test_five_rounds_of_requests_with_a_tenth_cancelled(
+    checkpoint, tmp_path, per_round, bodies, slots, pages, more_flags
+):
     """The pool is small, so that requests are preempted and the cache is evicted from."""
-    flags = "--max-num-seqs", 8, "--max-model-len", 320, "--num-gpu-blocks-override", 16
-    flags += "--num-speculative-tokens", 2
+    flags = "--max-num-seqs", slots, "--max-model-len", 320, "--num-gpu-blocks-override", pages
+    flags += "--num-speculative-tokens", 2, *more_flags
     with process(tmp_path / "log", checkpoint("qwen3_next"), *flags) as server:
-        expected = [server.ask(path, **asked)["choices"] for path, asked in map(body, range(200))]
+        expected = [
+            server.ask(path, **asked)["choices"] for path, asked in map(body, range(bodies))
+        ]
         tally = Counter()
         memory = []
         for _ in range(5):
-            asyncio.run(flood(server.url, expected, 1000, tally))
+            asyncio.run(flood(server.url, expected, per_round, tally))
             until(lambda: not server.metrics()["num_requests_running"], seconds=5)
             metrics = server.metrics()
             assert (metrics["kv_cache_usage_perc"], metrics["num_requests_waiting"]) == (0, 0)
             memory.append(metrics["process_resident_memory_bytes"])
         with server.stream("POST", COMPLETIONS, json=EVERY_SLOT):
-            until(lambda: server.metrics()["num_requests_running"] == 8)
+            until(lambda: server.metrics()["num_requests_running"] == slots)
     print([f"{size / 1e6:.1f} MB" for size in memory], {name: metrics[name] for name in SEEN})
-    assert tally == {"checked": 4500, "cancelled": 500}
+    assert tally == {"checked": 5 * per_round * 9 // 10, "cancelled": 5 * per_round // 10}
     assert all(metrics[name] for name in SEEN)
     assert memory[-1] < 1.02 * memory[0]
-
-
-EVERY_SLOT = {"prompt": "a", "n": 8, "max_tokens": 100, "ignore_eos": True, "stream": True}
-SEEN = "num_preemptions_total", "prefix_cache_hits_total", "request_success_total:abort"
 
 
 @pytest.mark.slow
@@ -101,15 +111,15 @@ def test_no_body_made_from_the_schema_gets_a_500(served, path, mode):
     """Most bodies that fit the schema name another model or ask too much; half are reined in."""
     operation = schemathesis.openapi.from_dict(served.get("/openapi.json").json())[path]
     statuses = Counter()
-    sound = {COMPLETIONS: {"prompt": "a"}, CHAT: {"messages": HELLO}}.get(path, {})
+    valid = {COMPLETIONS: {"prompt": "a"}, CHAT: {"messages": HELLO}}.get(path, {})
 
     @settings(max_examples=60, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
     @given(case=operation["POST"].as_strategy(generation_mode=mode), keep=st.integers(0, 5))
     def check(case, keep):
         if isinstance(case.body, dict):
             case.body.pop("model", None)
-            if sound and keep:
-                case.body = sound | {"max_tokens": 4} | dict(list(case.body.items())[-keep:])
+            if valid and keep:
+                case.body = valid | {"max_tokens": 4} | dict(list(case.body.items())[-keep:])
         response = case.call(base_url=served.url, timeout=300)
         statuses[response.status_code] += 1
         assert response.status_code < 500

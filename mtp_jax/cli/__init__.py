@@ -1,1 +1,1 @@
-"""The `mtp-jax` command: a module per subcommand."""
+"""The `mtp-jax` command: one module for each subcommand, and the flags that they share."""

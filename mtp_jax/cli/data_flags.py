@@ -25,11 +25,12 @@ DataFile = Annotated[
 Format = Annotated[
     str | None,
     typer.Option(
-        "--format", help="json, csv, parquet or text. Default: a guess.", rich_help_panel=_PANEL
+        "--format", help="json, csv, parquet or text. Default: detected.", rich_help_panel=_PANEL
     ),
 ]
 PromptColumn = Annotated[
-    str | None, typer.Option(help="Where its name is not obvious.", rich_help_panel=_PANEL)
+    str | None,
+    typer.Option(help="The prompts' column, if it has an unusual name.", rich_help_panel=_PANEL),
 ]
 Chat = Annotated[
     bool,
@@ -38,13 +39,18 @@ Chat = Annotated[
 System = Annotated[
     str | None,
     typer.Option(
-        help="A system message for chats with none; implies --chat.", rich_help_panel=_PANEL
+        help="A system message for chats that have none; implies --chat.", rich_help_panel=_PANEL
     ),
 ]
 TemplateKwargs = Annotated[
-    str, typer.Option(metavar="JSON", help="Unless a row has its own.", rich_help_panel=_PANEL)
+    str,
+    typer.Option(
+        metavar="JSON",
+        help="Variables for the chat template. A row may override them.",
+        rich_help_panel=_PANEL,
+    ),
 ]
-Seed = Annotated[int, typer.Option(help="With a row's identity, it gives the row's seed.")]
+Seed = Annotated[int, typer.Option(help="Each row's seed is derived from this and the row's id.")]
 
 
 @contextmanager
@@ -55,7 +61,11 @@ def data_file(
     usual: Sequence[str] = wanted_columns(None),
     flag: str = "--prompt-column",
 ) -> Iterator[Layout]:
-    """A table's header is known by `column`, which `flag` names, or else by a `usual` one."""
+    """Open a file of prompts and detect its layout, unless `form` gives the format.
+
+    A table's header is recognised by `column`, or else by one of the `usual` columns. `flag` is
+    the flag with which the user names `column`.
+    """
     with opened(file) as source:
         wanted = wanted_columns(column) if column else usual
         layout = find_layout(source, wanted, form, f"; name it with {flag}")

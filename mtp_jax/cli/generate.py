@@ -1,4 +1,4 @@
-"""`mtp-jax generate`: stream one answer, then say how speculation did."""
+"""`mtp-jax generate`: stream one answer, then report its speed and acceptance."""
 
 import time
 from collections.abc import Iterator
@@ -15,10 +15,12 @@ from mtp_jax.cli.sampling_flags import with_sampling_flags
 from mtp_jax.cli.terminal import console, say
 from mtp_jax.engine.outputs import acceptance_by_position
 from mtp_jax.errors import InputError
-from mtp_jax.records.source import MAX_RECORD, opened
 from mtp_jax.text.inert import inert
 from mtp_jax.text.stream import TextStream
 from mtp_jax.text.tokenizer import Tokenizer
+from mtp_jax.utils.text_files import read_text_file
+
+_MAX_PROMPT_BYTES = 64 << 20
 
 
 @with_engine_flags
@@ -33,12 +35,15 @@ def generate(
     raw: Annotated[
         bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")
     ] = False,
-    seed: Annotated[int | None, typer.Option(help="Default: a random one.")] = None,
+    seed: Annotated[
+        int | None, typer.Option(help="The sampling seed. Default: a random one.")
+    ] = None,
 ) -> None:
-    """Stream the answer to a prompt, of up to 512 tokens by default, then show its figures."""
+    """Stream the answer to a prompt, of up to 512 tokens by default, then show its speed."""
     sampling = {"max_tokens": 512, "seed": seed} | sampling
-    SamplingParams(**sampling)  # A bad one is refused before the model loads.
-    prompt = _read_input() if prompt == "-" else prompt
+    SamplingParams(**sampling)  # A bad parameter is refused before the model loads.
+    if prompt == "-":
+        prompt = read_text_file(Path("-"), _MAX_PROMPT_BYTES).removesuffix("\n")
     if not prompt:
         raise InputError("the prompt is empty")
 
@@ -67,24 +72,22 @@ def generate(
     _summarise(out, (len(out.token_ids) - len(first.token_ids)) / seconds)
 
 
-def _read_input() -> str:
-    with opened(Path("-"), MAX_RECORD) as source:
-        return source.whole().removesuffix("\n")
-
-
 def _outputs(llm: LLM) -> Iterator[CompletionOutput]:
     while llm.has_unfinished_requests():
         yield from (result.outputs[0] for result in llm.step())
 
 
 class _Printer:
-    """Prints what an answer has gained. A character counts as drafted if its last token was."""
+    """Prints an answer as it grows, and can colour the text of the drafts that were accepted.
+
+    A character that spans several tokens counts as drafted if its last token was.
+    """
 
     def __init__(self, tokenizer: Tokenizer, colour: bool) -> None:
         self._stream = TextStream(tokenizer, (), keep_stop=False, skip_special=True)
         self._colour = colour
-        self._tokens = 0
-        self._printed = 0
+        self._tokens = 0  # How many have been decoded.
+        self._printed = 0  # In characters.
         self._drafted: list[bool] = []  # By character.
 
     def show(self, out: CompletionOutput) -> None:
@@ -97,7 +100,7 @@ class _Printer:
         marks += [False] * (len(out.text) - self._printed - len(marks))
         for drafted, run in groupby(marks):
             start = self._printed
-            self._printed = self._printed + len(list(run))
+            self._printed += len(list(run))
             text = inert(out.text[start : self._printed])
             styled = typer.style(text, fg="green", underline=True)
             print(styled if drafted and self._colour else text, end="", flush=True)
@@ -108,13 +111,14 @@ def _summarise(out: CompletionOutput, speed: float) -> None:
     count = len(out.token_ids)
     steps = out.steps or []
     ending = " (cut off at the limit)" if out.finish_reason == "length" else ""
-    figures = [f"{count} token{'s' * (count != 1)}{ending}"]
+    noun = "token" if count == 1 else "tokens"
+    figures = [f"{count} {noun}{ending}"]
     if speed:
         figures.append(f"{speed:.1f} tokens/s")
     if steps:
         figures.append(f"{(count - 1) / len(steps):.2f} tokens per step")
     lines = ["", ", ".join([*figures, f"seed {out.seed}"])]
-    if shares := acceptance_by_position([out]):
-        by_position = (f"{position}: {share:.0%}" for position, share in enumerate(shares, 1))
+    if rates := acceptance_by_position([out]):
+        by_position = (f"{position}: {rate:.0%}" for position, rate in enumerate(rates, 1))
         lines.append(f"acceptance by position  {'  '.join(by_position)}")
     console(stderr=True).print("\n".join(lines), style="dim")

@@ -1,9 +1,11 @@
 """`mtp-jax serve`: the OpenAI-compatible server, with its flags spelled as vLLM spells them."""
 
+from functools import partial
 from typing import Annotated, Any
 
 import typer
 
+import mtp_serve
 from mtp_jax import LLM
 from mtp_jax.cli.flags import json_object, with_engine_flags
 from mtp_jax.errors import InputError
@@ -16,19 +18,25 @@ def serve(
         str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")
     ] = None,
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port to listen on; 0 takes a free one.")
+    ] = 8000,
     served_model_name: Annotated[
-        list[str] | None, typer.Option(help="What requests call it; repeatable. Default: MODEL.")
+        list[str] | None,
+        typer.Option(help="The model's name in requests; repeatable. Default: MODEL."),
     ] = None,
     api_key: Annotated[
         list[str] | None,
         typer.Option(envvar="VLLM_API_KEY", help="Require this bearer token; repeatable."),
     ] = None,
     default_chat_template_kwargs: Annotated[
-        str, typer.Option(metavar="JSON", help="Unless a request gives its own.")
+        str,
+        typer.Option(
+            metavar="JSON", help="Variables for the chat template. A request may override them."
+        ),
     ] = "{}",
     max_queued_samples: Annotated[
-        int, typer.Option(min=0, help="That may wait for a slot; more get a 429.")
+        int, typer.Option(min=0, help="The most samples that may wait for a slot; more get a 429.")
     ] = 1024,
     shutdown_timeout: Annotated[
         int, typer.Option(min=0, help="Seconds in which requests may finish after SIGTERM.")
@@ -37,18 +45,21 @@ def serve(
         bool, typer.Option("--disable-uvicorn-access-log", help="Log no line for each request.")
     ] = False,
 ) -> None:
-    """Serve OpenAI's completions and chat over HTTP. A pasted vLLM command line should start."""
-    from mtp_serve import jobs, server  # FastAPI takes long to import.
-
+    """Serve OpenAI's completions and chat API. Most `vllm serve` command lines work unchanged."""
     if named is not None and engine.setdefault("model", named) != named:
         raise InputError(f"the model is named twice: {named} and {engine['model']}")
     if "" in (api_key or ()):
         raise InputError("--api-key is empty")
-    names = served_model_name or [engine.get("model", "demo")]
     template_defaults = json_object("default_chat_template_kwargs", default_chat_template_kwargs)
-    settings = server.Settings(
-        api_key or (), max_queued_samples, shutdown_timeout, not disable_uvicorn_access_log
+    code = mtp_serve.run(
+        partial(LLM, **engine),
+        host=host,
+        port=port,
+        model_names=served_model_name or [engine.get("model", "demo")],
+        template_defaults=template_defaults or {},
+        api_keys=api_key or (),
+        queue_limit=max_queued_samples,
+        shutdown_timeout=shutdown_timeout,
+        access_log=not disable_uvicorn_access_log,
     )
-    with server.bind(host, port) as listener:
-        reader = jobs.Reader(LLM(**engine), names, template_defaults or {})
-        raise typer.Exit(server.serve(reader, settings, listener))
+    raise typer.Exit(code)

@@ -1,4 +1,4 @@
-"""Printing text that a user or a model wrote, which must not act on the terminal."""
+"""Printing to the terminal. Control characters in a user's or a model's text are escaped."""
 
 import os
 import sys
@@ -12,19 +12,20 @@ from mtp_jax.text.inert import inert
 
 
 def say(kind: str, message: object) -> None:
-    """One line on standard error."""
-    print(f"mtp-jax: {kind}: {inert(' '.join(str(message).split()))}", file=sys.stderr)
+    """Print `mtp-jax: KIND: MESSAGE` as one line on standard error."""
+    line = inert(" ".join(str(message).split()))
+    print(f"mtp-jax: {kind}: {line}", file=sys.stderr)
 
 
 def console(*, stderr: bool = False) -> Console:
-    """A console that reads no markup in what it prints."""
+    """A console that prints text as it is, without interpreting markup."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def show_table(
     headings: Sequence[str], rows: Iterable[Sequence[object]], *, numbers: bool = True
 ) -> None:
-    """With `numbers`, every column but the first is aligned to the right."""
+    """Print a table. With `numbers`, every column but the first is aligned to the right."""
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="right" if numbers and index else "left", overflow="fold")

@@ -1,19 +1,39 @@
-"""Reading a `vllm serve` command line as one of ours."""
+"""Translates the arguments of `vllm serve` into those of `mtp-jax serve`."""
+
+from collections import deque
 
 from mtp_jax.errors import require_choice
 
-# These change how vLLM works and not what it answers, or they ask for what is always so here.
-_IDLE_SWITCHES = {
-    *("async-scheduling", "disable-custom-all-reduce", "disable-log-requests", "disable-log-stats"),
-    *("enable-auto-tool-choice", "enable-chunked-prefill", "enable-expert-parallel"),
-    *("enable-prompt-tokens-details", "enforce-eager", "language-model-only", "trust-remote-code"),
+# These flags are accepted and ignored. Each one changes how vLLM works but not what it answers, or
+# asks for something that is always so here.
+_IGNORED_SWITCHES = {
+    "async-scheduling",
+    "disable-custom-all-reduce",
+    "disable-log-requests",
+    "disable-log-stats",
+    "enable-auto-tool-choice",
+    "enable-chunked-prefill",
+    "enable-expert-parallel",
+    "enable-prompt-tokens-details",
+    "enforce-eager",
+    "language-model-only",
+    "trust-remote-code",
 }
-_IDLE_SETTINGS = {
-    *("attention-backend", "block-size", "compilation-config", "distributed-executor-backend"),
-    *("limit-mm-per-prompt", "mamba-cache-mode", "max-cudagraph-capture-size", "seed"),
-    *("mm-encoder-tp-mode", "mm-processor-cache-type", "swap-space", "uvicorn-log-level"),
+_IGNORED_WITH_ANY_VALUE = {
+    "attention-backend",
+    "block-size",
+    "compilation-config",
+    "distributed-executor-backend",
+    "limit-mm-per-prompt",
+    "mamba-cache-mode",
+    "max-cudagraph-capture-size",
+    "mm-encoder-tp-mode",
+    "mm-processor-cache-type",
+    "seed",
+    "swap-space",
+    "uvicorn-log-level",
 }
-_IDLE_CHOICES = {
+_IGNORED_WITH_THESE_VALUES = {  # Any other value is refused.
     "data-parallel-size": ("1",),
     "generation-config": ("auto",),
     "kv-cache-dtype": ("auto",),
@@ -22,37 +42,52 @@ _IDLE_CHOICES = {
     "tokenizer-mode": ("auto", "hf"),
     "tool-call-parser": ("hermes", "qwen", "qwen25", "qwen3_coder", "qwen3_xml"),
 }
-_LISTS = "served-model-name", "api-key"
-_WITH_A_VALUE = {*_IDLE_SETTINGS, *_IDLE_CHOICES, *_LISTS, "max-model-len"}
+_WITH_SEVERAL_VALUES = {"served-model-name", "api-key"}
+_WITH_A_VALUE = {
+    *_IGNORED_WITH_ANY_VALUE,
+    *_IGNORED_WITH_THESE_VALUES,
+    *_WITH_SEVERAL_VALUES,
+    "max-model-len",
+}
 
 
 def from_vllm(arguments: list[str]) -> list[str]:
-    """vLLM takes underscores for hyphens, and several values after one flag."""
-    kept = []
-    rest = arguments[::-1]
-    # Otherwise a word after such a flag's first value is the model.
-    model_named = any(
-        x.partition("=")[0] == "--model" or (at == 0 and not x.startswith("-"))
-        for at, x in enumerate(arguments)
-    )
+    """Drop the ignored flags, and respell the rest.
+
+    vLLM takes underscores in place of hyphens, and several values after one flag.
+    """
+    model_named = _names_model(arguments)
+    translated = []
+    rest = deque(arguments)
     while rest:
-        if not (argument := rest.pop()).startswith("--"):
-            kept.append(argument)
+        argument = rest.popleft()
+        if not argument.startswith("--"):
+            translated.append(argument)
             continue
         flag, equals, value = argument.partition("=")
-        name = flag[2:].replace("_", "-")
+        name = flag.removeprefix("--").replace("_", "-")
         if name in _WITH_A_VALUE and not equals and rest:
             equals = "="
-            value = rest.pop()
-        if name in _IDLE_CHOICES:
-            require_choice(flag, value, _IDLE_CHOICES[name])
-        elif not _is_idle(name, value):
-            kept.append(f"--{name}{equals}{value}")
-            while name in _LISTS and model_named and rest and not rest[-1].startswith("-"):
-                kept.append(f"--{name}={rest.pop()}")
-    return kept
+            value = rest.popleft()
+        if name in _IGNORED_WITH_THESE_VALUES:
+            require_choice(flag, value, _IGNORED_WITH_THESE_VALUES[name])
+        elif not _is_ignored(name, value):
+            translated.append(f"--{name}{equals}{value}")
+            # If the model is not named elsewhere, the word after the first value is the model.
+            if name in _WITH_SEVERAL_VALUES and model_named:
+                while rest and not rest[0].startswith("-"):
+                    translated.append(f"--{name}={rest.popleft()}")
+    return translated
 
 
-def _is_idle(name: str, value: str) -> bool:
-    automatic = name == "max-model-len" and value in ("auto", "-1")
-    return automatic or name in _IDLE_SETTINGS or name.removeprefix("no-") in _IDLE_SWITCHES
+def _names_model(arguments: list[str]) -> bool:
+    """Whether the model is the first argument, or is given with --model."""
+    if arguments and not arguments[0].startswith("-"):
+        return True
+    return any(argument.partition("=")[0] == "--model" for argument in arguments)
+
+
+def _is_ignored(name: str, value: str) -> bool:
+    if name == "max-model-len":
+        return value in ("auto", "-1")  # Both ask for the default.
+    return name in _IGNORED_WITH_ANY_VALUE or name.removeprefix("no-") in _IGNORED_SWITCHES

@@ -1,6 +1,8 @@
-"""A request's sampling parameters, and the rules by which they shape its logits.
+"""A request's sampling parameters as arrays, and the rules by which they change its logits.
 
-Users store seeds, so the order of the rules must never change.
+The rules apply in this order: logit bias, the repetition penalty, the frequency and presence
+penalties, `min_tokens`, temperature, min-p, top-k and top-p. Users store seeds, so the order must
+never change, and a new rule must leave every bit as it is while it is switched off.
 """
 
 from collections.abc import Collection, Sequence
@@ -18,10 +20,11 @@ from mtp_jax.ops.draw import truncated
 from mtp_jax.sampling.params import SamplingParams
 
 GREEDY_BELOW = 1e-5
+"""A temperature below this counts as 0, as in vLLM."""
 
 
 class Sampler(struct.PyTreeNode):
-    """A request's sampling parameters and token counts; or those of every slot."""
+    """The sampling parameters and token counts of one sequence, or of every slot (`*S`)."""
 
     seed: UInt32[Array, "*S 2"]
     temperature: Float32[Array, "*S"]
@@ -31,13 +34,13 @@ class Sampler(struct.PyTreeNode):
     presence_penalty: Float32[Array, "*S"]
     frequency_penalty: Float32[Array, "*S"]
     repetition_penalty: Float32[Array, "*S"]
-    may_end_at: Int32[Array, "*S"]  # The first position at which `ends` are allowed.
+    first_end_position: Int32[Array, "*S"]  # `min_tokens` bans the end tokens before this.
     wants_logprobs: Bool[Array, "*S"]
     processed_logprobs: Bool[Array, "*S"]
     bias: Float32[Array, "*S vocab"]
-    ends: Bool[Array, "*S vocab"]
+    is_end_token: Bool[Array, "*S vocab"]
     in_prompt: Bool[Array, "*S vocab"]
-    counts: Int32[Array, "*S vocab"]  # Of the tokens emitted.
+    counts: Int32[Array, "*S vocab"]  # How often each token has been generated.
 
     @staticmethod
     def of(
@@ -48,41 +51,44 @@ class Sampler(struct.PyTreeNode):
         vocab: int,
         processed_logprobs: bool,
     ) -> "Sampler":
-        """One request's sampler, in host memory."""
+        """Make one sequence's sampler, in host memory. `ends` are the tokens that end it."""
 
-        def spread(tokens: Collection[int], values: object, dtype: type) -> np.ndarray:
+        def by_token(tokens: Collection[int], values: object, dtype: type) -> np.ndarray:
             dense: np.ndarray = np.zeros(vocab, dtype)
             dense[list(tokens)] = values
             return dense
 
         bias = params.logit_bias or {}
+        temperature = params.temperature if params.temperature >= GREEDY_BELOW else 0
         fields: dict[str, Any] = {
             "seed": np.array(divmod(seed % 2**64, 2**32), np.uint32),
-            "temperature": np.float32(params.temperature * (params.temperature >= GREEDY_BELOW)),
+            "temperature": np.float32(temperature),
             "top_k": np.int32(params.top_k if params.top_k < vocab else 0),
             "top_p": np.float32(params.top_p),
             "min_p": np.float32(params.min_p),
             "presence_penalty": np.float32(params.presence_penalty),
             "frequency_penalty": np.float32(params.frequency_penalty),
             "repetition_penalty": np.float32(params.repetition_penalty),
-            "may_end_at": np.int32(min(len(prompt) + int(params.min_tokens), 2**31 - 1)),
+            "first_end_position": np.int32(min(len(prompt) + params.min_tokens, 2**31 - 1)),
             "wants_logprobs": np.bool_(params.logprobs is not None),
             "processed_logprobs": np.bool_(processed_logprobs),
-            "bias": spread(bias, list(bias.values()), np.float32),
-            "ends": spread(ends, True, bool),
-            "in_prompt": spread(prompt, True, bool),
+            "bias": by_token(bias, list(bias.values()), np.float32),
+            "is_end_token": by_token(ends, True, bool),
+            "in_prompt": by_token(prompt, True, bool),
             "counts": np.zeros(vocab, np.int32),
         }
         return Sampler(**fields)
 
     @staticmethod
     def empty(slots: int, vocab: int) -> "Sampler":
+        """Zeros in the shape of the samplers of `slots` slots."""
         one = Sampler.of(SamplingParams(), 0, [], [], vocab, False)
         return jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), one)
 
     def counting(
         self, slots: Int32[Array, " B"], tokens: Int32[Array, "B W"], emitted: Bool[Array, "B W"]
     ) -> "Sampler":
+        """Return the samplers with the tokens that were `emitted` added to their counts."""
         return self.replace(counts=self.counts.at[slots[:, None], tokens].add(emitted))
 
 
@@ -90,8 +96,9 @@ def apply_penalties(
     logits: Float32[Array, " vocab"],
     sampler: Sampler,
     counts: Int32[Array, " vocab"],
-    position: Array,
+    position: Int32[Array, ""],
 ) -> Float32[Array, " vocab"]:
+    """Apply the rules that precede temperature. `counts` are of the tokens before `position`."""
     logits += sampler.bias
     repeated = jnp.where(
         logits > 0, logits / sampler.repetition_penalty, logits * sampler.repetition_penalty
@@ -100,16 +107,18 @@ def apply_penalties(
     logits -= jnp.where(
         counts > 0, no_fma(sampler.frequency_penalty * counts) + sampler.presence_penalty, 0
     )
-    return jnp.where(sampler.ends & (position < sampler.may_end_at), -jnp.inf, logits)
+    banned = sampler.is_end_token & (position < sampler.first_end_position)
+    return jnp.where(banned, -jnp.inf, logits)
 
 
 def filtered(logits: Float32[Array, " vocab"], sampler: Sampler) -> Float32[Array, " vocab"]:
-    """The logits after temperature, min-p, top-k and top-p."""
+    """Apply temperature, min-p, top-k and top-p. A token that is dropped gets minus infinity."""
     return truncated(apply_temperature(logits, sampler), sampler.top_k, sampler.top_p)
 
 
 def apply_temperature(
     logits: Float32[Array, " vocab"], sampler: Sampler
 ) -> Float32[Array, " vocab"]:
+    """Apply temperature and min-p. The largest logit becomes zero."""
     logits = (logits - logits.max()) / sampler.temperature
     return jnp.where(logits >= jnp.log(sampler.min_p), logits, -jnp.inf)

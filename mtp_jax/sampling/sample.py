@@ -1,8 +1,8 @@
 """Coupled sampling: the token at position t is `argmax(processed logits + Gumbel(seed, t))`.
 
-The drafter and the target draw with the same noise, and a draft is accepted only if it equals the
-target's own draw. So the output has the target's distribution whatever is drafted
-(arXiv 2408.07978). Users store seeds: the noise must never change.
+The drafter and the target model draw with the same noise, and a draft is accepted only if it equals
+the target model's own draw. So the output has the target model's distribution whatever is drafted
+(arXiv 2408.07978). Users store seeds, so the noise must never change.
 """
 
 import jax
@@ -19,7 +19,7 @@ from mtp_jax.sampling.logits import Sampler, apply_penalties, apply_temperature
 
 
 class _Row(struct.PyTreeNode):
-    """One position of one request, or several stacked."""
+    """The inputs for one position of one sequence, or for several such rows stacked."""
 
     logits: Float32[Array, "*rows vocab"]
     slot: Int32[Array, "*rows"]
@@ -42,21 +42,25 @@ def sample(
     kernels: Kernels,
     report: bool = True,
 ) -> Scores:
-    """Draw the token at `positions` for each live row; with `report`, score it where asked.
+    """Draw a token for each row of `logits`, with the sampler in that row's slot.
 
-    The first `drafts_before` of a row's drafts precede its position, and count as emitted.
+    A row that is not `live` is padding. The first `drafts_before` of a row's drafts come before
+    its position, so the penalties count them as generated. With `report`, the result also holds
+    the log-probabilities of the rows whose requests asked for them.
     """
     rows = _Row(logits, slots, positions, drafts, drafts_before, live)
     if kernels.gpu or kernels.pallas:
-        return _together(samplers, rows, kernels, report)
-    return _in_turn(samplers, rows, report)
+        return _sample_batched(samplers, rows, kernels, report)
+    return _sample_row_by_row(samplers, rows, report)
 
 
-def _together(samplers: Sampler, rows: _Row, kernels: Kernels, report: bool) -> Scores:
-    """For a GPU. Nothing here branches: `draw` and `score` skip what a row does not want."""
+def _sample_batched(samplers: Sampler, rows: _Row, kernels: Kernels, report: bool) -> Scores:
+    """Sample all rows at once, for a GPU. The kernels skip the work that a row does not need."""
     vocab = rows.logits.shape[1]
 
-    def prepare(row: _Row, sampler: Sampler) -> tuple[Array, DrawParams, Array]:
+    def prepare(
+        row: _Row, sampler: Sampler
+    ) -> tuple[Float32[Array, " vocab"], DrawParams, Bool[Array, ""]]:
         counts = sampler.counts
         for index, draft in enumerate(row.drafts):
             counts += (jnp.arange(vocab) == draft) & (index < row.drafts_before)
@@ -65,27 +69,27 @@ def _together(samplers: Sampler, rows: _Row, kernels: Kernels, report: bool) -> 
 
     sampler = jax.tree.map(lambda x: x[rows.slot], samplers)
     logits, params, finite = jax.vmap(prepare)(rows, sampler)
-    least, tokens = kernels.draw(logits, params)
+    threshold, tokens = kernels.draw(logits, params)
     scores = Scores.blank((len(tokens),), vocab)
     if report:
-        processed = jnp.where(logits < least[:, None], -jnp.inf, logits)
+        processed = jnp.where(logits < threshold[:, None], -jnp.inf, logits)
         reported = jnp.where(sampler.processed_logprobs[:, None], processed, rows.logits)
         scores = kernels.score(reported, tokens, sampler.wants_logprobs & rows.live)
     return scores.replace(token=tokens, finite=finite)
 
 
-def _in_turn(samplers: Sampler, rows: _Row, report: bool) -> Scores:
-    """For a CPU. A row stays in the cache, and one that is padding costs nothing."""
+def _sample_row_by_row(samplers: Sampler, rows: _Row, report: bool) -> Scores:
+    """Sample one row at a time, for a CPU. The row stays in cache, and padding costs nothing."""
     count, vocab = rows.logits.shape
-    spare = MAX_DRAFTS - rows.drafts.shape[1]
-    rows = rows.replace(drafts=jnp.pad(rows.drafts, ((0, 0), (0, spare))))
+    padding = MAX_DRAFTS - rows.drafts.shape[1]
+    rows = rows.replace(drafts=jnp.pad(rows.drafts, ((0, 0), (0, padding))))
 
-    def one_row(index: Array) -> Scores:
+    def one_row(index: Int32[Array, ""]) -> Scores:
         row = jax.tree.map(lambda x: x[index], rows)
         sampler = jax.tree.map(lambda x: x[row.slot], samplers)
         counts = sampler.counts.at[row.drafts].add(jnp.arange(MAX_DRAFTS) < row.drafts_before)
         logits, params, finite = _penalise(row, sampler, counts)
-        least, token = only_if(
+        threshold, token = only_if(
             params.sampled,
             lambda: draw_row(apply_temperature(logits, sampler), params),
             greedy_row(logits),
@@ -93,7 +97,7 @@ def _in_turn(samplers: Sampler, rows: _Row, report: bool) -> Scores:
 
         def scored() -> Scores:
             scaled = jnp.where(params.sampled, apply_temperature(logits, sampler), logits)
-            processed = jnp.where(scaled < least, -jnp.inf, scaled)
+            processed = jnp.where(scaled < threshold, -jnp.inf, scaled)
             return score_row(jnp.where(sampler.processed_logprobs, processed, row.logits), token)
 
         scores = Scores.blank((), vocab)
@@ -101,19 +105,18 @@ def _in_turn(samplers: Sampler, rows: _Row, report: bool) -> Scores:
             scores = only_if(sampler.wants_logprobs, scored, scores)
         return scores.replace(token=token, finite=finite)
 
-    (order,) = jnp.nonzero(rows.live, size=count)
-    return lax.fori_loop(
-        0,
-        rows.live.sum(),
-        lambda index, results: results.with_row(order[index], one_row(order[index])),
-        Scores.blank((count,), vocab),
-    )
+    (live_rows,) = jnp.nonzero(rows.live, size=count)
+
+    def add_row(index: Int32[Array, ""], results: Scores) -> Scores:
+        return results.with_row(live_rows[index], one_row(live_rows[index]))
+
+    return lax.fori_loop(0, rows.live.sum(), add_row, Scores.blank((count,), vocab))
 
 
 def _penalise(
     row: _Row, sampler: Sampler, counts: Int32[Array, " vocab"]
 ) -> tuple[Float32[Array, " vocab"], DrawParams, Bool[Array, ""]]:
-    """The logits after bias and penalties, how to draw from them, and whether that is possible."""
+    """Return the penalised logits, the parameters of the draw, and whether a draw is possible."""
     logits = apply_penalties(row.logits, sampler, counts, row.position)
     finite = jnp.isfinite(row.logits).all() & jnp.isfinite(logits.max())
     sampled = row.live & (sampler.temperature > 0)

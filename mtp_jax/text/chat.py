@@ -4,7 +4,6 @@ import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -26,23 +25,23 @@ def find_template(folder: Path, tokenizer: Tokenizer) -> str | None:
     settings = read_json(folder / "chat_template.json", optional=True) or tokenizer.settings
     source = settings.get("chat_template")
     if isinstance(source, list):
-        named = {
-            entry.get("name"): entry.get("template") for entry in source if isinstance(entry, dict)
-        }
-        source = named.get("default")
+        entries = [entry for entry in source if isinstance(entry, dict)]
+        defaults = [entry.get("template") for entry in entries if entry.get("name") == "default"]
+        source = defaults[-1] if defaults else None
     return source if isinstance(source, str) else None
 
 
 class ChatTemplate:
-    """Only the template can write a special token: in a message, its spelling stays plain text."""
+    """Renders conversations as prompts.
+
+    Only the template can write a special token. If a message spells one, that stays plain text.
+    """
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         sandbox = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        sandbox.filters["tojson"] = lambda value, **how: json.dumps(
-            value, **{"ensure_ascii": False} | how
-        )
+        sandbox.filters["tojson"] = _to_json
         sandbox.globals["raise_exception"] = _refuse
         sandbox.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
         for name in ("bos_token", "eos_token", "pad_token", "unk_token"):
@@ -50,7 +49,7 @@ class ChatTemplate:
                 sandbox.globals[name] = token
         try:
             self._template = sandbox.from_string(source)
-        except TemplateError as error:
+        except (TemplateError, SyntaxError, RecursionError) as error:
             raise CheckpointError(f"the chat template is not valid Jinja: {error}") from error
         self._tokenizer = tokenizer
         # A mark after the first character of each special token in a message shows where to cut
@@ -67,9 +66,14 @@ class ChatTemplate:
             raise InputError(f"messages must be a list that is not empty, not {messages!r:.60}")
         given = {**variables, "messages": [_for_template(message) for message in messages]}
         try:
-            pieces = self._template.render(self._marked(given)).split(self._mark)
-        except Exception as error:  # A template can fail in any way that an expression can.
+            marked = self._marked(given)
+        except RecursionError:
+            raise InputError("the messages or the tools are nested too deeply") from None
+        try:
+            text = self._template.render(marked)
+        except Exception as error:  # The template is the checkpoint's code, and can raise anything.
             raise InputError(f"the chat template refused the messages: {error}") from error
+        pieces = text.split(self._mark)
         ids: list[int] = []
         for piece in pieces:
             ids += self._tokenizer.encode(piece, limit, name, templated=True)
@@ -78,15 +82,19 @@ class ChatTemplate:
         return "".join(pieces), ids
 
     def _marked(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._special.sub(rf"\g<0>{self._mark}", value)
+        """Put the mark into every special token in `value`, at any depth."""
         if isinstance(value, Mapping):
-            return {self._marked(key): self._marked(item) for key, item in value.items()}
-        return [self._marked(item) for item in value] if isinstance(value, list | tuple) else value
+            return {self._marked_text(key): self._marked(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._marked(item) for item in value]
+        return self._marked_text(value)
+
+    def _marked_text(self, value: Any) -> Any:
+        return self._special.sub(rf"\g<0>{self._mark}", value) if isinstance(value, str) else value
 
 
 def _for_template(message: object) -> dict[str, Any]:
-    """A message in OpenAI's form, as Qwen's templates expect it."""
+    """Check a message in OpenAI's form, and convert it to what Qwen's templates expect."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"a message must be a dict with a role and content, not {message!r:.60}")
     content = message.get("content")
@@ -110,12 +118,20 @@ def _for_template(message: object) -> dict[str, Any]:
 
 
 def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI sends a call's arguments as JSON text, but templates expect an object."""
     function = call.get("function") if isinstance(call, Mapping) else None
     if isinstance(function, Mapping) and isinstance(function.get("arguments"), str):
-        with suppress(ValueError, RecursionError):  # The template may take any text.
+        try:
             arguments = json.loads(function["arguments"] or "{}")
-            return {**call, "function": {**function, "arguments": arguments}}
+        except (ValueError, RecursionError):
+            return call  # The template may accept any text.
+        return {**call, "function": {**function, "arguments": arguments}}
     return call
+
+
+def _to_json(value: Any, **options: Any) -> str:
+    options.setdefault("ensure_ascii", False)
+    return json.dumps(value, **options)
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -19,19 +19,22 @@ _END_TOKENS = ("<|im_end|>", "<|endoftext|>")
 
 
 class Frontend:
-    """Without a `tokenizer.json`, prompts must be ids and outputs have no text."""
+    """A checkpoint's tokenizer, chat template, end tokens and default sampling parameters.
+
+    If the checkpoint has no `tokenizer.json`, prompts must be ids and outputs have no text.
+    """
 
     def __init__(self, folder: Path, vocab_size: int) -> None:
         self._folder = folder
         self.vocab_size = vocab_size
         self.tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
         generation = read_json(folder / "generation_config.json", optional=True)
-        self.end_tokens = self._end_tokens(
-            text_settings(read_json(folder / "config.json")), generation
-        )
+        config = text_settings(read_json(folder / "config.json"))
+        self.end_tokens = self._end_tokens(config, generation)
         self.sampling_defaults = generation_config_defaults(generation)
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
+        """Return the tokenizer, or raise an error which says that `purpose` needs one."""
         if self.tokenizer is None:
             raise CheckpointError(f"{self._folder} has no tokenizer.json, which {purpose} needs")
         return self.tokenizer
@@ -44,7 +47,7 @@ class Frontend:
         return ChatTemplate(source, tokenizer)
 
     def read_prompt(self, prompt: Prompt, limit: int) -> tuple[str | None, list[int]]:
-        """A prompt's text, if it has any, and its ids: from 1 to `limit` of them."""
+        """Return a prompt's text, if it has any, and its ids, of which there are 1 to `limit`."""
         parts = {"prompt": prompt} if isinstance(prompt, str) else prompt
         if (
             not isinstance(parts, Mapping)
@@ -62,19 +65,24 @@ class Frontend:
         return text, self.read_ids(self.need_tokenizer("a text prompt").encode(text, limit), limit)
 
     def read_salt(self, prompt: Prompt) -> str | None:
+        """Return a prompt's `cache_salt`. Only prompts with equal salts share cached blocks."""
         salt = None if isinstance(prompt, str) else prompt.get("cache_salt")
         if salt is not None and not (isinstance(salt, str) and salt):
             raise InputError(f"cache_salt must be a str that is not empty, not {salt!r:.60}")
         return salt
 
     def read_ids(self, ids: Any, limit: int) -> list[int]:
-        if not (checked := self.check_ids(ids)):
+        """Check a prompt's ids as `check_ids` does, and that there are 1 to `limit` of them."""
+        checked = self.check_ids(ids)
+        count = len(checked)
+        if not count:
             raise InputError("the prompt is empty")
-        if (count := len(checked)) > limit:
+        if count > limit:
             raise InputError(f"the prompt has {count} tokens, more than max_model_len={limit}")
         return checked
 
     def check_ids(self, ids: Any) -> list[int]:
+        """Return `ids` as a list, if each of them is in the vocabulary."""
         if hasattr(ids, "__array__"):
             ids = np.asarray(ids).tolist()
         if isinstance(ids, str | bytes) or not isinstance(ids, Sequence):
@@ -86,9 +94,10 @@ class Frontend:
         ]
 
     def _end_tokens(self, *settings: Mapping[str, Any]) -> frozenset[int]:
-        """Every end token that any file names: Qwen3.5-0.8B's config omits that of a turn."""
+        """Every end token that any file names, since Qwen3.5-0.8B's config omits <|im_end|>."""
         ends: list[Any] = []
-        for given in (one.get("eos_token_id") for one in settings):
+        for one in settings:
+            given = one.get("eos_token_id")
             ends += given if isinstance(given, list) else [given]
         if tokenizer := self.tokenizer:
             spelled = filter(None, (tokenizer.named_token("eos_token"), *_END_TOKENS))

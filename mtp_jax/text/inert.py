@@ -1,4 +1,4 @@
-"""Text that a user or a model wrote, made so that it cannot act on what shows it."""
+"""Escapes the characters with which a user's or a model's text could control a terminal."""
 
 import re
 
@@ -7,5 +7,5 @@ _ACTIVE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 
 
 def inert(text: str) -> str:
-    """`text` with each such character spelled as an escape."""
+    """Return `text` with each such character replaced by its backslash escape."""
     return _ACTIVE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)

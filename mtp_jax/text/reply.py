@@ -1,24 +1,28 @@
 """Splitting an assistant's turn into reasoning, content and tool calls."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from mtp_jax.errors import InputError
 from mtp_jax.text.tool_calls import Tools, ends_inside_a_value, read_call
 
-_THINK = "<think>"
-_THOUGHT = "</think>"
-_CALL = "<tool_call>"
-_CALLED = "</tool_call>"
+_THINK_START = "<think>"
+_THINK_END = "</think>"
+_CALL_START = "<tool_call>"
+_CALL_END = "</tool_call>"
 
 
 @dataclass(frozen=True)
 class ToolCall:
+    """A call of one of the tools that the request offered."""
+
     name: str
     arguments: str  # A JSON object.
 
 
 @dataclass
 class Reply:
-    """An assistant's turn, or what it has gained."""
+    """An assistant's turn, or the part of it that one call of `ReplyParser.feed` added."""
 
     reasoning: str = ""
     content: str = ""
@@ -26,85 +30,93 @@ class Reply:
 
 
 class ReplyParser:
-    """Parses a turn as it comes. However the text is cut, the pieces add up to the same reply.
+    """Parses a turn as it is generated. However the text is cut, the parts add up to one reply.
 
-    Calls are looked for only if there are `tools`. One is given when it is whole, and one that is
-    malformed or cut short stays in the content.
+    Tool calls are looked for only if there are `tools`. A call is returned once it is complete.
+    One that is malformed or cut short stays in the content.
     """
 
     def __init__(self, prompt: str | None = None, tools: Tools | None = None) -> None:
-        # Some templates open the reasoning themselves.
-        self._read = self._reasoning if (prompt or "").rstrip().endswith(_THINK) else self._opening
         self._tools = tools or ()
+        if not isinstance(self._tools, Iterable):
+            raise InputError(f"tools must be a list, not {tools!r:.60}")
+        in_reasoning = (prompt or "").rstrip().endswith(_THINK_START)  # The template opened it.
+        self._state = self._read_reasoning if in_reasoning else self._read_opening
         self._reply = Reply()
         self._last = False
-        self._text = ""  # Yet to be given out.
-        self._after_tag = self._read == self._reasoning  # Line breaks next to a tag are layout.
+        self._text = ""  # What has been fed and not yet returned.
+        self._after_tag = in_reasoning  # Line breaks next to a tag are layout, and are dropped.
         self._gap = ""  # The white space before the call that is being read.
         self._searched = 0  # No closing tag of that call starts before here.
 
     def feed(self, text: str, *, last: bool = False) -> Reply:
-        """What `text` adds. Whatever could be the start of a tag is held back until the `last`."""
-        self._text = self._text + text
+        """Return what `text` adds to the reply.
+
+        Text that could be the start of a tag is held back, unless this is the `last` call.
+        """
+        self._text += text
         self._reply = Reply()
         self._last = last
-        while self._read():
+        while self._state():
             pass
         return self._reply
 
-    # Each of these reads what it can, and says whether it has handed over to another.
+    # The parser's states. Each reads what it can, and returns whether it moved to another state.
 
-    def _opening(self) -> bool:
+    def _read_opening(self) -> bool:
         start = self._text.lstrip()
-        if start.startswith(_THINK):
-            self._text = start.removeprefix(_THINK)
+        if start.startswith(_THINK_START):
+            self._text = start.removeprefix(_THINK_START)
             self._after_tag = True
-            self._read = self._reasoning
-        elif self._last or not _THINK.startswith(start):
-            self._read = self._content
-        return self._read != self._opening
+            self._state = self._read_reasoning
+        elif self._last or not _THINK_START.startswith(start):
+            self._state = self._read_content
+        return self._state != self._read_opening
 
-    def _reasoning(self) -> bool:
-        text, _, found = self._until(_THOUGHT)
+    def _read_reasoning(self) -> bool:
+        text, _, found = self._take_until(_THINK_END)
         self._reply.reasoning += text
         if found:
-            self._read = self._content
+            self._state = self._read_content
             self._after_tag = True
         return found
 
-    def _content(self) -> bool:
-        text, self._gap, found = self._until(_CALL if self._tools else None)
+    def _read_content(self) -> bool:
+        text, self._gap, found = self._take_until(_CALL_START if self._tools else None)
         self._reply.content += text
         if found:
-            self._read = self._call
+            self._state = self._read_call
             self._searched = 0
         return found
 
-    def _call(self) -> bool:
-        while (end := self._text.find(_CALLED, self._searched)) >= 0:
+    def _read_call(self) -> bool:
+        while (end := self._text.find(_CALL_END, self._searched)) >= 0:
             self._searched = end + 1
             if not ends_inside_a_value(self._text[:end]):
                 break
         if end < 0 and not self._last:
-            self._searched = max(self._searched, len(self._text) - len(_CALLED))
+            self._searched = max(self._searched, len(self._text) - len(_CALL_END))
             return False
         if end >= 0 and (call := read_call(self._text[:end], self._tools)):
             self._reply.tool_calls.append(ToolCall(*call))
-            self._text = self._text[end + len(_CALLED) :]
+            self._text = self._text[end + len(_CALL_END) :]
             self._after_tag = True
         else:
             end = end if end >= 0 else len(self._text)
-            # A second opening tag in it may start a sound call.
-            if (again := self._text.rfind(_CALL, 0, end)) >= 0:
+            # The call is malformed, but a second opening tag in it may start a valid one.
+            if (again := self._text.rfind(_CALL_START, 0, end)) >= 0:
                 end = len(self._text[:again].rstrip("\n"))
-            self._reply.content += self._gap + _CALL + self._text[:end]
+            self._reply.content += self._gap + _CALL_START + self._text[:end]
             self._text = self._text[end:]
             self._after_tag = False
-        self._read = self._content
+        self._state = self._read_content
         return True
 
-    def _until(self, tag: str | None) -> tuple[str, str, bool]:
-        """Take the text up to `tag`. Gives it, the line breaks before the tag, and if it came."""
+    def _take_until(self, tag: str | None) -> tuple[str, str, bool]:
+        """Take the text up to `tag`.
+
+        Return that text, the line breaks between it and the tag, and whether the tag was found.
+        """
         if self._after_tag:
             self._text = self._text.lstrip("\n")
             self._after_tag = not self._text
@@ -115,8 +127,8 @@ class ReplyParser:
         text = self._text
         if tag and not self._last:
             start = text.rfind("<", -len(tag))
-            text = (text[:start] if start >= 0 and tag.startswith(text[start:]) else text).rstrip(
-                "\n"
-            )
+            if start >= 0 and tag.startswith(text[start:]):
+                text = text[:start]
+            text = text.rstrip("\n")
         self._text = self._text[len(text) :]
         return text, "", False

@@ -6,7 +6,10 @@ from mtp_jax.text.tokenizer import Tokenizer
 
 
 class TextStream:
-    """`text` only ever grows: what might turn out to begin a stop string is held back."""
+    """An incremental detokenizer that watches for stop strings.
+
+    `text` only ever grows, because the characters that might begin a stop string are held back.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, stops: Sequence[str], *, keep_stop: bool, skip_special: bool
@@ -16,7 +19,7 @@ class TextStream:
         self._stops = stops
         self._keep_stop = keep_stop
         self._skip_special = skip_special
-        self._next = tokenizer.stream(skip_special=skip_special)
+        self._decode_next = tokenizer.stream(skip_special=skip_special)
         self._held = 0 if keep_stop else max(map(len, stops), default=1) - 1
         self._ids: list[int] = []
         self._decoded = ""
@@ -27,9 +30,10 @@ class TextStream:
         return self._decoded[: max(len(self._decoded) - self._held, 0)]
 
     def add(self, token: int, *, may_stop: bool) -> None:
+        """Decode one more token. Stop strings are looked for only if `may_stop`."""
         self._ids.append(token)
         self._may_stop = may_stop
-        self._extend(self._next(token) or "")
+        self._extend(self._decode_next(token) or "")
 
     def close(self) -> None:
         """Release what was held back, and the bytes of an unfinished character as U+FFFD."""
@@ -39,14 +43,15 @@ class TextStream:
         self._held = 0
 
     def _extend(self, more: str) -> None:
-        old = len(self._decoded)
+        old_length = len(self._decoded)
         self._decoded += more
-        found = [
-            (start + len(stop), start, stop)
-            for stop in self._stops
-            if self._may_stop
-            and (start := self._decoded.find(stop, max(old - len(stop) + 1, 0))) >= 0
-        ]
-        if found:
-            end, start, self.stop = min(found)
+        if not self._may_stop:
+            return
+        matches = []
+        for stop in self._stops:
+            start = self._decoded.find(stop, max(old_length - len(stop) + 1, 0))
+            if start >= 0:
+                matches.append((start + len(stop), start, stop))
+        if matches:
+            end, start, self.stop = min(matches)  # The one that ends first.
             self._decoded = self._decoded[: end if self._keep_stop else start]

@@ -1,5 +1,6 @@
-"""A checkpoint's tokenizer, on either side of the API change in `tokenizers` 1.0."""
+"""A checkpoint's tokenizer, for versions of the `tokenizers` library before and after 1.0."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -11,19 +12,21 @@ from mtp_jax.checkpoint.folder import read_json, read_text
 from mtp_jax.errors import CheckpointError, InputError
 
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-# A byte-level vocabulary spells each byte that would not show as a character from U+0100 on.
-_UNSEEN = [*range(33), *range(127, 161), 173]
-_BYTES = {chr(256 + _UNSEEN.index(byte) if byte in _UNSEEN else byte): byte for byte in range(256)}
+# A byte-level vocabulary spells each unprintable byte as a character from U+0100 on.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTE_OF = {chr(byte): byte for byte in range(256) if byte not in _UNPRINTABLE}
+_BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Tokenizer:
-    """Ids that it does not know, such as the padding rows of the vocabulary, decode as nothing."""
+    """Encodes and decodes text. Unknown ids, such as a vocabulary's padding, decode as nothing."""
 
     def __init__(self, folder: Path) -> None:
         self.settings = read_json(folder / "tokenizer_config.json", optional=True)
         source = read_text(folder / "tokenizer.json")
+        extra_tokens = _added_tokens(folder, self.settings)
         try:
-            self._backend = _build(source, self.settings.get("added_tokens_decoder") or {})
+            self._backend = _build(source, extra_tokens)
         except Exception as error:  # The library raises the bare class.
             raise CheckpointError(
                 f"{folder}: tokenizer.json, or tokenizer_config.json's added tokens: {error}"
@@ -44,7 +47,11 @@ class Tokenizer:
     def encode(
         self, text: str, limit: int, name: str = "max_model_len", *, templated: bool = False
     ) -> list[int]:
-        """The ids of `text`. One far over `limit` tokens is refused before it is all read."""
+        """Return the ids of `text`. Special tokens are added unless it is already `templated`.
+
+        A text that is far longer than `limit` tokens is refused before all of it is tokenized,
+        and the error calls the limit `name`. The caller checks the exact length.
+        """
         try:
             text.encode()
         except UnicodeEncodeError as error:
@@ -65,11 +72,11 @@ class Tokenizer:
         return self._backend.decode(ids, skip_special_tokens=skip_special)
 
     def token_bytes(self, token: int) -> bytes:
-        """Exact even for part of a character, if the vocabulary is byte-level, as Qwen's are."""
+        """A token's UTF-8. In a byte-level vocabulary it is exact even for part of a character."""
         text = self.decode([token])
         spelled = self._backend.id_to_token(token) if "\ufffd" in text else None
-        if spelled and set(spelled) <= _BYTES.keys():
-            return bytes(map(_BYTES.__getitem__, spelled))
+        if spelled and set(spelled) <= _BYTE_OF.keys():
+            return bytes(_BYTE_OF[character] for character in spelled)
         return text.encode()
 
     def stream(self, *, skip_special: bool) -> Callable[[int], str | None]:
@@ -80,14 +87,26 @@ class Tokenizer:
         return partial(decoders.DecodeStream(skip_special_tokens=skip_special).step, self._backend)
 
 
-def _build(source: str, added: dict[str, dict[str, Any]]) -> Any:
+def _added_tokens(folder: Path, settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """The tokens in `tokenizer_config.json`, by id. Qwen3.5 lists some of its own only there."""
+    added = settings.get("added_tokens_decoder") or {}
+    fault = f"{folder}: tokenizer_config.json's added tokens must map ids to objects with a content"
+    if not isinstance(added, dict):
+        raise CheckpointError(fault)
+    for key, token in added.items():
+        if not (re.fullmatch(r"\d{1,18}", key) and isinstance(token, dict) and "content" in token):
+            raise CheckpointError(fault)
+    return [added[key] for key in sorted(added, key=int)]
+
+
+def _build(source: str, added_tokens: list[dict[str, Any]]) -> Any:
     backend: Any = tokenizers.Tokenizer.from_str(source)
-    # Qwen3.5 lists some of its tokens only in tokenizer_config.json.
-    for _, token in sorted(added.items(), key=lambda entry: int(entry[0])):
+    for token in added_tokens:
         flags = {flag: token[flag] for flag in _ADDED_TOKEN_FLAGS if flag in token}
         backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
     if hasattr(backend, "compile"):
-        backend.padding = backend.truncation = None
+        backend.padding = None
+        backend.truncation = None
         return backend.compile()
     backend.no_padding()
     backend.no_truncation()

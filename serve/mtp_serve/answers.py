@@ -1,6 +1,6 @@
-"""From the engine's outputs to OpenAI's objects.
+"""Turns the engine's outputs into OpenAI's objects. This is the part that both routes share.
 
-A whole answer is built as a stream with one piece for each choice, so the two cannot differ.
+A whole answer is built like a stream that has one delta for each choice, so the two cannot differ.
 """
 
 import secrets
@@ -15,27 +15,31 @@ from mtp_serve.errors import ApiError
 
 Json = dict[str, Any]
 Scored = tuple[int, dict[int, Logprob] | None]
-Results = Sequence[RequestOutput | None]  # The latest for each prompt.
+"""A token, and the log-probabilities at its position. The first token of a prompt has none."""
+Results = Sequence[RequestOutput | None]
+"""The latest result for each prompt of a request, or None if it has none yet."""
 
 
 @dataclass(frozen=True)
-class Piece:
-    """What a choice has gained."""
+class Delta:
+    """What one choice has gained since it was last sent."""
 
-    index: int
+    index: int  # Of the choice.
     result: RequestOutput
-    out: CompletionOutput
+    output: CompletionOutput  # All of the choice so far.
     first: bool
     text: str
-    start: int  # Its first new token.
+    start: int  # The index of the first new token.
 
     @property
     def scored(self) -> list[Scored]:
-        scores = (self.out.logprobs or [])[self.start :]
-        return list(zip(self.out.token_ids[self.start :], scores, strict=True))
+        scores = (self.output.logprobs or [])[self.start :]
+        return list(zip(self.output.token_ids[self.start :], scores, strict=True))
 
 
 class Answer:
+    """The answer to one request. It remembers how much of each choice has been sent."""
+
     prefix: str
     whole_object: str
     chunk_object: str
@@ -43,103 +47,115 @@ class Answer:
     def __init__(self, body: schema.Generation, model: str) -> None:
         self.id = f"{self.prefix}-{secrets.token_hex(16)}"
         self._body = body
-        self._about = {"id": self.id, "created": int(time.time()), "model": model}
+        self._header = {"id": self.id, "created": int(time.time()), "model": model}
         self._sent: dict[int, CompletionOutput] = {}
-        self._options = body.stream_options or schema.StreamOptions()
+        self._stream_options = body.stream_options or schema.StreamOptions()
 
     def whole(self, results: Results) -> Json:
-        pieces = list(self._pieces(results))
+        """The body of a response that is not streamed."""
+        deltas = list(self._deltas(results))
         return {
-            **self._about,
+            **self._header,
             "object": self.whole_object,
-            "choices": [self._choice(piece) for piece in pieces],
+            "choices": [self._choice(delta) for delta in deltas],
             "usage": self._usage(results),
-            **self._of_request(pieces[0]),
+            **self._top_level_fields(deltas[0]),
         }
 
     def chunks(self, results: Results) -> Iterator[Json]:
-        """What is new since the last call."""
+        """The chunks of a stream for what is new since the last call."""
         usage: Json = {}
-        if self._options.include_usage and self._options.continuous_usage_stats:
+        if self._stream_options.include_usage and self._stream_options.continuous_usage_stats:
             usage = {"usage": self._usage(results)}
-        for piece in self._pieces(results):
-            for parts in self._streamed(piece):
-                yield {**self._about, "object": self.chunk_object, **parts, **usage}
+        for delta in self._deltas(results):
+            for fields in self._chunk_fields(delta):
+                yield {**self._header, "object": self.chunk_object, **fields, **usage}
 
     def last_chunks(self, results: Results) -> Iterator[Json]:
-        if self._options.include_usage:
+        """The chunk that ends a stream with its usage, if that was asked for."""
+        if self._stream_options.include_usage:
             usage = self._usage(results)
-            yield {**self._about, "object": self.chunk_object, "choices": [], "usage": usage}
+            yield {**self._header, "object": self.chunk_object, "choices": [], "usage": usage}
 
-    def _choice(self, piece: Piece) -> Json:
-        out = piece.out
+    def _choice(self, delta: Delta) -> Json:
+        output = delta.output
         return {
-            "index": piece.index,
-            "finish_reason": out.finish_reason,
-            "stop_reason": out.stop_reason,
-            "token_ids": out.token_ids[piece.start :] if self._body.return_token_ids else None,
-            "seed": out.seed,
+            "index": delta.index,
+            "finish_reason": output.finish_reason,
+            "stop_reason": output.stop_reason,
+            "token_ids": output.token_ids[delta.start :] if self._body.return_token_ids else None,
+            "seed": output.seed,
         }
 
-    def _streamed(self, piece: Piece) -> Iterator[Json]:
-        yield {"choices": [self._choice(piece)]}
+    def _chunk_fields(self, delta: Delta) -> Iterator[Json]:
+        """The fields of each chunk that carries a delta."""
+        yield {"choices": [self._choice(delta)]}
 
-    def _of_request(self, piece: Piece) -> Json:
+    def _top_level_fields(self, delta: Delta) -> Json:
+        """The fields that a route adds beside the choices of a whole answer."""
         return {}
 
-    def _of_prompt(self, piece: Piece) -> Json:
-        """Only a choice's first piece says anything of its prompt."""
-        result = piece.result
+    def _prompt_fields(self, delta: Delta) -> Json:
+        """The prompt's ids and log-probabilities. They are null after a choice's first delta."""
+        fields: Json = {"prompt_token_ids": None, "prompt_logprobs": None}
         top = self._body.prompt_logprobs
-        scores = None
-        if piece.first and top is not None:
-            scores = [
-                {token: vars(x) for token, x in likeliest(entry, top, chosen).items()}
-                if entry
-                else None
-                for chosen, entry in scored_prompt(result)
+        if delta.first and self._body.return_token_ids:
+            fields["prompt_token_ids"] = delta.result.prompt_token_ids
+        if delta.first and top is not None:
+            fields["prompt_logprobs"] = [
+                _as_json(top_logprobs(scores, top, token)) if scores else None
+                for token, scores in scored_prompt(delta.result)
             ]
-        ids = result.prompt_token_ids if piece.first and self._body.return_token_ids else None
-        return {"prompt_token_ids": ids, "prompt_logprobs": scores}
+        return fields
 
-    def _spelled(self, token: int, text: str | None) -> str:
-        return (
-            f"token_id:{token}" if text is None or self._body.return_tokens_as_token_ids else text
-        )
+    def _token_text(self, token: int, text: str | None) -> str:
+        if text is None or self._body.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return text
 
-    def _pieces(self, results: Results) -> Iterator[Piece]:
-        for at, result in enumerate(results):
+    def _deltas(self, results: Results) -> Iterator[Delta]:
+        for prompt_index, result in enumerate(results):
             if result is None:
                 continue
-            if error := next((out.error for out in result.outputs if out.error), None):
-                raise ApiError(500, error)
-            # Other samples may resume from the prefix cache while the first scores the prompt.
+            for output in result.outputs:
+                if output.error:
+                    raise ApiError(500, output.error)
+            # The first sample scores the prompt. Others may resume from the prefix cache and get
+            # ahead of it, so they wait until the scores that their first delta holds are complete.
             if result.prompt_logprobs and not result.outputs[0].token_ids:
                 continue
-            for out in result.outputs:
-                sent = self._sent.get(index := at * self._body.n + out.index)
-                if out.token_ids and len(out.token_ids) != len(sent.token_ids if sent else ()):
-                    self._sent[index] = out
-                    out = self._shown(out)
-                    text, start = (len(sent.text), len(sent.token_ids)) if sent else (0, 0)
-                    yield Piece(index, result, out, sent is None, out.text[text:], start)
+            for output in result.outputs:
+                index = prompt_index * self._body.n + output.index
+                sent = self._sent.get(index)
+                sent_tokens = len(sent.token_ids) if sent else 0
+                sent_characters = len(sent.text) if sent else 0
+                if len(output.token_ids) > sent_tokens:
+                    self._sent[index] = output
+                    visible = self._visible(output)
+                    text = visible.text[sent_characters:]
+                    yield Delta(index, result, visible, sent is None, text, sent_tokens)
 
-    def _shown(self, out: CompletionOutput) -> CompletionOutput:
-        """With `max_tokens=0` the engine has made one token all the same."""
+    def _visible(self, output: CompletionOutput) -> CompletionOutput:
+        """Hide the one token that the engine generates even for `max_tokens=0`."""
         if self._body.max_tokens != 0 or not isinstance(self._body, schema.Completion):
-            return out
-        empty: Json = {"text": "", "token_ids": [], "logprobs": [], "stop_reason": None}
-        return replace(out, **empty, finish_reason="length")
+            return output
+        return replace(
+            output, text="", token_ids=[], logprobs=[], stop_reason=None, finish_reason="length"
+        )
 
     def _usage(self, results: Results) -> Json:
-        begun = [result for result in results if result]
-        read = sum(len(result.prompt_token_ids) for result in begun)
-        made = sum(len(self._shown(out).token_ids) for result in begun for out in result.outputs)
+        prompt_tokens = 0
+        completion_tokens = 0
+        cached_tokens = 0
+        for result in filter(None, results):
+            prompt_tokens += len(result.prompt_token_ids)
+            completion_tokens += sum(len(self._visible(one).token_ids) for one in result.outputs)
+            cached_tokens += result.num_cached_tokens
         return {
-            "prompt_tokens": read,
-            "completion_tokens": made,
-            "total_tokens": read + made,
-            "prompt_tokens_details": {"cached_tokens": sum(x.num_cached_tokens for x in begun)},
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
 
 
@@ -147,7 +163,14 @@ def scored_prompt(result: RequestOutput) -> list[Scored]:
     return list(zip(result.prompt_token_ids, result.prompt_logprobs or [], strict=True))
 
 
-def likeliest(entry: dict[int, Logprob], top: int, chosen: int | None = None) -> dict[int, Logprob]:
-    """The `chosen` token, and then the `top` likeliest in order."""
-    ranked = sorted((x for x in entry if entry[x].rank <= top), key=lambda x: entry[x].rank)
-    return {token: entry[token] for token in [chosen, *ranked] if token is not None}
+def top_logprobs(
+    scores: dict[int, Logprob], top: int, chosen: int | None = None
+) -> dict[int, Logprob]:
+    """The entry of the `chosen` token, and then those of the `top` most likely, in order."""
+    ranked = [token for token, score in scores.items() if score.rank <= top]
+    ranked.sort(key=lambda token: scores[token].rank)
+    return {token: scores[token] for token in [chosen, *ranked] if token is not None}
+
+
+def _as_json(scores: dict[int, Logprob]) -> dict[int, Json]:
+    return {token: vars(score) for token, score in scores.items()}

@@ -1,9 +1,12 @@
 """Errors in the shape that OpenAI's clients read."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from pydantic import BaseModel
+
+log = logging.getLogger("mtp_serve")
 
 _TYPES = {
     401: "AuthenticationError",
@@ -26,6 +29,8 @@ class ErrorBody(BaseModel):
 
 
 class ApiError(Exception):
+    """An error response. `param` names the field of the request that is at fault, if one is."""
+
     def __init__(self, status: int, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -35,13 +40,20 @@ class ApiError(Exception):
     @property
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "BadRequestError")
-        about = {"message": self.message, "type": kind, "param": self.param, "code": self.status}
-        return {"error": about}
+        error = {"message": self.message, "type": kind, "param": self.param, "code": self.status}
+        return {"error": error}
+
+
+def internal_error(error: Exception) -> ApiError:
+    """The 500 that a client gets for a bug of ours. The details belong in the log."""
+    return ApiError(500, f"the server failed: {type(error).__name__}")
 
 
 def invalid_body(faults: Sequence[Mapping[str, Any]]) -> ApiError:
-    """Pydantic reports on each member of a union; the one that got furthest says most."""
-    fault = max((x for x in faults if x["loc"][:2] == faults[0]["loc"][:2]), key=_depth)
+    """Turn pydantic's list of faults in a body into a 400 about the first bad field."""
+    # Pydantic reports on each member of a union. The one that got furthest says the most.
+    first_field = [fault for fault in faults if fault["loc"][:2] == faults[0]["loc"][:2]]
+    fault = max(first_field, key=_depth)
     _, *path = fault["loc"]
     if fault["type"] == "json_invalid":
         return ApiError(400, f"the body is not JSON: {fault['ctx']['error']}, at {path[0]}")
@@ -50,14 +62,14 @@ def invalid_body(faults: Sequence[Mapping[str, Any]]) -> ApiError:
     name = f"{path[0]:.60}"
     if fault["type"] == "extra_forbidden" and len(path) == 1:
         return ApiError(400, f"{name} is not a supported parameter", name)
-    place = "".join(f"[{x}]" if isinstance(x, int) else f".{x:.60}" for x in path[1:] if _is_key(x))
+    place = ""
+    for step in path[1:]:
+        if isinstance(step, int):
+            place += f"[{step}]"
+        elif step.isidentifier() and step not in ("str", "int"):  # Not a union member's name.
+            place += f".{step:.60}"
     return ApiError(400, f"{name}{place}: {fault['msg']}", name)
 
 
 def _depth(fault: Mapping[str, Any]) -> tuple[int, bool]:
     return len(fault["loc"]), not fault["type"].endswith("_type")
-
-
-def _is_key(step: str | int) -> bool:
-    """Rather than the name of a union's member."""
-    return isinstance(step, int) or (step.isidentifier() and step not in ("str", "int"))

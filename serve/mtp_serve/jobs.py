@@ -1,4 +1,4 @@
-"""From a request's body to prompts and sampling parameters."""
+"""Turns a request's body into prompts and sampling parameters."""
 
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mtp_jax import LLM, SamplingParams
+from mtp_jax import LLM, InputError, SamplingParams
 from mtp_serve import schema
 from mtp_serve.errors import ApiError
 
@@ -15,26 +15,31 @@ _SAMPLING = schema.Sampling.model_fields.keys() - schema.Body.model_fields.keys(
 
 @dataclass(frozen=True)
 class Job:
+    """One prompt of a request, as `LLM.add_request` takes it."""
+
     prompt: dict[str, Any]
     params: SamplingParams
 
 
 @contextmanager
-def refusing(param: str | None = None) -> Iterator[None]:
-    """The library refuses bad input with a ValueError, which mostly starts with its name."""
+def as_bad_request(param: str | None = None) -> Iterator[None]:
+    """Turn an InputError into a 400. Any other error is a bug, and passes through.
+
+    The 400 blames the sampling parameter that the message starts with, or else `param`.
+    """
     try:
         yield
-    except ValueError as error:
+    except InputError as error:
         named = str(error).replace("=", " ").partition(" ")[0]
         raise ApiError(400, str(error), named if named in _SAMPLING else param) from None
 
 
 @dataclass(frozen=True)
-class Reader:
-    """It never waits for the engine, so it can run beside it."""
+class RequestReader:
+    """Has a method for each route. None of them takes the engine's lock, so steps go on."""
 
     llm: LLM
-    names: Sequence[str]  # That the model is served under; replies give the first.
+    names: Sequence[str]  # The names that the model is served under. Replies give the first.
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
 
     def check_model(self, body: schema.Body) -> None:
@@ -47,56 +52,64 @@ class Reader:
         several = isinstance(given, list) and given and not isinstance(given[0], int)
         prompts = given if several else [given]
         if len(prompts) * body.n > schema.MAX_SAMPLES:
-            raise ApiError(400, f"prompts times n must be at most {schema.MAX_SAMPLES}", "n")
-        changes: dict[str, Any] = {"logprobs": body.logprobs}
+            raise ApiError(400, f"prompts times n must be at limit {schema.MAX_SAMPLES}", "n")
+        overrides: dict[str, Any] = {"logprobs": body.logprobs}
         if body.echo and body.logprobs is not None:
-            changes["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
+            overrides["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         if body.echo and body.max_tokens == 0:
-            changes["max_tokens"] = 1  # The answer leaves it out.
-        with refusing("prompt"):
-            return [self._job(body, self._prompt(body, one), changes, 16) for one in prompts]
+            overrides["max_tokens"] = 1  # The answer leaves it out.
+        with as_bad_request("prompt"):
+            return [
+                self._job(body, self._prompt(body, one), overrides, default_max_tokens=16)
+                for one in prompts
+            ]
 
     def chat(self, body: schema.Chat) -> list[Job]:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        changes: dict[str, Any] = {"logprobs": body.top_logprobs} if body.logprobs else {}
+        overrides: dict[str, Any] = {"logprobs": body.top_logprobs} if body.logprobs else {}
         if body.max_completion_tokens is not None:
-            changes["max_tokens"] = body.max_completion_tokens
-        with refusing("messages"):
-            return [self._job(body, self._templated(body), changes, None)]
+            overrides["max_tokens"] = body.max_completion_tokens
+        with as_bad_request("messages"):
+            return [self._job(body, self._chat_prompt(body), overrides, default_max_tokens=None)]
 
     def tokenize(self, body: schema.Tokenize) -> dict[str, Any]:
-        """It counts past `max_model_len`, since that is how a client finds what to cut."""
+        """Text longer than `max_model_len` is allowed, since clients ask so as to truncate it."""
         llm = self.llm
         limit = max(schema.MAX_TOKENIZED, self.llm.max_model_len)
         if (body.prompt is None) == (body.messages is None):
             raise ApiError(400, "give either prompt or messages", "prompt")
         if body.messages is not None and body.add_special_tokens:
             raise ApiError(400, "add_special_tokens is for a prompt only", "add_special_tokens")
-        with refusing():
+        with as_bad_request():
             if body.prompt is None:
-                ids = self._templated(body, limit)["prompt_token_ids"]
+                ids = self._chat_prompt(body, limit)["prompt_token_ids"]
             else:
                 special = body.add_special_tokens is not False
                 ids = llm.tokenize(body.prompt, add_special_tokens=special, limit=limit)
         texts = [llm.detokenize([token]) for token in ids] if body.return_token_strs else None
-        counts = {"count": len(ids), "max_model_len": llm.max_model_len}
-        return counts | {"tokens": ids, "token_strs": texts}
+        return {
+            "count": len(ids),
+            "max_model_len": llm.max_model_len,
+            "tokens": ids,
+            "token_strs": texts,
+        }
 
     def detokenize(self, body: schema.Detokenize) -> dict[str, Any]:
-        with refusing("tokens"):
+        with as_bad_request("tokens"):
             return {"prompt": self.llm.detokenize(body.tokens)}
 
     def _prompt(self, body: schema.Completion, given: str | list[int]) -> dict[str, Any]:
         if isinstance(given, str):
             ids = self.llm.tokenize(given, add_special_tokens=body.add_special_tokens)
             return {"prompt": given, "prompt_token_ids": ids}
-        if len(given) > (most := self.llm.max_model_len):
-            raise ValueError(f"the prompt has {len(given)} tokens, more than max_model_len={most}")
+        limit = self.llm.max_model_len
+        if len(given) > limit:
+            raise InputError(f"the prompt has {len(given)} tokens, more than max_model_len={limit}")
         text = self.llm.detokenize(given) if body.echo else None
         return {"prompt": text, "prompt_token_ids": given}
 
-    def _templated(
+    def _chat_prompt(
         self, body: schema.Chat | schema.Tokenize, limit: int | None = None
     ) -> dict[str, Any]:
         return self.llm.chat_prompt(
@@ -111,19 +124,23 @@ class Reader:
         self,
         body: schema.Generation,
         prompt: dict[str, Any],
-        changes: dict[str, Any],
-        usual_length: int | None,
+        overrides: dict[str, Any],
+        default_max_tokens: int | None,
     ) -> Job:
         if body.stream_options and not body.stream:
             raise ApiError(400, "stream_options needs stream to be true", "stream_options")
-        given = {name: getattr(body, name) for name in _SAMPLING & body.model_fields_set} | changes
+        given = {
+            name: getattr(body, name) for name in _SAMPLING & body.model_fields_set
+        } | overrides
         given.setdefault("seed", secrets.randbits(53))  # JavaScript would round a longer one.
-        params = replace(self.llm.get_default_sampling_params(max_tokens=usual_length), **given)
+        defaults = self.llm.get_default_sampling_params(max_tokens=default_max_tokens)
+        params = replace(defaults, **given)
         length = len(prompt["prompt_token_ids"])
-        most = self.llm.max_model_len
-        if (wanted := given.get("max_tokens", params.min_tokens)) and length + wanted > most:
+        limit = self.llm.max_model_len
+        wanted = given.get("max_tokens", params.min_tokens)
+        if wanted and length + wanted > limit:
             name = "max_tokens" if "max_tokens" in given else "min_tokens"
-            raise ValueError(
-                f"{name}={wanted} and the prompt's {length} tokens exceed max_model_len={most}"
+            raise InputError(
+                f"{name}={wanted} and the prompt's {length} tokens exceed max_model_len={limit}"
             )
         return Job(prompt | {"cache_salt": body.cache_salt}, params)

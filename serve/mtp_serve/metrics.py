@@ -17,9 +17,9 @@ _HISTOGRAMS = {
     "request_time_per_output_token_seconds": "A request's decoding time, over its tokens.",
     "e2e_request_latency_seconds": "From a request's arrival to its end.",
     "request_queue_time_seconds": "How long a request waited for a slot.",
-    "request_prefill_time_seconds": "From a request's slot to its first token.",
+    "request_prefill_time_seconds": "From when a request got a slot to its first token.",
     "request_decode_time_seconds": "From a request's first token to its last.",
-    "request_inference_time_seconds": "From a request's slot to its last token.",
+    "request_inference_time_seconds": "From when a request got a slot to its last token.",
     "request_prompt_tokens": "Tokens in a prompt.",
     "request_generation_tokens": "Tokens in a sample.",
     "request_max_num_generation_tokens": "Tokens in a request's longest sample.",
@@ -34,7 +34,10 @@ _COUNTERS = {  # With the field of `Stats` that each one shows.
     "generation_tokens": ("generated_tokens", "Tokens generated."),
     "prefix_cache_queries": ("prompt_tokens", "Tokens looked for in the prefix cache."),
     "prefix_cache_hits": ("cached_tokens", "Tokens found in the prefix cache."),
-    "spec_decode_num_drafts": ("drafts", "Windows of drafts."),
+    "spec_decode_num_drafts": (
+        "drafts",
+        "Decode steps that had drafts, counted for each sequence.",
+    ),
     "spec_decode_num_draft_tokens": ("draft_tokens", "Tokens drafted."),
 }
 
@@ -53,7 +56,7 @@ class Timeline:
 
 
 class Metrics:
-    """The engine's thread writes them, and a scrape never waits for it."""
+    """The server's metrics. The engine's thread writes them, and a scrape never waits for it."""
 
     def __init__(self, model: str, stats: Stats) -> None:
         self.registry = CollectorRegistry()
@@ -76,18 +79,23 @@ class Metrics:
             for reason in ("stop", "length", "abort", "error")
         }
         self._corrupted = Counter(
-            "vllm:corrupted_requests", "With NaN logits.", self._labels, registry=self.registry
+            "vllm:corrupted_requests",
+            "Requests with NaN logits.",
+            self._labels,
+            registry=self.registry,
         ).labels(**self._labels)
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
 
     def update(self, stats: Stats) -> None:
+        """Take the engine's latest statistics."""
         before = self.stats
         self.stats = stats
         if tokens := _tokens(stats) - _tokens(before):
             self._observe(iteration_tokens_total=tokens)
 
     def advanced(self, timeline: Timeline, now: float) -> None:
+        """Record that a step gave a request new tokens."""
         if timeline.latest is None:
             timeline.first = now
             self._observe(time_to_first_token_seconds=now - timeline.arrived)
@@ -96,6 +104,7 @@ class Metrics:
         timeline.latest = now
 
     def finished(self, timeline: Timeline, result: RequestOutput) -> None:
+        """Record a request that has ended or was aborted."""
         for out in result.outputs:
             self._ends[str(out.finish_reason)].inc()
             self._observe(request_generation_tokens=len(out.token_ids))
@@ -120,16 +129,14 @@ class Metrics:
             )
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the metrics that come straight from `Stats`. Prometheus calls this on a scrape."""
         stats = self.stats
+        usage = 1 - stats.free_pages / stats.pages
         accepted = "spec_decode_num_accepted_tokens"
         for name, about, value in (
             ("num_requests_running", "Samples that hold a slot.", stats.running),
-            ("num_requests_waiting", "Samples that wait for one.", stats.waiting),
-            (
-                "kv_cache_usage_perc",
-                "The share of pages in use.",
-                1 - stats.free_pages / stats.pages,
-            ),
+            ("num_requests_waiting", "Samples that wait for a slot.", stats.waiting),
+            ("kv_cache_usage_perc", "The fraction of KV pages in use.", usage),
         ):
             yield self._family(GaugeMetricFamily, name, about, value)
         for name, (source, about) in _COUNTERS.items():

@@ -13,7 +13,7 @@ from mtp_serve import schema
 from mtp_serve.answers import Json
 from mtp_serve.chat_answer import ChatAnswer
 from mtp_serve.errors import ApiError, invalid_body
-from mtp_serve.jobs import Reader, refusing
+from mtp_serve.jobs import RequestReader, as_bad_request
 from mtp_serve.text_answer import TextAnswer
 
 __all__ = ["ApiError", "OfflineServer"]
@@ -29,7 +29,7 @@ class OfflineServer:
         llm.get_default_sampling_params()  # A bad generation config is no request's fault.
         self._llm = llm
         self._model_name = model_name
-        self._reader = Reader(llm, [model_name], template_defaults)
+        self._reader = RequestReader(llm, [model_name], template_defaults)
 
     def answer(
         self,
@@ -50,7 +50,7 @@ class OfflineServer:
             ApiError: The server would have answered with this error.
         """
         answer: ChatAnswer | TextAnswer
-        with refusing():
+        with as_bad_request():
             parsed = _parse(method, url, body, defaults)
             if isinstance(parsed, schema.Chat):
                 jobs = self._reader.chat(parsed)

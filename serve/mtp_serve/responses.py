@@ -1,4 +1,4 @@
-"""Sending an answer, whole or as server-sent events, for as long as its client stays."""
+"""Sending an answer, whole or as server-sent events, until it ends or its client disconnects."""
 
 import asyncio
 import json
@@ -9,10 +9,10 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from mtp_serve.answers import Answer
-from mtp_serve.errors import ApiError
-from mtp_serve.worker import Ticket, Worker
+from mtp_serve.errors import ApiError, internal_error, log
+from mtp_serve.worker import PendingRequest, Worker
 
-# Only ASCII leaves, so no text can fail to encode, or pass for a line break in a stream.
+# The output is ASCII, so no text can fail to encode or be taken for a line break in a stream.
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
 
@@ -28,13 +28,13 @@ def error_response(error: ApiError) -> Response:
     return response
 
 
-class Generating(Response):
-    """Holds a ticket from start to end, so that no way out can leave it in the engine."""
+class GenerationResponse(Response):
+    """Submits a request and sends its answer. However it ends, the request leaves the engine."""
 
-    def __init__(self, worker: Worker, ticket: Ticket, answer: Answer) -> None:
+    def __init__(self, worker: Worker, request: PendingRequest, answer: Answer) -> None:
         super().__init__()
         self._worker = worker
-        self._ticket = ticket
+        self._request = request
         self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,19 +47,19 @@ class Generating(Response):
         finally:
             answering.cancel()
             leaving.cancel()
-            self._worker.close(self._ticket)
+            self._worker.close(self._request)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ticket = self._ticket
+        request = self._request
         try:
-            self._worker.submit(ticket)
-            results, done = await ticket.news()
-            if ticket.streamed:
-                ticket.changed.set()
+            self._worker.submit(request)
+            results, done = await request.next_results()
+            if request.streamed:
+                request.changed.set()  # The stream starts from these same results.
                 await self._stream(send)
                 return
             while not done:
-                results, done = await ticket.news()
+                results, done = await request.next_results()
             response = json_response(await asyncio.to_thread(self._answer.whole, results))
         except ApiError as error:
             response = error_response(error)
@@ -69,7 +69,7 @@ class Generating(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while True:
-                results, done = await self._ticket.news()
+                results, done = await self._request.next_results()
                 if events := _events(self._answer.chunks(results)):
                     await send({"type": "http.response.body", "body": events, "more_body": True})
                 if done:
@@ -77,6 +77,9 @@ class Generating(Response):
             events = _events(self._answer.last_chunks(results))
         except ApiError as error:
             events = _events([error.body])
+        except Exception as error:  # The status has been sent, so an event must report it.
+            log.exception("A stream has failed")
+            events = _events([internal_error(error).body])
         await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
 
 

@@ -1,4 +1,4 @@
-"""What a request may hold. Nothing that could change an answer is passed over in silence."""
+"""The bodies of requests. A field that could change an answer is either obeyed or refused."""
 
 import dataclasses
 import json
@@ -26,14 +26,22 @@ MAX_SAMPLES = 1024  # In one request: its prompts times `n`.
 MAX_STOPS = 128
 MAX_TOKENIZED = 1 << 20
 
-# These cannot change an answer.
+# These fields are ignored, since they cannot change an answer.
 _IGNORED = {
-    *("metadata", "prediction", "priority", "prompt_cache_key", "prompt_cache_retention"),
-    *("request_id", "safety_identifier", "service_tier", "store", "user"),
+    "metadata",
+    "prediction",
+    "priority",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
     "spaces_between_special_tokens",  # Byte-level tokenizers put none, whatever it says.
 }
-# These are not supported, but clients send them with values that ask for nothing.
-_HARMLESS: dict[str, list[Any]] = {
+# These fields are not supported, but are accepted with the values that switch them off.
+_NEUTRAL_VALUES: dict[str, list[Any]] = {
     "bad_words": [[]],
     "best_of": [1],
     "continue_final_message": [False],
@@ -48,23 +56,24 @@ _HARMLESS: dict[str, list[Any]] = {
 }
 
 
-def _whole(value: Any) -> Any:
+def _float_to_int(value: Any) -> Any:
+    """Some clients write every number as a float, as in 20.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _as_sent(value: Any, check: Any) -> Any:
-    """A template writes a tool's keys in the order in which they came."""
+def _keep_as_sent(value: Any, check: Any) -> Any:
+    """Validate a tool but keep the original, since the order of its keys ends up in the prompt."""
     check(value)
     return value
 
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]
-_WHOLE = BeforeValidator(_whole)
-Count = Annotated[int, Field(ge=0, lt=2**31), _WHOLE]
-TopCount = Annotated[int, Field(ge=0, le=20), _WHOLE]
+_FROM_FLOAT = BeforeValidator(_float_to_int)
+Count = Annotated[int, Field(ge=0, lt=2**31), _FROM_FLOAT]
+TopCount = Annotated[int, Field(ge=0, le=20), _FROM_FLOAT]
 Ids = Many[Annotated[int, Field(ge=0)]]
-Filled = Annotated[str, Field(min_length=1)]
+NonEmpty = Annotated[str, Field(min_length=1)]
 
 
 @with_config(extra="allow")
@@ -102,7 +111,7 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_idle_fields(cls, body: Any) -> Any:
+    def _drop_ignored_fields(cls, body: Any) -> Any:
         if not isinstance(body, dict):
             return body
         kept = {}
@@ -112,8 +121,8 @@ class Body(BaseModel):
             except (UnicodeError, RecursionError) as error:
                 fault = "a lone surrogate" if isinstance(error, UnicodeError) else "too many levels"
                 raise ApiError(400, f"{name:.60} holds {fault}", name[:60]) from None
-            idle = name not in cls.model_fields and value in _HARMLESS.get(name, ())
-            if not (value is None or idle or name in _IGNORED):
+            neutral = name not in cls.model_fields and value in _NEUTRAL_VALUES.get(name, ())
+            if not (value is None or neutral or name in _IGNORED):
                 kept[name] = value
         return kept
 
@@ -122,7 +131,9 @@ def _annotation(parameter: dataclasses.Field[Any]) -> Any:
     """The pydantic type of a field of `SamplingParams`, with the bounds that it declares."""
     bounds = parameter.metadata["bounds"]
     if parameter.type in (int, int | None):
-        return Annotated[int, Field(ge=bounds["ge"], lt=bounds.get("le", 2**31 - 1) + 1), _WHOLE]
+        return Annotated[
+            int, Field(ge=bounds["ge"], lt=bounds.get("le", 2**31 - 1) + 1), _FROM_FLOAT
+        ]
     if parameter.type in (float, float | None):
         return Annotated[float, Field(**bounds)]
     return parameter.type
@@ -150,9 +161,9 @@ class Sampling(_SamplingParams):
     Only the ones whose limits differ from those of `SamplingParams` are declared again here.
     """
 
-    n: Annotated[int, Field(ge=1, le=MAX_N), _WHOLE] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_N), _FROM_FLOAT] = 1
     max_tokens: Count | None = None  # With `echo`, 0 asks only for the prompt's scores.
-    stop: Filled | Annotated[Many[Filled], Field(max_length=MAX_STOPS)] | None = None
+    stop: NonEmpty | Annotated[Many[NonEmpty], Field(max_length=MAX_STOPS)] | None = None
     stop_token_ids: Annotated[Ids, Field(max_length=MAX_STOPS)] | None = None
     # Outside these bounds a logit could overflow.
     repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
@@ -165,11 +176,11 @@ class Generation(Sampling):
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    cache_salt: Filled | None = None
+    cache_salt: NonEmpty | None = None
 
 
 class Templated(Body):
-    tools: Many[Annotated[Tool, WrapValidator(_as_sent)]] | None = None
+    tools: Many[Annotated[Tool, WrapValidator(_keep_as_sent)]] | None = None
     add_generation_prompt: bool = True
     chat_template_kwargs: dict[str, Any] | None = None
 

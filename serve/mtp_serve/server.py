@@ -11,11 +11,12 @@ from dataclasses import dataclass
 import uvicorn
 
 from mtp_serve.app import build_app
-from mtp_serve.jobs import Reader
+from mtp_serve.errors import log
+from mtp_serve.jobs import RequestReader
 from mtp_serve.metrics import Metrics
-from mtp_serve.worker import Worker, log
+from mtp_serve.worker import Worker
 
-_GRACE = 5  # Seconds for the last errors to be sent.
+_GRACE_SECONDS = 5  # After the shutdown timeout, for sending the last errors.
 
 
 @dataclass(frozen=True)
@@ -27,11 +28,10 @@ class Settings:
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Done before the model loads, so that a port in use is reported at once."""
+    """Return a socket that is bound to the address, but is not listening yet."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[
-            0
-        ]
+        addresses = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = addresses[0]
         # With the protocol named, asyncio turns off Nagle's delay for each connection.
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -42,7 +42,9 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 class Server(uvicorn.Server):
-    def __init__(self, reader: Reader, settings: Settings) -> None:
+    """Uvicorn's server, which also starts and stops the engine's thread."""
+
+    def __init__(self, reader: RequestReader, settings: Settings) -> None:
         reader.llm.get_default_sampling_params()  # A bad generation config is no client's fault.
         metrics = Metrics(reader.names[0], reader.llm.stats())
         self.worker = Worker(reader.llm, metrics, settings.queue_limit)
@@ -55,7 +57,7 @@ class Server(uvicorn.Server):
                 log_config=None,
                 access_log=settings.access_log,
                 timeout_keep_alive=75,  # Longer than clients keep theirs, so they close first.
-                timeout_graceful_shutdown=int(settings.shutdown_timeout) + _GRACE,
+                timeout_graceful_shutdown=int(settings.shutdown_timeout) + _GRACE_SECONDS,
             )
         )
         self._warm = False
@@ -63,7 +65,7 @@ class Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         host, port, *_ = self.servers[0].sockets[0].getsockname()
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         log.info("Warming up at %s; the first start compiles for minutes", url)
 
         def ready() -> None:
@@ -73,7 +75,7 @@ class Server(uvicorn.Server):
         self.worker.start(ready)
 
     async def on_tick(self, counter: int) -> bool:
-        """An engine that failed later leaves the server up, so that `/health` can say why."""
+        """Exit if the warm-up failed. After a later failure, stay up so that `/health` says why."""
         return await super().on_tick(counter) or (self.worker.failed and not self._warm)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -85,8 +87,8 @@ class Server(uvicorn.Server):
         self.worker.stop(reason)
 
 
-def serve(reader: Reader, settings: Settings, listener: socket.socket) -> int:
-    """Serve until SIGTERM or SIGINT, and give the exit code."""
+def serve(reader: RequestReader, settings: Settings, listener: socket.socket) -> int:
+    """Serve until SIGTERM or SIGINT, and return the exit code."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     for logger in (log, logging.getLogger("uvicorn")):
@@ -97,7 +99,7 @@ def serve(reader: Reader, settings: Settings, listener: socket.socket) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):  # Uvicorn raises it again once it has drained.
         signal.signal(number, server.handle_exit)
     server.run([listener])
-    code = int(server.worker.failed)
+    code = 1 if server.worker.failed else 0
     if not server.worker.ended(1):  # Python's own exit can crash while a thread is inside XLA.
         os._exit(code)
     return code

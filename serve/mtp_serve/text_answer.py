@@ -1,11 +1,10 @@
 """The answer to `/v1/completions`."""
 
 from collections import Counter
-from itertools import accumulate
 
-from mtp_jax import LLM
+from mtp_jax import LLM, Logprob
 from mtp_serve import schema
-from mtp_serve.answers import Answer, Json, Piece, likeliest, scored_prompt
+from mtp_serve.answers import Answer, Delta, Json, scored_prompt, top_logprobs
 
 
 class TextAnswer(Answer):
@@ -17,37 +16,34 @@ class TextAnswer(Answer):
     def __init__(self, body: schema.Completion, model: str, llm: LLM) -> None:
         super().__init__(body, model)
         self._llm = llm
-        self._offsets = Counter[int]()
+        self._offsets = Counter[int]()  # For each choice, the `text_offset` of its next token.
 
-    def _choice(self, piece: Piece) -> Json:
-        echo = self._body.echo and piece.first
+    def _choice(self, delta: Delta) -> Json:
+        echo = self._body.echo and delta.first
+        prompt = (delta.result.prompt or "") if echo else ""
         top = self._body.logprobs
-        return super()._choice(piece) | {
-            "text": (piece.result.prompt or "") * echo + piece.text,
-            "logprobs": None if top is None else self._logprobs(piece, top, echo),
-            **self._of_prompt(piece),
+        return super()._choice(delta) | {
+            "text": prompt + delta.text,
+            "logprobs": None if top is None else self._logprobs(delta, top, echo),
+            **self._prompt_fields(delta),
         }
 
-    def _logprobs(self, piece: Piece, top: int, echo: bool) -> Json:
-        scored = (scored_prompt(piece.result) if echo else []) + piece.scored
-        texts = [
-            x[token].decoded_token if x else self._llm.detokenize([token]) for token, x in scored
-        ]
-        tokens = [
-            self._spelled(token, text) for (token, _), text in zip(scored, texts, strict=True)
-        ]
-        offsets = list(accumulate(map(len, tokens), initial=self._offsets[piece.index]))
-        self._offsets[piece.index] = offsets.pop()
-        tops: list[Json | None] = []
-        for chosen, entry in scored:
-            found: Json = {}
-            # Parts of characters are all spelled alike; the first of them stands.
-            for token, x in likeliest(entry, top, chosen).items() if entry else ():
-                found.setdefault(self._spelled(token, x.decoded_token), x.logprob)
-            tops.append(found or None)
-        return {
-            "tokens": tokens,
-            "token_logprobs": [entry[token].logprob if entry else None for token, entry in scored],
-            "top_logprobs": tops,
-            "text_offset": offsets,
-        }
+    def _logprobs(self, delta: Delta, top: int, echo: bool) -> Json:
+        scored = scored_prompt(delta.result) + delta.scored if echo else delta.scored
+        columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for token, scores in scored:
+            decoded = scores[token].decoded_token if scores else self._llm.detokenize([token])
+            text = self._token_text(token, decoded)
+            columns["tokens"].append(text)
+            columns["token_logprobs"].append(scores[token].logprob if scores else None)
+            columns["top_logprobs"].append(self._by_text(scores, top, token) if scores else None)
+            columns["text_offset"].append(self._offsets[delta.index])
+            self._offsets[delta.index] += len(text)
+        return columns
+
+    def _by_text(self, scores: dict[int, Logprob], top: int, chosen: int) -> dict[str, float]:
+        """Tokens that are parts of characters all decode alike, so only the first is kept."""
+        by_text: dict[str, float] = {}
+        for token, score in top_logprobs(scores, top, chosen).items():
+            by_text.setdefault(self._token_text(token, score.decoded_token), score.logprob)
+        return by_text

@@ -1,7 +1,6 @@
-"""The engine's thread, and the tickets through which the event loop talks to it."""
+"""The thread that runs the engine, and the objects that it shares with the event loop."""
 
 import asyncio
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -9,15 +8,17 @@ from functools import partial
 from queue import SimpleQueue
 
 from mtp_jax import LLM, RequestOutput
-from mtp_serve.errors import ApiError
-from mtp_serve.jobs import Job, refusing
+from mtp_serve.errors import ApiError, internal_error, log
+from mtp_serve.jobs import Job, as_bad_request
 from mtp_serve.metrics import Metrics, Timeline
 
-log = logging.getLogger("mtp_serve")
 
+class PendingRequest:
+    """An HTTP request that is in the engine, with one job for each of its prompts.
 
-class Ticket:
-    """The engine's thread replaces its results, so a slow reader costs it no time and no memory."""
+    The engine's thread overwrites `results` instead of queueing them, so a client that reads
+    slowly costs it neither time nor memory.
+    """
 
     def __init__(self, name: str, jobs: Sequence[Job], streamed: bool, arrived: float) -> None:
         self.ids = [f"{name}-{index}" for index in range(len(jobs))]
@@ -29,30 +30,35 @@ class Ticket:
         self.error: ApiError | None = None
         self.changed = asyncio.Event()
 
-    async def news(self) -> tuple[list[RequestOutput | None], bool]:
-        """Wait for a change; give the latest results, and whether they are the last."""
+    async def next_results(self) -> tuple[list[RequestOutput | None], bool]:
+        """Wait for a change. Return the latest results, and whether they are the final ones."""
         await self.changed.wait()
         self.changed.clear()
         if self.error:
             raise self.error
-        done = not self.unfinished  # Read first: the results are written first.
+        done = not self.unfinished  # Read before `results`, which the engine writes before it.
         return list(self.results), done
 
 
 class Worker:
-    """Its public methods are for the event loop, and the rest run in the engine's thread."""
+    """Steps the engine in a thread of its own.
+
+    The event loop calls the public methods, which pass commands to that thread through a queue.
+    The private methods run in the engine's thread, except `_warmed`, which it posts to the loop.
+    """
 
     def __init__(self, llm: LLM, metrics: Metrics, queue_limit: int) -> None:
-        self.refusal: str | None = "the engine is warming up"  # Why it takes no requests.
+        self.unavailable: str | None = "the engine is warming up"  # Why requests get a 503.
         self.failed = False
         self._llm = llm
         self._metrics = metrics
-        self._most = metrics.stats.free_slots + queue_limit
-        self._open: set[Ticket] = set()
+        self._max_samples = metrics.stats.free_slots + queue_limit
+        self._requests: set[PendingRequest] = set()
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
-        self._running: dict[str, tuple[Ticket, int, Timeline]] = {}
-        self._changed: list[Ticket] = []
+        # By the engine's request id: the HTTP request, the index of the prompt, and its timings.
+        self._running: dict[str, tuple[PendingRequest, int, Timeline]] = {}
+        self._changed: list[PendingRequest] = []
         self._stopped = False
 
     def start(self, on_warm: Callable[[], None]) -> None:
@@ -61,36 +67,42 @@ class Worker:
         self._thread.start()
 
     def check(self, samples: int = 0) -> None:
-        """Refuse if the engine cannot take so many more. An idle one takes any request."""
-        if self.refusal:
-            raise ApiError(503, self.refusal)
-        load = sum(x.unfinished for x in self._open if not x.error) if samples else 0
-        if load and load + samples > self._most:
-            raise ApiError(429, f"the queue is full: {load} of {self._most} samples are unfinished")
+        """Raise an error unless the engine can take `samples` more. If idle, it takes any."""
+        if self.unavailable:
+            raise ApiError(503, self.unavailable)
+        if not samples:
+            return
+        load = sum(request.unfinished for request in self._requests if not request.error)
+        if load and load + samples > self._max_samples:
+            raise ApiError(
+                429, f"the queue is full: {load} of {self._max_samples} samples are unfinished"
+            )
 
-    def submit(self, ticket: Ticket) -> None:
-        """Its first news is that the engine has taken it."""
-        self.check(ticket.unfinished)
-        self._open.add(ticket)
-        self._inbox.put(partial(self._add, ticket))
+    def submit(self, request: PendingRequest) -> None:
+        """Queue a request. Its first change comes when the engine has accepted or refused it."""
+        self.check(request.unfinished)
+        self._requests.add(request)
+        self._inbox.put(partial(self._add, request))
 
-    def close(self, ticket: Ticket) -> None:
-        if ticket in self._open:
-            self._open.remove(ticket)
-            if ticket.unfinished:
-                self._inbox.put(partial(self._abort, ticket))
+    def close(self, request: PendingRequest) -> None:
+        """Forget a request, and abort it if it is unfinished."""
+        if request in self._requests:
+            self._requests.remove(request)
+            if request.unfinished:
+                self._inbox.put(partial(self._abort, request))
 
-    def stop(self, reason: str, status: int = 503) -> None:
-        """Answer whatever is unfinished with an error, and take nothing more."""
-        self.refusal = reason
+    def stop(self, reason: str) -> None:
+        """Answer every unfinished request with a 503, and accept no more."""
+        self.unavailable = reason
         self._stopped = True
         self._inbox.put(None)
-        for ticket in self._open:
-            if ticket.unfinished:
-                ticket.error = ApiError(status, reason)
-                ticket.changed.set()
+        for request in self._requests:
+            if request.unfinished:
+                request.error = ApiError(503, reason)
+                request.changed.set()
 
     def ended(self, seconds: float) -> bool:
+        """Wait up to `seconds` for the thread to end, and return whether it has."""
         if self._thread.is_alive():
             self._thread.join(seconds)
         return not self._thread.is_alive()
@@ -99,7 +111,7 @@ class Worker:
         try:
             self._llm.warm_up()
             self._post(self._warmed)
-            while self._take_orders():
+            while self._run_commands():
                 self._report()
                 if self._running:
                     self._step()
@@ -111,60 +123,75 @@ class Worker:
 
     def _warmed(self) -> None:
         if not self._stopped:
-            self.refusal = None
+            self.unavailable = None
             self._on_warm()
 
-    def _take_orders(self) -> bool:
-        """Wait for one if idle. Those that come meanwhile wait for the step, lest it starve."""
-        for _ in range(max(self._inbox.qsize(), not self._running)):
-            if (order := self._inbox.get()) is None:
+    def _run_commands(self) -> bool:
+        """Run the queued commands, and return False if one of them is to stop.
+
+        An idle engine waits for a command. Commands that arrive meanwhile are left until after the
+        next step, so that a flood of them cannot starve the running requests.
+        """
+        count = self._inbox.qsize()
+        if not count and not self._running:
+            count = 1
+        for _ in range(count):
+            command = self._inbox.get()
+            if command is None:
                 return False
-            order()
+            command()
         return True
 
-    def _add(self, ticket: Ticket) -> None:
+    def _add(self, request: PendingRequest) -> None:
         try:
-            for index, (name, job) in enumerate(zip(ticket.ids, ticket.jobs, strict=True)):
-                with refusing("prompt"):
+            for index, (name, job) in enumerate(zip(request.ids, request.jobs, strict=True)):
+                with as_bad_request("prompt"):
                     self._llm.add_request(name, job.prompt, job.params)
-                self._running[name] = ticket, index, Timeline(job.params, ticket.arrived)
+                self._running[name] = request, index, Timeline(job.params, request.arrived)
         except ApiError as error:
-            self._abort(ticket, counted=False)
-            ticket.error = error
-        self._changed.append(ticket)
+            self._abort(request, counted=False)
+            request.error = error
+        except Exception as error:  # A request that could not be added leaves the engine usable.
+            log.exception("A request could not be added")
+            self._abort(request, counted=False)
+            request.error = internal_error(error)
+        self._changed.append(request)
 
-    def _abort(self, ticket: Ticket, *, counted: bool = True) -> None:
-        for name in ticket.ids:
+    def _abort(self, request: PendingRequest, *, counted: bool = True) -> None:
+        for name in request.ids:
             if name in self._running:
-                *_, timeline = self._running.pop(name)
-                if (result := self._llm.abort_request(name)) and counted:
+                _, _, timeline = self._running.pop(name)
+                result = self._llm.abort_request(name)
+                if result and counted:
                     self._metrics.finished(timeline, result)
 
     def _step(self) -> None:
         results = self._llm.step()
         now = time.monotonic()
         for result in results:
-            ticket, index, timeline = self._running[result.request_id]
-            ticket.results[index] = result
+            request, index, timeline = self._running[result.request_id]
+            request.results[index] = result
             self._metrics.advanced(timeline, now)
             if result.finished:
                 del self._running[result.request_id]
                 self._metrics.finished(timeline, result)
-                ticket.unfinished -= len(result.outputs)
-            if ticket.streamed or not ticket.unfinished:
-                self._changed.append(ticket)
+                request.unfinished -= len(result.outputs)
+            if request.streamed or not request.unfinished:
+                self._changed.append(request)
 
     def _report(self) -> None:
+        """Update the metrics, and wake the requests that have changed."""
         self._metrics.update(self._llm.stats())
         if changed := self._changed:
             self._changed = []
             self._post(_wake, changed)
 
     def _post(self, callback: Callable[..., None], *arguments: object) -> None:
+        """Have the event loop run a callback."""
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(callback, *arguments)
 
 
-def _wake(tickets: Iterable[Ticket]) -> None:
-    for ticket in tickets:
-        ticket.changed.set()
+def _wake(requests: Iterable[PendingRequest]) -> None:
+    for request in requests:
+        request.changed.set()

@@ -1,5 +1,6 @@
-"""What is checked before a body is read: the API key and the size."""
+"""The checks that come before a body is parsed: the API key, and the size of the body."""
 
+import os
 import secrets
 from collections.abc import Sequence
 
@@ -13,31 +14,32 @@ from mtp_serve.schema import MAX_BODY_BYTES
 _OPEN_PATHS = "/health", "/metrics"
 
 
-class Gate:
-    """FastAPI has a limit on size too, but it answers in plain text, which clients cannot read."""
+class AuthAndSizeLimit:
+    """ASGI middleware. FastAPI's own size limit answers in plain text, but clients expect JSON."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
-        self._keys = [key.encode() for key in keys]
+        self._keys = [os.fsencode(key) for key in keys]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         received = 0
 
-        async def limited() -> Message:
+        async def receive_within_limit() -> Message:
             nonlocal received
             _check_size(int(headers.get(b"content-length", 0)))
             message = await receive()
-            _check_size(received := received + len(message.get("body", b"")))
+            received += len(message.get("body", b""))
+            _check_size(received)
             return message
 
-        if scope["path"] in _OPEN_PATHS or self._admits(headers.get(b"authorization", b"")):
-            await self._app(scope, limited, send)
+        if scope["path"] in _OPEN_PATHS or self._is_authorised(headers.get(b"authorization", b"")):
+            await self._app(scope, receive_within_limit, send)
         else:
             refusal = error_response(ApiError(401, "the API key is missing or wrong"))
             await refusal(scope, receive, send)
 
-    def _admits(self, authorization: bytes) -> bool:
+    def _is_authorised(self, authorization: bytes) -> bool:
         scheme, _, given = authorization.partition(b" ")
         known = any(secrets.compare_digest(given, key) for key in self._keys)
         return not self._keys or (known and scheme.lower() == b"bearer")
