@@ -9,6 +9,7 @@ import pytest
 
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.cli.terminal import show_table
+from mtp_jax.llm import engine_of
 from mtp_jax.utils.text_files import read_text_file
 
 QUESTION = "Return the name of the file."
@@ -27,7 +28,7 @@ def test_generate_prints_the_answer_then_speed_and_acceptance(run):
     assert re.search(r"acceptance by position  1: [1-9]\d+%  2: \d+%", err)
 
     _, coloured, _ = run(*ANSWER, "--show-drafts")
-    decode = llm._engine.frontend.tokenizer.decode
+    decode = engine_of(llm).frontend.tokenizer.decode
     runs = [answer.token_ids[step.position :][: step.accepted] for step in answer.steps]
     expected = [decode(tokens, skip_special=True) for tokens in runs]
     assert DRAFTED.findall(coloured) == [text for text in expected if text]

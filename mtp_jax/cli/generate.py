@@ -15,6 +15,7 @@ from mtp_jax.cli.sampling_flags import with_sampling_flags
 from mtp_jax.cli.terminal import console, say
 from mtp_jax.engine.outputs import acceptance_by_position
 from mtp_jax.errors import InputError
+from mtp_jax.llm import engine_of
 from mtp_jax.text.inert import inert
 from mtp_jax.text.stream import TextStream
 from mtp_jax.text.tokenizer import Tokenizer
@@ -49,7 +50,7 @@ def generate(
 
     engine = {"max_num_seqs": 1, "enable_prefix_caching": False} | engine
     llm = LLM(**engine)
-    tokenizer = llm._engine.frontend.need_tokenizer("a text prompt")
+    tokenizer = engine_of(llm).frontend.need_tokenizer("a text prompt")
     llm.add_request(
         "answer",
         prompt if raw else llm.chat_prompt([{"role": "user", "content": prompt}]),
