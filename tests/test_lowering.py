@@ -65,7 +65,7 @@ def arrive_twice(barrier):
 
 
 def sum_unwritten(scratch, x):
-    return mosaic.load(scratch, mosaic.ACROSS).sum()
+    return mosaic.load(scratch, mosaic.PER_COLUMN).sum()
 
 
 NO_BARRIERS = partial(PLGPU.CompilerParams, unsafe_no_auto_barriers=True)

@@ -1,29 +1,54 @@
-"""The hot operations, written so that a row's bits never depend on the rows beside it.
+"""The model's costly operations. `kernels.Kernels` lists them and chooses their backends.
+
+The operations are batch-invariant: the bits of a token's result do not depend on the other tokens
+in the call, or on how many there are. Two helpers in `dense` do much of that. `tree_sum` fixes the
+order of a sum, and `no_fma` keeps the compiler from fusing a multiplication into an addition.
+
+A block is 64 consecutive tokens of a prompt, and a page holds the keys and values of as many. A
+window is what one decode step runs for one sequence: its last token, and the drafts after it. A
+slot is a sequence's row in the arrays of state. Rows that only pad a batch point at slot 0 and page
+0, which are scratch, and whatever is not padding is called live.
 
 One axis legend serves the whole package:
 
-    T  tokens               H  hidden size           vocab  vocabulary
-    B  rows of a decode     W  tokens in its window  N      blocks of a prefill
-    L  tokens in a block    S  slots                 P      pages in the pool
-    Hq query heads          G  KV heads              D      their width
-    Hk DeltaNet key heads   Hv its value heads       K, V   their widths
-    C  conv channels        E  experts               I      an MLP's width
-    R  experts per token    M  pages in a request's table
+    T      tokens                            H      hidden size
+    B      sequences in a decode step        W      tokens in a window
+    N      blocks in a prefill               L      tokens in a block or a page
+    S      slots                             P      pages in the pool
+    M      pages in a sequence's page table  Q      queries in a row: L or W
+    Hq     query heads                       G      KV heads
+    D      width of an attention head        pairs  pairs of dimensions that RoPE rotates
+    Hk     DeltaNet key heads                Hv     DeltaNet value heads
+    K      width of a key head               V      width of a value head
+    C      channels of the convolution       taps   width of the convolution
+    E      experts                           R      experts that a token is routed to
+    I      inner width of an MLP             vocab  vocabulary
+    n      inputs of a matmul                m      outputs of a matmul
+    splits partial sums, over K or over KV   terms  bfloat16 terms that add up to a float32
+    tiles  tiles of one expert's tokens      height tokens in such a tile
+    runs   runs of 128 logits                top    top log-probabilities that are reported
+    entries  entries in a replay log
+
+Other lower-case names, such as `rows` and `padded`, are local to their signature. A name that
+starts with `*` stands for any number of axes, and one that starts with `_` for an axis of any size.
 """
 
 from dataclasses import dataclass
 
 SMS = 132
-"""Multiprocessors of an H100 or an H200. Kernels split sums by this, never by the card at hand."""
+"""Streaming multiprocessors of an H100 or H200.
+
+Kernels split their sums by this constant, so that results do not depend on the GPU at hand.
+"""
 
 COMPILER_OPTIONS = {
     # With excess precision XLA may skip a rounding to bfloat16 in one program and not in another.
     "xla_allow_excess_precision": False,
-    # This pass counts a pool that is updated in place twice, and then labours to make room.
+    # This pass counts a pool that is updated in place twice, and then wastes time making room.
     "xla_disable_hlo_passes": "rematerialization",
-    # By timing, XLA would choose between two GPU code generators anew for each program.
+    # The autotuner would choose between two GPU code generators by timing, in each program anew.
     "xla_gpu_experimental_enable_fusion_autotuner": False,
-    # What XLA captures in a CUDA graph by default, and the collectives as well.
+    # These are what XLA captures in a CUDA graph by default, plus the collectives.
     "xla_gpu_enable_command_buffer": (
         "FUSION,CUSTOM_CALL,CUBLAS,CUBLASLT,CUDNN,CONDITIONAL,DYNAMIC_SLICE_FUSION,COLLECTIVES"
     ),
@@ -34,7 +59,7 @@ COMPILER_OPTIONS = {
 
 @dataclass(frozen=True)
 class Numerics:
-    """All that an operation may choose its order of sums by, apart from the model's shapes."""
+    """Apart from the model's shapes, only these may affect how an operation rounds and sums."""
 
     exact: bool  # Matmuls keep float32's precision; otherwise their inputs are bfloat16.
-    prefill: bool
+    prefill: bool  # The operation is part of the prefill program, rather than of decode.

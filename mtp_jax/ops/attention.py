@@ -1,4 +1,4 @@
-"""Causal attention over a pool of pages, reading only those that a request has filled."""
+"""The reference for causal attention over a paged KV cache."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,11 +15,16 @@ from mtp_jax.ops.dense import no_fma, tree_sum
 from mtp_jax.ops.storage import pack, unpack
 
 _einsum = partial(jnp.einsum, precision="highest")
-MASKED = -1e30  # Finite, so that a query that sees nothing gives no NaN.
+
+MASKED = -1e30
+"""The score of a masked key. It is finite, so that a query that sees no key gives no NaN."""
+
+Softmax = tuple[Array, Array, Array]
+"""An online softmax: the largest score, the sum of the weights, and the weighted sum of values."""
 
 
 class Pages(struct.PyTreeNode):
-    """One layer's keys and values, for all requests."""
+    """One layer's KV cache: a pool of pages that all sequences share."""
 
     keys: Shaped[Array, "P G L D"]
     values: Shaped[Array, "P G L D"]
@@ -31,6 +36,7 @@ class Pages(struct.PyTreeNode):
         k: Float32[Array, "rows Q G D"],
         v: Float32[Array, "rows Q G D"],
     ) -> "Pages":
+        """Store keys and values at `positions`, through each row's page table."""
         page = jnp.take_along_axis(tables, positions // BLOCK, axis=1)
         offset = positions % BLOCK
         return Pages(
@@ -50,16 +56,19 @@ def paged_attention(
 ) -> Float32[Array, "rows Q Hq D"]:
     """Attend from consecutive queries to the keys from position `first` onwards.
 
-    Row i holds `lengths[i]` queries from position `starts[i]`. Empty rows come last, and in
-    decoding the others are full. A block's queries go together, and a window's one by one.
+    Row i holds `lengths[i]` queries, starting at position `starts[i]`. Empty rows come last, and in
+    decode all other rows are full. `first` is 1 for the MTP head, which has no key at position 0.
+
+    Prefill takes a block's queries together. Decode takes a window's one at a time, so that no
+    matmul's shape depends on the number of drafts.
     """
     if numerics.prefill:
-        return _by_group(q, pages, tables, starts, lengths, first)
+        return _attend_in_groups(q, pages, tables, starts, lengths, first)
     offsets = jnp.arange(q.shape[1])
     singles = q.reshape(-1, 1, *q.shape[2:])
     starts = starts[:, None] + offsets
     lengths = (offsets < lengths[:, None]).astype(jnp.int32)
-    out = _by_group(singles, pages, tables, starts.ravel(), lengths.ravel(), first)
+    out = _attend_in_groups(singles, pages, tables, starts.ravel(), lengths.ravel(), first)
     return out.reshape(q.shape)
 
 
@@ -72,16 +81,20 @@ def attention_step(
     lengths: Int32[Array, " B"],
     first: int,
     numerics: Numerics,
-    attend: Callable[..., Array] = paged_attention,
+    attend: Callable[[Array, Pages, Array, Array, Array, int, Numerics], Array],
 ) -> tuple[Pages, Float32[Array, "T Hq D"]]:
-    """Write each window's keys and values, and attend. Only matmuls may read the result."""
+    """Write each window's keys and values, and attend with a backend's `paged_attention`.
+
+    The Pallas kernel may round the result to bfloat16, so only a matmul may consume it.
+    """
     q, k, v = (y.reshape(len(starts), -1, *y.shape[1:]) for y in gates.inputs(x, tree_sum))
-    pages = pages.write(tables, starts[:, None] + jnp.arange(q.shape[1]), k, v)
-    read = attend(q, pages, tables, starts, lengths, first, numerics)
-    return pages, gates.output(read.reshape(-1, *q.shape[2:]), x)
+    positions = starts[:, None] + jnp.arange(q.shape[1])
+    pages = pages.write(tables, positions, k, v)
+    attended = attend(q, pages, tables, starts, lengths, first, numerics)
+    return pages, gates.output(attended.reshape(-1, *q.shape[2:]), x)
 
 
-def _by_group(
+def _attend_in_groups(
     q: Float32[Array, "groups Q Hq D"],
     pages: Pages,
     tables: Int32[Array, "rows M"],
@@ -89,10 +102,13 @@ def _by_group(
     lengths: Int32[Array, " groups"],
     first: int,
 ) -> Float32[Array, "groups Q Hq D"]:
-    """Groups and pages are visited by loops with one fixed-shape body, so sums have one order."""
+    """Run an online softmax over the pages, for one group of queries after another.
+
+    The loops' bodies have the same shapes in any batch, so every sum has a single order.
+    """
     _, queries, heads, width = q.shape
     kv_heads = pages.keys.shape[1]
-    per_table = len(q) // len(tables)
+    groups_per_table = len(q) // len(tables)
     shape = (kv_heads, queries * heads // kv_heads)
     offsets = jnp.repeat(jnp.arange(queries), heads // kv_heads)[:, None]
 
@@ -101,24 +117,27 @@ def _by_group(
         start = starts[group]
         end = starts[group] + lengths[group]
 
-        def one_page(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            top, mass, mixed = carry
-            page = tables[group // per_table, index]
-            at = index * BLOCK + jnp.arange(BLOCK)
-            filled = (first <= at) & (at < end)
-            k, v = (unpack(pool[page]).astype(jnp.float32) for pool in (pages.keys, pages.values))
-            visible = filled & (at <= start + offsets)
+        def one_page(index: Array, softmax: Softmax) -> Softmax:
+            old_max, denominator, numerator = softmax
+            page = tables[group // groups_per_table, index]
+            positions = index * BLOCK + jnp.arange(BLOCK)
+            written = (first <= positions) & (positions < end)
+            k = unpack(pages.keys[page]).astype(jnp.float32)
+            v = unpack(pages.values[page]).astype(jnp.float32)
+            visible = written & (positions <= start + offsets)
             scores = jnp.where(visible, _einsum("gqd,gld->gql", rows, k), MASKED)
-            new_top = jnp.maximum(top, scores.max(-1, keepdims=True))
-            weights = jnp.exp(scores - new_top)
-            fade = jnp.exp(top - new_top)
-            # The unfilled part of a page may hold NaN, which a zero weight would not hide.
-            added = _einsum("gql,gld->gqd", weights, jnp.where(filled[:, None], v, 0))
-            return new_top, no_fma(mass * fade) + tree_sum(weights), no_fma(mixed * fade) + added
+            new_max = jnp.maximum(old_max, scores.max(-1, keepdims=True))
+            weights = jnp.exp(scores - new_max)
+            rescale = jnp.exp(old_max - new_max)
+            # The unwritten part of a page may hold NaN, which a zero weight would not hide.
+            added = _einsum("gql,gld->gqd", weights, jnp.where(written[:, None], v, 0))
+            denominator = no_fma(denominator * rescale) + tree_sum(weights)
+            numerator = no_fma(numerator * rescale) + added
+            return new_max, denominator, numerator
 
         empty = jnp.full((*shape, 1), MASKED), jnp.zeros((*shape, 1)), jnp.zeros_like(rows)
-        _, mass, mixed = lax.fori_loop(0, (end + BLOCK - 1) // BLOCK, one_page, empty)
-        result = (mixed / mass).reshape(kv_heads, queries, -1).swapaxes(0, 1)
+        _, denominator, numerator = lax.fori_loop(0, (end + BLOCK - 1) // BLOCK, one_page, empty)
+        result = (numerator / denominator).reshape(kv_heads, queries, -1).swapaxes(0, 1)
         return out.at[group].set(result.reshape(q.shape[1:]))
 
     return lax.fori_loop(0, (lengths > 0).sum(), one_group, jnp.zeros_like(q))

@@ -1,6 +1,4 @@
-"""What gated attention does to each token before and after the softmax."""
-
-from collections.abc import Callable
+"""The per-token work around the softmax of gated attention: QK norm, RoPE and the output gate."""
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +7,11 @@ from jax import Array
 from jaxtyping import Float32
 
 from mtp_jax.ops.dense import no_fma
-from mtp_jax.ops.residual import rms_norm
+from mtp_jax.ops.residual import RowSum, rms_norm
 
 
 class Heads(struct.PyTreeNode):
-    """A layer's three projections of each token. In a head the query comes first, then its gate."""
+    """Each token's three projections. A head of `q` holds the query and then its output gate."""
 
     q: Float32[Array, "T Hq 2*D"]
     k: Float32[Array, "T G D"]
@@ -21,7 +19,7 @@ class Heads(struct.PyTreeNode):
 
 
 class AttentionGates(struct.PyTreeNode):
-    """Its norms' weights and each token's rotation. `total` sums a last axis."""
+    """The weights of a layer's query and key norms, and each token's RoPE angles."""
 
     q_weight: Float32[Array, " D"]
     k_weight: Float32[Array, " D"]
@@ -30,26 +28,26 @@ class AttentionGates(struct.PyTreeNode):
     eps: float = struct.field(pytree_node=False)
 
     def inputs(
-        self, x: Heads, tree_sum: Callable[[Array], Array]
+        self, x: Heads, row_sum: RowSum
     ) -> tuple[Float32[Array, "T Hq D"], Float32[Array, "T G D"], Float32[Array, "T G D"]]:
-        """The scaled queries, the keys and the values."""
+        """Return the queries, which are already scaled for the softmax, the keys and the values."""
         width = x.k.shape[-1]
-        q = self.rotate(rms_norm(x.q[..., :width], self.q_weight, self.eps, tree_sum))
-        return q * width**-0.5, self.key(x.k, tree_sum), x.v
+        q = self.rotate(rms_norm(x.q[..., :width], self.q_weight, self.eps, row_sum))
+        return q * width**-0.5, self.key(x.k, row_sum), x.v
 
-    def key(
-        self, k: Float32[Array, "T G D"], tree_sum: Callable[[Array], Array]
-    ) -> Float32[Array, "T G D"]:
-        return self.rotate(rms_norm(k, self.k_weight, self.eps, tree_sum))
+    def key(self, k: Float32[Array, "T G D"], row_sum: RowSum) -> Float32[Array, "T G D"]:
+        return self.rotate(rms_norm(k, self.k_weight, self.eps, row_sum))
 
-    def output(self, read: Float32[Array, "T Hq D"], x: Heads) -> Float32[Array, "T Hq D"]:
-        return read * jax.nn.sigmoid(x.q[..., read.shape[-1] :])
+    def output(self, attended: Float32[Array, "T Hq D"], x: Heads) -> Float32[Array, "T Hq D"]:
+        """Apply the output gate."""
+        return attended * jax.nn.sigmoid(x.q[..., attended.shape[-1] :])
 
     def rotate(self, x: Float32[Array, "T heads D"]) -> Float32[Array, "T heads D"]:
-        """Turn dimension j with dimension j + pairs, and leave the rest alone."""
+        """Apply partial RoPE: rotate dimension j with dimension j + pairs, and keep the rest."""
         cos = self.cos[:, None]
         sin = self.sin[:, None]
         pairs = self.cos.shape[1]
         a, b, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
-        turned = no_fma(a * cos) - no_fma(b * sin), no_fma(b * cos) + no_fma(a * sin)
-        return jnp.concatenate([*turned, rest], axis=-1)
+        rotated_a = no_fma(a * cos) - no_fma(b * sin)
+        rotated_b = no_fma(b * cos) + no_fma(a * sin)
+        return jnp.concatenate([rotated_a, rotated_b, rest], axis=-1)

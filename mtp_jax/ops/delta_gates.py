@@ -1,6 +1,6 @@
-"""What a DeltaNet does to each token before and after the delta rule."""
+"""The per-token work around the delta rule: the convolution, the gates and the norms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,14 @@ from jaxtyping import Float, Float32
 
 from mtp_jax.ops.delta_chunk import DeltaInputs
 from mtp_jax.ops.dense import no_fma
+from mtp_jax.ops.residual import RowSum
 
-LENGTH_EPS = 1e-6
-"""Added to the squared length of a query or a key."""
+L2_NORM_EPS = 1e-6
+"""This is added to the squared length of a query or a key before it is normalised."""
 
 
 class Projections(struct.PyTreeNode):
-    """A DeltaNet's four projections of each token."""
+    """Each token's projections: `z` is the output gate, `a` sets the decay, and `b` sets beta."""
 
     qkv: Float32[Array, "*tokens C"]
     z: Float32[Array, "*tokens Hv V"]
@@ -25,12 +26,12 @@ class Projections(struct.PyTreeNode):
 
 
 class DeltaGates(struct.PyTreeNode):
-    """A DeltaNet's small weights. `total` is the caller's way to sum a last axis."""
+    """A DeltaNet layer's weights other than its projections."""
 
-    taps: Float[Array, "width C"]
-    log_rate: Float32[Array, " Hv"]
+    taps: Float[Array, "taps C"]  # The depthwise convolution, oldest tap first.
+    log_rate: Float32[Array, " Hv"]  # `A_log` in the checkpoint.
     dt_bias: Float32[Array, " Hv"]
-    gain: Float32[Array, " V"]
+    gain: Float32[Array, " V"]  # The weight of the output norm.
     key_dim: int = struct.field(pytree_node=False)
     eps: float = struct.field(pytree_node=False)
 
@@ -38,15 +39,15 @@ class DeltaGates(struct.PyTreeNode):
         self,
         recent: Sequence[Float32[Array, "*tokens C"]],
         x: Projections,
-        tree_sum: Callable[[Array], Array],
+        row_sum: RowSum,
     ) -> DeltaInputs:
-        """`recent` holds each token's last few `qkv`, oldest first."""
+        """Compute the delta rule's inputs. `recent` holds the `qkv` that each tap reads."""
         *tokens, heads, width = x.z.shape
-        mixed = sum(no_fma(tap * seen) for tap, seen in zip(self.taps, recent, strict=True))
-        keys = (self.taps.shape[1] - heads * width) // 2
-        q, k, v = jnp.split(jax.nn.silu(mixed), [keys, 2 * keys], axis=-1)
+        convolved = sum(no_fma(tap * seen) for tap, seen in zip(self.taps, recent, strict=True))
+        key_channels = (self.taps.shape[1] - heads * width) // 2
+        q, k, v = jnp.split(jax.nn.silu(convolved), [key_channels, 2 * key_channels], axis=-1)
         q, k = (y.reshape(*tokens, -1, self.key_dim) for y in (q, k))
-        q, k = (y * lax.rsqrt(tree_sum(y * y) + LENGTH_EPS) for y in (q, k))
+        q, k = (y * lax.rsqrt(row_sum(y * y) + L2_NORM_EPS) for y in (q, k))
         return DeltaInputs(
             q=q * self.key_dim**-0.5,
             k=k,
@@ -59,8 +60,8 @@ class DeltaGates(struct.PyTreeNode):
         self,
         read: Float32[Array, "*tokens Hv V"],
         x: Projections,
-        tree_sum: Callable[[Array], Array],
+        row_sum: RowSum,
     ) -> Float32[Array, "*tokens Hv V"]:
-        """The gated norm of what the rule read from the memory."""
-        unit = read * lax.rsqrt(no_fma(tree_sum(read * read) / read.shape[-1]) + self.eps)
-        return unit * self.gain * jax.nn.silu(x.z)
+        """Apply the gated RMS norm to what the delta rule read from the recurrent state."""
+        normed = read * lax.rsqrt(no_fma(row_sum(read * read) / read.shape[-1]) + self.eps)
+        return normed * self.gain * jax.nn.silu(x.z)

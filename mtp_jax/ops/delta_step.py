@@ -1,8 +1,8 @@
-"""The gated delta rule for decoding, with replay.
+"""The reference for the gated delta rule in decode, with replay. `delta_chunk` states the rule.
 
-A window's tokens are not known to be accepted when they run, so they never touch the stored
-memory. Each leaves an entry in a log instead, and the next step starts by applying the entries
-that were accepted. The rule itself is given in `delta_chunk`.
+A recurrent state cannot be rolled back, and a window runs before its drafts are known to be
+accepted. So the window never changes the stored state. Each of its tokens leaves an entry in a
+replay log instead, and the next step begins by applying the entries of the accepted tokens.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,10 +17,11 @@ from mtp_jax.ops import Numerics
 from mtp_jax.ops.delta_chunk import DeltaInputs
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.dense import no_fma, tree_sum
+from mtp_jax.ops.residual import RowSum
 
 
 class DeltaLog(struct.PyTreeNode):
-    """Entry i stands for `S <- decay S + update key^T`."""
+    """The replay log. Each entry stands for the change `S <- decay S + update key^T`."""
 
     decay: Float32[Array, "rows entries Hv"]
     key: Float32[Array, "rows entries Hk K"]
@@ -28,15 +29,15 @@ class DeltaLog(struct.PyTreeNode):
 
 
 class DeltaRows(struct.PyTreeNode):
-    """Where each row of a decode step keeps its memory, and how much there is to do on it."""
+    """For each row of a decode step, the slot of its state and the work to do on that state."""
 
     slots: Int32[Array, " B"]
-    pending: Int32[Array, " B"]  # Log entries to apply.
+    pending: Int32[Array, " B"]  # The number of log entries to replay.
     widths: Int32[Array, " B"]  # W, or 0 for the padding rows, which come last.
 
 
 class DeltaTail(struct.PyTreeNode):
-    """What a layer keeps of each slot's latest tokens; or has of each row's window."""
+    """A layer's record of recent tokens: stored for each slot, or just made for each window."""
 
     qkv: Float32[Array, "rows tokens C"]  # The convolution's inputs.
     log: DeltaLog
@@ -49,14 +50,15 @@ def delta_step(
     gates: DeltaGates,
     x: Projections,
     numerics: Numerics,
-    rule: Callable[..., tuple[Array, DeltaLog, Array]] | None = None,
+    rule: Callable[[Array, DeltaLog, DeltaRows, DeltaInputs], tuple[Array, DeltaLog, Array]],
 ) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
-    """The memory with the pending entries applied, then the window's own log and its outputs.
+    """Return the state with the pending entries applied, the window's log, and its outputs.
 
-    Only matmuls may read those.
+    `rule` is a backend's `delta_rule`. The Pallas kernel may round the outputs to bfloat16, so only
+    a matmul may consume them.
     """
     window = window_inputs(tail, rows, gates, x, tree_sum)
-    recurrent_state, log, read = (rule or delta_rule)(recurrent_state, tail.log, rows, window)
+    recurrent_state, log, read = rule(recurrent_state, tail.log, rows, window)
     return recurrent_state, log, gates.output(read, x, tree_sum)
 
 
@@ -72,9 +74,11 @@ def delta_keep(
     """
 
     def keep(tail: DeltaTail, window: DeltaTail) -> DeltaTail:
-        recent = jnp.arange(len(kept))[:, None], kept[:, None] + jnp.arange(tail.qkv.shape[1])
+        rows = jnp.arange(len(kept))[:, None]
+        recent = kept[:, None] + jnp.arange(tail.qkv.shape[1])
         log = jax.tree.map(lambda x, y: x.at[slots, : y.shape[1]].set(y), tail.log, window.log)
-        return DeltaTail(tail.qkv.at[slots].set(_after(tail, slots, window.qkv)[recent]), log)
+        history = _with_history(tail, slots, window.qkv)[rows, recent]
+        return DeltaTail(tail.qkv.at[slots].set(history), log)
 
     return list(map(keep, tails, windows))
 
@@ -84,24 +88,32 @@ def window_inputs(
     rows: DeltaRows,
     gates: DeltaGates,
     x: Projections,
-    tree_sum: Callable[[Array], Array],
+    row_sum: RowSum,
 ) -> DeltaInputs:
-    qkv = _after(tail, rows.slots, x.qkv)
+    """Compute the rule's inputs for each window, continuing its slot's convolution."""
+    qkv = _with_history(tail, rows.slots, x.qkv)
     width = x.qkv.shape[1]
-    return gates.inputs([qkv[:, tap : tap + width] for tap in range(len(gates.taps))], x, tree_sum)
+    recent = [qkv[:, tap : tap + width] for tap in range(len(gates.taps))]
+    return gates.inputs(recent, x, row_sum)
 
 
-def _after(
+def _with_history(
     tail: DeltaTail, slots: Int32[Array, " B"], qkv: Float32[Array, "B W C"]
-) -> Float32[Array, "B history+W C"]:
-    # One index alone would be a slice, which XLA reads again inside the update, from a copy.
-    return jnp.concatenate([tail.qkv[slots[:, None], jnp.arange(tail.qkv.shape[1])], qkv], axis=1)
+) -> Float32[Array, "B tokens C"]:
+    """Put each slot's stored convolution inputs in front of its window's."""
+    # Indexing by slot alone can become a slice, for which XLA copies the array before updating it.
+    history = tail.qkv[slots[:, None], jnp.arange(tail.qkv.shape[1])]
+    return jnp.concatenate([history, qkv], axis=1)
 
 
 def delta_rule(
     recurrent_state: Float32[Array, "S Hv V K"], log: DeltaLog, rows: DeltaRows, window: DeltaInputs
 ) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
-    """Rows and tokens go one by one through a body of fixed shape, so its matmul has one order."""
+    """Replay the pending entries into the state, and run the window on a copy of it.
+
+    Rows and tokens go one at a time through a loop body of fixed shape, so every sum has a single
+    order whatever the batch and the number of drafts.
+    """
     group = recurrent_state.shape[1] // window.k.shape[2]
     log = jax.tree.map(lambda entries: entries[rows.slots], log)
     decay = jnp.exp(window.log_decay)
@@ -109,43 +121,43 @@ def delta_rule(
     def per_value_head(x: Float32[Array, "Hk K"]) -> Float32[Array, "Hv K"]:
         return jnp.repeat(x, group, axis=0)
 
-    def apply(held: Array, decay: Array, key: Array, update: Array) -> Array:
+    def apply(state: Array, decay: Array, key: Array, update: Array) -> Array:
         written = update[:, :, None] * per_value_head(key)[:, None]
-        return no_fma(decay[:, None, None] * held) + no_fma(written)
+        return no_fma(decay[:, None, None] * state) + no_fma(written)
 
     def one_row(row: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         recurrent_state, updates, out = carry
 
-        def replay(entry: Array, held: Array) -> Array:
-            return apply(held, log.decay[row, entry], log.key[row, entry], log.update[row, entry])
+        def replay(entry: Array, state: Array) -> Array:
+            return apply(state, log.decay[row, entry], log.key[row, entry], log.update[row, entry])
 
         def one_token(
             token: Array, carry: tuple[Array, Array, Array]
         ) -> tuple[Array, Array, Array]:
-            held, updates, out = carry
+            state, updates, out = carry
             at = (row, token)
             before = (row, jnp.maximum(token - 1, 0))
-            held = lax.fori_loop(  # Applies the token before this one, if there is one.
+            state = lax.fori_loop(  # Applies the token before this one, if there is one.
                 0,
                 jnp.minimum(token, 1),
-                lambda _, held: apply(held, decay[before], window.k[before], updates[before]),
-                held,
+                lambda _, state: apply(state, decay[before], window.k[before], updates[before]),
+                state,
             )
             k = per_value_head(window.k[at])
             q = per_value_head(window.q[at])
-            read = jnp.einsum("hik,hvk->ihv", jnp.stack([k, q], 1), held, precision="highest")
-            recalled, answer = no_fma(decay[at][:, None] * read)
-            update = window.beta[at][:, None] * (window.v[at] - recalled)
-            answer += no_fma(update * tree_sum(k * q))
-            return held, updates.at[at].set(update), out.at[at].set(answer)
+            read = jnp.einsum("hik,hvk->ihv", jnp.stack([k, q], 1), state, precision="highest")
+            predicted, output = no_fma(decay[at][:, None] * read)
+            update = window.beta[at][:, None] * (window.v[at] - predicted)
+            output += no_fma(update * tree_sum(k * q))
+            return state, updates.at[at].set(update), out.at[at].set(output)
 
-        held = lax.fori_loop(0, rows.pending[row], replay, recurrent_state[rows.slots[row]])
-        recurrent_state = recurrent_state.at[rows.slots[row]].set(held)
-        _, updates, out = lax.fori_loop(0, rows.widths[row], one_token, (held, updates, out))
+        state = lax.fori_loop(0, rows.pending[row], replay, recurrent_state[rows.slots[row]])
+        recurrent_state = recurrent_state.at[rows.slots[row]].set(state)
+        _, updates, out = lax.fori_loop(0, rows.widths[row], one_token, (state, updates, out))
         return recurrent_state, updates, out
 
-    blank = jnp.zeros_like(window.v)
+    zeros = jnp.zeros_like(window.v)
     recurrent_state, updates, out = lax.fori_loop(
-        0, (rows.widths > 0).sum(), one_row, (recurrent_state, blank, blank)
+        0, (rows.widths > 0).sum(), one_row, (recurrent_state, zeros, zeros)
     )
     return recurrent_state, DeltaLog(decay, window.k, updates), out

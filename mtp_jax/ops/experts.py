@@ -1,4 +1,4 @@
-"""The routed experts, reading only those that a token chose."""
+"""The reference for a mixture of experts. It reads only the experts that some token chose."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,23 +11,24 @@ from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.dense import linear, tree_sum
-from mtp_jax.ops.residual import LazyResidual
+from mtp_jax.ops.residual import LazyResidual, RowSum
 from mtp_jax.ops.storage import Matrix, pick
 
 
 @dataclass(frozen=True)
 class Router:
-    count: int  # Experts for each token.
-    renormalise: bool  # The softmax is over those alone.
+    """How a token is routed. Each of its `count` (token, expert) pairs is called a choice."""
+
+    count: int
+    renormalise: bool  # The softmax runs over the chosen experts alone, rather than over all.
 
     def routing_weights(
-        self,
-        best: Float32[Array, "T R"],
-        scores: Float32[Array, "T E"],
-        tree_sum: Callable[[Array], Array],
+        self, top_scores: Float32[Array, "T R"], scores: Float32[Array, "T E"], row_sum: RowSum
     ) -> Float32[Array, "T R"]:
-        top = best[:, :1]
-        return jnp.exp(best - top) / tree_sum(jnp.exp((best if self.renormalise else scores) - top))
+        """Return the softmax weights of `top_scores`, which are in descending order."""
+        largest = top_scores[:, :1]
+        softmax_over = top_scores if self.renormalise else scores
+        return jnp.exp(top_scores - largest) / row_sum(jnp.exp(softmax_over - largest))
 
 
 def routed_experts(
@@ -39,35 +40,35 @@ def routed_experts(
     live: Bool[Array, "T R"],
     numerics: Numerics,
 ) -> Float32[Array, "T H"]:
-    """The sum of each token's live choices, weighted by their shares.
+    """Sum the expert outputs of each token's live choices, times their routing weights.
 
-    `gate_up` is [E, 2 I, H], the gate's rows first, and `down` is [E, H, I].
+    `gate_up` is [E, 2 I, H] with the gate's rows first, and `down` is [E, H, I].
 
-    The choices are sorted by expert and run in tiles of a fixed height, so that a token meets the
-    same matmul whoever else chose its expert. A tile that reaches into the next expert's choices
-    computes them wrongly, and the next tile starts there and overwrites them.
+    The choices are sorted by expert and run in tiles of a fixed height, so a token meets a matmul
+    of the same shape however many others chose its expert. A tile that reaches into the next
+    expert's choices computes them wrongly, but the next tile starts there and overwrites them.
     """
-    nobody = down.shape[0]
+    no_expert = down.shape[0]  # It sorts after every real expert.
     per_token = chosen.shape[1]
-    tile = 32 if numerics.prefill else 8
-    experts = jnp.where(live, chosen, nobody).ravel()
+    height = 32 if numerics.prefill else 8
+    experts = jnp.where(live, chosen, no_expert).ravel()
     order = jnp.argsort(experts)
-    experts = jnp.pad(experts[order], (0, tile), constant_values=nobody)
-    tokens = jnp.pad(order // per_token, (0, tile))
-    routing_weights = jnp.pad(routing_weights.ravel()[order], (0, tile))[:, None]
+    experts = jnp.pad(experts[order], (0, height), constant_values=no_expert)
+    tokens = jnp.pad(order // per_token, (0, height))
+    routing_weights = jnp.pad(routing_weights.ravel()[order], (0, height))[:, None]
 
     def run_tile(carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        at, out = carry
-        expert = experts[at]
-        rows = x[lax.dynamic_slice_in_dim(tokens, at, tile)]
+        start, out = carry
+        expert = experts[start]
+        rows = x[lax.dynamic_slice_in_dim(tokens, start, height)]
         gate, up = jnp.split(linear(rows, pick(gate_up, expert), numerics), 2, axis=-1)
         result = linear(jax.nn.silu(gate) * up, pick(down, expert), numerics)
-        result *= lax.dynamic_slice_in_dim(routing_weights, at, tile)
-        done = (lax.dynamic_slice_in_dim(experts, at, tile) == expert).sum()
-        return at + done, lax.dynamic_update_slice_in_dim(out, result, at, 0)
+        result *= lax.dynamic_slice_in_dim(routing_weights, start, height)
+        done = (lax.dynamic_slice_in_dim(experts, start, height) == expert).sum()
+        return start + done, lax.dynamic_update_slice_in_dim(out, result, start, 0)
 
-    start = jnp.int32(0), jnp.zeros((len(experts), x.shape[1]), jnp.float32)
-    _, out = lax.while_loop(lambda carry: experts[carry[0]] != nobody, run_tile, start)
+    initial = jnp.int32(0), jnp.zeros((len(experts), x.shape[1]), jnp.float32)
+    _, out = lax.while_loop(lambda carry: experts[carry[0]] != no_expert, run_tile, initial)
     results = out[jnp.argsort(order).reshape(chosen.shape).T]
     return reduce(jnp.add, jnp.where(live.T[..., None], results, 0))
 
@@ -81,11 +82,15 @@ def mixture(
     down: Matrix,
     router: Router,
     numerics: Numerics,
-    experts: Callable[..., Array] = routed_experts,
+    run_experts: Callable[[Array, Matrix, Matrix, Array, Array, Array, Numerics], Array],
 ) -> LazyResidual:
-    """Route the live tokens, and run those of their experts that are held, from `first` on."""
-    best, chosen = lax.top_k(scores, router.count)
-    places = (chosen - first).clip(0, down.shape[0] - 1)
-    routing_weights = router.routing_weights(best, scores, tree_sum)
-    here = live[:, None] & (places == chosen - first)
-    return LazyResidual.of(experts(x, gate_up, down, places, routing_weights, here, numerics))
+    """Route the live tokens, and run them through a backend's `routed_experts`.
+
+    This device holds the experts from id `first` onwards. It skips choices of any others.
+    """
+    top_scores, chosen = lax.top_k(scores, router.count)
+    local_ids = (chosen - first).clip(0, down.shape[0] - 1)
+    routing_weights = router.routing_weights(top_scores, scores, tree_sum)
+    is_local = live[:, None] & (local_ids == chosen - first)
+    out = run_experts(x, gate_up, down, local_ids, routing_weights, is_local, numerics)
+    return LazyResidual.of(out)

@@ -1,4 +1,4 @@
-"""Log-probabilities of a token, and of the likeliest ones beside it."""
+"""The reference for log-probabilities: of a given token, and of the most likely tokens."""
 
 import jax
 import jax.numpy as jnp
@@ -13,12 +13,10 @@ _RUN = 128
 
 
 class Scores(struct.PyTreeNode):
-    """A token, how likely it was, and the likeliest ones."""
+    """A token with its log-probability and rank, and the most likely tokens at its position."""
 
     token: Int32[Array, "*rows"]
-    finite: Bool[
-        Array, "*rows"
-    ]  # False if the logits were not finite; then the rest means nothing.
+    finite: Bool[Array, "*rows"]  # Whether the logits were finite. If not, the rest is invalid.
     logprob: Float32[Array, "*rows"]
     rank: Int32[Array, "*rows"]
     top_tokens: Int32[Array, "*rows top"]
@@ -26,15 +24,16 @@ class Scores(struct.PyTreeNode):
 
     @staticmethod
     def blank(rows: tuple[int, ...], vocab: int) -> "Scores":
+        """Return placeholders, for rows that are not scored."""
         top = (*rows, min(MAX_LOGPROBS, vocab))
         integers = jnp.zeros(rows, jnp.int32)
         return Scores(
-            integers,
-            jnp.ones(rows, bool),
-            jnp.zeros(rows),
-            integers,
-            jnp.zeros(top, jnp.int32),
-            jnp.zeros(top),
+            token=integers,
+            finite=jnp.ones(rows, bool),
+            logprob=jnp.zeros(rows),
+            rank=integers,
+            top_tokens=jnp.zeros(top, jnp.int32),
+            top_logprobs=jnp.zeros(top),
         )
 
     def with_row(self, row: Array, scores: "Scores") -> "Scores":
@@ -46,7 +45,7 @@ def score(
     tokens: Int32[Array, " rows"],
     wanted: Bool[Array, " rows"],
 ) -> Scores:
-    """The scores of each row's token. Those of a row that is not `wanted` may be anything."""
+    """Score each row's token. A backend may return anything for a row that is not `wanted`."""
     return lax.map(lambda row: score_row(*row), (logits, tokens))
 
 
@@ -55,7 +54,7 @@ def score_batched(
     tokens: Int32[Array, " rows"],
     wanted: Bool[Array, " rows"],
 ) -> Scores:
-    """`score` with all rows at once, for a GPU. The arithmetic is the same."""
+    """Do the same arithmetic as `score` on all rows at once, which suits a GPU."""
     blank = Scores.blank((len(tokens),), logits.shape[1])
     return lax.cond(wanted.any(), lambda: jax.vmap(score_row)(logits, tokens), lambda: blank)
 
@@ -65,20 +64,21 @@ def score_row(logits: Float32[Array, " vocab"], token: Int32[Array, ""]) -> Scor
     logprobs = shifted - jnp.log(tree_sum(jnp.exp(shifted)))
     top_logprobs, top_tokens = top_k(logprobs, min(MAX_LOGPROBS, len(logits)))
     rank = 1 + (logprobs > logprobs[token]).sum()
-    return Scores(
-        token, jnp.isfinite(logits).all(), logprobs[token], rank, top_tokens, top_logprobs
-    )
+    finite = jnp.isfinite(logits).all()
+    return Scores(token, finite, logprobs[token], rank, top_tokens, top_logprobs)
 
 
 def top_k(
     x: Float32[Array, " vocab"], count: int
 ) -> tuple[Float32[Array, " count"], Int32[Array, " count"]]:
-    """`lax.top_k`, which on a GPU would sort the vocabulary.
+    """Return what `lax.top_k` does, but without sorting the whole vocabulary on a GPU.
 
-    The largest values lie in the runs with the largest maxima, so only those runs are searched.
+    `x` is cut into runs of 128. The largest values lie in the runs with the largest maxima, so only
+    those runs are searched.
     """
     runs = jnp.pad(x, (0, -len(x) % _RUN), constant_values=-jnp.inf).reshape(-1, _RUN)
-    searched = jnp.sort(lax.top_k(runs.max(1), min(count, len(runs)))[1])
+    _, best_runs = lax.top_k(runs.max(1), min(count, len(runs)))
+    searched = jnp.sort(best_runs)  # In order of token id, which is how ties are broken.
     values, places = lax.top_k(runs[searched].ravel(), count)
     return values, searched[places // _RUN] * _RUN + places % _RUN
 

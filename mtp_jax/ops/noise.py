@@ -1,4 +1,7 @@
-"""The Gumbel noise of a seed, a position and a token. Users store seeds: it must never change."""
+"""Gumbel noise as a function of the seed, the position and the token id.
+
+Users store seeds to reproduce their outputs, so this function must never change.
+"""
 
 from collections.abc import Callable
 
@@ -19,9 +22,10 @@ def gumbel(
     vocab: int,
     tokens: Int32[Array, " n"] | None = None,
 ) -> Float32[Array, " n"]:
-    """What `jax.random.gumbel` gives in `high` mode, which reaches a large vocabulary's far tail.
+    """Return the noise of `tokens`, or of the whole vocabulary if none are given.
 
-    Each value comes from its token's own two counters, so a few `tokens` can be had for little.
+    It equals `jax.random.gumbel` in `high` mode, whose precision reaches the far tail of a large
+    vocabulary. Each value depends only on its token's own two counters, so a few tokens are cheap.
     """
     key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
     tokens = jnp.arange(vocab) if tokens is None else tokens
@@ -36,7 +40,11 @@ def gumbel_of_bits(
     fine_bits: UInt32[Array, " n"],
     log1p: Callable[[Array], Array],
 ) -> Float32[Array, " n"]:
-    """The fine bits extend a uniform number that is below a half, whose noise is large."""
+    """Turn two random words into Gumbel noise.
+
+    The coarse bits give a uniform number. If it is below a half, where the noise is large, the fine
+    bits extend its precision.
+    """
     coarse = no_fma((coarse_bits >> 9).astype(jnp.float32) * _ULP)
     fine = no_fma((fine_bits >> 9).astype(jnp.float32) * _ULP)
     refined = coarse + no_fma(fine * _ULP) + jnp.finfo(jnp.float32).tiny

@@ -1,4 +1,8 @@
-"""The residual stream as a sum that is not formed until a norm reads it, which saves a launch."""
+"""The residual stream as a lazy sum, and the reference for adding it up and normalising it.
+
+In decode, a matmul leaves its partial sums unadded, and the experts leave their outputs uncombined.
+The next norm adds them all to the stream in its own kernel, which saves a launch for each.
+"""
 
 from collections.abc import Callable
 from functools import reduce
@@ -11,23 +15,26 @@ from jaxtyping import Float32, Int32
 
 from mtp_jax.ops.dense import no_fma, tree_sum
 
+RowSum = Callable[[Array], Array]
+"""Sums the last axis and keeps it. It is `tree_sum` wherever the result must be batch-invariant."""
+
 
 class SplitK(struct.PyTreeNode):
-    """The sum of `values`, times the sigmoid of `gate` if there is one."""
+    """A matmul's partial sums. Their total is multiplied by `sigmoid(gate)` if there is a gate."""
 
-    values: Float32[Array, "parts T H"]
+    values: Float32[Array, "splits T H"]
     gate: Float32[Array, "T 1"] | None = None
 
     def materialize(self) -> Float32[Array, "T H"]:
-        whole = reduce(jnp.add, self.values)
-        return whole if self.gate is None else no_fma(jax.nn.sigmoid(self.gate) * whole)
+        total = reduce(jnp.add, self.values)
+        return total if self.gate is None else no_fma(jax.nn.sigmoid(self.gate) * total)
 
 
 class ExpertOutputs(struct.PyTreeNode):
-    """For each token a weighted sum of some `rows`, in order. A negative place adds nothing."""
+    """The experts' outputs before they are combined into a weighted sum for each token."""
 
     rows: Float32[Array, "n H"]
-    places: Int32[Array, "T R"]
+    places: Int32[Array, "T R"]  # The row of each choice, or -1 if it adds nothing.
     routing_weights: Float32[Array, "T R"]
 
     def materialize(self) -> Float32[Array, "T H"]:
@@ -36,7 +43,7 @@ class ExpertOutputs(struct.PyTreeNode):
 
 
 class LazyResidual(struct.PyTreeNode):
-    """Its terms are added from first to last."""
+    """A sum that has not been computed yet. Its terms will be added from first to last."""
 
     terms: tuple[SplitK | ExpertOutputs, ...]
 
@@ -55,7 +62,7 @@ class LazyResidual(struct.PyTreeNode):
 
 
 Residual = Float32[Array, "T H"] | LazyResidual
-"""The residual stream, or what is added to it. Only decoding makes a `LazyResidual` of it."""
+"""The residual stream, or something to be added to it. Only decode makes it lazy."""
 
 
 def materialize(x: Residual) -> Float32[Array, "T H"]:
@@ -66,14 +73,15 @@ def rms_norm(
     x: Float32[Array, "*rows n"],
     weight: Float32[Array, " n"],
     eps: float,
-    tree_sum: Callable[[Array], Array],
+    row_sum: RowSum,
 ) -> Float32[Array, "*rows n"]:
-    return x * lax.rsqrt(no_fma(tree_sum(x * x) / x.shape[-1]) + eps) * (1 + weight)
+    """The model's zero-centred RMS norm, which scales by `1 + weight`."""
+    return x * lax.rsqrt(no_fma(row_sum(x * x) / x.shape[-1]) + eps) * (1 + weight)
 
 
 def add_norm(
     stream: LazyResidual, weight: Float32[Array, " H"], eps: float, narrow: bool
 ) -> tuple[Float32[Array, "T H"], Float32[Array, "T H"]]:
-    """The sum, and its norm. If `narrow`, a form may round the norm to bfloat16."""
+    """Return the sum and its norm. If `narrow`, a backend may round the norm to bfloat16."""
     x = stream.materialize()
     return x, rms_norm(x, weight, eps, tree_sum)

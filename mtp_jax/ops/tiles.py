@@ -1,4 +1,4 @@
-"""Grouping the router's choices by expert, into tiles that a GPU runs side by side."""
+"""Dispatch for a mixture of experts: groups tokens into tiles that a GPU runs in parallel."""
 
 import jax.numpy as jnp
 from flax import struct
@@ -7,29 +7,30 @@ from jaxtyping import Bool, Int32
 
 
 class Tiles(struct.PyTreeNode):
-    """Each tile holds tokens that chose one expert. Those in use come first."""
+    """Each tile holds up to `height` tokens that chose one expert. The tiles in use come first."""
 
     experts: Int32[Array, " tiles"]  # -1 for a tile that is not in use.
     tokens: Int32[Array, "tiles height"]  # A spare row holds token 0.
-    places: Int32[Array, "T R"]  # Of each choice, among the rows of all tiles; or -1 if it is dead.
+    places: Int32[Array, "T R"]  # Each choice's index in `tokens.ravel()`, or -1 if it is not live.
 
     @staticmethod
     def of(
         chosen: Int32[Array, "T R"], live: Bool[Array, "T R"], experts: int, height: int
     ) -> "Tiles":
-        most = min(chosen.size, experts + chosen.size // height)
-        wants = ((chosen[..., None] == jnp.arange(experts)) & live[..., None]).any(1)
-        so_far = wants.cumsum(0, dtype=jnp.int32)
-        needed = (so_far[-1] + height - 1) // height
-        ends = needed.cumsum()
-        places = (ends - needed)[chosen] * height + jnp.take_along_axis(so_far, chosen, 1) - 1
-        tokens = jnp.zeros(most * height + 1, jnp.int32)  # The last takes the dead choices.
-        tokens = tokens.at[jnp.where(live, places, most * height)].set(
-            jnp.arange(len(chosen))[:, None]
-        )
-        tile = jnp.arange(most)
+        max_tiles = min(chosen.size, experts + chosen.size // height)
+        token_chose = ((chosen[..., None] == jnp.arange(experts)) & live[..., None]).any(1)
+        running_count = token_chose.cumsum(0, dtype=jnp.int32)  # [T, E]
+        tiles_per_expert = (running_count[-1] + height - 1) // height
+        ends = tiles_per_expert.cumsum()
+        first_rows = (ends - tiles_per_expert)[chosen] * height
+        places = first_rows + jnp.take_along_axis(running_count, chosen, 1) - 1
+        discard = max_tiles * height  # An extra row receives the choices that are not live.
+        tokens = jnp.zeros(discard + 1, jnp.int32)
+        targets = jnp.where(live, places, discard)
+        tokens = tokens.at[targets].set(jnp.arange(len(chosen))[:, None])
+        tile = jnp.arange(max_tiles)
         return Tiles(
             experts=jnp.where(tile < ends[-1], (ends <= tile[:, None]).sum(1), -1),
-            tokens=tokens[:-1].reshape(most, height),
+            tokens=tokens[:-1].reshape(max_tiles, height),
             places=jnp.where(live, places, -1),
         )

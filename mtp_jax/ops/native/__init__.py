@@ -1,1 +1,1 @@
-"""A CPU's kernels, in C++, which are compiled on the machine at their first use."""
+"""The C++ kernels for x86 processors. They are compiled on the user's machine at first use."""

@@ -1,7 +1,12 @@
-"""`attention_step` as three kernels, the middle one being that of `paged_attention`.
+"""A decode step of gated attention, as three kernels.
 
-In the other two a program has one head of one token. The first norms and rotates, and writes the
-pages. The last makes one softmax of the lanes' own, and gates it.
+1. `prepare` applies the QK norm and RoPE, stacks the queries into tiles, and writes the keys and
+   values to their pages. Its grid is (row, token of the window, query head or KV head).
+2. `attention`, in the module of that name, runs split-KV attention.
+3. `join` merges the KV splits and applies the output gate. Its grid is (row, token, query head).
+
+In the first and the last a program has one head of one token, so its sums involve no other token.
+The splits are merged in order of their index, and one that a token cannot see adds exactly zero.
 """
 
 from functools import partial
@@ -14,14 +19,20 @@ from jaxtyping import Float, Float32, Int32
 
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
-from mtp_jax.ops import attention as plain
+from mtp_jax.ops import attention as reference
 from mtp_jax.ops.attention import MASKED, Pages
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.pallas import mosaic
-from mtp_jax.ops.pallas.attention import DEALT, Lanes, in_lanes, lane_count, paged_attention
+from mtp_jax.ops.pallas.attention import (
+    PAGES_PER_TURN,
+    KvSplits,
+    paged_attention,
+    split_count,
+    split_kv_attention,
+)
 from mtp_jax.ops.pallas.jit import jit
-from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, plgpu, spread
+from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, load_strided, plgpu
 from mtp_jax.ops.storage import pack, unpack
 
 
@@ -38,16 +49,18 @@ def attention_step(
     *,
     interpret: bool,
 ) -> tuple[Pages, Float32[Array, "T Hq D"]]:
-    places = (tables, starts, lengths)
-    group = x.q.shape[1] // x.k.shape[1]
-    if x.k.shape[2] % THREADS:
+    if x.k.shape[2] % THREADS:  # Such a head cannot be loaded in the strided layout.
         attend = partial(paged_attention, interpret=interpret)
-        return plain.attention_step(pages, gates, x, *places, first, numerics, attend)
-    pages, q = _prepare(pages, gates, x, *places, interpret)
-    lanes = in_lanes(
-        q, group, pages, *places, first, numerics, lane_count(pages, numerics), interpret
+        return reference.attention_step(
+            pages, gates, x, tables, starts, lengths, first, numerics, attend
+        )
+    group = x.q.shape[1] // x.k.shape[1]
+    count = split_count(pages, numerics)
+    pages, q = _prepare(pages, gates, x, tables, starts, lengths, interpret)
+    splits = split_kv_attention(
+        q, group, pages, tables, starts, lengths, first, numerics, count, interpret
     )
-    return pages, _join(lanes, x.q, starts, lengths, not numerics.exact, interpret)
+    return pages, _merge_splits(splits, x.q, starts, lengths, not numerics.exact, interpret)
 
 
 def _prepare(
@@ -66,87 +79,104 @@ def _prepare(
     pairs = gates.cos.shape[1]
     grid = {"row": len(starts), "offset": window, "head": heads + kv_heads}
 
-    def prepare(pages: Pages, weights: list[Ref], turns: Ref, x: Heads, *rest: Ref) -> None:
-        tables, starts, lengths, stacked = rest
+    def prepare(pages: Pages, norm_weights: list[Ref], rope: Ref, x: Heads, *rest: Ref) -> None:
+        tables, starts, lengths, stacked_q = rest
+        q_weight, k_weight = norm_weights
         row, offset, head = map(lax.axis_index, grid)
         token = row * window + offset
         position = starts[row] + offset
 
-        def turned(y: Ref, weight: Ref) -> Array:
-            def rotate(twice: Ref) -> Array:
-                normed = mosaic.rms_norm(spread(y), 1 + spread(weight), gates.eps)
-                twice[:width] = twice[width:] = normed
-                partners = (spread(twice.at[pl.ds(at, width)]) for at in (pairs, width - pairs))
-                own, ahead, behind = (
-                    no_fma(value * spread(turn.at[token]))
-                    for value, turn in zip((normed, *partners), mosaic.planes(turns), strict=True)
-                )
+        def norm_and_rotate(y: Ref, weight: Ref) -> Array:
+            def run(doubled: Ref) -> Array:
+                # With two copies end to end in shared memory, a load at an offset is a roll.
+                normed = mosaic.rms_norm(load_strided(y), 1 + load_strided(weight), gates.eps)
+                doubled[:width] = normed
+                doubled[width:] = normed
+                ahead = load_strided(doubled.at[pl.ds(pairs, width)])
+                behind = load_strided(doubled.at[pl.ds(width - pairs, width)])
+                own_factor, ahead_factor, behind_factor = mosaic.planes(rope)
+                own = no_fma(normed * load_strided(own_factor.at[token]))
+                ahead = no_fma(ahead * load_strided(ahead_factor.at[token]))
+                behind = no_fma(behind * load_strided(behind_factor.at[token]))
                 return own + (ahead + behind)
 
-            return pl.run_scoped(rotate, plgpu.SMEM((2 * width,), jnp.float32))
+            return pl.run_scoped(run, plgpu.SMEM((2 * width,), jnp.float32))
 
         @pl.when(head < heads)
         def _() -> None:
-            q = turned(x.q.at[token, head, :width], weights[0]) * width**-0.5
+            q = norm_and_rotate(x.q.at[token, head, :width], q_weight) * width**-0.5
             place = row, lax.div(head, group), offset * group + lax.rem(head, group)
-            stacked[place] = q.astype(stacked.dtype)
+            stacked_q[place] = q.astype(stacked_q.dtype)
 
         @pl.when((head >= heads) & (lengths[row] > 0))  # Padding rows would race for one page.
         def _() -> None:
-            own = head - heads
-            place = tables[row, lax.div(position, BLOCK)], own, lax.rem(position, BLOCK)
-            pages.keys[place] = pack(turned(x.k.at[token, own], weights[1]), pages.keys.dtype)
-            pages.values[place] = pack(spread(x.v.at[token, own]), pages.values.dtype)
+            kv_head = head - heads
+            place = tables[row, lax.div(position, BLOCK)], kv_head, lax.rem(position, BLOCK)
+            k = norm_and_rotate(x.k.at[token, kv_head], k_weight)
+            pages.keys[place] = pack(k, pages.keys.dtype)
+            pages.values[place] = pack(load_strided(x.v.at[token, kv_head]), pages.values.dtype)
 
-    # What each dimension takes of itself, of the one `pairs` ahead, and of the one `pairs` behind.
-    ones = jnp.ones((tokens, width - 2 * pairs))
-    zeros = jnp.zeros_like(gates.sin)
-    rows = (gates.cos, gates.cos, ones), (-gates.sin, zeros, 0 * ones), (zeros, gates.sin, 0 * ones)
-    turns = jnp.stack([jnp.concatenate(row, axis=1) for row in rows])
+    rope = _rope_factors(gates, width)
     shape = len(starts), kv_heads, pl.cdiv(window * group, ROWS) * ROWS, width
-    stacked = jax.ShapeDtypeStruct(shape, jax.eval_shape(unpack, pages.keys).dtype)
+    output = jax.ShapeDtypeStruct(shape, jax.eval_shape(unpack, pages.keys).dtype)
     in_place = jax.tree.map(jax.new_ref, pages)
-    q = mosaic.launch(prepare, stacked, grid, interpret=interpret)(
-        in_place, [gates.q_weight, gates.k_weight], turns, x, tables, starts, lengths
-    )
+    kernel = mosaic.launch(prepare, output, grid, interpret=interpret)
+    q = kernel(in_place, [gates.q_weight, gates.k_weight], rope, x, tables, starts, lengths)
     return jax.tree.map(jax.freeze, in_place), q
 
 
-def _join(
-    lanes: Lanes,
-    gated: Float32[Array, "T Hq 2*D"],
+def _rope_factors(gates: AttentionGates, width: int) -> Float32[Array, "3 T D"]:
+    """Write RoPE as what each dimension takes of itself, and of those `pairs` ahead and behind."""
+    tokens, pairs = gates.cos.shape
+    ones = jnp.ones((tokens, width - 2 * pairs))
+    zeros = jnp.zeros_like(gates.sin)
+    own = gates.cos, gates.cos, ones
+    ahead = -gates.sin, zeros, 0 * ones
+    behind = zeros, gates.sin, 0 * ones
+    return jnp.stack([jnp.concatenate(factors, axis=1) for factors in (own, ahead, behind)])
+
+
+def _merge_splits(
+    splits: KvSplits,
+    q_and_gate: Float32[Array, "T Hq _"],
     starts: Int32[Array, " B"],
     lengths: Int32[Array, " B"],
     narrow: bool,
     interpret: bool,
 ) -> Float32[Array, "T Hq D"]:
-    tokens, heads, _ = gated.shape
-    rows, kv_heads, most, _, width = lanes.mixed.shape
+    tokens, heads, _ = q_and_gate.shape
+    rows, kv_heads, count, _, width = splits.numerators.shape
     window = tokens // rows
     group = heads // kv_heads
     grid = {"row": rows, "offset": window, "head": heads}
 
-    def join(lanes: Lanes, gated: Ref, starts: Ref, lengths: Ref, out: Ref) -> None:
+    def join(splits: KvSplits, q_and_gate: Ref, starts: Ref, lengths: Ref, out: Ref) -> None:
         row, offset, head = map(lax.axis_index, grid)
         token = row * window + offset
-        dealt = DEALT * BLOCK
-        ran = jnp.minimum(lax.div(starts[row] + lengths[row] + dealt - 1, dealt), most)
+        keys_per_turn = PAGES_PER_TURN * BLOCK
+        turns = lax.div(starts[row] + lengths[row] + keys_per_turn - 1, keys_per_turn)
+        written = jnp.minimum(turns, count)  # The number of splits that had a page.
 
-        def of(lane: Array) -> tuple[Array, ...]:
-            return row, lax.div(head, group), lane, offset * group + lax.rem(head, group)
+        def place(split: Array) -> tuple[Array, ...]:
+            return row, lax.div(head, group), split, offset * group + lax.rem(head, group)
 
-        def add(lane: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-            weight = jnp.exp(lanes.tops[of(lane)] - top)
-            mixed = spread(lanes.mixed.at[of(lane)])
-            return sums[0] + no_fma(weight * mixed), sums[1] + no_fma(
-                weight * lanes.masses[of(lane)]
-            )
+        def larger(split: Array, so_far: Array) -> Array:
+            return jnp.maximum(so_far, splits.maxima[place(split)])
 
-        top = lax.fori_loop(0, ran, lambda i, x: jnp.maximum(x, lanes.tops[of(i)]), MASKED)
-        gate = mosaic.sigmoid(spread(gated.at[token, head, width:]))
-        mixed, mass = lax.fori_loop(0, ran, add, (jnp.zeros_like(gate), jnp.float32(0)))
-        out[token, head] = (mixed / mass * gate).astype(out.dtype)
+        maximum = lax.fori_loop(0, written, larger, MASKED)
 
-    out = mosaic.floats(tokens, heads, width, narrow=narrow)
-    launched = mosaic.launch(join, out, grid, interpret=interpret)
-    return launched(lanes, gated, starts, lengths).astype(jnp.float32)
+        def add(split: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
+            numerator, denominator = sums
+            rescale = jnp.exp(splits.maxima[place(split)] - maximum)
+            numerator += no_fma(rescale * load_strided(splits.numerators.at[place(split)]))
+            denominator += no_fma(rescale * splits.denominators[place(split)])
+            return numerator, denominator
+
+        gate = mosaic.sigmoid(load_strided(q_and_gate.at[token, head, width:]))
+        zeros = jnp.zeros_like(gate), jnp.float32(0)
+        numerator, denominator = lax.fori_loop(0, written, add, zeros)
+        out[token, head] = (numerator / denominator * gate).astype(out.dtype)
+
+    output = mosaic.floats(tokens, heads, width, narrow=narrow)
+    kernel = mosaic.launch(join, output, grid, interpret=interpret)
+    return kernel(splits, q_and_gate, starts, lengths).astype(jnp.float32)

@@ -1,14 +1,19 @@
-"""`delta_step` as one kernel: the convolution, the gates, replay, the window and the gated norm.
+"""The DeltaNet's kernels for decode.
 
-A program has one head of one request. Each of its warpgroups holds 64 rows of the memory in
-registers, replays the log on them, stores them, and runs the window on the registers alone. So the
-memory is read once and written once. The warpgroups meet only for the norm.
+`delta_step` does the convolution, the gates, the replay, the window and the gated norm in one
+launch. Its grid is (row, value head). Each warpgroup of a program holds 64 rows of the head's
+recurrent state in registers. It replays the log on them, stores them, and then runs the window on
+the registers alone, so the state is read once and written once. The warpgroups synchronise only
+for the norm. A program sees one sequence and takes its tokens one at a time through the same code,
+so neither the batch nor the number of drafts affects any sum.
 
-`delta_keep` is a kernel of copies, so that they take one launch for many layers.
+`delta_keep` only copies, and is a kernel so that many layers take one launch. Its grid is (layer,
+row, 128 channels of the convolution).
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, reduce
+from operator import add
 from typing import Any
 
 import jax
@@ -18,25 +23,25 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float32, Int32
 
 from mtp_jax.ops import Numerics
-from mtp_jax.ops.delta_gates import LENGTH_EPS, DeltaGates, Projections
+from mtp_jax.ops.delta_gates import L2_NORM_EPS, DeltaGates, Projections
 from mtp_jax.ops.delta_step import DeltaLog, DeltaRows, DeltaTail
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import (
-    ACROSS,
-    DOWN,
+    PER_COLUMN,
+    PER_ROW,
     ROWS,
     THREADS,
     Ref,
     by_column,
     by_row,
     load,
+    load_strided,
     plgpu,
-    spread,
 )
 
-_LAYERS_AT_ONCE = 12  # A launch can be given only so many arrays.
+_LAYERS_AT_ONCE = 12  # The number of arrays that a launch can take is limited.
 
 
 @jit("numerics", "interpret")
@@ -56,9 +61,9 @@ def delta_step(
     group = heads // key_heads
     shape = (ROWS, key_dim)
 
-    def apply(held: Array, decay: Array, key: Array, update: Array) -> Array:
-        # Rounded, so that replay gives the very bits that the window gave.
-        return no_fma(decay * held) + no_fma(by_row(update, shape) * key)
+    def apply(state: Array, decay: Array, key: Array, update: Array) -> Array:
+        # Without FMA, replaying an entry gives the same bits that the window gave.
+        return no_fma(decay * state) + no_fma(by_row(update, shape) * key)
 
     def delta_step(
         recurrent_state: Ref,
@@ -73,48 +78,52 @@ def delta_step(
         row, head, part = map(lax.axis_index, ("row", "head", "thread"))
         slot = rows.slots[row]
         key_head = lax.div(head, group)
-        mine = pl.ds(part * ROWS, ROWS)
+        own_rows = pl.ds(part * ROWS, ROWS)
 
         def convolved(
-            token: Array, start: Array, size: int, fetch: Callable[[Ref], Array]
+            token: Array, start: Array, size: int, load_with: Callable[[Ref], Array]
         ) -> Array:
             channels = pl.ds(start, size)
-            first, *later = (
-                fetch(gates.taps.at[channels, tap]).astype(jnp.float32)
-                * _recent(tail.qkv.at[slot], x.qkv.at[row], token + tap, channels, fetch)
-                for tap in range(gates.taps.shape[1])
-            )
-            return mosaic.silu(sum(map(no_fma, later), no_fma(first)))
+            history = tail.qkv.at[slot]
+            window = x.qkv.at[row]
+            products = []
+            for tap in range(gates.taps.shape[1]):
+                weight = load_with(gates.taps.at[channels, tap]).astype(jnp.float32)
+                value = _conv_input(history, window, token + tap, channels, load_with)
+                products.append(weight * value)
+            return mosaic.silu(reduce(add, map(no_fma, products)))
 
-        def replay(entry: Array, held: Array) -> Array:
-            key = by_column(load(log.key.at[slot, entry, key_head], ACROSS), shape)
-            update = load(log.update.at[slot, entry, head, mine], DOWN)
-            return apply(held, log.decay[slot, entry, head], key, update)
+        def replay(entry: Array, state: Array) -> Array:
+            key = by_column(load(log.key.at[slot, entry, key_head], PER_COLUMN), shape)
+            update = load(log.update.at[slot, entry, head, own_rows], PER_ROW)
+            return apply(state, log.decay[slot, entry, head], key, update)
 
         def run(qk: Ref, squares: Ref, read: Ref, all_read: Ref) -> None:
-            total = partial(mosaic.sum_in_each_warp, squares.at[part])
+            """`qk` and `squares` are each warpgroup's scratch. `read` collects the outputs."""
+            vector_sum = partial(mosaic.sum_in_each_warp, squares.at[part])
 
-            def unit(token: Array, index: Array) -> Array:
-                y = convolved(token, index * key_dim, key_dim, spread)
-                return y * lax.rsqrt(total(no_fma(y * y)) + LENGTH_EPS)
+            def l2_normed(token: Array, index: Array) -> Array:
+                """`index` counts the query heads and then the key heads."""
+                y = convolved(token, index * key_dim, key_dim, load_strided)
+                return y * lax.rsqrt(vector_sum(no_fma(y * y)) + L2_NORM_EPS)
 
-            def one_token(token: Array, held: Array) -> Array:
-                unit_key = unit(token, key_heads + key_head)
-                qk[part, 0] = unit(token, key_head) * key_dim**-0.5
-                qk[part, 1] = unit_key
-                pace = x.a[row, token, head] + gates.dt_bias[head]
-                pace = jnp.maximum(pace, 0.0) + jnp.log(1 + jnp.exp(-jnp.abs(pace)))
-                decay = jnp.exp(-jnp.exp(gates.log_rate[head]) * pace)
+            def one_token(token: Array, state: Array) -> Array:
+                normed_key = l2_normed(token, key_heads + key_head)
+                qk[part, 0] = l2_normed(token, key_head) * key_dim**-0.5
+                qk[part, 1] = normed_key
+                dt = x.a[row, token, head] + gates.dt_bias[head]
+                dt = jnp.maximum(dt, 0.0) + jnp.log(1 + jnp.exp(-jnp.abs(dt)))  # Softplus.
+                decay = jnp.exp(-jnp.exp(gates.log_rate[head]) * dt)
                 beta = mosaic.sigmoid(x.b[row, token, head])
-                at = 2 * key_heads * key_dim + head * value_dim + part * ROWS
-                value = convolved(token, at, ROWS, partial(load, layout=DOWN))
-                key = by_column(load(qk.at[part, 1], ACROSS), shape)
-                recalled = no_fma(decay * no_fma(held * key).sum(1))
-                update = no_fma(beta * (value - recalled))
-                held = apply(held, decay, key, update)
-                query = by_column(load(qk.at[part, 0], ACROSS), shape)
-                read[token, mine] = no_fma(held * query).sum(1)
-                new_update[row, token, head, mine] = update
+                channel = 2 * key_heads * key_dim + head * value_dim + part * ROWS
+                value = convolved(token, channel, ROWS, partial(load, layout=PER_ROW))
+                key = by_column(load(qk.at[part, 1], PER_COLUMN), shape)
+                predicted = no_fma(decay * no_fma(state * key).sum(1))
+                update = no_fma(beta * (value - predicted))
+                state = apply(state, decay, key, update)
+                query = by_column(load(qk.at[part, 0], PER_COLUMN), shape)
+                read[token, own_rows] = no_fma(state * query).sum(1)
+                new_update[row, token, head, own_rows] = update
 
                 @pl.when(part == 0)
                 def _() -> None:
@@ -122,22 +131,24 @@ def delta_step(
 
                 @pl.when((part == 0) & (lax.rem(head, group) == 0))
                 def _() -> None:
-                    new_key[row, token, key_head] = unit_key
+                    new_key[row, token, key_head] = normed_key
 
-                return held
+                return state
 
             def gated_norm(turn: Array, _: None) -> None:
-                token = turn * parts + part
-                y = mosaic.rms_norm(spread(read.at[token]), spread(gates.gain), gates.eps, total)
-                y *= mosaic.silu(spread(x.z.at[row, token, head]))
+                token = turn * parts + part  # The warpgroups take the tokens in turns.
+                y = mosaic.rms_norm(
+                    load_strided(read.at[token]), load_strided(gates.gain), gates.eps, vector_sum
+                )
+                y *= mosaic.silu(load_strided(x.z.at[row, token, head]))
                 out[row, token, head] = y.astype(out.dtype)
 
             @pl.when(rows.widths[row] > 0)  # Padding rows share a slot, and would race for it.
             def _() -> None:
-                stored = recurrent_state.at[slot, head, mine]
-                held = lax.fori_loop(0, rows.pending[row], replay, load(stored))
-                stored[...] = held
-                lax.fori_loop(0, rows.widths[row], one_token, held)
+                stored = recurrent_state.at[slot, head, own_rows]
+                state = lax.fori_loop(0, rows.pending[row], replay, load(stored))
+                stored[...] = state
+                lax.fori_loop(0, rows.widths[row], one_token, state)
                 plgpu.barrier_arrive(all_read)
                 plgpu.barrier_wait(all_read)
                 turns = lax.div(rows.widths[row] - part + parts - 1, parts)
@@ -153,16 +164,18 @@ def delta_step(
         )
 
     in_place = jax.new_ref(recurrent_state)
-    sizes = [(heads,), (key_heads, key_dim), (heads, value_dim)]
-    outputs = [mosaic.floats(batch, width, *size) for size in sizes]
-    *entries, out = mosaic.launch(
-        delta_step,
-        [*outputs, mosaic.floats(*x.z.shape, narrow=not numerics.exact)],
-        {"row": batch, "head": heads},
-        interpret=interpret,
-        threads=parts,
-    )(in_place, tail, rows, gates.replace(taps=gates.taps.T), x)  # The taps as they are stored.
-    return jax.freeze(in_place), DeltaLog(*entries), out.astype(jnp.float32)
+    outputs = [
+        mosaic.floats(batch, width, heads),
+        mosaic.floats(batch, width, key_heads, key_dim),
+        mosaic.floats(batch, width, heads, value_dim),
+        mosaic.floats(batch, width, heads, value_dim, narrow=not numerics.exact),
+    ]
+    grid = {"row": batch, "head": heads}
+    kernel = mosaic.launch(delta_step, outputs, grid, interpret=interpret, threads=parts)
+    # The checkpoint stores the taps transposed, so XLA cancels this transpose and copies nothing.
+    gates = gates.replace(taps=gates.taps.T)
+    decay, key, update, out = kernel(in_place, tail, rows, gates, x)
+    return jax.freeze(in_place), DeltaLog(decay, key, update), out.astype(jnp.float32)
 
 
 def delta_keep(
@@ -173,8 +186,11 @@ def delta_keep(
     *,
     interpret: bool,
 ) -> list[DeltaTail]:
-    groups = (slice(at, at + _LAYERS_AT_ONCE) for at in range(0, len(tails), _LAYERS_AT_ONCE))
-    return [x for some in groups for x in _keep(tails[some], windows[some], slots, kept, interpret)]
+    new_tails = []
+    for start in range(0, len(tails), _LAYERS_AT_ONCE):
+        layers = slice(start, start + _LAYERS_AT_ONCE)
+        new_tails += _keep(tails[layers], windows[layers], slots, kept, interpret)
+    return new_tails
 
 
 @jit("interpret")
@@ -185,43 +201,52 @@ def _keep(
     kept: Int32[Array, " B"],
     interpret: bool,
 ) -> list[DeltaTail]:
-    """A program has 128 of the convolution's channels, and the log's head of the same number."""
+    """Program `part` copies 128 channels of the convolution, and head `part` of the log."""
     batch, width, channels = windows[0].qkv.shape
     grid = {"layer": len(tails), "row": batch, "part": channels // THREADS}
 
     def delta_keep(tails: list[DeltaTail], windows: list[DeltaTail], slots: Ref, kept: Ref) -> None:
         layer, row, part = map(lax.axis_index, grid)
         slot = slots[row]
-        mine = pl.ds(part * THREADS, THREADS)
+        own_channels = pl.ds(part * THREADS, THREADS)
 
         def keep(tail: DeltaTail, window: DeltaTail) -> None:
-            for at in range(tail.qkv.shape[1]):  # Each moves to an earlier place, or stays.
-                recent = tail.qkv.at[slot], window.qkv.at[row], kept[row] + at, mine, spread
-                tail.qkv[slot, at, mine] = _recent(*recent)
+            # This is safe in place, because no input moves to a later row.
+            for at in range(tail.qkv.shape[1]):
+                tail.qkv[slot, at, own_channels] = _conv_input(
+                    tail.qkv.at[slot],
+                    window.qkv.at[row],
+                    kept[row] + at,
+                    own_channels,
+                    load_strided,
+                )
 
             @pl.when(part < window.log.key.shape[2])
             def _() -> None:
-                tail.log.key[slot, :width, part] = spread(window.log.key.at[row, :, part])
+                tail.log.key[slot, :width, part] = load_strided(window.log.key.at[row, :, part])
 
             @pl.when(part < window.log.update.shape[2])
             def _() -> None:
-                tail.log.update[slot, :width, part] = spread(window.log.update.at[row, :, part])
+                tail.log.update[slot, :width, part] = load_strided(
+                    window.log.update.at[row, :, part]
+                )
                 for token in range(width):
                     tail.log.decay[slot, token, part] = window.log.decay[row, token, part]
 
-        for index, pair in enumerate(zip(tails, windows, strict=True)):
-            pl.when((layer == index) & (slot > 0))(partial(keep, *pair))
+        for index, (tail, window) in enumerate(zip(tails, windows, strict=True)):
+            pl.when((layer == index) & (slot > 0))(partial(keep, tail, window))
 
     in_place = jax.tree.map(jax.new_ref, list(tails))
-    mosaic.launch(delta_keep, (), grid, interpret=interpret)(in_place, list(windows), slots, kept)
+    kernel = mosaic.launch(delta_keep, (), grid, interpret=interpret)
+    kernel(in_place, list(windows), slots, kept)
     return jax.tree.map(jax.freeze, in_place)
 
 
-def _recent(
-    history: Ref, window: Ref, index: Array, channels: Any, fetch: Callable[[Ref], Array]
+def _conv_input(
+    history: Ref, window: Ref, index: Array, channels: Any, load_with: Callable[[Ref], Array]
 ) -> Array:
-    """Row `index` of the two, laid end to end."""
+    """Load row `index` of `history` followed by `window`."""
     count = history.shape[0]
-    old = fetch(history.at[jnp.minimum(index, count - 1), channels])
-    new = fetch(window.at[jnp.maximum(index - count, 0), channels])
-    return mosaic.either(index < count, old, new)
+    old = load_with(history.at[jnp.minimum(index, count - 1), channels])
+    new = load_with(window.at[jnp.maximum(index - count, 0), channels])
+    return mosaic.select(index < count, old, new)

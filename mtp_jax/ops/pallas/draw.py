@@ -1,8 +1,11 @@
-"""`draw` as two kernels. They loop and branch inside, so the step around them need not.
+"""Sampling as two kernels. They loop and branch inside, so the decode step around them need not.
 
-The first has a program for each row, and finds the threshold of top-k and top-p. The second spreads
-a row over many programs, each of which adds the noise to the logits that are kept and takes their
-maximum.
+1. `threshold` finds the threshold of top-k and top-p. Its grid is (row).
+2. `draw` adds Gumbel noise to the logits that are kept, and takes their maximum. Its grid is (row,
+   part of 1,024 tokens), and XLA takes the maximum over the parts.
+
+A program reads only its own row, and a token's noise depends only on the seed, the position and the
+token's id, so the result is batch-invariant.
 """
 
 from collections.abc import Callable
@@ -19,7 +22,7 @@ from mtp_jax.ops.draw import DrawParams, first_maximum
 from mtp_jax.ops.noise import gumbel_of_bits
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.jit import jit
-from mtp_jax.ops.pallas.mosaic import Ref, spread
+from mtp_jax.ops.pallas.mosaic import Ref, load_strided
 from mtp_jax.ops.pallas.vocabulary import CHUNK, RUN, best_run, padded, run_maxima, sum_over
 
 _PART = 1024  # Tokens that one program makes noise for.
@@ -28,7 +31,7 @@ _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _KEY_PARITY = 0x1BD11BDA
 
 _Gathered = tuple[Float32[Array, " runs"], Int32[Array, ""]]
-"""The maxima of the runs that have not been gathered, and the chunks that the others fill."""
+"""The maxima of the runs not yet gathered, and the number of chunks that the gathered ones fill."""
 
 
 @jit("interpret")
@@ -40,17 +43,17 @@ def draw(
     params = params.replace(sampled=params.sampled.astype(jnp.int32))
     limits = _threshold(logits, params, interpret)
     best, tokens = _noisy_maxima(logits, params, limits, vocab, interpret)
-    least = -lax.bitcast_convert_type(limits, jnp.float32)
-    return least, jax.vmap(partial(first_maximum, vocab=vocab))(best, tokens)
+    thresholds = -lax.bitcast_convert_type(limits, jnp.float32)
+    return thresholds, jax.vmap(partial(first_maximum, vocab=vocab))(best, tokens)
 
 
 def _threshold(
     logits: Float32[Array, "rows padded"], params: DrawParams, interpret: bool
 ) -> Int32[Array, " rows"]:
-    """The greatest `_depth` that the filters keep.
+    """Return, for each row, the greatest `_magnitude` of a logit that the filters keep.
 
-    Runs are gathered, best first, until they hold all that a filter keeps. The threshold is then
-    found among them one bit at a time, as in the XLA form.
+    Runs of logits are copied to a scratch row, best first, until they hold all that a filter keeps.
+    The threshold is then found among them by bisection, one bit at a time, as in the reference.
     """
     rows, width = logits.shape
     all_chunks = width // CHUNK
@@ -61,12 +64,13 @@ def _threshold(
 
         def gather_run(place: Array, maxima: Array) -> Array:
             best, run = best_run(maxima, width // RUN)
-            values = spread(logits.at[row, pl.ds(run * RUN, RUN)])
+            values = load_strided(logits.at[row, pl.ds(run * RUN, RUN)])
             nothing = jnp.full_like(values, -jnp.inf)
-            gathered[pl.ds(place * RUN, RUN)] = mosaic.either(best > -jnp.inf, values, nothing)
-            return jnp.where(mosaic.numbered(len(maxima)) == run, -jnp.inf, maxima)
+            gathered[pl.ds(place * RUN, RUN)] = mosaic.select(best > -jnp.inf, values, nothing)
+            return jnp.where(mosaic.strided_iota(len(maxima)) == run, -jnp.inf, maxima)
 
         def gather_more(so_far: _Gathered) -> _Gathered:
+            """Double the number of chunks that have been gathered."""
             maxima, chunks = so_far
             more = jnp.minimum(jnp.maximum(2 * chunks, 1), all_chunks)
             runs = CHUNK // RUN
@@ -75,7 +79,7 @@ def _threshold(
         def search(
             so_far: _Gathered, wanted: Array, weight: Callable[[Array], Array], needed: Array
         ) -> tuple[_Gathered, Array]:
-            """The highest threshold that keeps logits of the `needed` weight, if it is `wanted`."""
+            """If `wanted`, find the tightest limit that keeps logits of the `needed` weight."""
 
             def too_few(so_far: _Gathered) -> Array:
                 maxima, chunks = so_far
@@ -83,40 +87,41 @@ def _threshold(
                 found = sum_over(gathered, chunks, lambda x: jnp.where(x > floor, weight(x), 0.0))
                 return wanted & (found < needed) & (floor > -jnp.inf) & (chunks < all_chunks)
 
-            def settle(bit: Array, limit: Array) -> Array:
+            def try_clearing(bit: Array, limit: Array) -> Array:
                 lower = limit - lax.shift_left(1, 30 - bit)
                 found = sum_over(
-                    gathered, so_far[1], lambda x: jnp.where(_depth(x) <= lower, weight(x), 0.0)
+                    gathered, so_far[1], lambda x: jnp.where(_magnitude(x) <= lower, weight(x), 0.0)
                 )
                 return jnp.where(found >= needed, lower, limit)
 
             so_far = lax.while_loop(too_few, gather_more, so_far)
-            limit = lax.fori_loop(0, jnp.where(wanted, 31, 0), settle, jnp.int32(2**31 - 1))
+            limit = lax.fori_loop(0, jnp.where(wanted, 31, 0), try_clearing, jnp.int32(2**31 - 1))
             return so_far, jnp.minimum(limit, _INFINITY_BITS)
 
         top_k = params.top_k[row]
         top_p = params.top_p[row]
-        by_count = (params.sampled[row] > 0) & (top_k > 0)
-        by_mass = (params.sampled[row] > 0) & (top_p < 1)
-        so_far: _Gathered = spread(maxima.at[row]), jnp.int32(0)
-        so_far, count_limit = search(so_far, by_count, jnp.ones_like, top_k.astype(jnp.float32))
+        has_top_k = (params.sampled[row] > 0) & (top_k > 0)
+        has_top_p = (params.sampled[row] > 0) & (top_p < 1)
+        so_far: _Gathered = load_strided(maxima.at[row]), jnp.int32(0)
+        so_far, top_k_limit = search(so_far, has_top_k, jnp.ones_like, top_k.astype(jnp.float32))
 
-        # Top-p takes its share of what top-k kept, or else of the whole row.
+        # Top-p is a fraction of the mass that top-k kept, or without top-k of the whole row's.
         def kept_mass(x: Array) -> Array:
-            return jnp.where(_depth(x) <= count_limit, _mass(x), 0.0)
+            return jnp.where(_magnitude(x) <= top_k_limit, _mass(x), 0.0)
 
-        whole = sum_over(gathered, so_far[1], kept_mass)
-        whole += sum_over(logits.at[row], jnp.where(by_mass & (top_k <= 0), all_chunks, 0), _mass)
-        _, mass_limit = search(so_far, by_mass, _mass, top_p * whole)
-        limits[row] = jnp.minimum(count_limit, mass_limit)
+        mass = sum_over(gathered, so_far[1], kept_mass)
+        mass += sum_over(logits.at[row], jnp.where(has_top_p & (top_k <= 0), all_chunks, 0), _mass)
+        _, top_p_limit = search(so_far, has_top_p, _mass, top_p * mass)
+        limits[row] = jnp.minimum(top_k_limit, top_p_limit)
 
     outputs = mosaic.integers(rows), mosaic.floats(rows, width)
-    launched = mosaic.launch(threshold, outputs, {"row": rows}, interpret=interpret)
-    return launched(logits, run_maxima(logits), params)[0]
+    kernel = mosaic.launch(threshold, outputs, {"row": rows}, interpret=interpret)
+    limits, _scratch = kernel(logits, run_maxima(logits), params)
+    return limits
 
 
-def _depth(x: Float32[Array, " n"]) -> Int32[Array, " n"]:
-    """An integer that grows as a logit falls below zero."""
+def _magnitude(x: Float32[Array, " n"]) -> Int32[Array, " n"]:
+    """Return the bits of `abs(x)`, an integer that grows as a logit falls below zero."""
     return lax.bitcast_convert_type(jnp.abs(x), jnp.int32)
 
 
@@ -131,14 +136,14 @@ def _noisy_maxima(
     vocab: int,
     interpret: bool,
 ) -> tuple[Float32[Array, "rows parts"], Int32[Array, "rows parts"]]:
-    """For each part of a row, its largest noisy logit and the first token that has it."""
+    """Return the largest noisy logit in each part of a row, and the first token that has it."""
     grid = {"row": len(logits), "part": logits.shape[1] // _PART}
 
     def draw(logits: Ref, params: DrawParams, limits: Ref, maxima: Ref, winners: Ref) -> None:
         row, part = map(lax.axis_index, grid)
-        tokens = part * _PART + mosaic.numbered(_PART)
-        values = spread(logits.at[row, pl.ds(part * _PART, _PART)])
-        kept = jnp.where(_depth(values) <= limits[row], values, -jnp.inf)
+        tokens = part * _PART + mosaic.strided_iota(_PART)
+        values = load_strided(logits.at[row, pl.ds(part * _PART, _PART)])
+        kept = jnp.where(_magnitude(values) <= limits[row], values, -jnp.inf)
 
         def with_noise() -> Array:
             seed = params.seed[row, 0], params.seed[row, 1]
@@ -151,7 +156,8 @@ def _noisy_maxima(
         winners[row, part] = jnp.where(noisy == best, tokens, vocab - 1).min()
 
     outputs = mosaic.floats(*grid.values()), mosaic.integers(*grid.values())
-    return mosaic.launch(draw, outputs, grid, interpret=interpret)(logits, params, limits)
+    kernel = mosaic.launch(draw, outputs, grid, interpret=interpret)
+    return kernel(logits, params, limits)
 
 
 def gumbel(
@@ -160,7 +166,7 @@ def gumbel(
     vocab: int,
     tokens: Int32[Array, " n"],
 ) -> Float32[Array, " n"]:
-    """`noise.gumbel`, from operations that Mosaic can lower: it has no threefry and no `log1p`."""
+    """Compute `noise.gumbel` without JAX's threefry and `log1p`, which Mosaic cannot lower."""
     key = _threefry(seed, position.astype(jnp.uint32))
     coarse, fine = (
         jnp.bitwise_xor(*_threefry(key, counters.astype(jnp.uint32)))
@@ -172,7 +178,7 @@ def gumbel(
 def _threefry(
     key: tuple[UInt32[Array, ""], UInt32[Array, ""]], counter: UInt32[Array, "*shape"]
 ) -> tuple[UInt32[Array, "*shape"], UInt32[Array, "*shape"]]:
-    """Threefry-2x32 with 20 rounds, of the two words 0 and `counter`."""
+    """Encrypt the two words 0 and `counter` with 20 rounds of Threefry-2x32."""
     schedule = *key, key[0] ^ key[1] ^ _KEY_PARITY
     high = key[0]
     low = counter + key[1]
@@ -186,6 +192,6 @@ def _threefry(
 
 
 def _log1p(x: Float32[Array, " n"]) -> Float32[Array, " n"]:
-    """The logarithm of the rounded sum, corrected by how much of `x` the sum kept."""
+    """Take the logarithm of `1 + x` as rounded, and correct it by how much of `x` that kept."""
     nearest = no_fma(1 + x)
     return jnp.where(nearest == 1, x, jnp.log(nearest) * (x / (nearest - 1)))

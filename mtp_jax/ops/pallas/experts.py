@@ -1,7 +1,13 @@
-"""The routed experts: two matmuls on tiles of tokens that chose one expert.
+"""The kernels of a mixture of experts.
 
-In decoding, two small kernels before them route the tokens and fill the tiles. Which tile a token
-lands in, and where, changes none of its bits.
+1. `route` finds the top-k experts and their routing weights. Its grid is (token).
+2. `dispatch` copies each token into a tile of each expert it chose. Its grid is (token, choice).
+3. `expert_matmul` multiplies the tiles by their experts, and is kernel once for the gate and up
+   projections and once for the down projection. Its grid is (64 outputs, tile).
+
+In prefill XLA does the first two. The batch decides which tile a token lands in, and in which row,
+but a row of a matmul has the same bits wherever it lies. A token's outputs are then combined in the
+order of its choices, so the result is batch-invariant.
 """
 
 import jax.numpy as jnp
@@ -14,13 +20,14 @@ from mtp_jax.ops.dense import bfloat16_terms, no_fma
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.pallas import matmul, mosaic
 from mtp_jax.ops.pallas.jit import jit
-from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, spread
+from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, load_strided
 from mtp_jax.ops.residual import ExpertOutputs, LazyResidual
 from mtp_jax.ops.storage import Matrix
 from mtp_jax.ops.tiles import Tiles
 
-_HEIGHT = 8  # Of a tile, in decoding.
-_MOST_DEALT = 1024  # Choices. `_deal` gives each a tile, used or not; beyond this XLA packs them.
+_HEIGHT = 8  # Tokens in a tile, in decode.
+# `dispatch` reserves a whole tile for each choice. With more choices than this, XLA packs them.
+_MAX_DISPATCHED = 1024
 
 
 @jit("numerics", "interpret")
@@ -36,8 +43,8 @@ def routed_experts(
     interpret: bool,
 ) -> Float32[Array, "T H"]:
     tiles = Tiles.of(chosen, live, down.shape[0], 64 if numerics.prefill else _HEIGHT)
-    filled = _terms(x[tiles.tokens.ravel()], numerics)
-    results = _run(filled, tiles.experts, gate_up, down, numerics, interpret)
+    dispatched = _terms(x[tiles.tokens.ravel()], numerics)
+    results = _run_experts(dispatched, tiles.experts, gate_up, down, numerics, interpret)
     return ExpertOutputs(results, tiles.places, routing_weights).materialize()
 
 
@@ -56,21 +63,16 @@ def mixture(
 ) -> LazyResidual:
     chosen, routing_weights = _route(scores, live, first, down.shape[0], router, interpret)
     terms = _terms(x, numerics)
-    if routing_weights.size <= _MOST_DEALT and x.shape[1] % THREADS == 0:
-        filled, experts, places = _deal(terms, chosen, router.count, interpret)
+    if routing_weights.size <= _MAX_DISPATCHED and x.shape[1] % THREADS == 0:
+        dispatched, experts, places = _dispatch(terms, chosen, router.count, interpret)
     else:
         chosen = chosen[: routing_weights.size].reshape(routing_weights.shape)
         tiles = Tiles.of(chosen, chosen >= 0, down.shape[0], _HEIGHT)
-        filled = terms[:, tiles.tokens.ravel()]
+        dispatched = terms[:, tiles.tokens.ravel()]
         experts = tiles.experts
         places = tiles.places
-    return LazyResidual(
-        (
-            ExpertOutputs(
-                _run(filled, experts, gate_up, down, numerics, interpret), places, routing_weights
-            ),
-        )
-    )
+    results = _run_experts(dispatched, experts, gate_up, down, numerics, interpret)
+    return LazyResidual((ExpertOutputs(results, places, routing_weights),))
 
 
 def _terms(x: Float32[Array, "T n"], numerics: Numerics) -> BFloat16[Array, "terms T n"]:
@@ -81,84 +83,94 @@ def _route(
     scores: Float32[Array, "T E"],
     live: Bool[Array, " T"],
     first: Int32[Array, ""],
-    held: int,
+    local_experts: int,
     router: Router,
     interpret: bool,
 ) -> tuple[Int32[Array, " padded"], Float32[Array, "T R"]]:
-    """Each choice's place in the stacks, or -1, token after token; and its share."""
+    """Return the chosen experts, flattened and padded, and their routing weights.
+
+    An expert is given by its index among this device's. It is -1 if another device holds it, or if
+    the token is padding.
+    """
     tokens, experts = scores.shape
     count = router.count
 
     def route(scores: Ref, live: Ref, first: Ref, chosen: Ref, routing_weights: Ref) -> None:
         token = lax.axis_index("token")
-        best = []
-        left = own = spread(scores.at[token])
-        number = mosaic.numbered(len(own))
+        all_scores = load_strided(scores.at[token])
+        ids = mosaic.strided_iota(len(all_scores))
+        remaining = all_scores
+        top_scores = []
         for choice in range(count):
-            best.append(left.max())
-            expert = jnp.where(left == best[-1], number, experts - 1).min()  # In range, if NaN.
-            left = jnp.where(number == expert, -jnp.inf, left)
-            place = expert - first[0]
-            here = (live[token] > 0) & (place >= 0) & (place < held)
-            chosen[token * count + choice] = jnp.where(here, place, -1)
-        weights = [no_fma(jnp.exp(score - best[0])) for score in best]
-        mass = sum(weights) if router.renormalise else no_fma(jnp.exp(own - best[0])).sum()
+            best = remaining.max()
+            top_scores.append(best)
+            expert = jnp.where(remaining == best, ids, experts - 1).min()  # In range even for NaN.
+            remaining = jnp.where(ids == expert, -jnp.inf, remaining)
+            local_id = expert - first[0]
+            is_local = (live[token] > 0) & (local_id >= 0) & (local_id < local_experts)
+            chosen[token * count + choice] = jnp.where(is_local, local_id, -1)
+        weights = [no_fma(jnp.exp(score - top_scores[0])) for score in top_scores]
+        if router.renormalise:
+            total = sum(weights)
+        else:
+            total = no_fma(jnp.exp(all_scores - top_scores[0])).sum()
         for choice, weight in enumerate(weights):
-            routing_weights[token, choice] = weight / mass
+            routing_weights[token, choice] = weight / total
 
-    outputs = (
-        mosaic.integers(tokens * count + -tokens * count % THREADS),
-        mosaic.floats(tokens, count),
-    )
+    padded_choices = pl.cdiv(tokens * count, THREADS) * THREADS
+    outputs = mosaic.integers(padded_choices), mosaic.floats(tokens, count)
     scores = jnp.pad(scores, ((0, 0), (0, -experts % THREADS)), constant_values=-jnp.inf)
-    return mosaic.launch(route, outputs, {"token": tokens}, interpret=interpret)(
-        scores, live.astype(jnp.int32), first[None]
-    )
+    kernel = mosaic.launch(route, outputs, {"token": tokens}, interpret=interpret)
+    return kernel(scores, live.astype(jnp.int32), first[None])
 
 
-def _deal(
+def _dispatch(
     x: BFloat16[Array, "terms T H"], chosen: Int32[Array, " padded"], count: int, interpret: bool
 ) -> tuple[BFloat16[Array, "terms rows H"], Int32[Array, " tiles"], Int32[Array, "T R"]]:
-    """The tiles' rows, each tile's expert or -1, and each choice's row or -1.
+    """Return the rows of all tiles, each tile's expert or -1, and each choice's row or -1.
 
-    A program counts the choices that would come before its own if all were sorted by expert. That
-    number is its tile, which it leaves unused unless its choice is the first of a tile's eight.
+    There is one tile for each choice, so that the programs need not communicate. A program owns the
+    tile whose index its choice would have if all were sorted by expert. Every eighth choice of an
+    expert uses its own tile, and the next seven join it there and mark their own as unused.
     """
     terms, tokens, width = x.shape
     tiles = tokens * count
     grid = {"token": tokens, "choice": count}
 
-    def deal(x: Ref, chosen: Ref, filled: Ref, experts: Ref, places: Ref) -> None:
+    def dispatch(x: Ref, chosen: Ref, dispatched: Ref, experts: Ref, places: Ref) -> None:
         token, choice = map(lax.axis_index, grid)
         index = token * count + choice
-        every = spread(chosen)
+        all_chosen = load_strided(chosen)
         expert = chosen[index]
-        number = mosaic.numbered(len(every))
-        rank = ((every == expert) & (number < index)).astype(jnp.int32).sum()
-        tile = rank + ((every < expert) & (number < tiles)).astype(jnp.int32).sum()
+        indices = mosaic.strided_iota(len(all_chosen))
+        rank = ((all_chosen == expert) & (indices < index)).astype(jnp.int32).sum()
+        tile = rank + ((all_chosen < expert) & (indices < tiles)).astype(jnp.int32).sum()
         row = lax.rem(rank, _HEIGHT)
         place = (tile - row) * _HEIGHT + row
         experts[tile] = jnp.where(row == 0, expert, -1)
         places[token, choice] = jnp.where(expert >= 0, place, -1)
         for term in range(terms):
-            filled[term, place] = spread(x.at[term, token])
+            dispatched[term, place] = load_strided(x.at[term, token])
 
-    filled = mosaic.floats(terms, tiles * _HEIGHT, width, narrow=True)
-    outputs = filled, mosaic.integers(tiles), mosaic.integers(tokens, count)
-    return mosaic.launch(deal, outputs, grid, interpret=interpret)(x, chosen)
+    dispatched = mosaic.floats(terms, tiles * _HEIGHT, width, narrow=True)
+    outputs = dispatched, mosaic.integers(tiles), mosaic.integers(tokens, count)
+    kernel = mosaic.launch(dispatch, outputs, grid, interpret=interpret)
+    return kernel(x, chosen)
 
 
-def _run(
-    filled: BFloat16[Array, "terms rows H"],
+def _run_experts(
+    dispatched: BFloat16[Array, "terms rows H"],
     experts: Int32[Array, " tiles"],
     gate_up: Matrix,
     down: Matrix,
     numerics: Numerics,
     interpret: bool,
 ) -> Float32[Array, "rows H"]:
-    rows = filled.shape[1]
+    """Run each tile through its expert's MLP."""
+    rows = dispatched.shape[1]
 
-    def times(x: Array, stack: Matrix, halves: int) -> Array:
+    def project(x: Array, stack: Matrix, halves: int) -> Array:
+        """With two `halves`, the first half of a matrix's rows gates the second."""
         block = (rows // len(experts), matmul.step_of(stack))
         width = stack.shape[1] // halves
 
@@ -173,7 +185,8 @@ def _run(
 
         out = mosaic.floats(1, rows, width, narrow=halves > 1 and not numerics.exact)
         grid = {"part": width // ROWS, "tile": len(experts)}
-        launched = mosaic.launch(expert_matmul, out, grid, interpret=interpret)
-        return launched(x, matmul.typed(stack), experts)[0].astype(jnp.float32)
+        kernel = mosaic.launch(expert_matmul, out, grid, interpret=interpret)
+        return kernel(x, matmul.typed(stack), experts)[0].astype(jnp.float32)
 
-    return times(_terms(times(filled, gate_up, 2), numerics), down, 1)
+    hidden = project(dispatched, gate_up, halves=2)
+    return project(_terms(hidden, numerics), down, halves=1)

@@ -1,4 +1,8 @@
-"""`score` as a kernel. A program has one row, and returns at once if that is not wanted."""
+"""The `score` kernel: a token's log-probability and rank, and the most likely tokens.
+
+The grid has one program for each row, which returns at once if the row is not wanted. A program
+reads only its token_logprob row, in chunks of a fixed size, so it is batch-invariant.
+"""
 
 from functools import partial
 
@@ -11,7 +15,7 @@ from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.logprobs import MAX_LOGPROBS, Scores
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.jit import jit
-from mtp_jax.ops.pallas.mosaic import Ref, spread
+from mtp_jax.ops.pallas.mosaic import Ref, load_strided
 from mtp_jax.ops.pallas.vocabulary import CHUNK, RUN, best_run, padded, run_maxima, sum_over
 
 
@@ -33,32 +37,36 @@ def score(
 
         @pl.when(wanted[row] > 0)
         def _() -> None:
-            tops = spread(maxima.at[row])
-            top = tops.max()
-            over_row = partial(sum_over, logits.at[row], width // CHUNK)
-            log_mass = no_fma(jnp.log(over_row(lambda x: no_fma(jnp.exp(x - top)))))
+            run_max = load_strided(maxima.at[row])
+            row_max = run_max.max()
+            row_sum = partial(sum_over, logits.at[row], width // CHUNK)
+            log_mass = no_fma(jnp.log(row_sum(lambda x: no_fma(jnp.exp(x - row_max)))))
 
             def normalised(x: Array) -> Array:
-                return no_fma(x - top) - log_mass
+                return no_fma(x - row_max) - log_mass
 
             def take_best(place: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, ...]:
-                tops, last_best, last_token = carry
-                best, run = best_run(tops, width // RUN)
-                values = normalised(spread(logits.at[row, pl.ds(run * RUN, RUN)]))
-                ids = run * RUN + mosaic.numbered(RUN)
-                after = jnp.where(best == last_best, last_token, -1)  # Ties go by their ids.
+                """Output the next most likely token, and lower its run's maximum past it."""
+                run_max, last_best, last_token = carry
+                best, run = best_run(run_max, width // RUN)
+                values = normalised(load_strided(logits.at[row, pl.ds(run * RUN, RUN)]))
+                ids = run * RUN + mosaic.strided_iota(RUN)
+                after = jnp.where(best == last_best, last_token, -1)  # Ties go in order of id.
                 token = jnp.where((values == best) & (ids > after), ids, vocab).min()
                 top_tokens[row, place] = jnp.minimum(token, vocab - 1)
                 top_logprobs[row, place] = best
-                left = (values < best) | ((values == best) & (ids > token))
-                next_best = jnp.where(left, values, -jnp.inf).max()
-                return jnp.where(mosaic.numbered(len(tops)) == run, next_best, tops), best, token
+                remaining = (values < best) | ((values == best) & (ids > token))
+                next_best = jnp.where(remaining, values, -jnp.inf).max()
+                run_max = jnp.where(mosaic.strided_iota(len(run_max)) == run, next_best, run_max)
+                return run_max, best, token
 
-            own = normalised(logits[row, tokens[row]])
-            better = over_row(lambda x: jnp.where(normalised(x) > own, jnp.ones_like(x), 0.0))
-            logprob[row] = own
-            rank[row] = 1 + better.astype(jnp.int32)
-            start = normalised(tops), jnp.float32(jnp.inf), jnp.int32(-1)
+            token_logprob = normalised(logits[row, tokens[row]])
+            more_likely = row_sum(
+                lambda x: jnp.where(normalised(x) > token_logprob, jnp.ones_like(x), 0.0)
+            )
+            logprob[row] = token_logprob
+            rank[row] = 1 + more_likely.astype(jnp.int32)
+            start = normalised(run_max), jnp.float32(jnp.inf), jnp.int32(-1)
             lax.fori_loop(0, count, take_best, start)
 
     outputs = (
@@ -67,7 +75,7 @@ def score(
         mosaic.integers(rows, count),
         mosaic.floats(rows, count),
     )
-    whole = padded(logits)
-    launched = mosaic.launch(score, outputs, {"row": rows}, interpret=interpret)
-    results = launched(whole, run_maxima(whole), tokens, wanted.astype(jnp.int32))
+    padded_logits = padded(logits)
+    kernel = mosaic.launch(score, outputs, {"row": rows}, interpret=interpret)
+    results = kernel(padded_logits, run_maxima(padded_logits), tokens, wanted.astype(jnp.int32))
     return Scores(tokens, jnp.isfinite(logits).all(1), *results)

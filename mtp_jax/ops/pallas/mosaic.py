@@ -1,4 +1,12 @@
-"""What the kernels share. Tensor cores take bfloat16, so wider values go as a few terms of it."""
+"""Helpers that the kernels share, over the interface of Pallas Mosaic GPU.
+
+A kernel runs one program (a CUDA thread block) for each point of its grid. A program has one or
+more warpgroups of 128 threads. Every value in its registers has a layout, which says which threads
+hold each element. TMA is the hardware that copies between global and shared memory asynchronously.
+
+The tensor cores take bfloat16. A float32 operand is therefore split into terms: a few bfloat16
+arrays that add up to it.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,18 +21,18 @@ from jaxtyping import Float32, Int32, Shaped
 
 from mtp_jax.ops.dense import no_fma
 
-plgpu: Any = mosaic_gpu  # Its interface differs in the older JAX that the source is checked with.
+plgpu: Any = mosaic_gpu  # Untyped, because mypy sees an older JAX with another interface.
 Ref = Any
 
 ROWS = 64
-"""Rows of a tensor core's left operand."""
+"""The number of rows in the left operand of a tensor-core matmul (wgmma)."""
 
 THREADS = 128
-"""Of a warpgroup. A vector that is spread over them needs a multiple of this many values."""
+"""The threads of a warpgroup. The length of a strided vector must be a multiple of this."""
 
-TILE = plgpu.Layout.WGMMA
-DOWN = TILE.reduce(1)
-ACROSS = TILE.reduce(0)  # Of a value for each row; of one for each column.
+TILE = plgpu.Layout.WGMMA  # The layout of a matmul's result.
+PER_ROW = TILE.reduce(1)  # The layout of a vector with a value for each row of a tile.
+PER_COLUMN = TILE.reduce(0)  # The layout of a vector with a value for each column of a tile.
 
 
 def launch(
@@ -35,9 +43,13 @@ def launch(
     interpret: bool,
     threads: int = 1,
 ) -> Callable[..., Any]:
-    """`body` as a function. Several warpgroups in a program lie along the axis "thread"."""
-    several = {"num_threads": threads, "thread_name": "thread"} if threads > 1 else {}
-    mesh = plgpu.Mesh(grid=tuple(grid.values()), grid_names=tuple(grid), **several)
+    """Return a function that runs `body` on `grid`, as a kernel named after `body`.
+
+    `body` receives references to the function's arguments, and then to its `outputs`. Each program
+    has `threads` warpgroups, which Pallas calls threads and indexes by the axis "thread".
+    """
+    warpgroups = {"num_threads": threads, "thread_name": "thread"} if threads > 1 else {}
+    mesh = plgpu.Mesh(grid=tuple(grid.values()), grid_names=tuple(grid), **warpgroups)
     return pl.kernel(
         body,
         out_type=outputs,
@@ -49,7 +61,11 @@ def launch(
 
 
 def floats(*shape: int, narrow: bool = False) -> jax.ShapeDtypeStruct:
-    """A `narrow` result that is widened, only for a matmul to round it again, costs no launch."""
+    """Describe a float32 output, or a bfloat16 one if it is `narrow`.
+
+    If a narrow output is cast to float32 and then rounded again for a matmul, XLA removes both
+    casts, which saves a launch.
+    """
     return jax.ShapeDtypeStruct(shape, jnp.bfloat16 if narrow else jnp.float32)
 
 
@@ -64,17 +80,17 @@ def _swizzled(width: int, dtype: DTypeLike) -> tuple[Any, ...]:
 
 
 def shared(shape: tuple[int, ...], dtype: DTypeLike, strip: int = 0) -> Any:
-    """Shared memory, laid out for the tensor cores; or in strips no wider than `strip`."""
+    """Describe shared memory swizzled for the tensor cores, or in strips no wider than `strip`."""
     return plgpu.SMEM(shape, dtype, transforms=_swizzled(strip or shape[-1], dtype))
 
 
 def streamed(ref: Ref, block: tuple[Any, ...], index: Callable[[Array], tuple[Any, ...]]) -> Any:
-    """The block of `ref` that a pipeline's step loads by TMA."""
+    """Describe the block of `ref` that each step of a pipeline loads by TMA."""
     return plgpu.BlockSpec(block, index, transforms=_swizzled(block[-1], ref.dtype))
 
 
 def fetch(source: Ref, target: Ref) -> None:
-    """Copy to shared memory by TMA, and wait."""
+    """Copy from global to shared memory by TMA, and wait for the copy."""
 
     def copy(arrived: Ref) -> None:
         plgpu.copy_gmem_to_smem(source, target, arrived)
@@ -88,22 +104,22 @@ def load(ref: Ref, layout: Any = TILE) -> Array:
 
 
 def strided(*shape: int) -> Any:
-    """The layout in which each value is in one thread alone."""
+    """Return the layout in which each element is held by exactly one thread."""
     return plgpu.Layout.WG_STRIDED(shape, vec_size=1)
 
 
-def spread(ref: Ref) -> Shaped[Array, "*shape"]:
-    """Load with each value in one thread alone, so that nothing is computed twice."""
+def load_strided(ref: Ref) -> Shaped[Array, "*shape"]:
+    """Load in the strided layout, in which no two threads compute the same element."""
     return load(ref, strided(*ref.shape))
 
 
-def numbered(size: int) -> Int32[Array, " size"]:
-    """The indices of a vector that is spread."""
+def strided_iota(size: int) -> Int32[Array, " size"]:
+    """Return `arange(size)` in the strided layout."""
     return plgpu.broadcasted_iota(jnp.int32, (size,), 0, layout=strided(size))
 
 
-def read(ref: Ref) -> Array:
-    """A tile of swizzled shared memory."""
+def load_tile(ref: Ref) -> Array:
+    """Load a tile from swizzled shared memory."""
     return plgpu.layout_cast(ref[...], TILE)
 
 
@@ -112,39 +128,44 @@ def filled(shape: tuple[int, ...], value: float, layout: Any = TILE) -> Array:
 
 
 def indices(shape: tuple[int, int], axis: int) -> Array:
+    """Return a tile in which each element is its own index along `axis`."""
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=TILE)
 
 
 def by_row(x: Float32[Array, " m"], shape: tuple[int, ...]) -> Float32[Array, "m n"]:
+    """Broadcast a value for each row to a tile."""
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [0]), TILE)
 
 
 def by_column(x: Float32[Array, " n"], shape: tuple[int, ...]) -> Float32[Array, "m n"]:
+    """Broadcast a value for each column to a tile."""
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [1]), TILE)
 
 
-def either(first: Array, x: Float32[Array, " n"], y: Float32[Array, " n"]) -> Float32[Array, " n"]:
-    """`where`, by one condition for all values."""
-    return jnp.where(jnp.full(x.shape, first.astype(jnp.int32)) > 0, x, y)
+def select(
+    condition: Array, x: Float32[Array, " n"], y: Float32[Array, " n"]
+) -> Float32[Array, " n"]:
+    """Return `x` if the scalar `condition` holds, and otherwise `y`."""
+    return jnp.where(jnp.full(x.shape, condition.astype(jnp.int32)) > 0, x, y)
 
 
 def sum_in_each_warp(scratch: Ref, x: Float32[Array, " n"]) -> Float32[Array, ""]:
-    """The sum of a spread vector, for a kernel with several warpgroups.
+    """Sum a strided vector, in a kernel that has several warpgroups.
 
     `x.sum()` would race there: Mosaic passes the warps' sums through one place in shared memory,
     which every warpgroup uses. Here each warp reads all of `x` from its warpgroup's own `scratch`.
     """
     scratch[...] = x
-    return load(scratch, ACROSS).sum()
+    return load(scratch, PER_COLUMN).sum()
 
 
 def rms_norm(
     x: Float32[Array, " n"],
     gain: Float32[Array, " n"],
     eps: float,
-    total: Callable[[Array], Array] = jnp.sum,
+    vector_sum: Callable[[Array], Array] = jnp.sum,
 ) -> Float32[Array, " n"]:
-    return x * lax.rsqrt(no_fma(total(no_fma(x * x)) / len(x)) + eps) * gain
+    return x * lax.rsqrt(no_fma(vector_sum(no_fma(x * x)) / len(x)) + eps) * gain
 
 
 def sigmoid(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
@@ -156,7 +177,7 @@ def silu(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
 
 
 def split(x: Float32[Array, "*shape"], count: int) -> list[Array]:
-    """bfloat16 terms that add up to `x`, largest first. Three hold all of its bits."""
+    """Split `x` into `count` bfloat16 terms, largest first. Three terms hold all of its bits."""
     terms = [x.astype(jnp.bfloat16)]
     for _ in range(count - 1):
         x -= terms[-1].astype(jnp.float32)
@@ -165,14 +186,14 @@ def split(x: Float32[Array, "*shape"], count: int) -> list[Array]:
 
 
 def operand(ref: Ref, count: int) -> list[Any]:
-    """A tile of shared memory as terms: itself, if it is bfloat16."""
+    """Return a tile of shared memory as terms for `product`. Only float32 needs `count` of them."""
     if ref.dtype == jnp.bfloat16:
         return [ref]
-    return split(read(ref).astype(jnp.float32), count if ref.dtype == jnp.float32 else 1)
+    return split(load_tile(ref).astype(jnp.float32), count if ref.dtype == jnp.float32 else 1)
 
 
 def planes(ref: Ref) -> list[Ref]:
-    """The terms that a leading axis holds."""
+    """Return a reference to each slice along the leading axis."""
     return [ref.at[term] for term in range(ref.shape[0])]
 
 
@@ -184,9 +205,10 @@ def product(
     interpret: bool,
     staged: bool = False,
 ) -> Float32[Array, "64 n"]:
-    """`left @ right`, or `left @ right.T`, for terms in registers or in shared memory.
+    """Compute `left @ right`, or `left @ right.T`, on the tensor cores.
 
-    Pairs of terms too small to matter are left out, and the rest are added from the smallest up.
+    Each operand is a list of terms, in registers or in shared memory. Products of two terms that
+    are too small to matter are left out, and the rest are added from the smallest up.
     `staged` frees the registers of `left` by passing it through shared memory.
     """
 
@@ -194,8 +216,9 @@ def product(
         terms = [*left, *right]
         for at, ref in enumerate(buffers):
             if ref is not None:
-                ref[...], terms[at] = terms[at], ref
-        # Shows those writes to the tensor cores, and orders our reads before the next TMA.
+                ref[...] = terms[at]
+                terms[at] = ref
+        # This fence shows those writes to the tensor cores, and orders our reads before any TMA.
         plgpu.commit_smem()
         lefts = terms[: len(left)]
         rights = terms[len(left) :]
@@ -206,12 +229,14 @@ def product(
                     plgpu.wgmma(acc, a, b.transpose((1, 0)) if transposed else b)
         return acc[...]
 
-    def stage(term: Any, needed: bool) -> Any:
+    def buffer_for(term: Any, needed: bool) -> Any:
         return shared(term.shape, term.dtype) if needed and isinstance(term, Array) else None
 
+    def with_buffers(buffers: list[Ref | None]) -> Array:
+        shape = ROWS, right[0].shape[0 if transposed else 1]
+        return pl.run_scoped(lambda acc: multiply(acc, buffers), plgpu.ACC(shape))
+
     # Only the left operand may be in registers, and not even that in jax 0.11's interpreter.
-    staging = [*(stage(a, staged or interpret) for a in left), *(stage(b, True) for b in right)]
-    shape = ROWS, right[0].shape[0 if transposed else 1]
-    return pl.run_scoped(
-        lambda refs: pl.run_scoped(lambda acc: multiply(acc, refs), plgpu.ACC(shape)), staging
-    )
+    left_buffers = [buffer_for(term, needed=staged or interpret) for term in left]
+    right_buffers = [buffer_for(term, needed=True) for term in right]
+    return pl.run_scoped(with_buffers, left_buffers + right_buffers)

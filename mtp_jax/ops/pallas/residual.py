@@ -1,4 +1,8 @@
-"""`add_norm` as a kernel. A program holds one token's whole stream in its registers."""
+"""The `add_norm` kernel, which adds up the lazy residual stream and applies an RMS norm to it.
+
+The grid has one program for each token, which holds the token's whole stream in its registers. It
+reads no other token and adds the terms in their given order, so it is batch-invariant.
+"""
 
 from functools import reduce
 
@@ -7,11 +11,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float32
 
-from mtp_jax.ops import residual as plain
+from mtp_jax.ops import residual as reference
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.jit import jit
-from mtp_jax.ops.pallas.mosaic import THREADS, Ref, spread
+from mtp_jax.ops.pallas.mosaic import THREADS, Ref, load_strided
 from mtp_jax.ops.residual import ExpertOutputs, LazyResidual, SplitK
 
 
@@ -19,32 +23,34 @@ from mtp_jax.ops.residual import ExpertOutputs, LazyResidual, SplitK
 def add_norm(
     stream: LazyResidual, weight: Float32[Array, " H"], eps: float, narrow: bool, *, interpret: bool
 ) -> tuple[Float32[Array, "T H"], Float32[Array, "T H"]]:
-    if len(weight) % THREADS:
-        return plain.add_norm(stream, weight, eps, narrow)
+    if len(weight) % THREADS:  # Such a stream cannot be loaded in the strided layout.
+        return reference.add_norm(stream, weight, eps, narrow)
 
-    def add_norm(stream: LazyResidual, weight: Ref, materialize: Ref, normed: Ref) -> None:
+    def add_norm(stream: LazyResidual, weight: Ref, summed: Ref, normed: Ref) -> None:
         token = lax.axis_index("token")
-        materialize[token] = x = reduce(jnp.add, (_formed(term, token) for term in stream.terms))
-        normed[token] = mosaic.rms_norm(x, 1 + spread(weight), eps).astype(normed.dtype)
+        x = reduce(jnp.add, (_load_term(term, token) for term in stream.terms))
+        summed[token] = x
+        normed[token] = mosaic.rms_norm(x, 1 + load_strided(weight), eps).astype(normed.dtype)
 
-    shape = jax.eval_shape(stream.materialize).shape
-    outputs = mosaic.floats(*shape), mosaic.floats(*shape, narrow=narrow)
-    materialize, normed = mosaic.launch(
-        add_norm, outputs, {"token": shape[0]}, interpret=interpret
-    )(stream, weight)
-    return materialize, normed.astype(jnp.float32)
+    tokens, width = jax.eval_shape(stream.materialize).shape
+    outputs = mosaic.floats(tokens, width), mosaic.floats(tokens, width, narrow=narrow)
+    kernel = mosaic.launch(add_norm, outputs, {"token": tokens}, interpret=interpret)
+    summed, normed = kernel(stream, weight)
+    return summed, normed.astype(jnp.float32)
 
 
-def _formed(term: SplitK | ExpertOutputs, token: Array) -> Float32[Array, " H"]:
+def _load_term(term: SplitK | ExpertOutputs, token: Array) -> Float32[Array, " H"]:
+    """Compute one token's row of `term.materialize()`, from a term that holds references."""
     if isinstance(term, SplitK):
-        whole = reduce(jnp.add, (spread(part.at[token]) for part in mosaic.planes(term.values)))
-        return whole if term.gate is None else no_fma(mosaic.sigmoid(term.gate[token, 0]) * whole)
+        total = reduce(
+            jnp.add, (load_strided(part.at[token]) for part in mosaic.planes(term.values))
+        )
+        return total if term.gate is None else no_fma(mosaic.sigmoid(term.gate[token, 0]) * total)
 
     def weighted(choice: int) -> Array:
         place = term.places[token, choice]
-        row = no_fma(
-            spread(term.rows.at[jnp.maximum(place, 0)]) * term.routing_weights[token, choice]
-        )
-        return mosaic.either(place >= 0, row, jnp.zeros_like(row))
+        row = load_strided(term.rows.at[jnp.maximum(place, 0)])
+        row = no_fma(row * term.routing_weights[token, choice])
+        return mosaic.select(place >= 0, row, jnp.zeros_like(row))
 
     return reduce(jnp.add, map(weighted, range(term.places.shape[1])))

@@ -1,4 +1,4 @@
-"""How the sampler's kernels read a row of logits.
+"""Helpers with which the sampler's kernels read a row of logits.
 
 A row is cut into runs of 128 tokens, and XLA finds the maximum of each. The largest logits lie in
 the runs with the largest maxima, so a kernel seldom has to read the others.
@@ -12,11 +12,11 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float32, Int32
 
 from mtp_jax.ops.pallas import mosaic
-from mtp_jax.ops.pallas.mosaic import THREADS, Ref, spread
+from mtp_jax.ops.pallas.mosaic import THREADS, Ref, load_strided
 
 RUN = THREADS
 CHUNK = 16 * RUN
-"""Logits that a kernel holds in its registers at once."""
+"""The number of logits that a kernel holds in its registers at once."""
 
 
 def padded(x: Float32[Array, "rows n"], multiple: int = CHUNK) -> Float32[Array, "rows padded"]:
@@ -28,16 +28,17 @@ def run_maxima(logits: Float32[Array, "rows padded"]) -> Float32[Array, "rows ru
 
 
 def best_run(maxima: Float32[Array, " runs"], count: int) -> tuple[Array, Int32[Array, ""]]:
-    """The largest maximum and the first run that has it, which is below `count` even for NaN."""
+    """Return the largest maximum and the first run that has it. That is in range even for NaN."""
     best = maxima.max()
-    run = jnp.where(maxima == best, mosaic.numbered(len(maxima)), count).min()
+    run = jnp.where(maxima == best, mosaic.strided_iota(len(maxima)), count).min()
     return best, jnp.minimum(run, count - 1)
 
 
 def sum_over(row: Ref, chunks: Array | int, term: Callable[[Array], Array]) -> Float32[Array, ""]:
-    """The sum of `term` over the first `chunks` of a row, in an order that nothing else affects."""
+    """Sum `term` of the logits in a row's first `chunks`, always in the same order."""
 
     def add(chunk: Array, sums: Array) -> Array:
-        return sums + term(spread(row.at[pl.ds(chunk * CHUNK, CHUNK)]))
+        return sums + term(load_strided(row.at[pl.ds(chunk * CHUNK, CHUNK)]))
 
-    return lax.fori_loop(0, chunks, add, mosaic.filled((CHUNK,), 0, mosaic.strided(CHUNK))).sum()
+    zeros = mosaic.filled((CHUNK,), 0, mosaic.strided(CHUNK))
+    return lax.fori_loop(0, chunks, add, zeros).sum()
