@@ -1,15 +1,16 @@
-"""A model's sizes, read from a published `config.json`, flat or nested."""
+"""A model's sizes and settings, read from a published `config.json`.
+
+The text model's settings may be at the top level, or nested under `text_config`.
+"""
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mtp_jax.errors import InputError, require_bool, require_choice, require_int, require_real
 
 MODEL_TYPES = ("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
-FP8_BLOCK = 128
-"""Rows, and columns, of an FP8 matrix that share a published scale."""
 
 # Settings that would change the maths, with the values that this implementation follows.
 _FIXED = {
@@ -44,24 +45,25 @@ class Mixture:
     experts_per_token: int
     expert_width: int
     shared_width: int
-    renormalise: bool
+    renormalise: bool  # Whether the chosen experts' routing weights are scaled to add up to 1.
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """Everything that fixes the model's shapes and maths. Hashable, so it can key a program."""
+    """Everything that fixes a model's shapes and maths. It is hashable, to be a static argument."""
 
     model_type: str
     vocab_size: int
     hidden_size: int
-    full_attention: tuple[bool, ...]  # Per layer; the others are Gated DeltaNet.
-    mlps: tuple[Mixture | int, ...]  # Per layer; an int is a dense MLP's width.
+    full_attention: tuple[bool, ...]  # For each layer: full attention, or else Gated DeltaNet.
+    mlps: tuple[Mixture | int, ...]  # For each layer: a mixture, or the width of a dense MLP.
     query_heads: int
     kv_heads: int
     head_dim: int
     rotary_dim: int
     rope_theta: float
     yarn: Yarn | None
+    # The next five describe the Gated DeltaNet layers.
     key_heads: int
     value_heads: int
     key_dim: int
@@ -70,8 +72,11 @@ class ModelConfig:
     norm_eps: float
     context_length: int
     tied_embeddings: bool
-    unquantised: frozenset[str] | None  # Modules that an FP8 config exempts; None without FP8.
-    has_head: bool = True  # Only the tensors can tell: Qwen3-Next's config never mentions it.
+    # The `quantization_config` as published, which `mtp_jax.quant` interprets. It is left out of
+    # comparisons, because a program is keyed by the formats that its weights really have.
+    quantization: Mapping[str, Any] = field(compare=False)
+    # Whether there is an MTP head. The loader sets it, as Qwen3-Next's config does not say.
+    has_head: bool = True
 
     @property
     def num_layers(self) -> int:
@@ -85,16 +90,16 @@ class ModelConfig:
 def text_settings(published: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of the text model, with those left unset or null taken from the top level."""
     nested = _section(published, "text_config")
-    return {key: value for key, value in [*published.items(), *nested.items()] if value is not None}
+    return _without_nulls(published) | nested
 
 
 def parse_config(published: Mapping[str, Any]) -> ModelConfig:
-    """Read the contents of a `config.json`; a ValueError names whatever is wrong."""
+    """Read the contents of a `config.json`; an InputError names whatever is wrong."""
     model_type = require_choice("model_type", published.get("model_type"), MODEL_TYPES)
     text = text_settings(published)
     for key, allowed in _FIXED.items():
         if text.get(key, allowed[0]) not in allowed:
-            raise InputError(f"{key}={text[key]!r} is not supported")
+            raise InputError(f"{key}={text[key]!r:.60} is not supported")
 
     def size(key: str) -> int:
         return require_int(key, text.get(key), 1)
@@ -135,7 +140,7 @@ def parse_config(published: Mapping[str, Any]) -> ModelConfig:
         norm_eps=require_real("rms_norm_eps", text.get("rms_norm_eps", 1e-6), 0),
         context_length=max(context, int(yarn.factor * yarn.original_length)) if yarn else context,
         tied_embeddings=require_bool("tie_word_embeddings", tied),
-        unquantised=_unquantised(_section(text, "quantization_config")),
+        quantization=_section(text, "quantization_config"),
     )
 
 
@@ -143,23 +148,11 @@ def _section(settings: Mapping[str, Any], key: str) -> dict[str, Any]:
     section = settings.get(key) or {}
     if not isinstance(section, dict):
         raise InputError(f"{key} must be an object, not {section!r:.60}")
-    return {name: value for name, value in section.items() if value is not None}
+    return _without_nulls(section)
 
 
-def _unquantised(settings: Mapping[str, Any]) -> frozenset[str] | None:
-    if not settings:
-        return None
-    method = settings.get("quant_method")
-    block = settings.get("weight_block_size")
-    if method != "fp8" or block != [FP8_BLOCK] * 2:
-        raise InputError(
-            f"only checkpoints quantised to fp8 in blocks of {FP8_BLOCK} x {FP8_BLOCK} are "
-            f"supported, not quant_method={method!r:.40} with weight_block_size={block!r:.40}"
-        )
-    exempt = settings.get("modules_to_not_convert", [])
-    if not isinstance(exempt, list) or not all(isinstance(name, str) for name in exempt):
-        raise InputError(f"modules_to_not_convert must be a list of names, not {exempt!r:.60}")
-    return frozenset(name.removeprefix("model.").removeprefix("language_model.") for name in exempt)
+def _without_nulls(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if value is not None}
 
 
 def _full_attention(text: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
@@ -187,11 +180,10 @@ def _mlp(text: Mapping[str, Any], model_type: str, layer: int) -> Mixture | int:
         return require_int("intermediate_size", text.get("intermediate_size"), 1)
     experts = require_int("num_experts", text.get("num_experts"), 1, _MAX_EXPERTS)
     routed = require_int("num_experts_per_tok", text.get("num_experts_per_tok"), 1, experts)
-    width, shared = (
-        require_int(key, text.get(key), 1)
-        for key in ("moe_intermediate_size", "shared_expert_intermediate_size")
-    )
-    return Mixture(experts, routed, width, shared, renormalise)
+    width = require_int("moe_intermediate_size", text.get("moe_intermediate_size"), 1)
+    shared_key = "shared_expert_intermediate_size"
+    shared_width = require_int(shared_key, text.get(shared_key), 1)
+    return Mixture(experts, routed, width, shared_width, renormalise)
 
 
 def _yarn(rope: Mapping[str, Any], context: int) -> Yarn | None:
@@ -207,8 +199,9 @@ def _yarn(rope: Mapping[str, Any], context: int) -> Yarn | None:
     factor = require_real("factor", rope.get("factor", context / original), 1, 2**31 / original)
     scale = 1 + 0.1 * math.log(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        top, bottom = (1 + (scale - 1) * positive(k, None) for k in ("mscale", "mscale_all_dim"))
-        scale = top / bottom
+        numerator = 1 + (scale - 1) * positive("mscale", None)
+        denominator = 1 + (scale - 1) * positive("mscale_all_dim", None)
+        scale = numerator / denominator
     return Yarn(
         factor=factor,
         original_length=original,

@@ -4,7 +4,6 @@ import csv
 import re
 from itertools import product
 
-from mtp_jax.checkpoint import tensors
 from mtp_jax.config import Mixture
 
 
@@ -21,7 +20,7 @@ def listed_tensors(folder, config):
         keys = re.findall(r"{(\w+)}", row["name"])
         choices = list(product(*(ranges.get(key, range(int(row["count"]))) for key in keys)))
         assert len(choices) == int(row["count"])
-        assert row["dtype"] in (*tensors.PLAIN_TENSORS, tensors.FP8_TENSOR)
+        assert row["dtype"] in ("BF16", "F16", "F32", "F8_E4M3")
         for choice in choices:
             name = row["name"].format(**dict(zip(keys, choice, strict=True)))
             yield name, tuple(map(int, row["shape"].split(","))), row["dtype"]

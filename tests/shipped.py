@@ -1,4 +1,4 @@
-"""Tiny checkpoints with all that a published one carries, and the library's own reader."""
+"""Tiny checkpoints with every kind of file that a published one has, and ways to compare them."""
 
 import json
 
@@ -27,7 +27,8 @@ def write_shipped(folder, kind, *, fp8=False, head=True, sharded=True):
     if fp8:
         config = config | FP8_CONFIG
         tensors = quantised(tensors)[0]
-    write_checkpoint(folder, config, tensors := tensors | _VISION)
+    tensors |= _VISION
+    write_checkpoint(folder, config, tensors)
     if sharded:
         (folder / "model.safetensors").unlink()
         homes = {

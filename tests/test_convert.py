@@ -15,7 +15,7 @@ from mtp_jax.checkpoint.contents import Contents, list_tensors
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.head import export_head, read_head
 from mtp_jax.model.network import weight_shapes
-from mtp_jax.ops.storage import dequantize
+from mtp_jax.quant import dequantize
 
 
 def weights(folder, **options):
@@ -32,7 +32,8 @@ def random_head(config):
 def pair(tmp_path_factory):
     """An FP8 checkpoint, and the same in Orbax."""
     source = write_shipped(tmp_path_factory.mktemp("source"), "broad", fp8=True)
-    convert.convert(Contents.of(source), target := tmp_path_factory.mktemp("orbax"), "orbax")
+    target = tmp_path_factory.mktemp("orbax")
+    convert.convert(Contents.of(source), target, "orbax")
     return source, target
 
 
@@ -49,11 +50,16 @@ def test_there_and_back_returns_every_file_and_tensor(pair, run, tmp_path):
 def test_orbax_opens_on_any_mesh_with_the_same_weights(pair, devices):
     theirs, ours = (jax.tree.leaves(weights(x, tensor_parallel_size=devices)) for x in pair)
     for a, b in zip(theirs, ours, strict=True):
-        assert (a.sharding, a.dtype, np.asarray(a).tobytes()) == (
-            b.sharding,
-            b.dtype,
-            np.asarray(b).tobytes(),
-        )
+        assert (a.sharding, a.dtype) == (b.sharding, b.dtype)
+        assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
+
+
+def test_an_index_written_on_windows_is_copied_unchanged(pair, tmp_path):
+    source = shutil.copytree(pair[0], tmp_path / "in")
+    index = source / "model.safetensors.index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()), indent=2), newline="\r\n")
+    convert.convert(Contents.of(source), tmp_path / "out", "safetensors")
+    assert files_in(tmp_path / "out") == files_in(source)
 
 
 def test_a_stored_folder_of_version_1_opens():
@@ -81,7 +87,8 @@ def test_a_damaged_or_later_folder_is_refused(pair, tmp_path):
         (lambda x: shutil.rmtree(x / "orbax" / "1"), "is missing"),
         (truncate, "is damaged"),
     ]):  # fmt: skip
-        damage(folder := shutil.copytree(pair[1], tmp_path / str(at)))
+        folder = shutil.copytree(pair[1], tmp_path / str(at))
+        damage(folder)
         with pytest.raises(CheckpointError, match=cause):
             weights(folder)
 
@@ -143,7 +150,8 @@ def test_transformers_loads_an_exported_head(checkpoint, tmp_path):
     from reference import Reference
 
     source = checkpoint("qwen3_next")
-    new = random_head(config := read_config(source))
+    config = read_config(source)
+    new = random_head(config)
     export_head(Contents.of(source), config, new, tmp_path / "out")
     theirs = [x.detach().numpy() for x in Reference(tmp_path / "out").head.parameters()]
     for path, values in new.items():

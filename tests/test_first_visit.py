@@ -178,6 +178,6 @@ def test_the_small_programs_around_a_step(model):
     for held, path in paths.items():
         shape = weight_shapes(footprint.config)[path]
         indices = shard_indices(path, shape, footprint.config, 0, 1)
-        offsets, spread, _ = random_weights.recipe(path, shape, indices, held)
-        maker = compiled(random_weights.random_share, run, offsets, spread, held=held)
+        offsets = random_weights.run_offsets(path, shape, indices)
+        maker = compiled(random_weights.random_shard, run, offsets, run.update(shape=()), like=held)
         assert maker.memory_analysis().temp_size_in_bytes <= 2 * run.size * 4, path

@@ -12,14 +12,17 @@ from tiny import CONFIGS, FP8_CONFIG, PUBLISHED, quantised, random_tensors, writ
 
 from mtp_jax import LLM, CheckpointError
 from mtp_jax.checkpoint.folder import read_config
-from mtp_jax.checkpoint.formats import FP8, expected_formats
-from mtp_jax.checkpoint.layout import match
+from mtp_jax.checkpoint.formats import expected_formats
 from mtp_jax.checkpoint.load import Checkpoint
+from mtp_jax.checkpoint.tensors import ArrayTensor
+from mtp_jax.checkpoint.validate import match
 from mtp_jax.config import parse_config
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.dense import linear
 from mtp_jax.ops.selfcheck import cases
-from mtp_jax.ops.storage import Fp8Weight, dequantize, size_in_bytes
+from mtp_jax.quant import dequantize
+from mtp_jax.quant.fp8 import FP8, Fp8Weight
+from mtp_jax.quant.storage import size_in_bytes
 
 
 def load(folder, dtype):
@@ -27,9 +30,10 @@ def load(folder, dtype):
 
 
 @pytest.mark.parametrize("kind", ["broad", "qwen3_5", "qwen3_5_moe"])
-def test_each_value_meets_its_own_scale(checkpoint, kind):
+def test_each_value_is_multiplied_by_its_own_scale(checkpoint, kind):
     """Through Qwen3-Next's regrouped rows, fused and separate experts, and partial blocks."""
-    ours, meant = (load(checkpoint(f"{kind}.{form}"), "float32") for form in ("fp8", "meant"))
+    ours = load(checkpoint(f"{kind}.fp8"), "float32")
+    meant = load(checkpoint(f"{kind}.meant"), "float32")
     assert isinstance(ours["mtp.layers.0.self_attn.q_proj.weight"], Fp8Weight)
     assert size_in_bytes(ours) < size_in_bytes(meant) / 2.5
     for path, weight in ours.items():
@@ -49,8 +53,18 @@ def test_logits_match_transformers_on_the_dequantised_weights(rigs, checkpoint):
     )
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_promise_holds(rigs):
+    """It reuses the prefill of the test above."""
+    rig = rigs("broad.fp8", "float32")
+    jobs = [job(n, top_p=0.9) for n in (70, 3)]
+    rig.begin(jobs)
+    with rig.decoding_padded_to(2):
+        rig.check(jobs, varied(2), k=2)
+
+
+@pytest.mark.thorough
+def test_the_promise_holds_in_bfloat16_with_larger_batches(rigs):
     rig = rigs("broad.fp8", "bfloat16")
     jobs = [job(n, top_p=0.9) for n in (70, 3, 64)]
     rig.begin(jobs)
@@ -79,14 +93,17 @@ def test_a_row_of_a_scaled_matmul_has_the_same_bits_in_any_batch(exact):
         ("Qwen3.8-27B-FP8", "Qwen3.6-27B", 1606),
     ],
 )
-def test_the_published_lists_are_accepted_and_the_config_foretells_them(name, sibling, count):
+def test_the_published_lists_are_accepted_and_the_config_predicts_their_formats(
+    name, sibling, count
+):
     config = read_config(PUBLISHED / sibling, FP8_CONFIG)
     tensors = list(listed_tensors(PUBLISHED / name, config))
     fp8 = {name for name, _, dtype in tensors if dtype == "F8_E4M3"}
-    config, pieces = match(config, {name: shape for name, shape, _ in tensors}, fp8)
+    headers = {name: ArrayTensor(shape, dtype, None) for name, shape, dtype in tensors}
+    config, pieces = match(config, headers)
     assert len(tensors) == count
     assert {path for path, parts in pieces.items() if parts[0].tensor in fp8} == {
-        path for path, kind in expected_formats(config, "bfloat16").items() if kind == FP8
+        path for path, kind in expected_formats(config, "bfloat16").items() if kind.name == FP8
     }
 
 
@@ -99,9 +116,9 @@ def test_an_exempt_module_is_matched_whole():
     settings = FP8_CONFIG["quantization_config"] | {"modules_to_not_convert": exempt}
     config = parse_config(CONFIGS["broad"] | {"quantization_config": settings})
     formats = expected_formats(config, "bfloat16")
-    assert formats["layers.0.mlp.shared_expert.gate_proj.weight"] == FP8
-    assert formats["layers.0.linear_attn.in_proj_z.weight"] == "bfloat16"
-    assert formats["mtp.layers.0.mlp.experts.down_proj"] == "bfloat16"
+    assert formats["layers.0.mlp.shared_expert.gate_proj.weight"].name == FP8
+    assert formats["layers.0.linear_attn.in_proj_z.weight"].name == "bfloat16"
+    assert formats["mtp.layers.0.mlp.experts.down_proj"].name == "bfloat16"
 
 
 GATE = "model.layers.0.mlp.shared_expert.gate_proj.weight"

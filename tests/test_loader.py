@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import jax.numpy as jnp
 import numpy as np
@@ -16,9 +17,10 @@ from tiny import CONFIGS, PUBLISHED, random_tensors, write_checkpoint
 from mtp_jax import LLM, CheckpointError
 from mtp_jax.checkpoint import shards
 from mtp_jax.checkpoint.folder import read_config
-from mtp_jax.checkpoint.layout import match
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.save import save_weights
+from mtp_jax.checkpoint.tensors import ArrayTensor
+from mtp_jax.checkpoint.validate import match
 
 NEXT = CONFIGS["qwen3_next"]
 MOE = CONFIGS["qwen3_5_moe"]
@@ -46,7 +48,8 @@ def assert_same_weights(ours, theirs):
 )
 def test_every_published_name_and_shape_is_accepted(name, count):
     config = read_config(PUBLISHED / name)
-    found = {name: shape for name, shape, _ in listed_tensors(PUBLISHED / name, config)}
+    listed = listed_tensors(PUBLISHED / name, config)
+    found = {name: ArrayTensor(shape, dtype, None) for name, shape, dtype in listed}
     config, pieces = match(config, found)
     used = {piece.tensor for parts in pieces.values() for piece in parts}
     assert len(found) == count
@@ -212,6 +215,23 @@ def test_a_config_as_an_editor_saved_it(folder, encoding):
     assert read_config(folder) == expected
 
 
+@pytest.mark.parametrize("bug", [TypeError, ValueError])
+def test_a_bug_in_reading_a_config_is_not_blamed_on_the_checkpoint(folder, monkeypatch, bug):
+    monkeypatch.setattr("mtp_jax.config._yarn", Mock(side_effect=bug("planted")))
+    with pytest.raises(bug, match="planted") as raised:
+        read_config(folder)
+    assert raised.type is bug
+
+
+@pytest.mark.parametrize(
+    ("failure", "expected"), [(OSError, CheckpointError), (TypeError, TypeError)]
+)
+def test_only_a_failed_download_is_blamed_on_the_hub(monkeypatch, failure, expected):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", Mock(side_effect=failure("planted")))
+    with pytest.raises(expected, match="planted"):
+        LLM("someone/model")
+
+
 def test_a_hub_id_is_fetched_settings_first(folder, monkeypatch):
     asked = []
 
@@ -227,8 +247,8 @@ def test_a_hub_id_is_fetched_settings_first(folder, monkeypatch):
     assert asked == [("someone/model", False), ("someone/model", True), ("someone/other", False)]
 
 
-@pytest.mark.thorough
-def test_a_checkpoint_with_no_head_generates_plainly_and_says_why_it_cannot_draft(tmp_path, rig):
+@pytest.mark.slow
+def test_a_checkpoint_with_no_head_generates_and_says_why_it_cannot_draft(tmp_path, rig):
     tensors = random_tensors(NEXT)
     headless = {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
     folder = write_checkpoint(tmp_path / "none", NEXT, headless)
@@ -258,13 +278,14 @@ def resident(key):
     return 1024 * int(re.search(key + r":\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 jax.devices()
-before, folder = resident("VmRSS"), Path(sys.argv[1])
+before = resident("VmRSS")
+folder = Path(sys.argv[1])
 weights = Checkpoint.check(folder, read_config(folder), sys.argv[2]).load()
 print(resident("VmHWM") - before)
 """
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_loading_peaks_under_1_3_times_the_weights(tmp_path):
     """The hardest case: one tensor is nearly the whole checkpoint."""

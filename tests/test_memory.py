@@ -12,9 +12,10 @@ from tiny import FP8_CONFIG
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.random_weights import RandomCheckpoint
+from mtp_jax.engine.memory import capacity as capacity_module
 from mtp_jax.engine.memory import devices
 from mtp_jax.model.sharding import module_of, sharded_axis
-from mtp_jax.ops.storage import widen
+from mtp_jax.quant import dequantize
 from mtp_jax.tools.doctor.model import small_engine
 
 
@@ -37,7 +38,7 @@ def cards(monkeypatch):
 IDLE = {"bytes_limit": 900, "pool_bytes": 900, "bytes_in_use": 0}
 
 
-def test_the_share_of_memory_is_of_the_card_and_not_of_what_jax_reserved(cards, monkeypatch):
+def test_the_fraction_of_memory_is_of_the_card_and_not_of_what_jax_reserved(cards, monkeypatch):
     cards(IDLE)
     assert devices.gpu_bytes(0.9) == 900
     cards({"bytes_limit": 750})
@@ -77,6 +78,18 @@ def test_256_requests_of_the_80b_leave_room_for_their_context():
     capacity = planned("80B-FP8-1xH200", max_num_seqs=256, num_speculative_tokens="auto")[2]
     assert capacity.workspace_bytes < 7e9
     assert capacity.pages * 64 // 256 > 2300
+
+
+def test_a_bug_in_the_search_for_remedies_is_not_hidden(monkeypatch):
+    def size(options, footprint, gpu_bytes):
+        if footprint.devices > 1:
+            raise ValueError("planted")
+        return real(options, footprint, gpu_bytes)
+
+    real = capacity_module._size
+    monkeypatch.setattr(capacity_module, "_size", size)
+    with pytest.raises(ValueError, match="planted"):
+        planned("80B-FP8-1xH200", max_num_seqs=2048)
 
 
 def live_bytes():
@@ -127,12 +140,15 @@ def test_random_weights_are_made_on_the_devices_and_alike_on_a_mesh(checkpoint, 
     source = RandomCheckpoint(read_config(checkpoint("qwen3_next.fp8")), "bfloat16")
     monkeypatch.delattr(np.random, "default_rng")
     whole = source.load()
-    shared = source.load(devices.make_mesh(2))
+    sharded = source.load(devices.make_mesh(2))
     for path, weight in whole.items():
-        values = np.asarray(widen(weight), np.float32)
+        values = np.asarray(dequantize(weight), np.float32)
         assert values.size < 1000 or 0.9 < values.std() * values.shape[-1] ** 0.5 < 1.1, path
         regrouped = module_of(path) in ("in_proj_qkv", "conv1d", "k_proj", "v_proj")
         if not (regrouped and sharded_axis(path) == 0):
-            np.testing.assert_array_equal(np.asarray(widen(shared[path]), np.float32), values, path)
-    gate, up = (widen(whole[f"layers.0.mlp.shared_expert.{x}_proj.weight"]) for x in ("gate", "up"))
+            np.testing.assert_array_equal(
+                np.asarray(dequantize(sharded[path]), np.float32), values, path
+            )
+    gate = dequantize(whole["layers.0.mlp.shared_expert.gate_proj.weight"])
+    up = dequantize(whole["layers.0.mlp.shared_expert.up_proj.weight"])
     assert not np.array_equal(gate, up)

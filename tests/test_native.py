@@ -10,7 +10,7 @@ from delta import check_replay
 
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.kernels import Kernels
-from mtp_jax.ops.native import build, forms
+from mtp_jax.ops.native import backend, build
 from mtp_jax.ops.selfcheck import cases, checks, step_cases
 from mtp_jax.ops.selfcheck.native import check_native
 
@@ -82,7 +82,7 @@ def test_a_kernel_matches_its_reference(name):
 
 
 def test_the_delta_step_replays_what_was_accepted():
-    check_replay(forms.delta_rule)
+    check_replay(backend.delta_rule)
 
 
 def test_no_weight_is_copied():

@@ -6,7 +6,7 @@ import pytest
 from rig import Rig, compilations, job
 from tiny import CONFIGS, FP8_CONFIG, quantised, random_tensors, write_checkpoint
 
-from mtp_jax import CheckpointError
+from mtp_jax import CheckpointError, InputError
 from mtp_jax.checkpoint.tensors import ArrayTensor
 
 pytestmark = pytest.mark.usefixtures("padded", "rigs")
@@ -50,16 +50,14 @@ def test_output_and_drafts_equal_a_fresh_engines(tmp_path, given):
         assert (behaviour(rig), events) == (expected, [])
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_fp8_on_a_mesh(tmp_path):
     old, _ = quantised(random_tensors(CONFIGS["broad"]))
     new = {name: np.roll(tensor, 1, 0) for name, tensor in old.items()}
     config = CONFIGS["broad"] | FP8_CONFIG
-    rig, other = (
-        fresh(tmp_path / name, tensors, config, tensor_parallel_size=2)
-        for name, tensors in (("old", old), ("new", new))
-    )
-    assert behaviour(rig) != (expected := behaviour(other))
+    rig = fresh(tmp_path / "old", old, config, tensor_parallel_size=2)
+    expected = behaviour(fresh(tmp_path / "new", new, config, tensor_parallel_size=2))
+    assert behaviour(rig) != expected
     with compilations() as events:
         rig.llm.update_weights(new)
         assert (behaviour(rig), events) == (expected, [])
@@ -77,14 +75,21 @@ def test_a_bad_update_changes_nothing(tmp_path, checkpoint):
         ({name: NEW[name]}, "missing tensors"),
         (checkpoint("qwen3_5"), "another model"),
         (None, "give a folder"),
+        ([NEW[name]], "give a folder"),
+        ({1: NEW[name]}, "give a folder"),
     ]:
-        with pytest.raises(ValueError, match=cause):
+        with pytest.raises(InputError, match=cause):
             rig.llm.update_weights(bad)
     rig.llm.add_request("running", "a")
     with pytest.raises(RuntimeError, match="unfinished"):
         rig.llm.update_weights(NEW)
     rig.llm.abort_request("running")
     assert behaviour(rig) == before
+
+
+def test_an_error_in_the_callers_generator_is_not_hidden(rig):
+    with pytest.raises(TypeError, match="has no len"):
+        rig.llm.update_weights((name, len(0)) for name in NEW)
 
 
 def test_a_tied_matrix_may_come_under_both_names(tmp_path):

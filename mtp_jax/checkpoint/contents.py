@@ -9,10 +9,12 @@ from mtp_jax.checkpoint.folder import read_text
 from mtp_jax.checkpoint.tensors import DTYPES, Tensor
 from mtp_jax.errors import CheckpointError
 
-_NOT_ITS_OWN = {".git", ".cache", "__pycache__"}
+# Folders that tools leave in a checkpoint, and that are not copied with it.
+_IGNORED_FOLDERS = {".git", ".cache", "__pycache__"}
 
 
 def list_tensors(folder: Path) -> dict[str, Tensor]:
+    """Every tensor by its published name. Only headers are read."""
     if manifest := orbax.read_manifest(folder):
         return orbax.orbax_tensors(folder, manifest)
     return dict(shards.shard_tensors(folder))
@@ -26,13 +28,13 @@ def weight_files(folder: Path) -> list[Path]:
 
 @dataclass(frozen=True)
 class Contents:
-    """All that it takes to write the checkpoint again, in either form."""
+    """Everything that is needed to write the checkpoint again, as safetensors or as Orbax."""
 
     folder: Path
     tensors: Mapping[str, Tensor]
     shards: Mapping[str, str]  # For each tensor, the name of its safetensors file.
     shard_metadata: dict[str, dict[str, str] | None]
-    index: str | None
+    index: str | None  # The text of the index of safetensors files.
     other_files: list[Path]
 
     @staticmethod
@@ -43,18 +45,26 @@ class Contents:
             if tensor.dtype not in DTYPES:
                 raise CheckpointError(f"tensor {name} is {tensor.dtype}, which cannot be copied")
         weights = {*weight_files(folder), folder / shards.INDEX}
-        others = [file for file in _files_under(folder) if file not in weights]
+        other_files = [file for file in _files_under(folder) if file not in weights]
         if manifest:
-            homes = {name: entry.shard for name, entry in manifest.tensors.items()}
+            shard_names = {name: entry.shard for name, entry in manifest.tensors.items()}
             metadata = manifest.shard_metadata
             index = manifest.index
         else:
-            homes = {name: x.file.name for name, x in shards.shard_tensors(folder).items()}
+            shard_names = {name: x.file.name for name, x in shards.shard_tensors(folder).items()}
             metadata = {x.name: shards.shard_metadata(x) for x in shards.shard_files(folder)}
-            index = read_text(file) if (file := folder / shards.INDEX).exists() else None
-        return Contents(folder, tensors, homes, metadata, index, others)
+            index = _index_text(folder / shards.INDEX)
+        return Contents(folder, tensors, shard_names, metadata, index, other_files)
+
+
+def _index_text(file: Path) -> str | None:
+    """The text of the index with its own line endings, so that a copy of it is the same file."""
+    if not file.exists():
+        return None
+    text = read_text(file)
+    return text.replace("\n", "\r\n") if b"\r\n" in file.read_bytes() else text
 
 
 def _files_under(folder: Path) -> list[Path]:
     files = (file for file in folder.rglob("*") if file.is_file())
-    return sorted(x for x in files if _NOT_ITS_OWN.isdisjoint(x.relative_to(folder).parts))
+    return sorted(x for x in files if _IGNORED_FOLDERS.isdisjoint(x.relative_to(folder).parts))

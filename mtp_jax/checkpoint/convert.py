@@ -1,4 +1,4 @@
-"""Writing a checkpoint again, as safetensors or as Orbax, with every bit and every other file."""
+"""Copying a checkpoint as safetensors or as Orbax, keeping every bit and every other file."""
 
 import shutil
 from collections import defaultdict
@@ -14,35 +14,36 @@ from mtp_jax.errors import InputError
 from mtp_jax.utils.atomic import check_new, new_folder
 from mtp_jax.utils.progress import progress_bar
 
-FORMS = ("orbax", "safetensors")
+FILE_FORMATS = ("orbax", "safetensors")
 
 
 def check_target(source: Path, target: Path) -> None:
+    """Require a target folder that is new or empty, and outside the source."""
     check_new(target)
     if target.resolve().is_relative_to(source.resolve()):
         raise InputError(f"{target} lies inside the model's folder; name a place beside it")
 
 
-def convert(contents: Contents, target: Path, form: str) -> None:
+def convert(contents: Contents, target: Path, file_format: str) -> None:
     with new_folder(target) as folder:
         copy_other_files(contents, folder)
-        if form == "safetensors":
+        if file_format == "safetensors":
             write_shards(contents, folder)
         else:
-            about = contents.shards, contents.shard_metadata, contents.index
-            write_orbax(folder, contents.tensors, *about)
+            write_orbax(
+                folder, contents.tensors, contents.shards, contents.shard_metadata, contents.index
+            )
 
 
 def copy_other_files(contents: Contents, folder: Path) -> None:
     for file in contents.other_files:
-        (copy := folder / file.relative_to(contents.folder)).parent.mkdir(
-            parents=True, exist_ok=True
-        )
+        copy = folder / file.relative_to(contents.folder)
+        copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
 
 
 def write_shards(contents: Contents, folder: Path) -> None:
-    """An unchanged shard is copied; any other is held in memory, one at a time."""
+    """Write the safetensors files. Unchanged ones are copied, and the rest built one at a time."""
     shards = defaultdict(list)
     for name in contents.tensors:
         shards[contents.shards[name]].append(name)

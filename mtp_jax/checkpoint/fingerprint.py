@@ -1,4 +1,4 @@
-"""A digest of all that a checkpoint's output depends on, wherever its folder lies."""
+"""A digest of the files that decide a model's output, which does not depend on their location."""
 
 import hashlib
 import os
@@ -10,11 +10,13 @@ from mtp_jax.checkpoint.folder import SETTINGS, find_folder
 
 
 def fingerprint(model: str | os.PathLike[str] | None, *, weights: bool = True) -> str:
-    """Every byte is read, since a fine-tuned copy differs in nothing else."""
+    """Hash the settings and the weights in full, as a fine-tuned copy has the same headers."""
     folder = find_folder(model, weights=weights)
-    files = [file for name in SETTINGS if (file := folder / name).is_file()]
+    files = [folder / name for name in SETTINGS if (folder / name).is_file()]
+    if weights:
+        files += weight_files(folder)
     with ThreadPoolExecutor(8) as pool:
-        digests = pool.map(_digest, files + (weight_files(folder) if weights else []))
+        digests = pool.map(_digest, files)
         return hashlib.sha256(b"".join(digests)).hexdigest()
 
 

@@ -9,14 +9,21 @@ from typing import Any
 
 from mtp_jax.config import ModelConfig, parse_config
 from mtp_jax.errors import CheckpointError, InputError, first_line
+from mtp_jax.quant.registry import declared_formats
+from mtp_jax.utils.text_files import read_text_file
 
 _PACKAGE = Path(__file__).parents[1]
 SETTINGS = (
-    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
-    *("chat_template.jinja", "chat_template.json"),
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
 )
 """The files that are read, apart from the weights."""
-_SMALL = ["*.json", "*.jinja"]
+_SETTINGS_PATTERNS = ["*.json", "*.jinja"]
+_WEIGHT_PATTERNS = ["*.safetensors", "orbax/*"]
 _MAX_BYTES = 256 << 20  # The largest published file of this kind, a shard index, has 15 MB.
 
 
@@ -29,9 +36,10 @@ def demo_folder() -> Path:
 def find_folder(
     model: str | os.PathLike[str] | None, *, weights: bool = True, whole: bool = False
 ) -> Path:
-    """The local folder for a path or a hub id, which is downloaded if need be.
+    """The local folder for a path or a Hugging Face hub id. None stands for the demo.
 
-    Only the files that are read here are fetched, unless it is wanted `whole`, to be copied.
+    From the hub it downloads the settings, and the weights if `weights` is true. With `whole` it
+    downloads every file, as is needed to copy the checkpoint.
     """
     if model is None:
         return demo_folder()
@@ -46,35 +54,37 @@ def find_folder(
         raise CheckpointError(f"{path} is a file; name the folder that holds config.json")
     if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise CheckpointError(f"{path} is not a folder, nor a hub id such as Qwen/Qwen3.5-0.8B")
-    folder = _download(model, _SMALL)
+    folder = _download(model, _SETTINGS_PATTERNS)
     read_config(folder)  # Refuse another architecture before fetching its weights.
     if whole:
         return _download(model, ["*"])
-    return _download(model, [*_SMALL, "*.safetensors", "orbax/*"]) if weights else folder
+    return _download(model, _SETTINGS_PATTERNS + _WEIGHT_PATTERNS) if weights else folder
 
 
 def _download(repository: str, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(repository, allow_patterns=patterns))
+        folder = snapshot_download(repository, allow_patterns=patterns)
+    except (TypeError, AttributeError, NameError):
+        raise  # A mistake in the call, which says nothing about the model.
     except Exception as error:  # The hub's errors share no base class with its HTTP library's.
         cause = first_line(error)
         raise CheckpointError(
             f"{repository} is not a folder, and the hub did not serve it: {cause}"
         ) from error
+    return Path(folder)
 
 
 def read_text(file: Path) -> str:
-    """The text of a settings file, in whichever Unicode encoding an editor left it."""
+    """The text of a settings file, in whichever Unicode encoding an editor saved it."""
     if not file.is_file():
         raise CheckpointError(f"{file} is missing")
     try:
-        if file.stat().st_size > _MAX_BYTES:
-            raise CheckpointError(f"{file} is larger than {_MAX_BYTES >> 20} MB")
-        data = file.read_bytes()
-        text = data.decode(json.detect_encoding(data))
-    except (OSError, UnicodeError) as error:
+        text = read_text_file(file, _MAX_BYTES)
+    except InputError as error:
+        raise CheckpointError(str(error)) from error
+    except OSError as error:
         raise CheckpointError(f"{file} cannot be read: {error}") from error
     if text.startswith("version https://git-lfs"):
         raise CheckpointError(f"{file} is a Git LFS pointer; run `git lfs pull`")
@@ -82,7 +92,7 @@ def read_text(file: Path) -> str:
 
 
 def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
-    """The object in a JSON file; an empty one if the file is optional and absent."""
+    """The object in a JSON file, or an empty one if the file is `optional` and absent."""
     if optional and not os.path.lexists(file):
         return {}
     text = read_text(file)
@@ -96,15 +106,17 @@ def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
 
 
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
-    """The folder's model config. `overrides` apply to the text model, nested or not."""
+    """The folder's config. `overrides` apply to the text model's settings, wherever those are."""
     file = folder / "config.json"
     published = _merged(read_json(file), overrides or {})
     if overrides and isinstance(published.get("text_config"), dict):
         published["text_config"] = _merged(published["text_config"], overrides)
     try:
-        return parse_config(published)
-    except ValueError as error:
+        config = parse_config(published)
+        declared_formats(config.quantization)  # Refuses a quantisation that is not supported.
+    except InputError as error:
         raise CheckpointError(f"{file}: {error}") from error
+    return config
 
 
 def _merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,71 +1,92 @@
-"""The type and the shape in which a device holds each weight."""
+"""Which format each of a model's weights has, and the shapes in which a device holds it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
-from mtp_jax.config import FP8_BLOCK, ModelConfig
+from mtp_jax.config import ModelConfig
 from mtp_jax.model.network import weight_shapes
 from mtp_jax.model.sharding import module_of, shard_indices
-from mtp_jax.ops.storage import Fp8Weight, stored_dtype
+from mtp_jax.quant.base import QuantizedFormat, Shape, WeightFormat
+from mtp_jax.quant.dense import FLOAT32, DenseFormat
+from mtp_jax.quant.fp8 import FP8  # noqa: F401
+from mtp_jax.quant.registry import declared_formats
 
-FP8 = "float8_e4m3fn"
-Formats = Mapping[str, str]
-"""By weight: float32, bfloat16 or `FP8`."""
+Formats = Mapping[str, WeightFormat]
+"""The format of each weight, by its path."""
 
-_QUANTISED = {
-    *("q_proj", "k_proj", "v_proj", "o_proj", "in_proj_qkv", "in_proj_z", "out_proj"),
-    *("gate_proj", "up_proj", "gate_up_proj", "down_proj"),
+# The projections that published checkpoints quantise.
+_USUALLY_QUANTIZED = {
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "o_proj",
+    "in_proj_qkv",
+    "in_proj_z",
+    "out_proj",
+    "gate_proj",
+    "up_proj",
+    "gate_up_proj",
+    "down_proj",
 }
 
 
-def plain_format(shape: tuple[int, ...], dtype: str) -> str:
-    """Vectors are few and stay exact in float32."""
-    return dtype if len(shape) > 1 else "float32"
+def dense_format(shape: Shape, dtype: str) -> DenseFormat:
+    """The format of an unquantised weight. Vectors are small, so they stay exact in float32."""
+    return DenseFormat(dtype) if len(shape) > 1 else FLOAT32
 
 
 def expected_formats(config: ModelConfig, dtype: str) -> Formats:
-    """Going by the config alone. A loader goes by the tensors, since configs list them loosely."""
+    """The formats that the config predicts, with `dtype` for unquantised matrices.
 
-    def quantised(path: str) -> bool:
-        if config.unquantised is None or module_of(path) not in _QUANTISED:
-            return False
-        names = path.split(".")
-        if config.model_type == "qwen3_next" and module_of(path).startswith("in_proj_"):
-            names[-2] = "in_proj_qkvz"
-        return config.unquantised.isdisjoint(".".join(names[:n]) for n in range(len(names) + 1))
+    The loader goes by the tensors instead, because configs list their exceptions loosely.
+    """
+    return _assign(config, dtype, declared_formats(config.quantization))
 
-    return {
-        path: FP8 if quantised(path) else plain_format(shape, dtype)
-        for path, shape in weight_shapes(config).items()
-    }
+
+def formats_if_quantized(config: ModelConfig, quantized: QuantizedFormat) -> Formats:
+    """The formats that a typical checkpoint of this model in `quantized` would have."""
+    return _assign(config, "bfloat16", {quantized: lambda module: True})
+
+
+def _assign(
+    config: ModelConfig, dtype: str, declared: Mapping[QuantizedFormat, Callable[[str], bool]]
+) -> Formats:
+    def format_of(path: str, shape: Shape) -> WeightFormat:
+        if module_of(path) in _USUALLY_QUANTIZED:
+            for candidate, applies_to in declared.items():
+                if applies_to(_published_module(path, config)):
+                    return candidate
+        return dense_format(shape, dtype)
+
+    return {path: format_of(path, shape) for path, shape in weight_shapes(config).items()}
+
+
+def _published_module(path: str, config: ModelConfig) -> str:
+    """The name under which a config lists the module of a weight, without the model's prefix."""
+    parent, _, module = path.removesuffix(".weight").rpartition(".")
+    if config.model_type == "qwen3_next" and module.startswith("in_proj_"):
+        module = "in_proj_qkvz"
+    return f"{parent}.{module}"
 
 
 def shard_shapes(config: ModelConfig, formats: Formats, devices: int) -> dict[str, Any]:
-    """Stand-ins for the weights that each of `devices` holds."""
-    return {
-        path: _held(
-            path, tuple(map(len, shard_indices(path, shape, config, 0, devices))), formats, config
+    """The weights that each of `devices` holds, with shapes and dtypes in place of arrays."""
+    weights = {}
+    for path, whole_shape in weight_shapes(config).items():
+        indices = shard_indices(path, whole_shape, config, 0, devices)
+        shape = tuple(len(along_axis) for along_axis in indices)
+        weights[path] = formats[path].abstract(
+            shape, row_run=_row_run(path, shape, config), experts=".experts." in path
         )
-        for path, shape in weight_shapes(config).items()
-    }
+    return weights
 
 
-def _held(path: str, shape: tuple[int, ...], formats: Formats, config: ModelConfig) -> Any:
-    kind = jnp.dtype(formats[path])
-    if formats[path] != FP8:
-        return jax.ShapeDtypeStruct(shape, stored_dtype(kind) if ".experts." in path else kind)
-    # A published block is cut finer wherever an edge, a share or a regrouping falls inside it.
-    *stack, rows, columns = shape
-    cuts = [rows // 2 if module_of(path) == "gate_up_proj" else rows]
-    if module_of(path).startswith("in_proj_"):
-        cuts += [config.key_dim, config.value_dim]
-    grid = rows // math.gcd(FP8_BLOCK, *cuts), columns // math.gcd(FP8_BLOCK, columns)
-    arrays: Any = (
-        jax.ShapeDtypeStruct(shape, stored_dtype(kind)),
-        jax.ShapeDtypeStruct((*stack, *grid), jnp.float32),
-    )
-    return Fp8Weight(*arrays)
+def _row_run(path: str, shape: Shape, config: ModelConfig) -> int | None:
+    """For a weight whose rows the loader rearranges, how many of them always stay together."""
+    module = module_of(path)
+    if module == "gate_up_proj":
+        return shape[-2] // 2
+    if module.startswith("in_proj_"):
+        return math.gcd(config.key_dim, config.value_dim)
+    return None

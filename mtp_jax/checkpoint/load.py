@@ -1,29 +1,36 @@
-"""Checking a checkpoint's tensors against its config, and loading them."""
+"""Reading a checkpoint's tensors into weights."""
 
+import math
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 
 from mtp_jax.checkpoint.contents import list_tensors
-from mtp_jax.checkpoint.formats import FP8, Formats, plain_format
-from mtp_jax.checkpoint.layout import SCALES, Piece, check_tensors, layout, match
-from mtp_jax.checkpoint.place import place_weights
-from mtp_jax.checkpoint.tensors import FP8_TENSOR, PLAIN_TENSORS, Tensor
-from mtp_jax.config import FP8_BLOCK, ModelConfig
+from mtp_jax.checkpoint.formats import Formats, shard_shapes
+from mtp_jax.checkpoint.layout import Piece, layout
+from mtp_jax.checkpoint.place import place_weight
+from mtp_jax.checkpoint.tensors import Tensor
+from mtp_jax.checkpoint.validate import check_tensors, formats_of, match
+from mtp_jax.config import ModelConfig
 from mtp_jax.errors import CheckpointError
 from mtp_jax.model.network import Weights, weight_shapes
+from mtp_jax.quant.base import RowArrays, Shape, Tensors, WeightFormat
+from mtp_jax.utils.progress import progress_bar
+
+_ALIGNMENT = 64  # Bytes. JAX's CPU backend adopts an array so aligned without copying it.
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A folder whose tensors have been checked against its config, which they complete."""
+    """Tensors that have been checked against a config, and are ready to be loaded."""
 
-    tensors: dict[str, Tensor]
+    tensors: Mapping[str, Tensor]
     config: ModelConfig
     formats: Formats
     pieces: dict[str, list[Piece]]
@@ -32,93 +39,85 @@ class Checkpoint:
     def check(
         folder: Path, config: ModelConfig, dtype: str, needs_head: bool | None = None
     ) -> "Checkpoint":
-        """With `needs_head` there must be an MTP head. If False, a damaged one is left out."""
+        """Check the checkpoint in `folder`, without reading its weights.
+
+        If `needs_head` is True, it must have an MTP head. If it is False, a damaged head is left
+        out with a warning. If it is None, the head may be absent but not damaged.
+        """
         tensors = list_tensors(folder)
         try:
-            try:
-                checked = _checked(tensors, config, dtype, with_head=True)
-            except CheckpointError as error:
-                if needs_head is not False:
-                    raise
-                checked = _checked(tensors, config, dtype, with_head=False)
-                warnings.warn(f"{folder}: the MTP head is left out: {error}", stacklevel=2)
+            checked = _check_whole(folder, tensors, config, dtype, with_head=True)
         except CheckpointError as error:
-            raise CheckpointError(f"{folder}: {error}") from None
+            if needs_head is not False:
+                raise
+            checked = _check_whole(folder, tensors, config, dtype, with_head=False)
+            warnings.warn(f"the MTP head is left out: {error}", stacklevel=2)
         if needs_head and not checked.config.has_head:
             raise CheckpointError(
                 f"{folder} has no MTP head (no mtp.fc.weight or other mtp.* tensor), so it cannot "
-                "draft; it generates plainly with num_speculative_tokens=0"
+                "draft; set num_speculative_tokens=0 to generate without speculation"
             )
         return checked
 
     @staticmethod
-    def of_some(
-        tensors: dict[str, Tensor], config: ModelConfig, dtype: str, paths: Collection[str]
+    def check_part(
+        tensors: Mapping[str, Tensor], config: ModelConfig, dtype: str, paths: Collection[str]
     ) -> "Checkpoint":
-        """The tensors must be exactly those of the weights at `paths`."""
-        pieces = {path: x for path, x in layout(config, tensors).items() if path in paths}
-        check_tensors(pieces, *_shapes_and_fp8(tensors))
-        return Checkpoint(tensors, config, _formats(tensors, config, dtype, pieces), pieces)
+        """Check that `tensors` are exactly those of the weights at `paths`."""
+        pieces = {path: parts for path, parts in layout(config, tensors).items() if path in paths}
+        check_tensors(pieces, tensors)
+        return Checkpoint(tensors, config, formats_of(pieces, tensors, config, dtype), pieces)
 
     def load(self, mesh: Mesh | None = None) -> Weights:
         return dict(self.weights(mesh))
 
     def weights(self, mesh: Mesh | None) -> Iterator[tuple[str, Any]]:
-        def fill(path: str, values: np.ndarray, scales: np.ndarray | None) -> None:
-            for piece in self.pieces[path]:
-                _fill(values[piece.index], piece, self.tensors[piece.tensor])
-                if scales is not None:
-                    scales[piece.index] = _row_scales(piece, self.tensors[piece.tensor + SCALES])
+        """Load the weights one at a time, so that host memory never holds the whole model."""
+        shapes = weight_shapes(self.config)
+        abstract = shard_shapes(self.config, self.formats, mesh.size if mesh else 1)
+        total = sum(math.prod(shapes[path]) for path in self.pieces)
+        with progress_bar("Loading weights", total) as advance:
+            for path, parts in self.pieces.items():
+                shape = shapes[path]
+                weight_format = self.formats[path]
+                arrays = read_weight(weight_format, shape, parts, self.tensors)
+                weight = place_weight(
+                    path, shape, weight_format, arrays, abstract[path], self.config, mesh
+                )
+                del arrays  # Or two weights would be in host memory while the next is read.
+                yield path, weight
+                advance(math.prod(shape))
 
-        return place_weights(self.config, self.formats, mesh, fill, self.pieces)
 
-
-def _checked(
-    tensors: dict[str, Tensor], config: ModelConfig, dtype: str, *, with_head: bool
+def _check_whole(
+    folder: Path, tensors: Mapping[str, Tensor], config: ModelConfig, dtype: str, *, with_head: bool
 ) -> Checkpoint:
-    config, pieces = match(config, *_shapes_and_fp8(tensors), with_head=with_head)
-    return Checkpoint(tensors, config, _formats(tensors, config, dtype, pieces), pieces)
+    try:
+        config, pieces = match(config, tensors, with_head=with_head)
+        return Checkpoint(tensors, config, formats_of(pieces, tensors, config, dtype), pieces)
+    except CheckpointError as error:
+        raise CheckpointError(f"{folder}: {error}") from None
 
 
-def _shapes_and_fp8(tensors: dict[str, Tensor]) -> tuple[dict[str, tuple[int, ...]], set[str]]:
-    quantised = {name for name, tensor in tensors.items() if tensor.dtype == FP8_TENSOR}
-    return {name: tensor.shape for name, tensor in tensors.items()}, quantised
+def read_weight(
+    weight_format: WeightFormat, shape: Shape, pieces: Sequence[Piece], tensors: Tensors
+) -> RowArrays:
+    """Assemble a weight of `shape` in host memory from its pieces."""
+    arrays = {key: _aligned_empty(like) for key, like in weight_format.row_arrays(shape).items()}
+    for piece in pieces:
+        for key, start, data in weight_format.read(piece.tensor, tensors):
+            target = arrays[key][piece.index]
+            end = start + len(data)
+            if piece.rows is None:
+                target[start:end] = data
+            else:
+                in_slice = (start <= piece.rows) & (piece.rows < end)
+                target[in_slice] = data[piece.rows[in_slice] - start]
+    return arrays
 
 
-def _formats(
-    tensors: dict[str, Tensor], config: ModelConfig, dtype: str, pieces: dict[str, list[Piece]]
-) -> Formats:
-    formats = {}
-    shapes = weight_shapes(config)
-    _, quantised = _shapes_and_fp8(tensors)
-    for path, parts in pieces.items():
-        shape = shapes[path]
-        names = [piece.tensor for piece in parts]
-        scaled = [name for name in names if name in quantised]
-        plain = [name for name in names if name not in quantised]
-        if scaled and (len(shape) == 1 or path.endswith(("embed_tokens.weight", "conv1d.weight"))):
-            raise CheckpointError(f"tensor {scaled[0]} is FP8, which only a matmul's weight may be")
-        if scaled and plain:
-            raise CheckpointError(f"tensor {scaled[0]} is FP8, but {plain[0]} beside it is not")
-        for name in plain + [name + SCALES for name in scaled]:
-            if (kind := tensors[name].dtype) not in PLAIN_TENSORS:
-                raise CheckpointError(f"tensor {name} is {kind}, not {' or '.join(PLAIN_TENSORS)}")
-        narrow = all(tensors[name].dtype == "BF16" for name in names)
-        formats[path] = FP8 if scaled else plain_format(shape, "bfloat16" if narrow else dtype)
-    return formats
-
-
-def _fill(target: np.ndarray, piece: Piece, tensor: Tensor) -> None:
-    for start, rows in tensor.slices():
-        if piece.rows is None:
-            target[start : start + len(rows)] = rows
-        else:
-            here = (start <= piece.rows) & (piece.rows < start + len(rows))
-            target[here] = rows[piece.rows[here] - start]
-
-
-def _row_scales(piece: Piece, scales: Tensor) -> np.ndarray:
-    """Blocks follow the rows as they were published, before any regrouping."""
-    published = scales.whole()
-    rows = np.arange(piece.tensor_shape[-2]) if piece.rows is None else piece.rows
-    return published[..., rows // FP8_BLOCK, :]
+def _aligned_empty(like: jax.ShapeDtypeStruct) -> np.ndarray:
+    size = like.size * like.dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(like.dtype).reshape(like.shape)

@@ -1,4 +1,7 @@
-"""`orbax.json`, which has the format's version and lists the tensors. Users store this format."""
+"""`orbax.json`, which gives an Orbax folder's format version and lists its tensors.
+
+Users keep these files, so the field names below must not change.
+"""
 
 from dataclasses import dataclass
 from functools import partial
@@ -24,7 +27,7 @@ def _shard_name(name: str) -> str:
 class Entry:
     dtype: Annotated[str, AfterValidator(partial(require_choice, "dtype", choices=DTYPES))]
     shape: tuple[NonNegativeInt, ...]
-    part: NonNegativeInt
+    part: NonNegativeInt  # The Orbax checkpoint that holds it.
     shard: Annotated[str, AfterValidator(_shard_name)]  # The safetensors file that it came from.
 
 
@@ -38,7 +41,8 @@ class Manifest:
 
 def parse_manifest(file: Path) -> Manifest:
     contents = read_json(file)
-    if isinstance(version := contents.get("version"), int) and version > VERSION:
+    version = contents.get("version")
+    if isinstance(version, int) and version > VERSION:
         raise CheckpointError(f"{file} has format version {version}, from a later mtp-jax")
     try:
         return TypeAdapter(Manifest).validate_python(contents)

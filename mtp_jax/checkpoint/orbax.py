@@ -1,7 +1,7 @@
-"""Tensors kept with Orbax, under their published names. Users store this format.
+"""Tensors stored with Orbax, under their published names. Users keep folders in this format.
 
-`orbax.json` has its version and lists the tensors. They lie in `orbax/N`, an Orbax checkpoint for
-each layer, so that neither writing nor reading holds more than a layer in host memory.
+`orbax.json` lists the tensors. They are divided into parts, `orbax/N`, each an Orbax checkpoint of
+one layer, so that neither writing nor reading holds more than a layer in host memory.
 """
 
 import re
@@ -32,7 +32,7 @@ class OrbaxTensor(Tensor):
     restore: Callable[[Path], Mapping[str, np.ndarray]]
 
     def whole(self) -> np.ndarray:
-        if not self.nbytes:  # Orbax does not keep these.
+        if not self.nbytes:  # Orbax does not store empty arrays.
             return np.zeros(self.shape, DTYPES[self.dtype])
         array = self.restore(self.part).get(self.name)
         if array is None or (array.shape, array.dtype) != (self.shape, DTYPES[self.dtype]):
@@ -41,7 +41,9 @@ class OrbaxTensor(Tensor):
 
 
 def read_manifest(folder: Path) -> "Manifest | None":
-    if not (file := folder / MANIFEST).exists():
+    """The folder's manifest, or None if it is not an Orbax folder."""
+    file = folder / MANIFEST
+    if not file.exists():
         return None
     from mtp_jax.checkpoint.manifest import parse_manifest  # Only Orbax folders need pydantic.
 
@@ -50,9 +52,10 @@ def read_manifest(folder: Path) -> "Manifest | None":
 
 def orbax_tensors(folder: Path, manifest: "Manifest") -> dict[str, Tensor]:
     parts = {x.part: folder.resolve() / PARTS / str(x.part) for x in manifest.tensors.values()}
-    if missing := next((part for part in parts.values() if not part.is_dir()), None):
-        raise CheckpointError(f"{missing} is missing")
-    restore = lru_cache(1)(_restore)
+    for part in parts.values():
+        if not part.is_dir():
+            raise CheckpointError(f"{part} is missing")
+    restore = lru_cache(1)(_restore)  # Tensors are read layer by layer, so one part is enough.
     return {
         name: OrbaxTensor(x.shape, x.dtype, name, parts[x.part], restore)
         for name, x in manifest.tensors.items()
@@ -66,15 +69,17 @@ def write_orbax(
     shard_metadata: dict[str, dict[str, str] | None],
     index: str | None,
 ) -> None:
-    import orbax.checkpoint as ocp  # It takes a second.
+    import orbax.checkpoint as ocp  # Importing it takes a second.
 
     from mtp_jax.checkpoint.manifest import Entry, Manifest, write_manifest
 
     layers = defaultdict(list)
     entries = {}
     for name in sorted(tensors):
+        # Each numbered layer is a part, and so is each of the two large tables.
         layer = re.match(r".*?\.\d+\.|.*(embed_tokens|lm_head)", name)
-        layers[layer[0] if layer and tensors[name].nbytes else ""].append(name)
+        key = layer[0] if layer and tensors[name].nbytes else ""
+        layers[key].append(name)
     total = sum(tensor.nbytes for tensor in tensors.values())
     with ocp.PyTreeCheckpointer() as writer, progress_bar("Writing", total) as advance:
         for part, names in enumerate(layers.values()):
@@ -89,8 +94,10 @@ def write_orbax(
 def _restore(part: Path) -> Mapping[str, np.ndarray]:
     import orbax.checkpoint as ocp
 
-    try:
-        with ocp.PyTreeCheckpointer() as reader:
+    with ocp.PyTreeCheckpointer() as reader:
+        try:
             return reader.restore(part)
-    except Exception as error:  # Orbax and TensorStore raise many kinds, the bare one among them.
-        raise CheckpointError(f"{part} is damaged: {first_line(error):.300}") from error
+        # For damaged files Orbax and TensorStore raise many classes, including `Exception` itself.
+        # None of our own code runs inside this call.
+        except Exception as error:
+            raise CheckpointError(f"{part} is damaged: {first_line(error):.300}") from error

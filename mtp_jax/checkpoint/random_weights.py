@@ -1,4 +1,8 @@
-"""Random weights, made on the devices, for timing a model that is not at hand."""
+"""Random weights for `load_format="dummy"`, which times a model without its checkpoint.
+
+They are made on the devices. Drawing billions of numbers would be slow, so every weight repeats
+one run of `PERIOD` draws, starting at a place that depends on its path.
+"""
 
 import math
 import zlib
@@ -14,20 +18,21 @@ from jax.sharding import Mesh
 from jaxtyping import Float32, Int32, Shaped
 
 from mtp_jax.checkpoint.formats import Formats, expected_formats, shard_shapes
-from mtp_jax.checkpoint.place import joined
+from mtp_jax.checkpoint.place import join_shards, mesh_devices
 from mtp_jax.config import ModelConfig
 from mtp_jax.model.network import Weights, weight_shapes
 from mtp_jax.model.sharding import shard_indices
-from mtp_jax.ops.storage import Fp8Weight, pack
+from mtp_jax.quant.base import Matrix, Shape, ShardIndices
+from mtp_jax.quant.matrix import randomized
 from mtp_jax.utils.progress import progress_bar
 
 PERIOD = 1_000_003
-"""A prime. Every weight repeats one run of this many draws, from a place of its own."""
+"""A prime, so that the repetition does not line up with a matrix's rows."""
 
 
 @dataclass(frozen=True)
 class RandomCheckpoint:
-    """Weights of the right shapes and a sane scale. They are the same on any mesh."""
+    """Weights in the config's formats with a variance of 1 / inputs, the same on any mesh."""
 
     config: ModelConfig
     dtype: str
@@ -37,28 +42,28 @@ class RandomCheckpoint:
         return expected_formats(self.config, self.dtype)
 
     def load(self, mesh: Mesh | None = None) -> Weights:
-        devices = list(mesh.devices) if mesh else [None]
-        held = shard_shapes(self.config, self.formats, len(devices))
+        devices = mesh_devices(mesh)
+        abstract = shard_shapes(self.config, self.formats, len(devices))
         runs = [jax.device_put(normal_run(), device) for device in devices]
         weights = {}
-        with progress_bar("Making weights", len(held)) as advance:
+        with progress_bar("Making weights", len(abstract)) as advance:
             for path, shape in weight_shapes(self.config).items():
-                shares = []
-                for device, run in enumerate(runs):
-                    indices = shard_indices(path, shape, self.config, device, len(devices))
-                    shares.append(random_share(run, *recipe(path, shape, indices, held[path])))
-                weights[path] = jax.tree.map(partial(joined, path, mesh), *shares)
+                spread = np.float32(shape[-1] ** -0.5)
+                shards = []
+                for rank, run in enumerate(runs):
+                    indices = shard_indices(path, shape, self.config, rank, len(devices))
+                    offsets = run_offsets(path, shape, indices)
+                    shards.append(random_shard(run, offsets, spread, abstract[path]))
+                weights[path] = join_shards(path, mesh, shards)
                 advance(1)
         return jax.block_until_ready(weights)
 
 
-def recipe(path: str, shape: tuple[int, ...], indices: list[np.ndarray], held: Any) -> tuple:
-    """The arguments of `random_share` after the run, for a share with those indices of a weight."""
-    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    offsets = [axis * stride for axis, stride in zip(indices, strides, strict=True)]
+def run_offsets(path: str, shape: Shape, indices: ShardIndices) -> list[Int32[np.ndarray, " _n"]]:
+    """An offset for each index on each axis. Their sum is an element's place in the run."""
+    offsets = [index * math.prod(shape[axis + 1 :]) for axis, index in enumerate(indices)]
     offsets[0] += zlib.crc32(path.encode())
-    offsets = [(axis % PERIOD).astype(np.int32) for axis in offsets]
-    return offsets, np.float32(shape[-1] ** -0.5), held
+    return [(along_axis % PERIOD).astype(np.int32) for along_axis in offsets]
 
 
 @jax.jit
@@ -66,20 +71,18 @@ def normal_run() -> Float32[Array, " period"]:
     return jax.random.normal(jax.random.key(0), (PERIOD,))
 
 
-@partial(jax.jit, static_argnames="held")
-def random_share(
+@partial(jax.jit, static_argnames="like")
+def random_shard(
     run: Float32[Array, " period"],
-    offsets: list[Int32[Array, " size"]],
+    offsets: list[Int32[Array, " _n"]],
     spread: Float32[Array, ""],
-    held: Any,
-) -> Any:
-    """A weight like `held`. An element's place in the run is the sum of its axes' offsets."""
+    like: Any,
+) -> Matrix:
+    """One device's shard of a random weight, with the shapes and dtypes of `like`."""
 
-    def repeated(values: Float32[Array, " period"], dtype: np.dtype) -> Shaped[Array, "*shape"]:
+    def tile(values: Shaped[Array, " period"]) -> Shaped[Array, "..."]:
         # Behind the barrier the run is rounded once, and not again for every element.
-        stored = jax.lax.optimization_barrier(pack(values, dtype))
-        return stored[reduce(jnp.add, jnp.ix_(*offsets)) % PERIOD]
+        values = jax.lax.optimization_barrier(values)
+        return values[reduce(jnp.add, jnp.ix_(*offsets)) % PERIOD]
 
-    if isinstance(held, Fp8Weight):
-        return Fp8Weight(repeated(run, held.values.dtype), jnp.full(held.scales.shape, spread))
-    return repeated(run * spread, held.dtype)
+    return randomized(like, run, spread, tile)

@@ -1,4 +1,4 @@
-"""From weights to tensors in the published layout."""
+"""Turning weights back into tensors in the published layout."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,22 +11,24 @@ from safetensors.numpy import save_file
 from mtp_jax.checkpoint.layout import Piece, layout
 from mtp_jax.config import ModelConfig
 from mtp_jax.model.network import Weights
-from mtp_jax.ops.storage import dequantize
+from mtp_jax.quant import dequantize
 
 
 def as_tensors(
     pieces: Mapping[str, list[Piece]], weights: Weights
-) -> dict[str, Float32[np.ndarray, "*shape"]]:
+) -> dict[str, Float32[np.ndarray, "..."]]:
+    """The dequantised weights under their published names. This is the inverse of loading."""
     tensors: dict[str, np.ndarray] = {}
-    for path, array in weights.items():
-        weight = np.asarray(dequantize(array))
+    for path, weight in weights.items():
+        values = weight if isinstance(weight, np.ndarray) else np.asarray(dequantize(weight))
         for piece in pieces[path]:
             tensor = tensors.setdefault(piece.tensor, np.empty(piece.tensor_shape, np.float32))
-            tensor[... if piece.rows is None else piece.rows] = weight[piece.index]
+            tensor[... if piece.rows is None else piece.rows] = values[piece.index]
     return tensors
 
 
 def save_weights(folder: Path, config: ModelConfig, weights: Weights) -> None:
-    """Write `model.safetensors` in bfloat16, with a tensor per expert."""
-    tensors = {x: y.astype(jnp.bfloat16) for x, y in as_tensors(layout(config), weights).items()}
+    """Write `model.safetensors` in bfloat16, with separate tensors for each expert."""
+    tensors = as_tensors(layout(config), weights)
+    tensors = {name: tensor.astype(jnp.bfloat16) for name, tensor in tensors.items()}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})

@@ -1,7 +1,7 @@
 """The tensors of a folder's safetensors files, read a bounded slice at a time.
 
-The safetensors library checks each file. It cannot give NumPy an FP8 tensor, so the bytes are read
-from where the header says they are.
+The safetensors library checks each file. It cannot give NumPy every dtype, so the bytes are read
+here, from the offsets in the header. In this module a shard is one of those files.
 """
 
 import json
@@ -19,7 +19,7 @@ from mtp_jax.checkpoint.tensors import DTYPES, Tensor
 from mtp_jax.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"
-_SLICE = 4 << 20  # Elements.
+_SLICE = 4 << 20  # The most elements that are read at once.
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,9 @@ class ShardTensor(Tensor):
 
     def _read(self, stream: IO[bytes], shape: tuple[int, ...]) -> np.ndarray:
         dtype = np.dtype(DTYPES[self.dtype])
-        if len(data := stream.read(size := math.prod(shape) * dtype.itemsize)) < size:
+        size = math.prod(shape) * dtype.itemsize
+        data = stream.read(size)
+        if len(data) < size:
             raise CheckpointError(f"shard {self.file} was cut off while it was being read")
         return np.frombuffer(data, dtype).reshape(shape)
 
@@ -60,6 +62,7 @@ def shard_tensors(folder: Path) -> dict[str, ShardTensor]:
 
 
 def shard_files(folder: Path) -> list[Path]:
+    """The files that the index names or, if there is no index, every safetensors file."""
     index = folder / INDEX
     if not index.exists():
         if files := sorted(folder.glob("[!.]*.safetensors")):

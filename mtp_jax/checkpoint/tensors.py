@@ -1,5 +1,6 @@
-"""A published tensor, wherever it is kept."""
+"""A checkpoint's tensor, whether it is in a file or in memory."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,34 +11,42 @@ import jax.numpy as jnp
 import numpy as np
 
 from mtp_jax.errors import InputError
+from mtp_jax.quant.base import FLOAT_TENSORS
 
-PLAIN_TENSORS = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32}
-FP8_TENSOR = "F8_E4M3"
 DTYPES: dict[str, Any] = {
-    **PLAIN_TENSORS,
-    FP8_TENSOR: jnp.float8_e4m3fn,
-    # These are only ever carried along, as in a vision tower.
-    **{"F64": np.float64, "BOOL": np.bool_, "F8_E5M2": jnp.float8_e5m2},
-    **{f"{x}{8 * size}": np.dtype(f"{x.lower()}{size}") for x in "IU" for size in (1, 2, 4, 8)},
+    **FLOAT_TENSORS,
+    "F8_E4M3": jnp.float8_e4m3fn,
+    "F64": np.float64,
+    "BOOL": np.bool_,
+    "F8_E5M2": jnp.float8_e5m2,
+    "I8": np.int8,
+    "I16": np.int16,
+    "I32": np.int32,
+    "I64": np.int64,
+    "U8": np.uint8,
+    "U16": np.uint16,
+    "U32": np.uint32,
+    "U64": np.uint64,
 }
+"""The safetensors dtypes that can be read and copied. A weight's format says which it may have."""
 
 
 @dataclass(frozen=True)
 class Tensor(ABC):
-    """`dtype` is as safetensors spells it."""
+    """A tensor's shape and safetensors dtype, and a way to read it."""
 
     shape: tuple[int, ...]
     dtype: str
 
     @property
     def nbytes(self) -> int:
-        return int(np.prod(self.shape)) * np.dtype(DTYPES[self.dtype]).itemsize
+        return math.prod(self.shape) * np.dtype(DTYPES[self.dtype]).itemsize
 
     @abstractmethod
     def whole(self) -> np.ndarray: ...
 
     def slices(self) -> Iterator[tuple[int, np.ndarray]]:
-        """Runs of the leading axis, each with the index of its first row."""
+        """Slices along the leading axis, each after the index where it starts."""
         yield 0, self.whole()
 
 
@@ -50,9 +59,10 @@ class ArrayTensor(Tensor):
 
 
 def array_tensor(name: str, array: Any) -> Tensor:
+    """Wrap a JAX or NumPy array, which may come from the user."""
     if not isinstance(array, jax.Array | np.ndarray):
         raise InputError(f"{name} must be a JAX or NumPy array, not {type(array).__name__}")
     if isinstance(array, jax.Array) and array.is_deleted():
         raise InputError(f"{name} has been deleted, or donated to a program")
-    kind = next((x for x, dtype in DTYPES.items() if array.dtype == dtype), str(array.dtype))
-    return ArrayTensor(tuple(array.shape), kind, array)
+    spellings = (spelling for spelling, dtype in DTYPES.items() if array.dtype == dtype)
+    return ArrayTensor(tuple(array.shape), next(spellings, str(array.dtype)), array)

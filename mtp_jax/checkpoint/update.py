@@ -1,4 +1,4 @@
-"""New values for the weights of a running engine, which must keep their shapes and types."""
+"""Checking new values for a running engine's weights, which must keep their shapes and formats."""
 
 import os
 import warnings
@@ -16,78 +16,94 @@ from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.tensors import Tensor, array_tensor
 from mtp_jax.config import ModelConfig
 from mtp_jax.errors import CheckpointError, InputError
+from mtp_jax.quant.registry import is_stored
 
 NewWeights = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 _OUTPUT = "lm_head.weight"
+# The tensors decide these fields of a config, so a new checkpoint's config may differ in them.
+_DECIDED_BY_TENSORS = ("has_head", "tied_embeddings", "quantization")
 
 
 def checked_update(
-    new: NewWeights,
+    new: Any,
     config: ModelConfig,
     formats: Formats,
     dtype: str,
     overrides: Mapping[str, Any] | None,
 ) -> Checkpoint:
-    """Its `pieces` are those of the weights that `new` replaces."""
-    whole = isinstance(new, str | os.PathLike)
-    tensors = _in_folder(new, config, overrides) if whole else _in_arrays(new)
+    """Check what the user gave as `NewWeights`. The result loads only the weights to replace.
+
+    A folder must hold the whole model, with or without the MTP head. Arrays may cover any weights,
+    provided that they cover each of those completely.
+    """
+    is_folder = isinstance(new, str | os.PathLike)
+    tensors = _from_folder(new, config, overrides) if is_folder else _from_arrays(new)
     tensors = {name: x for name, x in tensors.items() if not name.startswith(VISION)}
     has_head = any(name.startswith("mtp.") for name in tensors)
     if has_head and not config.has_head:
         warnings.warn("the engine has no MTP head, so the new one is left out", stacklevel=3)
         tensors = {name: x for name, x in tensors.items() if not name.startswith("mtp.")}
-    if whole and config.has_head and not has_head:
+    if is_folder and config.has_head and not has_head:
         warnings.warn(f"{new} has no MTP head, so the old one goes on drafting", stacklevel=3)
     if config.tied_embeddings and _OUTPUT in tensors:
         _check_tied(tensors.pop(_OUTPUT), tensors)
 
-    paths = [
-        path
-        for path, pieces in layout(config, tensors).items()
-        if any(piece.tensor in tensors for piece in pieces)
-        or (whole and (has_head or not path.startswith("mtp.")))
-    ]
-    update = Checkpoint.of_some(tensors, config, dtype, paths)
-    for path, kind in update.formats.items():
-        if kind != formats[path]:
+    paths = set()
+    for path, pieces in layout(config, tensors).items():
+        required = is_folder and (has_head or not path.startswith("mtp."))
+        if required or any(is_stored(piece.tensor, tensors) for piece in pieces):
+            paths.add(path)
+    update = Checkpoint.check_part(tensors, config, dtype, paths)
+    for path, new_format in update.formats.items():
+        if new_format != formats[path]:
             raise CheckpointError(
-                f"{update.pieces[path][0].tensor} would be held as {kind}, but the engine was "
-                f"compiled for {formats[path]}; convert it, or make a new LLM"
+                f"{update.pieces[path][0].tensor} would be held as {new_format.name}, but the "
+                f"engine was compiled for {formats[path].name}; convert it, or make a new LLM"
             )
     return replace(update, formats=formats)
 
 
-def _in_folder(
+def _from_folder(
     model: Any, config: ModelConfig, overrides: Mapping[str, Any] | None
 ) -> dict[str, Tensor]:
     folder = find_folder(model)
-    theirs = read_config(folder, overrides)
-    for name in (x.name for x in fields(config)):
-        told_by_tensors = name in ("has_head", "tied_embeddings", "unquantised")
-        if not told_by_tensors and getattr(theirs, name) != getattr(config, name):
+    new_config = read_config(folder, overrides)
+    for field in fields(config):
+        theirs = getattr(new_config, field.name)
+        ours = getattr(config, field.name)
+        if field.name not in _DECIDED_BY_TENSORS and theirs != ours:
             raise CheckpointError(
-                f"{folder} is of another model: its {name} is {getattr(theirs, name)!s:.80}, "
-                f"not {getattr(config, name)!s:.80}"
+                f"{folder} holds another model: its {field.name} is {theirs!s:.80}, "
+                f"not {ours!s:.80}"
             )
     return list_tensors(folder)
 
 
-def _in_arrays(arrays: Any) -> dict[str, Tensor]:
-    try:
-        named = dict(arrays)
-    except (TypeError, ValueError):
-        named = {}
-    if not named or not all(isinstance(name, str) for name in named):
-        raise InputError(f"give a folder, or arrays by their tensors' names; not {arrays!r:.60}")
-    return {name: array_tensor(name, array) for name, array in named.items()}
+def _from_arrays(arrays: Any) -> dict[str, Tensor]:
+    # Like `dict`, this accepts anything that has keys, or else an iterable of pairs.
+    if hasattr(arrays, "keys"):
+        pairs = [(name, arrays[name]) for name in arrays.keys()]  # noqa: SIM118
+    else:
+        pairs = list(arrays) if isinstance(arrays, Iterable) else []
+    if not pairs or not all(map(_is_named, pairs)):
+        raise InputError(f"give a folder, or arrays under their tensors' names, not {arrays!r:.60}")
+    return {name: array_tensor(name, array) for name, array in pairs}
+
+
+def _is_named(pair: Any) -> bool:
+    return isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)
 
 
 def _check_tied(output: Tensor, tensors: Mapping[str, Tensor]) -> None:
-    """Trainers list a tied matrix under both of its names."""
-    table = next((x for name, x in tensors.items() if name.endswith("embed_tokens.weight")), None)
-    if not (
-        table
-        and (table.shape, table.dtype) == (output.shape, output.dtype)
-        and np.array_equal(table.whole(), output.whole())
-    ):
-        raise CheckpointError(f"the engine's embedding is tied, so {_OUTPUT} must come equal to it")
+    """Trainers list a tied matrix under both of its names, and then the two must be equal."""
+    for name, table in tensors.items():
+        if (
+            name.endswith("embed_tokens.weight")
+            and (table.shape, table.dtype) == (output.shape, output.dtype)
+            and np.array_equal(table.whole(), output.whole())
+        ):
+            return
+    raise CheckpointError(
+        f"the engine's output matrix is tied to its embedding, so {_OUTPUT} may be given only "
+        "together with an equal embed_tokens.weight"
+    )

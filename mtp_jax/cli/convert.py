@@ -23,7 +23,7 @@ def convert(
     ] = None,
 ) -> None:
     """Write a checkpoint in the other format: each tensor bit for bit, and every other file."""
-    require_choice("--to", to, converting.FORMS)
+    require_choice("--to", to, converting.FILE_FORMATS)
     converting.check_target(find_folder(model, weights=False), output)
     folder = find_folder(model, whole=True)
     Checkpoint.check(folder, read_config(folder), "bfloat16", needs_head=False)

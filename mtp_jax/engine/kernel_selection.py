@@ -1,9 +1,13 @@
-"""Which form of each operation the engine uses. On a GPU, `auto` trusts no kernel unchecked."""
+"""Choosing the backend of each operation.
+
+With `kernels="auto"`, a GPU runs a Pallas kernel only after the kernel has passed a start-up check
+on that GPU, at the model's own widths.
+"""
 
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import jax
 
@@ -14,57 +18,68 @@ from mtp_jax.ops import Numerics
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.native import build
+from mtp_jax.ops.pallas import weights as pallas_weights
 from mtp_jax.ops.selfcheck import cases, sampler_cases, step_cases
 from mtp_jax.ops.selfcheck.checks import check
-from mtp_jax.ops.storage import Fp8Weight
+from mtp_jax.ops.selfcheck.native import check_native, cpu_kernels
 
-_RUNS = 10
-_CONSEQUENCE = (
-    "which is slower and sums in an order that depends on the batch, so the output may vary with "
-    "the batch and the number of drafts"
+_START_UP_RUNS = 10
+# On a GPU, the XLA backend of these operations sums each row in a fixed order, or only copies.
+_INVARIANT_IN_XLA = {"draw", "score", "delta_keep"}
+_SLOWER_ONLY = "which is slower, but still does not depend on the batch"
+_SLOWER_AND_VARYING = (
+    "which is slower and is not batch-invariant, so the output may vary with the batch and the "
+    "number of drafts"
 )
 
 
 def choose_kernels(wanted: str, footprint: Footprint) -> Kernels:
-    """`auto` takes the kernels on a GPU that can run them. `pallas` never falls back."""
+    """Apply the option `kernels`. `auto` falls back where it must, and `pallas` never does."""
     gpu = jax.default_backend() == "gpu"
     if not gpu and wanted != "pallas":
-        return Kernels(native=wanted == "auto" and native_unsupported_reason() is None)
-    obstacle = machine_unsupported_reason() or model_unsupported_reason(footprint)
+        return cpu_kernels() if wanted == "auto" else Kernels()
+    machine_reason = machine_unsupported_reason()
+    kernels = gpu_kernels(wanted, footprint, machine_reason)
     if wanted == "pallas":
-        if obstacle:
-            raise InputError(f"kernels='pallas' needs {obstacle}")
-        return Kernels(OPERATIONS, gpu)
-    if wanted == "auto" and not obstacle:
-        return vetted(Kernels(OPERATIONS, gpu), start_up_cases(footprint))
-    cause = "kernels='xla'" if wanted == "xla" else f"the kernels need {obstacle}"
-    warnings.warn(f"{cause}; XLA's form of each operation runs, {_CONSEQUENCE}", stacklevel=2)
-    return Kernels(gpu=True)
+        return replace(kernels, gpu=gpu)
+    if kernels.pallas:
+        return vetted(kernels, start_up_cases(footprint))
+    if wanted == "xla":
+        cause = "kernels='xla'"
+    else:
+        cause = f"the Pallas kernels need {machine_reason or model_unsupported_reason(footprint)}"
+    warnings.warn(
+        f"{cause}; every operation runs on the XLA backend, {_SLOWER_AND_VARYING}", stacklevel=2
+    )
+    return kernels
+
+
+def gpu_kernels(wanted: str, footprint: Footprint, machine_reason: str | None) -> Kernels:
+    """What a GPU runs if every kernel passes its start-up check. This needs no device."""
+    reason = machine_reason or model_unsupported_reason(footprint)
+    if wanted == "pallas" and reason:
+        raise InputError(f"kernels='pallas' needs {reason}")
+    if wanted == "xla" or reason:
+        return Kernels(gpu=True)
+    return Kernels(OPERATIONS, gpu=True)
 
 
 def describe_kernels(kernels: Kernels) -> str:
-    """With the hardware that they run on, which decides how they round."""
-    cpu = " and ".join(build.instructions()) or "a CPU"
-    return f"{kernels} kernels on {jax.devices()[0].device_kind if kernels.gpu else cpu}"
+    """Name the backends and the hardware, which together decide how results are rounded."""
+    if kernels.gpu:
+        hardware = jax.devices()[0].device_kind
+    else:
+        hardware = " and ".join(build.instructions()) or "a CPU"
+    return f"{kernels} kernels on {hardware}"
 
 
-@cache
 def native_unsupported_reason() -> str | None:
-    """What a CPU's kernels need that this machine lacks. They are built and checked once."""
-    if obstacle := build.unsupported_reason():
-        return obstacle
-    for case in (
-        cases.linear_case(13, (101, 1056), "bfloat16", Numerics(exact=False, prefill=False)),
-        cases.linear_case(70, (101, 288), "bfloat16", Numerics(exact=False, prefill=True)),
-        step_cases.delta_step_case(2, 3, (1, 2, 64, 16), Numerics(exact=True, prefill=False)),
-    ):
-        if fault := check(case, Kernels(native=True)).fault:
-            return f"a sound build, but {case.operation} {fault}"
-    return None
+    unavailable = check_native()
+    return unavailable.reason if unavailable else None
 
 
 def machine_unsupported_reason() -> str | None:
-    """What the kernels need that this installation lacks."""
+    """What the Pallas kernels need that this machine or its installation lacks, if anything."""
     if jax.__version_info__ < (0, 11, 2):
         return f"jax 0.11.2 or newer, on Python 3.12 or newer; this is jax {jax.__version__}"
     device = jax.devices()[0]
@@ -74,66 +89,69 @@ def machine_unsupported_reason() -> str | None:
 
 
 def model_unsupported_reason(footprint: Footprint) -> str | None:
-    """What the kernels need that the model's sizes lack. Every published model has it."""
+    """What the Pallas kernels need that the model's sizes or weight formats lack, if anything."""
     config = footprint.config
     if (config.key_dim, config.value_dim) != (128, 128):
         return f"DeltaNet heads of 128 x 128, not {config.value_dim} x {config.key_dim}"
     if config.head_dim % 64 or config.head_dim > 256:
         return f"a head_dim that is a multiple of 64, up to 256, not {config.head_dim}"
     for path, weight in footprint.weights.items():
-        if len(weight.shape) > 1 and "conv1d" not in path:
-            sizes = weight.block if isinstance(weight, Fp8Weight) else weight.shape[-1:]
-            if any(size % 64 for size in sizes):
-                return f"widths that are multiples of 64, but a device has {weight.shape} of {path}"
+        is_matrix = len(weight.shape) > 1 and "conv1d" not in path
+        if is_matrix and (reason := pallas_weights.unsupported_reason(path, weight)):
+            return reason
     return None
 
 
-def vetted(kernels: Kernels, work: Iterable[cases.Recipe]) -> Kernels:
-    """Without those kernels that fail a case."""
-    for case in (recipe() for recipe in work):
-        if case.operation in kernels.pallas and (fault := check(case, kernels, _RUNS).fault):
+def vetted(kernels: Kernels, recipes: Iterable[cases.Recipe]) -> Kernels:
+    """Run the cases, and hand each operation whose kernel fails one to the XLA backend."""
+    for recipe in recipes:
+        case = recipe()
+        if case.operation not in kernels.pallas:
+            continue
+        fault = check(case, kernels, _START_UP_RUNS).fault
+        if fault:
             kernels = replace(kernels, pallas=kernels.pallas - {case.operation})
+            invariant = case.operation in _INVARIANT_IN_XLA
+            consequence = _SLOWER_ONLY if invariant else _SLOWER_AND_VARYING
             warnings.warn(
-                f"the {case.operation} kernel {fault}; its XLA twin takes over, {_CONSEQUENCE}. "
-                "`mtp-jax doctor` says more",
+                f"the {case.operation} kernel {fault}; the XLA backend runs in its place, "
+                f"{consequence}. Run `mtp-jax doctor` for details",
                 stacklevel=2,
             )
     return kernels
 
 
 def start_up_cases(footprint: Footprint) -> Iterator[cases.Recipe]:
-    """Small work of the model's own widths and types."""
-    share = footprint.shard
-    mixture = footprint.mixture
-    formats = footprint.formats
-    hidden = share.hidden_size
-    heads = (share.query_heads, share.kv_heads, share.head_dim)
-    delta = share.key_heads, share.value_heads, share.key_dim, share.value_dim
-    dense = sorted({formats[path] for path, x in footprint.weights.items() if len(x.shape) == 2})
-    routed = sorted({kind for path, kind in formats.items() if ".experts." in path})
-    stacks = (8, hidden, mixture.expert_width if mixture else 0)
+    """Small cases for every kernel that the model uses, in its own widths and weight formats."""
+    shard = footprint.shard
+    kinds = {path: weight_format.name for path, weight_format in footprint.formats.items()}
+    matrix_kinds = {kinds[path] for path, x in footprint.weights.items() if len(x.shape) == 2}
+    expert_kinds = {kind for path, kind in kinds.items() if ".experts." in path}
+    output_kind = kinds.get("lm_head.weight", kinds["embed_tokens.weight"])
+    hidden = shard.hidden_size
+    heads = (shard.query_heads, shard.kv_heads, shard.head_dim)
+    delta = (shard.key_heads, shard.value_heads, shard.key_dim, shard.value_dim)
+    experts = (8, hidden, footprint.mixture.expert_width if footprint.mixture else 0)
+    router = Router(2, renormalise=True)
     exact = footprint.dtype == "float32"
     decode = Numerics(exact, prefill=False)
     prefill = Numerics(exact, prefill=True)
-    for kind in dense:
+    for kind in sorted(matrix_kinds):
         yield partial(cases.linear_case, 130, (512, hidden), kind, prefill)
         yield partial(cases.linear_case, 36, (512, hidden), kind, decode)
         yield partial(step_cases.linears_case, 36, 4096, (512,), kind, decode)
         yield partial(
-            step_cases.linears_case, 36, hidden, (1, share.value_heads), kind, decode, gated=512
+            step_cases.linears_case, 36, hidden, (1, shard.value_heads), kind, decode, gated=512
         )
-    for kind in routed:
-        yield partial(cases.experts_case, 130, 2, stacks, kind, prefill)
-        yield partial(
-            step_cases.mixture_case, 36, Router(2, renormalise=True), stacks, kind, decode
-        )
+    for kind in sorted(expert_kinds):
+        yield partial(cases.experts_case, 130, 2, experts, kind, prefill)
+        yield partial(step_cases.mixture_case, 36, router, experts, kind, decode)
     yield partial(cases.attention_case, 9 * BLOCK + 2, 4, heads, prefill)
     yield partial(step_cases.attention_step_case, 9 * BLOCK + 2, 4, heads, decode)
     yield partial(step_cases.add_norm_case, 36, hidden, narrow=not exact)
     yield partial(cases.delta_prefill_case, 4, delta, prefill)
-    yield partial(step_cases.delta_step_case, 3, 4, delta, decode, share.conv_width)
-    yield partial(step_cases.delta_keep_case, 2, 3, 4, delta, share.conv_width)
-    output = formats.get("lm_head.weight", formats["embed_tokens.weight"])
-    yield partial(step_cases.shortlist_case, 3, (1024, hidden), output, decode, whole=False)
-    yield partial(sampler_cases.draw_case, 6, share.vocab_size)
-    yield partial(sampler_cases.score_case, 3, share.vocab_size)
+    yield partial(step_cases.delta_step_case, 3, 4, delta, decode, shard.conv_width)
+    yield partial(step_cases.delta_keep_case, 2, 3, 4, delta, shard.conv_width)
+    yield partial(step_cases.shortlist_case, 3, (1024, hidden), output_kind, decode, whole=False)
+    yield partial(sampler_cases.draw_case, 6, shard.vocab_size)
+    yield partial(sampler_cases.score_case, 3, shard.vocab_size)

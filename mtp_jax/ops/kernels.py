@@ -42,7 +42,7 @@ from mtp_jax.ops.dense import Gated
 from mtp_jax.ops.draw import DrawParams
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.logprobs import Scores
-from mtp_jax.ops.native import forms as native
+from mtp_jax.ops.native import backend as native
 from mtp_jax.ops.residual import LazyResidual
 from mtp_jax.ops.storage import Matrix
 

@@ -1,23 +1,30 @@
-"""How many slots and pages the engine holds, and the padded sizes of its steps."""
+"""How many slots and KV pages the engine holds, and the sizes to which its steps are padded.
+
+A slot holds one running sequence's recurrent state. A snapshot is a copy of such a state, which
+the prefix cache keeps beside the pages of a prefix.
+"""
 
 import math
 import os
 from bisect import bisect
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jax
 
-from mtp_jax.checkpoint.formats import FP8, expected_formats
+from mtp_jax.checkpoint.formats import formats_if_quantized
 from mtp_jax.engine.memory.footprint import Footprint
 from mtp_jax.engine.options import MESH_SIZES, Options
 from mtp_jax.errors import InputError
 from mtp_jax.limits import BLOCK, MAX_DRAFTS, pages_for
+from mtp_jax.quant.registry import QUANTIZED_FORMATS
 
 _MIN_CPU_POOL = 256 << 20
-_SHORTEST_CONTEXT = 2048  # Unless one is asked for, a shorter one counts as not fitting.
-_MAX_ELEMENTS = 2**31 - 1  # In any array that a step writes, so that no 32-bit offset overflows.
+# Unless the user sets max_model_len, a model with room for less context than this does not fit.
+_MIN_CONTEXT = 2048
+# The limit for any array that a step writes, so that no 32-bit offset overflows.
+_MAX_ELEMENTS = 2**31 - 1
 
 
 class DoesNotFit(InputError):
@@ -26,7 +33,7 @@ class DoesNotFit(InputError):
 
 @dataclass(frozen=True)
 class Capacity:
-    """The counts leave out the scratch slot and the scratch page. Bytes are of one device."""
+    """The engine's sizes. Counts leave out the scratch slot and page, and bytes are per device."""
 
     slots: int
     pages: int
@@ -39,16 +46,17 @@ class Capacity:
 
     @property
     def rows(self) -> tuple[int, int, int]:
-        """The slots, pages and snapshots of the state's arrays."""
+        """The slots, pages and snapshots in the state's arrays, including the scratch ones."""
         return self.slots + 1, self.pages + 1, self.snapshots
 
     @property
     def table_width(self) -> int:
-        """Pages in a table. A window may reach past the limit; what it finds there is dropped."""
+        """The length of a page table. It has room for drafts beyond `max_model_len`."""
         return pages_for(self.max_model_len + MAX_DRAFTS)
 
     @property
     def parts(self) -> dict[str, int]:
+        """The bytes that each use of memory takes."""
         return {
             "weights": self.footprint.weight_bytes,
             "recurrent state": self.footprint.slot_bytes * (self.slots + 1),
@@ -72,60 +80,59 @@ def bucket(count: int, most: int) -> int:
 
 
 def buckets(most: int) -> list[int]:
+    """Every size that `bucket` can return."""
     return sorted({bucket(1 << bit, most) for bit in range(most.bit_length() + 1)})
 
 
 def blocks_per_step(options: Options, gpu: bool) -> int:
-    return max((options.max_num_batched_tokens or (2048 if gpu else 512)) // BLOCK, 1)
+    """The most prompt blocks that one prefill step takes."""
+    tokens = options.max_num_batched_tokens or (2048 if gpu else 512)
+    return max(tokens // BLOCK, 1)
 
 
 def plan_capacity(options: Options, footprint: Footprint, gpu_bytes: int | None) -> Capacity:
-    """Size the pool, for GPUs of which `gpu_bytes` each may be filled, or else for the host.
+    """Size the engine for GPUs with `gpu_bytes` each to fill, or for the host if that is None.
 
-    With no `max_model_len`, the context is the model's own or what fits.
+    Without `max_model_len`, the context is the model's own, or as much of it as fits.
     """
-    if (options.max_model_len or 0) > (context := footprint.config.context_length):
+    context = footprint.config.context_length
+    if options.max_model_len and options.max_model_len > context:
         raise InputError(
             f"max_model_len={options.max_model_len} exceeds the model's context of {context}"
         )
-    capacity = _sized(options, footprint, gpu_bytes)
+    capacity = _size(options, footprint, gpu_bytes)
     if not capacity.fits:
-        parts = ", ".join(
-            f"{name} {size / 1e9:.1f}" for name, size in capacity.parts.items() if size
-        )
-        remedies = list(_remedies(options, capacity, gpu_bytes))
-        raise DoesNotFit(
-            f"with max_num_seqs={capacity.slots} and max_model_len={capacity.max_model_len} the "
-            f"model needs {sum(capacity.parts.values()) / 1e9:.1f} GB a device ({parts}), and "
-            f"there are {capacity.available_bytes / 1e9:.1f} GB; "
-            + (f"it would fit with {', or '.join(remedies)}" if remedies else "no one change helps")
-        )
+        raise DoesNotFit(_explain_shortfall(options, capacity, gpu_bytes))
     _refuse_overflow(capacity, options.most_drafts)
     return capacity
 
 
-def _sized(options: Options, footprint: Footprint, gpu_bytes: int | None) -> Capacity:
+def _size(options: Options, footprint: Footprint, gpu_bytes: int | None) -> Capacity:
+    """The capacity that the options ask for, whether or not it fits."""
     slots = options.max_num_seqs
-    context = footprint.config.context_length
     blocks = blocks_per_step(options, gpu=gpu_bytes is not None)
     if gpu_bytes is None:
         available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // footprint.devices
         workspace = 0
-        pool = max(_MIN_CPU_POOL, footprint.weight_bytes // 4)
+        pool_bytes = max(_MIN_CPU_POOL, footprint.weight_bytes // 4)
     else:
         available = gpu_bytes
         workspace = footprint.workspace_bytes(blocks * BLOCK, slots, options.most_drafts)
-        pool = available - workspace - footprint.weight_bytes - footprint.slot_bytes * (slots + 1)
+        slot_bytes = footprint.slot_bytes * (slots + 1)
+        pool_bytes = available - workspace - footprint.weight_bytes - slot_bytes
 
-    room = min(pool // footprint.page_bytes, _MAX_ELEMENTS // _largest(footprint.unit_state.pages))
-    room = max(room - 1, pages_for(_SHORTEST_CONTEXT + MAX_DRAFTS) * (not options.max_model_len))
-    pages = options.num_gpu_blocks_override or room
-    length = options.max_model_len or min(context, pages * BLOCK - MAX_DRAFTS)
+    pages = options.num_gpu_blocks_override or _pages_within(pool_bytes, options, footprint)
+    longest = min(footprint.config.context_length, pages * BLOCK - MAX_DRAFTS)
+    length = options.max_model_len or longest
     needed = pages_for(length + MAX_DRAFTS)
     if not options.num_gpu_blocks_override:
         pages = max(pages, needed)
-        if not (options.enable_prefix_caching and gpu_bytes):  # A GPU's memory is ours already.
-            pages = min(pages, needed * slots * (2 if options.enable_prefix_caching else 1))
+        # Only the prefix cache can use more pages than the slots can fill. On a GPU it may have
+        # them all, since JAX has reserved that memory anyway.
+        if not options.enable_prefix_caching:
+            pages = min(pages, needed * slots)
+        elif not gpu_bytes:
+            pages = min(pages, 2 * needed * slots)
     if pages < needed:
         raise InputError(
             f"max_model_len={length} needs {needed} pages; num_gpu_blocks_override={pages}"
@@ -133,68 +140,102 @@ def _sized(options: Options, footprint: Footprint, gpu_bytes: int | None) -> Cap
     capacity = Capacity(slots, pages, min(blocks, pages), length, footprint, workspace, available)
     if not options.enable_prefix_caching:
         return capacity
-    # On a GPU snapshots displace pages, but never those of the longest request.
-    kept = needed if gpu_bytes and not options.num_gpu_blocks_override else pages
-    return _with_snapshots(capacity, kept, pool // 4 if gpu_bytes else pool, options)
+    # On a GPU snapshots displace pages, but never those that the longest request needs.
+    kept_pages = needed if gpu_bytes and not options.num_gpu_blocks_override else pages
+    default_bytes = pool_bytes // 4 if gpu_bytes else pool_bytes
+    return _with_snapshots(capacity, kept_pages, default_bytes, options)
 
 
-def _with_snapshots(capacity: Capacity, kept_pages: int, usual: int, options: Options) -> Capacity:
-    """Spend the bytes that were asked for; or else the `usual` ones, as far as they are spare."""
+def _pages_within(pool_bytes: int, options: Options, footprint: Footprint) -> int:
+    """The pages that a pool holds beside the scratch page, or the fewest that are worth having."""
+    indexable = _MAX_ELEMENTS // _largest_array(footprint.unit_state.pages)
+    pages = min(pool_bytes // footprint.page_bytes, indexable) - 1
+    fewest = 0 if options.max_model_len else pages_for(_MIN_CONTEXT + MAX_DRAFTS)
+    return max(pages, fewest)
+
+
+def _with_snapshots(
+    capacity: Capacity, kept_pages: int, default_bytes: int, options: Options
+) -> Capacity:
+    """Add the prefix cache's snapshots, giving up pages for them down to `kept_pages`.
+
+    They get `prefix_cache_memory_bytes`, or else as much of `default_bytes` as can be spared.
+    """
     footprint = capacity.footprint
-    least = replace(capacity, pages=kept_pages)
-    budget = options.prefix_cache_memory_bytes or min(usual, least.spare_bytes)
-    indexable = _MAX_ELEMENTS // _largest(footprint.unit_state.slots.recurrence) - least.slots - 1
+    smallest = replace(capacity, pages=kept_pages)
+    budget = options.prefix_cache_memory_bytes or min(default_bytes, smallest.spare_bytes)
+    per_snapshot = _largest_array(footprint.unit_state.slots.recurrence)
+    indexable = _MAX_ELEMENTS // per_snapshot - capacity.slots - 1
     count = min(budget // footprint.snapshot_bytes, capacity.pages, indexable)
-    least = replace(least, snapshots=max(count, 0))
-    pages = kept_pages + max(least.spare_bytes, 0) // footprint.page_bytes
-    return replace(least, pages=min(pages, capacity.pages))
+    smallest = replace(smallest, snapshots=max(count, 0))
+    pages = kept_pages + max(smallest.spare_bytes, 0) // footprint.page_bytes
+    return replace(smallest, pages=min(pages, capacity.pages))
+
+
+def _explain_shortfall(options: Options, capacity: Capacity, gpu_bytes: int | None) -> str:
+    parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in capacity.parts.items() if size)
+    remedies = ", or ".join(_remedies(options, capacity, gpu_bytes))
+    advice = f"it would fit with {remedies}" if remedies else "no single change would make it fit"
+    return (
+        f"with max_num_seqs={capacity.slots} and max_model_len={capacity.max_model_len} the "
+        f"model needs {sum(capacity.parts.values()) / 1e9:.1f} GB a device ({parts}), and "
+        f"there are {capacity.available_bytes / 1e9:.1f} GB; {advice}"
+    )
 
 
 def _remedies(options: Options, capacity: Capacity, gpu_bytes: int | None) -> Iterator[str]:
+    """The changes that would each be enough to make the model fit."""
     footprint = capacity.footprint
 
-    def fits(footprint: Footprint = footprint, **changes: int) -> bool:
-        with suppress(ValueError):
-            return _sized(replace(options, **changes), footprint, gpu_bytes).fits  # type: ignore[arg-type]
-        return False
+    def fits(footprint: Footprint = footprint, **changes: Any) -> bool:
+        try:
+            return _size(replace(options, **changes), footprint, gpu_bytes).fits
+        except InputError:  # The change is not allowed, as with a mesh that does not divide heads.
+            return False
 
-    for name, least, now in (
+    def largest_that_fits(name: str, step: int, current: int) -> int | None:
+        values = range(step, current, step)
+        count = bisect(values, False, key=lambda value: not fits(footprint, **{name: value}))
+        return values[count - 1] if count else None
+
+    for name, step, current in (
         ("max_model_len", BLOCK, capacity.max_model_len),
         ("max_num_seqs", 1, capacity.slots),
         ("max_num_batched_tokens", BLOCK, options.max_num_batched_tokens or 0),
     ):
-        values = range(least, now, least)
-        if count := bisect(values, False, key=lambda x, name=name: not fits(**{name: x})):  # type: ignore[misc]
-            yield f"{name}={values[count - 1]}"
+        if value := largest_that_fits(name, step, current):
+            yield f"{name}={value}"
     if options.prefix_cache_memory_bytes and fits(prefix_cache_memory_bytes=1):
         yield "a lower prefix_cache_memory_bytes"
-    for devices in MESH_SIZES if gpu_bytes is not None else ():
-        if devices > footprint.devices and fits(replace(footprint, devices=devices)):
-            yield f"tensor_parallel_size={devices}"
+    if gpu_bytes is not None:
+        for devices in MESH_SIZES:
+            if devices > footprint.devices and fits(replace(footprint, devices=devices)):
+                yield f"tensor_parallel_size={devices}"
+                break
+    for quantized in QUANTIZED_FORMATS:
+        if quantized in footprint.formats.values():
+            continue
+        if fits(replace(footprint, formats=formats_if_quantized(footprint.config, quantized))):
+            yield f"an {quantized.label} checkpoint"
             break
-    if FP8 not in footprint.formats.values():
-        quantised = expected_formats(replace(footprint.config, unquantised=frozenset()), "bfloat16")
-        if fits(replace(footprint, formats=quantised)):
-            yield "an FP8 checkpoint"
 
 
-def _largest(tree: object) -> int:
+def _largest_array(tree: object) -> int:
+    """The number of elements in the largest array of a pytree."""
     return max((math.prod(leaf.shape) for leaf in jax.tree.leaves(tree)), default=1)
 
 
 def _refuse_overflow(capacity: Capacity, k: int) -> None:
+    """Refuse sizes at which some array would have more than `_MAX_ELEMENTS` elements."""
     footprint = capacity.footprint
-    per_slot = max(_largest(footprint.unit_state.slots), footprint.request_width(k))
-    per_page = _largest(footprint.unit_state.pages)
+    per_slot = max(_largest_array(footprint.unit_state.slots), footprint.request_width(k))
+    per_page = _largest_array(footprint.unit_state.pages)
+    per_token = 8 * footprint.token_width  # This leaves room for bfloat16 terms and for padding.
     for name, value, most in (
         ("max_num_seqs", capacity.slots, _MAX_ELEMENTS // per_slot - 1),
         ("max_model_len", capacity.max_model_len, (_MAX_ELEMENTS // per_page - 2) * BLOCK),
         ("num_gpu_blocks_override", capacity.pages, _MAX_ELEMENTS // per_page - 1),
-        (
-            "max_num_batched_tokens",
-            capacity.blocks_per_step * BLOCK,
-            _MAX_ELEMENTS // (8 * footprint.token_width),  # With room for terms and for padding.
-        ),
+        ("max_num_batched_tokens", capacity.blocks_per_step * BLOCK, _MAX_ELEMENTS // per_token),
     ):
         if value > most:
             raise InputError(f"{name}={value} would overflow a 32-bit index; the most is {most}")

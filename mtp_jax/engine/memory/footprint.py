@@ -1,7 +1,8 @@
-"""The bytes that one device holds and moves. They follow from shapes alone."""
+"""The bytes that one device holds, and moves in a step. They are computed from shapes alone."""
 
+import math
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -14,11 +15,13 @@ from mtp_jax.engine.programs.state import State, empty_state
 from mtp_jax.limits import BLOCK
 from mtp_jax.model.sharding import shard_config
 from mtp_jax.ops import SMS
-from mtp_jax.ops.storage import size_in_bytes
+from mtp_jax.quant.storage import size_in_bytes
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """A model in its weight formats, divided among `devices`. No array is allocated."""
+
     config: ModelConfig
     formats: Formats
     dtype: str
@@ -27,21 +30,24 @@ class Footprint:
 
     @cached_property
     def shard(self) -> ModelConfig:
+        """The config with one device's numbers of heads."""
         return shard_config(self.config, self.devices)
 
     @cached_property
     def weights(self) -> dict[str, Any]:
-        shard_config(self.config, self.devices)  # Refuses a size that does not divide.
+        """One device's weights, with shapes and dtypes in place of arrays."""
+        shard_config(self.config, self.devices)  # Refuses a mesh that does not divide the model.
         return shard_shapes(self.config, self.formats, self.devices)
 
     @cached_property
     def unit_state(self) -> State:
-        """Of one slot and one page."""
+        """The shapes of a state with one slot and one page."""
         return self.state(1, 1, 0)
 
     def state(self, slots: int, pages: int, snapshots: int) -> State:
-        rows = slots, pages, snapshots
-        return jax.eval_shape(partial(empty_state, self.shard, self.dtype, *rows, self.drafting))
+        return jax.eval_shape(
+            lambda: empty_state(self.shard, self.dtype, slots, pages, snapshots, self.drafting)
+        )
 
     @cached_property
     def drafter_params(self) -> dict[str, Any]:
@@ -72,16 +78,18 @@ class Footprint:
         """The most values that a token has in any one array of a prefill."""
         config = self.config
         routed = self.mixture.experts_per_token if self.mixture else 1
-        layers = (x.shape for path, x in self.weights.items() if "layers." in path)
-        return max(max(map(max, layers)), config.hidden_size * max(routed, self.devices))
+        widest = max(max(x.shape) for path, x in self.weights.items() if "layers." in path)
+        return max(widest, config.hidden_size * max(routed, self.devices))
 
     def request_width(self, k: int) -> int:
-        """The most values that a request has in one array of a decode: logits, or attention's."""
+        """The most values that a sequence has in any one array of a decode with `k` drafts."""
         return max((k + 1) * self.shard.vocab_size, self._attention_width(k))
 
     def _attention_width(self, k: int) -> int:
+        """A bound on the values in a sequence's split-KV partial results."""
         shard = self.shard
-        query_rows = -(-(k + 1) * shard.query_heads // shard.kv_heads // 64) * 64
+        queries = (k + 1) * shard.query_heads // shard.kv_heads
+        query_rows = math.ceil(queries / 64) * 64  # The kernel pads them to whole tiles.
         return (SMS + shard.kv_heads) * query_rows * shard.head_dim
 
     def workspace_bytes(self, tokens: int, slots: int, k: int) -> int:
@@ -95,34 +103,40 @@ class Footprint:
         prefill = 48 * tokens * self.token_width + 16 * experts * BLOCK * config.hidden_size
         # Eight float32 arrays of logits are alive at once, or two of attention's partial sums.
         decode = 4 * slots * max(8 * (k + 1) * config.vocab_size, 2 * self._attention_width(k))
-        # XLA's forms widen a matrix, the output's being the largest, before they multiply by it.
-        widened = 4 * config.vocab_size // self.devices * config.hidden_size
-        return max(prefill, decode) + widened // (1 if self.dtype == "float32" else 4)
+        # The XLA backend converts a matrix before it multiplies by it, and the output's is largest.
+        converted = 4 * config.vocab_size // self.devices * config.hidden_size
+        return max(prefill, decode) + converted // (1 if self.dtype == "float32" else 4)
 
     def step_bytes(self, batch: int, k: int, context: float) -> float:
-        """Weights read once a pass, recurrent memory read and written, and live keys and values.
+        """The least memory traffic of a decode step with `k` drafts, at `context` tokens.
 
-        Experts count as often as they would be read if tokens chose them evenly.
+        Each forward pass reads its weights and the live keys and values once, and the recurrent
+        state is read and written. An expert counts by the chance that some token chooses it, if
+        all experts are equally likely.
         """
         weights = self.weights
         mixture = self.mixture
         state = self.unit_state
-        passed_over = 1 - mixture.experts_per_token / mixture.experts if mixture else 0
+        unchosen = 1 - mixture.experts_per_token / mixture.experts if mixture else 0
         output = size_in_bytes(weights.get("lm_head.weight", weights["embed_tokens.weight"]))
         cache = size_in_bytes(next(iter(state.pages.values()), ())) * context / BLOCK
 
-        def one_pass(prefix: str, tokens: int, attending: int) -> float:
+        def one_pass(prefix: str, tokens: int, attention_layers: int) -> float:
+            expert_fraction = 1 - unchosen**tokens
             layers = sum(
-                size_in_bytes(array) * (1 - passed_over**tokens if ".experts." in path else 1)
-                for path, array in weights.items()
+                size_in_bytes(weight) * (expert_fraction if ".experts." in path else 1)
+                for path, weight in weights.items()
                 if path.startswith(prefix)
             )
-            return layers + batch * attending * cache
+            return layers + batch * attention_layers * cache
 
         verify = one_pass("layers.", batch * (k + 1), sum(self.config.full_attention)) + output
-        if isinstance(drafter := self.drafting.drafter, ShortlistDrafter):
+        drafter = self.drafting.drafter
+        if isinstance(drafter, ShortlistDrafter):
             rows = self.config.vocab_size // self.devices
             output = output * min(drafter.size + batch * REMEMBERED, rows) // rows
-        own = size_in_bytes(self.drafter_params)
-        draft = one_pass("mtp.", batch, 1) + output if self.drafting.is_head else own
+        if self.drafting.is_head:
+            draft = one_pass("mtp.", batch, 1) + output
+        else:
+            draft = size_in_bytes(self.drafter_params)
         return verify + k * draft + 2 * batch * size_in_bytes(state.slots.recurrent_state)

@@ -21,9 +21,10 @@ from mtp_jax.ops.experts import Router
 from mtp_jax.ops.pallas import matmul, mosaic
 from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, load_strided
+from mtp_jax.ops.pallas.weights import KernelWeight, kernel_weight, step_of
 from mtp_jax.ops.residual import ExpertOutputs, LazyResidual
-from mtp_jax.ops.storage import Matrix
 from mtp_jax.ops.tiles import Tiles
+from mtp_jax.quant import Matrix
 
 _HEIGHT = 8  # Tokens in a tile, in decode.
 # `dispatch` reserves a whole tile for each choice. With more choices than this, XLA packs them.
@@ -171,10 +172,10 @@ def _run_experts(
 
     def project(x: Array, stack: Matrix, halves: int) -> Array:
         """With two `halves`, the first half of a matrix's rows gates the second."""
-        block = (rows // len(experts), matmul.step_of(stack))
+        block = (rows // len(experts), step_of(stack))
         width = stack.shape[1] // halves
 
-        def expert_matmul(x: Ref, stack: Matrix, experts: Ref, out: Ref) -> None:
+        def expert_matmul(x: Ref, stack: KernelWeight, experts: Ref, out: Ref) -> None:
             tile = lax.axis_index("tile")
             top = lax.axis_index("part") * ROWS
             own = [(stack, experts[tile], top + half * width) for half in range(halves)]
@@ -186,7 +187,7 @@ def _run_experts(
         out = mosaic.floats(1, rows, width, narrow=halves > 1 and not numerics.exact)
         grid = {"part": width // ROWS, "tile": len(experts)}
         kernel = mosaic.launch(expert_matmul, out, grid, interpret=interpret)
-        return kernel(x, matmul.typed(stack), experts)[0].astype(jnp.float32)
+        return kernel(x, kernel_weight(stack), experts)[0].astype(jnp.float32)
 
     hidden = project(dispatched, gate_up, halves=2)
     return project(_terms(hidden, numerics), down, halves=1)

@@ -1,9 +1,9 @@
-"""Matmuls by dense weights, and the parts that those by experts share.
+"""The matmul kernel for dense layers, and the parts of it that the experts' kernel uses too.
 
-A program streams 64 rows of a weight past a tile of tokens. The weight is the tensor core's left
-operand, so a tile can be as low as 8 tokens. A token's sum runs along the inputs in steps that
-depend on the weights' shapes alone. TMA reads zeros beyond an array's edge and writes nothing
-there, so as a rule nothing is padded.
+Each program streams 64 rows of a weight past a tile of tokens. The weight is the tensor core's left
+operand, so a tile can have as few as 8 tokens. A token's sum runs along the inputs in steps that
+depend only on the weights' shapes, which makes it independent of the batch. TMA reads zeros beyond
+an array's edge and writes nothing there, so most arrays need no padding.
 """
 
 import math
@@ -16,18 +16,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Bool, Float32, Int32
+from jaxtyping import Bool, Float32, Int32, Shaped
 
 from mtp_jax.ops import SMS, Numerics
 from mtp_jax.ops.dense import Gated, bfloat16_terms
 from mtp_jax.ops.pallas import mosaic
+from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import ROWS, Ref, plgpu
-from mtp_jax.ops.storage import Fp8Weight, Matrix, unpack
+from mtp_jax.ops.pallas.weights import KernelWeight, kernel_weight, step_of
+from mtp_jax.quant import Matrix, QuantizedWeight
 
-_BUFFER_BYTES = 100 << 10  # For a program's pipeline, so that two programs fit a multiprocessor.
-_MOST_STAGES = 6
-_WORTH_SPLITTING = 16  # Steps. Fewer take about as long as a launch to add up their parts.
-_TILING = 8  # TMA takes an array of fewer rows, or of a multiple; and so for the result's width.
+_BUFFER_BYTES = 100 << 10  # For one program's pipeline, so that two programs fit a multiprocessor.
+_MAX_STAGES = 6
+# A sum of this many steps takes about as long as the extra launch that would add up its splits.
+_MAX_UNSPLIT_STEPS = 16
+# TMA needs an array's rows, and a result's width, to be fewer than this or a multiple of it.
+_TILING = 8
 
 
 def linear(
@@ -38,7 +42,8 @@ def linear(
     *,
     interpret: bool,
 ) -> Float32[Array, "T m"]:
-    return reduce(jnp.add, linears(x, (weight,), numerics, outputs, interpret=interpret)[0])
+    (partial_sums,) = linears(x, (weight,), numerics, outputs, interpret=interpret)
+    return reduce(jnp.add, partial_sums)
 
 
 def shortlist_linear(
@@ -52,10 +57,11 @@ def shortlist_linear(
 ) -> Float32[Array, "T m"]:
     """The grid covers the whole weight, and the programs that are not needed return at once."""
     needed = jnp.where(whole, weight.shape[0], outputs)[None]
-    return reduce(jnp.add, linears(x, (weight,), numerics, needed=needed, interpret=interpret)[0])
+    (partial_sums,) = linears(x, (weight,), numerics, needed=needed, interpret=interpret)
+    return reduce(jnp.add, partial_sums)
 
 
-@partial(jax.jit, static_argnames=("numerics", "outputs", "interpret"))
+@jit("numerics", "outputs", "interpret")
 def linears(
     x: Float32[Array, "T n"],
     weights: Sequence[Matrix | Gated],
@@ -64,65 +70,64 @@ def linears(
     *,
     needed: Int32[Array, " 1"] | None = None,
     interpret: bool,
-) -> list[Float32[Array, "parts T m"]]:
-    """With `needed`, only that many of a weight's outputs are sure to be written."""
-    halves = [tuple(weight) if isinstance(weight, Gated) else (weight,) for weight in weights]
-    widths = [outputs or one[0].shape[0] for one in halves]
-    ends = list(accumulate(pl.cdiv(width, ROWS) for width in widths))
-    gated = any(len(one) > 1 for one in halves)
-    tallest = 64 if numerics.exact or gated else 128  # More would not fit the registers.
-    height = min(max(1 << (len(x) - 1).bit_length(), 8), tallest)
+) -> list[Float32[Array, "splits T _m"]]:
+    """Several projections of `x` in one launch, each as split-K partial sums.
 
-    # In decoding, few outputs would leave most of the card idle; so the inputs are split too.
-    step = min(step_of(half) for one in halves for half in one)
-    steps = x.shape[1] // step
-    splits = 1
-    if not numerics.prefill and steps > _WORTH_SPLITTING and not gated:
-        divisors = (count for count in range(1, steps) if steps % count == 0)
-        splits = next((count for count in divisors if count * ends[-1] >= SMS), steps)
+    With `needed`, only that many of each weight's outputs are sure to be written.
+    """
+    # A projection is one matrix, or a gate and the matrix that it gates.
+    projections = [tuple(weight) if isinstance(weight, Gated) else (weight,) for weight in weights]
+    widths = [outputs or matrices[0].shape[0] for matrices in projections]
+    # Each projection is cut into parts of 64 outputs, which are numbered through all of them.
+    ends = list(accumulate(pl.cdiv(width, ROWS) for width in widths))
+    starts = [0, *ends[:-1]]
+    gated = any(isinstance(weight, Gated) for weight in weights)
+    max_height = 64 if numerics.exact or gated else 128  # More would not fit in the registers.
+    height = min(max(1 << (len(x) - 1).bit_length(), 8), max_height)
+    step = min(step_of(matrix) for matrices in projections for matrix in matrices)
+    splits = 1 if numerics.prefill or gated else _split_count(x.shape[1] // step, ends[-1])
     # Tiles that share a weight run side by side, so that it comes from memory once.
     grid = {"split": splits, "part": ends[-1], "tile": pl.cdiv(len(x), height)}
 
-    def linear(x: Ref, stacks: Sequence[Sequence[Matrix]], needed: Ref | None, *outs: Ref) -> None:
+    def linear(
+        x: Ref, stacks: Sequence[Sequence[KernelWeight]], needed: Ref | None, *outs: Ref
+    ) -> None:
         split, part, tile = map(lax.axis_index, grid)
-        run = partial(multiply, x, tile, (height, step), interpret, split=split, splits=splits)
 
-        def one_part(stacks: Sequence[Matrix], out: Ref, top: Array) -> None:
-            store(run([(stack, 0, top) for stack in stacks]), out, split, tile, top)
+        def one_part(own: Sequence[KernelWeight], out: Ref, top: Array) -> None:
+            halves = [(stack, 0, top) for stack in own]
+            result = multiply(x, tile, (height, step), interpret, halves, split, splits)
+            store(result, out, split, tile, top)
 
-        for own, out, start, end in zip(stacks, outs, [0, *ends], ends, strict=False):
+        for own, out, start, end in zip(stacks, outs, starts, ends, strict=True):
             top = (part - start) * ROWS
-            mine = (start <= part) & (part < end)
+            is_mine = (start <= part) & (part < end)
             if needed is not None:
-                mine &= top < needed[0]
-            pl.when(mine)(partial(one_part, own, out, top))
+                is_mine &= top < needed[0]
+            pl.when(is_mine)(partial(one_part, own, out, top))
 
-    stacks = [[_as_stack(half) for half in one] for one in halves]
-    shapes = [
-        mosaic.floats(
-            splits, _whole(len(x)), _whole(width), narrow=len(one) > 1 and not numerics.exact
-        )
-        for one, width in zip(halves, widths, strict=True)
-    ]
-    terms = bfloat16_terms(_padded(x), 3 if numerics.exact else 1)
+    stacks = []
+    shapes = []
+    for matrices, width in zip(projections, widths, strict=True):
+        stacks.append([_as_stack(matrix) for matrix in matrices])
+        narrow = len(matrices) > 1 and not numerics.exact
+        shapes.append(mosaic.floats(splits, _tma_size(len(x)), _tma_size(width), narrow=narrow))
+    terms = bfloat16_terms(_pad_for_tma(x), 3 if numerics.exact else 1)
     outs = mosaic.launch(linear, shapes, grid, interpret=interpret)(terms, stacks, needed)
-    pairs = zip(outs, widths, strict=True)
-    return [out[:, : len(x), :width].astype(jnp.float32) for out, width in pairs]
+    return [
+        out[:, : len(x), :width].astype(jnp.float32)
+        for out, width in zip(outs, widths, strict=True)
+    ]
 
 
-def step_of(weight: Matrix) -> int:
-    """Inputs in a step of the pipeline. They share a scale."""
-    width = weight.block[1] if isinstance(weight, Fp8Weight) else weight.shape[-1]
-    return 64 if width % 128 else 128
-
-
-def typed(stack: Matrix) -> Matrix:
-    """With its values as floats, which a kernel must be given."""
-    return (
-        stack.replace(values=unpack(stack.values))
-        if isinstance(stack, Fp8Weight)
-        else unpack(stack)
-    )
+def _split_count(steps: int, parts: int) -> int:
+    """Into how many splits a decode's sums are cut, so that every multiprocessor has work."""
+    if steps <= _MAX_UNSPLIT_STEPS:
+        return 1
+    for count in range(1, steps):
+        if steps % count == 0 and count * parts >= SMS:
+            return count
+    return steps
 
 
 def multiply(
@@ -130,19 +135,20 @@ def multiply(
     tile: Array,
     block: tuple[int, int],
     interpret: bool,
-    halves: Sequence[tuple[Matrix, Array | int, Array]],
+    halves: Sequence[tuple[KernelWeight, Array | int, Array]],
     split: Array | int = 0,
     splits: int = 1,
 ) -> Float32[Array, "64 height"]:
-    """A tile of `x`, which is [terms, T, n], times 64 rows. If of two weights, the first gates.
+    """Inside a kernel, multiply one tile of `x`, which is [terms, T, n], by 64 rows of a weight.
 
-    `block` is the tile's height and the step. Each half is a stack, its matrix, and the top row.
+    `block` is the tile's height and the number of inputs in a step. Each of `halves` gives a stack,
+    the index of a matrix in it, and the first row. If there are two, the first gates the second.
     """
     terms, _, inputs = x.shape
     height, step = block
     steps = inputs // step // splits
-    values = [stack.values if isinstance(stack, Fp8Weight) else stack for stack, _, _ in halves]
-    stage_bytes = step * (ROWS * sum(one.dtype.itemsize for one in values) + terms * height * 2)
+    values = [stack.values for stack, _, _ in halves]
+    stage_bytes = step * (ROWS * sum(ref.dtype.itemsize for ref in values) + terms * height * 2)
 
     def one_step(index: tuple[Array], tokens: Ref, *rest: Any) -> list[Array]:
         *weights, sums = rest
@@ -150,24 +156,23 @@ def multiply(
             left = mosaic.operand(weights[half], terms)
             right = mosaic.planes(tokens)
             term = mosaic.product(left, right, transposed=True, interpret=interpret)
-            if isinstance(stack, Fp8Weight):
+            if stack.scales is not None:
                 across = lax.div((split * steps + index[0]) * step, stack.block[1])
                 term *= stack.scales[matrix, lax.div(top, stack.block[0]), across]
             sums[half] += term
         return sums
 
-    def rows(ref: Ref, matrix: Array | int, top: Array) -> Any:
-        shape = None, pl.Element(ROWS), step
-        return mosaic.streamed(ref, shape, lambda i: (matrix, top, split * steps + i))
+    def stream_rows(stack: KernelWeight, matrix: Array | int, top: Array) -> Any:
+        shape = (None, pl.Element(ROWS), step)
+        return mosaic.streamed(stack.values, shape, lambda i: (matrix, top, split * steps + i))
 
+    token_spec = mosaic.streamed(x, (terms, height, step), lambda i: (0, tile, split * steps + i))
+    weight_specs = [stream_rows(stack, matrix, top) for stack, matrix, top in halves]
     sums = plgpu.emit_pipeline(
         one_step,
         grid=(steps,),
-        in_specs=[
-            mosaic.streamed(x, (terms, height, step), lambda i: (0, tile, split * steps + i)),
-            *(rows(ref, *half[1:]) for ref, half in zip(values, halves, strict=True)),
-        ],
-        max_concurrent_steps=min(max(_BUFFER_BYTES // stage_bytes, 2), _MOST_STAGES),
+        in_specs=[token_spec, *weight_specs],
+        max_concurrent_steps=min(max(_BUFFER_BYTES // stage_bytes, 2), _MAX_STAGES),
         init_carry=[mosaic.filled((ROWS, height), 0) for _ in halves],
     )(x, *values)
     return mosaic.silu(sums[0]) * sums[1] if len(sums) > 1 else sums[0]
@@ -176,13 +181,13 @@ def multiply(
 def store(
     result: Float32[Array, "64 height"], out: Ref, split: Array | int, tile: Array, top: Array
 ) -> None:
-    """Into `out`, which is [splits, T, m], by way of shared memory, where it is transposed."""
+    """Write a result of `multiply` to `out`, [splits, T, m], transposing it in shared memory."""
     height = result.shape[1]
     _, tokens, width = out.shape
 
     def stage(staged: Ref) -> None:
-        turned = plgpu.layout_cast(result.astype(out.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
-        staged.transpose((1, 0))[...] = turned
+        transposed = plgpu.layout_cast(result.astype(out.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
+        staged.transpose((1, 0))[...] = transposed
 
     def by_tma(staged: Ref) -> None:
         stage(staged)
@@ -206,14 +211,17 @@ def store(
         pl.run_scoped(by_tma, mosaic.shared((height, ROWS), out.dtype, math.gcd(width, ROWS)))
 
 
-def _whole(size: int) -> int:
+def _tma_size(size: int) -> int:
+    """The smallest size, from `size` up, that TMA accepts."""
     return size if size < _TILING else size + -size % _TILING
 
 
-def _padded(x: Array) -> Array:
-    return jnp.pad(x, ((0, _whole(len(x)) - len(x)), (0, 0)))
+def _pad_for_tma(x: Shaped[Array, "rows n"]) -> Shaped[Array, "padded n"]:
+    return jnp.pad(x, ((0, _tma_size(len(x)) - len(x)), (0, 0)))
 
 
-def _as_stack(weight: Matrix) -> Matrix:
-    weight = weight if isinstance(weight, Fp8Weight) else _padded(weight)
-    return typed(jax.tree.map(lambda array: array[None], weight))
+def _as_stack(weight: Matrix) -> KernelWeight:
+    """A single matrix as a stack of one. A quantised matrix has whole blocks and needs no pad."""
+    if not isinstance(weight, QuantizedWeight):
+        weight = _pad_for_tma(weight)
+    return kernel_weight(jax.tree.map(lambda array: array[None], weight))

@@ -1,30 +1,32 @@
-"""Operations through the kernels. Types and widths that those cannot take go to XLA's."""
+"""The native backend: the JAX side of the C++ kernels.
 
-from collections.abc import Callable
-from functools import partial, reduce
-from typing import Any
+An operation falls back to its reference for any weight format, dtype or width that has no kernel.
+"""
+
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
-from mtp_jax.ops import Numerics, attention, delta_chunk, dense, experts
-from mtp_jax.ops import delta_step as plain
+from mtp_jax.ops import Numerics, attention, delta_chunk, delta_step, dense, experts
 from mtp_jax.ops.attention import Pages
 from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
 from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
 from mtp_jax.ops.native import build
-from mtp_jax.ops.storage import Fp8Weight, Matrix
+from mtp_jax.quant import Matrix, QuantizedWeight
+from mtp_jax.quant.storage import float_dtype
 
-_STEP = 32  # Inputs that the widest vectors take at once.
-_LONGEST_KEY = 256
+_STEP = 32  # The number of inputs that the widest vector instructions take at once.
+_MAX_KEY_DIM = 256
 
 
-def _takes(weight: Matrix) -> bool:
+def _has_kernel(weight: Matrix) -> bool:
+    """The kernels read only unquantised bfloat16 arrays, in rows of whole steps."""
     return (
-        not isinstance(weight, Fp8Weight)
-        and weight.dtype in (jnp.bfloat16, jnp.uint16)
+        not isinstance(weight, QuantizedWeight)
+        and float_dtype(weight.dtype) == jnp.bfloat16
         and weight.shape[-1] % _STEP == 0
     )
 
@@ -32,7 +34,7 @@ def _takes(weight: Matrix) -> bool:
 def linear(
     x: Float32[Array, "T n"], weight: Matrix, numerics: Numerics, outputs: int | None = None
 ) -> Float32[Array, "T m"]:
-    if not _takes(weight):
+    if not _has_kernel(weight):
         return dense.linear(x, weight, numerics, outputs)
     if numerics.prefill and not numerics.exact and build.PAIRS in build.instructions():
         out = jax.ShapeDtypeStruct((len(x), outputs or weight.shape[0]), jnp.float32)
@@ -49,15 +51,18 @@ def routed_experts(
     live: Bool[Array, "T R"],
     numerics: Numerics,
 ) -> Float32[Array, "T H"]:
-    """The choices are sorted by expert, so that each expert is read once."""
-    if not (_takes(gate_up) and _takes(down)):
+    """Sort the tokens' choices by expert, so that each expert is read only once."""
+    if not (_has_kernel(gate_up) and _has_kernel(down)):
         return experts.routed_experts(x, gate_up, down, chosen, routing_weights, live, numerics)
-    wanted = jnp.where(live, chosen, down.shape[0]).ravel()
+    no_expert = down.shape[0]
+    wanted = jnp.where(live, chosen, no_expert).ravel()
     wanted, order = lax.sort_key_val(wanted, jnp.arange(len(wanted)))
-    gate, up = jnp.split(_multiply(x[order // chosen.shape[1]], gate_up, wanted, numerics), 2, -1)
+    inputs = x[order // chosen.shape[1]]
+    gate, up = jnp.split(_multiply(inputs, gate_up, wanted, numerics), 2, -1)
     results = _multiply(jax.nn.silu(gate) * up, down, wanted, numerics)
-    results = results[jnp.argsort(order).reshape(chosen.shape).T] * routing_weights.T[..., None]
-    return reduce(jnp.add, jnp.where(live.T[..., None], dense.no_fma(results), 0))
+    places = jnp.argsort(order).reshape(chosen.shape)
+    weighted = results[places.T] * routing_weights.T[..., None]
+    return reduce(jnp.add, jnp.where(live.T[..., None], dense.no_fma(weighted), 0))
 
 
 def _multiply(
@@ -67,6 +72,7 @@ def _multiply(
     numerics: Numerics,
     outputs: int | None = None,
 ) -> Float32[Array, "T m"]:
+    """Multiply each row of `x` by the matrix of `stack` that `chosen` names for it."""
     out = jax.ShapeDtypeStruct((len(x), outputs or stack.shape[-2]), jnp.float32)
     name = "mtp_jax_multiply" if numerics.exact else "mtp_jax_round_and_multiply"
     return jax.ffi.ffi_call(name, out)(x, stack, chosen)
@@ -81,7 +87,7 @@ def paged_attention(
     first: int,
     numerics: Numerics,
 ) -> Float32[Array, "rows Q Hq D"]:
-    if not _takes(pages.keys):
+    if not _has_kernel(pages.keys):
         return attention.paged_attention(q, pages, tables, starts, lengths, first, numerics)
     call = jax.ffi.ffi_call("mtp_jax_attention", jax.ShapeDtypeStruct(q.shape, jnp.float32))
     return call(q, pages.keys, pages.values, tables, starts, lengths, first=first)
@@ -93,38 +99,28 @@ def delta_prefill(
     inputs: DeltaInputs,
     numerics: Numerics,
 ) -> tuple[Float32[Array, "S Hv V K"], Float32[Array, "N L Hv V"]]:
-    if recurrent_state.shape[2] % _STEP or recurrent_state.shape[3] % _STEP:
+    _, _, value_dim, key_dim = recurrent_state.shape
+    if value_dim % _STEP or key_dim % _STEP:
         return delta_chunk.delta_prefill(recurrent_state, blocks, inputs, numerics)
     results = [jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (recurrent_state, inputs.v)]
     call = jax.ffi.ffi_call("mtp_jax_delta_prefill", results, input_output_aliases={0: 0})
-    arrays = jax.tree.leaves((blocks, inputs.replace(log_decay=jnp.exp(inputs.log_decay))))
-    recurrent_state, out = call(recurrent_state, *arrays)
+    # The kernel takes every field as an argument, with the decay in place of its logarithm.
+    inputs = inputs.replace(log_decay=jnp.exp(inputs.log_decay))
+    recurrent_state, out = call(recurrent_state, *jax.tree.leaves((blocks, inputs)))
     return recurrent_state, out
 
 
 def delta_rule(
     recurrent_state: Float32[Array, "S Hv V K"], log: DeltaLog, rows: DeltaRows, window: DeltaInputs
 ) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
-    if recurrent_state.shape[3] % _STEP or recurrent_state.shape[3] > _LONGEST_KEY:
-        return plain.delta_rule(recurrent_state, log, rows, window)
+    key_dim = recurrent_state.shape[3]
+    if key_dim % _STEP or key_dim > _MAX_KEY_DIM:
+        return delta_step.delta_rule(recurrent_state, log, rows, window)
     decay = jnp.exp(window.log_decay)
     results = [
         jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (recurrent_state, window.v, window.v)
     ]
     call = jax.ffi.ffi_call("mtp_jax_delta_rule", results, input_output_aliases={0: 0})
-    arrays = jax.tree.leaves((log, rows, window.replace(log_decay=decay)))
-    recurrent_state, updates, out = call(recurrent_state, *arrays)
+    fields = jax.tree.leaves((log, rows, window.replace(log_decay=decay)))
+    recurrent_state, updates, out = call(recurrent_state, *fields)
     return recurrent_state, DeltaLog(decay, window.k, updates), out
-
-
-FORMS: dict[str, Callable[..., Any]] = {
-    "linear": linear,
-    "routed_experts": routed_experts,
-    "paged_attention": paged_attention,
-    "delta_prefill": delta_prefill,
-    "linears": partial(dense.linears, linear=linear),
-    "shortlist_linear": partial(dense.shortlist_linear, linear=linear),
-    "mixture": partial(experts.mixture, experts=routed_experts),
-    "attention_step": partial(attention.attention_step, attend=paged_attention),
-    "delta_step": partial(plain.delta_step, rule=delta_rule),
-}

@@ -1,0 +1,96 @@
+"""Checking a checkpoint's tensor names, shapes and dtypes against its config. No data is read."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from mtp_jax.checkpoint.formats import Formats, dense_format
+from mtp_jax.checkpoint.layout import VISION, Piece, layout
+from mtp_jax.config import ModelConfig
+from mtp_jax.errors import CheckpointError
+from mtp_jax.model.network import weight_shapes
+from mtp_jax.quant.base import QuantizedFormat, Shape, Tensors, TensorSpec, WeightFormat
+from mtp_jax.quant.dense import BFLOAT16
+from mtp_jax.quant.registry import is_stored, stored_format
+
+_NAMES_SHOWN = 5
+
+
+def match(
+    config: ModelConfig, tensors: Tensors, *, with_head: bool = True
+) -> tuple[ModelConfig, dict[str, list[Piece]]]:
+    """Check a whole checkpoint, and return its layout and the config as its tensors complete it.
+
+    Only the tensors show whether there is an MTP head. An output matrix that is present is used
+    even if the config ties it to the embedding, as transformers does.
+    """
+    skipped = VISION if with_head else (*VISION, "mtp.")
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(skipped)}
+    config = replace(
+        config,
+        has_head=any(name.startswith("mtp.") for name in tensors),
+        tied_embeddings=config.tied_embeddings and not is_stored("lm_head.weight", tensors),
+    )
+    pieces = layout(config, tensors)
+    check_tensors(pieces, tensors)
+    return config, pieces
+
+
+def check_tensors(pieces: Mapping[str, list[Piece]], tensors: Tensors) -> None:
+    """Require that `tensors` are exactly the ones that `pieces` need, in their own formats."""
+    expected: dict[str, TensorSpec] = {}
+    for parts in pieces.values():
+        for piece in parts:
+            weight_format = stored_format(piece.tensor, tensors)
+            expected |= weight_format.tensor_specs(piece.tensor, piece.tensor_shape)
+    faults = {
+        "missing": [name for name in expected if name not in tensors],
+        "unused": [name for name in tensors if name not in expected],
+        "misshapen": [
+            f"{name} is {list(tensors[name].shape)} where the config gives {list(spec.shape)}"
+            for name, spec in expected.items()
+            if name in tensors and tensors[name].shape != spec.shape
+        ],
+    }
+    messages = [f"{kind} tensors: {_first_few(names)}" for kind, names in faults.items() if names]
+    if messages:
+        raise CheckpointError("; ".join(messages))
+    for name, spec in expected.items():
+        if tensors[name].dtype not in spec.dtypes:
+            allowed = " or ".join(spec.dtypes)
+            raise CheckpointError(f"tensor {name} is {tensors[name].dtype}, not {allowed}")
+
+
+def formats_of(
+    pieces: Mapping[str, list[Piece]], tensors: Tensors, config: ModelConfig, dtype: str
+) -> Formats:
+    """The format in which the devices will hold each weight of `pieces`."""
+    shapes = weight_shapes(config)
+    formats = {}
+    for path, parts in pieces.items():
+        stored = {piece.tensor: stored_format(piece.tensor, tensors) for piece in parts}
+        formats[path] = _format_of(path, shapes[path], stored, dtype)
+    return formats
+
+
+def _format_of(
+    path: str, shape: Shape, stored: Mapping[str, WeightFormat], dtype: str
+) -> WeightFormat:
+    """A quantised weight keeps its format, and so does a bfloat16 matrix. Others take `dtype`."""
+    for name, weight_format in stored.items():
+        if not isinstance(weight_format, QuantizedFormat):
+            continue
+        finding = f"tensor {name} is {weight_format.label}"
+        if len(shape) == 1 or path.endswith(("embed_tokens.weight", "conv1d.weight")):
+            raise CheckpointError(f"{finding}, but only a matmul's weight may be quantised")
+        for other, other_format in stored.items():
+            if other_format != weight_format:
+                raise CheckpointError(f"{finding}, but {other} beside it is not")
+        return weight_format
+    all_bfloat16 = all(weight_format == BFLOAT16 for weight_format in stored.values())
+    return dense_format(shape, "bfloat16" if all_bfloat16 else dtype)
+
+
+def _first_few(names: Sequence[str]) -> str:
+    shown = ", ".join(names[:_NAMES_SHOWN])
+    hidden = len(names) - _NAMES_SHOWN
+    return f"{shown} and {hidden} more" if hidden > 0 else shown

@@ -1,0 +1,17 @@
+"""Weight formats: how a matrix is stored in a checkpoint, and how a device holds it.
+
+    base.py      the interface that a format implements
+    registry.py  the list of formats, and how a checkpoint's format is recognised
+    dense.py     unquantised weights
+    fp8.py       Qwen's block-scaled FP8
+    matrix.py    operations on a weight of any format
+    storage.py   bfloat16 arrays held as integers, which the KV cache uses too
+
+On a device, a bare array is always unquantised, and a quantised weight is always an instance of its
+format's own `QuantizedWeight` class. No quantised format is ever inferred from an array's dtype.
+"""
+
+from mtp_jax.quant.base import Matrix, QuantizedWeight, WeightFormat
+from mtp_jax.quant.matrix import dequantize, select_experts
+
+__all__ = ["Matrix", "QuantizedWeight", "WeightFormat", "dequantize", "select_experts"]

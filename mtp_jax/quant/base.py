@@ -1,0 +1,200 @@
+"""The interface of a weight format.
+
+A weight is a matrix of [outputs, inputs], or a stack of them with one for each expert. On its way
+to a device it takes three shapes:
+
+1. In a checkpoint, each matrix is one or more *tensors*, such as its values and their scales.
+2. In host memory, a weight is a few *row arrays*. Each has the weight's leading axes, and so one
+   row for each output, but a last axis of any length. The loader can therefore reorder rows and
+   stack experts without knowing what the rows mean.
+3. On a device, a weight is a bare array if it is unquantised, and a `QuantizedWeight` otherwise.
+
+A `WeightFormat` converts between them.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+from jaxtyping import Float32, Int, Int32, Shaped
+
+Shape = tuple[int, ...]
+RowArrays = Mapping[str, np.ndarray]
+"""A weight in host memory, as row arrays under names that its format chooses."""
+ShardIndices = Sequence[Int[np.ndarray, "..."]]
+"""For each axis of a weight, the indices that one device holds."""
+Noise = Callable[..., np.ndarray]
+"""`noise(shape, dtype=float32, spread=1)` gives reproducible, normally distributed values."""
+
+FLOAT_TENSORS = {"BF16": jnp.bfloat16, "F16": np.float16, "F32": np.float32}
+"""The dtypes of unquantised tensors, under their safetensors names."""
+
+
+@runtime_checkable
+class StoredTensor(Protocol):
+    """A tensor in a checkpoint. Nothing is read until `whole` or `slices` is called."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> str:
+        """As safetensors spells it, such as `BF16`."""
+
+    def whole(self) -> np.ndarray: ...
+
+    def slices(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Slices of bounded size along the leading axis, each after the index where it starts."""
+
+
+Tensors = Mapping[str, StoredTensor]
+
+
+class TensorSpec(NamedTuple):
+    """The shape that a tensor must have, and the safetensors dtypes that it may have."""
+
+    shape: Shape
+    dtypes: tuple[str, ...]
+
+
+class QuantizedWeight(struct.PyTreeNode):
+    """A quantised weight on a device. Its fields are the arrays that define it.
+
+    Every field has as many axes as the weight. On a mesh each field is concatenated along the
+    weight's sharded axis, and programs see one device's shard.
+    """
+
+    @property
+    def shape(self) -> Shape:
+        """The shape of the dequantised weight."""
+        raise NotImplementedError
+
+    def dequantize(self) -> Float32[Array, "*E m n"]:
+        """The values that the weight stands for."""
+        raise NotImplementedError
+
+    def randomized(
+        self,
+        normal: Float32[Array, " period"],
+        spread: Float32[Array, ""],
+        tile: Callable[[Array], Array],
+    ) -> Self:
+        """A random weight with this one's shapes and with a standard deviation of about `spread`.
+
+        The fields of `self` are only shapes and dtypes. `normal` holds standard normal draws, and
+        `tile` repeats an array of that length until it has the weight's shape.
+        """
+        raise NotImplementedError
+
+    def leading_rows(self, count: int) -> Self:
+        """At least the first `count` rows. Override this if rows share an entry of a field."""
+        return jax.tree.map(lambda field: field[:count], self)
+
+    def gather_rows(self, rows: Int32[Array, "*T"]) -> Float32[Array, "*T n"]:
+        """The given rows, dequantised. Override this if rows share an entry of a field."""
+        gathered = jax.tree.map(lambda field: field[rows.ravel()], self)
+        return gathered.dequantize().reshape(*rows.shape, self.shape[-1])
+
+
+Matrix = Array | QuantizedWeight
+"""A weight of any format on a device: [outputs, inputs], or a stack of such matrices."""
+
+
+class WeightFormat(ABC):
+    """How weights of one format are recognised, read, sharded and written.
+
+    Subclasses are frozen dataclasses. Below, `name` is the name that a matrix would have in an
+    unquantised checkpoint, such as `model.layers.0.mlp.up_proj.weight`.
+    """
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """The format's unique name."""
+
+    @abstractmethod
+    def stores(self, name: str, tensors: Tensors) -> bool:
+        """Whether the checkpoint's tensor names and dtypes say that `name` is in this format."""
+
+    @abstractmethod
+    def tensor_specs(self, name: str, shape: Shape) -> dict[str, TensorSpec]:
+        """The tensors that make up a matrix of `shape`. The loader checks them before reading."""
+
+    @abstractmethod
+    def row_arrays(self, shape: Shape) -> dict[str, jax.ShapeDtypeStruct]:
+        """The row arrays that hold a weight of `shape` in host memory."""
+
+    @abstractmethod
+    def read(self, name: str, tensors: Tensors) -> Iterator[tuple[str, int, np.ndarray]]:
+        """Read a matrix, as (row array's name, start on the leading axis, slice of that array)."""
+
+    @abstractmethod
+    def abstract(self, shape: Shape, *, row_run: int | None = None, experts: bool = False) -> Any:
+        """A device's shard of `shape`, with a `jax.ShapeDtypeStruct` in place of each array.
+
+        If the loader rearranges rows, it keeps them together in aligned runs of `row_run`.
+        `experts` says that the weight is a stack of experts.
+        """
+
+    @abstractmethod
+    def shard(self, arrays: RowArrays, indices: ShardIndices, like: Any) -> Any:
+        """One device's shard of a weight, as NumPy arrays in `like`, which `abstract` gave."""
+
+    @abstractmethod
+    def decode(self, arrays: RowArrays) -> Float32[np.ndarray, "..."]:
+        """The values that row arrays stand for, computed on the host."""
+
+    @abstractmethod
+    def encode(
+        self, name: str, values: Float32[np.ndarray, "..."], existing: Tensors
+    ) -> dict[str, np.ndarray]:
+        """The tensors that store `values`, with dtypes that suit the `existing` checkpoint."""
+
+    @abstractmethod
+    def example(self, shape: Shape, noise: Noise) -> Any:
+        """A random weight made of NumPy arrays, on which kernels are checked."""
+
+
+class QuantizedFormat(WeightFormat):
+    """A format that a `quantization_config` declares, and whose weights are `QuantizedWeight`s."""
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """The short name that messages use, such as `FP8`."""
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """Completes the sentence "checkpoints quantised to ... are supported"."""
+
+    @abstractmethod
+    def read_config(self, settings: Mapping[str, Any]) -> Callable[[str], bool] | None:
+        """Interpret a `quantization_config`, or return None if it does not declare this format.
+
+        The result says whether a projection, such as `layers.0.mlp.up_proj`, is quantised. It
+        guides only what has no tensors to go by: planning, dummy weights and a new MTP head.
+        """
+
+    @abstractmethod
+    def exempt(self, settings: dict[str, Any], modules: Sequence[str]) -> None:
+        """Edit a `quantization_config` so that it declares `modules` to be unquantised."""
+
+    def example(self, shape: Shape, noise: Noise) -> Any:
+        normal = jnp.asarray(noise(shape)).ravel()
+        spread = jnp.float32(shape[-1] ** -0.5)
+        weight = self.abstract(shape).randomized(normal, spread, lambda x: x.reshape(shape))
+        return jax.tree.map(np.array, weight)
+
+
+def take(array: Shaped[np.ndarray, "..."], indices: ShardIndices) -> Shaped[np.ndarray, "..."]:
+    """Select `indices` along each axis. An array that is wanted whole is not copied."""
+    for axis, wanted in enumerate(indices):
+        if len(wanted) != array.shape[axis]:
+            array = array.take(wanted, axis)
+    return array
