@@ -1,4 +1,7 @@
-"""How `mtp-jax batch` grows with its file, and how it keeps up with `llm.generate`."""
+"""Compares the throughput of `mtp-jax batch` with `llm.generate`, and measures how it scales.
+
+Usage: python benchmarks/batch.py [throughput] [growth]
+"""
 
 import json
 import statistics
@@ -9,6 +12,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
@@ -19,17 +23,24 @@ from mtp_jax import LLM, SamplingParams
 from mtp_jax.batch.job import Job
 from mtp_jax.batch.run import run_batch
 from mtp_jax.cli.data_flags import data_file
+from mtp_jax.llm import engine_of
 
 SHORT = 4
 ROWS = 600
 ROUNDS = 5
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "linear_num_value_heads": 2}
 SMALL |= {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "head_dim": 8}
-# A child's own count of its peak would start from this process's size.
+# The child prints its peak memory from /proc, because `ru_maxrss` would start from this process's.
 MEASURED = """import atexit, re
 atexit.register(lambda: print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]))
 from mtp_jax.cli.main import main
 main()"""
+
+
+class Measurement(NamedTuple):
+    seconds: float
+    outside_steps: float  # The fraction of the time that was not spent in the engine's steps.
+    steps: int
 
 
 def write_rows(file: Path, lengths: list[int]) -> list[str]:
@@ -41,7 +52,7 @@ def write_rows(file: Path, lengths: list[int]) -> list[str]:
 
 
 def growth(work: Path) -> None:
-    """On a tiny random model, beside which anything that grew would show most."""
+    """Time files of growing size on a tiny random model, which makes any growth easy to see."""
     model = write_checkpoint(work / "model", CONFIGS["qwen3_5"]["text_config"] | SMALL)
     figures = []
     for rows in (1_000, 10_000, 100_000):  # The first fills the cache of compiled programs.
@@ -50,16 +61,19 @@ def growth(work: Path) -> None:
         start = time.perf_counter()
         flags = "--model", model, "--max-model-len", "64", "--num-speculative-tokens", "0"
         peak = subprocess.check_output([*command, *flags])
-        figures.append((time.perf_counter() - start, int(peak) / 1024))
-        print(f"{rows:,} rows: {figures[-1][0]:.1f} s, {figures[-1][1]:.0f} MiB at the peak")
+        seconds = time.perf_counter() - start
+        memory = int(peak) / 1024
+        figures.append((seconds, memory))
+        print(f"{rows:,} rows: {seconds:.1f} s, {memory:.0f} MiB at the peak")
     (seconds, memory), (more_seconds, more_memory) = figures[1:]
     print(f"time {more_seconds / seconds:.2f}x, memory {more_memory / memory:.3f}x", flush=True)
 
 
 @contextmanager
-def timed(llm: LLM, figures: list[tuple[float, float, int]]) -> Iterator[None]:
-    """Adds the seconds, the share of them outside the engine's steps, and the count of steps."""
-    step = llm._engine.step
+def timed(llm: LLM, figures: list[Measurement]) -> Iterator[None]:
+    """Measure the enclosed code, and append the result to `figures`."""
+    engine = engine_of(llm)
+    step = engine.step
     inside = []
 
     def timed_step() -> object:
@@ -68,18 +82,18 @@ def timed(llm: LLM, figures: list[tuple[float, float, int]]) -> Iterator[None]:
         inside.append(time.perf_counter() - start)
         return advanced
 
-    with mock.patch.object(llm._engine, "step", timed_step):
+    with mock.patch.object(engine, "step", timed_step):
         start = time.perf_counter()
         yield
         seconds = time.perf_counter() - start
-    figures.append((seconds, 1 - sum(inside) / seconds, len(inside)))
+    figures.append(Measurement(seconds, 1 - sum(inside) / seconds, len(inside)))
 
 
 def throughput(work: Path, llm: LLM, name: str, lengths: list[int]) -> None:
-    """On one engine, in turns. The batch's time includes its reading, hashing and saving."""
+    """Alternate the two on one engine. The batch's time includes reading, hashing and saving."""
     prompts = write_rows(work / "in", lengths)
-    plain = []
-    batched = []
+    plain: list[Measurement] = []
+    batched: list[Measurement] = []
     params = [
         SamplingParams(max_tokens=x, seed=at, ignore_eos=True) for at, x in enumerate(lengths)
     ]
@@ -96,7 +110,7 @@ def throughput(work: Path, llm: LLM, name: str, lengths: list[int]) -> None:
         written = [json.loads(line)["token_ids"] for line in (work / "out").open()]
         assert written == [result.outputs[0].token_ids for result in results]
         (work / "out").unlink()
-    ratios = [ours[0] / theirs[0] for ours, theirs in zip(plain, batched, strict=True)]
+    ratios = [direct.seconds / batch.seconds for direct, batch in zip(plain, batched, strict=True)]
     print(f"{name}: {statistics.median(ratios):.3f}x ({min(ratios):.3f} to {max(ratios):.3f})")
     for label, figures in (("generate", plain), ("batch", batched)):
         seconds, outside, steps = map(statistics.median, zip(*figures, strict=True))

@@ -1,16 +1,18 @@
-"""Where a decode step's time goes on a CPU, by XLA's profiler.
+"""Shows where a decode step's time goes on a CPU, using XLA's profiler.
 
-Batch 1, on random weights of Qwen3.5-0.8B's shape. Plain steps and steps with drafts take turns.
+It decodes one request on random weights of Qwen3.5-0.8B's shape, and alternates between steps with
+and without drafts.
 """
 
 import re
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 from mtp_jax import LLM
-from mtp_jax.engine.programs import jitted
-from mtp_jax.tools.bench.contenders import Ours
+from mtp_jax.llm import engine_of
+from mtp_jax.tools.bench.engine_timer import EngineTimer
 from mtp_jax.tools.bench.profile import tracing
 
 MODEL = Path(__file__).parents[1] / "tests" / "published" / "Qwen3.5-0.8B"
@@ -19,13 +21,13 @@ STEPS = 4
 ROUNDS = 9
 
 
-def kinds(hlo: str, k: int) -> dict[str, str]:
-    """By instruction. Loops and branches are left out, since their bodies count."""
+def kinds_of_work(hlo: str, k: int) -> dict[str, str]:
+    """Classify each instruction, apart from loops and branches, whose bodies are counted."""
     found = {}
     for name, text in re.findall(r"%([\w.-]+) = (.*)", hlo):
         if re.search(r'target="mtp_jax_\w*multiply', text):
             drafting = k and text.startswith("f32[1,")
-            found[name] = "the drafts' matmuls" if drafting else "the window's matmuls"
+            found[name] = "the drafter's matmuls" if drafting else "the target model's matmuls"
         elif 'target="mtp_jax_' in text:
             found[name] = "attention and the delta rule"
         elif not re.search(r" (while|conditional|call)\(", text):
@@ -33,37 +35,35 @@ def kinds(hlo: str, k: int) -> dict[str, str]:
     return found
 
 
-def profile(llm: LLM, kind_of: dict[str, str]) -> Counter:
-    """Milliseconds a step, by kind."""
-    spent = Counter()
-    traces = []
+def profile(llm: LLM, kind_of: dict[str, str]) -> dict[str, float]:
+    """Return the milliseconds that a step spends on each kind of work."""
+    traces: list[Any] = []
     with tracing(traces):
         for _ in range(STEPS):
             llm.step()
-    (trace,) = traces
-    for event in (x for plane in trace.planes for line in plane.lines for x in line.events):
-        if event.name in kind_of:
-            spent[kind_of[event.name]] += event.duration_ns / 1e6 / STEPS
-    return spent
+    milliseconds: dict[str, float] = defaultdict(float)
+    for plane in traces[0].planes:
+        for line in plane.lines:
+            for event in line.events:
+                if event.name in kind_of:
+                    milliseconds[kind_of[event.name]] += event.duration_ns / 1e6 / STEPS
+    return milliseconds
 
 
 def main() -> None:
     llm = LLM(MODEL, load_format="dummy", max_num_seqs=1, max_model_len=1024)
-    engine = llm._engine
-    runner = llm._engine.runner
+    engine = engine_of(llm)
+    kinds = {k: kinds_of_work(engine.decode_hlo(1, k), k) for k in (0, K)}
     rounds = defaultdict(list)
-    engine.runs_ahead = False
-    kinds_by_k = {}
-    llm.add_request("one", {"prompt_token_ids": [1] * 32}, Ours(llm)._greedy(None))
-    llm.step()
-    for k in (0, K):
-        arguments = runner.setup, runner.weights, runner.state, runner.decode_batch([], k, {}, 1)
-        kinds_by_k[k] = kinds(jitted.decode.lower(*arguments).compile().as_text(), k)
-    for engine.k in (0, K) * ROUNDS:
-        for kind, spent in profile(llm, kinds_by_k[engine.k]).items():
-            rounds[engine.k, kind].append(spent)
-    for (k, kind), spent in sorted(rounds.items()):
-        print(f"k={k}, {kind}: {statistics.median(spent):.1f} ms a step")
+    with engine.overriding(run_ahead=False):
+        llm.add_request("one", {"prompt_token_ids": [1] * 32}, EngineTimer(llm).greedy(None))
+        llm.step()
+        for k in (0, K) * ROUNDS:
+            with engine.overriding(k=k):
+                for kind, milliseconds in profile(llm, kinds[k]).items():
+                    rounds[k, kind].append(milliseconds)
+    for (k, kind), timings in sorted(rounds.items()):
+        print(f"k={k}, {kind}: {statistics.median(timings):.1f} ms a step")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,9 @@
-"""What HTTP costs, and what the prefix cache saves. The arguments are `LLM`'s, as one JSON object.
+"""Measures what HTTP costs, and what the prefix cache saves.
 
-It starts `mtp-jax serve` on loopback, and holds the same engine in this process. Trials take turns.
+Usage: python benchmarks/serving.py ['{"max_num_seqs": 16}']  (the arguments of `LLM`, as JSON)
+
+It starts `mtp-jax serve` on loopback, creates the same engine in this process, and alternates
+between the two.
 """
 
 import asyncio
@@ -21,15 +24,16 @@ from openai import AsyncOpenAI
 
 from mtp_jax import LLM
 
-CROWD = 16
-TOKENS = 256
-PREFIX = 4096
-QUESTION = 32
+CONCURRENCY = 16
+OUTPUT_TOKENS = 256
+PREFIX_TOKENS = 4096
+QUESTION_TOKENS = 32
 ROUNDS = 7
 
 
 @contextmanager
 def served(options: dict[str, Any]) -> Iterator[str]:
+    """Start a server, and yield its URL once it is ready."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     flags += ["--port=0", "--disable-uvicorn-access-log"]
     command = [sys.executable, "-m", "mtp_jax", "serve", *flags]
@@ -46,7 +50,7 @@ def served(options: dict[str, Any]) -> Iterator[str]:
 
 
 async def ask(client: AsyncOpenAI, prompt: list[int], seed: int, tokens: int, stream: bool) -> None:
-    """A stream's bytes are read but not parsed: the client's work would compete for the cores."""
+    """Read a reply without parsing it, which would compete with the server for the cores."""
     async with client.completions.with_streaming_response.create(
         model="",
         prompt=prompt,
@@ -61,7 +65,7 @@ async def ask(client: AsyncOpenAI, prompt: list[int], seed: int, tokens: int, st
 async def measure(llm: LLM, url: str) -> dict[str, float]:
     rng = np.random.default_rng(0)
     seconds = defaultdict(list)
-    params = replace(llm.get_default_sampling_params(), max_tokens=TOKENS, ignore_eos=True)
+    params = replace(llm.get_default_sampling_params(), max_tokens=OUTPUT_TOKENS, ignore_eos=True)
 
     @contextmanager
     def timed(name: str) -> Iterator[None]:
@@ -71,19 +75,18 @@ async def measure(llm: LLM, url: str) -> dict[str, float]:
 
     async with AsyncOpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0) as client:
         for _ in range(1 + ROUNDS):
-            prompts = rng.integers(256, size=(CROWD, QUESTION)).tolist()
+            prompts = rng.integers(256, size=(CONCURRENCY, QUESTION_TOKENS)).tolist()
             with timed("llm.generate"):
-                each = [replace(params, seed=seed) for seed in range(CROWD)]
-                llm.generate([{"prompt_token_ids": ids} for ids in prompts], each, use_tqdm=False)
+                seeded = [replace(params, seed=seed) for seed in range(CONCURRENCY)]
+                llm.generate([{"prompt_token_ids": ids} for ids in prompts], seeded, use_tqdm=False)
             for name, stream in {"whole": False, "streamed": True}.items():
+                requests = [
+                    ask(client, ids, seed, OUTPUT_TOKENS, stream)
+                    for seed, ids in enumerate(prompts)
+                ]
                 with timed(name):
-                    await asyncio.gather(
-                        *(
-                            ask(client, ids, seed, TOKENS, stream)
-                            for seed, ids in enumerate(prompts)
-                        )
-                    )
-            prefix = rng.integers(256, size=PREFIX).tolist()
+                    await asyncio.gather(*requests)
+            prefix = rng.integers(256, size=PREFIX_TOKENS).tolist()
             for name, question in zip(["cold", "warm"], prompts, strict=False):
                 with timed(name):
                     await ask(client, prefix + question, 0, 1, stream=False)
@@ -91,13 +94,15 @@ async def measure(llm: LLM, url: str) -> dict[str, float]:
 
 
 def main() -> None:
-    options = {"num_speculative_tokens": 2} | (json.loads(sys.argv[1]) if sys.argv[1:] else {})
+    options: dict[str, Any] = {"num_speculative_tokens": 2}
+    if sys.argv[1:]:
+        options |= json.loads(sys.argv[1])
     with served(options) as url:
         seconds = asyncio.run(measure(LLM(**options), url))
     for name in ("llm.generate", "whole", "streamed"):
-        speed = CROWD * TOKENS / seconds[name]
-        share = seconds["llm.generate"] / seconds[name]
-        print(f"{CROWD} at once, {name}: {speed:.0f} tokens/s, {share:.2f}x")
+        speed = CONCURRENCY * OUTPUT_TOKENS / seconds[name]
+        ratio = seconds["llm.generate"] / seconds[name]
+        print(f"{CONCURRENCY} at once, {name}: {speed:.0f} tokens/s, {ratio:.2f}x")
     cold = seconds["cold"]
     warm = seconds["warm"]
     print(f"first token: {1000 * cold:.0f} ms cold, {1000 * warm:.0f} ms warm, {cold / warm:.1f}x")

@@ -2,7 +2,7 @@
 """Make a report on a GPU: `doctor`, then `bench` and a profile of two models with random weights.
 
 It downloads nothing. Every stage is a process of its own, and is stopped before it has taken ten
-minutes. The report is saved after each stage, and a later run adds to it. docs/gpus.md says more.
+minutes. The report is saved after each stage, and a later run adds to it. See docs/gpus.md.
 """
 
 import argparse
@@ -28,13 +28,14 @@ MODELS = {
 }
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 BATCHES = {"one": 1, "many": 64}
-DRAFTS = 0, 3
+DRAFTS = (0, 3)
 MAX_MODEL_LEN = 16384
 STAGES = ["doctor", *(f"{model}-{batch}" for model in MODELS for batch in BATCHES)]
+STAGE_FIELDS = {"about": dict, "command": str, "outcome": str, "seconds": int, "output": list}
 
 
 def command_of(stage: str, small: bool) -> list[str]:
-    """The arguments of `mtp-jax`. A `small` stage runs the demo's shapes, which a CPU can."""
+    """Return a stage's arguments for `mtp-jax`. A `small` stage uses the demo, for a CPU."""
     if stage == "doctor":
         sizes = "--max-num-seqs 1 --num-speculative-tokens 3 --max-num-batched-tokens 64"
         return ["doctor", "--only", "promise", *sizes.split()] if small else ["doctor"]
@@ -45,14 +46,14 @@ def command_of(stage: str, small: bool) -> list[str]:
     else:
         engine = ["--model", MODELS[model], "--hf-overrides", json.dumps(FP8)]
         engine += f"--max-num-seqs {BATCHES['many']} --max-model-len {MAX_MODEL_LEN}".split()
-        engine += ["--kernels", "pallas"]  # `doctor` has run the check at start-up.
+        engine += ["--kernels", "pallas"]  # This skips the start-up check, which `doctor` has run.
         work = f"--batch-sizes {BATCHES[batch]} --prefill-tokens 8192 --context 1024 --steps 64"
     drafts = ["-k", ",".join(map(str, DRAFTS)), "--simulate-acceptance", "0.75"]
     return ["bench", "--random-weights", *engine, *work.split(), *drafts, "--profile"]
 
 
 def run_stage(arguments: list[str], seconds: float) -> dict[str, Any]:
-    """Shows its output as it comes, and keeps whatever it had saved if it is stopped."""
+    """Run `mtp-jax` and echo its output. If it is stopped, keep the figures that it had saved."""
     began = time.monotonic()
     lines = []
     with tempfile.TemporaryDirectory() as folder:
@@ -77,10 +78,15 @@ def run_stage(arguments: list[str], seconds: float) -> dict[str, Any]:
             stop(process)
         saved = json.loads(figures.read_text() or "null") if figures.exists() else None
     taken = time.monotonic() - began
-    outcome = "passed" if code == 0 else f"failed with exit code {code}"
+    if code == 0:
+        outcome = "passed"
+    elif taken >= seconds:
+        outcome = "was stopped at its time limit"
+    else:
+        outcome = f"failed with exit code {code}"
     return {
         "command": shlex.join(["mtp-jax", *arguments]),
-        "outcome": "was stopped at its time limit" if code and taken >= seconds else outcome,
+        "outcome": outcome,
         "seconds": round(taken),
         "output": lines,
         "figures": saved,
@@ -88,23 +94,23 @@ def run_stage(arguments: list[str], seconds: float) -> dict[str, Any]:
 
 
 def stop(process: subprocess.Popen) -> None:
-    """Its children go with it, or they would keep the card's memory."""
+    """Kill the process with its children, which would otherwise keep the GPU's memory."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
 
 
 def about_this_run() -> dict[str, str]:
-    def answer(*command: str) -> str:
+    def output_of(*command: str) -> str:
         try:
             return subprocess.check_output(command, cwd=ROOT, text=True, stderr=subprocess.DEVNULL)
         except (OSError, subprocess.CalledProcessError):
             return "unknown"
 
-    card = "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"
+    query = "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"
     return {
         "date": datetime.date.today().isoformat(),
-        "commit": answer("git", "describe", "--always", "--dirty").strip(),
-        "card": "; ".join(answer("nvidia-smi", *card).splitlines()),
+        "commit": output_of("git", "describe", "--always", "--dirty").strip(),
+        "card": "; ".join(output_of("nvidia-smi", *query).splitlines()),
         "host": f"{os.cpu_count()} cores, Python {platform.python_version()}",
     }
 
@@ -114,26 +120,45 @@ def as_markdown(stages: dict[str, Any]) -> str:
     for name, stage in stages.items():
         facts = ", ".join(f"{key}: {value}" for key, value in stage["about"].items())
         lines += ["", f"## {name}", "", f"It {stage['outcome']} after {stage['seconds']} seconds."]
-        # Indented, a line is shown as text whatever it holds.
+        # Markdown shows indented lines literally, whatever they contain.
         shown = [facts, f"$ {stage['command']}", *stage["output"]]
         lines += ["", *(f"    {line}".rstrip() for line in shown)]
     return "\n".join(lines) + "\n"
+
+
+def read_stages(file: Path) -> dict[str, Any] | None:
+    """Return the stages of an earlier report, or None if the file is not such a report."""
+    try:
+        report = json.loads(file.read_bytes())
+    except (ValueError, RecursionError):
+        return None
+    stages = report.get("stages") if isinstance(report, dict) else None
+    if not isinstance(stages, dict):
+        return None
+    for stage in stages.values():
+        if not isinstance(stage, dict):
+            return None
+        if not all(isinstance(stage.get(key), kind) for key, kind in STAGE_FIELDS.items()):
+            return None
+    return stages
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("folder", type=Path, help="where report.md and report.json go")
     parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES, help="default: all")
-    parser.add_argument("--seconds", type=float, default=570, help="the limit of each stage")
-    parser.add_argument("--tensor-parallel-size", type=int, help="cards that share a model")
+    parser.add_argument("--seconds", type=float, default=570, help="the time limit of each stage")
+    parser.add_argument("--tensor-parallel-size", type=int, help="the GPUs that share a model")
     parser.add_argument("--small", action="store_true", help="try this script itself, on a CPU")
     options = parser.parse_args()
     file = options.folder / "report.json"
     try:
         options.folder.mkdir(parents=True, exist_ok=True)
-        stages = json.loads(file.read_bytes())["stages"] if file.exists() else {}
-    except (OSError, ValueError, LookupError, TypeError) as error:
-        parser.error(f"{file} cannot be added to ({error!r}); name another folder")
+        stages = read_stages(file) if file.exists() else {}
+    except OSError as error:
+        parser.error(f"{options.folder} cannot be used ({error}); name another folder")
+    if stages is None:
+        parser.error(f"{file} is not a report of this script; name another folder")
 
     for stage in options.stages:
         arguments = command_of(stage, options.small)

@@ -1,7 +1,10 @@
 """The models and cards that the project is meant for."""
 
+from dataclasses import replace
+
 from tiny import FP8_CONFIG, PUBLISHED
 
+from mtp_jax.checkpoint.formats import expected_formats
 from mtp_jax.engine.options import Options
 from mtp_jax.tools.plan.cards import CARDS, Card
 from mtp_jax.tools.plan.plan import capacity_on
@@ -21,9 +24,20 @@ DEPLOYMENTS = {
     ),
     "27B-FP8-48GB": (Card("GPU", 48 * 10**9, None, hopper=False), {"model": DENSE, **FP8}),
 }
+REPORTED_KERNELS = set()
+"""Mosaic reports a kernel only the first time that a process compiles it, in whichever test."""
 
 
 def planned(name, **changes):
     card, settings = DEPLOYMENTS[name]
     options = Options(**{"num_speculative_tokens": 3} | settings | changes)
     return card, options, capacity_on(card, options)
+
+
+def cut(capacity, full_attention=(False, True)):
+    """Keep only these layers, by default one of each kind. Widths, slots and pool stay."""
+    whole = capacity.footprint
+    mlps = whole.config.mlps[: len(full_attention)]
+    config = replace(whole.config, full_attention=full_attention, mlps=mlps)
+    formats = expected_formats(config, "bfloat16")
+    return replace(capacity, footprint=replace(whole, config=config, formats=formats))

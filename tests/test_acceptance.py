@@ -8,12 +8,12 @@ from rig import Rig, job
 from scipy.special import softmax
 
 from mtp_jax import SamplingParams, Step
+from mtp_jax.tools.acceptance.counts import expected_counts, observed_counts
 from mtp_jax.tools.acceptance.measure import Trial
-from mtp_jax.tools.acceptance.rejection import chances
+from mtp_jax.tools.acceptance.rejection import acceptance_probabilities
 from mtp_jax.tools.acceptance.summary import summarise
-from mtp_jax.tools.acceptance.tally import expected, traced
 
-FEW = dict.fromkeys(range(3), 30.0)  # A bias under which a random head is often right.
+FEW = dict.fromkeys(range(3), 30.0)  # A bias under which a random head is often correct.
 
 
 def test_the_expectation_given_the_text_is_that_of_real_rejection_sampling():
@@ -37,8 +37,8 @@ def test_the_expectation_given_the_text_is_that_of_real_rejection_sampling():
             else:
                 text.append(rng.choice(2, p=p))
         coming = np.array([*text[1:9], 0])[np.arange(8)[:, None] + np.arange(2)]
-        real.append(np.hstack(traced(steps, 9, 2)))
-        ours.append(np.hstack(expected(np.minimum(q[np.arange(2), coming] / p[coming], 1))))
+        real.append(np.hstack(observed_counts(steps, 9, 2)))
+        ours.append(np.hstack(expected_counts(np.minimum(q[np.arange(2), coming] / p[coming], 1))))
     np.testing.assert_allclose(np.mean(ours, 0), np.mean(real, 0), atol=0.06)
 
 
@@ -47,7 +47,7 @@ def test_intervals_cover_the_truth_though_prompts_differ():
     covered = 0
     for _ in range(60):
         answers = [[Step(1, [], int(x)) for x in rng.random(50) < rate] for rate in rng.random(30)]
-        trial = Trial(None, 0, 1, {"coupled": [traced(x, 99, 1) for x in answers]}, 1, 2)
+        trial = Trial(None, 0, 1, {"coupled": [observed_counts(x, 99, 1) for x in answers]}, 1, 2)
         (result,) = summarise([trial])
         (figure,) = result["coupled"]["conditional"]
         covered += figure["low"] < 0.5 < figure["high"] < figure["low"] + 0.3
@@ -56,7 +56,7 @@ def test_intervals_cover_the_truth_though_prompts_differ():
 
 
 @pytest.mark.slow
-def test_a_chance_is_the_ratio_of_the_two_distributions(rig):
+def test_an_acceptance_probability_is_the_ratio_of_the_two_distributions(rig):
     one = job(9, max_tokens=6, temperature=0.7, logit_bias=FEW)
     llm = Rig(rig.folder, dtype="float32", logprobs_mode="processed_logprobs").llm
     (answer,) = rig.reference(one).outputs
@@ -69,7 +69,7 @@ def test_a_chance_is_the_ratio_of_the_two_distributions(rig):
         )
         ratios.append(min(q / p, 1))
     assert min(ratios) < 0.9
-    found = chances(llm, one.ids, one.params, answer, 2)["rejection"]
+    found = acceptance_probabilities(llm, one.ids, one.params, answer, 2)["rejection"]
     np.testing.assert_allclose(found[:, 0], ratios, atol=1e-3)
 
 
@@ -90,7 +90,9 @@ def test_the_command_reports_by_k_temperature_and_category(rig, run, tmp_path, m
     assert (tmp_path / "a.png").read_bytes()[1:4] == b"PNG"
     results = json.loads((tmp_path / "json").read_text())["results"]
     assert {(x["category"], x["temperature"], x["prompts"]) for x in results} == {
-        (name, heat, 2 if name else 4) for name in (None, "code", odd) for heat in (0, 1)
+        (name, temperature, 2 if name else 4)
+        for name in (None, "code", odd)
+        for temperature in (0, 1)
     }
     greedy, sampled = results[:2]
     assert greedy["coupled"] == greedy["rejection"] == greedy["greedy_drafts"]

@@ -1,15 +1,28 @@
-"""`mtp-jax bench`."""
+"""`mtp-jax bench`, on the engine, on transformers and on a server."""
 
 import json
 import re
 import shutil
+from functools import partial
 from itertools import cycle
+from types import SimpleNamespace
 
+import httpx
 import pytest
-from rig import LIMIT
 from tiny import CONFIGS
 
-from mtp_jax.tools.bench.contenders import Ours, right_drafts
+from mtp_jax.errors import InputError
+from mtp_jax.tools.bench import server_timer
+from mtp_jax.tools.bench.engine_timer import EngineTimer
+from mtp_jax.tools.bench.profile import KernelTime, time_by_kernel
+from mtp_jax.tools.bench.simulated_acceptance import correct_draft_counts
+from mtp_jax.utils.endpoint import Endpoint
+
+
+@pytest.fixture(autouse=True)
+def known_bandwidth(monkeypatch):
+    """Measuring it takes seconds. The test of the GPU report runs the real measurement."""
+    monkeypatch.setattr("mtp_jax.cli.bench.read_bandwidth", lambda: 1e10)
 
 
 @pytest.mark.parametrize(
@@ -45,24 +58,26 @@ def test_bench_simulates_acceptance_and_says_so(run, rig, tmp_path):
 
 @pytest.mark.parametrize("k", [2, "auto"])
 def test_simulated_acceptance_keeps_the_loop_a_step_ahead(rig, monkeypatch, k):
-    ours = Ours(rig.llm)
+    timer = EngineTimer(rig.llm)
     engine = rig.engine
     read = engine._read
     reads = []
 
-    def watched(flight, results):
-        result, seconds = read(flight, results)
-        if engine.script and flight.plan.decoding:
-            reads.append((engine._ahead is not None, flight.k, int(result.accepted[0])))
+    def watched(step, results):
+        result, seconds = read(step, results)
+        if engine.script and step.plan.decoding:
+            reads.append((engine._pending is not None, step.k, int(result.accepted[0])))
         return result, seconds
 
     monkeypatch.setattr(engine, "_read", watched)
     chosen = cycle([2, 0, 2])
     monkeypatch.setattr(engine.chooser, "choose", lambda size: next(chosen))
-    ours.decode([[1, 2, 3]], k, steps=12, acceptance=0.6)
+    timer.decode([[1, 2, 3]], k, steps=12, acceptance=0.6)
     ahead, drafts, accepted = zip(*reads, strict=True)
     assert ahead == (True,) * 11 + (False,)
-    assert accepted == tuple(map(min, drafts, right_drafts(0.6, 12, 0)))
+    assert accepted == tuple(map(min, drafts, correct_draft_counts(0.6, 12, 0)))
+    assert (engine.k, engine.script, engine.runs_ahead) == (0, None, True)
+    assert not rig.llm.has_unfinished_requests()
 
 
 def test_bench_times_a_server(run, served, tmp_path):
@@ -75,16 +90,46 @@ def test_bench_times_a_server(run, served, tmp_path):
         [("prefill", 1), ("decode", 1), ("decode", 2)],
     )
     assert served.metrics()["generation_tokens_total"] - before == 2 * (1 + 5 + 2 * 5)
-    assert "floor" not in out
+    assert "roofline" not in out
     code, _, err = run("bench", "--url", served.url, "--prefill-tokens", 1000)
     assert (code, "cannot be timed: HTTP 400" in err) == (2, True)
 
 
-@pytest.mark.thorough
-def test_bench_on_a_bare_config_beside_transformers(run, tmp_path):
+def timer_of_a_server_that_replies(monkeypatch, body):
+    transport = httpx.MockTransport(lambda request: httpx.Response(200, content=body))
+    monkeypatch.setattr(httpx, "Client", partial(httpx.Client, transport=transport))
+    return server_timer.ServerTimer(Endpoint("http://localhost", None, timeout=1))
+
+
+@pytest.mark.parametrize(
+    "body", [b"\xff", b"[]", b"{}", b'{"usage": 3}', b'{"usage": {"prompt_tokens": "3"}}']
+)
+def test_a_malformed_reply_is_the_servers_fault(monkeypatch, body):
+    with pytest.raises(InputError, match="cannot be timed: its reply"):
+        timer_of_a_server_that_replies(monkeypatch, body).prefill(4)
+
+
+@pytest.mark.parametrize("bug", [ValueError, TypeError])
+def test_a_bug_in_reading_a_reply_is_not_the_servers_fault(monkeypatch, bug):
+    def broken(response):
+        raise bug("a planted bug")
+
+    monkeypatch.setattr(server_timer, "json_body", broken)
+    with pytest.raises(bug, match=r"^a planted bug$"):
+        timer_of_a_server_that_replies(monkeypatch, b"{}").prefill(4)
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        pytest.param("qwen3_next", "float32", marks=pytest.mark.slow),
+        pytest.param("qwen3_5", "bfloat16", marks=pytest.mark.thorough),
+    ],
+)
+def test_bench_on_a_bare_config_beside_transformers(run, rigs, tmp_path, kind, dtype):
     pytest.importorskip("transformers")
-    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen3_5"]))
-    model = ("--model", tmp_path / "config.json", "--max-num-seqs", 16, "--max-model-len", LIMIT)
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[kind]))
+    model = (*rigs(kind, dtype).flags, "--model", tmp_path / "config.json")
     work = ("--batch-sizes", 1, "-k", 0, "--prefill-tokens", 64, "--repeats", 1, "--steps", 2)
     code, out, _ = run("bench", *model, *work, "--random-weights", "--transformers")
     assert code == 0
@@ -104,11 +149,39 @@ def test_bench_asks_real_questions_with_or_without_a_chat_template(run, rig, tmp
     assert "simulated" not in out
 
 
-def test_the_floor_counts_only_the_experts_that_are_read(rig):
+def test_the_roofline_counts_only_the_experts_that_are_read(rig):
     sizes = {path: x.nbytes for path, x in rig.runner.weights.items() if path.startswith("layers")}
     experts = sum(size for path, size in sizes.items() if ".experts." in path)
     output = 272 * 96 * 2
-    memory = 4 * 64 * 32 * 4
+    recurrent_state = 4 * 64 * 32 * 4
     cache = 2 * 2 * 32 * 4
-    expected = sum(sizes.values()) - experts * 5 / 8 + output + 2 * memory + 100 * cache
+    expected = sum(sizes.values()) - experts * 5 / 8 + output + 2 * recurrent_state + 100 * cache
     assert rig.runner.capacity.footprint.step_bytes(batch=1, k=0, context=100) == expected
+
+
+def test_a_gpus_trace_is_summed_by_scope_and_kernel():
+    """The trace is made up. The instructions are shortened from a compile for sm_90a."""
+    hlo = """
+  %mpmd_map.4 = f32[1] custom-call(%x), custom_call_target="mosaic_gpu_v2", metadata={op_name="jit(decode)/draft/eval_jaxpr/sample/draw/jit(draw)/threshold/mpmd_map"}
+  ROOT %fusion.2 = f32[1] fusion(%y), kind=kLoop, metadata={op_name="jit(decode)/commit/slice"}
+    """  # noqa: E501
+
+    def event(name, nanoseconds, **stats):
+        return SimpleNamespace(name=name, duration_ns=nanoseconds, stats=stats.items())
+
+    def plane(name, line, *events):
+        return SimpleNamespace(name=name, lines=[SimpleNamespace(name=line, events=events)])
+
+    kernels = [event("kernel", 5000, hlo_op="mpmd_map.4")] * 6
+    others = event("fusion_2", 4000, hlo_op="fusion.2"), event("MemcpyD2H", 2000)
+    planes = [
+        plane("/host:CPU", "python", event("launch", 9000, hlo_op="fusion.2")),
+        plane("/device:GPU:0", "Stream #13(Compute)", *kernels, *others),
+    ]
+    assert time_by_kernel(SimpleNamespace(planes=planes), hlo, steps=2, gpu=True) == [
+        KernelTime("draft/sample/draw", "threshold", launches=3, microseconds=15),
+        KernelTime("commit", "XLA", launches=0.5, microseconds=2),
+        KernelTime("", "MemcpyD2H", launches=0.5, microseconds=1),
+    ]
+    with pytest.raises(ValueError, match="recorded no kernel"):  # The host's times would mislead.
+        time_by_kernel(SimpleNamespace(planes=planes[:1]), hlo, steps=2, gpu=True)

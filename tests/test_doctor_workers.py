@@ -12,15 +12,18 @@ import pytest
 
 from mtp_jax.cli import doctor
 from mtp_jax.engine.options import Options
-from mtp_jax.tools.doctor import promise
+from mtp_jax.ops.kernels import Kernels
+from mtp_jax.ops.native.build import Unavailable
+from mtp_jax.tools.doctor import kernel_cases, promise
 from mtp_jax.tools.doctor import run as doctor_run
-from mtp_jax.tools.doctor.result import judged
-from mtp_jax.tools.doctor.run import CHECKS, Plan, Request, make_plan
+from mtp_jax.tools.doctor.kernels import compare_with_reference
+from mtp_jax.tools.doctor.result import ok_or_failed
+from mtp_jax.tools.doctor.run import CHECKS, Plan, Settings, make_plan
 from mtp_jax.tools.doctor.workers import Stage, Task, run_stage
 
 
 def passes(name):
-    yield judged("twin", name, True, str(os.getpid()))
+    yield ok_or_failed("twin", name, True, str(os.getpid()))
 
 
 def aborts():
@@ -44,7 +47,7 @@ def reads_the_report(file):
     deadline = time.monotonic() + 60
     while '"first"' not in file.read_text() and time.monotonic() < deadline:
         time.sleep(0.1)
-    yield judged("twin", "the report so far", True, file.read_text())
+    yield ok_or_failed("twin", "the report so far", True, file.read_text())
 
 
 def task(run, *arguments, **options):
@@ -55,7 +58,7 @@ def test_a_crash_hides_no_other_result(run, tmp_path, monkeypatch):
     file = tmp_path / "out.json"
     tasks = [task(passes, "first"), task(reads_the_report, file), task(aborts), task(raises)]
     plan = Plan({"device": "cpu", "jax": "0"}, [], [Stage([*tasks, task(passes, "last")])])
-    monkeypatch.setattr(doctor, "plan_in_a_child", lambda request: plan)
+    monkeypatch.setattr(doctor, "plan_in_worker", lambda settings: plan)
     code, out, err = run("doctor", "--json", file)
     report = json.loads(file.read_text())
     first, so_far, aborted, raised, last = report["results"]
@@ -63,11 +66,38 @@ def test_a_crash_hides_no_other_result(run, tmp_path, monkeypatch):
     assert [x["status"] for x in report["results"]] == ["ok", "ok", "FAILED", "FAILED", "ok"]
     assert json.loads(so_far["detail"]) == report | {"complete": False, "results": [first]}
     assert "the kernel that aborts: its process ended with SIGABRT: Mosaic could not" in out
-    assert "\x1b" not in out
+    assert "\x1b" not in out + err
+    assert "Traceback" in err
     assert "could not launch" in aborted["log"]
     assert (raised["subject"], "Traceback" in raised["log"]) == ("the kernel that raises", True)
     assert "warning: it is about to fail" in err
     assert first["detail"] != last["detail"] != str(os.getpid())
+
+
+def test_a_bug_in_planning_is_not_reported_as_the_users_mistake():
+    def broken_drafter():
+        raise ValueError("a planted bug")
+
+    settings = Settings({}, frozenset(CHECKS), make_drafter=broken_drafter)
+    with pytest.raises(ValueError, match="a planted bug"):  # A worker reports this as a failure.
+        list(doctor_run._plan_or_input_error(settings))
+
+
+def test_a_kernel_that_raises_keeps_its_traceback():
+    def finish(result):
+        raise TypeError("a planted bug")
+
+    case = replace(kernel_cases.SMALL[0](), finish=finish)
+    _, result = compare_with_reference("twin", lambda: case, Kernels())
+    assert result.status == "FAILED"
+    assert "in finish" in result.log
+
+
+@pytest.mark.parametrize(("broken", "status"), [(True, "FAILED"), (False, "skipped")])
+def test_missing_cpp_kernels_fail_only_where_they_should_have_worked(monkeypatch, broken, status):
+    monkeypatch.setattr(doctor_run, "check_native", lambda: Unavailable("something", broken))
+    known = make_plan(Settings({}, frozenset(CHECKS)), Options()).known
+    assert [result.status for result in known if "C++" in result.subject] == [status]
 
 
 def test_a_hang_is_stopped_while_another_worker_goes_on():
@@ -96,7 +126,7 @@ def test_a_mistake_is_one_line(run, flags, cause):
 
 def test_the_promise_is_checked_with_every_program_of_the_defaults():
     variants = promise.variants(Options(), gpu=True)
-    assert variants[0] == promise.PLAIN
+    assert variants[0] == promise.REFERENCE
     assert [(x.k, x.rows) for x in variants] == [
         (k, n) for k in (0, 2, 4) for n in (1, 2, 4, 8, 16)
     ]
@@ -106,30 +136,30 @@ def test_the_promise_is_checked_with_every_program_of_the_defaults():
 
 
 def test_outputs_are_compared_in_whatever_order_they_come():
-    plain = promise.Outputs("m", promise.PLAIN, ["a", "b"], ["a", "b"], 0, None)
+    plain = promise.Outputs("m", promise.REFERENCE, ["a", "b"], ["a", "b"], 0, None)
     same = replace(plain, variant=promise.Variant(2, 4, 1))
     other = replace(same, cold=["a", "c"], warm=["a", "c"])
     warm = replace(same, warm=["a", "c"])
 
     def statuses(*outputs):
-        return [result.status for result in promise.compared(outputs)]
+        return [result.status for result in promise.compare_outputs(outputs)]
 
     assert statuses(other, same, plain, warm) == ["FAILED", "ok", "ok", "FAILED"]
     assert statuses(same, other) == ["ok", "FAILED"]  # The reference crashed.
 
 
 @pytest.mark.parametrize(("free", "workers"), [(76, 14), (12, 2)])
-def test_on_a_card_the_workers_share_its_free_memory(monkeypatch, free, workers):
+def test_on_a_gpu_the_workers_share_its_free_memory(monkeypatch, free, workers):
     monkeypatch.setattr("jax.default_backend", lambda: "gpu")
     monkeypatch.setattr(doctor_run, "machine_unsupported_reason", lambda: None)
     monkeypatch.setattr(doctor_run, "_host_workers", lambda: 16)
-    monkeypatch.setattr(doctor_run, "gpu_bytes", lambda share, devices: free * 10**9)
+    monkeypatch.setattr(doctor_run, "gpu_bytes", lambda fraction, devices: free * 10**9)
     monkeypatch.setattr(doctor_run, "card_bytes", lambda: 85 * 10**9)
-    request = Request({"model": "m"}, frozenset(CHECKS))
-    shared, checkpoint, timings = make_plan(request, Options()).stages
+    settings = Settings({"model": "m"}, frozenset(CHECKS))
+    shared, checkpoint, timings = make_plan(settings, Options()).stages
     assert (shared.workers, checkpoint.workers, timings.workers) == (workers, 1, 1)
     assert list(dict.fromkeys(x.check for x in shared.tasks)) == ["promise", "start-up", "twin"]
     needed = sum(doctor_run.built_in_capacity(Options()).parts.values())
-    assert needed < shared.gpu_share * 85e9 < free * 1e9 / workers
-    only = make_plan(replace(request, checks=frozenset(["time"])), Options()).stages
+    assert needed < shared.gpu_fraction * 85e9 < free * 1e9 / workers
+    only = make_plan(replace(settings, checks=frozenset(["time"])), Options()).stages
     assert [len(stage.tasks) for stage in only] == [0, 0, len(timings.tasks)]

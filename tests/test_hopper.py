@@ -1,4 +1,7 @@
-"""The real programs, compiled to sm_90a with no device."""
+"""The engine's programs for the real models, compiled to sm_90a with no device.
+
+A `whole` model takes minutes. A `short` one has one layer of each kind, and runs in CI.
+"""
 
 import math
 import re
@@ -7,10 +10,9 @@ from functools import partial
 
 import jax
 import pytest
-from deployments import DENSE, DEPLOYMENTS, planned
+from deployments import DENSE, DEPLOYMENTS, REPORTED_KERNELS, cut, planned
 
 from mtp_jax.checkpoint.folder import read_config
-from mtp_jax.checkpoint.formats import expected_formats
 from mtp_jax.ops.storage import size_in_bytes
 from mtp_jax.tools.plan import compiled
 from mtp_jax.tools.plan.cards import CARDS
@@ -30,7 +32,6 @@ KERNELS = {
 }
 # What may have the shape of a whole stack or pool: it passes the array on, or updates it in place.
 _NO_COPY = {"parameter", "bitcast", "get-tuple-element", "scatter", "dynamic-update-slice"}
-_uses = []  # Mosaic reports a kernel once in a process.
 
 
 def copies(hlo, sizes):
@@ -65,25 +66,25 @@ def hlo(monkeypatch, lowering_audit):
     return texts
 
 
-def cut(capacity, full_attention=(False, True)):
-    """By default a layer of each kind, with the same widths, slots and pool."""
-    whole = capacity.footprint
-    mlps = whole.config.mlps[: len(full_attention)]
-    config = replace(whole.config, full_attention=full_attention, mlps=mlps)
-    formats = expected_formats(config, "bfloat16")
-    return replace(capacity, footprint=replace(whole, config=config, formats=formats))
-
-
 WORK = ["defaults", "prefill", "scoring"]
 SETTINGS = {
     "defaults": {"num_speculative_tokens": None},
     "one request": {"max_num_seqs": 1},
     "256 requests": {"num_speculative_tokens": None, "max_num_seqs": 256},
     "scoring": {"dtype": "float32"},
+    "one block": {"dtype": "float32", "max_num_batched_tokens": 64},
+    "no drafts": {"num_speculative_tokens": 0},
+}
+PROGRAMS = {
+    "prefill": ["prefill"],
+    "scoring": ["prefill", "score"],
+    "one block": ["prefill", "score"],
 }
 IN_CI = {
     "80B-FP8-1xH200": ["defaults", "one request", "prefill"],
     "80B-FP8-2xH100": ["defaults"],
+    "27B-FP8-1xH100": ["defaults", "one block"],
+    "27B-FP8-48GB": ["no drafts"],
 }
 LAUNCHES = {  # In a step, with the head and the sampler. Lower them as launches are saved.
     ("short", "80B-FP8-1xH200", "one request"): 203,
@@ -102,14 +103,13 @@ CASES = [
     ),
     pytest.param("whole", "80B-FP8-1xH200", "one request", marks=pytest.mark.thorough),
     pytest.param("short", "80B-FP8-1xH200", "256 requests", marks=pytest.mark.thorough),
-    pytest.param("short", "27B-FP8-1xH100", "defaults", marks=pytest.mark.hopper),
 ]
 
 
 def checked(hlo, card, options, whole, capacity, which):
-    """The compiled program, which fits and works in place, with no spill and no copy."""
+    """Compile a program, and check that it fits and works in place, with no spill and no copy."""
     footprint = capacity.footprint
-    state = compiled._state(capacity)
+    state = compiled.state_shard(capacity)
     stacks = [
         getattr(x, "values", x) for path, x in footprint.weights.items() if ".experts." in path
     ]
@@ -122,9 +122,9 @@ def checked(hlo, card, options, whole, capacity, which):
     assert not copies(hlo[-1], large)
     assert bool(program.collectives) == (footprint.devices > 1)
     assert not re.search(rf"{footprint.config.vocab_size}\]\S*\)? sort\(|all-reduce", hlo[-1])
-    _uses.extend(program.kernels)
+    REPORTED_KERNELS.update(kernel.name for kernel in program.kernels)
     if kernels_on(card, options, capacity).pallas:
-        assert KERNELS[which] <= {use.name for use in _uses}
+        assert KERNELS[which] <= REPORTED_KERNELS
         assert not re.search(r"__cublas| dot\(", hlo[-1])
         if which == "decode":  # With no branch, a sampled step is the same graph as a greedy one.
             assert (program.graphs, program.host_syncs, program.branches) == (1, 0, 0)
@@ -135,21 +135,27 @@ def checked(hlo, card, options, whole, capacity, which):
 @pytest.mark.parametrize(("depth", "name", "work"), CASES)
 def test_a_program_fits_in_place_with_no_spill_and_no_copy(hlo, depth, name, work):
     card, options, whole = planned(name, **SETTINGS.get(work, {}))
-    for which in {"scoring": ["prefill", "score"], "prefill": ["prefill"]}.get(work, ["decode"]):
+    for which in PROGRAMS.get(work, ["decode"]):
         capacity = whole if depth == "whole" else cut(whole)
         launches = checked(hlo, card, options, whole, capacity, which).launches_per_step
         assert launches <= LAUNCHES.get((depth, name, work), math.inf)
 
 
-@pytest.mark.thorough
-def test_a_layer_of_the_80b_decodes_in_at_most_12_launches(hlo):
-    card, options, whole = planned("80B-FP8-1xH200")
-    period = whole.footprint.config.full_attention[:4]
-    two, six = (
+@pytest.mark.parametrize(
+    ("k", "added"),
+    [
+        pytest.param(0, (False, True), marks=pytest.mark.hopper),
+        pytest.param(3, (False, False, False, True), marks=pytest.mark.thorough),
+    ],
+)
+def test_a_layer_of_the_80b_decodes_in_at_most_12_launches(hlo, k, added):
+    """`added` says which of the extra layers have full attention."""
+    card, options, whole = planned("80B-FP8-1xH200", num_speculative_tokens=k)
+    short, longer = (
         checked(hlo, card, options, whole, cut(whole, layers), "decode").launches
-        for layers in [(False, True), (False, True, *period)]
+        for layers in [(False, True), (False, True, *added)]
     )
-    assert six - two <= 12 * len(period)
+    assert longer - short <= 12 * len(added)
 
 
 def test_a_copy_would_be_seen():
@@ -157,7 +163,7 @@ def test_a_copy_would_be_seen():
     assert copies(hlo, {12}) == ["convert 3,4"]
 
 
-@pytest.mark.thorough
+@pytest.mark.hopper
 def test_a_training_step_for_the_27b_head_fits_an_h200_beside_its_teacher(hlo):
     card = CARDS["h200"]
     recipe = Recipe()

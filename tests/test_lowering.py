@@ -18,7 +18,7 @@ from mtp_jax.checkpoint.formats import FP8
 from mtp_jax.engine.kernel_selection import machine_unsupported_reason
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.selfcheck import cases, checks, step_cases
-from mtp_jax.tools.doctor.kernels import SMALL
+from mtp_jax.tools.doctor.kernel_cases import SMALL
 
 if obstacle := machine_unsupported_reason():
     pytest.skip(f"the kernels need {obstacle}", allow_module_level=True)

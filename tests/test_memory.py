@@ -16,7 +16,7 @@ from mtp_jax.engine.memory import capacity as capacity_module
 from mtp_jax.engine.memory import devices
 from mtp_jax.model.sharding import module_of, sharded_axis
 from mtp_jax.quant import dequantize
-from mtp_jax.tools.doctor.model import small_engine
+from mtp_jax.tools.doctor.checkpoint import small_engine
 
 
 @pytest.fixture

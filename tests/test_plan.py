@@ -15,6 +15,7 @@ from mtp_jax import LLM
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.engine import build
+from mtp_jax.llm import engine_of
 from mtp_jax.model.rotary import frequencies, turns
 from mtp_jax.model.sharding import AXIS
 from mtp_jax.ops import Numerics
@@ -99,10 +100,12 @@ def test_a_mistake_is_one_line(run, flags, message):
     assert message in err
 
 
-def test_start_up_fills_the_share_of_memory_and_refuses_before_loading(checkpoint, monkeypatch):
-    monkeypatch.setattr(build, "gpu_bytes", lambda share, devices: int(share * 280e6))
+def test_start_up_fills_its_fraction_of_memory_and_refuses_before_loading(checkpoint, monkeypatch):
+    monkeypatch.setattr(build, "gpu_bytes", lambda fraction, devices: int(fraction * 280e6))
     options = {"max_num_batched_tokens": 64, "max_num_seqs": 4, "max_model_len": 4096}
-    small = LLM(checkpoint("qwen3_next"), **options, gpu_memory_utilization=0.145)._engine.runner
+    small = engine_of(
+        LLM(checkpoint("qwen3_next"), **options, gpu_memory_utilization=0.145)
+    )._runner
     held = size_in_bytes([small.weights, small.state]) + small.capacity.workspace_bytes
     assert 0 <= 0.145 * 280e6 - held < small.capacity.footprint.page_bytes
 
@@ -176,7 +179,7 @@ def test_compile_reports_on_each_program_and_kernel(plan, checkpoint):
     decode = report["programs"][1]
     assert (decode["graphs"], decode["host_syncs"]) == (1, 0)
     assert decode["launches_per_step"] == decode["launches"]
-    runner = LLM(checkpoint("for_kernels"), max_num_seqs=1)._engine.runner
+    runner = engine_of(LLM(checkpoint("for_kernels"), max_num_seqs=1))._runner
     weights, state = (len(jax.tree.leaves(tree)) for tree in (runner.weights, runner.state))
     assert decode["buffers"] == weights + 2 * state + 4 + 8  # With the batch and the result.
     assert re.search(r"delta_step 1 \d+ 0 ", out)

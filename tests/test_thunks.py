@@ -1,6 +1,6 @@
 """Counting graphs, host syncs and launches in XLA's listing of a program."""
 
-from mtp_jax.tools.plan.thunks import Schedule, read_schedule
+from mtp_jax.tools.plan.thunks import LaunchCounts, count_launches
 
 METADATA = 'thunk_info {\n profile_annotation: "while.7"\n thunk_id: 3\n }'
 HLO = '%while.7 = (s32[]) while(%tuple), backend_config={"known_trip_count":{"n":"3"}}'
@@ -35,18 +35,18 @@ CAPTURED = """\
 
 
 def test_a_loop_of_known_length_is_multiplied_out():
-    assert read_schedule(LOOP, METADATA, HLO) == Schedule(
+    assert count_launches(LOOP, METADATA, HLO) == LaunchCounts(
         launches=8, collectives=0, branches=2, graphs=4, host_syncs=3, launches_per_step=8
     )
 
 
 def test_a_loop_of_unknown_length_waits_for_its_condition():
-    assert read_schedule(LOOP, METADATA, "") == Schedule(
+    assert count_launches(LOOP, METADATA, "") == LaunchCounts(
         launches=8, collectives=0, branches=3, graphs=2, host_syncs=3, launches_per_step=6
     )
 
 
 def test_a_collective_in_a_graph_costs_no_sync():
-    assert read_schedule(CAPTURED, "", "") == Schedule(
+    assert count_launches(CAPTURED, "", "") == LaunchCounts(
         launches=1, collectives=1, branches=0, graphs=1, host_syncs=0, launches_per_step=2
     )

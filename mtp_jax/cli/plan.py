@@ -1,5 +1,6 @@
-"""`mtp-jax plan`: whether a model fits given GPUs, what it holds there, and its ceiling."""
+"""`mtp-jax plan`: whether a model fits given GPUs, what it holds there, and its roofline."""
 
+from collections import defaultdict
 from dataclasses import asdict, replace
 from typing import Annotated, Any
 
@@ -12,30 +13,33 @@ from mtp_jax.engine.options import Options
 from mtp_jax.errors import InputError, require_choice, require_real
 from mtp_jax.limits import BLOCK, MAX_DRAFTS, pages_for
 from mtp_jax.tools.plan.cards import CARDS, Card
-from mtp_jax.tools.plan.compiled import Program
-from mtp_jax.tools.plan.plan import capacity_on, ceilings, compile_on, kernels_on
+from mtp_jax.tools.plan.compiled import PROGRAMS, ProgramReport
+from mtp_jax.tools.plan.plan import Roofline, capacity_on, compile_on, kernels_on, rooflines
 from mtp_jax.utils.progress import progress_bar
 
-_PROGRAMS = "prefill", "decode", "score"
+_TERABYTE = 1e12
 
 
 @with_engine_flags
 def plan(
     engine: dict[str, Any],
-    gpu: Annotated[str | None, typer.Option(help="h100 or h200.")] = None,
+    gpu: Annotated[str | None, typer.Option(help="The GPU to plan for: h100 or h200.")] = None,
     gpu_memory: Annotated[
-        float | None, typer.Option(metavar="GB", help="Of each card, in place of --gpu's.")
+        float | None,
+        typer.Option(metavar="GB", help="The memory of each GPU. It overrides that of --gpu."),
     ] = None,
     context: Annotated[
-        int, typer.Option(min=1, help="Tokens a request holds, for the ceiling.")
+        int, typer.Option(min=1, help="The context length that the roofline assumes.")
     ] = 1024,
-    acceptance: Annotated[float, typer.Option(help="Of each draft, for the ceiling.")] = 0.75,
+    acceptance: Annotated[
+        float, typer.Option(help="The acceptance rate that the roofline assumes.")
+    ] = 0.75,
     compile_: Annotated[
-        bool, typer.Option("--compile", help="Compile the programs too, which takes minutes.")
+        bool, typer.Option("--compile", help="Also compile the programs, which takes minutes.")
     ] = False,
     json_file: JsonFile = None,
 ) -> None:
-    """Say whether a model fits, from its config alone. The exit code is 1 if it does not."""
+    """Say from its config alone whether a model fits a GPU. The exit code is 1 if it does not."""
     options = Options(**engine)
     card = _card(gpu, gpu_memory)
     require_real("--acceptance", acceptance, 0, 1)
@@ -49,44 +53,42 @@ def plan(
 
     kernels = kernels_on(card, options, capacity)
     context = min(context, capacity.max_model_len)
-    speeds = ceilings(capacity, options.drafts, context, acceptance, card.bandwidth or 1e12)
-    holds = _holds(capacity)
+    bandwidth = card.bandwidth or _TERABYTE
+    speeds = rooflines(capacity, options.drafts, context, acceptance, bandwidth)
+    limits = _limits(capacity)
+    memory = capacity.parts | {"available": capacity.available_bytes}
     console().print(
-        f"It fits {cards}: {capacity.slots} requests at once and {holds['pool_tokens']:,} tokens "
-        f"of context, so {holds['requests_at_max_model_len']} of the longest, at "
-        f"{capacity.max_model_len:,} tokens. Prefix cache: {capacity.snapshots} snapshots. "
-        f"Kernels: {kernels}."
+        f"It fits {cards}. Up to {capacity.slots} requests run at once. The KV cache holds "
+        f"{limits['pool_tokens']:,} tokens, which is enough for "
+        f"{limits['requests_at_max_model_len']} at the maximum length of "
+        f"{capacity.max_model_len:,} tokens. The prefix cache holds {capacity.snapshots} snapshots "
+        f"of the recurrent state. Kernels: {kernels}."
     )
-    parts = capacity.parts | {"available": capacity.available_bytes}
-    show_table(["on each GPU", "GB"], [(name, f"{size / 1e9:.2f}") for name, size in parts.items()])
-    show_table(
-        ["batch", "k", "GB per step", "tokens per step", "ceiling, tokens/s"],
-        [
-            (
-                x.batch,
-                x.k,
-                f"{x.step_bytes / 1e9:.2f}",
-                f"{x.tokens_per_step:.2f}",
-                f"{x.tokens_per_second:,.0f}",
-            )
-            for x in speeds
-        ],
-    )
-    speed = (
-        f"at {card.bandwidth / 1e12:g} TB/s" if card.bandwidth else "for each TB/s of the card's"
-    )
-    console().print(
-        f"The ceiling is computed, not measured: memory traffic alone {speed}, with {context:,} "
-        f"tokens of context and an acceptance of {acceptance:g}."
-    )
-    compiled = _compiled(card, options, capacity) if compile_ else []
-    fits = all(program.total_bytes <= capacity.available_bytes for program in compiled)
-    report = {"gpus": cards, "fits": fits, "kernels": str(kernels), **holds, "bytes": parts}
-    details = {"ceilings": list(map(asdict, speeds)), "programs": list(map(asdict, compiled))}
-    write_json(json_file, report | {"bandwidth": card.bandwidth} | details)
+    memory_rows = [(name, _gigabytes(size)) for name, size in memory.items()]
+    show_table(["on each GPU", "GB"], memory_rows)
+    _show_rooflines(speeds, card, context, acceptance)
+
+    programs = []
+    if compile_:
+        programs = _compile_programs(card, options, capacity)
+        _show_programs(programs)
+        _show_kernels(programs)
+    fits = all(program.total_bytes <= capacity.available_bytes for program in programs)
+    report = {
+        "gpus": cards,
+        "fits": fits,
+        "kernels": str(kernels),
+        **limits,
+        "bytes": memory,
+        "bandwidth": card.bandwidth,
+        "ceilings": [asdict(roofline) for roofline in speeds],
+        "programs": [asdict(program) for program in programs],
+    }
+    write_json(json_file, report)
     if not fits:
         console().print(
-            "Compiled, it does not fit; lower --max-num-batched-tokens or --max-num-seqs."
+            "A compiled program needs more memory than was planned, and does not fit. "
+            "Lower --max-num-batched-tokens or --max-num-seqs."
         )
         raise typer.Exit(1)
 
@@ -94,58 +96,88 @@ def plan(
 def _card(gpu: str | None, memory: float | None) -> Card:
     if gpu is None and memory is None:
         raise InputError("name the card with --gpu, or give its size with --gpu-memory")
-    known = CARDS[require_choice("--gpu", gpu.lower(), CARDS)] if gpu is not None else None
-    if known and memory is None:
-        return known
-    size = require_real("--gpu-memory", memory, 0, 10_000, above=True)
-    card = known or Card("GPU", 0, None, hopper=False)
-    return replace(card, name=f"{size:g} GB {card.name}", memory=int(size * 1e9))
+    if gpu is None:
+        card = Card("GPU", memory=0, bandwidth=None, hopper=False)
+    else:
+        card = CARDS[require_choice("--gpu", gpu.lower(), CARDS)]
+    if memory is None:
+        return card
+    gigabytes = require_real("--gpu-memory", memory, 0, 10_000, above=True)
+    return replace(card, name=f"{gigabytes:g} GB {card.name}", memory=int(gigabytes * 1e9))
 
 
-def _holds(capacity: Capacity) -> dict[str, int]:
-    longest = capacity.pages // pages_for(capacity.max_model_len + MAX_DRAFTS)
+def _limits(capacity: Capacity) -> dict[str, int]:
+    longest_requests = capacity.pages // pages_for(capacity.max_model_len + MAX_DRAFTS)
     return {
         "max_num_seqs": capacity.slots,
         "max_model_len": capacity.max_model_len,
         "pool_tokens": capacity.pages * BLOCK,
         "snapshots": capacity.snapshots,
-        "requests_at_max_model_len": min(longest, capacity.slots),
+        "requests_at_max_model_len": min(longest_requests, capacity.slots),
     }
 
 
-def _compiled(card: Card, options: Options, capacity: Capacity) -> list[Program]:
+def _compile_programs(card: Card, options: Options, capacity: Capacity) -> list[ProgramReport]:
     programs = []
-    with progress_bar("Compiling", len(_PROGRAMS)) as advance:
-        for name in _PROGRAMS:
+    with progress_bar("Compiling", len(PROGRAMS)) as advance:
+        for name in PROGRAMS:
             programs.append(compile_on(card, options, capacity, name))
             advance(1)
-    figures = [_figures(program) for program in programs]
-    show_table(
-        ["compiled for sm_90a", *(program.name for program in programs)],
-        [(name, *(column[name] for column in figures)) for name in figures[0]],
-    )
-    uses = [use for program in programs for use in program.kernels]
-    by_name = {use.name: [one for one in uses if one.name == use.name] for use in uses}
-    if by_name:
-        show_table(
-            ["kernel", "shapes", "most registers", "spilled bytes"],
-            [
-                (
-                    name,
-                    len(same),
-                    max(x.registers for x in same),
-                    sum(x.spilled_bytes for x in same),
-                )
-                for name, same in sorted(by_name.items())
-            ],
-        )
     return programs
 
 
-def _figures(program: Program) -> dict[str, object]:
+def _show_rooflines(speeds: list[Roofline], card: Card, context: int, acceptance: float) -> None:
+    rows = [
+        (
+            roofline.batch,
+            roofline.k,
+            _gigabytes(roofline.step_bytes),
+            f"{roofline.tokens_per_step:.2f}",
+            f"{roofline.tokens_per_second:,.0f}",
+        )
+        for roofline in speeds
+    ]
+    show_table(["batch", "k", "GB per step", "tokens per step", "roofline, tokens/s"], rows)
+    if card.bandwidth:
+        bandwidth = f"at {card.bandwidth / _TERABYTE:g} TB/s"
+    else:
+        bandwidth = "for each TB/s of the GPU's bandwidth"
+    console().print(
+        f"The roofline is computed, not measured. It is the speed {bandwidth} if a step cost "
+        f"nothing but its memory traffic, with {context:,} tokens of context and an acceptance "
+        f"rate of {acceptance:g}."
+    )
+
+
+def _show_programs(programs: list[ProgramReport]) -> None:
+    columns = [_figures(program) for program in programs]
+    rows = [(name, *(column[name] for column in columns)) for name in columns[0]]
+    show_table(["compiled for sm_90a", *(program.name for program in programs)], rows)
+
+
+def _show_kernels(programs: list[ProgramReport]) -> None:
+    """Show one row for each kernel, which sums up all the shapes that it was compiled for."""
+    by_name = defaultdict(list)
+    for program in programs:
+        for kernel in program.kernels:
+            by_name[kernel.name].append(kernel)
+    rows = []
+    for name, shapes in sorted(by_name.items()):
+        registers = max(kernel.registers for kernel in shapes)
+        spilled_bytes = sum(kernel.spilled_bytes for kernel in shapes)
+        rows.append((name, len(shapes), registers, spilled_bytes))
+    if rows:
+        show_table(["kernel", "shapes", "most registers", "spilled bytes"], rows)
+
+
+def _gigabytes(size: int) -> str:
+    return f"{size / 1e9:.2f}"
+
+
+def _figures(program: ProgramReport) -> dict[str, object]:
     return {
-        "GB": f"{program.total_bytes / 1e9:.2f}",
-        "temporary GB": f"{program.temporary_bytes / 1e9:.2f}",
+        "GB": _gigabytes(program.total_bytes),
+        "temporary GB": _gigabytes(program.temporary_bytes),
         "state updated in place": "yes" if program.state_in_place else "no",
         "buffers passed": program.buffers,
         "launches in the program": program.launches,

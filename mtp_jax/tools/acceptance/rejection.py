@@ -1,93 +1,106 @@
-"""What rejection sampling (arXiv 2211.17192) would have accepted on a given text.
+"""Works out which drafts two other acceptance rules would have accepted on a given text.
 
-It accepts a draft from q and emits x with probability min(p(x), q(x)), and emits x with p(x) in
-all. So, given the text, a draft was accepted with probability min(1, q(x) / p(x)). If drafts are
-greedy, as vLLM's are by default, one was accepted just where x is the drafter's first choice.
+Let p be the target model's distribution and q the drafter's.
+
+- `rejection` is rejection sampling (arXiv 2211.17192). It emits a token x as an accepted draft with
+  probability min(p(x), q(x)), and emits x with probability p(x) in all. So, given that the text has
+  x, the draft was accepted with probability min(1, q(x) / p(x)).
+- `greedy_drafts` is the same rule when the drafter always proposes its most likely token, which is
+  vLLM's default. The draft was then accepted exactly if x is that token.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Float, Float32
+from jaxtyping import Float, Float32, Int32
 
-from mtp_jax import LLM, CompletionOutput, SamplingParams
+from mtp_jax.engine.outputs import CompletionOutput
 from mtp_jax.engine.programs.decode import DecodeBatch, first_link, guess_next
 from mtp_jax.engine.programs.jitted import program
 from mtp_jax.engine.programs.state import Setup, State
-from mtp_jax.engine.request import Sample
+from mtp_jax.engine.request import RequestSequence
+from mtp_jax.llm import LLM, engine_of
 from mtp_jax.model.network import Weights
 from mtp_jax.sampling.logits import GREEDY_BELOW, apply_penalties, filtered
+from mtp_jax.sampling.params import SamplingParams
+from mtp_jax.text.frontend import Prompt
 
 RULES = ("rejection", "greedy_drafts")
 
 
-def chances(
-    llm: LLM, prompt: Any, params: SamplingParams, answer: CompletionOutput, k: int
+def acceptance_probabilities(
+    llm: LLM, prompt: Prompt, params: SamplingParams, output: CompletionOutput, k: int
 ) -> dict[str, Float[np.ndarray, "T k"]]:
-    """By rule, for each token after the first. The engine must give processed log-probabilities.
+    """Return, for each of `RULES`, the probability that draft d of a step at token t is accepted.
 
-    The answer is made again, with drafts that are all wrong, so that a step starts at every token.
+    Row 0 is the output's second token, because the first comes from prefill. `llm` must report
+    processed log-probabilities. The output is generated once more, with drafts that are all wrong,
+    so that a step starts at every token and the drafter can be queried there.
     """
-    engine = llm._engine
-    tokens = answer.token_ids
-    found = []
+    engine = engine_of(llm)
+    vocab_size = engine.frontend.vocab_size
+    tokens = output.token_ids
+    per_step = []
 
-    def before_step(sample: Sample) -> Sequence[int]:
-        coming = (tokens[len(sample.token_ids) :] + [0] * k)[:k]
-        batch = engine.runner.decode_batch([sample], k, {0: coming}, size=1)
-        found.append(engine.runner.run(_along_text, batch))
-        return [(token + 1) % engine.frontend.vocab_size for token in coming]
+    def query_drafter(sequence: RequestSequence) -> Sequence[int]:
+        upcoming = tokens[len(sequence.token_ids) :][:k]
+        upcoming += [0] * (k - len(upcoming))
+        per_step.append(engine.probe(_score_drafts_program, sequence, upcoming))
+        return [(token + 1) % vocab_size for token in upcoming]
 
-    runs_ahead = engine.runs_ahead
-    engine.k = k
-    engine.script = before_step
-    engine.runs_ahead = False  # The script must see every token.
-    try:
-        (again,) = llm.generate(prompt, replace(params, logprobs=0), use_tqdm=False)[0].outputs
-    finally:
-        engine.script = None
-        engine.runs_ahead = runs_ahead
-    drafter, first = np.reshape(jax.device_get(found), (len(found), 2, k)).swapaxes(0, 1)
+    # The script must see every token so far, so the engine may not run ahead.
+    with engine.overriding(k=k, script=query_drafter, run_ahead=False):
+        (rerun,) = llm.generate(prompt, replace(params, logprobs=0), use_tqdm=False)
+    steps = len(per_step)
+    scores = np.reshape(jax.device_get(per_step), (steps, 2, k))
+    log_q = scores[:, 0]
+    is_argmax = scores[:, 1]
     if params.temperature < GREEDY_BELOW:
-        return dict.fromkeys(RULES, first)
-    scored = zip(again.logprobs or (), tokens, strict=False)
-    model = np.array([entry[token].logprob for entry, token in scored] + [0.0] * k)
-    model = model[1 + np.arange(len(found))[:, None] + np.arange(k)]
-    return dict(zip(RULES, (np.exp(np.minimum(drafter - model, 0)), first), strict=True))
+        return dict.fromkeys(RULES, is_argmax)
+
+    entries = zip(rerun.outputs[0].logprobs or (), tokens, strict=False)
+    token_logprobs = np.array([entry[token].logprob for entry, token in entries] + [0.0] * k)
+    log_p = token_logprobs[1 + np.arange(steps)[:, None] + np.arange(k)]
+    return {"rejection": np.exp(np.minimum(log_q - log_p, 0)), "greedy_drafts": is_argmax}
 
 
-def _draft_along_text(
+def _score_drafts(
     setup: Setup, weights: Weights, state: State, batch: DecodeBatch
 ) -> tuple[State, Float32[Array, "2 k"]]:
-    """For one request's script: each token's log q, and whether the drafter puts it first."""
-    held = state.slots
+    """Feed one sequence's drafter the k tokens in `batch.script`, as if it had drafted them.
+
+    Row 0 of the result is each token's log q. Row 1 is 1 where it is the drafter's first choice.
+    """
+    slots = state.slots
     (slot,) = batch.slots
-    (text,) = batch.script
-    sampler = jax.tree.map(lambda x: x[slot], held.sampler)
+    (tokens,) = batch.script
+    sampler = jax.tree.map(lambda rows: rows[slot], slots.sampler)
     sampler = sampler.replace(temperature=jnp.maximum(sampler.temperature, GREEDY_BELOW))
 
-    def link(carry: tuple, depth: Array) -> tuple[tuple, Array]:
+    def score_draft(carry: tuple, depth: Int32[Array, ""]) -> tuple[tuple, Float32[Array, " 2"]]:
         pages, chain, counts = carry
-        token = text[depth]
-        after, guess, chain = guess_next(setup, weights, State(held, pages), batch, depth, chain)
-        if guess.ndim == 1:
-            first = guess[0] == token
-            logprob = jnp.where(first, 0, -jnp.inf)
+        token = tokens[depth]
+        after, guess, chain = guess_next(setup, weights, State(slots, pages), batch, depth, chain)
+        if guess.ndim == 1:  # The drafter returned a token id, and no logits.
+            is_argmax = guess[0] == token
+            log_q = jnp.where(is_argmax, 0, -jnp.inf)
         else:
-            logits = apply_penalties(guess[0], sampler, counts, held.length[slot] + depth + 1)
-            first = logits.argmax() == token
-            logprob = jax.nn.log_softmax(filtered(logits, sampler))[token]
-        carry = after.pages, chain._replace(token=token[None]), counts.at[token].add(1)
-        return carry, jnp.stack([jnp.where(jnp.isnan(logprob), -jnp.inf, logprob), first])
+            position = slots.length[slot] + depth + 1
+            logits = apply_penalties(guess[0], sampler, counts, position)
+            is_argmax = logits.argmax() == token
+            log_q = jax.nn.log_softmax(filtered(logits, sampler))[token]
+        log_q = jnp.where(jnp.isnan(log_q), -jnp.inf, log_q)
+        chain = chain._replace(token=token[None])
+        counts = counts.at[token].add(1)
+        return (after.pages, chain, counts), jnp.stack([log_q, is_argmax])
 
-    start = state.pages, first_link(state, batch.slots), sampler.counts
-    (pages, _, _), found = lax.scan(link, start, jnp.arange(len(text)))
-    return State(held, pages), found.T
+    start = (state.pages, first_link(state, batch.slots), sampler.counts)
+    (pages, _, _), scores = lax.scan(score_draft, start, jnp.arange(len(tokens)))
+    return State(slots, pages), scores.T
 
 
-_along_text = program(_draft_along_text, stateful=True)
+_score_drafts_program = program(_score_drafts, stateful=True)

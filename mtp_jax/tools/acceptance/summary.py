@@ -1,6 +1,7 @@
-"""From trials to figures, each with a 95% interval from resampling the prompts.
+"""Turns trials into estimates, each with a 95% bootstrap interval.
 
-The tokens of one answer are far from independent, so an interval over tokens would be too narrow.
+The bootstrap resamples prompts, or for the speed-up whole batches. The tokens of one output are far
+from independent, so resampling tokens would give intervals that are too narrow.
 """
 
 import math
@@ -12,66 +13,89 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from mtp_jax.tools.acceptance.counts import DraftCounts
 from mtp_jax.tools.acceptance.measure import Trial
-from mtp_jax.tools.acceptance.tally import Tally
 
-Figure = dict[str, float | None]
+Estimate = dict[str, float | None]
+"""A `value`, and the `low` and `high` ends of its interval. Each is None if it is undefined."""
+
 _RESAMPLES = 1000
 
 
 def summarise(trials: Sequence[Trial]) -> list[dict[str, Any]]:
-    """For each temperature and k: all prompts, with the category null, and then each category."""
-    groups = defaultdict(list)
-    for category in (False, True):
-        for x in trials:
-            if not category or x.category is not None:
-                groups[x.category if category else None, x.temperature, x.k].append(x)
+    """Return a result for each temperature and k: first over all prompts, then by category.
+
+    A result over all prompts has the category None.
+    """
+    groups: dict[tuple[str | None, float, int], list[Trial]] = defaultdict(list)
+    for trial in trials:
+        groups[None, trial.temperature, trial.k].append(trial)
+    for trial in trials:
+        if trial.category is not None:
+            groups[trial.category, trial.temperature, trial.k].append(trial)
     return [
-        {"category": category, "temperature": temperature, "k": k, **_figures(same)}
-        for (category, temperature, k), same in groups.items()
+        {"category": category, "temperature": temperature, "k": k, **_summarise_group(group)}
+        for (category, temperature, k), group in groups.items()
     ]
 
 
-def _figures(trials: list[Trial]) -> dict[str, Any]:
-    tallies = {
-        rule: Tally(
-            *map(np.stack, zip(*(x for one in trials for x in one.tallies[rule]), strict=True))
-        )
-        for rule in trials[0].tallies
-    }
-    tokens = tallies["coupled"].tokens
-    seconds = np.array([(x.plain_seconds, x.seconds) for x in trials])
-    plain, drafted = (_weights(len(trials)) @ seconds).T
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # 0 of 0 is null.
-        rules = {rule: _acceptance(tally) for rule, tally in tallies.items()}
-        speed = {"speed_up": _figure(plain / drafted, len(trials))}
-        speed["tokens_per_second"] = _number(tokens.sum() / drafted[0])  # type: ignore[assignment]
-    return {"prompts": len(tokens), "tokens": int(tokens.sum()), **speed, **rules}
+def _summarise_group(trials: list[Trial]) -> dict[str, Any]:
+    counts = {rule: _stacked_counts(trials, rule) for rule in trials[0].counts}
+    tokens = counts["coupled"].tokens
+    timings = np.array([(trial.baseline_seconds, trial.seconds) for trial in trials])
+    baseline_seconds, seconds = (_bootstrap_weights(len(trials)) @ timings).T
+    # A ratio of 0 to 0 is NaN, which is reported as None.
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        result = {
+            "prompts": len(tokens),
+            "tokens": int(tokens.sum()),
+            "speed_up": _estimate(baseline_seconds / seconds, len(trials)),
+            "tokens_per_second": _finite_or_none(tokens.sum() / seconds[0]),
+        }
+        for rule, rule_counts in counts.items():
+            result[rule] = _acceptance(rule_counts)
+    return result
 
 
-def _acceptance(tally: Tally) -> dict[str, Any]:
-    count = len(tally.steps)
-    tried, accepted, steps, tokens = (_weights(count) @ x for x in tally)
+def _stacked_counts(trials: list[Trial], rule: str) -> DraftCounts:
+    """Return the counts of all the trials' prompts along a leading axis."""
+    per_prompt = [counts for trial in trials for counts in trial.counts[rule]]
+    fields = zip(*per_prompt, strict=True)
+    return DraftCounts(*(np.stack(field) for field in fields))
+
+
+def _acceptance(counts: DraftCounts) -> dict[str, Any]:
+    prompts = len(counts.steps)
+    weights = _bootstrap_weights(prompts)
+    tried, accepted, steps, tokens = (weights @ field for field in counts)
     conditional = accepted / tried
-    # Where no draft got that far because all were rejected, none was accepted.
+    # If no step reached a position because earlier drafts were rejected, its cumulative rate is 0.
     cumulative = np.where(tried[:, :1] > 0, np.nan_to_num(conditional).cumprod(1), np.nan)
     return {
-        "tokens_per_step": _figure(tokens / steps, count),
-        "conditional": [_figure(values, count) for values in conditional.T],
-        "cumulative": [_figure(values, count) for values in cumulative.T],
+        "tokens_per_step": _estimate(tokens / steps, prompts),
+        "conditional": [_estimate(values, prompts) for values in conditional.T],
+        "cumulative": [_estimate(values, prompts) for values in cumulative.T],
     }
 
 
-def _weights(count: int) -> Float[np.ndarray, "draws count"]:
-    """How often each is drawn: first once each, and then in the resamples."""
-    draws = np.random.default_rng(0).multinomial(count, [1 / count] * count, _RESAMPLES)
-    return np.vstack([np.ones(count), draws])
+def _bootstrap_weights(count: int) -> Float[np.ndarray, "resamples count"]:
+    """Return how often each item is in each resample. Row 0 is the data itself: each item once."""
+    resamples = np.random.default_rng(0).multinomial(count, [1 / count] * count, _RESAMPLES)
+    return np.vstack([np.ones(count), resamples])
 
 
-def _figure(values: Float[np.ndarray, " draws"], count: int) -> Figure:
-    low, high = np.nanpercentile(values[1:], [2.5, 97.5]) if count > 1 else (math.nan, math.nan)
-    return {"value": _number(values[0]), "low": _number(low), "high": _number(high)}
+def _estimate(values: Float[np.ndarray, " resamples"], count: int) -> Estimate:
+    """`values` holds a statistic for each row of `_bootstrap_weights(count)`."""
+    if count > 1:
+        low, high = np.nanpercentile(values[1:], [2.5, 97.5])
+    else:
+        low = high = math.nan
+    return {
+        "value": _finite_or_none(values[0]),
+        "low": _finite_or_none(low),
+        "high": _finite_or_none(high),
+    }
 
 
-def _number(value: Any) -> float | None:
+def _finite_or_none(value: Any) -> float | None:
     return float(value) if math.isfinite(value) else None

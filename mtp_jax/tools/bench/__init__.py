@@ -1,1 +1,1 @@
-"""Timing the engine beside the memory-bandwidth floor and beside transformers."""
+"""`mtp-jax bench`: times the engine against its memory roofline and transformers, or a server."""

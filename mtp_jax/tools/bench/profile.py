@@ -1,4 +1,4 @@
-"""Where a decode step's time goes, by XLA's profiler and the names of the program's scopes."""
+"""Breaks a decode step's time down by named scope and kernel, using XLA's profiler."""
 
 import re
 import tempfile
@@ -14,16 +14,16 @@ import jax
 from mtp_jax.errors import InputError
 from mtp_jax.ops.kernels import OPERATIONS
 
-_SCOPES = OPERATIONS | {
-    *("draft", "verify", "accept", "commit"),
-    *("embed", "attention", "deltanet", "mlp", "output", "logits", "sample"),
-}
+# The `jax.named_scope`s that a profile shows. The other parts of an instruction's name are JAX's.
+_PHASES = {"draft", "verify", "accept", "commit"}
+_MODULES = {"embed", "attention", "deltanet", "mlp", "output", "logits", "sample"}
+_SCOPES = _PHASES | _MODULES | OPERATIONS
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%(\S+) = (.*)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class KernelTime:
-    """Of one decode step, over all layers."""
+    """The launches and the time of one kernel in one decode step, summed over all layers."""
 
     scope: str
     kernel: str
@@ -33,7 +33,7 @@ class KernelTime:
 
 @contextmanager
 def tracing(traces: list[Any]) -> Iterator[None]:
-    """Adds a trace of what runs meanwhile to `traces`."""
+    """Profile the enclosed code, and append its trace to `traces`."""
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
@@ -44,13 +44,14 @@ def tracing(traces: list[Any]) -> Iterator[None]:
 
 
 def time_by_kernel(trace: Any, hlo: str, steps: int, gpu: bool) -> list[KernelTime]:
-    """From a trace of so many steps of the program whose optimised HLO is given. Slowest first."""
+    """Average a trace of `steps` calls of the program `hlo`. The slowest kernel comes first."""
     labels = {name: _label(text) for name, text in _INSTRUCTION.findall(hlo)}
     launches: Counter[tuple[str, str]] = Counter()
     nanoseconds: Counter[tuple[str, str]] = Counter()
     for instruction, event in _launches(trace.planes, gpu):
-        # What the program does not name, such as a transfer, goes by its own name.
-        if label := labels.get(instruction, ("", event.name)):
+        # An event that is not in the program, such as a transfer, has no scope and keeps its name.
+        label = labels.get(instruction, ("", event.name))
+        if label is not None:
             launches[label] += 1
             nanoseconds[label] += event.duration_ns
     if not nanoseconds.total():
@@ -64,22 +65,22 @@ def time_by_kernel(trace: Any, hlo: str, steps: int, gpu: bool) -> list[KernelTi
 
 
 def _launches(planes: Iterable[Any], gpu: bool) -> Iterator[tuple[str, Any]]:
-    """The events on the first GPU's streams, or on the CPU, each with its HLO instruction."""
+    """Yield each event of the first GPU's streams, or of the CPU, with its HLO instruction."""
     if gpu:
-        cards = [plane for plane in planes if plane.name.startswith("/device:GPU:")]
-        lines = [
-            line for card in cards[:1] for line in card.lines if line.name.startswith("Stream")
-        ]
+        devices = [plane for plane in planes if plane.name.startswith("/device:GPU:")]
+        lines = devices[0].lines if devices else []
+        lines = [line for line in lines if line.name.startswith("Stream")]
     else:
         lines = [line for plane in planes for line in plane.lines]
-    for event in (event for line in lines for event in line.events):
-        instruction = dict(event.stats).get("hlo_op", "")
-        if gpu or instruction:
-            yield instruction, event
+    for line in lines:
+        for event in line.events:
+            instruction = dict(event.stats).get("hlo_op", "")
+            if gpu or instruction:
+                yield instruction, event
 
 
 def _label(instruction: str) -> tuple[str, str] | None:
-    """Its scope and its kernel. None for a loop or a conditional, since its contents count."""
+    """Return an instruction's scope and kernel, or None for control flow, whose body is counted."""
     if re.search(r" (while|conditional|call)\(", instruction):
         return None
     named = re.search(r'op_name="([^";]*)', instruction)

@@ -1,7 +1,7 @@
-"""One benchmark run. Trials take turns, so that a drift in the machine's speed meets all alike."""
+"""Runs a workload on the engine or on a server, and collects the rows of `bench`'s table."""
 
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -10,15 +10,16 @@ import numpy as np
 
 from mtp_jax.drafters.auto import AUTO, Drafts, choices
 from mtp_jax.errors import CheckpointError
-from mtp_jax.llm import LLM
-from mtp_jax.tools.bench.contenders import COMMON_TOKENS, Ours, Timing, Transformers
+from mtp_jax.llm import LLM, engine_of
+from mtp_jax.tools.bench.engine_timer import COMMON_TOKENS, EngineTimer, Prompts
 from mtp_jax.tools.bench.profile import KernelTime
-from mtp_jax.utils.progress import progress_bar
+from mtp_jax.tools.bench.timing import Timing, Trial, median_timings
+from mtp_jax.tools.bench.transformers_timer import TransformersTimer
 
-if TYPE_CHECKING:
-    from mtp_jax.tools.bench.remote import Remote
+if TYPE_CHECKING:  # It imports httpx, which timing the engine must not need.
+    from mtp_jax.tools.bench.server_timer import ServerTimer
 
-# Real acceptance needs real text. These suit the demo as well as a published model.
+# A real acceptance rate needs real text. These suit the demo as well as a published model.
 _QUESTIONS = (
     "Return the first line of the file, without its line ending.",
     "Parse a list of command-line options and return them as a dict.",
@@ -30,6 +31,7 @@ _QUESTIONS = (
     "Add a handler to the list, unless it is already there.",
 )
 _PROFILED_STEPS = 4
+_DEFAULT_CONTEXT = 32  # Random tokens in each prompt, for a model with no tokenizer.
 
 
 @dataclass(frozen=True)
@@ -37,24 +39,24 @@ class Workload:
     prefill_tokens: int
     batch_sizes: Sequence[int]
     drafts: Sequence[Drafts]
-    context: int | None  # Random tokens in each decoding prompt; None for short questions.
+    context: int | None  # Random tokens in each decoding prompt. None uses short questions.
     steps: int
     repeats: int
-    acceptance: float | None  # Simulated; None for the head's own.
+    acceptance: float | None  # The rate to simulate. None keeps the drafter's own drafts.
 
 
 @dataclass(frozen=True)
 class Row:
-    """Speeds are in tokens per second, over the whole batch."""
+    """One line of the table. Speeds are in tokens per second, over the whole batch."""
 
-    work: str
+    work: str  # "prefill" or "decode".
     batch: int
-    k: Drafts | None  # None for a server's.
-    simulated_acceptance: float | None
+    k: Drafts | None  # None for a server, whose k is not known.
     speed: float
-    tokens_per_step: float | None
-    floor_speed: float | None
-    transformers_speed: float | None
+    simulated_acceptance: float | None = None
+    tokens_per_step: float | None = None  # For each request.
+    floor_speed: float | None = None  # The roofline: the speed if only memory traffic took time.
+    transformers_speed: float | None = None
 
 
 @dataclass(frozen=True)
@@ -64,101 +66,111 @@ class Profile:
     kernels: list[KernelTime]
 
 
-def run(llm: LLM, peer: Transformers | None, load: Workload, bandwidth: float) -> list[Row]:
-    ours = Ours(llm)
-    long_prompt, prompts = _prompts(llm, load)
-    simulated = load.acceptance is not None  # The answers are then learnt with no drafts.
-    batches = [prompts[:batch] for batch in load.batch_sizes]
-    ours.compile(load.prefill_tokens, batches, [*load.drafts, *[0] * simulated])
+def time_engine(
+    llm: LLM, baseline: TransformersTimer | None, workload: Workload, bandwidth: float
+) -> list[Row]:
+    """Time one prefill, and a decode for each batch size and k. `bandwidth` is in bytes/s."""
+    timer = EngineTimer(llm)
+    prefill_prompt, decode_prompts = _prompts(llm, workload)
+    batches = {batch: decode_prompts[:batch] for batch in workload.batch_sizes}
+    drafts = list(workload.drafts)
+    if workload.acceptance is not None:
+        drafts.append(0)  # The simulation first generates the answers without drafts.
+    timer.compile(workload.prefill_tokens, list(batches.values()), drafts)
 
-    trials: dict[object, Callable[[], Timing]] = {"prefill": partial(ours.prefill, long_prompt)}
-    if peer:
-        trials["peer", "prefill"] = partial(peer.prefill, long_prompt)
-    for batch in load.batch_sizes:
-        for k in load.drafts:
-            trials[batch, k] = partial(ours.decode, prompts[:batch], k, load.steps, load.acceptance)
-        if peer:
-            trials["peer", batch] = partial(peer.decode, prompts[:batch], load.steps)
-    timings = _medians(trials, load.repeats)
-    footprint = llm._engine.runner.capacity.footprint
-
-    def peer_speed(work: object) -> float | None:
-        return timings["peer", work].speed if peer else None
-
-    rows = [Row("prefill", 1, 0, None, timings["prefill"].speed, None, None, peer_speed("prefill"))]
-    for batch in load.batch_sizes:
-        for k in load.drafts:
-            timing = timings[batch, k]
-            context = statistics.mean(map(len, prompts[:batch])) + timing.tokens / batch / 2
-            moved = None if k == AUTO else load.steps * footprint.step_bytes(batch, int(k), context)
-            rows.append(
-                Row(
-                    work="decode",
-                    batch=batch,
-                    k=k,
-                    simulated_acceptance=load.acceptance if k else None,
-                    speed=timing.speed,
-                    tokens_per_step=timing.tokens / batch / load.steps,
-                    floor_speed=moved and timing.tokens * bandwidth / moved,
-                    transformers_speed=peer_speed(batch),
-                )
+    trials: dict[Hashable, Trial] = {"prefill": partial(timer.prefill, prefill_prompt)}
+    if baseline:
+        trials["baseline", "prefill"] = partial(baseline.prefill, prefill_prompt)
+    for batch, prompts in batches.items():
+        for k in workload.drafts:
+            trials[batch, k] = partial(
+                timer.decode, prompts, k, workload.steps, workload.acceptance
             )
+        if baseline:
+            trials["baseline", batch] = partial(baseline.decode, prompts, workload.steps)
+    timings = median_timings(trials, workload.repeats)
+
+    def baseline_speed(work: Hashable) -> float | None:
+        return timings["baseline", work].speed if baseline else None
+
+    prefill = Row(
+        work="prefill",
+        batch=1,
+        k=0,
+        speed=timings["prefill"].speed,
+        transformers_speed=baseline_speed("prefill"),
+    )
+    rows = [prefill]
+    for batch, prompts in batches.items():
+        for k in workload.drafts:
+            timing = timings[batch, k]
+            row = Row(
+                work="decode",
+                batch=batch,
+                k=k,
+                speed=timing.speed,
+                simulated_acceptance=workload.acceptance if k else None,
+                tokens_per_step=timing.tokens / batch / workload.steps,
+                floor_speed=_roofline(llm, prompts, k, workload.steps, timing, bandwidth),
+                transformers_speed=baseline_speed(batch),
+            )
+            rows.append(row)
     return rows
 
 
-def profile(llm: LLM, load: Workload) -> list[Profile]:
-    """For each batch size, a decode step with the most drafts that the workload has."""
-    ours = Ours(llm)
-    _, prompts = _prompts(llm, load)
-    k = max(max(choices(drafts)) for drafts in load.drafts)
-    return [
-        Profile(batch, k, ours.profile(prompts[:batch], k, _PROFILED_STEPS, load.acceptance))
-        for batch in load.batch_sizes
-    ]
+def profile_engine(llm: LLM, workload: Workload) -> list[Profile]:
+    """Profile a decode step at each batch size, with the largest k of the workload."""
+    timer = EngineTimer(llm)
+    _, prompts = _prompts(llm, workload)
+    k = max(max(choices(drafts)) for drafts in workload.drafts)
+    profiles = []
+    for batch in workload.batch_sizes:
+        kernels = timer.profile(prompts[:batch], k, _PROFILED_STEPS, workload.acceptance)
+        profiles.append(Profile(batch, k, kernels))
+    return profiles
 
 
-def run_remote(remote: "Remote", load: Workload) -> list[Row]:
-    questions = _QUESTIONS * max(load.batch_sizes)
-    trials: dict[object, Callable[[], Timing]] = {
-        batch: partial(remote.decode, questions[:batch], load.steps) for batch in load.batch_sizes
-    }
-    timings = _medians({0: partial(remote.prefill, load.prefill_tokens), **trials}, load.repeats)
-    works = [("prefill", 0), *(("decode", batch) for batch in load.batch_sizes)]
-    return [
-        Row(work, batch or 1, None, None, timings[batch].speed, None, None, None)
-        for work, batch in works
-    ]
+def time_server(timer: "ServerTimer", workload: Workload) -> list[Row]:
+    """Time one prefill, and concurrent requests of `workload.steps` tokens for each batch size."""
+    questions = _QUESTIONS * max(workload.batch_sizes)
+    trials: dict[Hashable, Trial] = {"prefill": partial(timer.prefill, workload.prefill_tokens)}
+    for batch in workload.batch_sizes:
+        trials[batch] = partial(timer.decode, questions[:batch], workload.steps)
+    timings = median_timings(trials, workload.repeats)
+    rows = [Row("prefill", batch=1, k=None, speed=timings["prefill"].speed)]
+    for batch in workload.batch_sizes:
+        rows.append(Row("decode", batch, k=None, speed=timings[batch].speed))
+    return rows
 
 
-def _prompts(llm: LLM, load: Workload) -> tuple[list[int], list[list[int]]]:
-    """The one that is prefilled, and enough for the largest batch."""
-    frontend = llm._engine.frontend
+def _roofline(
+    llm: LLM, prompts: Prompts, k: Drafts, steps: int, timing: Timing, bandwidth: float
+) -> float | None:
+    """Return the speed that a decode trial would have had if only its memory traffic took time."""
+    if k == AUTO:  # The traffic depends on the k of each step.
+        return None
+    batch = len(prompts)
+    mean_context = statistics.mean(map(len, prompts)) + timing.tokens / batch / 2
+    step_bytes = engine_of(llm).capacity.footprint.step_bytes(batch, int(k), mean_context)
+    return timing.tokens * bandwidth / (steps * step_bytes)
+
+
+def _prompts(llm: LLM, workload: Workload) -> tuple[list[int], list[list[int]]]:
+    """Return the prompt whose prefill is timed, and enough prompts for the largest decode batch."""
+    frontend = engine_of(llm).frontend
+    largest_batch = max(workload.batch_sizes)
     rng = np.random.default_rng(0)
-    long_prompt = rng.integers(frontend.vocab_size, size=load.prefill_tokens).tolist()
-    if load.context or frontend.tokenizer is None:
-        shape = max(load.batch_sizes), load.context or 32
-        return long_prompt, rng.integers(
-            min(frontend.vocab_size, COMMON_TOKENS), size=shape
-        ).tolist()
-    return long_prompt, [_asked(llm, question) for question in _QUESTIONS] * max(load.batch_sizes)
+    prefill_prompt = rng.integers(frontend.vocab_size, size=workload.prefill_tokens).tolist()
+    if workload.context or frontend.tokenizer is None:
+        shape = (largest_batch, workload.context or _DEFAULT_CONTEXT)
+        random_prompts = rng.integers(min(frontend.vocab_size, COMMON_TOKENS), size=shape)
+        return prefill_prompt, random_prompts.tolist()
+    questions = [_question_prompt(llm, question) for question in _QUESTIONS]
+    return prefill_prompt, questions * largest_batch
 
 
-def _asked(llm: LLM, question: str) -> list[int]:
+def _question_prompt(llm: LLM, question: str) -> list[int]:
     try:
         return llm.chat_prompt([{"role": "user", "content": question}])["prompt_token_ids"]
     except CheckpointError:  # A base model may have no chat template.
-        return llm._engine.frontend.read_prompt(question, llm.max_model_len)[1]
-
-
-def _medians(trials: dict[object, Callable[[], Timing]], repeats: int) -> dict[object, Timing]:
-    """A first round, which warms the caches, is left out."""
-    timings: dict[object, list[Timing]] = {name: [] for name in trials}
-    with progress_bar("Timing", (repeats + 1) * len(trials)) as advance:
-        for _ in range(repeats + 1):
-            for name, trial in trials.items():
-                timings[name].append(trial())
-                advance(1)
-    return {
-        name: sorted(rounds[1:], key=lambda one: one.speed)[(repeats - 1) // 2]
-        for name, rounds in timings.items()
-    }
+        return llm.tokenize(question)

@@ -1,1 +1,1 @@
-"""Checks of an installation: the kernels, the promise, and a checkpoint of the user's."""
+"""`mtp-jax doctor`: checks the kernels, the reproducibility promise and a user's checkpoint."""

@@ -1,4 +1,8 @@
-"""The promise: the same requests must give the same bits under every k and every padded size."""
+"""Checks the reproducibility promise.
+
+The same requests must give the same tokens and log-probabilities, bit for bit, with every number of
+drafts, at every padded batch size, and with or without hits in the prefix cache.
+"""
 
 import hashlib
 import json
@@ -18,9 +22,9 @@ from mtp_jax.engine.memory.capacity import blocks_per_step, buckets
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.outputs import CompletionOutput
 from mtp_jax.limits import BLOCK, MAX_DRAFTS, pages_for
-from mtp_jax.llm import LLM
+from mtp_jax.llm import LLM, engine_of
 from mtp_jax.sampling.params import SamplingParams
-from mtp_jax.tools.doctor.result import Result, judged
+from mtp_jax.tools.doctor.result import Result, ok_or_failed
 
 # Two layers at Qwen3-Next-80B's widths, in FP8, with fewer experts.
 _REAL_WIDTHS = {
@@ -40,9 +44,10 @@ _REAL_WIDTHS = {
     "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
 }
 _CONTEXT = 512
-_LENGTHS = 70, 5, 129, 1, 64, 33, 17, 100, 250, 2, 63, 65, 9, 120, 48, 190
-_FEW_TOKENS = dict.fromkeys(range(10, 13), 30.0)  # Even a random head then guesses some right.
-_STYLES: list[dict[str, Any]] = [
+_PROMPT_LENGTHS = (70, 5, 129, 1, 64, 33, 17, 100, 250, 2, 63, 65, 9, 120, 48, 190)
+# This bias leaves three likely tokens, so that even a random MTP head has drafts accepted.
+_FEW_TOKENS = dict.fromkeys(range(10, 13), 30.0)
+_SAMPLING_SETTINGS: list[dict[str, Any]] = [
     {"temperature": 0},
     {"top_k": 50, "top_p": 0.9},
     {"temperature": 0, "logit_bias": _FEW_TOKENS, "frequency_penalty": 0.5},
@@ -53,7 +58,7 @@ _STYLES: list[dict[str, Any]] = [
 
 @dataclass(frozen=True)
 class Variant:
-    """One decode program and one prefill program."""
+    """The programs of one run: a decode of `rows` with `k` drafts, and a prefill of `blocks`."""
 
     k: int
     rows: int
@@ -63,38 +68,41 @@ class Variant:
         return f"k = {self.k}, batches of {self.rows}, prefills of {self.blocks * BLOCK} tokens"
 
 
-PLAIN = Variant(k=0, rows=1, blocks=1)
-"""Each request alone with no drafts, which is the reference."""
+REFERENCE = Variant(k=0, rows=1, blocks=1)
+"""Each request alone and with no drafts. Every other variant is compared with this one."""
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """A digest of each request's tokens and log-probabilities, so that processes can compare."""
+    """What one variant generated, as a digest per request that a worker can send to its parent."""
 
     model: str
     variant: Variant
-    cold: list[str]
-    warm: list[str]  # From the prefix cache.
-    accepted: int
+    cold: list[str]  # With an empty prefix cache.
+    warm: list[str]  # The same requests again, which now hit the prefix cache.
+    accepted: int  # Drafts that the cold run accepted.
     error: str | None
 
 
 def variants(options: Options, gpu: bool) -> list[Variant]:
-    """Every decode program of an engine with those options, and every prefill among them."""
-    decodes = list(product(sorted({0, *choices(options.drafts)}), buckets(options.max_num_seqs)))
+    """Return the fewest variants that run every decode and prefill program of such an engine."""
+    ks = sorted({0, *choices(options.drafts)})
+    decodes = list(product(ks, buckets(options.max_num_seqs)))
     prefills = buckets(blocks_per_step(options, gpu))
-    pairs = islice(zip(cycle(decodes), cycle(prefills)), max(len(decodes), len(prefills)))
+    count = max(len(decodes), len(prefills))
+    pairs = islice(zip(cycle(decodes), cycle(prefills)), count)
     return [Variant(k, rows, blocks) for (k, rows), blocks in pairs]
 
 
 def built_in_config() -> dict[str, Any]:
-    """Of the random model that a GPU is checked with. A CPU is checked with the demo."""
+    """Return the config of the random model that a GPU is checked with. A CPU uses the demo."""
     return read_json(demo_folder() / "config.json") | _REAL_WIDTHS
 
 
 def built_in_options(options: Options, gpu: bool) -> dict[str, Any]:
-    """Those of the user's options that shape the programs, with a small pool."""
+    """Return arguments for `LLM` that give the user's program shapes, with a small KV pool."""
     blocks = blocks_per_step(options, gpu)
+    pages = len(_PROMPT_LENGTHS) * pages_for(_CONTEXT + MAX_DRAFTS)
     return {
         "dtype": options.dtype,
         "tensor_parallel_size": options.tensor_parallel_size,
@@ -102,60 +110,73 @@ def built_in_options(options: Options, gpu: bool) -> dict[str, Any]:
         "max_num_seqs": options.max_num_seqs,
         "max_num_batched_tokens": blocks * BLOCK,
         "max_model_len": _CONTEXT,
-        "num_gpu_blocks_override": max(len(_LENGTHS) * pages_for(_CONTEXT + MAX_DRAFTS), blocks),
+        "num_gpu_blocks_override": max(pages, blocks),
         "prefix_cache_memory_bytes": 128 << 20,
         "load_format": "dummy" if gpu else "auto",
     }
 
 
-def run_built_in(settings: dict[str, Any], name: str, variant: Variant) -> Iterator[Outputs]:
-    settings = settings | {"max_num_batched_tokens": variant.blocks * BLOCK}
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(built_in_config()))
-        llm = LLM(folder if settings["load_format"] == "dummy" else None, **settings)
+def run_built_in(
+    engine_options: dict[str, Any], model_name: str, variant: Variant
+) -> Iterator[Outputs]:
+    """Run one variant on the built-in model. This is a task for a worker process."""
+    engine_options = engine_options | {"max_num_batched_tokens": variant.blocks * BLOCK}
+    if engine_options["load_format"] == "dummy":
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(json.dumps(built_in_config()))
+            llm = LLM(folder, **engine_options)
+    else:
+        llm = LLM(**engine_options)
     with closing(llm):
-        yield run_variant(llm, name, variant)
+        yield run_variant(llm, model_name, variant)
 
 
-def run_loaded(llm: LLM, name: str) -> Iterator[Result]:
-    """For a model that is slow to compile: alone with no drafts, then each k in the full batch."""
-    capacity = llm._engine.runner.capacity
-    plain = replace(PLAIN, blocks=capacity.blocks_per_step)
-    batched = [replace(plain, k=k, rows=capacity.slots) for k in llm._engine.choices]
-    return compared((run_variant(llm, name, variant) for variant in [plain, *batched]), plain)
+def check_loaded_model(llm: LLM, model_name: str) -> Iterator[Result]:
+    """Compare each k at the largest batch size with each request alone and with no drafts.
+
+    A user's model may be slow to compile, so this runs fewer programs than the built-in check.
+    """
+    engine = engine_of(llm)
+    reference = replace(REFERENCE, blocks=engine.capacity.blocks_per_step)
+    batched = [replace(reference, k=k, rows=engine.capacity.slots) for k in choices(engine.k)]
+    outputs = (run_variant(llm, model_name, variant) for variant in [reference, *batched])
+    return compare_outputs(outputs, reference)
 
 
-def run_variant(llm: LLM, name: str, variant: Variant) -> Outputs:
-    """The requests go in batches of the variant's rows, first cold and then warm."""
-    engine = llm._engine
+def run_variant(llm: LLM, model_name: str, variant: Variant) -> Outputs:
+    """Run the requests in batches of `variant.rows`: once cold, and once more with cache hits."""
+    engine = engine_of(llm)
     prompts, params = _requests(engine.frontend.vocab_size, llm.max_model_len)
 
-    def one_pass() -> list[CompletionOutput]:
-        batches = (slice(at, at + variant.rows) for at in range(0, len(prompts), variant.rows))
-        results = (llm.generate(prompts[some], params[some], use_tqdm=False) for some in batches)
-        return [result.outputs[0] for batch in results for result in batch]
+    def generate_all() -> list[CompletionOutput]:
+        outputs = []
+        for start in range(0, len(prompts), variant.rows):
+            batch = slice(start, start + variant.rows)
+            results = llm.generate(prompts[batch], params[batch], use_tqdm=False)
+            outputs += [result.outputs[0] for result in results]
+        return outputs
 
     llm.reset_prefix_cache()
-    usual = engine.k
-    engine.k = variant.k
-    try:
-        with engine.runner.padded(variant.rows, variant.blocks):
-            cold = one_pass()
-            warm = one_pass()
-    finally:
-        engine.k = usual
+    with engine.overriding(k=variant.k), engine.padded(variant.rows, variant.blocks):
+        cold = generate_all()
+        warm = generate_all()
     return Outputs(
-        model=name,
+        model=model_name,
         variant=variant,
-        cold=list(map(_digest, cold)),
-        warm=list(map(_digest, warm)),
-        accepted=sum(step.accepted for out in cold for step in out.steps or ()),
-        error=next((out.error for out in cold + warm if out.error), None),
+        cold=[_digest(output) for output in cold],
+        warm=[_digest(output) for output in warm],
+        accepted=sum(step.accepted for output in cold for step in output.steps or ()),
+        error=next((output.error for output in cold + warm if output.error), None),
     )
 
 
-def compared(messages: Iterable[Any], plain: Variant = PLAIN) -> Iterator[Result]:
-    """Judges each `Outputs` as soon as those of `plain` are there, and passes the rest on."""
+def compare_outputs(
+    messages: Iterable[Any], reference_variant: Variant = REFERENCE
+) -> Iterator[Result]:
+    """Turn each `Outputs` among `messages` into a result, and pass other messages through.
+
+    Workers finish in any order, so outputs wait here until the reference's have arrived.
+    """
     waiting: list[Outputs] = []
     reference = None
     for message in messages:
@@ -163,39 +184,46 @@ def compared(messages: Iterable[Any], plain: Variant = PLAIN) -> Iterator[Result
             yield message
             continue
         waiting.append(message)
-        if reference is None and message.variant == plain:
+        if reference is None and message.variant == reference_variant:
             reference = message
         while reference and waiting:
-            yield _judged(waiting.pop(0), reference)
-    # If the reference crashed, the others can still be held against each other.
-    yield from (_judged(outputs, waiting[0]) for outputs in waiting)
+            yield _compare(waiting.pop(0), reference)
+    # If the reference crashed, the other variants can still be compared with each other.
+    for outputs in waiting:
+        yield _compare(outputs, waiting[0])
 
 
-def _judged(outputs: Outputs, reference: Outputs) -> Result:
+def _compare(outputs: Outputs, reference: Outputs) -> Result:
     subject = f"{outputs.model}: {outputs.variant}"
     if outputs.error:
-        return judged("promise", subject, False, outputs.error)
-    triples = zip(reference.cold, outputs.cold, outputs.warm, strict=True)
-    same = sum(right == cold == warm for right, cold, warm in triples)
-    detail = f"{same} of {len(outputs.cold)} requests are bit-identical "
+        return Result("promise", subject, "FAILED", outputs.error)
+    digests = zip(reference.cold, outputs.cold, outputs.warm, strict=True)
+    identical = sum(expected == cold == warm for expected, cold, warm in digests)
+    total = len(outputs.cold)
+    detail = f"{identical} of {total} requests are bit-identical "
     if outputs is reference:
-        detail += "cold and warm"
+        detail += "with a cold and a warm prefix cache"
     else:
         detail += f"to k = {reference.variant.k} in batches of {reference.variant.rows}"
     if outputs.variant.k:
         detail += f", with {outputs.accepted} drafts accepted"
-    return judged("promise", subject, same == len(outputs.cold), detail, identical=same)
+    return ok_or_failed("promise", subject, identical == total, detail, identical=identical)
 
 
-def _requests(vocab: int, max_model_len: int) -> tuple[list[Any], list[SamplingParams]]:
+def _requests(vocab_size: int, max_model_len: int) -> tuple[list[Any], list[SamplingParams]]:
+    """Return random prompts of varied lengths, and greedy and sampled parameters for them."""
     rng = np.random.default_rng(0)
-    lengths = [min(length, max_model_len // 2) for length in _LENGTHS]
-    prompts = [{"prompt_token_ids": rng.integers(vocab, size=n).tolist()} for n in lengths]
-    usual = SamplingParams(max_tokens=24, logprobs=5, ignore_eos=True, trace=True)
-    styles = islice(cycle(_STYLES), len(prompts))
-    return prompts, [replace(usual, seed=seed, **style) for seed, style in enumerate(styles)]
+    common = SamplingParams(max_tokens=24, logprobs=5, ignore_eos=True, trace=True)
+    prompts = []
+    params = []
+    for index, length in enumerate(_PROMPT_LENGTHS):
+        token_ids = rng.integers(vocab_size, size=min(length, max_model_len // 2))
+        prompts.append({"prompt_token_ids": token_ids.tolist()})
+        sampling = _SAMPLING_SETTINGS[index % len(_SAMPLING_SETTINGS)]
+        params.append(replace(common, seed=index, **sampling))
+    return prompts, params
 
 
-def _digest(out: CompletionOutput) -> str:
-    """A float's `repr` has all of its bits."""
-    return hashlib.sha256(repr((out.token_ids, out.logprobs)).encode()).hexdigest()
+def _digest(output: CompletionOutput) -> str:
+    """Hash the tokens and log-probabilities. The `repr` of a float keeps all of its bits."""
+    return hashlib.sha256(repr((output.token_ids, output.logprobs)).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""One line of the doctor's report."""
+"""The result of one check, which is one line of `doctor`'s report."""
 
 import traceback
 from dataclasses import dataclass, field
@@ -6,24 +6,23 @@ from typing import Literal
 
 from mtp_jax.errors import first_line
 
-LOG_CHARACTERS = 4000
-
 
 @dataclass(frozen=True)
 class Result:
-    check: str
-    subject: str
+    check: str  # The name that `--only` takes.
+    subject: str  # The kernel, program or checkpoint that was checked.
     status: Literal["ok", "FAILED", "measured", "skipped"]
     detail: str
     figures: dict[str, float] = field(default_factory=dict)
-    log: str = ""  # After a crash, the traceback or the end of what the process printed.
+    log: str = ""  # The traceback of an exception, or the last output of a process that died.
 
 
-def judged(check: str, subject: str, passed: bool, detail: str, **figures: float) -> Result:
+def ok_or_failed(check: str, subject: str, passed: bool, detail: str, **figures: float) -> Result:
     return Result(check, subject, "ok" if passed else "FAILED", detail, figures)
 
 
-def crashed(check: str, subject: str, error: Exception) -> Result:
+def failure_from(check: str, subject: str, error: Exception) -> Result:
+    """Report a check that raised an exception, with the whole traceback."""
     detail = f"{type(error).__name__}: {first_line(error):.300}"
     log = "".join(traceback.format_exception(error))
-    return Result(check, subject, "FAILED", detail, log=log[-LOG_CHARACTERS:])
+    return Result(check, subject, "FAILED", detail, log=log)

@@ -1,13 +1,13 @@
-"""Which checks run on this machine, and in what order.
+"""Decides which checks run on this machine, and runs them in order.
 
-The parent process never starts JAX, so it holds none of a card's memory. Even the plan is made in a
-child.
+The parent process never starts a JAX backend, so it holds no GPU memory. Planning needs to look at
+the devices, and therefore runs in a worker too.
 """
 
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,162 +19,120 @@ from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.config import parse_config
 from mtp_jax.engine.kernel_selection import (
     machine_unsupported_reason,
-    native_unsupported_reason,
     start_up_cases,
 )
 from mtp_jax.engine.memory.capacity import Capacity, plan_capacity
 from mtp_jax.engine.memory.devices import card_bytes, claim_gpu_memory, gpu_bytes, make_mesh
 from mtp_jax.engine.memory.footprint import Footprint
 from mtp_jax.engine.options import Options
+from mtp_jax.errors import InputError
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.native.build import instructions
 from mtp_jax.ops.selfcheck.cases import Recipe
-from mtp_jax.tools.doctor import kernels, model, promise
-from mtp_jax.tools.doctor.result import Result, judged
+from mtp_jax.ops.selfcheck.native import check_native
+from mtp_jax.tools.doctor import checkpoint, kernel_cases, kernels, promise
+from mtp_jax.tools.doctor.result import Result
 from mtp_jax.tools.doctor.workers import Stage, Task, run_stage
 
-CHECKS = "promise", "start-up", "twin", "perplexity", "acceptance", "time"
-"""The most important first."""
-OF_A_CHECKPOINT = "perplexity", "acceptance"
+CHECKS = ("promise", "start-up", "twin", "perplexity", "acceptance", "time")
+"""The names that `--only` takes, the most important first. `twin` compares each kernel with its XLA
+reference, and `start-up` does the same on the cases that the engine checks when it starts."""
+CHECKPOINT_CHECKS = ("perplexity", "acceptance")
+"""The checks that run only with `--model`."""
 
-_MOST_WORKERS = 16
-_HOST_BYTES = 3 << 30  # For each worker, as are the next two.
-_CONTEXT_BYTES = 1 << 30  # What CUDA takes of the card, outside JAX's share.
-_LEAST_GPU_BYTES = 4 << 30
+_MAX_WORKERS = 16
+_WORKER_HOST_BYTES = 3 << 30
+_MIN_WORKER_GPU_BYTES = 4 << 30
+_CUDA_CONTEXT_BYTES = 1 << 30  # Each process takes this much of the GPU besides JAX's allocation.
 
 
 @dataclass(frozen=True)
-class Request:
-    """What the user asked for. Each child that needs a drafter makes its own."""
+class Settings:
+    """What the user asked for. It is pickled, so it holds a drafter's factory and no drafter."""
 
     engine: dict[str, Any]
     checks: frozenset[str]
     jobs: int | None = None
     make_drafter: Callable[[], Any] | None = None
 
-    def options(self) -> dict[str, Any]:
-        return self.engine | ({"drafter": self.make_drafter()} if self.make_drafter else {})
+    def engine_options(self) -> dict[str, Any]:
+        """Return the arguments of `LLM`. Making a drafter may start JAX, so call it in a worker."""
+        if self.make_drafter is None:
+            return self.engine
+        return self.engine | {"drafter": self.make_drafter()}
 
 
 @dataclass(frozen=True)
 class Plan:
-    about: dict[str, str]
-    known: list[Result]  # What needed no check of its own.
+    about: dict[str, str]  # The device and the version of JAX.
+    known: list[Result]  # Results that planning itself found, such as skipped checks.
     stages: list[Stage]
 
 
-def plan_in_a_child(request: Request) -> Plan:
-    """Raises the user's mistakes. If JAX itself cannot start, the plan holds that one failure."""
-    task = Task(
-        "start-up", "JAX and the devices", partial(_plan_or_mistake, request), timeout=math.inf
-    )
+@dataclass(frozen=True)
+class _BuiltInChecks:
+    """All the checks for one kind of device that need no checkpoint of the user's."""
+
+    known: list[Result]
+    parallel: list[Task]
+    timings: list[Task]
+    workers: int
+    gpu_fraction: float | None = None
+
+
+def plan_in_worker(settings: Settings) -> Plan:
+    """Make the plan in a worker process. If JAX cannot start there, the plan holds that failure.
+
+    Raises:
+        InputError: An option or the checkpoint is not valid.
+    """
+    run = partial(_plan_or_input_error, settings)
+    task = Task("start-up", "JAX and the devices", run, timeout=math.inf)
     (answer,) = run_stage(Stage([task]))
-    if isinstance(answer, ValueError):
+    if isinstance(answer, InputError):
         raise answer
     if isinstance(answer, Result):
-        return Plan({"device": "unknown", "jax": jax.__version__}, [answer], [])
+        return Plan({"device": "unknown", "jax": jax.__version__}, known=[answer], stages=[])
     return answer
 
 
-def results_of(plan: Plan) -> Iterator[Result]:
+def run_plan(plan: Plan) -> Iterator[Result]:
+    """Run the stages one after another, and yield each result as soon as it is known."""
     yield from plan.known
     for stage in plan.stages:
-        yield from promise.compared(run_stage(stage))
+        yield from promise.compare_outputs(run_stage(stage))
 
 
-def _plan_or_mistake(request: Request) -> Iterator[Plan | ValueError]:
-    try:
-        options = Options(**request.options())
-        claim_gpu_memory(options.gpu_memory_utilization)
-        make_mesh(options.tensor_parallel_size)
-        if options.model is not None and request.checks & {"promise", *OF_A_CHECKPOINT}:
-            _refuse_a_bad_checkpoint(options)
-    except ValueError as error:
-        yield ValueError(str(error))
+def make_plan(settings: Settings, options: Options) -> Plan:
+    # Either reason completes the sentence "The Pallas kernels need ...".
+    if options.kernels == "xla":
+        unsupported_reason: str | None = "a value of --kernels other than xla"
     else:
-        yield make_plan(request, options)
+        unsupported_reason = machine_unsupported_reason()
+    if jax.default_backend() == "gpu":
+        built_in = _gpu_checks(options, unsupported_reason)
+    else:
+        built_in = _cpu_checks(options, unsupported_reason)
+    known = list(built_in.known)
+    if unsupported_reason:
+        detail = f"they need {unsupported_reason}"
+        known.append(Result("twin", "the Pallas kernels", "skipped", detail))
 
-
-def _refuse_a_bad_checkpoint(options: Options) -> None:
-    """Its turn comes late, and a mistake in its name should show at once."""
-    random = options.load_format == "dummy"
-    folder = find_folder(options.model, weights=not random)
-    config = read_config(folder, options.hf_overrides)
-    if not random:
-        Checkpoint.check(folder, config, options.dtype, options.needs_head)
-
-
-def make_plan(request: Request, options: Options) -> Plan:
-    obstacle = (
-        "kernels other than 'xla'" if options.kernels == "xla" else machine_unsupported_reason()
-    )
-    for_machine = _for_a_gpu if jax.default_backend() == "gpu" else _for_a_cpu
-    known, shared, timings = for_machine(options, obstacle)
-    if obstacle:
-        known.append(Result("twin", "the kernels", "skipped", f"they need {obstacle}"))
-
-    def chosen(checks: Iterable[Any]) -> list[Any]:
-        return [one for one in checks if one.check in request.checks]
+    def chosen(items: Iterable[Any]) -> list[Any]:
+        return [item for item in items if item.check in settings.checks]
 
     stages = [
-        replace(shared, tasks=chosen(shared.tasks), workers=request.jobs or shared.workers),
-        Stage(_checkpoint_tasks(request)),
-        Stage(chosen(timings), gpu_share=shared.gpu_share),  # Nothing may run beside a timing.
+        Stage(chosen(built_in.parallel), settings.jobs or built_in.workers, built_in.gpu_fraction),
+        Stage(_checkpoint_tasks(settings)),
+        # Timings have a single worker, because anything that ran beside them would distort them.
+        Stage(chosen(built_in.timings), gpu_fraction=built_in.gpu_fraction),
     ]
     about = {"device": jax.devices()[0].device_kind, "jax": jax.__version__}
     return Plan(about, chosen(known), stages)
 
 
-def _for_a_gpu(options: Options, obstacle: str | None) -> tuple[list[Result], Stage, list[Task]]:
-    """What is known already, the checks that may run side by side, and the timings."""
-    forms = Kernels(frozenset() if obstacle else OPERATIONS, gpu=True)
-    capacity = built_in_capacity(options)
-    workers, share = _sharing_the_card(capacity, options)
-    settings = promise.built_in_options(options, gpu=True)
-    # The start-up cases are tasks of their own, so the engine need not repeat them.
-    settings |= {"kernels": "xla" if obstacle else "pallas", "gpu_memory_utilization": share}
-    name = "random weights at Qwen3-Next-80B's widths"
-    start_up = [] if obstacle else start_up_cases(capacity.footprint)
-    tasks = [
-        *_promises(name, settings, promise.variants(options, gpu=True)),
-        *_each("start-up", start_up, kernels.against_twin, forms),
-        *_each("twin", kernels.REAL, kernels.against_twin, forms),
-    ]
-    known = []
-    if obstacle:
-        detail = f"XLA's forms would run, which break the promise; the kernels need {obstacle}"
-        known.append(judged("start-up", "the kernels", False, detail))
-    timings = _each("time", kernels.TIMED, kernels.against_floor, forms)
-    return known, Stage(tasks, workers, share), timings
-
-
-def _for_a_cpu(options: Options, obstacle: str | None) -> tuple[list[Result], Stage, list[Task]]:
-    """As `_for_a_gpu`. Only the twins are interpreted; the rest runs as the CPU generates."""
-    xla = options.kernels == "xla"
-    in_use = Kernels(native=not xla and not native_unsupported_reason())
-    settings = promise.built_in_options(options, gpu=False) | {"kernels": "xla" if xla else "auto"}
-    tasks = [
-        *_promises("the demo", settings, promise.variants(options, gpu=False)),
-        *_each(
-            "twin", [] if obstacle else kernels.SMALL, kernels.against_twin, Kernels(OPERATIONS)
-        ),
-        *_each("twin", kernels.NATIVE if in_use.native else [], kernels.against_twin, in_use),
-    ]
-    known = [] if xla else [_native_result()]
-    if options.kernels == "pallas":
-        detail = "their bits say nothing of a card's, so the CPU's own kernels are checked"
-        known.append(Result("promise", "the interpreted kernels", "skipped", detail))
-    timings = _each("time", kernels.SMALL, kernels.against_floor, in_use)
-    return known, Stage(tasks, _host_workers()), timings
-
-
-def _promises(name: str, settings: dict[str, Any], variants: list[promise.Variant]) -> list[Task]:
-    run = partial(promise.run_built_in, settings, name)
-    return [Task("promise", f"{name}: {variant}", partial(run, variant)) for variant in variants]
-
-
 def built_in_capacity(options: Options) -> Capacity:
-    """What the engine of the built-in promise check holds on a GPU."""
+    """Return the sizes of the engine that the built-in promise check creates on a GPU."""
     built_in = Options(**promise.built_in_options(options, gpu=True))
     config = parse_config(promise.built_in_config())
     formats = expected_formats(config, options.dtype)
@@ -183,37 +141,131 @@ def built_in_capacity(options: Options) -> Capacity:
     return plan_capacity(built_in, footprint, gpu_bytes=1 << 50)
 
 
-def _host_workers() -> int:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return max(min(os.cpu_count() or 1, memory // _HOST_BYTES, _MOST_WORKERS), 1)
+def _plan_or_input_error(settings: Settings) -> Iterator[Plan | InputError]:
+    """Yield the user's mistake as a value, since an exception would count as a failed check."""
+    try:
+        options = Options(**settings.engine_options())
+        claim_gpu_memory(options.gpu_memory_utilization)
+        make_mesh(options.tensor_parallel_size)
+        if options.model is not None and settings.checks & {"promise", *CHECKPOINT_CHECKS}:
+            _validate_checkpoint(options)
+    except InputError as error:
+        yield InputError(str(error))
+    else:
+        yield make_plan(settings, options)
 
 
-def _sharing_the_card(capacity: Capacity, options: Options) -> tuple[int, float]:
-    """How many workers fit on the card, and the share of its memory that each gets."""
-    each = max(sum(capacity.parts.values()) * 11 // 10, _LEAST_GPU_BYTES)
-    free = gpu_bytes(options.gpu_memory_utilization, options.tensor_parallel_size) or 0
-    workers = max(min(_host_workers(), free // (each + _CONTEXT_BYTES)), 1)
-    share = min(each / (card_bytes() or each), options.gpu_memory_utilization)
-    return workers, share
+def _validate_checkpoint(options: Options) -> None:
+    """Refuse a missing or damaged checkpoint at once. Its own checks only start minutes later."""
+    has_weights = options.load_format != "dummy"
+    folder = find_folder(options.model, weights=has_weights)
+    config = read_config(folder, options.hf_overrides)
+    if has_weights:
+        Checkpoint.check(folder, config, options.dtype, options.needs_head)
+
+
+def _gpu_checks(options: Options, unsupported_reason: str | None) -> _BuiltInChecks:
+    capacity = built_in_capacity(options)
+    workers, gpu_fraction = _gpu_workers(capacity, options)
+    engine_options = promise.built_in_options(options, gpu=True)
+    engine_options["gpu_memory_utilization"] = gpu_fraction
+    known = []
+    start_up: Iterable[Recipe] = []
+    if unsupported_reason:
+        backend = Kernels(gpu=True)
+        engine_options["kernels"] = "xla"
+        detail = (
+            f"they need {unsupported_reason}, so the XLA backend would run instead, "
+            "which does not keep the promise on a GPU"
+        )
+        known.append(Result("start-up", "the Pallas kernels", "FAILED", detail))
+    else:
+        backend = Kernels(OPERATIONS, gpu=True)
+        # With "auto" every engine would repeat the start-up cases, which are tasks of their own.
+        engine_options["kernels"] = "pallas"
+        start_up = start_up_cases(capacity.footprint)
+
+    model_name = "random weights at Qwen3-Next-80B's widths"
+    parallel = [
+        *_promise_tasks(model_name, engine_options, promise.variants(options, gpu=True)),
+        *_reference_tasks("start-up", start_up, backend),
+        *_reference_tasks("twin", kernel_cases.REAL, backend),
+    ]
+    timings = _timing_tasks(kernel_cases.TIMED, backend)
+    return _BuiltInChecks(known, parallel, timings, workers, gpu_fraction)
+
+
+def _cpu_checks(options: Options, unsupported_reason: str | None) -> _BuiltInChecks:
+    """The Pallas kernels are interpreted for `twin`. All else runs on the CPU's usual backend."""
+    only_xla = options.kernels == "xla"
+    backend = Kernels(native=not only_xla and check_native() is None)
+    engine_options = promise.built_in_options(options, gpu=False)
+    engine_options["kernels"] = "xla" if only_xla else "auto"
+
+    parallel = _promise_tasks("the demo", engine_options, promise.variants(options, gpu=False))
+    if not unsupported_reason:
+        parallel += _reference_tasks("twin", kernel_cases.SMALL, Kernels(OPERATIONS))
+    if backend.native:
+        parallel += _reference_tasks("twin", kernel_cases.NATIVE, backend)
+
+    known = [] if only_xla else [_native_result()]
+    if options.kernels == "pallas":
+        detail = "interpreted kernels do not round as a GPU does, so the CPU's backend is checked"
+        known.append(Result("promise", "the Pallas kernels", "skipped", detail))
+    timings = _timing_tasks(kernel_cases.SMALL, backend)
+    return _BuiltInChecks(known, parallel, timings, _host_workers())
 
 
 def _native_result() -> Result:
-    if obstacle := native_unsupported_reason():
-        detail = f"XLA's slower forms are in use; the kernels need {obstacle}"
-        return Result("twin", "the CPU's kernels", "skipped", detail)
-    return judged("twin", "the CPU's kernels", True, f"in use, for {', '.join(instructions())}")
+    """Report the C++ kernels. Their absence is a failure only where they should have worked."""
+    subject = "the C++ kernels"
+    unavailable = check_native()
+    if unavailable is None:
+        return Result("twin", subject, "ok", f"in use, built for {', '.join(instructions())}")
+    detail = f"they need {unavailable.reason}, so the slower XLA backend is in use"
+    return Result("twin", subject, "FAILED" if unavailable.broken else "skipped", detail)
 
 
-def _each(
-    check: str, recipes: Iterable[Recipe], run: Callable[..., Iterable[Any]], forms: Kernels
+def _host_workers() -> int:
+    """Return how many workers the host's cores and memory allow."""
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return max(min(os.cpu_count() or 1, memory // _WORKER_HOST_BYTES, _MAX_WORKERS), 1)
+
+
+def _gpu_workers(capacity: Capacity, options: Options) -> tuple[int, float]:
+    """Return how many workers fit on the GPU, and the fraction of its memory that each gets."""
+    engine_bytes = sum(capacity.parts.values())
+    worker_bytes = max(engine_bytes * 11 // 10, _MIN_WORKER_GPU_BYTES)
+    free_bytes = gpu_bytes(options.gpu_memory_utilization, options.tensor_parallel_size) or 0
+    workers = min(_host_workers(), free_bytes // (worker_bytes + _CUDA_CONTEXT_BYTES))
+    fraction = worker_bytes / (card_bytes() or worker_bytes)
+    return max(workers, 1), min(fraction, options.gpu_memory_utilization)
+
+
+def _promise_tasks(
+    model_name: str, engine_options: dict[str, Any], variants: list[promise.Variant]
 ) -> list[Task]:
-    return [Task(check, "a kernel", partial(run, check, recipe, forms)) for recipe in recipes]
+    tasks = []
+    for variant in variants:
+        run = partial(promise.run_built_in, engine_options, model_name, variant)
+        tasks.append(Task("promise", f"{model_name}: {variant}", run))
+    return tasks
 
 
-def _checkpoint_tasks(request: Request) -> list[Task]:
-    """One task, so that the checkpoint is loaded once. It has the card to itself."""
-    checks = [check for check in (*OF_A_CHECKPOINT, "promise") if check in request.checks]
-    if "model" not in request.engine or not checks:
+def _reference_tasks(check: str, recipes: Iterable[Recipe], backend: Kernels) -> list[Task]:
+    compare = partial(kernels.compare_with_reference, check)
+    return [Task(check, "a kernel", partial(compare, recipe, backend)) for recipe in recipes]
+
+
+def _timing_tasks(recipes: Iterable[Recipe], backend: Kernels) -> list[Task]:
+    measure = partial(kernels.time_against_roofline, "time")
+    return [Task("time", "a kernel", partial(measure, recipe, backend)) for recipe in recipes]
+
+
+def _checkpoint_tasks(settings: Settings) -> list[Task]:
+    """Put all the checks of the user's checkpoint in one task, so that it is loaded only once."""
+    checks = [check for check in (*CHECKPOINT_CHECKS, "promise") if check in settings.checks]
+    if "model" not in settings.engine or not checks:
         return []
-    run = partial(model.check_checkpoint, request.options, checks)
-    return [Task(checks[0], str(request.engine["model"]), run, timeout=math.inf)]
+    run = partial(checkpoint.check_checkpoint, settings.engine_options, checks)
+    return [Task(checks[0], str(settings.engine["model"]), run, timeout=math.inf)]

@@ -1,1 +1,1 @@
-"""What a model would need on a GPU that is not at hand."""
+"""`mtp-jax plan`: works out what a model would need on a GPU, with no GPU and no weights."""

@@ -1,4 +1,4 @@
-"""The cards that can be planned for, by their published figures."""
+"""The GPUs that `plan` knows by name, with their published figures."""
 
 from dataclasses import dataclass
 
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Card:
     name: str
-    memory: int  # Bytes that a program can have.
-    bandwidth: float | None  # Bytes per second.
-    hopper: bool
+    memory: int  # The bytes that a process can allocate.
+    bandwidth: float | None  # Bytes per second. None for a card that is known only by its size.
+    hopper: bool  # Whether it can run the Pallas kernels.
 
 
 CARDS = {

@@ -1,4 +1,4 @@
-"""Compiling for a Hopper card on a machine that has none. Needs the `deviceless` extra."""
+"""Compiles for a Hopper GPU on a machine that has none. This needs the `deviceless` extra."""
 
 import os
 import re
@@ -21,9 +21,9 @@ from jax.sharding import Mesh
 from mtp_jax.errors import InputError
 from mtp_jax.model.sharding import AXIS
 from mtp_jax.ops import SMS
-from mtp_jax.tools.plan.thunks import Schedule, read_schedule
+from mtp_jax.tools.plan.thunks import LaunchCounts, count_launches
 
-# The limits that the H100 and the H200 share, as a text form of XLA's GpuTargetConfigProto.
+# The limits that the H100 and the H200 share, under their names in XLA's GpuTargetConfigProto.
 _LIMITS = {
     "core_count": SMS,
     "fpus_per_core": 128,
@@ -43,20 +43,22 @@ _LIMITS = {
     "memory_bandwidth": 3350 * 10**9,
     "cuda_compute_capability": "{major: 9 feature_extension: ACCELERATED_FEATURES}",
 }
-_USE = re.compile(
+_PTXAS_REPORT = re.compile(
     r"function '(\w+?)_mosaic_gpu.*?(\d+) bytes spill stores.*?Used (\d+) reg", re.DOTALL
 )
 
 
 @dataclass(frozen=True)
-class KernelUse:
+class KernelResources:
+    """What `ptxas` reports for one compiled kernel. Registers are counted per thread."""
+
     name: str
     registers: int
     spilled_bytes: int
 
 
 def hopper_mesh(devices: int, memory: int) -> Mesh:
-    """Cards that can be compiled for, and not run on."""
+    """Return a mesh of GPUs with `memory` bytes each, which can be compiled for but not run on."""
     cuda = next((n for n in (13, 12) if find_spec(f"jax_cuda{n}_plugin")), None)
     if cuda is None or jax.__version_info__ < (0, 11, 2):
         raise InputError("compiling for a GPU needs Python 3.12 and the `deviceless` extra")
@@ -65,7 +67,7 @@ def hopper_mesh(devices: int, memory: int) -> Mesh:
     version = {12: "12.9.0", 13: "13.0.0"}[cuda]
     for part in ("driver", "runtime", "compile_time_toolkit"):
         limits += f' {part}_version: "{version}"'
-    # With no device to ask, XLA allows a program four fifths of the size that it is told.
+    # With no device to ask, XLA allows a program only four fifths of the stated memory size.
     target = (
         'platform_name: "CUDA" device_description_str: "NVIDIA H100" '
         f"runtime_version {{major: {cuda}}} dnn_version_info {{major: 9 minor: 12}} "
@@ -77,29 +79,30 @@ def hopper_mesh(devices: int, memory: int) -> Mesh:
     return Mesh(np.array(topology.devices), (AXIS,))
 
 
-def compile_and_report(lowered: Any) -> tuple[Any, Schedule, list[KernelUse]]:
-    """The program, what it launches, and those of our kernels that are new.
+def compile_and_report(lowered: Any) -> tuple[Any, LaunchCounts, list[KernelResources]]:
+    """Return the compiled program, its launch counts, and the resources of its Pallas kernels.
 
-    Mosaic compiles a kernel, and so reports it, once in a process.
+    Mosaic compiles each kernel only once in a process, so the list leaves out the kernels that an
+    earlier program used.
     """
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "ptxas")
-        with _uncached(), _assembler_reporting_to(log):
+        with _uncached(), _ptxas_output_to(log):
             compiled = lowered.compile({"xla_dump_to": folder, "xla_dump_hlo_as_text": True})
-        # XLA lists the thunks a second time, under a longer name, if it put any in a graph.
+        # XLA lists the thunks a second time, under a longer name, if it put any in a CUDA graph.
         listing = max(Path(folder).glob("*.thunk_sequence*.txt"))
         (metadata,) = Path(folder).glob("*.thunk_metadata.txt")
-        schedule = read_schedule(listing.read_text(), metadata.read_text(), compiled.as_text())
-        uses = [
-            KernelUse(name, int(registers), int(spilled))
-            for name, spilled, registers in _USE.findall(log.read_text())
+        counts = count_launches(listing.read_text(), metadata.read_text(), compiled.as_text())
+        kernels = [
+            KernelResources(name, int(registers), int(spilled_bytes))
+            for name, spilled_bytes, registers in _PTXAS_REPORT.findall(log.read_text())
         ]
-        return compiled, schedule, uses
+        return compiled, counts, kernels
 
 
 @contextmanager
 def _uncached() -> Iterator[None]:
-    """A program that came from the cache would report nothing."""
+    """Turn the compilation cache off, because a cached program writes no dumps."""
     cached = jax.config.values["jax_enable_compilation_cache"]
     jax.config.update("jax_enable_compilation_cache", False)
     compilation_cache.reset_cache()
@@ -111,8 +114,11 @@ def _uncached() -> Iterator[None]:
 
 
 @contextmanager
-def _assembler_reporting_to(log: Path) -> Iterator[None]:
-    """Mosaic prints what `ptxas` says from C++. Its dump to a folder would treble the time."""
+def _ptxas_output_to(log: Path) -> Iterator[None]:
+    """Redirect file descriptor 1, to which Mosaic's C++ code prints the report of `ptxas`.
+
+    Mosaic can also dump the report to a folder, but that triples the time of a compilation.
+    """
     sys.stdout.flush()
     stdout = os.dup(1)
     try:

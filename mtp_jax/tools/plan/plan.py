@@ -1,4 +1,4 @@
-"""What a model holds on given cards, and how fast it could decode there, from its config alone."""
+"""Sizes an engine for a given GPU and bounds its decoding speed, from the model's config alone."""
 
 from dataclasses import dataclass
 
@@ -12,13 +12,13 @@ from mtp_jax.engine.options import Options
 from mtp_jax.errors import InputError
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.tools.plan.cards import Card
-from mtp_jax.tools.plan.compiled import Program, compile_program
+from mtp_jax.tools.plan.compiled import ProgramReport, compile_program
 from mtp_jax.tools.plan.deviceless import hopper_mesh
 
 
 @dataclass(frozen=True)
-class Ceiling:
-    """The speed if a step cost only its memory traffic, over the whole batch."""
+class Roofline:
+    """The decoding speed of a whole batch if a step cost nothing but its memory traffic."""
 
     batch: int
     k: int
@@ -28,7 +28,11 @@ class Ceiling:
 
 
 def capacity_on(card: Card, options: Options) -> Capacity:
-    """Weights count as published: FP8 where the config says so, and otherwise BF16."""
+    """Size the engine as it would size itself on `card`, or raise `DoesNotFit`.
+
+    The weights are assumed to be as published: quantized where the config says so, and otherwise
+    bfloat16.
+    """
     config = read_config(find_folder(options.model, weights=False), options.hf_overrides)
     formats = expected_formats(config, "bfloat16")
     footprint = Footprint(
@@ -37,16 +41,20 @@ def capacity_on(card: Card, options: Options) -> Capacity:
     return plan_capacity(options, footprint, int(card.memory * options.gpu_memory_utilization))
 
 
-def ceilings(
+def rooflines(
     capacity: Capacity, drafts: Drafts, context: int, acceptance: float, bandwidth: float
-) -> list[Ceiling]:
-    def ceiling(batch: int, k: int) -> Ceiling:
-        moved = capacity.footprint.step_bytes(batch, k, context)
-        tokens = sum(acceptance**depth for depth in range(k + 1))
-        return Ceiling(batch, k, int(moved), tokens, batch * tokens * bandwidth / moved)
+) -> list[Roofline]:
+    """Return the rooflines of one request and of a full batch, with and without drafts."""
 
+    def roofline(batch: int, k: int) -> Roofline:
+        step_bytes = capacity.footprint.step_bytes(batch, k, context)
+        tokens_per_step = sum(acceptance**depth for depth in range(k + 1))
+        tokens_per_second = batch * tokens_per_step * bandwidth / step_bytes
+        return Roofline(batch, k, int(step_bytes), tokens_per_step, tokens_per_second)
+
+    batch_sizes = sorted({1, capacity.slots})
     ks = sorted({0, *choices(drafts)})
-    return [ceiling(batch, k) for batch in sorted({1, capacity.slots}) for k in ks]
+    return [roofline(batch, k) for batch in batch_sizes for k in ks]
 
 
 def kernels_on(card: Card, options: Options, capacity: Capacity) -> Kernels:
@@ -58,9 +66,8 @@ def kernels_on(card: Card, options: Options, capacity: Capacity) -> Kernels:
     return Kernels(OPERATIONS if wanted and not obstacle else frozenset(), gpu=True)
 
 
-def compile_on(card: Card, options: Options, capacity: Capacity, name: str) -> Program:
-    """The largest `prefill` or `decode`, or `score`, which makes a block's log-probabilities."""
+def compile_on(card: Card, options: Options, capacity: Capacity, name: str) -> ProgramReport:
+    """Compile the program `name` for `card`, at the largest size that the engine would run."""
     mesh = hopper_mesh(options.tensor_parallel_size, card.memory)
-    return compile_program(
-        name, capacity, kernels_on(card, options, capacity), mesh, options.most_drafts
-    )
+    kernels = kernels_on(card, options, capacity)
+    return compile_program(name, capacity, kernels, mesh, options.most_drafts)

@@ -1,8 +1,8 @@
-"""What one call of a compiled program asks of the host and of the card, from XLA's thunk sequence.
+"""Counts the launches, CUDA graphs and host syncs of a program, from XLA's thunk sequence.
 
 A thunk is one step of the program: a kernel, a copy, a collective, a loop, a conditional, or a
 command buffer. A command buffer is launched as one CUDA graph. Outside one, the host has to wait
-for the card whenever it needs a conditional's predicate or a loop's condition.
+for the GPU whenever it needs a conditional's predicate or a loop's condition.
 """
 
 import re
@@ -15,16 +15,17 @@ _COLLECTIVE = re.compile("kAllGather|kAllReduce|kAllToAll|kReduceScatter|kCollec
 
 
 @dataclass(frozen=True)
-class Schedule:
-    """The first three figures are of the whole program, with each loop and branch counted once.
+class LaunchCounts:
+    """What a compiled program asks of the host and of the GPU.
 
-    The others are of a step that takes the cheapest side of every conditional, as a greedy one
-    does. Loops are multiplied out, and one whose length depends on the data counts as one turn.
+    The first three counts describe the program's text, with each loop body and branch counted once.
+    The others describe one call that takes the cheapest side of every conditional, as a greedy step
+    does. A loop counts once per iteration, or once in all if its length depends on the data.
     """
 
     launches: int
     collectives: int
-    branches: int  # Conditionals, and loops of unknown length. With none, all steps are alike.
+    branches: int  # Conditionals and loops of unknown length. With none, all calls are alike.
     graphs: int
     host_syncs: int
     launches_per_step: int
@@ -33,25 +34,30 @@ class Schedule:
 @dataclass
 class _Thunk:
     kind: str
-    turns: int | None = None  # Of a loop, if the compiler knows them.
+    trip_count: int | None = None  # The iterations of a loop, if the compiler knows them.
     parts: list[list["_Thunk"]] = field(default_factory=list)  # Branches, or condition and body.
 
     @property
-    def launches(self) -> bool:
-        """Otherwise it only holds other thunks, or waits for them."""
+    def is_launch(self) -> bool:
+        """Whether it starts work on the GPU, and does not just hold or wait for other thunks."""
         return not self.parts and self.kind != "kAsyncDone"
 
+    @property
+    def is_branch(self) -> bool:
+        """Whether what it runs depends on the data."""
+        return self.kind in ("kConditional", "kWhile") and self.trip_count is None
 
-def read_schedule(listing: str, metadata: str, hlo: str) -> Schedule:
-    """From XLA's dumps of the thunks after its thunk passes, and the optimised HLO."""
+
+def count_launches(listing: str, metadata: str, hlo: str) -> LaunchCounts:
+    """Read XLA's dumps of the final thunk sequence and its metadata, and the optimised HLO."""
     program = _parse(listing, _trip_counts(metadata, hlo))
     thunks = list(_walk(program))
     collectives = sum(bool(_COLLECTIVE.match(thunk.kind)) for thunk in thunks)
     step = _cost(program, captured=False)
-    return Schedule(
-        launches=sum(thunk.launches for thunk in thunks) - collectives,
+    return LaunchCounts(
+        launches=sum(thunk.is_launch for thunk in thunks) - collectives,
         collectives=collectives,
-        branches=sum(x.kind in ("kConditional", "kWhile") and x.turns is None for x in thunks),
+        branches=sum(thunk.is_branch for thunk in thunks),
         graphs=step["graphs"],
         host_syncs=step["host_syncs"],
         launches_per_step=step["launches"],
@@ -59,14 +65,14 @@ def read_schedule(listing: str, metadata: str, hlo: str) -> Schedule:
 
 
 def _trip_counts(metadata: str, hlo: str) -> dict[int, int]:
-    """By thunk id, for the loops whose length is known."""
+    """Map the thunk id of each loop of known length to its number of iterations."""
     known = dict(re.findall(r'%(\S+) = .* while\(.*"known_trip_count":\{"n":"(\d+)"', hlo))
     thunks = re.findall(r'profile_annotation: "(\S+)"\s+thunk_id: (\d+)', metadata)
     return {int(number): int(known[name]) for name, number in thunks if name in known}
 
 
 def _parse(listing: str, trip_counts: Mapping[int, int]) -> list[_Thunk]:
-    """Thunks nest by their indentation, and a label such as `body:` begins a new part."""
+    """Build the tree of thunks. They nest by indentation, and a label like `body:` opens a part."""
     root = _Thunk("kSequential")
     parents = [(-1, root)]
     labelled = False
@@ -94,6 +100,7 @@ def _walk(thunks: list[_Thunk]) -> Iterator[_Thunk]:
 
 
 def _cost(thunks: list[_Thunk], captured: bool) -> Counter[str]:
+    """Count what running `thunks` once takes. They are `captured` if they are in a CUDA graph."""
     return sum((_thunk_cost(thunk, captured) for thunk in thunks), Counter())
 
 
@@ -107,8 +114,9 @@ def _thunk_cost(thunk: _Thunk, captured: bool) -> Counter[str]:
         return sync + min(branches, key=lambda cost: cost["launches"])
     if thunk.kind == "kWhile":
         condition, body = parts
-        if thunk.turns is not None and not captured:  # The host counts the turns itself.
-            return sum([body] * thunk.turns, Counter())
-        turns = 1 if thunk.turns is None else thunk.turns
-        return sum([condition + sync + body] * turns, condition + sync)
-    return sum(parts, Counter(launches=int(thunk.launches), graphs=int(is_graph and not captured)))
+        if thunk.trip_count is not None and not captured:  # The host counts the iterations itself.
+            return sum([body] * thunk.trip_count, Counter())
+        iterations = 1 if thunk.trip_count is None else thunk.trip_count
+        return sum([condition + sync + body] * iterations, condition + sync)
+    own = Counter(launches=int(thunk.is_launch), graphs=int(is_graph and not captured))
+    return sum(parts, own)

@@ -5,11 +5,8 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-
-from mtp_jax.tools.bench.profile import KernelTime, time_by_kernel
 
 ROOT = Path(__file__).parents[1]
 BLOCKED = [
@@ -26,7 +23,8 @@ def python(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(blocker)
 
     def call(*arguments):
-        settings = os.environ | {"PYTHONPATH": str(tmp_path)}
+        path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+        settings = os.environ | {"PYTHONPATH": path}
         command = [sys.executable, *map(str, arguments)]
         return subprocess.run(command, env=settings, capture_output=True, text=True, check=False)
 
@@ -73,29 +71,9 @@ def test_a_stage_that_takes_too_long_is_stopped_and_the_next_runs(python, tmp_pa
     assert (tmp_path / "report.md").read_text().count("was stopped at its time limit") == 2
 
 
-def test_a_cards_trace_is_summed_by_scope_and_kernel():
-    """The trace is made up. The instructions are shortened from a compile for sm_90a."""
-    hlo = """
-  %mpmd_map.4 = f32[1] custom-call(%x), custom_call_target="mosaic_gpu_v2", metadata={op_name="jit(decode)/draft/eval_jaxpr/sample/draw/jit(draw)/threshold/mpmd_map"}
-  ROOT %fusion.2 = f32[1] fusion(%y), kind=kLoop, metadata={op_name="jit(decode)/commit/slice"}
-    """  # noqa: E501
-
-    def event(name, nanoseconds, **stats):
-        return SimpleNamespace(name=name, duration_ns=nanoseconds, stats=stats.items())
-
-    def plane(name, line, *events):
-        return SimpleNamespace(name=name, lines=[SimpleNamespace(name=line, events=events)])
-
-    kernels = [event("kernel", 5000, hlo_op="mpmd_map.4")] * 6
-    others = event("fusion_2", 4000, hlo_op="fusion.2"), event("MemcpyD2H", 2000)
-    planes = [
-        plane("/host:CPU", "python", event("launch", 9000, hlo_op="fusion.2")),
-        plane("/device:GPU:0", "Stream #13(Compute)", *kernels, *others),
-    ]
-    assert time_by_kernel(SimpleNamespace(planes=planes), hlo, steps=2, gpu=True) == [
-        KernelTime("draft/sample/draw", "threshold", launches=3, microseconds=15),
-        KernelTime("commit", "XLA", launches=0.5, microseconds=2),
-        KernelTime("", "MemcpyD2H", launches=0.5, microseconds=1),
-    ]
-    with pytest.raises(ValueError, match="recorded no kernel"):  # The host's times would mislead.
-        time_by_kernel(SimpleNamespace(planes=planes[:1]), hlo, steps=2, gpu=True)
+@pytest.mark.parametrize("text", ["{", "[]", '{"stages": 1}', '{"stages": {"doctor": {}}}'])
+def test_the_report_does_not_write_over_another_file(python, tmp_path, text):
+    (tmp_path / "report.json").write_text(text)
+    done = python(ROOT / "scripts" / "gpu_report.py", tmp_path, "--small", "--seconds", 0.2)
+    assert (done.returncode, "is not a report" in done.stderr) == (2, True), done.stderr
+    assert (tmp_path / "report.json").read_text() == text

@@ -1,6 +1,7 @@
-"""Every program that `doctor`, the check at start-up and the report would run on a card compiles.
+"""Every program that `doctor`, the start-up check and the GPU report would run on a GPU compiles.
 
-With `-rP` each test shows its CPU-seconds, from which docs/gpus.md estimates the time on a card.
+CI compiles a few of each kind. With `-rP` each test shows its CPU-seconds, from which
+docs/gpus.md estimates the time on a GPU.
 """
 
 import runpy
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import jax
 import pytest
-from deployments import planned
+from deployments import REPORTED_KERNELS, cut, planned
 
 from mtp_jax import SamplingParams
 from mtp_jax.checkpoint import random_weights
@@ -21,10 +22,10 @@ from mtp_jax.engine.programs import jitted
 from mtp_jax.model.network import weight_shapes
 from mtp_jax.model.sharding import shard_indices
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
+from mtp_jax.ops.selfcheck.bandwidth import row_sums
 from mtp_jax.ops.selfcheck.checks import jitted as jitted_case
 from mtp_jax.sampling.logits import Sampler
-from mtp_jax.tools.bench.floor import row_sums
-from mtp_jax.tools.doctor import kernels, promise
+from mtp_jax.tools.doctor import kernel_cases, kernels, promise
 from mtp_jax.tools.doctor.run import built_in_capacity
 from mtp_jax.tools.plan.cards import CARDS
 from mtp_jax.tools.plan.compiled import abstract_call, compile_program
@@ -34,6 +35,7 @@ ROOT = Path(__file__).parents[1]
 REPORT = runpy.run_path(str(ROOT / "scripts" / "gpu_report.py"))
 KERNELS = Kernels(OPERATIONS, gpu=True)
 VARIANTS = promise.variants(Options(), gpu=True)
+PREFILLS = sorted({variant.blocks for variant in VARIANTS})
 IN_CI = pytest.mark.hopper
 LONG = pytest.mark.thorough
 pytestmark = pytest.mark.usefixtures("lowering_audit", "cpu_seconds")
@@ -61,6 +63,20 @@ def capacity_of(model):
     )[2]
 
 
+def tiered(*values, in_ci, id=None):
+    return pytest.param(*values, marks=IN_CI if in_ci else LONG, id=id)
+
+
+def recipes(cases):
+    """CI takes one operation that returns its result, and one that works in place."""
+    in_ci = {"add_norm_case", "delta_keep_case"}
+    names = [recipe.func.__name__ for recipe in cases]
+    return [
+        tiered(recipe, in_ci=name in in_ci, id=name)
+        for recipe, name in zip(cases, names, strict=True)
+    ]
+
+
 def mesh():
     return hopper_mesh(1, CARDS["h200"].memory)
 
@@ -71,6 +87,7 @@ def compiled(function, *arrays, **static):
     given = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=card), arrays)
     with jax.sharding.use_abstract_mesh(card.mesh.abstract_mesh):
         program, _, uses = compile_and_report(function.lower(*given, **static))
+    REPORTED_KERNELS.update(use.name for use in uses)
     assert not [use for use in uses if use.spilled_bytes]
     return program
 
@@ -89,6 +106,7 @@ def compile_check(case):
 def compile_step(capacity, name, size, k=0):
     program = compile_program(name, capacity, KERNELS, mesh(), k, size)
     print(replace(program, kernels=[]))
+    REPORTED_KERNELS.update(use.name for use in program.kernels)
     assert not [use for use in program.kernels if use.spilled_bytes]
     assert program.temporary_bytes <= capacity.workspace_bytes
     assert program.state_in_place
@@ -100,40 +118,45 @@ def compile_step(capacity, name, size, k=0):
     "model", [pytest.param("80b", marks=IN_CI), pytest.param("27b", marks=LONG)]
 )
 def test_the_check_at_start_up(model):
-    """A case that did not compile would cost the engine a sound kernel."""
+    """A case that did not compile would cost the engine a correct kernel."""
     for recipe in start_up_cases(capacity_of(model).footprint):
         compile_check(recipe())
 
 
-@LONG
+@IN_CI
 def test_doctor_repeats_the_80bs_check_at_start_up():
     own, real = (start_up_cases(capacity_of(model).footprint) for model in ("doctor", "80b"))
     assert list(map(repr, own)) == list(map(repr, real))
 
 
-@LONG
-@pytest.mark.parametrize("recipe", kernels.REAL, ids=lambda recipe: recipe.func.__name__)
-def test_doctors_twins(recipe):
+@pytest.mark.parametrize("recipe", recipes(kernel_cases.REAL))
+def test_doctors_comparisons_with_the_reference(recipe):
     compile_check(recipe())
 
 
-@LONG
-@pytest.mark.parametrize("recipe", kernels.TIMED, ids=lambda recipe: recipe.func.__name__)
+@pytest.mark.parametrize("recipe", recipes(kernel_cases.TIMED))
 def test_doctors_timings(recipe):
     case = recipe()
     assert has_kernel(compiled(kernels.timing_loop(case, KERNELS)[0], case.arrays))
 
 
-@LONG
-@pytest.mark.parametrize("blocks", sorted({variant.blocks for variant in VARIANTS}))
+@pytest.mark.parametrize("blocks", [tiered(blocks, in_ci=blocks == 1) for blocks in PREFILLS])
 def test_the_prefills_of_doctors_promise(blocks):
     compile_step(capacity_of("doctor"), "prefill", blocks)
 
 
-@LONG
-@pytest.mark.parametrize(("k", "rows"), [(variant.k, variant.rows) for variant in VARIANTS])
+@pytest.mark.parametrize(
+    ("k", "rows"), [tiered(x.k, x.rows, in_ci=x == promise.REFERENCE) for x in VARIANTS]
+)
 def test_the_decodes_of_doctors_promise(k, rows):
     compile_step(capacity_of("doctor"), "decode", rows, k)
+
+
+@IN_CI
+def test_the_reports_steps_with_two_layers():
+    capacity = cut(capacity_of("27b"))
+    compile_step(capacity, "prefill", capacity.blocks_per_step)
+    compile_step(capacity, "decode", REPORT["BATCHES"]["many"])
 
 
 @LONG

@@ -1,0 +1,83 @@
+"""The sizes and formats at which `doctor` checks and times each kernel."""
+
+from functools import partial
+
+from mtp_jax.checkpoint.formats import FP8
+from mtp_jax.ops import Numerics
+from mtp_jax.ops.experts import Router
+from mtp_jax.ops.selfcheck import cases, sampler_cases, step_cases
+from mtp_jax.ops.selfcheck.cases import Recipe
+
+_BF16 = "bfloat16"
+_DECODE = Numerics(exact=False, prefill=False)
+_PREFILL = Numerics(exact=False, prefill=True)
+_EXACT_DECODE = Numerics(exact=True, prefill=False)
+_EXACT_PREFILL = Numerics(exact=True, prefill=True)
+
+# The sizes of Qwen3-Next-80B.
+_NEXT_DELTA = (16, 32, 128, 128)  # Key heads, value heads, and the width of each.
+_NEXT_HEADS = (16, 2, 256)  # Query heads, KV heads, and their width.
+_NEXT_ROUTER = Router(10, renormalise=True)
+_NEXT_PROJECTIONS = (8192, 4096, 32, 32)  # The outputs of a DeltaNet layer's input projections.
+
+SMALL: list[Recipe] = [
+    partial(cases.linear_case, 3, (200, 256), _BF16, _DECODE),
+    partial(cases.linear_case, 70, (192, 256), FP8, _EXACT_PREFILL),
+    partial(step_cases.linears_case, 4, 128, (1, 48, 128), FP8, _DECODE, gated=64),
+    partial(step_cases.add_norm_case, 3, 256, narrow=True),
+    partial(cases.experts_case, 11, 2, (3, 128, 64), FP8, _PREFILL),
+    partial(step_cases.mixture_case, 11, Router(2, renormalise=True), (3, 128, 64), FP8, _DECODE),
+    partial(step_cases.attention_step_case, 257, 3, (4, 2, 256), _DECODE, first=1),
+    partial(cases.attention_case, 140, 3, (2, 1, 256), _PREFILL),
+    partial(cases.delta_prefill_case, 3, (1, 1, 128, 128), _PREFILL),
+    partial(step_cases.delta_step_case, 2, 3, (1, 2, 128, 128), _DECODE),
+    partial(step_cases.delta_keep_case, 2, 2, 3, (1, 2, 128, 128)),
+    partial(step_cases.shortlist_case, 2, (256, 128), _BF16, _DECODE, whole=False),
+    partial(sampler_cases.draw_case, 3, 2100),
+    partial(sampler_cases.score_case, 2, 2100),
+]
+"""Cases that Pallas's interpreter finishes in seconds. A CPU also times these."""
+
+NATIVE: list[Recipe] = [
+    partial(cases.linear_case, 13, (200, 2080), _BF16, _EXACT_DECODE),
+    partial(cases.linear_case, 70, (200, 1056), _BF16, _PREFILL),
+    partial(cases.experts_case, 21, 3, (7, 256, 96), _BF16, _DECODE),
+    partial(cases.attention_case, 578, 4, _NEXT_HEADS, _DECODE),
+    partial(cases.delta_prefill_case, 3, (1, 2, 128, 128), _PREFILL),
+    partial(step_cases.delta_step_case, 2, 3, (1, 2, 128, 128), _DECODE),
+]
+"""Cases for each of the C++ kernels."""
+
+TIMED: list[Recipe] = [
+    partial(cases.linear_case, 4, (151936, 2048), _BF16, _DECODE),
+    partial(cases.linear_case, 4, (17408, 5120), FP8, _DECODE),
+    partial(cases.linear_case, 2048, (8192, 2048), FP8, _PREFILL),
+    partial(step_cases.linears_case, 4, 2048, _NEXT_PROJECTIONS, FP8, _DECODE),
+    partial(step_cases.add_norm_case, 4, 2048, narrow=True),
+    partial(step_cases.mixture_case, 4, _NEXT_ROUTER, (125, 2048, 512), FP8, _DECODE),
+    partial(cases.experts_case, 512, 10, (128, 2048, 512), _BF16, _PREFILL),
+    partial(step_cases.attention_step_case, 65536, 4, _NEXT_HEADS, _DECODE),
+    partial(cases.attention_case, 8192, 4, _NEXT_HEADS, _PREFILL),
+    partial(cases.delta_prefill_case, 32, _NEXT_DELTA, _PREFILL),
+    partial(step_cases.delta_step_case, 32, 4, _NEXT_DELTA, _DECODE),
+    partial(step_cases.delta_keep_case, 12, 32, 4, _NEXT_DELTA),
+    partial(step_cases.shortlist_case, 1, (151936, 2048), _BF16, _DECODE, whole=False),
+    partial(sampler_cases.draw_case, 1, 151936),
+    partial(sampler_cases.score_case, 4, 151936),
+]
+"""Cases that a GPU times. They have the shapes of Qwen3-Next-80B and Qwen3.6-27B, and most move
+more bytes than the GPU's cache holds."""
+
+REAL: list[Recipe] = [
+    *TIMED,
+    partial(cases.linear_case, 144, (2048, 4096), FP8, _DECODE),
+    partial(cases.linear_case, 130, (1, 2048), _BF16, _EXACT_PREFILL),
+    partial(cases.experts_case, 130, 10, (32, 2048, 512), FP8, _EXACT_PREFILL),
+    partial(step_cases.linears_case, 64, 2048, (512, 1), FP8, _DECODE, gated=512),
+    partial(step_cases.mixture_case, 130, _NEXT_ROUTER, (32, 2048, 512), FP8, _EXACT_DECODE),
+    partial(step_cases.attention_step_case, 4099, 9, (24, 4, 256), _EXACT_DECODE, first=1),
+    partial(cases.delta_prefill_case, 4, (16, 48, 128, 128), _EXACT_PREFILL),
+    partial(step_cases.linears_case, 80, 5120, (), FP8, _DECODE, gated=17408),
+    partial(sampler_cases.draw_case, 24, 248320),
+]
+"""Cases that a GPU checks against the reference: the timed ones, and some awkward sizes."""
