@@ -100,6 +100,7 @@ def test_missing_cpp_kernels_fail_only_where_they_should_have_worked(monkeypatch
     assert [result.status for result in known if "C++" in result.subject] == [status]
 
 
+@pytest.mark.slow
 def test_a_hang_is_stopped_while_another_worker_goes_on():
     tasks = [task(passes, "a"), task(passes, "b"), task(hangs, timeout=2), task(passes, "c")]
     results = list(run_stage(Stage(tasks, workers=2)))

@@ -13,7 +13,7 @@ import pytest
 from deployments import DENSE, DEPLOYMENTS, REPORTED_KERNELS, cut, planned
 
 from mtp_jax.checkpoint.folder import read_config
-from mtp_jax.ops.storage import size_in_bytes
+from mtp_jax.quant.storage import size_in_bytes
 from mtp_jax.tools.plan import compiled
 from mtp_jax.tools.plan.cards import CARDS
 from mtp_jax.tools.plan.deviceless import hopper_mesh

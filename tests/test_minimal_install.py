@@ -31,6 +31,7 @@ def python(tmp_path):
     return call
 
 
+@pytest.mark.slow
 def test_generate_and_the_help_need_none_of_them(python):
     flags = "--temperature", 0, "--max-tokens", 8, "--num-speculative-tokens", 2
     done = python("-m", "mtp_jax", "generate", "Close the file.", *flags)

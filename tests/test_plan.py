@@ -23,7 +23,7 @@ from mtp_jax.ops.attention import paged_attention
 from mtp_jax.ops.attention_gates import AttentionGates
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.selfcheck import cases
-from mtp_jax.ops.storage import size_in_bytes
+from mtp_jax.quant.storage import size_in_bytes
 from mtp_jax.tools.plan.compiled import abstract_call
 
 FP8 = "--hf-overrides", json.dumps(FP8_CONFIG)

@@ -15,7 +15,7 @@ from mtp_jax.engine.programs.prefill import PrefillBatch
 from mtp_jax.engine.programs.state import Setup, state_specs
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops.kernels import Kernels
-from mtp_jax.ops.storage import size_in_bytes
+from mtp_jax.quant.storage import size_in_bytes
 from mtp_jax.tools.plan.deviceless import KernelResources, compile_and_report
 from mtp_jax.tools.plan.thunks import LaunchCounts
 

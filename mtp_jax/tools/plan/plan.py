@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from mtp_jax.checkpoint.folder import find_folder, read_config
 from mtp_jax.checkpoint.formats import expected_formats
 from mtp_jax.drafters.auto import Drafts, choices
-from mtp_jax.engine.kernel_selection import model_unsupported_reason
+from mtp_jax.engine.kernel_selection import gpu_kernels
 from mtp_jax.engine.memory.capacity import Capacity, plan_capacity
 from mtp_jax.engine.memory.footprint import Footprint
 from mtp_jax.engine.options import Options
-from mtp_jax.errors import InputError
-from mtp_jax.ops.kernels import OPERATIONS, Kernels
+from mtp_jax.ops.kernels import Kernels
 from mtp_jax.tools.plan.cards import Card
 from mtp_jax.tools.plan.compiled import ProgramReport, compile_program
 from mtp_jax.tools.plan.deviceless import hopper_mesh
@@ -58,12 +57,11 @@ def rooflines(
 
 
 def kernels_on(card: Card, options: Options, capacity: Capacity) -> Kernels:
-    """What the engine would choose there, if every kernel passed its check."""
-    obstacle = model_unsupported_reason(capacity.footprint)
-    if obstacle and options.kernels == "pallas":
-        raise InputError(f"kernels='pallas' needs {obstacle}")
-    wanted = options.kernels == "pallas" or (options.kernels == "auto" and card.hopper)
-    return Kernels(OPERATIONS if wanted and not obstacle else frozenset(), gpu=True)
+    """Return what the engine would choose on `card`, if every kernel passed its start-up check."""
+    # A card that is known only by its size counts as a Hopper if the user asks for the kernels.
+    is_hopper = card.hopper or options.kernels == "pallas"
+    machine_reason = None if is_hopper else "a Hopper GPU"
+    return gpu_kernels(options.kernels, capacity.footprint, machine_reason)
 
 
 def compile_on(card: Card, options: Options, capacity: Capacity, name: str) -> ProgramReport:
