@@ -20,21 +20,21 @@ def random_inputs(tokens, forgetting=0.05, value_dim=64):
     )
 
 
-def by_the_rule(memory, inputs):
-    memory = memory.astype(float)
+def token_by_token(state, inputs):
+    state = np.asarray(state, float)
     outputs = []
     for q, k, v, log_decay, beta in zip(*jax.tree.leaves(inputs), strict=True):
         q = q.repeat(2, axis=0)
         k = k.repeat(2, axis=0)
-        memory = np.exp(log_decay)[:, None, None] * memory
-        error = beta[:, None] * (v - np.einsum("hvk,hk->hv", memory, k))
-        memory = memory + np.einsum("hv,hk->hvk", error, k)
-        outputs.append(np.einsum("hvk,hk->hv", memory, q))
-    return memory, np.array(outputs)
+        state = np.exp(log_decay)[:, None, None] * state
+        error = beta[:, None] * (v - np.einsum("hvk,hk->hv", state, k))
+        state = state + np.einsum("hv,hk->hvk", error, k)
+        outputs.append(np.einsum("hvk,hk->hv", state, q))
+    return state, np.array(outputs)
 
 
 def check_replay(step):
-    """Two windows of three tokens, for three requests and two padding rows."""
+    """Run two windows of three tokens, for three sequences and two padding rows."""
     step = jax.jit(step)
     windows = random_inputs((2, 5, 3), value_dim=128)
     first, second = (jax.tree.map(lambda x, at=at: x[at], windows) for at in (0, 1))
@@ -44,13 +44,15 @@ def check_replay(step):
         *(np.full((6, *x.shape[1:]), np.nan, "f4") for x in (first.beta, first.k, first.v))
     )
 
-    memory, log, _ = step(start, stale, DeltaRows(slots, 0 * kept, widths), first)
-    np.testing.assert_array_equal(memory, start)
+    state, log, _ = step(start, stale, DeltaRows(slots, 0 * kept, widths), first)
+    np.testing.assert_array_equal(state, start)
     log = jax.tree.map(lambda old, new: jnp.array(old).at[slots[:3]].set(new[:3]), stale, log)
-    memory, _, out = step(memory, log, DeltaRows(slots, kept, widths), second)
-    np.testing.assert_array_equal(np.asarray(memory)[::2], start[::2])
+    state, _, out = step(state, log, DeltaRows(slots, kept, widths), second)
+    np.testing.assert_array_equal(np.asarray(state)[::2], start[::2])
     for row, slot in enumerate(slots[:3]):
-        held, _ = by_the_rule(start[slot], jax.tree.map(lambda x, r=row: x[r, : kept[r]], first))
-        _, expected = by_the_rule(held, jax.tree.map(lambda x, r=row: x[r], second))
-        np.testing.assert_allclose(memory[slot], held, atol=1e-5)
+        replayed, _ = token_by_token(
+            start[slot], jax.tree.map(lambda x, r=row: x[r, : kept[r]], first)
+        )
+        _, expected = token_by_token(replayed, jax.tree.map(lambda x, r=row: x[r], second))
+        np.testing.assert_allclose(state[slot], replayed, atol=1e-5)
         np.testing.assert_allclose(out[row], expected, atol=1e-5)

@@ -1,5 +1,5 @@
-// Stands in for the two AVX-512 BF16 instructions that the kernels use, so that their forms for
-// those can be tested on a processor with plain AVX-512.
+// Stands in for the two AVX-512 BF16 instructions that the kernels use, so that the code that
+// calls them can be tested on a processor with plain AVX-512.
 
 #include <immintrin.h>
 

@@ -1,4 +1,4 @@
-"""Reads each kernel as Mosaic lowers it for a card, for faults that the interpreter cannot see.
+"""Audits each kernel as Mosaic lowers it for a GPU, for faults that the interpreter cannot see.
 
 The interpreter gives every scope fresh memory, knows nothing of the scratch that Mosaic allocates
 itself, and treats a warpgroup as one thread. The lowered program has the real addresses.
@@ -38,12 +38,12 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class _Use:
-    """Of the whole of an allocation in shared memory. Scopes that have ended share addresses."""
+    """An access to a whole allocation of shared memory. Ended scopes' addresses are reused."""
 
     kind: str
     place: range
     allocation: int | None = None
-    barrier: int | None = None  # The address of those that a load by TMA arrives at.
+    barrier: int | None = None  # The address of the barriers that a TMA load signals.
 
     def overlaps(self, other):
         return self.place.start < other.place.stop and other.place.start < self.place.stop
@@ -57,7 +57,7 @@ class Audit:
 
 @contextmanager
 def audited():
-    """Gives the kernels that are lowered meanwhile, and their faults."""
+    """Yield an `Audit` of the kernels that are lowered inside the block."""
     audit = Audit()
     lower = dialect_lowering.lower_mgpu_dialect
     reduce = fragmented_array.FragmentedArray.reduce
@@ -110,7 +110,7 @@ def _operations(parent):
 
 
 def _follow(op, pending, faults):
-    """What may be pending after `op`: unfenced reads and writes, and TMA's loads and stores."""
+    """Return what may be pending after `op`: unfenced accesses, and TMA's loads and stores."""
     if op.regions:
         return _follow_regions(op, pending, faults)
     if op.name == "nvvm.fence.proxy":
@@ -154,7 +154,7 @@ def _follow_regions(op, pending, faults):
 
 
 def _uses(op):
-    """Of each allocation in shared memory that `op` reads or writes."""
+    """Yield a `_Use` for each allocation of shared memory that `op` reads or writes."""
     if op.name == "vector.reduction":
         start = op.attributes["offset"].value
         yield _Use("written", range(start, start + _REDUCTION_BYTES))
@@ -171,7 +171,7 @@ def _uses(op):
 
 
 def _allocation(value):
-    """Views and pointers all have what they are made from as their first operand."""
+    """Follow views and pointers back to their allocation, through each one's first operand."""
     while value.owner.name != "mosaic_gpu.slice_smem":
         value = value.owner.operands[0]
     return value.owner

@@ -1,6 +1,6 @@
-"""Faults of shared memory: the kernels have none, and each kind is caught when it is planted.
+"""The kernels use shared memory correctly, and each kind of misuse is caught when it is planted.
 
-docs/gpus.md lists the planted faults. A kernel is interpreted, and its lowering is read.
+docs/gpus.md lists the planted faults. The interpreter finds some, and `lowering` the others.
 """
 
 import re
@@ -20,8 +20,8 @@ from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.selfcheck import cases, checks, step_cases
 from mtp_jax.tools.doctor.kernel_cases import SMALL
 
-if obstacle := machine_unsupported_reason():
-    pytest.skip(f"the kernels need {obstacle}", allow_module_level=True)
+if reason := machine_unsupported_reason():
+    pytest.skip(f"the kernels need {reason}", allow_module_level=True)
 
 import lowering
 from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
@@ -69,7 +69,8 @@ def sum_unwritten(scratch, x):
 
 
 NO_BARRIERS = partial(PLGPU.CompilerParams, unsafe_no_auto_barriers=True)
-# The change, the case, whether the interpreter sees the fault, and what the lowering shows.
+# Each entry has the patch, the case, whether the interpreter sees the fault, and what the audit of
+# the lowering reports.
 PLANTED = {
     "a reduction across warps in two warpgroups": (
         (mosaic, "sum_in_each_warp", lambda scratch, x: jnp.sum(x)),
@@ -136,7 +137,7 @@ PLANTED = {
 
 @pytest.fixture
 def untraced():
-    """A kernel that was traced with a fault, or without, must not serve another test."""
+    """Keep a kernel that one test traced, with or without a fault, from serving another test."""
     jax.clear_caches()
     yield
     with suppress(Exception):  # The interpreter raises its finding again.

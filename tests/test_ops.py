@@ -1,4 +1,4 @@
-"""The hot operations against plain NumPy, and their bits at the published models' shapes."""
+"""The references agree with plain NumPy, and are batch-invariant at published models' shapes."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from delta import by_the_rule, check_replay, random_inputs
+from delta import check_replay, random_inputs, token_by_token
 from jax.test_util import check_grads
 from scipy.special import expit, softmax
 
@@ -39,38 +39,38 @@ def test_a_row_of_a_matmul_has_the_same_bits_in_any_batch(shape, stored, exact):
         np.testing.assert_array_equal(product(x[7 : 7 + rows], weight), whole[7 : 7 + rows])
 
 
-def test_experts_are_right_and_those_not_chosen_are_not_read():
+def test_experts_are_correct_and_those_not_chosen_are_not_read():
     x = normal(21, 32)
     gate_up = normal(6, 16, 32) / 6
     down = normal(6, 32, 8)
     gate_up[5] = down[5] = np.nan
     chosen = np.argsort(normal(21, 5))[:, :2]
-    shares = softmax(normal(21, 2), axis=1)
+    routing_weights = softmax(normal(21, 2), axis=1)
     live = (np.arange(21) < 19)[:, None].repeat(2, 1)
     out = routed_experts(
-        *map(jnp.array, (x, gate_up, down, chosen, shares, live)),
+        *map(jnp.array, (x, gate_up, down, chosen, routing_weights, live)),
         Numerics(exact=True, prefill=False),
     )
     gate, up = np.split(np.einsum("th,trih->tri", x, gate_up[chosen]), 2, axis=-1)
-    expected = np.einsum("tri,trhi,tr->th", gate * expit(gate) * up, down[chosen], shares)
+    expected = np.einsum("tri,trhi,tr->th", gate * expit(gate) * up, down[chosen], routing_weights)
     np.testing.assert_allclose(out[:19], expected[:19], atol=1e-4)
 
 
 @pytest.mark.parametrize("first", [0, 1])
-def test_attention_is_right_and_reads_only_what_was_written(first):
+def test_attention_is_correct_and_reads_only_what_was_written(first):
     length = 2 * BLOCK + 5
-    table = np.array([[4, 1, 3, 2]])
+    table = jnp.array([[4, 1, 3, 2]])
     at = np.arange(first, 2 * BLOCK + 5)
     q = normal(3 * BLOCK, 4, 16) / 4
-    k, v = normal(2, length, 2, 16)
-    dead = jnp.full((5, 2, BLOCK, 16), np.nan)
-    pages = Pages(dead, dead).write(table, at[None], k[None, first:], v[None, first:])
+    k, v = jnp.array(normal(2, length, 2, 16))
+    unwritten = jnp.full((5, 2, BLOCK, 16), np.nan)
+    pages = Pages(unwritten, unwritten).write(
+        table, jnp.array(at[None]), k[None, first:], v[None, first:]
+    )
     starts = jnp.arange(3) * BLOCK
     lengths = jnp.array([BLOCK, BLOCK, 5])
     grouped = jnp.array(q).reshape(3, BLOCK, 4, 16)
-    out = paged_attention(
-        grouped, pages, jnp.array(table), starts, lengths, first, Numerics(True, True)
-    )
+    out = paged_attention(grouped, pages, table, starts, lengths, first, Numerics(True, True))
     out = out.reshape(q.shape)
     scores = np.einsum("thd,shd->hts", q[at], k[at].repeat(2, 1))
     weights = softmax(np.where(np.tri(len(at)), scores, -np.inf), axis=-1)
@@ -81,9 +81,9 @@ def test_attention_is_right_and_reads_only_what_was_written(first):
 @pytest.mark.parametrize("forgetting", [0.01, 30.0])
 def test_a_block_of_the_delta_rule_equals_its_tokens_one_by_one(forgetting):
     inputs = random_inputs((BLOCK,), forgetting)
-    memory = normal(4, 64, 32)
+    state = jnp.array(normal(4, 64, 32))
     for ours, expected in zip(
-        delta_chunk(memory, inputs), by_the_rule(memory, inputs), strict=True
+        delta_chunk(state, inputs), token_by_token(state, inputs), strict=True
     ):
         np.testing.assert_allclose(ours, expected, atol=2e-4)
 
@@ -91,17 +91,17 @@ def test_a_block_of_the_delta_rule_equals_its_tokens_one_by_one(forgetting):
 def test_a_run_of_one_token_keeps_the_block_stable():
     """Equal keys that are never forgotten make the hardest system to solve."""
     inputs = random_inputs((BLOCK,), 0.0)
-    memory = normal(4, 64, 32)
+    state = jnp.array(normal(4, 64, 32))
     inputs = inputs.replace(k=inputs.k[:1].repeat(BLOCK, 0), beta=0.99 + 0 * inputs.beta)
     np.testing.assert_allclose(
-        delta_chunk(memory, inputs)[1], by_the_rule(memory, inputs)[1], atol=1e-4
+        delta_chunk(state, inputs)[1], token_by_token(state, inputs)[1], atol=1e-4
     )
 
 
 def test_a_block_has_the_right_gradient_and_calls_no_library():
     inputs = random_inputs((BLOCK,))
-    memory = normal(4, 64, 32)
-    block = jax.jit(lambda beta: delta_chunk(memory, inputs.replace(beta=beta))[1])
+    state = jnp.array(normal(4, 64, 32))
+    block = jax.jit(lambda beta: delta_chunk(state, inputs.replace(beta=beta))[1])
     check_grads(block, [inputs.beta], order=1, modes=["rev"], eps=1e-2)
     assert (
         "custom_call"

@@ -1,9 +1,10 @@
-"""The kernels, interpreted with race detection if there is no GPU."""
+"""The Pallas kernels. Without a GPU they run in the interpreter, with race detection."""
 
 from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from rig import Rig, job, varied
@@ -11,6 +12,7 @@ from rig import Rig, job, varied
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.formats import FP8
 from mtp_jax.engine.kernel_selection import machine_unsupported_reason, start_up_cases, vetted
+from mtp_jax.llm import engine_of
 from mtp_jax.ops import Numerics, noise
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
@@ -26,7 +28,7 @@ PREFILL = Numerics(exact=False, prefill=True)
 EXACT_DECODE = Numerics(exact=True, prefill=False)
 EXACT_PREFILL = Numerics(exact=True, prefill=True)
 
-# With those of `mtp-jax doctor`, which test_doctor runs, each kernel meets each type and phase.
+# These and `doctor`'s cases, which test_doctor runs, cover each kernel in each dtype and phase.
 CASES = [
     partial(cases.linear_case, 9, (128, 384), FP8, DECODE),
     partial(cases.linear_case, 130, (1, 192), "bfloat16", PREFILL),
@@ -50,17 +52,17 @@ CASES = [
 
 @pytest.fixture(autouse=True)
 def _needs_the_kernels():
-    if obstacle := machine_unsupported_reason():
-        pytest.skip(f"the kernels need {obstacle}")
+    if reason := machine_unsupported_reason():
+        pytest.skip(f"the kernels need {reason}")
 
 
 @pytest.mark.parametrize("recipe", CASES, ids=lambda recipe: recipe.func.__name__)
-def test_a_kernel_matches_its_twin(recipe):
+def test_a_kernel_matches_its_reference(recipe):
     assert checks.check(recipe(), KERNELS).fault is None
 
 
 def test_a_linear_may_read_only_its_first_rows():
-    x, weight = cases.linear_case(3, (256, 128), "bfloat16", DECODE).arrays
+    x, weight = jax.device_put(cases.linear_case(3, (256, 128), "bfloat16", DECODE).arrays)
     first = KERNELS.linear(x, weight, DECODE, 70)
     whole = Kernels().linear(x, weight, DECODE)
     np.testing.assert_allclose(first, whole[:, :70], atol=1e-4)
@@ -69,9 +71,9 @@ def test_a_linear_may_read_only_its_first_rows():
 def test_the_kernels_noise_is_that_of_stored_seeds():
     from mtp_jax.ops.pallas.draw import gumbel
 
-    seed = np.array([3, 2**32 - 1], np.uint32)
+    seed = jnp.array([3, 2**32 - 1], jnp.uint32)
     ours = jax.jit(gumbel, static_argnums=2)(tuple(seed), np.int32(9), 248320, np.arange(248320))
-    np.testing.assert_allclose(ours, noise.gumbel(seed, 9, 248320), rtol=2e-7, atol=3e-7)
+    np.testing.assert_allclose(ours, noise.gumbel(seed, jnp.int32(9), 248320), rtol=2e-7, atol=3e-7)
 
 
 @pytest.mark.parametrize(
@@ -96,14 +98,14 @@ def test_the_sampler_through_the_kernels_draws_what_a_cpu_draws(top_k, top_p, gr
     np.testing.assert_allclose(ours.top_logprobs, right.top_logprobs, atol=1e-5)
 
 
-def test_attentions_lanes_take_several_turns(monkeypatch):
+def test_a_kv_split_may_get_pages_in_several_turns(monkeypatch):
     monkeypatch.setattr("mtp_jax.ops.pallas.attention.SMS", 2)
     case = step_cases.attention_step_case(10 * 64 + 1, 2, (2, 1, 128), DECODE)
     assert checks.check(case, KERNELS).fault is None
 
 
 @pytest.mark.skipif(GPU, reason="only the interpreter sees races")
-def test_a_race_is_caught_though_the_result_is_right(monkeypatch):
+def test_a_race_is_caught_though_the_result_is_correct(monkeypatch):
     from mtp_jax.ops.pallas import matmul, mosaic
 
     def both_write(out):
@@ -119,7 +121,7 @@ def test_a_race_is_caught_though_the_result_is_right(monkeypatch):
 
 
 def test_generating_through_the_kernels_keeps_the_promise(checkpoint, monkeypatch, capsys):
-    """A tensor core sums each result in one order wherever it lies; NumPy has to be made to."""
+    """A tensor core sums in the same order wherever a row lies. NumPy is patched to do so too."""
 
     def ordered(a, b, dtype):
         terms = a.astype(dtype).T[:, :, None] * b.astype(dtype)[:, None]
@@ -144,7 +146,6 @@ def test_generating_through_the_kernels_keeps_the_promise(checkpoint, monkeypatc
     assert [out.cumulative_logprob for out in outs] != totals  # The kernels sum in their own order.
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize(
     "command",
     [
@@ -153,7 +154,17 @@ def test_generating_through_the_kernels_keeps_the_promise(checkpoint, monkeypatc
     ],
     ids=["generate", "bench"],
 )
-def test_the_commands_run_through_the_kernels(run, checkpoint, command):
+@pytest.mark.parametrize(
+    "operations",
+    [
+        frozenset({"add_norm", "shortlist_linear"}),
+        pytest.param(OPERATIONS, marks=pytest.mark.thorough),
+    ],
+    ids=["two_kernels", "all_kernels"],
+)
+def test_the_commands_run_through_the_kernels(run, checkpoint, monkeypatch, command, operations):
+    """Interpreting every kernel is slow, so CI leaves most operations to their references."""
+    monkeypatch.setattr("mtp_jax.engine.kernel_selection.OPERATIONS", operations)
     shortlist = '{"draft_vocab_size": 100, "num_speculative_tokens": 1}'
     flags = "--kernels", "pallas", "--max-model-len", 64, "--speculative-config", shortlist
     code, out, err = run(*command.split(), "--model", checkpoint("for_kernels.fp8"), *flags)
@@ -164,7 +175,7 @@ def test_the_commands_run_through_the_kernels(run, checkpoint, command):
 
 @pytest.mark.skipif(GPU, reason="on a GPU they would compile")
 def test_a_kernel_that_does_not_compile_is_replaced_with_a_warning(checkpoint):
-    footprint = LLM(checkpoint("for_kernels.fp8"))._engine.runner.capacity.footprint
+    footprint = engine_of(LLM(checkpoint("for_kernels.fp8"))).capacity.footprint
     with pytest.warns(UserWarning, match="failed to compile.*slower.*may vary") as warnings:
         kernels = vetted(replace(KERNELS, gpu=True), start_up_cases(footprint))
     assert (kernels, len(warnings)) == (Kernels(gpu=True), len(OPERATIONS))

@@ -1,7 +1,8 @@
-// A prefill's matmul, where the processor multiplies pairs of bfloat16.
+// The matmul for prefill, on processors with AVX-512 BF16.
 //
-// A lane belongs to a token and adds up its inputs from first to last. Tokens then stay in the
-// first cache while the weights go by, which beats `tile.h` for whole blocks.
+// Each SIMD lane belongs to one token and adds up its inputs from first to last, whatever the other
+// lanes hold. The tokens stay in the L1 cache while the weights stream past, which for whole blocks
+// is faster than `tile.h`.
 
 #include "tile.h"
 
@@ -12,7 +13,7 @@ constexpr int64_t kBlockPanel = 96, kBlockSpan = 128;  // Rows, and pairs of inp
 
 using Pair = uint32_t __attribute__((aligned(2), may_alias));
 
-// `x` has a block's vectors for each pair of inputs, and the first few of those hold tokens.
+// For each pair of inputs `x` has kBlockVectors vectors, of which the first `Vectors` hold tokens.
 template <int Vectors>
 void BlockPanel(const Floats* x, const Pair* weight, int64_t height, int64_t pairs,
                 Floats (*totals)[kBlockVectors], Ahead& ahead) {
@@ -42,7 +43,7 @@ void BlockPanel(const Floats* x, const Pair* weight, int64_t height, int64_t pai
   ahead.next = next;
 }
 
-// `x`, rounded to bfloat16, times the first rows of the weight.
+// Multiplies `x`, rounded to bfloat16, by the first rows of the weight.
 ffi::Error MultiplyBlocks(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer weight,
                           ffi::ResultBufferR2<ffi::F32> out) {
   const int64_t tokens = x.dimensions()[0], inputs = x.dimensions()[1], pairs = inputs / 2;
@@ -77,7 +78,7 @@ ffi::Error MultiplyBlocks(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::
       const int64_t count = std::min(kBlock, tokens - block * kBlock);
       Floats totals[kBlockPanel][kBlockVectors];
       float* results = out->typed_data() + block * kBlock * outputs + first;
-      for (int64_t t = 0; t < count; ++t) Fetch(results + t * outputs, height);
+      for (int64_t t = 0; t < count; ++t) Prefetch(results + t * outputs, height);
       WithConstant<kBlockVectors>((count + kLanes - 1) / kLanes, [&](auto vectors) {
         const Floats* own = columns + block * pairs * kBlockVectors;
         BlockPanel<vectors>(own, rows, height, pairs, totals, ahead);

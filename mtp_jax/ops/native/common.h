@@ -1,4 +1,4 @@
-// What the kernels share: the processor's vectors, and XLA's threads.
+// Helpers that the kernels share: SIMD vectors, and parallel loops on XLA's thread pool.
 
 #pragma once
 
@@ -24,9 +24,9 @@ constexpr int kLanes = 8;
 #define MULTIPLY_ADD _mm256_fmadd_ps
 #endif
 
-constexpr int64_t kStep = 2 * kLanes;  // The bfloat16 values in a vector.
-constexpr int64_t kBlock = 64;
-constexpr int64_t kLead = 1024;  // Bytes by which fetching runs ahead of a stream.
+constexpr int64_t kStep = 2 * kLanes;  // The number of bfloat16 values in a vector.
+constexpr int64_t kBlock = 64;  // `BLOCK` in limits.py.
+constexpr int64_t kLead = 1024;  // How many bytes prefetching runs ahead of a stream.
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
@@ -34,17 +34,17 @@ using Pairs = uint32_t __attribute__((vector_size(4 * kLanes), aligned(2), may_a
 using Four = float __attribute__((vector_size(16)));
 using Aliased = float __attribute__((may_alias));
 
-inline Floats Spread(float value) { return value - Floats{}; }
+inline Floats Broadcast(float value) { return value - Floats{}; }
 
 inline Floats Load(const void* array, int64_t vector) {
   return static_cast<const Unaligned*>(array)[vector];
 }
 
-inline void Fetch(const float* values, int64_t count) {
+inline void Prefetch(const float* values, int64_t count) {
   for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(values + i);
 }
 
-// By halving.
+// Adds up the lanes of a vector, as a binary tree.
 inline float AddLanes(Floats sum) {
   Four parts[kLanes / 4];
   std::memcpy(parts, &sum, sizeof(sum));
@@ -53,7 +53,7 @@ inline float AddLanes(Floats sum) {
   return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
-// Of an even number of vectors.
+// A dot product. The number of `vectors` must be even.
 template <typename Count>
 inline float Dot(const void* left, const float* right, Count vectors) {
   Floats even = {}, odd = {};
@@ -64,16 +64,18 @@ inline float Dot(const void* left, const float* right, Count vectors) {
   return AddLanes(even + odd);
 }
 
-// This thread's, until it asks again.
+// Returns memory that belongs to this thread, and is valid until the thread calls this again.
 static Floats* Scratch(size_t vectors) {
   thread_local std::vector<Floats> held;
   held.resize(std::max(held.size(), vectors));
   return held.data();
 }
 
-// Threads claim runs of the items, shorter ones towards the end. The caller works too, and waits
-// only for items that were claimed, so a pool whose threads are all busy cannot deadlock it.
-// `size` counts the values that all the work reads.
+// Calls `work(item)` for each item. `size` is the number of values that all the work reads, which
+// decides how many threads are worthwhile.
+//
+// Threads claim runs of items, shorter ones towards the end. The caller works too, and waits only
+// for items that were claimed, so a pool whose threads are all busy cannot deadlock it.
 template <typename Work>
 static void InParallel(ffi::ThreadPool& pool, int64_t items, int64_t size, Work work) {
   constexpr int64_t kWorthAThread = 1 << 17;

@@ -1,7 +1,7 @@
-// The gated delta rule for decoding, as `delta_step.py` has it, in one pass over the memory.
+// The gated delta rule for decode, in one pass over the recurrent state. See delta_step.py.
 //
-// A head's memory has a line for each value, and no line depends on another. So a line replays the
-// log, is stored, and then runs the whole window before the next is read.
+// A head's state has a line for each value, and no line depends on another. So each line replays
+// the log, is stored, and then runs the whole window before the next line is read.
 
 #include "common.h"
 
@@ -18,21 +18,21 @@ struct Entry {
 
 struct Token : Entry {
   const float *query, *values;
-  float beta, overlap;
+  float beta, key_dot_query;
   float* out;
 };
 
-// `vectors` to a line. If that is a constant, the line stays in registers.
+// A line has `vectors` vectors. If that is a compile-time constant, the line stays in registers.
 template <typename Count>
-void RunHead(float* memory, int64_t lines, Count vectors, const Entry* log, int64_t pending,
+void RunHead(float* state, int64_t lines, Count vectors, const Entry* log, int64_t pending,
              const Token* window, int64_t width) {
-  auto* stored = reinterpret_cast<Unaligned*>(memory);
+  auto* stored = reinterpret_cast<Unaligned*>(state);
   for (int64_t i = 0; i < lines; ++i, stored += vectors) {
     Floats line[kLongestKey / kLanes];
-    // Replay and the window both come here, so they give the same bits.
+    // Replay and the window both use this, so they give the same bits.
     auto apply = [&](const Entry& entry, float update) {
       for (int j = 0; j < vectors; ++j)
-        line[j] = MULTIPLY_ADD(Spread(update), Load(entry.key, j), entry.decay * line[j]);
+        line[j] = MULTIPLY_ADD(Broadcast(update), Load(entry.key, j), entry.decay * line[j]);
     };
     for (int j = 0; j < vectors; ++j) {
       __builtin_prefetch(stored + j + 2 * kLead / sizeof(Floats));
@@ -43,16 +43,16 @@ void RunHead(float* memory, int64_t lines, Count vectors, const Entry* log, int6
     for (const Token* t = window; t < window + width; ++t) {
       const float update = t->beta * (t->values[i] - t->decay * Dot(line, t->key, vectors));
       t->updates[i] = update;
-      t->out[i] = t->decay * Dot(line, t->query, vectors) + update * t->overlap;
+      t->out[i] = t->decay * Dot(line, t->query, vectors) + update * t->key_dot_query;
       if (t + 1 < window + width) apply(*t, update);
     }
   }
 }
 
-// The arguments are the memory, which is also the first result, and then the fields of `DeltaLog`,
+// The arguments are the state, which is also the first result, and then the fields of `DeltaLog`,
 // `DeltaRows` and `DeltaInputs`, with the decay in place of its logarithm.
 ffi::Error DeltaRule(ffi::ThreadPool pool, ffi::RemainingArgs arguments,
-                     ffi::ResultBufferR4<ffi::F32> memory, ffi::ResultBufferR4<ffi::F32> updates,
+                     ffi::ResultBufferR4<ffi::F32> state, ffi::ResultBufferR4<ffi::F32> updates,
                      ffi::ResultBufferR4<ffi::F32> out) {
   auto given = [&](int at) { return arguments.get<ffi::AnyBuffer>(at).value(); };
   auto floats = [&](int at) { return given(at).typed_data<float>(); };
@@ -62,8 +62,8 @@ ffi::Error DeltaRule(ffi::ThreadPool pool, ffi::RemainingArgs arguments,
   const float *q = floats(7), *k = floats(8), *v = floats(9);
   const float *decay = floats(10), *beta = floats(11);
   const int64_t rows = out->dimensions()[0], window = out->dimensions()[1];
-  const int64_t heads = memory->dimensions()[1], lines = memory->dimensions()[2];
-  const int64_t length = memory->dimensions()[3], vectors = length / kLanes;
+  const int64_t heads = state->dimensions()[1], lines = state->dimensions()[2];
+  const int64_t length = state->dimensions()[3], vectors = length / kLanes;
   const int64_t entries = given(2).dimensions()[1], key_heads = given(2).dimensions()[2];
   if (length % (2 * kLanes) || length > kLongestKey || std::max(window, entries) > kWidestWindow)
     return ffi::Error::InvalidArgument("the shapes of a delta rule do not fit");
@@ -94,7 +94,7 @@ ffi::Error DeltaRule(ffi::ThreadPool pool, ffi::RemainingArgs arguments,
                    out->typed_data() + at};
     }
     auto run = [&](auto count) {
-      float* own = memory->typed_data() + of_head(slots[row]) * lines * length;
+      float* own = state->typed_data() + of_head(slots[row]) * lines * length;
       RunHead(own, lines, count, log, pending[row], tokens, widths[row]);
     };
     if (length == 128)

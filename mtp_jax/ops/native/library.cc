@@ -1,4 +1,4 @@
-// The kernels as handlers of XLA's foreign function interface.
+// Exports the kernels as handlers of XLA's foreign function interface (FFI).
 
 #include "attention.h"
 #include "delta_prefill.h"
@@ -7,7 +7,7 @@
 
 static auto Threaded() { return ffi::Ffi::Bind().Ctx<ffi::ThreadPool>(); }
 
-static auto Multiplying() {
+static auto MatmulBinding() {
   return Threaded()
       .Arg<ffi::BufferR2<ffi::F32>>()
       .Arg<ffi::AnyBuffer>()
@@ -15,8 +15,8 @@ static auto Multiplying() {
       .Ret<ffi::BufferR2<ffi::F32>>();
 }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(multiply, Multiply<Exact>, Multiplying());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(round_and_multiply, Multiply<Rounded>, Multiplying());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(multiply, Multiply<Exact>, MatmulBinding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(round_and_multiply, Multiply<Rounded>, MatmulBinding());
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(attention, Attention,
                               Threaded()

@@ -1,4 +1,4 @@
-// Rows of float32 times bfloat16 weights, a panel of the weights to a thread.
+// Multiplies float32 rows by bfloat16 weights. Each thread takes a panel of weight rows at a time.
 
 #include "tile.h"
 
@@ -6,9 +6,9 @@ namespace {
 
 constexpr int64_t kPanel = 96;
 
-// Row t of `x` times the first rows of matrix `chosen[t]`; or zeros, if there is no such matrix.
-// The stack is of bfloat16 or of its bits, and may be a single matrix.
-template <typename Form>
+// Multiplies row t of `x` by the first rows of matrix `chosen[t]`, or gives zeros if there is no
+// such matrix. The stack holds bfloat16, or its bits as uint16, and may be a single matrix.
+template <typename Precision>
 ffi::Error Multiply(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::AnyBuffer stack,
                     ffi::BufferR1<ffi::S32> chosen, ffi::ResultBufferR2<ffi::F32> out) {
   const int64_t tokens = x.dimensions()[0], inputs = x.dimensions()[1];
@@ -22,7 +22,7 @@ ffi::Error Multiply(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::AnyBuf
   const auto* weights = static_cast<const uint16_t*>(stack.untyped_data());
   const int64_t each = sizes[rank - 2] * inputs, count = stack.element_count() / each;
 
-  const int64_t stride = Stride<Form>(inputs);
+  const int64_t stride = Stride<Precision>(inputs);
   Floats* arranged = Scratch(tokens * stride);
   std::vector<Product> products;
   const int32_t* matrices = chosen.typed_data();
@@ -38,7 +38,7 @@ ffi::Error Multiply(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::AnyBuf
     ++products.back().tokens;
   }
   InParallel(pool, tokens, tokens * inputs, [&](int64_t t) {
-    Arrange<Form>(x.typed_data() + t * inputs, inputs, arranged + t * stride);
+    Arrange<Precision>(x.typed_data() + t * inputs, inputs, arranged + t * stride);
   });
 
   const int64_t panels = (outputs + kPanel - 1) / kPanel, items = panels * products.size();
@@ -47,7 +47,7 @@ ffi::Error Multiply(ffi::ThreadPool pool, ffi::BufferR2<ffi::F32> x, ffi::AnyBuf
     const Product& p = products[item / panels];
     const int64_t first = item % panels * kPanel;
     const auto next = reinterpret_cast<uintptr_t>(p.weight) + 2 * (first + kPanel) * inputs;
-    Panel<Form>(p, first, kPanel, p.tokens > kTokens ? next : 0);
+    Panel<Precision>(p, first, kPanel, p.tokens > kTokens ? next : 0);
   });
   return ffi::Error::Success();
 }

@@ -1,8 +1,8 @@
-// A few rows of bfloat16 weights times a few tokens.
+// The matmul's microkernel: a few rows of bfloat16 weights times a few tokens.
 //
-// An output's sum has one order, whatever the other rows and tokens are. The inputs go in spans. In
-// a span, lane i adds up pair i of every kStep inputs; the lanes are added by halving; and the
-// spans are added from first to last.
+// Each output is summed in one order, whatever the other rows and tokens are. The inputs are cut
+// into spans of a fixed length. Within a span, SIMD lane i adds up pair i of every kStep inputs.
+// Then the lanes are added as a binary tree, and the spans are added from first to last.
 
 #pragma once
 
@@ -13,13 +13,17 @@ namespace {
 // A tile of kRows weight rows by kTokens tokens fills the vector registers.
 constexpr int kRows = kLanes == 16 ? 4 : 3, kTokens = kLanes == 16 ? 6 : 4;
 
-// A form says how a token's inputs are held and multiplied. `Arrange` gives kParts vectors for
-// each step, and each meets that `Part` of a vector of weights.
+// A precision says how a token's inputs are held and multiplied. `Arrange` turns kStep inputs into
+// kParts vectors, each of which is multiplied by the matching `Part` of a vector of weights.
+// This precision keeps the inputs in float32.
 struct Exact {
   static constexpr int kParts = 2;
 
   static void Arrange(const float* x, Floats* parts) {
-    for (int i = 0; i < kLanes; ++i) parts[0][i] = x[2 * i], parts[1][i] = x[2 * i + 1];
+    for (int i = 0; i < kLanes; ++i) {
+      parts[0][i] = x[2 * i];
+      parts[1][i] = x[2 * i + 1];
+    }
   }
   static Floats Part(Pairs pairs, int odd) {
     static const volatile uint32_t kUpperHalf = 0xffff0000;  // No register is free to hold it.
@@ -28,7 +32,7 @@ struct Exact {
   static Floats Add(Floats x, Floats w, Floats sum) { return MULTIPLY_ADD(x, w, sum); }
 };
 
-// This form rounds the inputs to bfloat16, which some processors multiply a pair at a time.
+// This precision rounds the inputs to bfloat16, which some processors multiply a pair at a time.
 #if defined(__AVX512BF16__)
 struct Rounded {
   static constexpr int kParts = 1;
@@ -54,23 +58,23 @@ struct Rounded : Exact {
 };
 #endif
 
-// Inputs for which a tile's tokens stay in the first cache.
-template <typename Form>
-constexpr int64_t kSpan = 2048 / Form::kParts;
+// The number of inputs for which a tile's tokens fit in the L1 cache.
+template <typename Precision>
+constexpr int64_t kSpan = 2048 / Precision::kParts;
 
-// The vectors from one token to the next. A spare line keeps them out of each other's cache sets.
-template <typename Form>
+// The distance between tokens, in vectors. A spare cache line keeps them in different cache sets.
+template <typename Precision>
 int64_t Stride(int64_t inputs) {
-  return inputs / kStep * Form::kParts + 16 / kLanes;
+  return inputs / kStep * Precision::kParts + 16 / kLanes;
 }
 
-template <typename Form>
+template <typename Precision>
 void Arrange(const float* x, int64_t inputs, Floats* arranged) {
   for (int64_t step = 0; step < inputs / kStep; ++step)
-    Form::Arrange(x + step * kStep, arranged + step * Form::kParts);
+    Precision::Arrange(x + step * kStep, arranged + step * Precision::kParts);
 }
 
-// Consecutive tokens that meet one matrix.
+// Consecutive tokens that are multiplied by the same matrix.
 struct Product {
   const Floats* x;
   const uint16_t* weight;
@@ -78,19 +82,19 @@ struct Product {
   int64_t tokens, inputs, outputs;
 };
 
-// Memory to fetch meanwhile: from `next` on, `pace` bytes at a time.
+// Memory to prefetch during a loop: from `next` onwards, `pace` bytes at a time.
 struct Ahead {
   uintptr_t next;
   int64_t pace;
 };
 
-// So that it is loaded once, and not by each instruction that uses it.
+// Makes the compiler load a value once, rather than in each instruction that uses it.
 inline Floats InRegister(Floats value) {
   asm("" : "+v"(value));
   return value;
 }
 
-// `AddLanes` of each.
+// Returns `AddLanes` of each row's vector.
 inline Four AddLanesOfRows(const Floats (&sums)[kRows]) {
 #if defined(__AVX512F__)
   auto halve = [](Floats a, Floats b) -> Floats {
@@ -107,37 +111,37 @@ inline Four AddLanesOfRows(const Floats (&sums)[kRows]) {
 #endif
 }
 
-// The span that starts at `from`, for the rows that lie `apart` from `top` on. If it is
-// `Streaming` it fetches further along those, and otherwise `ahead`.
-template <typename Form, int Tokens, bool Streaming>
+// Adds the span of inputs that starts at `from` to the outputs of rows `top`, `top + apart` and so
+// on. If it is `Streaming` it prefetches further along those rows, and otherwise from `ahead`.
+template <typename Precision, int Tokens, bool Streaming>
 void Tile(const Product& p, int64_t token, int64_t top, int64_t apart, int64_t from, Ahead& ahead) {
   const Pairs* rows[kRows];
   for (int r = 0; r < kRows; ++r) {
     int64_t row = std::min(top + r * apart, p.outputs - 1);
     rows[r] = reinterpret_cast<const Pairs*>(p.weight + row * p.inputs + from);
   }
-  const int64_t steps = std::min(kSpan<Form>, p.inputs - from) / kStep;
-  const int64_t stride = Stride<Form>(p.inputs);
-  const Floats* x = p.x + token * stride + from / kStep * Form::kParts;
+  const int64_t steps = std::min(kSpan<Precision>, p.inputs - from) / kStep;
+  const int64_t stride = Stride<Precision>(p.inputs);
+  const Floats* x = p.x + token * stride + from / kStep * Precision::kParts;
   Floats sums[Tokens][kRows] = {};
   auto [next, pace] = ahead;
   for (int64_t i = 0; i < steps; ++i) {
 #pragma GCC unroll 2
-    for (int part = 0; part < Form::kParts; ++part) {
+    for (int part = 0; part < Precision::kParts; ++part) {
       Floats w[kRows];
 #pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) w[r] = InRegister(Form::Part(rows[r][i], part));
+      for (int r = 0; r < kRows; ++r) w[r] = InRegister(Precision::Part(rows[r][i], part));
 #pragma GCC unroll 8
       for (int t = 0; t < Tokens; ++t) {
-        const Floats value = InRegister(x[t * stride + Form::kParts * i + part]);
+        const Floats value = InRegister(x[t * stride + Precision::kParts * i + part]);
 #pragma GCC unroll 8
-        for (int r = 0; r < kRows; ++r) sums[t][r] = Form::Add(value, w[r], sums[t][r]);
+        for (int r = 0; r < kRows; ++r) sums[t][r] = Precision::Add(value, w[r], sums[t][r]);
       }
       if (Streaming && !part)
         for (int r = 0; r < kRows; ++r) __builtin_prefetch(rows[r] + i + kLead / sizeof(Pairs));
-      for (int line = 0; !Streaming && line < kLanes / 4 / Form::kParts; ++line, next += pace)
+      for (int line = 0; !Streaming && line < kLanes / 4 / Precision::kParts; ++line, next += pace)
         __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
-      // Or the compiler keeps the pairs for the odd half, in registers that the sums need.
+      // Otherwise the compiler keeps the pairs for the odd half in registers that the sums need.
       asm volatile("" ::: "memory");
     }
   }
@@ -153,17 +157,19 @@ void Tile(const Product& p, int64_t token, int64_t top, int64_t apart, int64_t f
   }
 }
 
-// Calls `work` with `count`, which is at most `Most`, as a constant.
+// Calls `work` with `count`, which is at most `Most`, as a compile-time constant.
 template <int Most, typename Work>
 void WithConstant(int64_t count, Work work) {
   if (count == Most) return work(std::integral_constant<int, Most>());
   if constexpr (Most > 1) WithConstant<Most - 1>(count, work);
 }
 
-// All tokens times `height` rows from `first` on, while any weights at `coming` are fetched.
-// A tile's rows lie apart, since memory serves a few long streams best. Few tokens take the rows
-// in memory's order, and many go over them several times from the cache.
-template <typename Form>
+// Multiplies all tokens by a panel: `height` rows of the weight, from `first` onwards. Meanwhile it
+// prefetches the weights at `coming`, if that is not zero.
+//
+// A tile's rows lie far apart, because memory serves a few long streams best. A single tile of
+// tokens reads the rows in the order of their addresses. Further tiles reread them from the cache.
+template <typename Precision>
 void Panel(const Product& p, int64_t first, int64_t height, uintptr_t coming) {
   const int64_t apart = (std::min(height, p.outputs - first) + kRows - 1) / kRows;
   const int64_t tiles = (p.tokens + kTokens - 1) / kTokens, group = tiles > 1 ? apart : 1;
@@ -172,12 +178,12 @@ void Panel(const Product& p, int64_t first, int64_t height, uintptr_t coming) {
     const int64_t token = tile * p.tokens / tiles;
     WithConstant<kTokens>((tile + 1) * p.tokens / tiles - token, [&](auto tokens) {
       for (int64_t start = first; start < first + apart; start += group)
-        for (int64_t from = 0; from < p.inputs; from += kSpan<Form>)
+        for (int64_t from = 0; from < p.inputs; from += kSpan<Precision>)
           for (int64_t top = start; top < start + group; ++top)
             if (coming)
-              Tile<Form, tokens, false>(p, token, top, apart, from, ahead);
+              Tile<Precision, tokens, false>(p, token, top, apart, from, ahead);
             else
-              Tile<Form, tokens, true>(p, token, top, apart, from, ahead);
+              Tile<Precision, tokens, true>(p, token, top, apart, from, ahead);
     });
   }
 }

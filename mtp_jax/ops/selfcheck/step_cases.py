@@ -1,6 +1,7 @@
-"""Random work for the operations of a decoding layer, made as in `cases`."""
+"""Test cases for the decode operations. They follow the conventions of `cases`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,29 +22,36 @@ from mtp_jax.ops.storage import size_in_bytes, unpack
 _EPS = 1e-6
 
 
+def _noise(*shape: int, spread: float = 1) -> Any:
+    """Untyped, because the pytrees are annotated with JAX's arrays and are filled with NumPy's."""
+    return noise(shape, spread=spread)
+
+
 def _tolerance(exact: bool) -> float:
-    """For a result that a kernel may round to bfloat16."""
+    """Return the tolerance for a result that a kernel may round to bfloat16 unless `exact`."""
     return 1e-4 if exact else 5e-3
 
 
 def add_norm_case(tokens: int, width: int, narrow: bool) -> Case:
-    rows = noise((3 * tokens, width))
-    places = np.arange(3 * tokens, dtype=np.int32)[::-1] - 1
-    rows[-1] = np.nan
-    picks: Any = places.reshape(tokens, 3), noise((tokens, 3))
-    parts: Any = noise((2, tokens, width)), noise((tokens, 1)), noise((1, tokens, width))
+    """The stream has one term of each kind: expert outputs, a gated split-K sum and a plain one."""
+    rows = _noise(3 * tokens, width)
+    rows[-1] = np.nan  # Indexing by the place -1 would read this row.
+    places: Any = np.arange(3 * tokens, dtype=np.int32)[::-1].reshape(tokens, 3) - 1
+    routing_weights = _noise(tokens, 3)
+    partial_sums = _noise(2, tokens, width)
+    gate = _noise(tokens, 1)
+    plain = _noise(1, tokens, width)
 
     def stream(some: slice) -> LazyResidual:
-        whole: Any = rows
-        gated = SplitK(parts[0][:, some], parts[1][some])
-        return LazyResidual(
-            (ExpertOutputs(whole, picks[0][some], picks[1][some]), gated, SplitK(parts[2][:, some]))
-        )
+        experts = ExpertOutputs(rows, places[some], routing_weights[some])
+        gated = SplitK(partial_sums[:, some], gate[some])
+        return LazyResidual((experts, gated, SplitK(plain[:, some])))
 
-    weight = noise((width,), spread=0.3)
+    weight = _noise(width, spread=0.3)
+    about = f"{tokens} tokens of {width}"
     return Case(
         "add_norm",
-        f"{tokens} tokens of {width}" + ", rounded" * narrow,
+        f"{about}, rounded" if narrow else about,
         (stream(slice(None)), weight),
         (_EPS, narrow),
         live=list,
@@ -58,16 +66,20 @@ def add_norm_case(tokens: int, width: int, narrow: bool) -> Case:
 def linears_case(
     tokens: int, inputs: int, widths: Sequence[int], kind: str, numerics: Numerics, gated: int = 0
 ) -> Case:
-    """Weights of those `widths`, the narrow ones in bfloat16; and a pair that is `gated` wide."""
+    """Make a weight for each of the `widths`, and a gate and up pair that is `gated` wide.
+
+    A weight whose width is no multiple of 64 stays in bfloat16, as in the published checkpoints.
+    """
     weights = [matrix((width, inputs), "bfloat16" if width % 64 else kind) for width in widths]
     if gated:
         up = matrix((gated, inputs), kind)
-        weights.append(Gated(jax.tree.map(lambda x: x[::-1].copy(), up), up))
-    x = noise((tokens, inputs))
+        gate = jax.tree.map(lambda x: x[::-1].copy(), up)
+        weights.append(Gated(gate, up))
+        widths = [*widths, gated, gated]
+    x = _noise(tokens, inputs)
     return Case(
         "linears",
-        f"{tokens} tokens, {' + '.join(map(str, [*widths, *[gated] * 2 * bool(gated)]))} "
-        f"x {inputs} {kind}",
+        f"{tokens} tokens, {' + '.join(map(str, widths))} x {inputs} {kind}",
         (x, tuple(weights)),
         (numerics,),
         live=list,
@@ -82,8 +94,8 @@ def linears_case(
 def shortlist_case(
     tokens: int, shape: tuple[int, int], kind: str, numerics: Numerics, whole: bool
 ) -> Case:
-    """The shortlist is about a quarter of the weight's rows."""
-    x = noise((tokens, shape[1]))
+    """The draft vocabulary is about a quarter of the weight's rows."""
+    x = _noise(tokens, shape[1])
     weight = matrix(shape, kind)
     outputs = shape[0] // 4 + 1
     needed = shape[0] if whole else outputs
@@ -104,20 +116,23 @@ def shortlist_case(
 def mixture_case(
     tokens: int, router: Router, shape: tuple[int, int, int], kind: str, numerics: Numerics
 ) -> Case:
-    """As `experts_case`. The router knows three more experts, which other devices hold."""
+    """Extend `experts_case` with routing, among three more experts that other devices hold.
+
+    This device's experts start at id 2. The second token is padding, and the scores have ties.
+    """
     routed = experts_case(tokens, router.count, shape, kind, numerics)
-    x, *stacks = routed.arrays[:3]
-    scores = np.round(noise((tokens, shape[0] + 3)) * 8) / 8
+    x, gate_up, down = routed.arrays[:3]
+    scores = np.round(_noise(tokens, shape[0] + 3) * 8) / 8
     live = np.arange(tokens) != 1
-    scores[live, 2] = -9
-    scores[-1, 3] = 9
+    scores[live, 2] = -9  # No live token chooses the expert whose weights are NaN.
+    scores[-1, 3] = 9  # The token that also runs alone chooses one of this device's experts.
     return Case(
         "mixture",
         routed.about,
-        (x, scores, live, np.int32(2), *stacks),
+        (x, scores, live, np.int32(2), gate_up, down),
         (router, numerics),
         live=routed.live,
-        alone=(x[-1:], scores[-1:], live[-1:], np.int32(2), *stacks),
+        alone=(x[-1:], scores[-1:], live[-1:], np.int32(2), gate_up, down),
         place=routed.place,
         tolerance=routed.tolerance,
         traffic=routed.traffic,
@@ -128,19 +143,23 @@ def mixture_case(
 def attention_step_case(
     context: int, window: int, shape: tuple[int, int, int], numerics: Numerics, first: int = 0
 ) -> Case:
-    """As `attention_case`. What the windows will write is NaN until then."""
+    """Extend `attention_case`. The places that the windows will write start out as NaN."""
     paged = attention_case(context, window, shape, numerics, first)
     heads, kv_heads, width = shape
     _, pages, tables, starts, lengths = paged.arrays
     positions = starts[:2, None] + np.arange(window)
-    written = np.take_along_axis(tables[:2], positions // BLOCK, 1), slice(None), positions % BLOCK
+    written_pages = np.take_along_axis(tables[:2], positions // BLOCK, 1)
+    written = written_pages, slice(None), positions % BLOCK
     for pool in (pages.keys, pages.values):
-        pool[written] = pool[0, 0, 0]
-    angles = noise((3 * window, width // 8), spread=3)
-    norms: Any = noise((2, width), spread=0.3)
-    x = Heads(noise((3 * window, heads, 2 * width)), *noise((2, 3 * window, kv_heads, width)))  # type: ignore[arg-type]
-    gates = AttentionGates(norms[0], norms[1], np.cos(angles), np.sin(angles), _EPS)
-    lone = gates.replace(cos=gates.cos[:1], sin=gates.sin[:1]), jax.tree.map(lambda y: y[:1], x)
+        pool[written] = pool[0, 0, 0]  # The scratch page holds NaN, in the pool's stored type.
+    tokens = 3 * window
+    angles = _noise(tokens, width // 8, spread=3)
+    q_weight, k_weight = _noise(2, width, spread=0.3)
+    k, v = _noise(2, tokens, kv_heads, width)
+    x = Heads(_noise(tokens, heads, 2 * width), k, v)
+    gates = AttentionGates(q_weight, k_weight, np.cos(angles), np.sin(angles), _EPS)
+    lone_gates = gates.replace(cos=gates.cos[:1], sin=gates.sin[:1])
+    lone_x = jax.tree.map(lambda y: y[:1], x)
 
     def live(result: Any) -> list[np.ndarray]:
         pools = jax.tree.leaves(result[0])
@@ -153,7 +172,7 @@ def attention_step_case(
         (pages, gates, x, tables, starts, lengths),
         (first, numerics),
         live=live,
-        alone=(pages, *lone, tables[:1], starts[:1], np.ones(1, np.int32)),
+        alone=(pages, lone_gates, lone_x, tables[:1], starts[:1], np.ones(1, np.int32)),
         place=(0,),
         tolerance=paged.tolerance,
         traffic=paged.traffic,
@@ -163,39 +182,40 @@ def attention_step_case(
 def delta_step_case(
     batch: int, window: int, shape: tuple[int, int, int, int], numerics: Numerics, taps: int = 4
 ) -> Case:
-    """`shape` is (key heads, value heads, their widths). Two rows of padding follow the batch."""
+    """`shape` is (key heads, value heads, key width, value width). Two rows are padding."""
     key_heads, heads, key_dim, value_dim = shape
-    live = np.arange(batch + 2) < batch
+    rows = batch + 2
+    live = np.arange(rows) < batch
     channels = 2 * key_heads * key_dim + heads * value_dim
-    slots = (live * (batch - np.arange(batch + 2))).astype(np.int32)
+    slots: Any = (live * (batch - np.arange(rows))).astype(np.int32)
     pending = (slots + window - batch) % (window + 1)
-    widths = live * np.int32(window)
-    recurrent_state = noise((batch + 2, heads, value_dim, key_dim))
-    tail = _tail(batch + 2, taps - 1, window + 1, shape)
+    widths: Any = live * np.int32(window)
+    recurrent_state = _noise(rows, heads, value_dim, key_dim)
+    recurrent_state[0] = np.nan
+    tail = _tail(rows, taps - 1, window + 1, shape)
     for array in jax.tree.leaves(tail.log):
         for slot, count in zip(slots, pending * live, strict=True):
             array[slot, count:] = np.nan
-    recurrent_state[0] = np.nan
-    weights = noise((taps, channels), np.float32 if numerics.exact else jnp.bfloat16)
-    small: Any = weights, *(noise((2, heads)) - 1), noise((value_dim,)), key_dim, _EPS
-    gates = DeltaGates(*small)
-    z = (batch + 2, window, heads, value_dim)
-    x: Any = noise((*z[:2], channels), spread=0.9), noise(z), *noise((2, *z[:3]))
-    rows: Any = slots, pending, widths
-    lone_rows: Any = slots[:1], pending[:1], np.ones(1, np.int32)
+    conv_weight: Any = noise((taps, channels), np.float32 if numerics.exact else jnp.bfloat16)
+    log_rate, dt_bias = _noise(2, heads) - 1
+    gates = DeltaGates(conv_weight, log_rate, dt_bias, _noise(value_dim), key_dim, _EPS)
+    qkv = _noise(rows, window, channels, spread=0.9)
+    a, b = _noise(2, rows, window, heads)
+    x = Projections(qkv, _noise(rows, window, heads, value_dim), a, b)
+    lone_rows = DeltaRows(slots[:1], pending[:1], np.ones_like(widths[:1]))
+    lone_x = jax.tree.map(lambda y: y[:1, :1], x)
+
+    def live_parts(result: Any) -> list[np.ndarray]:
+        state, log, out = result
+        return [state[1:], *(y[:batch] for y in jax.tree.leaves((log, out)))]
+
     return Case(
         "delta_step",
         f"{batch} windows of {window}, {heads} heads of {value_dim} x {key_dim}",
-        (recurrent_state, tail, DeltaRows(*rows), gates, Projections(*x)),
+        (recurrent_state, tail, DeltaRows(slots, pending, widths), gates, x),
         (numerics,),
-        live=lambda result: [result[0][1:], *(y[:batch] for y in jax.tree.leaves(result[1:]))],
-        alone=(
-            recurrent_state,
-            tail,
-            DeltaRows(*lone_rows),
-            gates,
-            Projections(*(y[:1, :1] for y in x)),
-        ),
+        live=live_parts,
+        alone=(recurrent_state, tail, lone_rows, gates, lone_x),
         place=(0, 0),
         tolerance=_tolerance(numerics.exact),
         traffic=2 * batch * recurrent_state[0].nbytes,
@@ -205,36 +225,36 @@ def delta_step_case(
 def delta_keep_case(
     layers: int, batch: int, window: int, shape: tuple[int, int, int, int], taps: int = 4
 ) -> Case:
-    """As `delta_step_case`. Each row keeps another number of its tokens."""
-    tails, windows = (
-        [jax.tree.map(lambda x, by=layer: x + by, tail) for layer in range(layers)]
-        for tail in (
-            _tail(batch + 1, taps - 1, window + 1, shape),
-            _tail(batch + 2, window, window, shape),
-        )
-    )
+    """`shape` is as in `delta_step_case`. The rows keep different numbers of their tokens."""
+
+    def for_each_layer(tail: DeltaTail) -> list[DeltaTail]:
+        return [jax.tree.map(partial(np.add, layer), tail) for layer in range(layers)]
+
+    tails = for_each_layer(_tail(batch + 1, taps - 1, window + 1, shape))
+    windows = for_each_layer(_tail(batch + 2, window, window, shape))
     rows = np.arange(batch + 2, dtype=np.int32)
-    work = windows, np.maximum(batch - rows, 0), (rows % window + 1) * (rows < batch)
+    slots = np.maximum(batch - rows, 0)
+    kept = (rows % window + 1) * (rows < batch)
     return Case(
         "delta_keep",
         f"{layers} layers, {batch} windows of {window}",
-        (tails, *work),
+        (tails, windows, slots, kept),
         (),
         live=lambda result: [x[1:] for x in jax.tree.leaves(result[0])],
-        alone=(tails, *jax.tree.map(lambda x: x[:1], work)),
+        alone=(tails, *jax.tree.map(lambda x: x[:1], (windows, slots, kept))),
         place=(0,),
         tolerance=0,
         traffic=2 * size_in_bytes(windows),
-        finish=lambda kept: (kept, kept[-1].qkv[batch:]),
+        # The second part is the first row's slot, which is what running it alone must match.
+        finish=lambda new_tails: (new_tails, new_tails[-1].qkv[batch:]),
     )
 
 
 def _tail(rows: int, tokens: int, entries: int, shape: tuple[int, int, int, int]) -> DeltaTail:
     key_heads, heads, key_dim, value_dim = shape
-    log: Any = (
-        np.exp(-np.abs(noise((rows, entries, heads), spread=0.1))),
-        noise((rows, entries, key_heads, key_dim), spread=key_dim**-0.5),
-        noise((rows, entries, heads, value_dim)),
+    log = DeltaLog(
+        decay=np.exp(-np.abs(_noise(rows, entries, heads, spread=0.1))),
+        key=_noise(rows, entries, key_heads, key_dim, spread=key_dim**-0.5),
+        update=_noise(rows, entries, heads, value_dim),
     )
-    qkv: Any = noise((rows, tokens, 2 * key_heads * key_dim + heads * value_dim))
-    return DeltaTail(qkv, DeltaLog(*log))
+    return DeltaTail(_noise(rows, tokens, 2 * key_heads * key_dim + heads * value_dim), log)
