@@ -14,10 +14,10 @@ import pytest
 from test_pallas import CASES, DECODE
 
 from mtp_jax import ops
-from mtp_jax.checkpoint.formats import FP8
 from mtp_jax.engine.kernel_selection import machine_unsupported_reason
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.selfcheck import cases, checks, step_cases
+from mtp_jax.quant.fp8 import FP8
 from mtp_jax.tools.doctor.kernel_cases import SMALL
 
 if reason := machine_unsupported_reason():

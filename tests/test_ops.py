@@ -70,7 +70,9 @@ def test_attention_is_correct_and_reads_only_what_was_written(first):
     starts = jnp.arange(3) * BLOCK
     lengths = jnp.array([BLOCK, BLOCK, 5])
     grouped = jnp.array(q).reshape(3, BLOCK, 4, 16)
-    out = paged_attention(grouped, pages, table, starts, lengths, first, Numerics(True, True))
+    out = paged_attention(
+        grouped, pages, table.repeat(3, 0), starts, lengths, first, Numerics(True, True)
+    )
     out = out.reshape(q.shape)
     scores = np.einsum("thd,shd->hts", q[at], k[at].repeat(2, 1))
     weights = softmax(np.where(np.tri(len(at)), scores, -np.inf), axis=-1)

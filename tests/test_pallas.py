@@ -10,13 +10,13 @@ import pytest
 from rig import Rig, job, varied
 
 from mtp_jax import LLM, SamplingParams
-from mtp_jax.checkpoint.formats import FP8
 from mtp_jax.engine.kernel_selection import machine_unsupported_reason, start_up_cases, vetted
 from mtp_jax.llm import engine_of
 from mtp_jax.ops import Numerics, noise
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.selfcheck import cases, checks, sampler_cases, step_cases
+from mtp_jax.quant.fp8 import FP8
 from mtp_jax.sampling.logits import Sampler
 from mtp_jax.sampling.sample import sample
 

@@ -15,13 +15,13 @@ from jax.experimental import io_callback
 from rig import Rig, job, varied
 
 from mtp_jax import LLM, SamplingParams
-from mtp_jax.checkpoint.formats import FP8
 from mtp_jax.engine import kernel_selection
 from mtp_jax.ops import Numerics, dense
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.logprobs import top_k
 from mtp_jax.ops.selfcheck import cases, checks, sampler_cases, step_cases
+from mtp_jax.quant.fp8 import FP8
 from mtp_jax.sampling.logits import Sampler
 from mtp_jax.sampling.sample import sample
 
@@ -88,7 +88,8 @@ def test_sampling_all_rows_at_once_gives_the_same_bits_as_one_by_one():
 def test_top_k_gives_the_tokens_of_a_full_sort(vocab):
     tied = np.round(cases.noise((vocab,)) * 2) + 100
     for x in (tied, np.where(np.arange(vocab) % 997 == 5, tied, -np.inf)):
-        np.testing.assert_array_equal(top_k(x, 20)[1], np.argsort(-x, kind="stable")[:20])
+        _, tokens = top_k(jax.device_put(x), 20)
+        np.testing.assert_array_equal(tokens, np.argsort(-x, kind="stable")[:20])
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.dense import no_fma, tree_sum
-from mtp_jax.ops.storage import pack, unpack
+from mtp_jax.quant.storage import pack, unpack
 
 _einsum = partial(jnp.einsum, precision="highest")
 

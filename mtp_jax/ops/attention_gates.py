@@ -13,7 +13,7 @@ from mtp_jax.ops.residual import RowSum, rms_norm
 class Heads(struct.PyTreeNode):
     """Each token's three projections. A head of `q` holds the query and then its output gate."""
 
-    q: Float32[Array, "T Hq 2*D"]
+    q: Float32[Array, "T Hq two_D"]
     k: Float32[Array, "T G D"]
     v: Float32[Array, "T G D"]
 

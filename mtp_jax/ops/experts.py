@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float32, Int32
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.dense import linear, tree_sum
 from mtp_jax.ops.residual import LazyResidual, RowSum
-from mtp_jax.ops.storage import Matrix, pick
+from mtp_jax.quant import Matrix, select_experts
 
 
 @dataclass(frozen=True)
@@ -61,8 +61,8 @@ def routed_experts(
         start, out = carry
         expert = experts[start]
         rows = x[lax.dynamic_slice_in_dim(tokens, start, height)]
-        gate, up = jnp.split(linear(rows, pick(gate_up, expert), numerics), 2, axis=-1)
-        result = linear(jax.nn.silu(gate) * up, pick(down, expert), numerics)
+        gate, up = jnp.split(linear(rows, select_experts(gate_up, expert), numerics), 2, axis=-1)
+        result = linear(jax.nn.silu(gate) * up, select_experts(down, expert), numerics)
         result *= lax.dynamic_slice_in_dim(routing_weights, start, height)
         done = (lax.dynamic_slice_in_dim(experts, start, height) == expert).sum()
         return start + done, lax.dynamic_update_slice_in_dim(out, result, start, 0)

@@ -15,7 +15,7 @@ methods, because they need a newer JAX than the rest of the package.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 from jax import Array
@@ -44,7 +44,7 @@ from mtp_jax.ops.experts import Router
 from mtp_jax.ops.logprobs import Scores
 from mtp_jax.ops.native import backend as native
 from mtp_jax.ops.residual import LazyResidual
-from mtp_jax.ops.storage import Matrix
+from mtp_jax.quant import Matrix
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -316,9 +316,6 @@ class Kernels:
         if self.native:
             return in_cpp
         return on_gpu if self.gpu else reference
-
-    def __getitem__(self, name: str) -> Callable[..., Any]:
-        return getattr(self, name)
 
     def __str__(self) -> str:
         """Name the backends. Batch jobs store this text in their resume files."""

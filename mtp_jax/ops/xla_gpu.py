@@ -19,8 +19,9 @@ from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.delta_step import DeltaLog, DeltaRows, DeltaTail, window_inputs
 from mtp_jax.ops.dense import leading_rows
 from mtp_jax.ops.residual import ExpertOutputs
-from mtp_jax.ops.storage import Matrix, dequantize, pick, unpack
 from mtp_jax.ops.tiles import Tiles
+from mtp_jax.quant import Matrix, dequantize, select_experts
+from mtp_jax.quant.storage import unpack
 
 _TILES_AT_ONCE = 32
 _PAGES_AT_ONCE = 16
@@ -61,8 +62,9 @@ def routed_experts(
         start = jnp.minimum(index * group, max_tiles - group)
         experts = lax.dynamic_slice_in_dim(tiles.experts, start, group)
         tokens = lax.dynamic_slice_in_dim(tiles.tokens, start, group)
-        gate, up = jnp.split(linear(x[tokens], pick(gate_up, experts), numerics), 2, axis=-1)
-        result = linear(jax.nn.silu(gate) * up, pick(down, experts), numerics)
+        projected = linear(x[tokens], select_experts(gate_up, experts), numerics)
+        gate, up = jnp.split(projected, 2, axis=-1)
+        result = linear(jax.nn.silu(gate) * up, select_experts(down, experts), numerics)
         return lax.dynamic_update_slice_in_dim(results, result, start, 0)
 
     groups_in_use = ((tiles.experts >= 0).sum() + group - 1) // group
@@ -151,9 +153,8 @@ def delta_step(
 
     state = lax.fori_loop(0, rows.pending.max(), replay, recurrent_state[rows.slots])
     tokens = tuple(y.swapaxes(0, 1) for y in (window.q, window.k, window.v, decay, window.beta))
-    _, (updates, read) = lax.scan(one_token, state, tokens)
-    updates = updates.swapaxes(0, 1)
-    read = read.swapaxes(0, 1)
+    _, by_token = lax.scan(one_token, state, tokens)
+    updates, read = (y.swapaxes(0, 1) for y in by_token)
     recurrent_state = recurrent_state.at[rows.slots].set(state)
     # Without this XLA would leave the write to the end, and hold every layer's rows until then.
     recurrent_state, read = lax.optimization_barrier((recurrent_state, read))

@@ -63,11 +63,6 @@ def load() -> Unavailable | None:
     return None
 
 
-def unsupported_reason() -> str | None:
-    unavailable = load()
-    return unavailable.reason if unavailable else None
-
-
 @cache
 def instructions() -> tuple[str, ...]:
     """Return the fastest of `INSTRUCTION_SETS` that this processor has, or () if it has none."""

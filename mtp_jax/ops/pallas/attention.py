@@ -24,7 +24,7 @@ from mtp_jax.ops.attention import MASKED, Pages
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import PER_ROW, ROWS, Ref, by_row, plgpu
-from mtp_jax.ops.storage import unpack
+from mtp_jax.quant.storage import unpack
 
 PAGES_PER_TURN = 2
 """A split receives this many consecutive pages at each turn of the round-robin."""

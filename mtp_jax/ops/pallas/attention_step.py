@@ -33,7 +33,7 @@ from mtp_jax.ops.pallas.attention import (
 )
 from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, load_strided, plgpu
-from mtp_jax.ops.storage import pack, unpack
+from mtp_jax.quant.storage import pack, unpack
 
 
 @jit("first", "numerics", "interpret")
@@ -138,7 +138,7 @@ def _rope_factors(gates: AttentionGates, width: int) -> Float32[Array, "3 T D"]:
 
 def _merge_splits(
     splits: KvSplits,
-    q_and_gate: Float32[Array, "T Hq _"],
+    q_and_gate: Float32[Array, "T Hq two_D"],
     starts: Int32[Array, " B"],
     lengths: Int32[Array, " B"],
     narrow: bool,

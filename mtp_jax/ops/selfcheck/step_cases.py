@@ -17,7 +17,7 @@ from mtp_jax.ops.dense import Gated
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.residual import ExpertOutputs, LazyResidual, SplitK
 from mtp_jax.ops.selfcheck.cases import Case, attention_case, experts_case, matrix, noise
-from mtp_jax.ops.storage import size_in_bytes, unpack
+from mtp_jax.quant.storage import size_in_bytes, unpack
 
 _EPS = 1e-6
 
