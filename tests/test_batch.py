@@ -1,6 +1,8 @@
 """`mtp-jax batch`: what it writes, and that only its input and settings decide that."""
 
 import json
+import sys
+from unittest.mock import Mock
 
 import pytest
 from serving import CHAT, COMPLETIONS, HELLO
@@ -88,13 +90,42 @@ def test_bad_rows_get_an_error_and_the_rest_go_on(batch):
         assert out[0]["token_ids"] != out[-1]["token_ids"]
 
 
+@pytest.mark.parametrize("error", [TypeError, ValueError, RecursionError])
+@pytest.mark.parametrize(
+    "place",
+    [
+        "mtp_jax.llm.LLM.chat_prompt",
+        "mtp_jax.engine.engine.Engine.new_request",
+        "mtp_jax.engine.request.Request.output",
+    ],
+)
+@pytest.mark.parametrize(
+    "row",
+    [{"messages": HELLO}, {"custom_id": "a", "body": {"messages": HELLO}}],
+    ids=["plain", "openai"],
+)
+def test_a_bug_ends_the_run_and_is_no_rows_error(batch, monkeypatch, row, place, error):
+    monkeypatch.setattr(place, Mock(side_effect=error("planted")))
+    code, out, err = batch([row], "--max-tokens", 1)
+    assert (code, out) == (70, [])
+    assert "Traceback" in err
+    assert f"{error.__name__}: planted" in err
+
+
+def test_a_row_that_is_nested_too_deeply_gets_an_error(batch):
+    levels = 700 if sys.version_info < (3, 12) else 1200  # It can be read, but not written.
+    deep = '{"prompt": "a", "note": ' + '{"a": ' * levels + "NaN" + "}" * (levels + 1)
+    code, (bad, good), _ = batch([deep, {"prompt": "a"}], "--max-tokens", 1)
+    assert (code, bad["error"], "error" in good) == (1, "it is nested too deeply", False)
+
+
 def test_the_bytes_do_not_depend_on_the_schedule(batch, tmp_path, monkeypatch):
     rows = [
         {"prompt": "ab" * (70 * (at % 2) + 1), "max_tokens": 1 + at % 7 * 3} for at in range(40)
     ]
     batch(rows, "--logprobs", 1, name="usual")
     batch(rows, "--logprobs", 1, "--seed", 1, name="seeded")
-    monkeypatch.setattr(tasks, "_MOST_HELD", 0)
+    monkeypatch.setattr(tasks, "_MAX_HELD_BYTES", 0)
     batch(rows, "--logprobs", 1, "--num-speculative-tokens", 0, name="plain")
     usual, seeded, plain = ((tmp_path / x).read_bytes() for x in ("usual", "seeded", "plain"))
     assert plain == usual != seeded
@@ -104,9 +135,9 @@ def test_a_long_row_does_not_leave_slots_idle(batch, monkeypatch):
     sizes = []
     decode = Runner.decode_batch
 
-    def counted(runner, seats, *rest):
-        sizes.append(len(seats))
-        return decode(runner, seats, *rest)
+    def counted(runner, sequences, *rest):
+        sizes.append(len(sequences))
+        return decode(runner, sequences, *rest)
 
     monkeypatch.setattr(Runner, "decode_batch", counted)
     rows = [{"prompt": "a", "max_tokens": 60}] + [{"prompt": "a", "max_tokens": 4}] * 150

@@ -19,7 +19,8 @@ from serving import until
 from mtp_jax.batch import output
 from mtp_jax.batch.journal import Identity, Journal
 from mtp_jax.batch.meter import Meter
-from mtp_jax.batch.tasks import Work
+from mtp_jax.batch.results import Results
+from mtp_jax.errors import InputError
 from mtp_jax.ops.native import build
 
 FRESH = Journal(Identity("input", "model", {"seed": 0}), "here")
@@ -29,12 +30,12 @@ LINES = [b'{"row":%d}\n' % row for row in range(3)]
 @pytest.fixture
 def write(monkeypatch):
     """Writes the lines that are missing, saving each by itself."""
-    monkeypatch.setattr(output, "_MOST_UNSAVED", 0)
+    monkeypatch.setattr(output, "_MAX_UNSAVED_BYTES", 0)
 
     def call(file, lines=LINES):
         with output.open_output(file, FRESH) as out:
             for line in lines[out.journal.rows :]:
-                out.add(Work(bytearray(line), rows=1))
+                out.add(Results(bytearray(line), rows=1))
         return file.read_bytes()
 
     return call
@@ -105,7 +106,7 @@ def test_what_is_not_its_own_is_left_alone(write, tmp_path):
     ]:
         file.write_bytes(text)
         journal.write_bytes(beside) if beside else journal.unlink()
-        with pytest.raises(ValueError, match=cause):
+        with pytest.raises(InputError, match=cause):
             write(file)
         assert (file.read_bytes(), journal.read_bytes() if beside else None) == (text, beside)
 
@@ -114,7 +115,7 @@ def test_two_runs_cannot_share_an_output(write, tmp_path):
     (tmp_path / "link").symlink_to(tmp_path / "out")
     with (
         output.open_output(tmp_path / "out", FRESH),
-        pytest.raises(ValueError, match="another run"),
+        pytest.raises(InputError, match="another run"),
     ):
         write(tmp_path / "link")
 
@@ -160,11 +161,11 @@ def test_it_resumes_only_with_the_same_input_model_and_settings(rig, speaker, ru
 
 
 @pytest.mark.usefixtures("padded")
-def test_going_on_with_other_kernels_gets_one_warning(rig, run, tmp_path, monkeypatch):
+def test_continuing_with_other_kernels_gets_one_warning(rig, run, tmp_path, monkeypatch):
     command = "batch", prompts(tmp_path / "in", 40), "-o", tmp_path / "out", *rig.flags
 
-    def break_off(_, work):
-        if work.rows:
+    def break_off(_, results):
+        if results.rows:
             raise OSError("broken off")
 
     with monkeypatch.context() as patch:
@@ -172,7 +173,7 @@ def test_going_on_with_other_kernels_gets_one_warning(rig, run, tmp_path, monkey
         for _ in range(2):
             assert run(*command)[2] == "mtp-jax: error: broken off\n"
     monkeypatch.setattr(build, "instructions", lambda: ("others",))
-    assert run(*command)[2].count("kernels on others, which may round otherwise") == 1
+    assert run(*command)[2].count("kernels on others, which may round differently") == 1
 
 
 _PADDED = (
@@ -210,12 +211,14 @@ def unbroken(rigs, tmp_path_factory):
     return file, (folder / "out").read_bytes()
 
 
-@pytest.mark.thorough
 @pytest.mark.parametrize(
     "others",
     [
-        [[], ["--num-speculative-tokens", 0], []],
-        [["--max-num-seqs", 3], ["--num-speculative-tokens", 5], *[[]] * 6],
+        pytest.param([[], ["--num-speculative-tokens", 0], []], marks=pytest.mark.slow),
+        pytest.param(
+            [["--max-num-seqs", 3], ["--num-speculative-tokens", 5], *[[]] * 6],
+            marks=pytest.mark.thorough,
+        ),
     ],
 )
 def test_a_run_killed_at_random_moments_gives_the_same_bytes(rig, unbroken, tmp_path, others):
@@ -232,7 +235,8 @@ def test_a_run_killed_at_random_moments_gives_the_same_bytes(rig, unbroken, tmp_
     assert out.read_bytes() == whole
 
 
-# Even with usage reporting off, Ray's API server asks the clouds' metadata services where it is.
+# Even with usage reporting off, Ray's API server queries the cloud providers' metadata services.
+# This head node therefore starts without it.
 _HEAD = """
 import os, pathlib, sys, ray
 from ray._private.node import Node
@@ -244,9 +248,9 @@ sys.stdin.read()
 """
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_ray_gives_the_same_bytes_with_a_worker_killed(rig, unbroken, tmp_path):
-    pytest.importorskip("ray")
+    pytest.importorskip("ray", reason="needs the `ray` extra")
     file, whole = unbroken
     out = tmp_path / "out"
     named = tmp_path / "address"

@@ -78,9 +78,10 @@ def command_surface():
     """Asking for the help loads every command. The application is caught instead of being run."""
     with (
         mock.patch.object(typer.Typer, "__call__", autospec=True, return_value=0) as call,
-        pytest.raises(SystemExit),
+        pytest.raises(SystemExit) as stopped,
     ):
         main(["--help"])
+    assert stopped.value.code == 0
     group = typer.main.get_command(call.call_args.args[0])
     yield from flags("mtp-jax", group)
     for name, command in sorted(group.commands.items()):

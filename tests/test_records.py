@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 from pathlib import Path
+from unittest.mock import Mock
 
 import pyarrow
 import pyarrow.parquet
@@ -11,9 +12,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtp_jax.batch.job import Job, rows, survey
 from mtp_jax.cli.data_flags import data_file
+from mtp_jax.errors import InputError
 from mtp_jax.records import json_values, source
+from mtp_jax.records.rows import RowOptions, read_rows, survey
 
 ROWS = [
     {"id": "a", "prompt": 'Say "é",\nthen stop; or not', "temperature": 0.5, "max_tokens": 3},
@@ -42,7 +44,7 @@ def read(tmp_path):
         (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
         with data_file(tmp_path / name, form, column) as layout:
             count = survey(layout, column).rows
-            found = list(rows(layout, Job(prompt_column=column)))
+            found = list(read_rows(layout, RowOptions(prompt_column=column)))
         assert count == len(found)
         return found
 
@@ -124,6 +126,7 @@ def test_a_bad_line_spoils_only_its_own_row(read, name, bad, cause):
         ("a.jsonl", '{"instruction": "a", "input": ""}', "instruction or input"),
         ("a.csv", "ask,b\n1,2", "starts 'ask,b'.*--prompt-column"),
         ("a.csv", 'prompt,b\n"a,1\nc,2\n', "line 2 is not valid CSV"),
+        ("a.csv", 'prompt,"b" c\na,1', "line 1 is not valid CSV"),
         ("a.csv", "prompt,Prompt\na,b", "two columns named"),
         ("a.gz", gzip.compress(JSONL.encode())[:-9], "cut-off or damaged gzip"),
         ("a.parquet", "PAR1", "cannot be read as Parquet"),
@@ -132,19 +135,35 @@ def test_a_bad_line_spoils_only_its_own_row(read, name, bad, cause):
         ("a.txt", "a\n" + "b" * 200_000, "line 2 is longer than"),
         ("a.jsonl", '"a"\n"' + "b" * 200_000, "line 2 is longer than"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(read, monkeypatch, name, data, cause):
     monkeypatch.setattr(source, "MAX_RECORD", 100_000)
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(InputError, match=cause):
         read(name, data)
+
+
+def test_a_parquet_value_that_python_cannot_hold_is_refused(read):
+    far_future = pyarrow.array([2**62], pyarrow.timestamp("ms"))
+    data = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a"], "when": far_future}), data)
+    with pytest.raises(InputError, match="cannot be read as Parquet"):
+        read("a.parquet", data.getvalue())
+
+
+@pytest.mark.parametrize("error", [TypeError, ValueError])
+@pytest.mark.parametrize("place", ["as_row", "prompt_column"])
+def test_a_bug_is_not_reported_as_a_bad_row(read, monkeypatch, place, error):
+    monkeypatch.setattr(f"mtp_jax.records.rows.{place}", Mock(side_effect=error("planted")))
+    with pytest.raises(error, match=r"^planted$"):
+        read("a.jsonl", JSONL)
 
 
 def test_a_limit_holds_for_what_gzip_unpacks_to(tmp_path):
     (tmp_path / "a").write_bytes(gzip.compress(bytes(1001)))
     with source.opened(tmp_path / "a", 1001) as within:
         assert within.digest()
-    with pytest.raises(ValueError, match="is larger than"), source.opened(tmp_path / "a", 1000):
+    with pytest.raises(InputError, match="is larger than"), source.opened(tmp_path / "a", 1000):
         pass
 
 

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -12,11 +13,12 @@ from serving import HELLO
 from shipped import tensors_in, write_shipped
 from tiny import CONFIGS, write_checkpoint
 
-from mtp_jax import LLM
 from mtp_jax.cli.data_flags import data_file
+from mtp_jax.errors import InputError
+from mtp_jax.llm import LLM, engine_of
 from mtp_jax.model.network import assemble
 from mtp_jax.training.corpus import Corpus, Span
-from mtp_jax.training.examples import COLUMNS, Example, Examples
+from mtp_jax.training.examples import COLUMNS, Example, ExampleReader
 from mtp_jax.training.head_loss import HeadLoss
 from mtp_jax.training.teacher import Teacher
 
@@ -27,7 +29,8 @@ def test_its_logits_at_every_depth_are_those_of_drafting(rig):
     chains = [rig.llm.draft_logits(prompt, 3) for prompt in prompts]
     texts = [[*x, *chain.argmax(1).tolist()] for x, chain in zip(prompts, chains, strict=True)]
     corpus = Corpus([Example(text, len(text) - 4) for text in texts], 128)
-    rows = Teacher(rig.runner, corpus).rows([[Span(b"", 0, 73, 69), Span(b"", 73, 33, 29)]])
+    with engine_of(rig.llm).scoring() as scorer:
+        rows = Teacher(scorer, corpus).rows([[Span(b"", 0, 73, 69), Span(b"", 73, 33, 29)]])
 
     @jax.jit
     def logits_and_metrics(weights, rows):
@@ -60,10 +63,11 @@ def test_text_chats_and_a_batchs_output_are_read(speaker, tmp_path):
     def read(name, text):
         (tmp_path / name).write_text(text)
         with data_file(tmp_path / name, None, None, COLUMNS) as layout:
-            found = list((examples := Examples(frontend, 16, None)).read(layout))
-        return [(speaker.llm.detokenize(x.tokens), x.given) for x in found], examples
+            reader = ExampleReader(frontend, 16, None)
+            found = list(reader.read(layout))
+        return [(speaker.llm.detokenize(x.tokens), x.prompt_length) for x in found], reader
 
-    frontend = speaker.engine.frontend
+    frontend = engine_of(speaker.llm).frontend
     turn = {"prompt_token_ids": [65], "token_ids": [66] * 20}
     rows = [
         turn | {"text": "passed over", "later_turns": [turn | {"token_ids": [67]}]},
@@ -72,16 +76,48 @@ def test_text_chats_and_a_batchs_output_are_read(speaker, tmp_path):
         {"prompt": "1+1", "completion": "=2"},
         {"text": "Words."},
     ]
-    found, examples = read("a.jsonl", "\n".join(map(json.dumps, rows)))
+    found, reader = read("a.jsonl", "\n".join(map(json.dumps, rows)))
     chat = "<|im_start|>Hello<|im_end|><|im_start|>Hi<|im_end|>"
     assert found == [("A" + "B" * 15, 1), (chat, 7), ("1+1=2", 3), ("Words.", 0)]
-    assert (examples.cut, examples.left_out) == (1, 2)
+    assert (reader.truncated, reader.skipped) == (1, 2)
     assert read("a.txt", "One line.\n\nThe next line.")[0] == [
         ("One line.\n\nThe n", 0),
         ("ext line.", 0),
     ]
     with pytest.raises(ValueError, match="line 1: the chat has no answer"):
         read("a.jsonl", json.dumps({"messages": HELLO}))
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"token_ids": [1], "later_turns": 3}, "later_turns must be a list"),
+        ({"token_ids": [1], "later_turns": [3]}, "must be a JSON object"),
+        ({"token_ids": [1], "later_turns": [{}]}, "token ids must be a list"),
+        ({"token_ids": "abc"}, "token ids must be a list"),
+        ({"messages": HELLO, "chat_template_kwargs": [1]}, "must be a JSON object"),
+        ({"messages": 3}, "messages must be a list"),
+        ({"messages": [{"content": "a"}]}, "a role"),
+        ({"text": 3}, "it has no token_ids"),
+    ],
+)
+def test_a_malformed_row_is_refused_with_its_line(speaker, tmp_path, row, cause):
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    reader = ExampleReader(engine_of(speaker.llm).frontend, 16, None)
+    with (
+        data_file(tmp_path / "a.jsonl", None, None, COLUMNS) as layout,
+        pytest.raises(InputError, match=f"line 1: .*{cause}"),
+    ):
+        list(reader.read(layout))
+
+
+@pytest.mark.parametrize("error", [TypeError, ValueError])
+def test_a_bug_in_reading_is_not_blamed_on_the_data(run, checkpoint, tmp_path, monkeypatch, error):
+    monkeypatch.setattr(ExampleReader, "_from_row", Mock(side_effect=error("planted")))
+    (tmp_path / "a.jsonl").write_text('{"text": "Words."}')
+    flags = "--model", checkpoint("qwen3_5"), "-o", tmp_path / "out"
+    code, _, err = run("train", tmp_path / "a.jsonl", *flags)
+    assert (code, "Traceback" in err, f"{error.__name__}: planted" in err) == (70, True, True)
 
 
 def test_answers_to_one_prompt_are_held_out_together():
@@ -107,13 +143,13 @@ def held_out_losses(out):
     return [float(line.split("held-out loss ")[1].split(",")[0]) for line in out.splitlines()]
 
 
+ONE_LAYER = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
 SHORT = "--max-length", 64, "--batch-size", 2, "--steps", 30, "--report-every", 10, "--depths", 2
 
 
 @pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights(run, text, tmp_path, monkeypatch):
-    small = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
-    model = write_checkpoint(tmp_path / "model", CONFIGS["qwen3_5"]["text_config"] | small)
+    model = write_checkpoint(tmp_path / "model", CONFIGS["qwen3_5"]["text_config"] | ONE_LAYER)
     flags = ["train", text, "--model", model, *SHORT, "-o"]
     code, out, _ = run(*flags, tmp_path / "unbroken")
     losses = held_out_losses(out)
@@ -133,18 +169,28 @@ def test_a_killed_run_resumes_to_the_same_weights(run, text, tmp_path, monkeypat
     assert tensors_in(tmp_path / "broken") == tensors_in(tmp_path / "unbroken") != tensors_in(model)
 
 
-@pytest.mark.thorough
-def test_a_new_head_for_an_fp8_checkpoint_trains_alike_on_a_mesh(run, text, tmp_path):
-    model = write_shipped(tmp_path / "model", "qwen3_5_moe", fp8=True, head=False)
+@pytest.mark.parametrize(
+    ("sizes", "depths"),
+    [
+        pytest.param(ONE_LAYER | {"num_experts": 4}, 1, marks=pytest.mark.slow, id="one layer"),
+        pytest.param({}, 2, marks=pytest.mark.thorough, id="four layers"),
+    ],
+)
+def test_a_new_head_for_an_fp8_checkpoint_trains_alike_on_a_mesh(
+    run, text, tmp_path, monkeypatch, sizes, depths
+):
+    config = CONFIGS["qwen3_5_moe"]
+    monkeypatch.setitem(CONFIGS, "sized", config | {"text_config": config["text_config"] | sizes})
+    model = write_shipped(tmp_path / "model", "sized", fp8=True, head=False)
     losses = []
     for devices in (1, 2):
-        flags = "--model", model, *SHORT, "--dtype", "float32", "-tp", devices
+        flags = "--model", model, *SHORT, "--depths", depths, "--dtype", "float32", "-tp", devices
         code, out, _ = run("train", text, *flags, "-o", tmp_path / str(devices))
         assert code == 0
         losses.append(held_out_losses(out))
     np.testing.assert_allclose(*losses, rtol=0.02)
     assert (np.diff(losses) < 0).all()
-    assert LLM(tmp_path / "2")._engine.k == "auto"
+    assert engine_of(LLM(tmp_path / "2")).k == "auto"
 
 
 @pytest.mark.parametrize(

@@ -1,115 +1,163 @@
-"""The rows of the output. Users store them, so fields may be added but never changed."""
+"""Answers an ordinary row, with one line of output for each of its samples.
 
-from collections.abc import Mapping, Sequence
+Users store these lines, so a field may be added but never changed.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from mtp_jax import LLM, Logprob, RequestOutput, SamplingParams
-from mtp_jax.batch.asking import Asker
-from mtp_jax.batch.job import Job, Row
+from mtp_jax.batch.job import Job
 from mtp_jax.batch.lines import json_lines
-from mtp_jax.batch.tasks import Task, Work
+from mtp_jax.batch.results import Results
+from mtp_jax.batch.tasks import Task
+from mtp_jax.batch.turns import Turns, generate_turns
+from mtp_jax.engine.outputs import Logprob, RequestOutput
 from mtp_jax.errors import InputError
+from mtp_jax.llm import LLM
 from mtp_jax.records.columns import PARAMETERS
+from mtp_jax.records.requests import RequestBuilder
+from mtp_jax.records.rows import Row
+from mtp_jax.sampling.params import SamplingParams
 
-_USED_UP = {"id", "sampling_params", *PARAMETERS}
-_OURS = {
-    *("sample_index", "text", "prompt_token_ids", "token_ids", "finish_reason", "later_turns"),
-    *("top_logprobs", "prompt_top_logprobs", "error", "line"),
+# The input's other columns are copied to the output.
+_CONSUMED_COLUMNS = {"id", "sampling_params", *PARAMETERS}
+_OUTPUT_FIELDS = {
+    "sample_index",
+    "text",
+    "prompt_token_ids",
+    "token_ids",
+    "finish_reason",
+    "later_turns",
+    "top_logprobs",
+    "prompt_top_logprobs",
+    "error",
+    "line",
 }
+_SUSPICIOUS_DEPTH = 100
+_TOO_DEEP = "it is nested too deeply"
 
 
 class Answerer:
     def __init__(self, llm: LLM, job: Job) -> None:
-        self._asker = Asker(llm, job)
+        self._builder = RequestBuilder(llm, job.options)
 
-    def __call__(self, row: Row) -> Task:
+    def task(self, row: Row) -> Task:
+        """A mistake in the row becomes its error line. Any other exception ends the run."""
         try:
-            if row.fault:
-                raise InputError(row.fault)
-            given = self._asker.parameters(row)
-            params = SamplingParams(**given)
-            return _answered(row, given, params, (yield from self._asker.ask(row, params)))
-        except (ValueError, RecursionError) as error:
-            return _refused(row, str(error))
+            return (yield from self._answer(row))
+        except RecursionError:
+            if _depth(row.columns) < _SUSPICIOUS_DEPTH:
+                raise  # The row cannot be the cause.
+            line = {"id": None, "line": row.line, "error": _TOO_DEEP}
+            return Results(json_lines([line]), rows=1, failed=1)
+
+    def _answer(self, row: Row) -> Task:
+        if row.fault:
+            return _refusal(row, row.fault)
+        try:
+            arguments = self._builder.parameters(row)
+            params = SamplingParams(**arguments)
+            samples = yield from generate_turns(self._builder, row, params)
+        except InputError as error:
+            return _refusal(row, str(error))
+        return _answer_lines(row, arguments, params, samples)
 
 
-def _answered(
-    row: Row, given: dict[str, Any], params: SamplingParams, samples: list[list[RequestOutput]]
-) -> Work:
-    stated = {name: getattr(params, name) for name in sorted(given.keys() - {"n", "seed"})}
-    if params.logit_bias:  # JSON has no infinity, and no logit survives this.
+def _answer_lines(
+    row: Row, given: Iterable[str], params: SamplingParams, samples: list[Turns]
+) -> Results:
+    """`given` names the parameters that the row, a flag or the generation config has set."""
+    stated = {name: getattr(params, name) for name in sorted(set(given) - {"n", "seed"})}
+    if params.logit_bias:  # JSON has no infinity, and a bias of -1e30 bans a token just as well.
         stated["logit_bias"] = {token: max(x, -1e30) for token, x in params.logit_bias.items()}
-    columns = {name: x for name, x in row.columns.items() if name not in _USED_UP}
+    columns = {name: x for name, x in row.columns.items() if name not in _CONSUMED_COLUMNS}
     if columns.get("prompt_token_ids") in (None, samples[0][0].prompt_token_ids):
         columns.pop("prompt_token_ids", None)
-    kept = _renamed(columns)
+    copied = _without_clashes(columns)
+
     lines = []
-    for index, (first, *later) in enumerate(samples):
-        line = {"id": row.id, "sample_index": index, **kept, **_turn(first, params)}
+    cut_off = 0
+    for index, turns in enumerate(samples):
+        line = {"id": row.id, "sample_index": index, **copied, **_turn_fields(turns[0], params)}
         line["sampling_params"] = stated
-        if later:
-            line["later_turns"] = [_turn(result, params) for result in later]
-        if error := next((x.outputs[0].error for x in (first, *later) if x.outputs[0].error), None):
-            line |= {"line": row.line, "error": error}
+        if len(turns) > 1:
+            line["later_turns"] = [_turn_fields(turn, params) for turn in turns[1:]]
+        outputs = [turn.outputs[0] for turn in turns]
+        if errors := [output.error for output in outputs if output.error]:
+            line["line"] = row.line
+            line["error"] = errors[0]
+        if any(output.finish_reason == "length" for output in outputs):
+            cut_off += 1
         lines.append(line)
-    return Work(
-        json_lines(lines),
-        rows=1,
-        failed=any("error" in line for line in lines),
-        cut_off=sum(any(x.outputs[0].finish_reason == "length" for x in one) for one in samples),
-    )
+    failed = any("error" in line for line in lines)
+    return Results(json_lines(lines), rows=1, failed=int(failed), cut_off=cut_off)
 
 
-def _refused(row: Row, cause: str) -> Work:
-    columns = _renamed({name: x for name, x in row.columns.items() if name != "id"})
-    try:
-        lines = json_lines([{"id": row.id, **columns, "line": row.line, "error": cause}])
-    except RecursionError:
-        lines = json_lines([{"id": None, "line": row.line, "error": "it is nested too deeply"}])
-    return Work(lines, rows=1, failed=1)
+def _refusal(row: Row, cause: str) -> Results:
+    columns = _without_clashes({name: x for name, x in row.columns.items() if name != "id"})
+    line = {"id": row.id, **columns, "line": row.line, "error": cause}
+    return Results(json_lines([line]), rows=1, failed=1)
 
 
-def _renamed(columns: Mapping[str, Any]) -> dict[str, Any]:
-    """A column that has the name of one of ours is kept as `input_NAME`."""
-    kept: dict[str, Any] = {}
+def _without_clashes(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Rename to `input_NAME` each column that has the name of one of the output's fields."""
+    renamed: dict[str, Any] = {}
     for name, value in columns.items():
-        if name in _OURS:
-            while name in columns or name in kept:
+        if name in _OUTPUT_FIELDS:
+            while name in columns or name in renamed:
                 name = f"input_{name}"
-        kept[name] = value
-    return kept
+        renamed[name] = value
+    return renamed
 
 
-def _turn(result: RequestOutput, params: SamplingParams) -> dict[str, Any]:
-    (out,) = result.outputs
+def _turn_fields(result: RequestOutput, params: SamplingParams) -> dict[str, Any]:
+    (output,) = result.outputs
+    prompt = result.prompt_token_ids
     return {
-        "text": out.text,
-        "prompt_token_ids": result.prompt_token_ids,
-        "token_ids": out.token_ids,
-        "finish_reason": out.finish_reason,
-        "seed": out.seed,
-        **_scores("", out.token_ids, out.logprobs, params.logprobs),
-        **_scores(
-            "prompt_", result.prompt_token_ids, result.prompt_logprobs, params.prompt_logprobs
-        ),
+        "text": output.text,
+        "prompt_token_ids": prompt,
+        "token_ids": output.token_ids,
+        "finish_reason": output.finish_reason,
+        "seed": output.seed,
+        **_logprob_fields("", output.token_ids, output.logprobs, params.logprobs),
+        **_logprob_fields("prompt_", prompt, result.prompt_logprobs, params.prompt_logprobs),
     }
 
 
-def _scores(
+def _logprob_fields(
     prefix: str,
     tokens: list[int],
     entries: Sequence[dict[int, Logprob] | None] | None,
-    top: int | None,
+    top_k: int | None,
 ) -> dict[str, Any]:
+    """The entry of a prompt's first token is None, which is written as null."""
     if entries is None:
         return {}
-    pairs = zip(tokens, entries, strict=False)  # An error cuts the prompt's short.
-    scores: dict[str, Any] = {f"{prefix}logprobs": [x and x[token].logprob for token, x in pairs]}
-    if top:
-        scores[f"{prefix}top_logprobs"] = [x and _likeliest(x)[:top] for x in entries]
-    return scores
+    pairs = zip(tokens, entries, strict=False)  # After an error, a prompt has too few entries.
+    fields: dict[str, Any] = {
+        f"{prefix}logprobs": [entry and entry[token].logprob for token, entry in pairs]
+    }
+    if top_k:
+        fields[f"{prefix}top_logprobs"] = [entry and _top_k(entry, top_k) for entry in entries]
+    return fields
 
 
-def _likeliest(entry: dict[int, Logprob]) -> list[dict[str, Any]]:
-    order = sorted(entry, key=lambda token: entry[token].rank)
-    return [{"token_id": token, "logprob": entry[token].logprob} for token in order]
+def _top_k(entry: dict[int, Logprob], k: int) -> list[dict[str, Any]]:
+    tokens = sorted(entry, key=lambda token: entry[token].rank)
+    return [{"token_id": token, "logprob": entry[token].logprob} for token in tokens[:k]]
+
+
+def _depth(value: Any) -> int:
+    """Count a value's levels of nesting, without recursion."""
+    depth = 0
+    level = [value]
+    while level:
+        depth += 1
+        below: list[Any] = []
+        for item in level:
+            if isinstance(item, Mapping):
+                below += item.values()
+            elif isinstance(item, list | tuple):
+                below += item
+        level = below
+    return depth

@@ -1,6 +1,7 @@
-"""The file beside an output that says whose it is and how far it has come.
+"""The resume file beside an output, which records what job wrote it and how far that job came.
 
-Users keep it, so a later release must read this version.
+Users keep this file, so later releases must read this version. The names of the fields below are
+its JSON keys.
 """
 
 import os
@@ -16,28 +17,30 @@ from mtp_jax.utils.atomic import write_atomically
 VERSION = 1
 SUFFIX = ".resume"
 _MAGIC = b"mtp-jax batch journal, version "
+_FIRST_LINE = b"%s%d\n" % (_MAGIC, VERSION)
 
 
 @dataclass(frozen=True)
 class Identity:
-    """What decides an output's bytes."""
+    """Everything that decides an output's bytes. A run resumes only if all of it is unchanged."""
 
-    input: str  # A digest, as is `model`.
-    model: str
+    input: str  # A digest of the input file.
+    model: str  # A digest of the checkpoint.
     settings: dict[str, Any]
 
 
 @dataclass
 class Journal:
-    """The output is `size` bytes with this `digest`, and then `pending` or some start of it.
+    """A write-ahead log for the output.
 
-    The counts include the rows that are pending.
+    The output holds `size` bytes with this `digest`, followed by all, some or none of `pending`.
+    The counts include the pending rows.
     """
 
     identity: Identity
     installation: str
     context: int | None = None  # The engine's max_model_len, whose default depends on the memory.
-    kernels: list[str] = field(default_factory=list)  # All that have answered, the first first.
+    kernels: list[str] = field(default_factory=list)  # Each set that has answered rows, in order.
     size: int = 0
     digest: str = ""
     rows: int = 0
@@ -46,18 +49,20 @@ class Journal:
     pending: bytes = field(default=b"", repr=False)
 
     def write(self, file: Path) -> None:
-        """A line with the version, a line of JSON, and the pending bytes."""
-        about = _ADAPTER.dump_json(self, exclude={"pending"})
-        write_atomically(file, b"%s%d\n%s\n%s" % (_MAGIC, VERSION, about, self.pending))
+        """Write a line with the version, a line of JSON, and then the pending bytes."""
+        fields = _ADAPTER.dump_json(self, exclude={"pending"})
+        write_atomically(file, _FIRST_LINE + fields + b"\n" + self.pending)
 
     @staticmethod
     def read(file: Path) -> "Journal | None":
+        """Return None if there is no such file."""
         if not os.path.lexists(file):
             return None
         with file.open("rb") as stream:
-            if not (first := stream.readline(100)).startswith(_MAGIC):
+            first_line = stream.readline(100)
+            if not first_line.startswith(_MAGIC):
                 raise InputError(f"{file} was not written by `mtp-jax batch`; name another output")
-            if first != b"%s%d\n" % (_MAGIC, VERSION):
+            if first_line != _FIRST_LINE:
                 raise InputError(f"{file} is from a later release of mtp-jax")
             try:
                 journal = _ADAPTER.validate_json(stream.readline())

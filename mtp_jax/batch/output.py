@@ -1,4 +1,4 @@
-"""Appending to an output so that a run may die at any moment.
+"""Appends to an output file in such a way that the run may be killed at any moment.
 
 Rows go to the journal, which is replaced atomically, before they go to the output. So a run that
 resumes can tell a torn write of its own from someone else's change, and it finishes the write.
@@ -16,26 +16,29 @@ from io import FileIO
 from pathlib import Path
 
 from mtp_jax.batch.journal import SUFFIX, Identity, Journal
-from mtp_jax.batch.tasks import Work
+from mtp_jax.batch.results import Results
 from mtp_jax.errors import InputError
 from mtp_jax.utils.atomic import lock
 
-_PIECE = 1 << 20
-_MOST_UNSAVED = 8 << 20
-_SHORTEST_WAIT = 0.1
-_LONGEST_WAIT = 10  # Seconds. Between them, saving takes 1% of the time.
-_AFRESH = "delete it to start again, or name another output"
+_CHUNK_BYTES = 1 << 20
+_MAX_UNSAVED_BYTES = 8 << 20
+# In seconds. Within these bounds, the interval is chosen so that saving takes 1% of the time.
+_MIN_SAVE_INTERVAL = 0.1
+_MAX_SAVE_INTERVAL = 10
+_HOW_TO_RESTART = "delete it to start again, or name another output"
 
 
 class Output:
+    """An open output file and its journal. Get one from `open_output`."""
+
     def __init__(self, path: Path, file: FileIO, fresh: Journal) -> None:
         self._path = path
         self._file = file
         self._journal_path = journal_path(path)
         self._hash = hashlib.sha256()
-        self._unsaved = Work()
+        self._unsaved = Results()
         self._due = 0.0
-        self._sound = True  # False from the start of a save to its end.
+        self._consistent = True  # False during a save, and after one that failed.
         self.journal = replace(fresh, digest=self._hash.hexdigest())
         found = Journal.read(self._journal_path)
         if os.fstat(file.fileno()).st_size:
@@ -46,35 +49,39 @@ class Output:
                 )
             self._resume(found, fresh)
 
-    def add(self, work: Work) -> None:
-        self._unsaved.add(work)
-        for kernels in sorted(work.kernels.difference(known := self.journal.kernels)):
+    def add(self, results: Results) -> None:
+        """Buffer these rows, and save the buffer if a save is due."""
+        self._unsaved.add(results)
+        known = self.journal.kernels
+        for kernels in sorted(results.kernels.difference(known)):
             known.append(kernels)
             self._warn_of_change(known[0], kernels)
-        if self._unsaved.rows and (
-            time.monotonic() >= self._due or len(self._unsaved.lines) >= _MOST_UNSAVED
-        ):
+        is_due = time.monotonic() >= self._due or len(self._unsaved.lines) >= _MAX_UNSAVED_BYTES
+        if self._unsaved.rows and is_due:
             self._save()
 
     def close(self) -> None:
-        if self._sound and self._unsaved.rows:
+        if self._consistent and self._unsaved.rows:
             self._save()
-        if self._sound and self.journal.rows:
+        if self._consistent and self.journal.rows:
             with self._writing():
                 self.journal.write(self._journal_path)
 
     def _resume(self, found: Journal, fresh: Journal) -> None:
+        """Check that the output is this job's and is unchanged, then finish its pending write."""
         if difference := _difference(found.identity, fresh.identity):
-            raise InputError(f"{self._path} was begun with {difference}; {_AFRESH}")
+            raise InputError(f"{self._path} was begun with {difference}; {_HOW_TO_RESTART}")
         left = found.size
         self._file.seek(0)
-        while left and (data := self._file.read(min(left, _PIECE))):
+        while data := self._file.read(min(left, _CHUNK_BYTES)):
             self._hash.update(data)
             left -= len(data)
         # After a power cut, what was being written may read as zeros.
         tail = self._file.read(len(found.pending) + 1).rstrip(b"\0")
         if self._hash.hexdigest() != found.digest or not found.pending.startswith(tail):
-            raise InputError(f"{self._path} has been changed since it was written; {_AFRESH}")
+            raise InputError(
+                f"{self._path} has been changed since it was written; {_HOW_TO_RESTART}"
+            )
         self._warn_of_change(found.installation, fresh.installation)
         self.journal = found
         with self._writing():
@@ -83,8 +90,8 @@ class Output:
     def _warn_of_change(self, then: str, now: str) -> None:
         if then != now:
             warnings.warn(
-                f"{self._path} was begun on {then} and goes on with {now}, "
-                "which may round otherwise",
+                f"{self._path} was begun on {then} and continues with {now}, "
+                "which may round differently",
                 stacklevel=3,
             )
 
@@ -92,18 +99,19 @@ class Output:
         start = time.monotonic()
         journal = self.journal
         with self._writing():
-            work = self._unsaved
-            self._unsaved = Work()
-            journal.pending = bytes(work.lines)
-            journal.rows += work.rows
-            journal.failed += work.failed
-            journal.cut_off += work.cut_off
+            results = self._unsaved
+            self._unsaved = Results()
+            journal.pending = bytes(results.lines)
+            journal.rows += results.rows
+            journal.failed += results.failed
+            journal.cut_off += results.cut_off
             journal.write(self._journal_path)
             self._append()
         took = time.monotonic() - start
-        self._due = start + min(max(100 * took, _SHORTEST_WAIT), _LONGEST_WAIT)
+        self._due = start + min(max(100 * took, _MIN_SAVE_INTERVAL), _MAX_SAVE_INTERVAL)
 
     def _append(self) -> None:
+        """Move the journal's pending bytes to the output."""
         journal = self.journal
         written = 0
         self._file.seek(journal.size)
@@ -116,19 +124,19 @@ class Output:
                 self._file.truncate(journal.size)  # Leave no half row.
             raise
         self._hash.update(journal.pending)
-        journal.size = journal.size + written
+        journal.size += written
         journal.digest = self._hash.hexdigest()
         journal.pending = b""
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        self._sound = False
+        self._consistent = False
         try:
             yield
         except OSError as error:
             cause = error.strerror or error
             raise OSError(f"cannot write {self._path}: {cause}; the same command resumes") from None
-        self._sound = True
+        self._consistent = True
 
 
 def journal_path(output: Path) -> Path:
@@ -138,7 +146,7 @@ def journal_path(output: Path) -> Path:
 
 @contextmanager
 def open_output(path: Path, fresh: Journal) -> Iterator[Output]:
-    """An output that is empty or absent is begun afresh, with the `fresh` journal."""
+    """Lock and resume the output. An empty or absent one starts with the `fresh` journal."""
     with FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+") as file:
         lock(file.fileno(), path)
         output = Output(path, file, fresh)
@@ -149,13 +157,19 @@ def open_output(path: Path, fresh: Journal) -> Iterator[Output]:
 
 
 def _difference(then: Identity, now: Identity) -> str | None:
+    """Describe the first thing that differs between two jobs, for an error message."""
     if then.input != now.input:
         return "another input"
     if then.model != now.model:
         return "another model"
     for name in sorted(then.settings | now.settings):
-        was, given = (json.dumps(x.settings.get(name), sort_keys=True) for x in (then, now))
+        was = _shown(then.settings.get(name))
+        given = _shown(now.settings.get(name))
         if was != given:
-            was, given = ("unset" if x == "null" else x for x in (was, given))
             return f"--{name.replace('_', '-')} {was:.200}, not {given:.200}"
     return None
+
+
+def _shown(setting: object) -> str:
+    text = json.dumps(setting, sort_keys=True)
+    return "unset" if text == "null" else text

@@ -1,33 +1,35 @@
-"""A batch from its files to its end, on this machine or on Ray."""
+"""Runs a batch from its input file to its output file, on this machine or on Ray."""
 
 import os
 import platform
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import jax
 
-from mtp_jax.batch.job import Job, rows, survey
+from mtp_jax.batch.job import Job
 from mtp_jax.batch.journal import Identity, Journal
 from mtp_jax.batch.meter import Meter
 from mtp_jax.batch.output import journal_path, open_output
-from mtp_jax.batch.tasks import Work
+from mtp_jax.batch.results import Results
 from mtp_jax.batch.worker import Worker
 from mtp_jax.errors import InputError, missing_extra
 from mtp_jax.records.layout import Layout
+from mtp_jax.records.rows import survey
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """Where Ray is, and how many engines to run on it. None means as many as its GPUs allow."""
+
     address: str
     replicas: int | None
 
 
 def check_output(path: Path, source: Path) -> None:
+    """Refuse an output that could not be resumed, or that would overwrite the input."""
     if str(path) == "-" or (path.exists() and not path.is_file()):
         raise InputError(f"the output must be a plain file, so that a run can resume; not {path}")
     if path.suffix.lower() in (".gz", ".csv", ".tsv", ".parquet"):
@@ -38,13 +40,15 @@ def check_output(path: Path, source: Path) -> None:
 
 
 def run_batch(layout: Layout, path: Path, job: Job, cluster: Cluster | None = None) -> Meter:
-    """Begin the output at `path`, or go on with it."""
+    """Start the output at `path` or resume it, and return the final counts."""
     stamp = _stamp(layout)
-    found = survey(layout, job.prompt_column)
-    job, model = replace(job, openai=found.openai), job.model_digest()
-    if job.openai and (job.chat or job.system or job.prompt_column):
+    found = survey(layout, job.options.prompt_column)
+    job = replace(job, openai=found.openai)
+    model_digest = job.model_digest()
+    if job.openai and (job.options.chat or job.options.system or job.options.prompt_column):
         raise InputError("--chat, --system and --prompt-column do not apply to an OpenAI batch")
-    identity = Identity(layout.source.digest(), model, job.settings | {"format": layout.format})
+    settings = job.settings | {"format": layout.format}
+    identity = Identity(layout.source.digest(), model_digest, settings)
     installation = f"jax {jax.__version__}, {platform.machine()}"
     with open_output(path, Journal(identity, installation)) as output:
         journal = output.journal
@@ -52,41 +56,44 @@ def run_batch(layout: Layout, path: Path, job: Job, cluster: Cluster | None = No
             job = replace(job, engine={**job.engine, "max_model_len": journal.context})
         meter = Meter(found.rows, journal)
         if journal.rows < found.rows:
-            answers: Any = (
-                _on_ray(layout, job, journal, found.rows, cluster)
-                if cluster
-                else _here(layout, job, journal)
-            )
+            if cluster:
+                answers = _run_on_ray(layout, job, journal, found.rows, cluster)
+            else:
+                answers = _run_locally(layout, job, journal)
             with closing(answers), meter:
-                for work in answers:
-                    if work.rows and _stamp(layout) != stamp:
+                for results in answers:
+                    if results.rows and _stamp(layout) != stamp:
                         raise InputError(f"{layout.source} was changed while it was being read")
-                    output.add(work)
-                    meter.add(work)
+                    output.add(results)
+                    meter.add(results)
     return meter
 
 
 def _stamp(layout: Layout) -> tuple[int, int]:
+    """The input's size and modification time, which show whether it changes during the run."""
     status = os.stat(layout.source.path)
     return status.st_size, status.st_mtime_ns
 
 
-def _here(layout: Layout, job: Job, journal: Journal) -> Iterator[Work]:
+def _run_locally(layout: Layout, job: Job, journal: Journal) -> Generator[Results, None, None]:
     worker = Worker(job)
     journal.context = worker.llm.max_model_len
-    yield from worker.answer(islice(rows(layout, job), journal.rows, None))
+    yield from worker.answer(job.rows(layout, skip=journal.rows))
 
 
-def _on_ray(
+def _run_on_ray(
     layout: Layout, job: Job, journal: Journal, total: int, cluster: Cluster
-) -> Iterator[Work]:
+) -> Generator[Results, None, None]:
     try:
         from mtp_jax.batch.cluster import connected, run_on_ray
     except ImportError as error:
         raise missing_extra("--ray", "ray", error) from None
-    if (model := job.engine.get("model")) and os.path.exists(path := os.path.expanduser(model)):
-        job = replace(job, engine={**job.engine, "model": os.path.abspath(path)})
+    # Ray's processes have another working directory, so they need absolute paths.
+    model = os.path.expanduser(job.engine.get("model") or "")
+    if os.path.exists(model):
+        job = replace(job, engine={**job.engine, "model": os.path.abspath(model)})
     layout = replace(layout, source=replace(layout.source, path=layout.source.path.resolve()))
     with connected(cluster.address):
-        done = journal.rows
-        yield from run_on_ray(layout, job, journal.identity.model, done, total, cluster.replicas)
+        yield from run_on_ray(
+            layout, job, journal.identity.model, journal.rows, total, cluster.replicas
+        )

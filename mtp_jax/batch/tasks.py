@@ -1,125 +1,127 @@
-"""Runs rows through an engine, keeping it full, and gives their answers in the rows' order."""
+"""Runs rows through an engine, keeping it full, and returns their answers in the rows' order."""
 
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
-from mtp_jax import LLM, RequestOutput, SamplingParams, Stats
+from mtp_jax.batch.results import Results
+from mtp_jax.engine.engine import Engine
 from mtp_jax.engine.kernel_selection import describe_kernels
+from mtp_jax.engine.outputs import RequestOutput
 from mtp_jax.engine.request import Request
+from mtp_jax.errors import InputError
+from mtp_jax.sampling.params import SamplingParams
+from mtp_jax.text.frontend import Prompt
 
-_MOST_HELD = 256 << 20  # Bytes of answers that wait for an earlier, longer one.
-_MOST_STARTED = 4096  # Between two steps, so that a run of bad rows is written as it goes.
+# No new row starts while this many bytes of answers are waiting for an earlier, longer one.
+_MAX_HELD_BYTES = 256 << 20
+# A long run of bad rows fills no slot. This limit lets their errors be written as they come.
+_MAX_STARTS_PER_STEP = 4096
 
+Prompts = list[tuple[Prompt, SamplingParams]]
+Task = Generator[Prompts, list[RequestOutput], Results]
+"""A coroutine that answers one row.
 
-@dataclass
-class Work:
-    """The lines that answer some rows, and counts of what they took."""
-
-    lines: bytearray = field(default_factory=bytearray)
-    kernels: frozenset[str] = frozenset()  # Those that made them, and on what hardware.
-    rows: int = 0
-    failed: int = 0  # Rows.
-    cut_off: int = 0  # Samples.
-    tokens: int = 0
-    drafted: int = 0
-    accepted: int = 0
-
-    def add(self, more: "Work") -> None:
-        self.lines += more.lines
-        self.kernels |= more.kernels
-        for name in _COUNTS:
-            setattr(self, name, getattr(self, name) + getattr(more, name))
-
-
-_COUNTS = [x.name for x in fields(Work) if x.type is int]
-Asks = list[tuple[Any, SamplingParams]]
-Task = Generator[Asks, list[RequestOutput], Work]
-"""Answers one row. It yields prompts and is sent their results, or is thrown their ValueError."""
+It yields prompts and is sent their outputs, as often as it likes, and then returns the row's
+lines. If the engine refuses one of the prompts, none runs, and the InputError is thrown into it.
+"""
 
 
 @dataclass
 class _Entry:
+    """A task that has started, with the requests that it is waiting for, or else its answer."""
+
     task: Task
     requests: list[Request] = field(default_factory=list)
     unfinished: int = 0
-    answer: Work | None = None
+    answer: Results | None = None
 
 
-def run_tasks(llm: LLM, tasks: Iterable[Task]) -> Iterator[Work]:
-    """One item for each step, with the rows that are then complete, if any."""
-    with llm._alone():
-        line = _Line(llm, iter(tasks))
-        while line.fill():
-            yield line.step()
+def run_tasks(engine: Engine, tasks: Iterable[Task]) -> Iterator[Results]:
+    """Yield once for each step of the engine, with any rows that can then be written."""
+    with engine.exclusive():
+        queue = _TaskQueue(engine, iter(tasks))
+        while queue.fill():
+            yield queue.step()
 
 
-class _Line:
-    def __init__(self, llm: LLM, tasks: Iterator[Task]) -> None:
-        self._llm = llm
-        self._engine = llm._engine
+class _TaskQueue:
+    """The tasks that have started and have not been written, in the order of their rows."""
+
+    def __init__(self, engine: Engine, tasks: Iterator[Task]) -> None:
+        self._engine = engine
         self._tasks = tasks
         self._entries: deque[_Entry] = deque()
-        self._owners: dict[str, _Entry] = {}
-        self._serial = count()
-        self._held = 0
-        self._stats = llm.stats()
-        self._kernels = frozenset({describe_kernels(self._engine.runner.setup.kernels)})
+        self._entry_of_request: dict[str, _Entry] = {}
+        self._request_ids = map(str, count())
+        self._held_bytes = 0
+        self._stats = engine.stats()
+        self._kernels = frozenset({describe_kernels(engine.setup.kernels)})
 
     def fill(self) -> bool:
-        """Have a sample waiting for every slot. False once all is done."""
-        waiting = self._engine.scheduler.waiting
-        slots = self._engine.runner.capacity.slots
-        for _ in range(_MOST_STARTED):
-            if len(waiting) >= slots or self._held > _MOST_HELD:
+        """Start tasks until a sequence is waiting for every slot. Return False when all is done."""
+        engine = self._engine
+        for _ in range(_MAX_STARTS_PER_STEP):
+            if engine.num_waiting >= engine.capacity.slots or self._held_bytes > _MAX_HELD_BYTES:
                 break
-            if (task := next(self._tasks, None)) is None:
+            task = next(self._tasks, None)
+            if task is None:
                 break
-            self._entries.append(_Entry(task))
-            self._resume(self._entries[-1], None)
+            entry = _Entry(task)
+            self._entries.append(entry)
+            self._resume(entry, None)
         return bool(self._entries)
 
-    def step(self) -> Work:
+    def step(self) -> Results:
+        """Run one step of the engine, and take the finished rows from the front of the queue."""
         for request in self._engine.step():
             if not request.unfinished:
-                entry = self._owners.pop(request.id)
+                entry = self._entry_of_request.pop(request.id)
                 entry.unfinished -= 1
                 if not entry.unfinished:
                     self._resume(entry, [one.output() for one in entry.requests])
-        before = self._stats
-        self._stats = self._engine.stats()
-        work = _between(before, self._stats)
-        work.kernels = self._kernels
-        while self._entries and (answer := self._entries[0].answer):
+        results = self._count_step()
+        while self._entries and self._entries[0].answer is not None:
+            answer = self._entries[0].answer
             self._entries.popleft()
-            self._held -= len(answer.lines)
-            work.add(answer)
-        return work
+            self._held_bytes -= len(answer.lines)
+            results.add(answer)
+        return results
 
-    def _resume(self, entry: _Entry, results: Any) -> None:
+    def _resume(self, entry: _Entry, outputs: Any) -> None:
+        """Send a task its outputs, or None to start it. Queue its next prompts, if it has any."""
         try:
-            asks = entry.task.send(results)
-            while True:
-                try:
-                    entry.requests = [self._llm._request(str(next(self._serial)), *x) for x in asks]
-                    break
-                except ValueError as error:
-                    asks = entry.task.throw(error)
+            entry.requests = self._next_requests(entry.task, outputs)
         except StopIteration as end:
             entry.requests = []
             entry.answer = end.value
-            self._held += len(end.value.lines)
+            self._held_bytes += len(end.value.lines)
         entry.unfinished = len(entry.requests)
         for request in entry.requests:
-            self._owners[request.id] = entry
+            self._entry_of_request[request.id] = entry
             self._engine.add(request)
 
+    def _next_requests(self, task: Task, outputs: Any) -> list[Request]:
+        """Raises StopIteration, with the row's answer, when the task returns."""
+        prompts = task.send(outputs)
+        while True:
+            try:
+                return [
+                    self._engine.new_request(next(self._request_ids), prompt, params)
+                    for prompt, params in prompts
+                ]
+            except InputError as error:
+                prompts = task.throw(error)
 
-def _between(before: Stats, after: Stats) -> Work:
-    return Work(
-        tokens=after.generated_tokens - before.generated_tokens,
-        drafted=after.draft_tokens - before.draft_tokens,
-        accepted=sum(after.accepted_by_position) - sum(before.accepted_by_position),
-    )
+    def _count_step(self) -> Results:
+        before = self._stats
+        after = self._engine.stats()
+        self._stats = after
+        return Results(
+            kernels=self._kernels,
+            tokens=after.generated_tokens - before.generated_tokens,
+            drafted=after.draft_tokens - before.draft_tokens,
+            accepted=sum(after.accepted_by_position) - sum(before.accepted_by_position),
+        )

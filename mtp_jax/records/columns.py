@@ -1,4 +1,4 @@
-"""The columns that mean something here: how they may be spelled, and the types of their cells."""
+"""The columns that have a meaning here: how they may be spelled, and the types of their cells."""
 
 import ast
 import json
@@ -8,74 +8,111 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from mtp_jax.errors import InputError
+from mtp_jax.sampling.params import PARAMETER_TYPES
 
 PROMPTS = ("prompt_token_ids", "prompt", "messages", "turns")
-"""Of those that a row has, the first is its prompt."""
-LIKELY_PROMPTS = ("question", "instruction", "input", "query", "problem", "text", "prompts")
+"""The first of these columns that a row has is its prompt."""
 
-_WHOLE = {"n", "max_tokens", "min_tokens", "top_k", "seed", "logprobs", "prompt_logprobs"}
-_REAL = {
-    *("temperature", "top_p", "min_p"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty"),
+LIKELY_PROMPTS = ("question", "instruction", "input", "query", "problem", "text", "prompts")
+"""In a row with none of `PROMPTS`, one of these is the prompt, if the row has only one."""
+
+PARAMETERS = frozenset(PARAMETER_TYPES)
+"""The sampling parameters that a row may set."""
+
+# A CSV cell in one of these columns is parsed. In any other column it stays text.
+_CELL_TYPES: dict[str, Any] = {
+    **PARAMETER_TYPES,
+    "prompt_token_ids": list,
+    "token_ids": list,
+    "messages": list,
+    "turns": list,
+    "tools": list,
+    "chat_template_kwargs": dict,
+    "sampling_params": dict,
+    "body": dict,
 }
-_TRUTH = {"ignore_eos", "include_stop_str_in_output", "skip_special_tokens"}
-_NESTED = {
-    *("prompt_token_ids", "token_ids", "messages", "turns", "tools", "chat_template_kwargs"),
-    *("sampling_params", "stop_token_ids", "logit_bias", "body"),
-}
-PARAMETERS = frozenset({*_WHOLE, *_REAL, *_TRUTH, "stop", "stop_token_ids", "logit_bias"})
-_TYPED = PARAMETERS | _NESTED
-_KNOWN = {*_TYPED, *PROMPTS, *LIKELY_PROMPTS, "id", "question_id", "category", "finish_reason"}
+_LABELS = ("id", "question_id", "category", "finish_reason")
+_KNOWN = {*_CELL_TYPES, *PROMPTS, *LIKELY_PROMPTS, *_LABELS}
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 @lru_cache(1024)
-def folded(name: str) -> str:
+def normalize_name(name: str) -> str:
+    """Turn a name such as " Max Tokens" into "max_tokens"."""
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
-def spelled(name: str) -> str:
-    """A known column's own name, however it was typed. Any other keeps its spelling."""
-    return folded(name) if folded(name) in _KNOWN else name
+def canonical_name(name: str) -> str:
+    """Return a known column's name however it was typed. Any other column keeps its spelling."""
+    normalized = normalize_name(name)
+    return normalized if normalized in _KNOWN else name
 
 
-def tidied(row: Mapping[str, Any]) -> dict[str, Any]:
-    """With known columns under their own names, and whole numbers that pandas widened restored."""
-    tidy = {}
+def normalize_row(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Give known columns their canonical names, and undo pandas' conversions to float."""
+    normalized = {}
     for key, value in row.items():
-        name = key if spelled(key) in row or spelled(key) in tidy else spelled(key)
-        if isinstance(value, float) and name in _TYPED | {"id"}:
-            whole = name not in _REAL and value.is_integer() and abs(value) < 2**53
-            value = None if value != value else int(value) if whole else value
-        tidy[name] = value
-    return tidy
+        name = canonical_name(key)
+        if name in row or name in normalized:
+            name = key
+        if isinstance(value, float) and (name in _CELL_TYPES or name == "id"):
+            value = _restore_from_float(name, value)
+        normalized[name] = value
+    return normalized
 
 
-def typed(name: str, cell: str) -> Any:
-    """A CSV cell's value. One that cannot be read stays text, for its user to refuse by name."""
+def parse_cell(name: str, cell: str) -> Any:
+    """Return a CSV cell's value.
+
+    A cell that cannot be parsed stays text, so that the check of its parameter refuses it by name.
+    """
     text = cell.strip()
     if name == "stop" and not text.startswith("["):
         return cell or None
-    if name not in _TYPED:
+    if name not in _CELL_TYPES:
         return cell
     if not text:
         return None
-    if name in _REAL or (name in _WHOLE and re.fullmatch(r"-?\d+(,0)?", text)):
+    kind = _CELL_TYPES[name]
+    if kind is bool:
+        return _BOOLEANS.get(text.lower(), cell)
+    if kind in (int, float):
+        number = _parse_number(text, kind)
+        if number is not None:
+            return number
+    collection = _parse_collection(text)
+    return cell if collection is None else collection
+
+
+def _restore_from_float(name: str, value: float) -> float | int | None:
+    """pandas stores a missing value as NaN, which turns a column of integers into floats."""
+    if value != value:
+        return None
+    if _CELL_TYPES.get(name) is not float and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    return value
+
+
+def _parse_number(text: str, kind: type) -> float | int | None:
+    """Spreadsheets in many locales write a decimal comma, which is accepted too."""
+    if kind is float or re.fullmatch(r"-?\d+,0", text):
         text = text.replace(",", ".")
-    with suppress(ValueError):
-        if name in _WHOLE | _REAL:
-            return int(text) if re.fullmatch(r"[-+]?\d+", text) else _unambiguous(name, text)
-    if name in _TRUTH:
-        return {"true": True, "1": True, "false": False, "0": False}.get(text.lower(), cell)
-    for parse in (json.loads, ast.literal_eval):  # pandas writes a list as Python does.
+    is_integer = re.fullmatch(r"[-+]?\d+", text)
+    # As an integer, 1.000 may be one or a thousand, and 1.2E+15 is a seed that has been rounded.
+    if kind is int and not is_integer and not re.fullmatch(r"-?\d+\.00?", text):
+        return None
+    try:
+        return int(text) if is_integer else float(text)
+    except ValueError:
+        return None
+
+
+def _parse_collection(text: str) -> list[Any] | dict[Any, Any] | None:
+    """Parse a list or a dict, as JSON or in Python's syntax, which is what pandas writes."""
+    for parse in (json.loads, ast.literal_eval):
+        # `literal_eval` is documented to raise any of these on malformed input.
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            if isinstance(value := parse(text), list | dict):
+            value = parse(text)
+            if isinstance(value, list | dict):
                 return value
-    return cell
-
-
-def _unambiguous(name: str, text: str) -> float:
-    """As a count, 1.000 may be one or a thousand, and 1.2E+15 is a seed that was rounded."""
-    if name in _WHOLE and not re.fullmatch(r"-?\d+\.00?", text):
-        raise InputError(text)
-    return float(text)
+    return None

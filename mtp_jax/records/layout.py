@@ -1,4 +1,4 @@
-"""Which format a file has, told by its name and its first lines."""
+"""Detects a file's format from its name and its first lines."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -7,16 +7,19 @@ from dataclasses import dataclass
 from mtp_jax.errors import InputError, require_choice
 from mtp_jax.records import Record
 from mtp_jax.records.json_values import json_records
-from mtp_jax.records.source import Source, undecoded
+from mtp_jax.records.source import Source, encoding_fault
 from mtp_jax.records.tables import Header, csv_records, find_header, parquet_records
 
 FORMATS = ("json", "csv", "parquet", "text")
 _SUFFIXES = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    ".json": "json",
+    ".jsonl": "json",
+    ".ndjson": "json",
+    ".csv": "csv",
+    ".tsv": "csv",
     ".parquet": "parquet",
 }
-_FOREIGN = {
+_UNSUPPORTED_MAGIC = {
     b"PK\x03\x04": "a zip archive or a workbook",
     b"\xd0\xcf\x11\xe0": "a workbook",
     b"\x28\xb5\x2f\xfd": "compressed with zstd",
@@ -24,12 +27,15 @@ _FOREIGN = {
     b"BZh9": "compressed with bzip2",
     b"ARROW1": "an Arrow file",
 }
-_JSON = re.compile(r'\s*(\[\s*)?\{\s*("|\})|\s*\[\s*("(\\.|[^"\\])*"\s*)?[,\]]\s*("|$)')
-_HEAD = 1 << 16
+# The start of an object, of an array of objects or of an array of strings.
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*("|\})|\s*\[\s*("(\\.|[^"\\])*"\s*)?[,\]]\s*("|$)')
+_HEAD_CHARACTERS = 1 << 16
 
 
 @dataclass(frozen=True)
 class Layout:
+    """A file and its format. Each iteration reads its records from the start."""
+
     source: Source
     format: str
     header: Header | None = None
@@ -42,20 +48,25 @@ class Layout:
 
 
 def find_layout(
-    source: Source, wanted: Collection[str], form: str | None = None, hint: str = ""
+    source: Source, wanted: Collection[str], file_format: str | None = None, hint: str = ""
 ) -> Layout:
-    """A CSV file's header is known by a `wanted` column. `form` overrides the guess."""
+    """Detect the format, unless `file_format` gives it.
+
+    A CSV file's header is recognised by a `wanted` column. If it has none, `hint` ends the error.
+    """
     with source.binary() as stream:
         magic = stream.read(8)
-    if form is not None:
-        require_choice("the format", form, FORMATS)
-    if kind := next((kind for start, kind in _FOREIGN.items() if magic.startswith(start)), None):
-        raise InputError(f"{source} is {kind}; give JSON, CSV, Parquet or text, plain or in gzip")
-    named = form or _SUFFIXES.get(source.suffix)
-    if named == "parquet" or (form is None and magic.startswith(b"PAR1\x15")):
+    if file_format is not None:
+        require_choice("the format", file_format, FORMATS)
+    for start, kind in _UNSUPPORTED_MAGIC.items():
+        if magic.startswith(start):
+            advice = "give JSON, CSV, Parquet or text, plain or in gzip"
+            raise InputError(f"{source} is {kind}; {advice}")
+    named = file_format or _SUFFIXES.get(source.suffix)
+    if named == "parquet" or (file_format is None and magic.startswith(b"PAR1\x15")):
         return Layout(source, "parquet")
     text = head(source)
-    if named == "json" or (form is None and _JSON.match(text)):
+    if named == "json" or (file_format is None and _JSON_START.match(text)):
         return Layout(source, "json")
     if named == "text" or not text.strip():
         return Layout(source, "text")
@@ -72,13 +83,14 @@ def find_layout(
 
 
 def head(source: Source) -> str:
+    """Return the start of the file's text."""
     with source.text() as text:
-        return text.read(_HEAD).lstrip("\ufeff")
+        return text.read(_HEAD_CHARACTERS).lstrip("\ufeff")
 
 
 def _text_records(source: Source) -> Iterator[Record]:
     for number, line in enumerate(source.lines(), 1):
-        if fault := undecoded(line):
+        if fault := encoding_fault(line):
             yield Record(number, fault=fault)
         elif line.strip():
             yield Record(number, line.removesuffix("\n"))

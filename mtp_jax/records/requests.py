@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mtp_jax.errors import InputError
-from mtp_jax.llm import LLM
+from mtp_jax.llm import LLM, engine_of
 from mtp_jax.records.columns import PARAMETERS
 from mtp_jax.records.prompts import read_prompt
 from mtp_jax.records.rows import Row, RowOptions
@@ -27,7 +27,7 @@ class RequestBuilder:
         self._defaults = {
             "max_tokens": DEFAULT_MAX_TOKENS,
             "temperature": 1.0,
-            **llm._engine.frontend.sampling_defaults,
+            **engine_of(llm).frontend.sampling_defaults,
             **options.sampling,
         }
 

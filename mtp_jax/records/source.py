@@ -1,4 +1,4 @@
-"""A file, a pipe or standard input, as text that can be read more than once."""
+"""Opens a file, a pipe or standard input as text that can be read more than once."""
 
 import gzip
 import hashlib
@@ -15,17 +15,20 @@ from pathlib import Path
 from typing import IO, Any
 
 from mtp_jax.errors import InputError
+from mtp_jax.utils.text_files import read_text_file
 
 MAX_RECORD = 64 << 20
-_PIECE = 1 << 20
+_CHUNK_BYTES = 1 << 20
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @dataclass(frozen=True)
 class Source:
+    """A plain file, perhaps in gzip. `name` is what error messages call it."""
+
     path: Path
     name: str
-    limit: int | None = None  # Of the whole, in bytes. Without one, each record has its own.
+    limit: int | None = None  # The most bytes in the whole file. If None, only records are limited.
 
     def __str__(self) -> str:
         return self.name
@@ -36,20 +39,26 @@ class Source:
 
     @property
     def longest(self) -> int:
-        """The most characters in a record."""
+        """The most characters that a record may have."""
         return self.limit or MAX_RECORD
 
     @contextmanager
     def binary(self) -> Iterator[Any]:
+        """Open the file's bytes, decompressed if they are in gzip."""
         with self.path.open("rb") as file:
+            is_gzip = file.peek(2)[:2] == b"\x1f\x8b"
             try:
-                yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+                yield gzip.GzipFile(fileobj=file) if is_gzip else file
             except (EOFError, zlib.error, gzip.BadGzipFile) as error:
                 raise InputError(f"{self} is a cut-off or damaged gzip file: {error}") from None
 
     @contextmanager
     def text(self) -> Iterator[IO[str]]:
-        """Every line ends in a line feed. Bytes that are not UTF-8 are left for `undecoded`."""
+        """Open the file's text, with every line ending turned into a line feed.
+
+        Bytes that are not UTF-8 become surrogates, so that they spoil only their own record.
+        `encoding_fault` finds them.
+        """
         with self.binary() as stream:
             encoding = json.detect_encoding(stream.peek(4)[:4])
             try:
@@ -59,29 +68,29 @@ class Source:
                 raise InputError(f"{self} is not UTF-8 or UTF-16 text: {error}") from None
 
     def lines(self) -> Iterator[str]:
-        """Files that were joined have byte-order marks inside, which are dropped."""
+        """Yield each line, less the byte-order marks that concatenated files have inside."""
         with self.text() as text:
-            for number, line in enumerate(iter(lambda: text.readline(self.longest + 1), ""), 1):
+            number = 0
+            while line := text.readline(self.longest + 1):
+                number += 1
                 self.check_length(len(line), number)
                 yield line.removeprefix("\ufeff")
 
     def whole(self) -> str:
-        text = "".join(self.lines())
-        if fault := undecoded(text):
-            raise InputError(f"{self} is {fault}")
-        return text
+        return read_text_file(self.path, self.longest, self.name)
 
     def check_length(self, length: int, line: int) -> None:
         if length > self.longest:
             raise InputError(f"{self}, line {line} is longer than {self.longest >> 20} MiB")
 
     def digest(self) -> str:
-        """Of what it holds, since gzip also stores when it ran."""
+        """Hash the decompressed contents, because a gzip file also stores when it was made."""
         with self.binary() as stream:
             return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
-def undecoded(text: str) -> str | None:
+def encoding_fault(text: str) -> str | None:
+    """If text from `Source.text` holds a byte that could not be decoded, describe the problem."""
     if found := _UNDECODED.search(text):
         byte = ord(found[0]) - 0xDC00
         return f"not UTF-8 or UTF-16 text (it has the byte 0x{byte:02x}); save the file as UTF-8"
@@ -90,7 +99,7 @@ def undecoded(text: str) -> str | None:
 
 @contextmanager
 def opened(file: Path, limit: int | None = None) -> Iterator[Source]:
-    """`-` is standard input. What is not a plain file is first copied to a temporary one."""
+    """Open `file`, or standard input for `-`. A pipe is first copied to a temporary file."""
     piped = str(file) == "-"
     if not piped and file.is_file():
         yield _within_limit(Source(file, str(file), limit))
@@ -99,8 +108,10 @@ def opened(file: Path, limit: int | None = None) -> Iterator[Source]:
         nullcontext(sys.stdin.buffer) if piped else file.open("rb") as stream,
         tempfile.NamedTemporaryFile(prefix="mtp-jax-") as copy,
     ):
-        while (limit is None or copy.tell() <= limit) and (data := stream.read(_PIECE)):
+        while data := stream.read(_CHUNK_BYTES):
             copy.write(data)
+            if limit is not None and copy.tell() > limit:
+                break
         copy.flush()
         name = "standard input" if piped else str(file)
         yield _within_limit(Source(Path(copy.name), name, limit))
@@ -109,7 +120,7 @@ def opened(file: Path, limit: int | None = None) -> Iterator[Source]:
 def _within_limit(source: Source) -> Source:
     if limit := source.limit:
         with source.binary() as stream:
-            # A seek stops at the end of gzip's contents, and passes that of a plain file.
+            # Seeking in gzip finds the decompressed size without holding the contents.
             if source.path.stat().st_size > limit or (stream.seek(limit) and stream.read(1)):
                 raise InputError(f"{source} is larger than {limit >> 20:,} MiB; split it")
     return source

@@ -1,110 +1,132 @@
-"""Text, chats and the output of `mtp-jax batch`, as the tokens that the head is trained on."""
+"""Tokenizes text, chats and the output of `mtp-jax batch` into examples to train on."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from mtp_jax.errors import InputError, located
-from mtp_jax.records.columns import folded
+from mtp_jax.records.columns import normalize_name
 from mtp_jax.records.layout import Layout
 from mtp_jax.records.prompts import as_row
-from mtp_jax.records.source import undecoded
+from mtp_jax.records.source import encoding_fault
 from mtp_jax.text.frontend import Frontend
+from mtp_jax.utils.json_fields import optional_object, require_objects
 
 COLUMNS = ("token_ids", "messages", "text", "completion")
-_LONGEST = 1 << 24  # Tokens in one record.
-_PASSAGE = 1 << 18  # Characters of a plain text that are tokenized at once.
+"""A CSV file's header is recognised by one of these columns."""
+
+_MAX_RECORD_TOKENS = 1 << 24
+_PASSAGE_CHARACTERS = 1 << 18  # A plain text is tokenized in passages of about this size.
 
 
 @dataclass(frozen=True)
 class Example:
     tokens: list[int]
-    given: int  # So many are a prompt, which no draft is made for.
+    prompt_length: int  # Nothing is drafted inside a prompt, so these tokens are not trained on.
 
 
-class Examples:
-    """A text is cut into pieces of `length` tokens, and an answer keeps only its first."""
+class ExampleReader:
+    """Reads examples of at most `length` tokens. `column` is the one that the user named, if any.
+
+    A text is split into several examples, whereas an answer is truncated. The reader counts the
+    examples that it has truncated, and those that it has skipped as failed or too short.
+    """
 
     def __init__(self, frontend: Frontend, length: int, column: str | None) -> None:
         self._frontend = frontend
         self._length = length
         self._column = column
-        self.cut = self.left_out = 0
+        self.truncated = 0
+        self.skipped = 0
 
     def read(self, layout: Layout) -> Iterator[Example]:
         if layout.format == "text":
             for passage in _passages(layout):
-                yield from self._text(passage)
+                yield from self._from_text(passage)
             return
         for record in layout:
             with located(record.place(layout.source)):
                 if record.fault:
                     raise InputError(record.fault)
-                examples = list(self._row(as_row(record.value, self._column or "text")))
+                examples = self._from_row(as_row(record.value, self._column or "text"))
             for example in examples:
                 tokens = example.tokens[: self._length]
-                if len(tokens) < max(example.given, 1) + 2:
-                    self.left_out += 1
-                else:
-                    self.cut += len(tokens) < len(example.tokens)
-                    yield Example(tokens, example.given)
+                if len(tokens) < max(example.prompt_length, 1) + 2:
+                    self.skipped += 1
+                    continue
+                if len(tokens) < len(example.tokens):
+                    self.truncated += 1
+                yield Example(tokens, example.prompt_length)
 
-    def _row(self, row: Mapping[str, Any]) -> Iterator[Example]:
-        frontend = self._frontend
+    def _from_row(self, row: Mapping[str, Any]) -> list[Example]:
         if self._column:
-            value = next((x for key, x in row.items() if folded(key) == folded(self._column)), None)
-            yield from self._text(value) if isinstance(value, str) else [self._chat(value, row)]
-        elif row.get("error") and "line" in row:  # A row that the batch could not answer.
-            self.left_out += 1
-        elif row.get("token_ids") is not None:
-            for turn in [row, *(row.get("later_turns") or ())]:
-                prompt = frontend.check_ids(turn.get("prompt_token_ids") or [])
-                yield Example(prompt + frontend.check_ids(turn["token_ids"]), len(prompt))
-        elif row.get("messages"):
-            yield self._chat(row["messages"], row)
-        elif isinstance(row.get("prompt"), str) and isinstance(row.get("completion"), str):
+            wanted = normalize_name(self._column)
+            value = next((row[name] for name in row if normalize_name(name) == wanted), None)
+            if isinstance(value, str):
+                return self._from_text(value)
+            return [self._from_chat(value, row)]
+        if row.get("error") and "line" in row:  # A row that `mtp-jax batch` could not answer.
+            self.skipped += 1
+            return []
+        if row.get("token_ids") is not None:
+            later_turns = require_objects("later_turns", row.get("later_turns") or [])
+            return [self._from_token_ids(turn) for turn in [row, *later_turns]]
+        if row.get("messages"):
+            return [self._from_chat(row["messages"], row)]
+        if isinstance(row.get("prompt"), str) and isinstance(row.get("completion"), str):
             prompt = self._encode(row["prompt"])
-            yield Example(prompt + self._encode(row["completion"], templated=True), len(prompt))
-        elif isinstance(row.get("text"), str):
-            yield from self._text(row["text"])
-        else:
-            raise InputError(
-                "it has no token_ids, messages, text, or prompt and completion; name one of "
-                f"{list(row)!r:.200} with --text-column"
-            )
+            return [Example(prompt + self._encode(row["completion"], templated=True), len(prompt))]
+        if isinstance(row.get("text"), str):
+            return self._from_text(row["text"])
+        raise InputError(
+            "it has no token_ids, messages, text, or prompt and completion; name one of "
+            f"{list(row)!r:.200} with --text-column"
+        )
 
-    def _chat(self, messages: Any, row: Mapping[str, Any]) -> Example:
-        """All that follows the first prompt counts, since a template may rewrite earlier turns."""
-        variables = {"tools": row.get("tools"), **(row.get("chat_template_kwargs") or {})}
+    def _from_token_ids(self, turn: Mapping[str, Any]) -> Example:
+        prompt = self._frontend.check_ids(turn.get("prompt_token_ids") or [])
+        answer = self._frontend.check_ids(turn.get("token_ids"))
+        return Example(prompt + answer, len(prompt))
 
-        def rendered(messages: Any, opening: bool) -> list[int]:
-            settings = variables | {"add_generation_prompt": opening}
-            return self._frontend.chat_template.render(messages, _LONGEST, settings, "limit")[1]
+    def _from_chat(self, messages: Any, row: Mapping[str, Any]) -> Example:
+        """Everything after the first prompt is trained on, later questions included.
 
-        tokens = rendered(messages, False)
+        The later answers cannot be told apart reliably, because a template may rewrite earlier
+        turns as the chat grows.
+        """
+        variables = {"tools": row.get("tools"), **optional_object(row, "chat_template_kwargs")}
+
+        def render(messages: Any, *, add_generation_prompt: bool) -> list[int]:
+            settings = variables | {"add_generation_prompt": add_generation_prompt}
+            template = self._frontend.chat_template
+            _, ids = template.render(messages, _MAX_RECORD_TOKENS, settings, "limit")
+            return ids
+
+        tokens = render(messages, add_generation_prompt=False)  # This also checks the messages.
         roles = [message["role"] for message in messages]
         if "assistant" not in roles[1:]:
-            raise InputError("the chat has no answer; `mtp-jax batch` makes the model's own")
-        return Example(tokens, len(rendered(messages[: roles.index("assistant", 1)], True)))
+            raise InputError("the chat has no answer; `mtp-jax batch` can generate the model's own")
+        prompt = render(messages[: roles.index("assistant", 1)], add_generation_prompt=True)
+        return Example(tokens, len(prompt))
 
-    def _text(self, text: str) -> Iterator[Example]:
+    def _from_text(self, text: str) -> list[Example]:
         tokens = self._encode(text)
-        for start in range(0, len(tokens) - 2, self._length):
-            yield Example(tokens[start : start + self._length], 0)
+        starts = range(0, len(tokens) - 2, self._length)
+        return [Example(tokens[start : start + self._length], 0) for start in starts]
 
     def _encode(self, text: str, *, templated: bool = False) -> list[int]:
         tokenizer = self._frontend.need_tokenizer("training on text")
-        return self._frontend.check_ids(
-            tokenizer.encode(text, _LONGEST, "limit", templated=templated)
-        )
+        ids = tokenizer.encode(text, _MAX_RECORD_TOKENS, "limit", templated=templated)
+        return self._frontend.check_ids(ids)
 
 
 def _passages(layout: Layout) -> Iterator[str]:
     passage = ""
     for number, line in enumerate(layout.source.lines(), 1):
-        if fault := undecoded(line):
+        if fault := encoding_fault(line):
             raise InputError(f"{layout.source}, line {number} is {fault}")
-        if len(passage := passage + line) >= _PASSAGE:
+        passage += line
+        if len(passage) >= _PASSAGE_CHARACTERS:
             yield passage
             passage = ""
     yield passage

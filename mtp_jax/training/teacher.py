@@ -1,4 +1,4 @@
-"""The frozen backbone: the engine's own prefill gives the hidden states that the head learns on."""
+"""Runs the frozen target model on the corpus, to get hidden states for the head to learn on."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -6,43 +6,50 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Float32
 
-from mtp_jax.engine.runner import Runner
-from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.rescoring import hidden_states, seated
-from mtp_jax.sampling.params import SamplingParams
+from mtp_jax.engine.scoring import Scorer
 from mtp_jax.training.corpus import Corpus, Span
+from mtp_jax.training.examples import Example
 from mtp_jax.training.head_loss import Row
 
-_KEPT_BYTES = 4 << 30  # Prefill gives the same bits in any batch, so keeping them changes nothing.
+# Prefill gives the same bits in any batch, so caching its hidden states cannot change a result.
+_CACHE_BYTES = 4 << 30
 
 
 class Teacher:
-    def __init__(self, runner: Runner, corpus: Corpus) -> None:
-        self._runner = runner
+    def __init__(self, scorer: Scorer, corpus: Corpus) -> None:
+        self._scorer = scorer
         self._corpus = corpus
-        self._shape = corpus.length, runner.setup.config.hidden_size
-        self._row = lru_cache(_KEPT_BYTES // (4 * self._shape[0] * self._shape[1]))(self._read)
+        self._hidden_size = scorer.setup.config.hidden_size
+        row_bytes = 4 * corpus.length * self._hidden_size
+        self._cached_row = lru_cache(_CACHE_BYTES // row_bytes)(self._row)
 
-    def rows(self, rows: Sequence[Sequence[Span]]) -> Row:
-        """Stacked, in host memory."""
-        return jax.tree.map(lambda *x: np.stack(x), *(self._row(tuple(row)) for row in rows))
+    def rows(self, rows: Sequence[Sequence[Span]]) -> Any:
+        """Return a `Row` in host memory whose arrays have a leading axis of these rows."""
+        each = [self._cached_row(tuple(spans)) for spans in rows]
+        return jax.tree.map(lambda *arrays: np.stack(arrays), *each)
 
-    def _read(self, spans: tuple[Span, ...]) -> Row:
+    def _row(self, spans: tuple[Span, ...]) -> Any:
         examples = self._corpus.examples_of(spans)
-        runner = self._runner
-        outputs = [Output(0, x.tokens[:1], x.tokens[1:], SamplingParams()) for x in examples]
-        states = [x for group in seated(runner, outputs) for x in hidden_states(runner, group)]
-        tokens, positions = np.zeros((2, self._shape[0]), np.int32)
-        at = 0
-        emitted = np.zeros(len(tokens), bool)
-        hidden = np.zeros(self._shape, np.float32)
-        for example, state in zip(examples, states, strict=True):
-            end = at + len(example.tokens)
-            tokens[at:end] = example.tokens
-            positions[at:end] = range(end - at)
-            emitted[at + example.given : end] = True
-            hidden[at : end - 1] = state  # Nothing follows the last token.
-            at = end
-        arrays: Any = tokens, positions, emitted, hidden
-        return Row(*arrays)
+        length = self._corpus.length
+        tokens: Any = np.zeros(length, np.int32)
+        positions: Any = np.zeros(length, np.int32)
+        emitted: Any = np.zeros(length, bool)
+        hidden: Any = np.zeros((length, self._hidden_size), np.float32)
+        start = 0
+        for example, states in zip(examples, self._hidden_states(examples), strict=True):
+            end = start + len(example.tokens)
+            tokens[start:end] = example.tokens
+            positions[start:end] = range(end - start)
+            emitted[start + example.prompt_length : end] = True
+            hidden[start : end - 1] = states
+            start = end
+        return Row(tokens, positions, emitted, hidden)
+
+    def _hidden_states(self, examples: list[Example]) -> list[Float32[np.ndarray, "_ H"]]:
+        """Each example's states but the last, which is not needed because no token follows it."""
+        states = []
+        for group in self._scorer.groups(example.tokens[:-1] for example in examples):
+            states += self._scorer.hidden_states(group, [0] * len(group))
+        return states

@@ -1,6 +1,8 @@
-"""One training loop, which saves as it goes and resumes where it stopped."""
+"""The training loop, which saves checkpoints as it goes and resumes from the latest."""
 
+import json
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,34 +17,40 @@ import orbax.checkpoint as ocp
 from jax import Array
 
 from mtp_jax.config import ModelConfig
-from mtp_jax.errors import InputError
+from mtp_jax.errors import InputError, first_line
 from mtp_jax.model.network import Model, Weights, assemble
 from mtp_jax.training.backbone_loss import Metrics
 from mtp_jax.utils.progress import progress_bar
 
+# TensorStore, with which Orbax reads and writes, raises ValueErrors that start with a status.
+_STORAGE_STATUS = re.compile(
+    "(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|PERMISSION_DENIED|RESOURCE_EXHAUSTED): "
+)
+
 Rows = Any
-"""A pytree of arrays with a leading axis of rows, each of which the loss takes alone."""
+"""A pytree of arrays whose leading axis is the batch. The loss takes one row at a time."""
 
 
 @dataclass(frozen=True)
 class Stage:
-    """What to train, on which loss, for how long."""
+    """Which weights to train, on which loss, and for how long."""
 
     loss: Callable[[Model, Any], tuple[Array, Metrics]]
-    trains: Callable[[str], bool]  # Given a weight's path.
+    trains: Callable[[str], bool]  # Says whether the weight with this path is trained.
     steps: int
     learning_rate: float
-    report_every: int = 100  # It saves then too.
+    report_every: int = 100  # Steps between reports, and also between checkpoints.
 
 
 def start_state(stage: Stage, trained: Weights) -> dict[str, Any]:
+    """Return the state before the first step. Work folders store this tree, keys included."""
     return {"weights": trained, "moments": _optimiser(stage).init(trained)}
 
 
 def update(
     config: ModelConfig, stage: Stage, state: dict[str, Any], frozen: Weights, rows: Rows
 ) -> tuple[dict[str, Any], Array]:
-    """One step, with the gradient gathered a row at a time."""
+    """Take one optimiser step. The gradient is accumulated a row at a time, to save memory."""
     count = len(jax.tree.leaves(rows)[0])
 
     def loss(trained: Weights, row: Any) -> tuple[Array, Metrics]:
@@ -52,7 +60,8 @@ def update(
         grads, metrics = jax.grad(loss, has_aux=True)(state["weights"], row)
         return jax.tree.map(lambda a, b: a + b / count, total, grads), metrics
 
-    grads, metrics = jax.lax.scan(add_row, jax.tree.map(jnp.zeros_like, state["weights"]), rows)
+    zeros = jax.tree.map(jnp.zeros_like, state["weights"])
+    grads, metrics = jax.lax.scan(add_row, zeros, rows)
     updates, moments = _optimiser(stage).update(grads, state["moments"], state["weights"])
     new = {"weights": optax.apply_updates(state["weights"], updates), "moments": moments}
     return new, metrics["loss"].mean()
@@ -69,15 +78,15 @@ def train(
 ) -> Weights:
     """Train on `batch(step)` for each step from 1, keeping the latest state in `folder`.
 
-    Weights stay where they are: across a mesh, XLA divides the work as they are divided.
+    The weights keep their shardings, and on a mesh XLA partitions the work to match them.
     """
     frozen = {path: array for path, array in weights.items() if not stage.trains(path)}
     trained = {path: jnp.copy(array) for path, array in weights.items() if stage.trains(path)}
     state = start_state(stage, trained)
-    places = _places(state, trained)
-    state = jax.device_put(state, places)
+    shardings = _state_shardings(state, trained)
+    state = jax.device_put(state, shardings)
     step_once = jax.jit(
-        partial(update, config, stage), donate_argnums=0, out_shardings=(places, None)
+        partial(update, config, stage), donate_argnums=0, out_shardings=(shardings, None)
     )
 
     @jax.jit
@@ -85,16 +94,17 @@ def train(
         each = jax.lax.map(lambda row: stage.loss(assemble(config, weights), row)[1], rows)
         return {f"held_out_{name}": values.mean() for name, values in each.items()}
 
-    def unseen() -> dict[str, float]:
+    def held_out_metrics() -> dict[str, float]:
         return jax.tree.map(float, evaluate(frozen | state["weights"], held_out))
 
     options = ocp.CheckpointManagerOptions(
         max_to_keep=1, enable_async_checkpointing=False, cleanup_tmp_directories=True
     )
-    with ocp.CheckpointManager(folder.resolve(), options=options) as saves:
-        if done := saves.latest_step() or 0:
-            state = saves.restore(done, args=ocp.args.StandardRestore(state))
-        report(done, unseen())
+    with ocp.CheckpointManager(folder.resolve(), options=options) as manager:
+        done = manager.latest_step() or 0
+        if done:
+            state = _restore(manager, done, state)
+        report(done, held_out_metrics())
         while done < stage.steps:
             end = min(done + stage.report_every, stage.steps)
             losses = []
@@ -103,42 +113,76 @@ def train(
                     state, step_loss = step_once(state, frozen, batch(step))
                     losses.append(float(step_loss))
                     if not math.isfinite(losses[-1]):
-                        raise InputError(f"the loss is not finite at step {step}; lower the rate")
+                        raise InputError(
+                            f"the loss is not finite at step {step}; lower --learning-rate"
+                        )
                     advance(1)
-            saves.save(done := end, args=ocp.args.StandardSave(state))
-            report(done, {"loss": float(np.mean(losses)), **unseen()})
+            done = end
+            _save(manager, done, state)
+            report(done, {"loss": float(np.mean(losses)), **held_out_metrics()})
     return state["weights"] | frozen
 
 
-def _places(state: dict[str, Any], trained: Weights) -> Any:
-    """A moment lies as its weight does, and a count on every device.
+def _save(manager: ocp.CheckpointManager, step: int, state: dict[str, Any]) -> None:
+    try:
+        manager.save(step, args=ocp.args.StandardSave(state))
+    except ValueError as error:
+        if not _is_storage_error(error):
+            raise
+        raise OSError(f"cannot write {manager.directory}: {first_line(error):.300}") from None
 
-    Were that left to XLA, a resumed run might compile another program than an unbroken one.
+
+def _restore(manager: ocp.CheckpointManager, step: int, like: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return manager.restore(step, args=ocp.args.StandardRestore(like))
+    except Exception as error:  # Orbax wraps some of TensorStore's errors in a bare Exception.
+        if not _is_storage_error(error):
+            raise
+        raise InputError(
+            f"{manager.directory} is damaged: {first_line(error):.300}; delete it to start again"
+        ) from None
+
+
+def _is_storage_error(error: BaseException) -> bool:
+    """Tell a full disk or a damaged file from a bug, such as a state of the wrong structure."""
+    if isinstance(error, json.JSONDecodeError) or _STORAGE_STATUS.match(str(error)):
+        return True
+    return error.__cause__ is not None and _is_storage_error(error.__cause__)
+
+
+def _state_shardings(state: dict[str, Any], trained: Weights) -> Any:
+    """Shard each of the optimiser's moments like its weight, and replicate its step counts.
+
+    If XLA chose, a resumed run might compile a different program from an unbroken one.
     """
     first = next(iter(trained.values())).sharding
-    everywhere = first.update(spec=jax.P()) if isinstance(first, jax.NamedSharding) else first
+    replicated = first.update(spec=jax.P()) if isinstance(first, jax.NamedSharding) else first
 
-    def place(path: tuple[Any, ...], _: Array) -> Any:
+    def sharding_of(path: tuple[Any, ...], _: Array) -> Any:
         weight = trained.get(getattr(path[-1], "key", ""))
-        return everywhere if weight is None else weight.sharding
+        return replicated if weight is None else weight.sharding
 
-    return jax.tree.map_with_path(place, state)
+    return jax.tree.map_with_path(sharding_of, state)
 
 
 def _optimiser(stage: Stage) -> optax.GradientTransformation:
-    """Muon for the projections and Adam for the rest; warm up, hold, then cool down."""
+    """Muon for the projections, and Adam for the other weights.
+
+    The learning rate rises over the first 3% of the steps, and falls over the last 60%.
+    """
 
     def rate(step: Array) -> Array:
-        done = (step + 1) / (stage.steps + 1)
-        return stage.learning_rate * jnp.minimum(jnp.minimum(done / 0.03, (1 - done) / 0.6), 1)
+        progress = (step + 1) / (stage.steps + 1)
+        warm_up = progress / 0.03
+        cool_down = (1 - progress) / 0.6
+        return stage.learning_rate * jnp.minimum(jnp.minimum(warm_up, cool_down), 1)
 
     def matrix_axes(weights: Weights) -> dict[str, optax.contrib.MuonDimensionNumbers | None]:
-        return {
-            path: optax.contrib.MuonDimensionNumbers(array.ndim - 1, array.ndim - 2)
-            if "proj" in path or path == "mtp.fc.weight"
-            else None
-            for path, array in weights.items()
-        }
+        axes = dict.fromkeys(weights)  # None selects Adam.
+        for path, array in weights.items():
+            if "proj" in path or path == "mtp.fc.weight":
+                axes[path] = optax.contrib.MuonDimensionNumbers(array.ndim - 1, array.ndim - 2)
+        return axes
 
     muon = optax.contrib.muon(
         rate,

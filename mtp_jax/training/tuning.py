@@ -1,6 +1,5 @@
-"""Training a checkpoint's head, from the data file to the exported copy."""
+"""Trains a checkpoint's MTP head, from reading the data file to exporting the new checkpoint."""
 
-import json
 import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -15,11 +14,11 @@ from jax.sharding import Mesh
 from mtp_jax.checkpoint.contents import Contents
 from mtp_jax.checkpoint.convert import check_target
 from mtp_jax.checkpoint.fingerprint import fingerprint
-from mtp_jax.checkpoint.folder import find_folder, read_config, read_json
+from mtp_jax.checkpoint.folder import find_folder, read_config
 from mtp_jax.checkpoint.head import export_head, read_head
 from mtp_jax.checkpoint.place import weight_spec
 from mtp_jax.config import ModelConfig
-from mtp_jax.engine.build import build_engine
+from mtp_jax.engine.build import build_scorer
 from mtp_jax.engine.options import Options
 from mtp_jax.errors import InputError, require_int, require_real
 from mtp_jax.limits import BLOCK, MAX_DRAFTS
@@ -27,21 +26,22 @@ from mtp_jax.model.network import Weights, initial_head
 from mtp_jax.records.layout import Layout
 from mtp_jax.text.frontend import Frontend
 from mtp_jax.training.corpus import Corpus
-from mtp_jax.training.examples import Examples
+from mtp_jax.training.examples import ExampleReader
 from mtp_jax.training.head_loss import HeadLoss
 from mtp_jax.training.teacher import Teacher
-from mtp_jax.training.trainer import Stage, train
-from mtp_jax.utils.atomic import locked_folder, write_atomically
+from mtp_jax.training.trainer import Rows, Stage, train
+from mtp_jax.training.work_folder import open_work_folder
 
-VERSION = 1  # Of the work folder.
 MAX_LENGTH = 8192
-_READERS = 8  # Examples that the engine reads at once.
+_SCORING_SLOTS = 8  # The examples that the target model prefills at once.
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The flags of `mtp-jax train`. Work folders store these fields under these names."""
+
     steps: int | None = None
-    epochs: float = 1.0  # Unless `steps` is given.
+    epochs: float = 1.0  # Ignored if `steps` is given.
     batch_size: int = 8
     max_length: int = 1024
     learning_rate: float | None = None
@@ -50,7 +50,8 @@ class Recipe:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        require_int("--steps", 1 if self.steps is None else self.steps, 1)
+        if self.steps is not None:
+            require_int("--steps", self.steps, 1)
         require_real("--epochs", self.epochs, 0, 1e6, above=True)
         require_int("--batch-size", self.batch_size, 1, 4096)
         require_int("--depths", self.depths, 1, MAX_DRAFTS)
@@ -58,26 +59,29 @@ class Recipe:
         require_real("--temperature", self.temperature or 0, 0)
         if self.learning_rate is not None:
             require_real("--learning-rate", self.learning_rate, 0, 1, above=True)
-        if require_int("--max-length", self.max_length, BLOCK, MAX_LENGTH) % BLOCK:
+        require_int("--max-length", self.max_length, BLOCK, MAX_LENGTH)
+        if self.max_length % BLOCK:
             raise InputError(f"--max-length must be a multiple of {BLOCK}, not {self.max_length}")
 
     def engine_options(self, given: dict[str, Any], context: int) -> Options:
-        """An engine that only reads, and so leaves the rest of a GPU's memory to training."""
-        small: dict[str, Any] = {"max_num_seqs": _READERS, "enable_prefix_caching": False}
+        """Size the target model's caches for scoring only, to leave a GPU's memory to training."""
+        defaults: dict[str, Any] = {"max_num_seqs": _SCORING_SLOTS, "enable_prefix_caching": False}
         if "max_model_len" not in given:
-            small["max_model_len"] = min(self.max_length, context)
-            small["num_gpu_blocks_override"] = self.max_length // BLOCK + 2 * _READERS
-        return Options(**small | given)
+            defaults["max_model_len"] = min(self.max_length, context)
+            defaults["num_gpu_blocks_override"] = self.max_length // BLOCK + 2 * _SCORING_SLOTS
+        return Options(**defaults | given)
 
     def stage(self, config: ModelConfig, dtype: str, rows: int, report_every: int) -> Stage:
-        """Muon's steps have one size for any width, so a wider head takes a lower rate."""
+        """Fill in the defaults for this model, and for a corpus of `rows` training rows."""
         temperature = 1.0 if self.temperature is None else self.temperature
+        # Muon's updates have the same size at any width, so a wider head needs a lower rate.
+        default_rate = (0.15 if config.has_head else 1) / max(config.hidden_size, 256)
         return Stage(
-            HeadLoss(self.depths, temperature, exact=dtype == "float32"),
-            lambda path: path.startswith("mtp."),
-            self.steps or math.ceil(self.epochs * rows / self.batch_size),
-            self.learning_rate or (0.15 if config.has_head else 1) / max(config.hidden_size, 256),
-            report_every,
+            loss=HeadLoss(self.depths, temperature, exact=dtype == "float32"),
+            trains=lambda path: path.startswith("mtp."),
+            steps=self.steps or math.ceil(self.epochs * rows / self.batch_size),
+            learning_rate=self.learning_rate or default_rate,
+            report_every=report_every,
         )
 
 
@@ -91,81 +95,82 @@ def tune_head(
     say: Callable[[str], None],
     report: Callable[[int, dict[str, float]], None],
 ) -> None:
+    """Write to `target` a copy of the model with a trained head, which is new if it had none."""
     options = Options(**engine)
     if options.load_format == "dummy":
         raise InputError("a head cannot be trained on random weights")
-    check_target(folder := find_folder(options.model, weights=False), target)
+    # The data is checked first, because the weights may have to be downloaded.
+    folder = find_folder(options.model, weights=False)
+    check_target(folder, target)
     config = read_config(folder, options.hf_overrides)
     frontend = Frontend(folder, config.vocab_size)
     context = config.context_length
     options = recipe.engine_options(engine, context)
-    examples = Examples(frontend, min(recipe.max_length, options.max_model_len or context), column)
-    corpus = Corpus(examples.read(layout), recipe.max_length)
+    longest_example = min(recipe.max_length, options.max_model_len or context)
+    reader = ExampleReader(frontend, longest_example, column)
+    corpus = Corpus(reader.read(layout), recipe.max_length)
     if recipe.temperature is None:
         recipe = replace(recipe, temperature=frontend.sampling_defaults.get("temperature", 1.0))
     contents = Contents.of(find_folder(options.model, whole=True))
     config = replace(config, has_head=any(name.startswith("mtp.") for name in contents.tensors))
     stage = recipe.stage(config, options.dtype, len(corpus.training), report_every)
     say(
-        f"{corpus.examples:,} examples of {corpus.tokens:,} tokens ({examples.cut:,} cut short, "
-        f"{examples.left_out:,} left out) fill {len(corpus.training):,} rows and "
-        f"{len(corpus.held_out)} held out; {stage.steps:,} steps at a rate of "
+        f"{corpus.num_examples:,} examples of {corpus.num_tokens:,} tokens "
+        f"({reader.truncated:,} cut short, {reader.skipped:,} left out) fill "
+        f"{len(corpus.training):,} training rows and {len(corpus.held_out)} held-out rows; "
+        f"training takes {stage.steps:,} steps at a learning rate of "
         f"{stage.learning_rate:.2g} and a temperature of {recipe.temperature:g}"
     )
 
-    identity = {"data": corpus.digest, "model": fingerprint(options.model), **asdict(recipe)}
-    identity |= {"dtype": options.dtype, "hf_overrides": options.hf_overrides}
-    with locked_folder(work_folder(target), target) as work:
-        _claim(work, identity)
-        runner = build_engine(options).runner
-        config = replace(runner.capacity.footprint.config, has_head=True)
-        fresh = not runner.setup.config.has_head
-        head = initial_head(config, recipe.seed) if fresh else read_head(contents, config)
-        weights = runner.weights | _placed(head, runner.setup.mesh)
-        teacher = Teacher(runner, corpus)
-        size = recipe.batch_size
-        count = len(corpus.training)
-        order = lru_cache(2)(
-            lambda epoch: np.random.default_rng([recipe.seed, epoch]).permutation(count)
-        )
-
-        def batch(step: int) -> Any:
-            places = (divmod(at, count) for at in range((step - 1) * size, step * size))
-            return teacher.rows([corpus.training[order(epoch)[at]] for epoch, at in places])
-
+    identity = {
+        "data": corpus.digest,
+        "model": fingerprint(options.model),
+        **asdict(recipe),
+        "dtype": options.dtype,
+        "hf_overrides": options.hf_overrides,
+    }
+    with open_work_folder(target, identity) as state_folder:
+        scorer = build_scorer(options)
+        config = replace(scorer.capacity.footprint.config, has_head=True)
+        if scorer.setup.config.has_head:
+            head = read_head(contents, config)
+        else:
+            head = initial_head(config, recipe.seed)
+        weights = scorer.weights | _put_on_devices(head, scorer.setup.mesh)
+        teacher = Teacher(scorer, corpus)
+        batch = _batches(teacher, corpus, recipe)
         held_out = teacher.rows(corpus.held_out)
-        weights = train(config, weights, stage, batch, held_out, work / "state", report)
+        weights = train(config, weights, stage, batch, held_out, state_folder, report)
         export_head(contents, config, {path: weights[path] for path in head}, target)
 
 
-def work_folder(target: Path) -> Path:
-    return target.resolve().with_name(target.resolve().name + ".training")
+def _batches(teacher: Teacher, corpus: Corpus, recipe: Recipe) -> Callable[[int], Rows]:
+    """Return a function from a step to its rows. It has no state, so a run can resume anywhere."""
+    count = len(corpus.training)
+
+    @lru_cache(2)
+    def order(epoch: int) -> np.ndarray:
+        return np.random.default_rng([recipe.seed, epoch]).permutation(count)
+
+    def batch(step: int) -> Rows:
+        rows = []
+        for seen in range((step - 1) * recipe.batch_size, step * recipe.batch_size):
+            epoch, index = divmod(seen, count)
+            rows.append(corpus.training[order(epoch)[index]])
+        return teacher.rows(rows)
+
+    return batch
 
 
-def _claim(work: Path, identity: dict[str, Any]) -> None:
-    file = work / "run.json"
-    identity = json.loads(json.dumps({"version": VERSION} | identity))
-    if not (work / "state").exists() or not any((work / "state").glob("[0-9]*")):
-        if any(x.name not in ("run.json", "state") for x in work.glob("[!.]*")):
-            raise InputError(f"{work} is not from `mtp-jax train`; name another output")
-        write_atomically(file, json.dumps(identity, indent=2).encode())
-    begun = read_json(file)
-    for name, value in identity.items():
-        if begun.get(name) != value:
-            raise InputError(
-                f"{work} was begun with another {name.replace('_', ' ')}: {begun.get(name)!s:.20}, "
-                f"not {value!s:.20}; delete it to start again, or name another output"
-            )
+def _put_on_devices(head: Weights, mesh: Mesh | None) -> Weights:
+    """Shard each weight as the engine does, or replicate it if the mesh does not divide it."""
 
-
-def _placed(head: Weights, mesh: Mesh | None) -> Weights:
     def place(path: str, array: Any) -> Any:
         if mesh is None:
             return jax.device_put(array)
         spec = weight_spec(path)
-        divides = all(
-            size % mesh.size == 0 for size, x in zip(array.shape, spec, strict=False) if x
-        )
+        sharded_sizes = [size for size, axis in zip(array.shape, spec, strict=False) if axis]
+        divides = all(size % mesh.size == 0 for size in sharded_sizes)
         return jax.device_put(array, jax.NamedSharding(mesh, spec if divides else jax.P()))
 
     return {path: place(path, array) for path, array in head.items()}
