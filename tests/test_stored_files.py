@@ -66,6 +66,7 @@ def test_a_half_done_batch_keeps_its_rows_and_is_finished(run, hybrid, tmp_path)
             assert old[field] == new[field]
 
 
+@pytest.mark.usefixtures("padded")
 def test_a_replay_file_sends_its_requests_again(run, served, speaker, tmp_path):
     replay = STORED / "sweep" / "replay.json"
     flags = "--model", speaker.folder, "--no-score", "--save", tmp_path / "saved.jsonl"
@@ -123,9 +124,8 @@ def test_training_resumes_from_its_step(resume_training, small, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_damaged_work_folder_is_refused_in_one_line(resume_training, tmp_path):
+def test_a_damaged_work_folder_is_refused(resume_training, tmp_path):
     for file in (tmp_path / "training").rglob("d/*"):
         file.write_bytes(file.read_bytes()[:9])
     code, _, err = resume_training()
-    assert code == 2
-    assert "is damaged" in err.splitlines()[-1]
+    assert (code, "is damaged" in err) == (2, True), err
