@@ -24,6 +24,7 @@ from mtp_jax.batch.job import Job
 from mtp_jax.batch.run import run_batch
 from mtp_jax.cli.data_flags import data_file
 from mtp_jax.llm import engine_of
+from mtp_jax.records.rows import RowOptions
 
 SHORT = 4
 ROWS = 600
@@ -97,7 +98,8 @@ def throughput(work: Path, llm: LLM, name: str, lengths: list[int]) -> None:
     params = [
         SamplingParams(max_tokens=x, seed=at, ignore_eos=True) for at, x in enumerate(lengths)
     ]
-    job = Job(sampling={"ignore_eos": True, "temperature": 1, "top_k": 0, "top_p": 1})
+    sampling = {"ignore_eos": True, "temperature": 1, "top_k": 0, "top_p": 1}
+    job = Job(options=RowOptions(sampling))
     for _ in range(ROUNDS):
         with timed(llm, plain):
             results = llm.generate(prompts, params, use_tqdm=False)
