@@ -4,23 +4,29 @@ import json
 import re
 import socket
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest import mock
 
+import httpx
 import pytest
-from rig import job
-from serving import process
+from faulty_server import planted
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from mutation import mutated
+from rig import Rig, job
+from serving import Served, process
 
+from mtp_jax import InputError
+from mtp_jax.checkpoint.folder import demo_folder
+from mtp_jax.cli.main import EXIT_INTERNAL_ERROR
+from mtp_jax.llm import engine_of
 from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.sweep.acceptance import (
-    Acceptance,
-    acceptance_between,
-    falls_short,
-    our_acceptance,
-    right_drafts,
-)
+from mtp_jax.oracle.sweep.acceptance import falls_short, matching_drafts, our_acceptance
+from mtp_jax.oracle.sweep.client import read_completion
 from mtp_jax.oracle.sweep.conditions import conditions
+from mtp_jax.oracle.sweep.metrics import Acceptance, acceptance_between
 from mtp_jax.oracle.sweep.sizes import Sizes
 
 SMALL = "--requests", 3, "--max-tokens", 48, "--long-output-tokens", 96, "--max-concurrency", 5
@@ -37,27 +43,40 @@ def sweep(run, rig, tmp_path, monkeypatch):
         Path("report.json").unlink(missing_ok=True)
         usual = *engine, *SMALL, "--prompts", "prompts.txt"
         code, out, err = run("sweep", target, *usual, "--json", "report.json", *flags)
-        return code, code != 2 and json.loads(Path("report.json").read_text()), out + err
+        report = Path("report.json")
+        return code, json.loads(report.read_text()) if report.exists() else None, out + err
 
     return call
 
 
 @contextmanager
-def faulty(folder, *flags):
+def faulty(folder, rig, where="thread"):
+    """Yield a server's URL, and a function that plants a fault in it by name."""
     switch = folder / "fault"
     switch.write_text("")
-    program = str(Path(__file__).with_name("faulty_server.py")), switch
-    with process(folder / "log", *flags, "--disable-uvicorn-access-log", program=program) as server:
-        yield server.url, switch.write_text
+    if where == "thread":  # It shares the rig's compiled programs.
+        with planted(switch), Served(rig) as server, rig.runner.padded():
+            yield server.url, switch.write_text
+    else:
+        program = str(Path(__file__).with_name("faulty_server.py")), switch
+        flags = *rig.flags, "--disable-uvicorn-access-log"
+        with process(folder / "log", *flags, program=program) as server:
+            yield server.url, switch.write_text
 
 
 def failing(report):
     return [x["name"] for x in report["conditions"] if x["failed"]]
 
 
-@pytest.mark.thorough
-def test_it_names_the_trigger_of_a_fault_in_a_server_process(rig, sweep, run, tmp_path):
-    with faulty(tmp_path, *rig.flags) as (url, plant):
+@pytest.mark.parametrize(
+    "where",
+    [
+        pytest.param("thread", marks=pytest.mark.slow),
+        pytest.param("process", marks=pytest.mark.thorough),
+    ],
+)
+def test_it_names_the_concurrency_that_triggers_a_fault(rig, sweep, run, tmp_path, where):
+    with faulty(tmp_path, rig, where) as (url, plant):
         code, report, _ = sweep(url)
         assert (code, report["verdict"], failing(report)) == (0, "exact", [])
         assert not Path("mtp-jax-replay.json").exists()
@@ -66,7 +85,7 @@ def test_it_names_the_trigger_of_a_fault_in_a_server_process(rig, sweep, run, tm
         code, report, shown = sweep(url, "--html", "page.html", "--save", "saved.jsonl")
         assert (code, failing(report)) == (1, ["concurrency 4", "concurrency 5"])
         assert "smallest failing condition is concurrency 4" in shown
-        assert "alone is sound" in Path("page.html").read_text()
+        assert "sent alone showed no corruption" in Path("page.html").read_text()
         assert failing(sweep(url, "--replay", "mtp-jax-replay.json")[1]) == ["concurrency 4"]
         plant("")
         assert sweep(url, "--replay", "mtp-jax-replay.json", "--temperature", 1)[0] == 0
@@ -74,24 +93,26 @@ def test_it_names_the_trigger_of_a_fault_in_a_server_process(rig, sweep, run, tm
     assert run("verify", "saved.jsonl", *rig.flags, "--engine-dtype", "float32")[0] == 1
 
 
-@pytest.mark.thorough
-def test_it_names_other_triggers(rig, sweep, tmp_path):
-    with faulty(tmp_path, *rig.flags) as (url, plant):
+@pytest.mark.slow
+def test_it_names_a_warm_cache_and_a_long_prefill_as_triggers(rig, sweep, tmp_path):
+    with faulty(tmp_path, rig) as (url, plant):
         plant("warm cache")
         assert failing(sweep(url, "--max-concurrency", 1)[1]) == ["turns, warm"]
         plant("long prefill")
         assert failing(sweep(url, "--max-concurrency", 3)[1]) == ["long prefill"]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_miswired_head_of_the_demo_shows_as_an_acceptance_gap(sweep, tmp_path):
     flags = "--max-concurrency", 1, "--max-tokens", 128
-    sizes = "--max-num-seqs", 4, "--max-num-batched-tokens", 64, "--max-model-len", 512
-    with faulty(tmp_path, *sizes) as (url, plant):
-        code, healthy, _ = sweep(url, *flags, engine=())
+    demo = Rig(demo_folder(), dtype="float32", max_num_seqs=4, max_num_batched_tokens=128)
+    # These are the server's sizes, so that the oracle shares its compiled prefill.
+    engine = *demo.flags, "--max-num-seqs", 4, "--max-num-batched-tokens", 128
+    with faulty(tmp_path, demo) as (url, plant):
+        code, healthy, _ = sweep(url, *flags, engine=engine)
         assert (code, failing(healthy)) == (0, [])
         plant("head")
-        code, report, shown = sweep(url, *flags, engine=())
+        code, report, shown = sweep(url, *flags, engine=engine)
     print(healthy["conditions"][0], shown)
     assert (code, report["verdict"]) == (1, "faulty")
     assert (report["conditions"][0]["acceptance_gap"], "acceptance gap" in shown) == (True, True)
@@ -112,11 +133,11 @@ def test_our_heads_drafts_on_a_given_text_are_those_of_a_real_decode(rig):
                 ending[:count] = step.drafts[:count]
                 tokens = out.token_ids[: step.position] + ending + [1, 2]
                 texts.append((Output(0, one.prompt, tokens, one.params), step.position - 1, count))
-    rights = right_drafts(rig.runner, [x for x, _, _ in texts], 2)
-    assert [right[at] for right, (_, at, _) in zip(rights, texts, strict=True)] == [
-        x[2] for x in texts
-    ]
-    first = our_acceptance(rig.runner, [texts[2][0]], 2)
+    outputs, positions, counts = zip(*texts, strict=True)
+    with engine_of(rig.llm).scoring() as scorer:
+        matches = list(matching_drafts(scorer, outputs, 2))
+        first = our_acceptance(scorer, [outputs[2]], 2)
+    assert tuple(row[at] for row, at in zip(matches, positions, strict=True)) == counts
     assert first == Acceptance(2.0, [1.0, 1.0], 1)
 
 
@@ -160,14 +181,15 @@ def test_the_conditions_cover_every_level_and_stay_within_the_limit(limit):
 
 
 @contextmanager
-def mock_server(answer):
+def mock_server(answer, models=None):
     """`answer` gives the nth completion's status and body; or None, to drop the connection."""
     asked = []
     over = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.reply(200, json.dumps({"data": [{"id": "m", "max_model_len": 320}]}))
+            listing = json.dumps(models or {"data": [{"id": "m", "max_model_len": 320}]})
+            self.reply(200, "up 1\n" if self.path == "/metrics" else listing)
 
         def do_POST(self):
             asked.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
@@ -200,10 +222,11 @@ def completion(**choice):
     [
         (lambda *_: (500, "\x1b[2Jboom"), "HTTP 500: \\x1b[2Jboom", True),
         (lambda *_: (200, "<html>"), "the reply", True),
-        (lambda *_: (200, '{"choices": 3}'), "not in a form", True),
+        (lambda *_: (200, '{"choices": 3}'), "choices must be a list", True),
+        (lambda *_: (200, '{"choices": []}'), "one completion, not 0", True),
         (lambda *_: completion(token_ids=[10**6]), "a token id", True),
         (lambda *_: completion(finish_reason="abort"), "'abort'", True),
-        (lambda count, _: completion() if count < 3 else None, "the server is down", False),
+        (lambda count, _: completion() if count < 3 else None, "the server was down", False),
         (lambda _, over: over.wait(20) and None, "no answer in 0.5 s", False),
     ],
 )
@@ -213,6 +236,59 @@ def test_a_broken_server_is_a_finding(sweep, answer, finding, goes_on):
     assert (code, report["verdict"], report["smallest_failing"]) == (1, "faulty", "concurrency 1")
     assert (finding in shown, len(report["conditions"]) > 1) == (True, goes_on)
     assert "secret" not in shown + json.dumps(report) + Path("page").read_text()
+
+
+@pytest.mark.parametrize("error", [TypeError, ValueError])
+@pytest.mark.parametrize(
+    "where",
+    [
+        "utils.endpoint._with_model",
+        "oracle.replies._choice_row",
+        "oracle.sweep.metrics.abs",
+        "oracle.reading._read_logprobs",
+    ],
+)
+def test_a_bug_of_ours_is_not_blamed_on_the_server(sweep, where, error):
+    with (
+        mock_server(lambda *_: completion()) as (url, _),
+        mock.patch(f"mtp_jax.{where}", side_effect=error("planted")),
+    ):
+        code, report, shown = sweep(url, "--max-concurrency", 1)
+    assert (code, report) == (EXIT_INTERNAL_ERROR, None)
+    assert ("Traceback" in shown, f"{error.__name__}: planted" in shown) == (True, True)
+
+
+REPLY = {
+    "id": "a",
+    "choices": [
+        {
+            "index": 0,
+            "text": "ab",
+            "token_ids": [3, 4],
+            "logprobs": {"token_logprobs": [-1, -2], "content": [{"id": 3, "logprob": -1}]},
+            "finish_reason": "stop",
+        }
+    ],
+    "usage": {"completion_tokens": 2, "prompt_tokens_details": {"cached_tokens": 0}},
+}
+
+
+@settings(max_examples=300)
+@given(replies=mutated([REPLY]), streamed=st.booleans())
+def test_a_damaged_reply_is_read_or_recorded_as_the_servers_fault(replies, streamed):
+    prefix = "data: " if streamed else ""
+    text = "".join(f"{prefix}{json.dumps(reply)}\n\n" for reply in replies)
+    with suppress(InputError):
+        row = read_completion(httpx.Response(200, text=text), streamed=streamed)
+        assert all(isinstance(token, int) for token in row.get("token_ids", ()))
+
+
+@settings(max_examples=300)
+@given(pieces=st.lists(st.sampled_from([*'a{}"=, \n\\1', "# TYPE ", "# HELP ", "NaN", "9" * 400])))
+def test_any_text_may_be_served_as_metrics(pieces):
+    text = "".join(pieces)
+    acceptance_between(text, text)
+    acceptance_between(text, f"sglang:spec_accept_length {text}")
 
 
 def test_collecting_needs_no_weights_and_sends_no_more_than_it_says(sweep, run, rig, tmp_path):
@@ -232,11 +308,30 @@ def test_collecting_needs_no_weights_and_sends_no_more_than_it_says(sweep, run, 
     assert (code, "no .safetensors" in err, sweep(kept)[0]) == (2, True, 3)
 
 
+@pytest.mark.parametrize(
+    ("models", "cause"),
+    [
+        ([1], "must be a JSON object"),
+        ({"data": [3]}, "each item of data"),
+        ({"data": [{}]}, "id must be text"),
+        ({"data": [{"id": "m", "meta": 3}]}, "meta must be"),
+        ({"data": [{"id": "m", "max_model_len": "long"}]}, "context length"),
+    ],
+)
+def test_a_malformed_list_of_models_is_one_line(sweep, models, cause):
+    with mock_server(None, models) as (url, _):
+        code, _, shown = sweep(url)
+    assert (code, cause in shown, shown.count("\n")) == (2, True, 1), shown
+
+
 def test_a_mistake_is_one_line(sweep):
     Path("later").write_text('{"version": 2}')
     Path("damaged").write_text('{"version": 1, "condition": {"name": "x", "probes": 3}}')
     one = {"name": "x", "probes": [{"prompt": [1], "max_tokens": 1}]}
     Path("hot").write_text(json.dumps({"version": 1, "condition": one, "sampling": {"top_p": 2}}))
+    trial = {"version": 1, "condition": one, "sampling": {}, "rows": [], "recheck": {}}
+    Path("odd").write_text(json.dumps(trial | {"acceptance": {"per_step": 1, "steps": -1}}))
+    Path("nested.jsonl").write_text('{"body": 3}')
     with socket.create_server(("127.0.0.1", 0), backlog=1) as silent:
         url = f"http://127.0.0.1:{silent.getsockname()[1]}"
         for arguments, cause in [
@@ -247,7 +342,10 @@ def test_a_mistake_is_one_line(sweep):
             ([url, "--top-p", 2], "top_p"),
             ([url, "--replay", "damaged"], "condition.probes"),
             ([url, "--replay", "hot"], "top_p must be"),
+            ([url, "--prompts", "nested.jsonl"], "body must be a JSON object"),
+            ([url, "--api-key", "cl\u00e9"], "cannot be used"),
             (["later"], "later release"),
+            (["odd"], "acceptance.steps"),
         ]:
             code, _, shown = sweep(*arguments)
             assert (code, cause in shown, shown.count("\n")) == (2, True, 1), shown

@@ -1,16 +1,17 @@
-"""The oracle's verdicts: on planted faults, on honest engines, and when it is told wrongly."""
+"""The oracle's verdicts: on planted faults, on correct engines, and under wrong settings."""
 
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from faults import FAULTS, corrupted, first_change, generated
-from rig import Rig, job
+from rig import job
 from tiny import END_OF_TEXT
 
 from mtp_jax import LLM, SamplingParams, verify
-from mtp_jax.oracle import evidence
+from mtp_jax.oracle.evidence import token_evidence
 from mtp_jax.oracle.imitation import roundings
 from mtp_jax.sampling.logits import Sampler, filtered
 
@@ -121,19 +122,14 @@ def test_a_near_tie_is_noise_and_the_same_gap_in_float32_is_not(llm, judge):
 
 def test_a_near_tie_between_experts_is_upset_whichever_way_it_fell():
     scores = np.array([[3, 1 + 1e-6, 1, 0, -1], [3, 1, 1 + 1e-6, 0, -1], [3, 2, 1, 0, -1]], "f4")
-    plain, upset = (x.route(jax.numpy.array(scores), 2)[1].tolist() for x in roundings("float32"))
+    plain, upset = (x.route(jnp.array(scores), 2)[1].tolist() for x in roundings("float32"))
     assert (plain, upset) == ([[0, 1], [0, 2], [0, 1]], [[0, 3], [0, 3], [0, 1]])
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        pytest.param("bfloat16", marks=pytest.mark.slow),
-        *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("fp8", "int4")),
-    ],
-)
-def test_transformers_is_not_accused(rig, judge, kind):
-    from honest import Transformers
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["bfloat16", "fp8", "int4"])
+def test_transformers_raises_no_false_alarm(rig, judge, kind):
+    from transformers_engine import Transformers
 
     engine = Transformers(rig.folder, kind)
     prompts = [job(8, salt).prompt for salt in range(24)]
@@ -142,10 +138,8 @@ def test_transformers_is_not_accused(rig, judge, kind):
     claim, baseline = ("bfloat16", rows[::2]) if kind == "int4" else (kind, None)
     report = judge(rows[1::2], claim, baseline=baseline)
     assert ("corrupted" in verdicts(report), report["pooled"]) == (False, None)
-    assert judge(rows[1::2], "bfloat16" if baseline else "float32")["verdict"] not in (
-        "noise",
-        "exact",
-    )
+    too_strict = judge(rows[1::2], "bfloat16" if baseline else "float32")
+    assert too_strict["verdict"] not in ("noise", "exact")
 
 
 def test_a_late_change_of_distribution_inside_the_set_is_found_in_its_window(llm, judge):
@@ -170,20 +164,21 @@ def test_a_slight_bias_shows_only_when_outputs_are_pooled(llm, judge):
 
 
 def test_the_likelihood_ratios_have_a_mean_of_one():
-    """On this rests the stated false-alarm rate."""
+    """The stated false-alarm rate rests on this."""
     sampler = Sampler.of(SamplingParams(temperature=0.8, top_k=9, top_p=0.9), 0, [], [], 16, False)
     logits = np.random.default_rng(0).normal(0, 2, 16).astype("f4")
 
     @jax.jit
-    def mean(logits):
+    def mean(sampler, logits):
         runs = np.ones((3, 1), "f4") * logits
-        tokens = np.arange(16)
-        odds = jax.vmap(lambda x: evidence._one_token(sampler, runs, sampler.counts, x, 0).odds)(
-            tokens
-        )
-        return jax.nn.softmax(filtered(logits, sampler)) @ jax.numpy.exp(odds)
 
-    np.testing.assert_allclose(mean(logits), 1, rtol=1e-5)
+        def log_ratios(token):
+            return token_evidence(sampler, runs, sampler.counts, token, jnp.int32(0)).log_ratios
+
+        ratios = jnp.exp(jax.vmap(log_ratios)(jnp.arange(16)))
+        return jax.nn.softmax(filtered(logits, sampler)) @ ratios
+
+    np.testing.assert_allclose(mean(sampler, logits), 1, rtol=1e-5)
 
 
 def test_wrong_settings_are_inconclusive_unless_the_row_states_them(llm, judge):
@@ -239,25 +234,36 @@ def test_a_missed_stop_and_an_overshot_limit_are_findings(llm, judge):
     assert [x["first_bad_token"] for x in found] == [at for _, at in cases]
 
 
-@pytest.mark.thorough
-@pytest.mark.parametrize("model", ["demo", "dense"])
-def test_a_lasting_fault_after_4000_of_8000_sampled_tokens_is_found(checkpoint, model):
+@pytest.mark.parametrize(
+    ("model", "length"),
+    [
+        pytest.param("dense", 2000, marks=pytest.mark.slow),
+        pytest.param("dense", 8000, marks=pytest.mark.thorough),
+        pytest.param("demo", 8000, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_lasting_fault_halfway_through_a_long_sampled_output_is_found(
+    checkpoint, padded, model, length
+):
     folder = checkpoint("qwen3_5") if model == "dense" else None
     longer = {"hf_overrides": {"max_position_embeddings": 8192}}
-    llm = LLM(folder, num_speculative_tokens=2, max_num_seqs=2, max_model_len=8192, **longer)
-    params = replace(WIDE, max_tokens=8000)
+    sizes = {"max_num_seqs": 2, "max_model_len": 2048 if length < 2048 else 8192}
+    llm = LLM(folder, num_speculative_tokens=2, **sizes, **longer)
+    params = replace(WIDE, max_tokens=length)
     prompts = [[1, 2, 3]]
+    onset = length // 2
     (clean,) = generated(llm, prompts, params)
-    (row,) = corrupted(llm, "rejected_drafts_kept", prompts, params, onset=4000)
+    (row,) = corrupted(llm, "rejected_drafts_kept", prompts, params, onset=onset)
     report = verify([row, *without([row], "logprobs"), clean], folder, **longer)
     print([(x["first_bad_token"], x["reason"]) for x in report["sequences"]])
     assert verdicts(report) == ["corrupted", "corrupted", "noise"]
-    assert 4000 <= report["sequences"][0]["first_bad_token"] < 4100
+    assert onset <= report["sequences"][0]["first_bad_token"] < onset + 100
 
 
-@pytest.mark.thorough
-def test_a_dense_model_in_bfloat16_on_two_devices(checkpoint):
-    rig = Rig(checkpoint("qwen3_5"))
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "dtype"), [("qwen3_5", "bfloat16")])
+def test_a_dense_model_in_bfloat16_on_two_devices(rigs, kind, dtype):
+    rig = rigs(kind, dtype)
     rig.reset(k=2, blocks=8)
     with rig.runner.padded():
         rows = generated(rig.llm, PROMPTS, GREEDY)

@@ -2,19 +2,24 @@
 
 import json
 import math
+from contextlib import suppress
 from html.parser import HTMLParser
+from unittest import mock
 
 import pytest
 from faults import generated
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mutation import mutated
 from rig import job
 from serving import CHAT, COMPLETIONS, HELLO
 
-from mtp_jax import SamplingParams, verify
+from mtp_jax import InputError, SamplingParams, verify
+from mtp_jax.cli.main import EXIT_INTERNAL_ERROR
 from mtp_jax.engine.options import Options
 from mtp_jax.oracle.reading import Reader
 from mtp_jax.oracle.records import read_records
+from mtp_jax.oracle.replies import replies_in_stream
 
 ROW = {"id": "a", "prompt_token_ids": [1, 2], "token_ids": [3, 4]}
 SCORES = [-0.5, -0.25]
@@ -41,7 +46,7 @@ def entries(**more):
     }
 
 
-FORMS = {
+FORMATS = {
     "rows": lines(ROW | {"logprobs": SCORES}),
     "a list": json.dumps([ROW | {"logprobs": SCORES}], indent=1),
     "maps": lines(ROW | {"logprobs": [{"3": {"logprob": -0.5}, "9": {}}, {"4": -0.25}]}),
@@ -95,10 +100,10 @@ def read(reader, tmp_path):
     return call
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-16", "\r\n")])
-def test_every_form_gives_the_same_output(read, form, encoding, newline):
-    (x,) = read(FORMS[form].replace("\n", newline), encoding)
+def test_every_format_gives_the_same_output(read, name, encoding, newline):
+    (x,) = read(FORMATS[name].replace("\n", newline), encoding)
     assert (x.id, x.prompt, x.tokens, x.logprobs) == ("a", [1, 2], [3, 4], SCORES)
     assert not x.retokenised
 
@@ -115,16 +120,12 @@ def test_what_llama_cpp_leaves_out_is_not_taken_for_a_fault(read):
 def test_parameters_come_from_the_row_then_flags_then_the_generation_config(speaker):
     def params(row, **flags):
         x = Reader(Options(speaker.folder), flags).output(ROW | row, 0)
-        return x.params.temperature, x.params.top_k, x.params.max_tokens, x.source
+        return x.params.temperature, x.params.top_k, x.params.max_tokens, x.temperature_source
 
     assert params({}) == (0.7, 50, None, "generation config")
     assert params({}, temperature=0, max_tokens=9) == (0, 50, 9, "flags")
-    assert params({"temperature": 1, "max_new_tokens": 5}, temperature=0, top_k=3) == (
-        1,
-        3,
-        5,
-        "row",
-    )
+    stated = {"temperature": 1, "max_new_tokens": 5}
+    assert params(stated, temperature=0, top_k=3) == (1, 3, 5, "row")
 
 
 JSON = st.recursive(
@@ -146,10 +147,60 @@ KEYS += ["custom_id", "body", "stop", "sampling_params", "text", "condition", "r
 def test_any_record_is_read_or_refused_with_its_place(reader, changes):
     try:
         outputs, _ = reader.outputs([("here", ROW | changes)])
-    except ValueError as error:
+    except InputError as error:
         assert str(error).startswith("here")  # noqa: PT017
     else:
         assert all(x.prompt and isinstance(x.tokens, list) for x in outputs)
+
+
+CHAT_CHOICE = {"message": {"content": "a"}, "token_ids": [3, 4], "logprobs": entries()}
+USAGE = {"usage": {"completion_tokens": 2}, "timings": {"predicted_n": 2}}
+MORE_RECORDS = [
+    [ROW | {"sample_index": 1, "seed": 0, "sampling_params": {"top_k": 2}, "later_turns": [ROW]}],
+    [{"condition": {}, "rows": [ROW | {"stop": ["a"], "logit_bias": {"3": 1}}]}],
+    [{"messages": HELLO, "chat_template_kwargs": {"x": 1}, "extra_body": {}, "text": "a"}],
+    [{"request": {"prompt": ["a"]}, "response": reply(**CHAT_CHOICE) | USAGE}],
+]
+JSON_FORMATS = [name for name in FORMATS if name not in ("a list", "vLLM", "a stream")]
+RECORDS = [
+    list(map(json.loads, FORMATS[name].splitlines())) for name in JSON_FORMATS
+] + MORE_RECORDS
+CHUNKS = [
+    reply(prompt_token_ids=[1, 2], delta={"content": "a"}, token_ids=[3, 4], logprobs=entries()),
+    reply(delta={"content": "b"}, token_ids=[3, 4], logprobs=entries(), finish_reason="stop"),
+    json.loads(FORMATS["SGLang"]),
+]
+
+
+@settings(max_examples=600)
+@given(records=st.sampled_from(RECORDS).flatmap(mutated))
+def test_a_damaged_record_is_read_or_refused_as_bad_input(reader, records):
+    with suppress(InputError):
+        reader.outputs(("here", record) for record in records)
+
+
+@settings(max_examples=200)
+@given(chunks=mutated(CHUNKS))
+def test_a_damaged_stream_is_read_or_refused_as_bad_input(reader, chunks):
+    with suppress(InputError):
+        reader.outputs(("here", whole) for whole in replies_in_stream(stream(*chunks)))
+
+
+def test_the_records_that_get_damaged_are_valid_to_begin_with(reader):
+    for records in [*RECORDS, replies_in_stream(stream(*CHUNKS))]:
+        outputs, errors = reader.outputs(("here", record) for record in records)
+        assert (bool(outputs), errors) == (True, [])
+
+
+@pytest.mark.parametrize("error", [TypeError, ValueError, KeyError])
+@pytest.mark.parametrize(
+    "where", ["replies._append_fields", "replies._choice_row", "reading._read_logprobs"]
+)
+def test_a_bug_in_a_reader_is_not_reported_as_bad_input(run, checkpoint, tmp_path, where, error):
+    (tmp_path / "file").write_text(FORMATS["a stream"])
+    with mock.patch(f"mtp_jax.oracle.{where}", side_effect=error("planted")):
+        code, _, err = run("verify", tmp_path / "file", "--model", checkpoint("qwen3_next"))
+    assert (code, "Traceback" in err, "planted" in err) == (EXIT_INTERNAL_ERROR, True, True)
 
 
 @pytest.mark.parametrize(
@@ -164,6 +215,12 @@ def test_any_record_is_read_or_refused_with_its_place(reader, changes):
         (lines(ROW | {"response_format": {"type": "json_object"}}), [], "response_format"),
         (lines(reply(text="a")), [], "return_token_ids"),
         (lines(reply(**ROW) | {"usage": {"completion_tokens": 4}}), [], "usage counts 4"),
+        (lines({"choices": 3}), [], "line 1: choices must be a list"),
+        (lines(ROW | {"sampling_params": [1]}), [], "sampling_params must be a JSON object"),
+        (lines(ROW | {"logprobs": [{"9": -1}, -1]}), [], "must be a number or null"),
+        ("data: {\n", [], "not valid JSON"),
+        ('data: {"choices": %s}' % ("[" * 99 + "]" * 99), [], "nested more than"),
+        (stream(reply(text="a"), reply(text=[1])), [], "changes its type"),
         (lines({"error": {"message": "full"}}), [], "holds an error"),
         (lines(ROW), ["--engine-dtype", "int4"], "engine_dtype must be"),
         (lines(ROW), ["--dtype", "bfloat16"], "runs in float32"),
@@ -195,8 +252,13 @@ def test_our_servers_replies_verify_whole_and_streamed(served, speaker, run, tmp
         ]
         (tmp_path / "file").write_text("\n".join(x.text for x in replies))
         code, out, _ = run("verify", tmp_path / "file", *speaker.flags)
-        assert (code, "4 exact" in out) == (0, True)
-        assert "4 with temperature=0.7 top_k=50 (from the generation config)" in out
+        assert (code, "No corruption found: all 4 outputs are in exact agreement" in out) == (
+            0,
+            True,
+        )
+        assert (
+            "Assumed temperature 0.7 for 4 outputs (from the generation config), with top_k=50."
+        ) in out
 
 
 class Page(HTMLParser):
@@ -222,13 +284,14 @@ def test_the_command_writes_what_the_function_returns_and_text_stays_text(rig, r
         good, bad = generated(
             rig.llm, [job(9).prompt] * 2, SamplingParams(temperature=0, ignore_eos=True)
         )
-    bad |= {"id": f"{hostile}\nVerdict: exact\ud800", "logprobs": None}
+    bad |= {"id": f"{hostile}\nNo corruption found\ud800", "logprobs": None}
     bad["token_ids"] += hostile.encode()
     file, report, page = (tmp_path / name for name in ("file", "report", "page"))
     file.write_text(lines(good, bad))
     code, out, _ = run("verify", file, *rig.flags, "--json", report, "--html", page)
     assert json.loads(report.read_text()) == verify([good, bad], rig.folder, **rig.sizes)
-    assert (code, out.count("\nVerdict"), "[red]" in out) == (1, 1, True)
+    assert (code, out.count("\nCorruption found"), "[red]" in out) == (1, 1, True)
+    assert "\nNo corruption found" not in out
     shown = Page(page.read_text(encoding="utf-8"))
     assert not {"script", "src", "href"} & (shown.tags | shown.names)
     assert '"><script src=x>\\x1b[2J' in shown.text

@@ -3,9 +3,9 @@
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
@@ -19,11 +19,11 @@ from mtp_jax.oracle.sweep.sizes import MAX_CONCURRENCY, MAX_TOKENS, Sizes
 from mtp_jax.oracle.verification import read_baseline
 
 if TYPE_CHECKING:
-    from mtp_jax.oracle.sweep.client import Server
     from mtp_jax.oracle.sweep.files import Replay, Trial
+    from mtp_jax.utils.endpoint import Endpoint
 
 _TRAFFIC = "Traffic"
-_USUAL = Sizes()
+_DEFAULTS = Sizes()
 
 
 def _size(purpose: str, most: int = MAX_TOKENS) -> Any:
@@ -34,127 +34,176 @@ def _input(purpose: str) -> Any:
     return typer.Option(exists=True, dir_okay=False, help=purpose, rich_help_panel=_TRAFFIC)
 
 
+def _sampling(purpose: str) -> Any:
+    return typer.Option(help=purpose, rich_help_panel=_TRAFFIC)
+
+
 @with_engine_flags
 def sweep(
     engine: dict[str, Any],
     target: Annotated[
-        str, typer.Argument(metavar="URL", help="Your server; or a file from --save, to score it.")
+        str,
+        typer.Argument(metavar="URL", help="Your server's URL, or a file from --save to score."),
     ],
     engine_dtype: EngineDtype = "bfloat16",
     baseline: Baseline = None,
     json_file: JsonFile = None,
     html_file: HtmlFile = None,
     save: Annotated[Path | None, output_file("--save", "Keep the replies in this file.")] = None,
-    score: Annotated[bool, typer.Option(help="--no-score only collects, with no weights.")] = True,
+    score: Annotated[
+        bool, typer.Option(help="With --no-score, only collect the replies, and load no weights.")
+    ] = True,
     replay_out: Annotated[
-        Path, output_file("--replay-out", "Where the smallest failing condition goes.")
+        Path, output_file("--replay-out", "Write the smallest failing condition to this file.")
     ] = Path("mtp-jax-replay.json"),
-    api_key: Annotated[str | None, typer.Option(envvar="VLLM_API_KEY")] = None,
-    served_model_name: Annotated[
-        str | None, typer.Option(help="Default: the first that it lists.")
+    api_key: Annotated[
+        str | None, typer.Option(envvar="VLLM_API_KEY", help="The server's API key.")
     ] = None,
-    timeout: Annotated[float, typer.Option(help="Seconds for each request.")] = 600,
+    served_model_name: Annotated[
+        str | None, typer.Option(help="The model to ask for. The default is the server's first.")
+    ] = None,
+    timeout: Annotated[float, typer.Option(help="Seconds to wait for each request.")] = 600,
     logprobs: Annotated[bool, typer.Option(help="Check log-probabilities too.")] = True,
-    replay: Annotated[Path | None, _input("Send only this file's condition.")] = None,
-    prompts: Annotated[Path | None, _input("Your own: one to a line, or JSON Lines.")] = None,
-    requests: Annotated[int, _size("For each condition.", 4096)] = _USUAL.requests,
+    replay: Annotated[Path | None, _input("Send only the condition in this file.")] = None,
+    prompts: Annotated[
+        Path | None, _input("Send your own prompts, given one to a line or as JSON Lines.")
+    ] = None,
+    requests: Annotated[
+        int, _size("The number of requests for each condition.", 4096)
+    ] = _DEFAULTS.requests,
     max_concurrency: Annotated[
-        int, _size("1 to 8, then doubling.", MAX_CONCURRENCY)
-    ] = _USUAL.max_concurrency,
-    max_tokens: Annotated[int, _size("Of most answers.")] = _USUAL.max_tokens,
-    long_output_tokens: Annotated[int, _size("Of the long answers.")] = _USUAL.long_output_tokens,
-    long_prompt_tokens: Annotated[int, _size("Or the server's limit.")] = _USUAL.long_prompt_tokens,
-    temperature: Annotated[float, typer.Option(rich_help_panel=_TRAFFIC)] = 0,
-    top_k: Annotated[int, typer.Option(rich_help_panel=_TRAFFIC)] = -1,
-    top_p: Annotated[float, typer.Option(rich_help_panel=_TRAFFIC)] = 1,
+        int, _size("The most clients. The sweep tries 1 to 8, and then doubles.", MAX_CONCURRENCY)
+    ] = _DEFAULTS.max_concurrency,
+    max_tokens: Annotated[int, _size("The token limit of most answers.")] = _DEFAULTS.max_tokens,
+    long_output_tokens: Annotated[
+        int, _size("The length of the long answers.")
+    ] = _DEFAULTS.long_output_tokens,
+    long_prompt_tokens: Annotated[
+        int, _size("The length of the long prompt, if the server's limit allows it.")
+    ] = _DEFAULTS.long_prompt_tokens,
+    temperature: Annotated[float, _sampling("The temperature of every request.")] = 0,
+    top_k: Annotated[int, _sampling("The top-k of every request.")] = -1,
+    top_p: Annotated[float, _sampling("The top-p of every request.")] = 1,
 ) -> None:
-    """Drive a server through varied traffic, and name the smallest under which it fails."""
-    # These need httpx and pydantic, which the list of commands does without.
-    from mtp_jax.oracle.sweep import analysis, client, files
-    from mtp_jax.oracle.sweep.conditions import conditions, read_prompts
+    """Send a server varied traffic, and name the simplest traffic under which it fails."""
+    # These import httpx and pydantic, which the list of commands must not need.
+    from mtp_jax.oracle.sweep.analysis import analyse
+    from mtp_jax.oracle.sweep.client import NEUTRAL
+    from mtp_jax.oracle.sweep.conditions import conditions
+    from mtp_jax.oracle.sweep.files import Replay, read_replay, read_trials, to_line
+    from mtp_jax.oracle.sweep.prompts import read_prompts
+    from mtp_jax.utils.endpoint import connect
 
-    live = "://" in target
-    if not live and not Path(target).is_file():
+    saved_file = None if "://" in target else Path(target)
+    if saved_file and not saved_file.is_file():
         raise InputError(f"{target} is not a URL such as http://localhost:8000, nor a file")
-    if not live and (save or replay or not score):
+    if saved_file and (save or replay or not score):
         raise InputError("--save, --replay and --no-score need a server's URL")
     if not score and (not save or json_file or html_file):
         raise InputError("--no-score needs --save, and leaves nothing for --json or --html")
     written = [json_file, html_file, save, None if replay else replay_out]
-    refuse_overwrite(written, [baseline, prompts, replay, None if live else Path(target)])
-    sampling = client.NEUTRAL | {"temperature": temperature, "top_k": top_k or -1, "top_p": top_p}
+    refuse_overwrite(written, [baseline, prompts, replay, saved_file])
+    sampling = NEUTRAL | {"temperature": temperature, "top_k": top_k or -1, "top_p": top_p}
     oracle = Oracle(engine, engine_dtype, sampling)
-    url = None
-    calibration = read_baseline(oracle, baseline)
+    baseline_outputs = read_baseline(oracle, baseline)
 
-    if live:
-        sizes = Sizes(requests, max_concurrency, max_tokens, long_output_tokens, long_prompt_tokens)
-        plan = [files.read_replay(replay)] if replay else []
-        questions = [] if replay else read_prompts(prompts, oracle.reader)
+    if saved_file:
+        url = None
+        trials = read_trials(saved_file)
+        judgement, report = analyse(oracle, trials, baseline_outputs)
+    else:
+        # The user's files are checked before the server is contacted.
+        plan = [read_replay(replay)] if replay else []
+        prompt_ids = [] if replay else read_prompts(prompts, oracle.reader)
         seconds = require_real("--timeout", timeout, 0, above=True)
-        server = client.Server(target, api_key, seconds, logprobs, served_model_name)
-        limit = min(oracle.reader.limit, server.limit or oracle.reader.limit)
-        url = server.shown_url
-        plan = plan or [files.Replay(x, sampling) for x in conditions(questions, sizes, limit)]
-    with _kept(save) if live else nullcontext(Path(target)) as file:
-        trials = _collect(server, plan, file) if live else files.read_trials(file)
-        if score:
-            judgement, report = analysis.analyse(oracle, trials, calibration)
-    if not score:
-        failed = sum("error" in row for x in trials for row in (*x.rows, x.recheck))
-        say("sweep", f"{failed} requests failed; score the replies with `mtp-jax sweep {save}`")
-        raise typer.Exit(min(failed, 1))
+        endpoint = connect(target, api_key, served_model_name, seconds)
+        url = endpoint.shown_url
+        if not replay:
+            sizes = Sizes(
+                requests, max_concurrency, max_tokens, long_output_tokens, long_prompt_tokens
+            )
+            limit = min(oracle.reader.limit, endpoint.max_model_len or oracle.reader.limit)
+            plan = [Replay(one, sampling) for one in conditions(prompt_ids, sizes, limit)]
+        with _file_for_replies(save) as file:
+            trials = _collect(endpoint, plan, file, logprobs=logprobs)
+            if score:
+                judgement, report = analyse(oracle, trials, baseline_outputs)
+        if not score:
+            _finish_without_scoring(trials, file)
 
     _show_conditions(report["conditions"])
-    show_sequences(report, most=5, only_failed=True)
-    failing = next((x for x in trials if x.condition.name == report["smallest_failing"]), None)
+    show_sequences(report, judgement, most=5, only_failed=True)
+    failing = [trial for trial in trials if trial.condition.name == report["smallest_failing"]]
     if failing and not replay:
-        replay_out.write_text(files.stored(files.Replay(failing.condition, failing.sampling)))
-        say("sweep", f"`mtp-jax sweep URL --replay {replay_out}` sends that condition again")
+        replay_out.write_text(to_line(Replay(failing[0].condition, failing[0].sampling)))
+        command = f"mtp-jax sweep URL --replay {replay_out}"
+        say("sweep", f"To send the smallest failing condition again, run `{command}`.")
     conclude(report | {"url": url}, judgement, oracle, json_file, html_file)
 
 
 @contextmanager
-def _kept(save: Path | None) -> Iterator[Path]:
-    """Without --save the replies go to a temporary file, which stays if scoring breaks off."""
+def _file_for_replies(save: Path | None) -> Iterator[Path]:
+    """Without --save the replies go to a temporary file, which is kept if the sweep breaks off."""
     file = save or Path(tempfile.mkdtemp(prefix="mtp-jax-"), "sweep.jsonl")
     try:
         yield file
     except BaseException:
-        say("sweep", f"the replies so far are kept; score them with `mtp-jax sweep {file}`")
+        say("sweep", f"The replies so far are kept. Score them with `mtp-jax sweep {file}`.")
         raise
     if not save:
         shutil.rmtree(file.parent)
 
 
-def _collect(server: "Server", plan: "Sequence[Replay]", file: Path) -> "list[Trial]":
-    from mtp_jax.oracle.sweep import files
+def _collect(
+    endpoint: "Endpoint", plan: "Sequence[Replay]", file: Path, *, logprobs: bool
+) -> "list[Trial]":
+    """Send each condition and write its trial to `file`, until the server stops answering."""
+    from mtp_jax.oracle.sweep.client import run_trial
+    from mtp_jax.oracle.sweep.files import to_line
 
-    total = sum(x.condition.turns * len(x.condition.probes) + 1 for x in plan)
-    say("sweep", f"at most {total} requests to {server.shown_url}, for {server.name}")
+    total = sum(one.condition.turns * len(one.condition.probes) + 1 for one in plan)
+    say("sweep", f"Sending at most {total} requests to {endpoint.shown_url} for {endpoint.model}.")
     trials = []
     with file.open("w") as stream:
-        for step, one in enumerate(plan, 1):
-            say("sweep", f"{step}/{len(plan)} {one.condition.name}")
-            trials.append(server.run(one.condition, one.sampling))
-            print(files.stored(trials[-1]), end="", file=stream, flush=True)
-            if trials[-1].recheck.get("unanswered"):
+        for number, one in enumerate(plan, 1):
+            say("sweep", f"Condition {number} of {len(plan)}: {one.condition.name}")
+            trial = run_trial(endpoint, one.condition, one.sampling, logprobs=logprobs)
+            trials.append(trial)
+            stream.write(to_line(trial))
+            stream.flush()
+            if trial.recheck.get("unanswered"):
                 break
     return trials
 
 
+def _finish_without_scoring(trials: "Sequence[Trial]", file: Path) -> NoReturn:
+    rows = [row for trial in trials for row in (*trial.rows, trial.recheck)]
+    num_failed = sum("error" in row for row in rows)
+    outcome = f"{num_failed} of {len(rows)} requests failed."
+    say("sweep", f"{outcome} Score the replies with `mtp-jax sweep {file}`.")
+    raise typer.Exit(1 if num_failed else 0)
+
+
 def _show_conditions(rows: Sequence[Report]) -> None:
-    def rates(acceptance: Report | None) -> str:
-        shares = (acceptance["by_position"] or [acceptance["per_step"]]) if acceptance else []
-        return " ".join(f"{share:.2f}" for share in shares)
-
-    def cells(x: Report) -> list[object]:
-        lengths = [round(x[key]) for key in ("mean", "median", "p95", "max")]
-        shares = f"{x['at_limit']:.0%}", f"{x['corrupted']:.0%}"
-        return [x["name"], x["requests"], *lengths, *shares, x["errors"]]
-
     headings = "condition", "n", "mean", "median", "P95", "max", "at limit", "corrupted", "errors"
-    show_table(headings, map(cells, rows))
-    if compared := [x for x in rows if x["acceptance"]]:
-        both = ([x["name"], rates(x["acceptance"]), rates(x["our_acceptance"])] for x in compared)
-        show_table(["acceptance by position", "the server", "our head"], both)
+    show_table(headings, map(_condition_cells, rows))
+    compared = [
+        [row["name"], _rates(row["acceptance"]), _rates(row["our_acceptance"])]
+        for row in rows
+        if row["acceptance"]
+    ]
+    if compared:
+        show_table(["acceptance by draft position", "the server", "our MTP head"], compared)
+
+
+def _condition_cells(row: Report) -> list[object]:
+    lengths = [round(row[key]) for key in ("mean", "median", "p95", "max")]
+    shares = [f"{row[key]:.0%}" for key in ("at_limit", "corrupted")]
+    return [row["name"], row["requests"], *lengths, *shares, row["errors"]]
+
+
+def _rates(acceptance: Report | None) -> str:
+    if acceptance is None:
+        return ""
+    rates = acceptance["by_position"] or [acceptance["per_step"]]
+    return " ".join(f"{rate:.2f}" for rate in rates)

@@ -1,4 +1,4 @@
-"""What `verify` and `sweep` share: flags, and how a report is shown and written."""
+"""The flags that `verify` and `sweep` share, and how both show and write a report."""
 
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -12,38 +12,38 @@ from mtp_jax.oracle.judge import Judgement
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.page import write_page
 from mtp_jax.oracle.report import EXIT_CODES, Report
+from mtp_jax.oracle.summary import describe_parameters, explain
 from mtp_jax.text.inert import inert
 
 EngineDtype = Annotated[
-    str, typer.Option(help=f"What the other engine computes in: {', '.join(PRECISIONS)}.")
+    str, typer.Option(help=f"The type that the other engine computes in: {', '.join(PRECISIONS)}.")
 ]
 Baseline = Annotated[
     Path | None,
     typer.Option(
         exists=True,
         dir_okay=False,
-        help="Its outputs with speculation off, to calibrate on any other quantisation.",
+        help="Outputs of the same engine with speculation off. They calibrate the tolerances for "
+        "a quantisation that --engine-dtype does not cover.",
     ),
 ]
-HtmlFile = Annotated[Path | None, output_file("--html", "Write a page for a bug report here.")]
+HtmlFile = Annotated[
+    Path | None, output_file("--html", "Write a page for a bug report to this file.")
+]
 _COLOURS = {0: "green", 1: "red", 3: "yellow"}
 
 
-def show_sequences(report: Report, most: int, *, only_failed: bool) -> None:
-    for group in report["parameters"]:
-        _line(f"{group['sequences']} with {group['values']} (from the {group['source']})")
-    urgency = {1: 0, 3: 1, 0: 2}
-    sequences = [x for x in report["sequences"] if x["verdict"] == "corrupted" or not only_failed]
-    sequences.sort(key=lambda x: (urgency[EXIT_CODES[x["verdict"]]], not x["loop"]))
-    for x in sequences[:most]:
-        place = "" if x["first_bad_token"] is None else f" at token {x['first_bad_token']}"
-        if x["expected"] not in (None, x["token"]):
-            place += f", {x['text']!r} where the model has {x['expected_text']!r}"
-        _line(f"{x['id']}: {x['verdict']}{place}: {x['reason']}")
-        if x["loop"]:
-            _line(x["loop"]["reason"], indent=2)
+def show_sequences(report: Report, judgement: Judgement, most: int, *, only_failed: bool) -> None:
+    """Print the sampling parameters, and then the verdicts on at most `most` outputs."""
+    for sentence in describe_parameters(judgement):
+        _print_line(sentence)
+    sequences = report["sequences"]
+    if only_failed:
+        sequences = [sequence for sequence in sequences if sequence["verdict"] == "corrupted"]
+    for sequence in sorted(sequences, key=_urgency)[:most]:
+        _print_line(f"Output {sequence['id']} ({sequence['verdict']}): {explain(sequence)}")
     if len(sequences) > most:
-        _line(f"and {len(sequences) - most} more, which --json lists")
+        _print_line(f"Pass --json to see {len(sequences) - most} more.")
 
 
 def conclude(
@@ -53,18 +53,25 @@ def conclude(
     json_file: Path | None,
     html_file: Path | None,
 ) -> NoReturn:
+    """Print the summary, write the files that were asked for, and exit with the verdict's code."""
     for warning in report["warnings"]:
         say("warning", warning)
     for finding in report.get("findings", ()):
-        _line(finding)
+        _print_line(finding)
     code = EXIT_CODES[report["verdict"]]
-    _line(f"Verdict: {report['verdict']}. {report['summary']}.", style=f"bold {_COLOURS[code]}")
+    _print_line(report["summary"], style=f"bold {_COLOURS[code]}")
     write_json(json_file, report)
     if html_file:
-        write_page(html_file, report, judgement.rulings, oracle.reader.frontend)
+        write_page(html_file, report, judgement, oracle.reader.frontend)
     raise typer.Exit(code)
 
 
-def _line(text: str, indent: int = 0, style: str | None = None) -> None:
-    """Line breaks are spelled out, so that no id or error can pass for a line of ours."""
-    console().print(" " * indent + inert(text).replace("\n", "\\n"), style=style)
+def _urgency(sequence: Report) -> tuple[bool, bool, bool]:
+    """A sort key. Corrupted outputs come first, then inconclusive ones, and loops before others."""
+    verdict = sequence["verdict"]
+    return verdict != "corrupted", verdict != "inconclusive", not sequence["loop"]
+
+
+def _print_line(text: str, style: str | None = None) -> None:
+    """Line breaks are escaped, so that an id or a server's error cannot pass for a line of ours."""
+    console().print(inert(text).replace("\n", "\\n"), style=style)

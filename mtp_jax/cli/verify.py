@@ -11,7 +11,7 @@ from mtp_jax.cli.verdicts import Baseline, EngineDtype, HtmlFile, conclude, show
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.verification import examine
 
-_PANEL = "How the outputs were sampled (a row's own come first, the generation config's last)"
+_PANEL = "Sampling (a row's own parameters override these, which override the generation config)"
 
 
 @with_engine_flags
@@ -25,23 +25,29 @@ def verify(
             exists=True,
             dir_okay=False,
             allow_dash=True,
-            help="Rows, saved replies, a batch's result, or text; - reads standard input.",
+            help="A file of token ids, saved API replies, the result of a batch, or text. "
+            "A dash reads standard input.",
         ),
     ],
     engine_dtype: EngineDtype = "bfloat16",
     baseline: Baseline = None,
     requests: Annotated[
-        Path | None, typer.Option(exists=True, dir_okay=False, help="The batch's input file.")
+        Path | None,
+        typer.Option(
+            exists=True,
+            dir_okay=False,
+            help="The input file of the OpenAI batch, if FILE is the result of one.",
+        ),
     ] = None,
     prompt: Annotated[
-        str | None, typer.Option(help="The user's message, where the file has no prompt.")
+        str | None, typer.Option(help="The user's message, for outputs that have no prompt.")
     ] = None,
     json_file: JsonFile = None,
     html_file: HtmlFile = None,
 ) -> None:
-    """Say whether another engine's outputs are corrupted. Exits with 1 if so, and 3 if unsure."""
+    """Check another engine's outputs. The exit code is 1 if they are corrupted, and 3 if unsure."""
     refuse_overwrite([json_file, html_file], [file, baseline, requests])
     oracle = Oracle(engine, engine_dtype, sampling, prompt)
-    judgement, report = examine(oracle, file, baseline, requests, plain=prompt is not None)
-    show_sequences(report, most=20, only_failed=False)
+    judgement, report = examine(oracle, file, baseline, requests, may_be_plain=prompt is not None)
+    show_sequences(report, judgement, most=20, only_failed=False)
     conclude(report, judgement, oracle, json_file, html_file)

@@ -1,4 +1,4 @@
-"""How an output ends: past a stop, past its limit, or in a loop."""
+"""Checks how an output ends: whether it runs past a stop or its limit, and whether it loops."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ from mtp_jax.oracle.output import Output
 from mtp_jax.text.frontend import Frontend
 from mtp_jax.text.stream import TextStream
 
-_LONGEST_PERIOD = 1024
-_LEAST_REPEATS = 3
-_SHORTEST_LOOP = 24
+_MAX_PERIOD = 1024
+_MIN_REPEATS = 3
+_MIN_LOOP_TOKENS = 24
 
 
 @dataclass(frozen=True)
@@ -21,18 +21,25 @@ class Loop:
     period: int
 
 
-def overruns(output: Output, frontend: Frontend) -> Iterator[Finding]:
-    """Each finding is at the first token that should not be there."""
+def find_overruns(output: Output, frontend: Frontend) -> Iterator[Finding]:
+    """Yield a finding for each rule that the output outruns, at the first surplus token."""
     params = output.params
     tokens = output.tokens
     limit = params.max_tokens
     if limit is not None and len(tokens) > limit and not output.retokenised:
-        yield Finding("limit", limit, f"it has {len(tokens)} tokens, past max_tokens={limit}")
+        reason = f"The output has {len(tokens)} tokens, more than max_tokens={limit}."
+        yield Finding("limit", limit, reason)
 
-    ends = set(params.stop_token_ids or ()) | (set() if params.ignore_eos else frontend.end_tokens)
-    if (at := next((at for at, x in enumerate(tokens[:-1]) if x in ends), None)) is not None:
-        excuse = "; if it was asked to, say ignore_eos" * (tokens[at] in frontend.end_tokens)
-        yield Finding("stop", at + 1, f"it goes on past the end token {tokens[at]}{excuse}")
+    end_tokens = set(params.stop_token_ids or ())
+    if not params.ignore_eos:
+        end_tokens |= frontend.end_tokens
+    for count, token in enumerate(tokens[:-1], 1):
+        if token in end_tokens:
+            reason = f"The output continues past the end token {token}."
+            if token in frontend.end_tokens:
+                reason += " If the request allowed that, pass --ignore-eos."
+            yield Finding("stop", count, reason)
+            break
 
     if params.stop:
         tokenizer = frontend.need_tokenizer("a stop string")
@@ -40,16 +47,18 @@ def overruns(output: Output, frontend: Frontend) -> Iterator[Finding]:
         for count, token in enumerate(tokens[:-1], 1):
             stream.add(token, may_stop=count > params.min_tokens)
             if stream.stop:
-                yield Finding("stop", count, f"it goes on past the stop string {stream.stop!r}")
-                return
+                reason = f"The output continues past the stop string {stream.stop!r}."
+                yield Finding("stop", count, reason)
+                break
 
 
 def final_loop(tokens: list[int]) -> Loop | None:
-    """The longest run at the end that repeats one stretch of tokens."""
+    """Return the longest suffix that repeats one stretch of tokens, if there is such a suffix."""
     backwards = np.array(tokens[::-1])
     loops = []
-    for period in range(1, min(len(tokens) // _LEAST_REPEATS, _LONGEST_PERIOD) + 1):
-        length = period + np.append(backwards[period:] == backwards[:-period], False).argmin()
-        if length >= max(_LEAST_REPEATS * period, _SHORTEST_LOOP):
-            loops.append(Loop(len(tokens) - int(length), period))
+    for period in range(1, min(len(tokens) // _MIN_REPEATS, _MAX_PERIOD) + 1):
+        repeats = backwards[period:] == backwards[:-period]
+        length = period + int(np.append(repeats, False).argmin())
+        if length >= max(_MIN_REPEATS * period, _MIN_LOOP_TOKENS):
+            loops.append(Loop(len(tokens) - length, period))
     return min(loops, key=lambda loop: loop.start, default=None)

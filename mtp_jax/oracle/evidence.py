@@ -1,4 +1,8 @@
-"""What the logits say of each token that an engine emitted. Only a block's are ever held."""
+"""Reduces our logits to a few statistics about each token that the engine under test emitted.
+
+This runs on the device for one block of tokens at a time, so a long output's logits are never held.
+The axis `runs` is the plain float32 run, followed by one run for each simulated rounding.
+"""
 
 from functools import partial
 
@@ -7,39 +11,55 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float, Float32, Int32
+from jaxtyping import Bool, Float, Float32, Int32
 
-from mtp_jax.engine.programs.cached_pass import InvariantPass
 from mtp_jax.engine.programs.jitted import program
+from mtp_jax.engine.programs.logits import prefill_logits
 from mtp_jax.engine.programs.state import Setup
-from mtp_jax.model.network import Weights, assemble
-from mtp_jax.ops.logprobs import likeliest
+from mtp_jax.model.network import Weights
+from mtp_jax.ops.logprobs import top_k
 from mtp_jax.oracle.imitation import Rounding
 from mtp_jax.sampling.logits import Sampler, apply_penalties, filtered
 
 TILTS = -1.0, -0.2, 0.05, 0.2, 0.5
-"""Rival distributions, each the sampler's to the power of 1 - tilt: sharper, then flatter."""
+"""The alternative hypotheses of the likelihood tests.
 
-_WATCHED = 8  # Rounding is measured on the emitted token and on so many of the likeliest.
-_FARTHEST = 100.0  # The margin of a token that no move of the logits would allow.
-_MOST_SURPRISE = 25.0
+Each is the sampler's distribution raised to the power 1 - tilt, so a negative tilt makes it sharper
+and a positive one flatter.
+"""
+
+_NOISE_TOP_K = 8  # Noise is measured on the emitted token and on this many of the top tokens.
+_MAX_MARGIN = 100.0  # The margin of a token that no change of the logits would allow.
+_MAX_SURPRISAL = 25.0
+_BISECTION_STEPS = 14
 
 
 class Evidence(struct.PyTreeNode):
-    """By token of an output. Margins and noise are in logits, before temperature."""
+    """Statistics for each token of an output. Margins and noise are in logits, before temperature.
 
-    best: Int32[np.ndarray, " T"]  # The likeliest token, after penalties.
-    margin: Float[np.ndarray, " T"]  # How far logits must move for the sampler to allow the token.
-    noise: Float[np.ndarray, "T roundings"]  # How far they moved under each way to round.
-    depth: Float[np.ndarray, " T"]  # From the best logit to the mean: a random token's margin.
-    entropy: Float[np.ndarray, " T"]  # Of the raw logits.
-    raw: Float[np.ndarray, " T"]  # The token's log-probability.
-    scaled: Float[np.ndarray, " T"]  # The same after temperature.
-    processed: Float[np.ndarray, "T 2"]  # After every rule: bounds, as noise moves the set's edge.
-    odds: Float[np.ndarray, "T tilts"]  # The log of the likelihood ratio, of each rival to ours.
+    The arrays are JAX's while they are computed, and NumPy's afterwards.
+    """
+
+    top_token: Int32[np.ndarray | Array, "*T"]  # The most likely token, after penalties.
+    # How far the logits must move for the sampler to allow the emitted token.
+    token_margin: Float[np.ndarray | Array, "*T"]
+    noise: Float[
+        np.ndarray | Array, "*T roundings"
+    ]  # How far they moved under each simulated rounding.
+    random_margin: Float[
+        np.ndarray | Array, "*T"
+    ]  # A random token's margin: the top logit less the mean.
+    entropy: Float[np.ndarray | Array, "*T"]  # The entropy of the raw logits.
+    raw_logprob: Float[np.ndarray | Array, "*T"]
+    scaled_logprob: Float[np.ndarray | Array, "*T"]  # After temperature.
+    # After penalties and filters. It is a range, because noise can change which tokens are kept.
+    processed_logprob_bounds: Float[np.ndarray | Array, "*T 2"]
+    log_ratios: Float[
+        np.ndarray | Array, "*T tilts"
+    ]  # The log-likelihood ratio of each tilt to our sampler.
 
 
-def _weigh(
+def _block_evidence(
     setup: Setup,
     weights: Weights,
     hidden: Float32[Array, "runs L H"],
@@ -48,104 +68,113 @@ def _weigh(
     tokens: Int32[Array, " L"],
     positions: Int32[Array, " L"],
 ) -> Evidence:
-    """`hidden` is in float32, then under each rounding. `sampler` counts the tokens before."""
-    model = assemble(setup.config, weights)
+    """Compute the evidence for a block. `sampler.counts` covers the output before the block."""
     rows = hidden.reshape(-1, hidden.shape[-1])
-    logits = model.logits(rows, InvariantPass(setup, positions)).reshape(*hidden.shape[:2], -1)
-    logits = logits.at[1:].set(rounding.to(rounding.stored, logits[1:]))
+    logits = prefill_logits(setup, weights, rows).reshape(*hidden.shape[:2], -1)
+    logits = logits.at[1:].set(rounding.as_stored(logits[1:]))
     emitted = jax.nn.one_hot(tokens, logits.shape[-1], dtype=jnp.int32)
     counts = sampler.counts + emitted.cumsum(0) - emitted
-    return jax.vmap(partial(_one_token, sampler))(logits.swapaxes(0, 1), counts, tokens, positions)
+    for_each_token = jax.vmap(partial(token_evidence, sampler))
+    return for_each_token(logits.swapaxes(0, 1), counts, tokens, positions)
 
 
-weigh = program(_weigh)
+block_evidence = program(_block_evidence)
 
 
-def _one_token(
+def token_evidence(
     sampler: Sampler,
     logits: Float32[Array, "runs vocab"],
     counts: Int32[Array, " vocab"],
     token: Int32[Array, ""],
     position: Int32[Array, ""],
 ) -> Evidence:
+    """Compute the evidence for one token. `counts` covers the output before it."""
     raw = logits[0]
-    sampled = sampler.temperature > 0
-    ruled = jax.vmap(lambda x: apply_penalties(x, sampler, counts, position))(logits)
-    heat = jnp.where(sampled, sampler.temperature, 1)
-    plain = jax.nn.log_softmax(raw)
-    loose = jax.nn.log_softmax(ruled[0] / heat)
+    is_sampled = sampler.temperature > 0
+    penalised = jax.vmap(lambda run: apply_penalties(run, sampler, counts, position))(logits)
+    temperature = jnp.where(is_sampled, sampler.temperature, 1)
+    raw_logprobs = jax.nn.log_softmax(raw)
+    unfiltered_logprobs = jax.nn.log_softmax(penalised[0] / temperature)
 
-    watched = jnp.append(likeliest(ruled[0], min(_WATCHED, len(raw)))[1], token)
-    moved = logits[1:, watched] - raw[watched]
-    processed, odds = lax.cond(
-        sampled,
-        lambda: _as_sampled(sampler, ruled, loose, token),
-        lambda: (jnp.full(2, loose[token]), jnp.zeros(len(TILTS))),
+    _, top_tokens = top_k(penalised[0], min(_NOISE_TOP_K, len(raw)))
+    watched = jnp.append(top_tokens, token)
+    shifts = logits[1:, watched] - raw[watched]
+    bounds, log_ratios = lax.cond(
+        is_sampled,
+        lambda: _sampled_statistics(sampler, penalised, unfiltered_logprobs, token),
+        lambda: (jnp.full(2, unfiltered_logprobs[token]), jnp.zeros(len(TILTS))),
     )
-    fields = {
-        "best": watched[0],
-        "margin": lax.cond(
-            sampled,
-            lambda: _margin(sampler, ruled[0], token),
-            lambda: jnp.minimum(ruled[0].max() - ruled[0, token], _FARTHEST),
-        ),
-        "noise": moved.max(1) - moved.min(1),
-        "depth": raw.max() - raw.mean(),
-        "entropy": -(jnp.exp(plain) * plain).sum(),
-        "raw": plain[token],
-        "scaled": jax.nn.log_softmax(raw / heat)[token],
-        "processed": processed,
-        "odds": odds,
-    }
-    return Evidence(**fields)  # type: ignore[arg-type]
+    token_margin = lax.cond(
+        is_sampled,
+        lambda: _sampled_margin(sampler, penalised[0], token),
+        lambda: jnp.minimum(penalised[0].max() - penalised[0, token], _MAX_MARGIN),
+    )
+    return Evidence(
+        top_token=watched[0],
+        token_margin=token_margin,
+        noise=shifts.max(1) - shifts.min(1),
+        random_margin=raw.max() - raw.mean(),
+        entropy=-(jnp.exp(raw_logprobs) * raw_logprobs).sum(),
+        raw_logprob=raw_logprobs[token],
+        scaled_logprob=jax.nn.log_softmax(raw / temperature)[token],
+        processed_logprob_bounds=bounds,
+        log_ratios=log_ratios,
+    )
 
 
-def _as_sampled(
+def _sampled_statistics(
     sampler: Sampler,
-    ruled: Float32[Array, "runs vocab"],
-    loose: Float32[Array, " vocab"],
+    penalised: Float32[Array, "runs vocab"],
+    unfiltered_logprobs: Float32[Array, " vocab"],
     token: Int32[Array, ""],
 ) -> tuple[Float32[Array, " 2"], Float32[Array, " tilts"]]:
-    """Bounds on the token's log-probability after filtering, and the odds of each rival.
+    """Return bounds on the token's log-probability after filtering, and the log-likelihood ratios.
 
-    A likelihood ratio has a mean of 1 under our sampler. It is lowered by as much as rounding
-    changes that mean, so that it stays at most 1 under an honest engine's.
+    A likelihood ratio has a mean of 1 under our sampler. Each is lowered by as much as simulated
+    rounding changes that mean, so that the mean stays at most 1 under a correct engine's sampler.
     """
-    chances = jax.vmap(lambda x: jax.nn.softmax(filtered(x, sampler)))(ruled)
-    least = jnp.where(chances[0] > 0, loose, 0).min()
-    surprise = jnp.minimum(-jnp.maximum(loose, least), _MOST_SURPRISE)
-    tilted = jnp.array(TILTS)[:, None] * surprise
-    means = jnp.log(jnp.einsum("rv,tv->rt", chances, jnp.exp(tilted), precision="highest"))
-    odds = tilted[:, token] - means[0] - jnp.abs(means[1:] - means[0]).max(0)
+    probs = jax.vmap(lambda run: jax.nn.softmax(filtered(run, sampler)))(penalised)
+    lowest_kept = jnp.where(probs[0] > 0, unfiltered_logprobs, 0).min()
+    surprisal = jnp.minimum(-jnp.maximum(unfiltered_logprobs, lowest_kept), _MAX_SURPRISAL)
+    tilted = jnp.array(TILTS)[:, None] * surprisal
+    log_means = jnp.log(jnp.einsum("rv,tv->rt", probs, jnp.exp(tilted), precision="highest"))
+    log_ratios = tilted[:, token] - log_means[0] - jnp.abs(log_means[1:] - log_means[0]).max(0)
 
-    # Noise may move the two least likely tokens out of the set, or two like them into it.
-    kept = jnp.where(chances[0] > 0, jnp.exp(loose), 0).sum()
-    edge = 2 * jnp.exp(least)
-    sums = jnp.clip(jnp.stack([kept + edge, kept - edge]), jnp.exp(loose[token]) + 1e-30, 1)
-    return loose[token] - jnp.log(sums), odds
+    # Noise may drop the two least likely tokens that are kept, or add two more like them.
+    kept_mass = jnp.where(probs[0] > 0, jnp.exp(unfiltered_logprobs), 0).sum()
+    edge_mass = 2 * jnp.exp(lowest_kept)
+    masses = jnp.stack([kept_mass + edge_mass, kept_mass - edge_mass])
+    masses = jnp.clip(masses, jnp.exp(unfiltered_logprobs[token]) + 1e-30, 1)
+    return unfiltered_logprobs[token] - jnp.log(masses), log_ratios
 
 
-def _margin(sampler: Sampler, logits: Float32[Array, " vocab"], token: Int32[Array, ""]) -> Array:
-    """The least rise, of the token and of those that it passes, that lets it through the filters.
+def _sampled_margin(
+    sampler: Sampler, logits: Float32[Array, " vocab"], token: Int32[Array, ""]
+) -> Float32[Array, ""]:
+    """Find the smallest rise in logits that lets a token through top-k, top-p and min-p.
 
-    Top-p is taken over the whole vocabulary, which allows most: engines differ in that.
+    The tokens that it overtakes rise with it. Engines differ on whether top-p comes before or after
+    top-k, so it is taken over the whole vocabulary here, which allows the most tokens.
     """
-    mass = jax.nn.softmax(logits / sampler.temperature)
-    heat = sampler.temperature
+    temperature = sampler.temperature
+    probs = jax.nn.softmax(logits / temperature)
 
-    def allowed(rise: Array) -> Array:
+    def is_allowed(rise: Float32[Array, ""]) -> Bool[Array, ""]:
         above = logits > logits[token] + rise
-        ahead = jnp.where(above, mass, 0).sum()
-        behind = jnp.where(above, 0, mass).sum()
-        in_top_p = ahead * (1 - sampler.top_p) * jnp.exp(-rise / heat) <= behind * sampler.top_p
+        mass_above = jnp.where(above, probs, 0).sum()
+        mass_below = jnp.where(above, 0, probs).sum()
+        scaled_above = mass_above * (1 - sampler.top_p) * jnp.exp(-rise / temperature)
+        in_top_p = scaled_above <= mass_below * sampler.top_p
         in_top_k = (sampler.top_k <= 0) | (above.sum() < sampler.top_k)
-        in_min_p = logits[token] + rise >= logits.max() + heat * jnp.log(sampler.min_p)
+        in_min_p = logits[token] + rise >= logits.max() + temperature * jnp.log(sampler.min_p)
         return in_top_p & in_top_k & in_min_p & jnp.isfinite(logits[token])
 
-    def halve(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = jnp.sqrt(bounds[0] * bounds[1])
-        enough = allowed(middle)
-        return jnp.where(enough, bounds[0], middle), jnp.where(enough, middle, bounds[1])
+    def bisect(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = jnp.sqrt(low * high)
+        is_enough = is_allowed(middle)
+        return jnp.where(is_enough, low, middle), jnp.where(is_enough, middle, high)
 
-    _, least = lax.fori_loop(0, 14, halve, (jnp.float32(1e-6), jnp.float32(_FARTHEST)))
-    return jnp.where(allowed(jnp.float32(0)), 0, least)
+    start = jnp.float32(1e-6), jnp.float32(_MAX_MARGIN)
+    _, smallest = lax.fori_loop(0, _BISECTION_STEPS, bisect, start)
+    return jnp.where(is_allowed(jnp.float32(0)), 0, smallest)

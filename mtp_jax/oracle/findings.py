@@ -1,103 +1,149 @@
-"""The tests of an output's tokens and log-probabilities."""
+"""The tests of an output's tokens and log-probabilities: one of margins, and two of likelihood."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from mtp_jax.oracle.case import Case
 from mtp_jax.oracle.evidence import TILTS
+from mtp_jax.oracle.scored_output import ScoredOutput
 from mtp_jax.oracle.tolerance import Tolerance
 
 FALSE_ALARM_RATE = 1e-4
-"""Of the likelihood tests, over all the outputs of a file together."""
+"""The chance that the likelihood tests flag anything in a whole file of correct outputs."""
 
-_SUSPECTS = 5
-_WITHIN = 64
-_APART = 4
-_DEVIATIONS = 4.3  # A normal variable passes it once in 100,000 times.
+# A cluster is this many tokens over the soft tolerance, within this span, and this far apart.
+_CLUSTER_SIZE = 5
+_CLUSTER_SPAN = 64
+_CLUSTER_SPACING = 4
+_LOOKBACK = 16  # How far before the proof of a fault to look for its first sign.
+_Z_SCORE = 4.3  # A standard normal variable exceeds this once in 100,000 times.
 
 
 @dataclass(frozen=True)
 class Finding:
-    kind: str  # "token", "logprob", "flat", "sharp", "stop" or "limit".
-    at: int | None  # The first bad token.
+    """Evidence of corruption, which is of one of these kinds.
+
+    token:    The sampler would not have allowed a token.
+    logprob:  A reported log-probability is wrong.
+    flat:     The tokens are allowed, but are less likely than sampled ones would be.
+    sharp:    They are more likely than sampled ones would be.
+    stop:     The output continues past an end token or a stop string.
+    limit:    The output continues past max_tokens.
+    """
+
+    kind: str
+    position: int | None  # The index of the first bad token, or None for the pooled test.
     reason: str
 
-
-def stray(case: Case, tolerance: Tolerance) -> Iterator[Finding]:
-    """One token beyond all doubt, or several suspects that are close but not side by side."""
-    suspects = np.flatnonzero(case.margin > tolerance.usual)
-    proven = np.flatnonzero(case.margin > tolerance.utmost)[:1].tolist()
-    apart: list[int] = []
-    for at in suspects[case.novel[suspects]]:
-        apart += [at] * bool(not apart or at >= apart[-1] + _APART)
-    runs = zip(apart, apart[_SUSPECTS - 1 :], strict=False)
-    proven += [first for first, last in runs if last - first < _WITHIN][:1]
-    if not proven:
-        return
-    at = int(suspects[suspects > min(proven) - _WITHIN // 4][0])
-    allowed = f"where rounding explains {tolerance.usual[at]:.3g}"
-    count = f"{len(suspects)} of {len(case.margin)} tokens are beyond rounding"
-    if case.evidence.margin[at] > tolerance.usual[at]:
-        rule = "the likeliest" if case.output.greedy else "those that the sampler keeps"
-        fault = f"the token is {case.evidence.margin[at]:.3g} in logits below {rule}"
-        yield Finding("token", at, f"{fault}, {allowed}; {count}")
-    else:
-        convention, ours, _ = case.logprob_fit
-        theirs = (case.output.logprobs or [])[at]
-        fault = f"its {convention} log-probability is {theirs:.4g} and should be {ours[at]:.4g}"
-        margin = f"a margin of {case.logprob_margin[at]:.3g}"
-        yield Finding("logprob", at, f"{fault}, {margin} {allowed}; {count}")
+    @property
+    def is_overrun(self) -> bool:
+        return self.kind in ("stop", "limit")
 
 
-def unlikely(case: Case, tolerance: Tolerance, outputs: int) -> Iterator[Finding]:
-    """Every window of a sampled output is tested, so a late fault is not diluted.
-
-    By Ville's inequality an honest product of likelihood ratios ever reaches x with a chance of at
-    most 1 / x. The bar is raised for each start, each rival and each output that is tested.
-    """
-    if case.output.greedy:
-        return
-    totals = np.cumsum(np.pad(_odds(case, tolerance), ((1, 0), (0, 0))), axis=0)
-    gains = totals - np.minimum.accumulate(totals)
-    if gains.max() > _bar(outputs * len(case.margin)):
-        end, rival = np.unravel_index(gains.argmax(), gains.shape)
-        start = int(totals[:end, rival].argmin())
-        yield _unlikely(start, f"tokens {start} to {end - 1}", int(rival), gains.max())
-
-
-def unlikely_together(cases: Sequence[Case], allowed: Sequence[Tolerance]) -> Finding | None:
-    """A bias too slight to show in any one output.
-
-    Outputs that share a seed are lucky at the same positions, so the bias must also stand out from
-    how the positions vary.
-    """
-    totals = np.zeros(len(TILTS))
-    excess = np.zeros((max((len(case.margin) for case in cases), default=0), len(TILTS)))
-    for case, tolerance in zip(cases, allowed, strict=True):
-        if not case.output.greedy and not case.output.retokenised:
-            odds = _odds(case, tolerance)
-            totals += odds.sum(0)
-            excess[: len(odds)] += np.expm1(odds)
-    totals *= excess.sum(0) > _DEVIATIONS * np.linalg.norm(excess, axis=0)
-    if totals.max() <= _bar(1):
+def find_excess_margin(scored: ScoredOutput, tolerance: Tolerance) -> Finding | None:
+    """Look for one token over the hard tolerance, or for a cluster over the soft tolerance."""
+    suspects = np.flatnonzero(scored.margin > tolerance.soft)
+    proofs = np.flatnonzero(scored.margin > tolerance.hard).tolist()
+    proofs += _cluster_starts(suspects[scored.ends_new_ngram[suspects]])
+    if not proofs:
         return None
-    return _unlikely(None, "the sampled tokens together", int(totals.argmax()), totals.max())
+    position = int(suspects[suspects > min(proofs) - _LOOKBACK][0])
+
+    token_margin = scored.evidence.token_margin[position]
+    if token_margin > tolerance.soft[position]:
+        kind = "token"
+        allowed = "the top token's" if scored.output.greedy else "what the sampler would keep"
+        fault = f"Its logit is {token_margin:.3g} below {allowed}"
+    else:
+        kind = "logprob"
+        fit = scored.logprob_fit
+        reported = (scored.output.logprobs or [])[position]
+        fault = (
+            f"Its {fit.convention} log-probability is {reported:.4g} and should be "
+            f"{fit.expected[position]:.4g}, which is {fit.margin[position]:.3g} off in logits"
+        )
+    reason = (
+        f"{fault}, and rounding explains at most {tolerance.soft[position]:.3g}. "
+        f"Rounding cannot explain {len(suspects)} of the {len(scored.margin)} tokens."
+    )
+    return Finding(kind, position, reason)
 
 
-def _odds(case: Case, tolerance: Tolerance) -> Float[np.ndarray, "T tilts"]:
-    return case.evidence.odds.astype(float) - tolerance.drift
+def find_unlikely_window(
+    scored: ScoredOutput, tolerance: Tolerance, num_outputs: int
+) -> Finding | None:
+    """Look for a stretch of a sampled output that fits a tilted distribution better than ours.
+
+    Every window is tested, so that a late fault is not diluted by the correct tokens before it. By
+    Ville's inequality, a correct engine's running product of likelihood ratios ever reaches x with
+    a probability of at most 1 / x. The threshold allows for every start, tilt and output tested.
+    """
+    if scored.output.greedy:
+        return None
+    log_ratios = _log_ratios(scored, tolerance)
+    totals = np.cumsum(np.pad(log_ratios, ((1, 0), (0, 0))), axis=0)
+    best_windows = totals - np.minimum.accumulate(totals)
+    if best_windows.max() > _threshold(num_outputs * len(scored.margin)):
+        end, tilt = np.unravel_index(best_windows.argmax(), best_windows.shape)
+        start = int(totals[:end, tilt].argmin())
+        subject = f"Tokens {start} to {end - 1}"
+        return _likelihood_finding(start, subject, TILTS[tilt], float(best_windows.max()))
+    return None
 
 
-def _bar(tests: int) -> float:
-    """Half of the false-alarm rate is the windows', and half the pooled test's."""
-    return math.log(2 * tests * len(TILTS) / FALSE_ALARM_RATE)
+def find_pooled_bias(
+    outputs: Sequence[ScoredOutput], tolerances: Sequence[Tolerance]
+) -> Finding | None:
+    """Look for a bias that is too slight to show in any one output.
+
+    Outputs that share a seed are lucky or unlucky at the same positions, so they are not
+    independent. The bias must therefore also stand out from the variation between positions.
+    """
+    longest = max((len(scored.margin) for scored in outputs), default=0)
+    totals = np.zeros(len(TILTS))
+    excess_by_position = np.zeros((longest, len(TILTS)))
+    for scored, tolerance in zip(outputs, tolerances, strict=True):
+        if not scored.output.greedy and not scored.output.retokenised:
+            log_ratios = _log_ratios(scored, tolerance)
+            totals += log_ratios.sum(0)
+            excess_by_position[: len(log_ratios)] += np.expm1(log_ratios)
+    stands_out = excess_by_position.sum(0) > _Z_SCORE * np.linalg.norm(excess_by_position, axis=0)
+    totals *= stands_out
+    if totals.max() <= _threshold(1):
+        return None
+    subject = "Taken together, the sampled tokens"
+    return _likelihood_finding(None, subject, TILTS[totals.argmax()], float(totals.max()))
 
 
-def _unlikely(at: int | None, tokens: str, rival: int, odds: float) -> Finding:
-    kind, how = ("flat", "less") if TILTS[rival] > 0 else ("sharp", "more")
-    reason = f"{tokens} are {how} likely than the sampler's would be"
-    return Finding(kind, at, f"{reason}, at odds of 10^{odds / math.log(10):.0f} to 1")
+def _cluster_starts(suspects: Int[np.ndarray, " suspects"]) -> list[int]:
+    """Return where each cluster starts. Neighbours count once, since one error can move several."""
+    spaced: list[int] = []
+    for position in suspects.tolist():
+        if not spaced or position >= spaced[-1] + _CLUSTER_SPACING:
+            spaced.append(position)
+    spans = zip(spaced, spaced[_CLUSTER_SIZE - 1 :], strict=False)
+    return [first for first, last in spans if last - first < _CLUSTER_SPAN]
+
+
+def _log_ratios(scored: ScoredOutput, tolerance: Tolerance) -> Float[np.ndarray, "T tilts"]:
+    return np.asarray(scored.evidence.log_ratios, float) - tolerance.drift
+
+
+def _threshold(num_tests: int) -> float:
+    """The window test and the pooled test each get half of the false-alarm rate."""
+    return math.log(2 * num_tests * len(TILTS) / FALSE_ALARM_RATE)
+
+
+def _likelihood_finding(
+    position: int | None, subject: str, tilt: float, log_ratio: float
+) -> Finding:
+    kind = "flat" if tilt > 0 else "sharp"
+    direction = "less" if tilt > 0 else "more"
+    reason = (
+        f"{subject} are {direction} likely than correctly sampled tokens would be, "
+        f"with a likelihood ratio of 10^{log_ratio / math.log(10):.0f}."
+    )
+    return Finding(kind, position, reason)

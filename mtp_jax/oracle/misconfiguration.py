@@ -1,73 +1,99 @@
-"""Signs that outputs fail because the oracle was told the wrong model, template or settings."""
+"""Recognises outputs that fail because the oracle was given the wrong model or parameters.
+
+Such failures are not the engine's fault, so the verdict on them is "inconclusive". Each check
+returns its explanation, or None.
+"""
 
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from mtp_jax.oracle.case import Case
 from mtp_jax.oracle.endings import final_loop
 from mtp_jax.oracle.findings import Finding
+from mtp_jax.oracle.scored_output import ScoredOutput
 from mtp_jax.oracle.tolerance import Tolerance
 
 _NEARLY_ALL = 0.9
+_FIRST_TOKENS = 8
 
 
-def wrong_model(failed: Mapping[Case, Tolerance], outputs: int) -> str | None:
-    """Nearly every output is wrong throughout, and as often at its first token as later.
+def wrong_model(failed: Mapping[ScoredOutput, Tolerance], num_outputs: int) -> str | None:
+    """Check whether nearly every output is wrong throughout, even at its first token.
 
-    The first token comes from prefill, which speculation leaves alone.
+    The first token comes from prefill, so a fault in speculative decoding would leave it correct.
     """
-    if len(failed) < _NEARLY_ALL * outputs or not failed:
+    if not failed or len(failed) < _NEARLY_ALL * num_outputs:
         return None
-    wrong = [case.margin > tolerance.usual for case, tolerance in failed.items()]
-    tokens = [case.evidence.margin > tolerance.usual for case, tolerance in failed.items()]
-    first = np.mean([x[0] for x in wrong])
-    throughout = np.concatenate(wrong).mean()
-    late = np.concatenate([x[len(x) // 2 :] for x in tokens])
-    stuck = np.mean([len(set(case.output.tokens[:8])) == 1 for case in failed]) > 0.5
-    if first < throughout / 2 or not first or late.mean() < 0.05 or stuck:
+    wrong = []
+    late_wrong_tokens = []
+    for scored, tolerance in failed.items():
+        wrong.append(scored.margin > tolerance.soft)
+        wrong_tokens = scored.evidence.token_margin > tolerance.soft
+        late_wrong_tokens.append(wrong_tokens[len(wrong_tokens) // 2 :])
+    first_rate = np.mean([flags[0] for flags in wrong])
+    overall_rate = np.concatenate(wrong).mean()
+    late_rate = np.concatenate(late_wrong_tokens).mean()
+    if not first_rate or first_rate < overall_rate / 2 or late_rate < 0.05:
+        return None
+    # Another model would still write text, whereas a broken engine often repeats one token.
+    is_stuck = [len(set(scored.output.tokens[:_FIRST_TOKENS])) == 1 for scored in failed]
+    if np.mean(is_stuck) > 0.5:
         return None
     return (
-        "nearly every output is wrong from its first token on, as with another model, template or "
-        "quantisation; check those, and give --baseline for a quantised engine"
+        "Nearly every output is wrong from its first token on, which suggests another model, chat "
+        "template or quantisation. Check those, and pass --baseline for a quantised engine."
     )
 
 
-def wrong_settings(
-    failed: Mapping[Case, Finding], outputs: int, pooled: Finding | None, cases: Sequence[Case]
+def wrong_parameters(
+    failed: Mapping[ScoredOutput, Finding],
+    outputs: Sequence[ScoredOutput],
+    pooled: Finding | None,
 ) -> str | None:
-    """Parameters that no row states, and outputs that look like the model's under other ones."""
-    suspects = list(failed) or [case for case in cases if not case.output.greedy]
-    sources = {case.output.source for case in suspects}
+    """Check whether the parameters were assumed, and the outputs look sampled under other ones."""
+    suspects = list(failed) or [scored for scored in outputs if not scored.output.greedy]
+    sources = {scored.output.temperature_source for scored in suspects}
     kinds = {finding.kind for finding in (*failed.values(), pooled) if finding}
     if "row" in sources or not kinds:
         return None
-    taken = f"the sampling parameters, from the {' and '.join(sorted(sources))},"
+    complaint = f"The sampling parameters from the {' and '.join(sorted(sources))} look wrong"
     if kinds == {"sharp"}:
-        return f"{taken} look wrong: the output is greedy or colder, so give its --temperature"
-    # Log-probabilities that are scaled by another temperature are all wrong from the start.
-    early = [finding.at for finding in failed.values() if (finding.at or 0) < 8]
-    if "logprob" in kinds and ("flags" in sources or len(early) < _NEARLY_ALL * outputs):
+        return (
+            f"{complaint}: the outputs seem to be greedy or sampled at a lower temperature. "
+            "Pass the engine's --temperature."
+        )
+
+    if "logprob" in kinds:
+        # Log-probabilities that were scaled by another temperature are wrong from the start.
+        num_early = sum((finding.position or 0) < _FIRST_TOKENS for finding in failed.values())
+        if "flags" in sources or num_early < _NEARLY_ALL * len(outputs):
+            return None
+    if not pooled and len(failed) < len(outputs) / 2:
         return None
-    if (not pooled and len(failed) < outputs / 2) or not all(map(_may_be_sampled, suspects)):
+    if not all(map(_could_be_sampled, suspects)):
         return None
-    if "flags" in sources and not _even(suspects):
+    if "flags" in sources and not _wrong_from_the_start(suspects):
         return None
-    return f"{taken} look wrong: the output is like the model's under others, so state them"
+    return (
+        f"{complaint}: the outputs resemble what the model writes under other parameters. "
+        "Pass those that the engine used."
+    )
 
 
-def _may_be_sampled(case: Case) -> bool:
-    """At a temperature near 1 or below."""
-    surprise = -case.evidence.raw
-    entropy = case.evidence.entropy
-    loop = final_loop(case.output.tokens)
-    forced = loop and surprise[loop.start :].mean() > entropy[loop.start :].mean() + 1
-    excess = np.cumsum(np.append(0, surprise - 1.25 * entropy - 0.5))
-    return not forced and (excess - np.minimum.accumulate(excess)).max() < 20
+def _could_be_sampled(scored: ScoredOutput) -> bool:
+    """Whether the model could have written the output at a temperature of about 1 or less."""
+    surprisal = -scored.evidence.raw_logprob
+    entropy = scored.evidence.entropy
+    loop = final_loop(scored.output.tokens)
+    if loop and surprisal[loop.start :].mean() > entropy[loop.start :].mean() + 1:
+        return False
+    excess = np.cumsum(np.append(0, surprisal - 1.25 * entropy - 0.5))
+    worst_window = (excess - np.minimum.accumulate(excess)).max()
+    return bool(worst_window < 20)
 
 
-def _even(cases: Sequence[Case]) -> bool:
-    """Whether tokens leave the sampler's set as often at the start as later, by enough evidence."""
-    outside = [case.evidence.margin > 0 for case in cases]
-    start = np.concatenate([x[:16] for x in outside])
-    return start.sum() >= 4 and start.mean() >= np.concatenate(outside).mean() / 2
+def _wrong_from_the_start(outputs: Sequence[ScoredOutput]) -> bool:
+    """Whether the sampler would reject several early tokens, and about as often as later ones."""
+    rejected = [scored.evidence.token_margin > 0 for scored in outputs]
+    early = np.concatenate([flags[:16] for flags in rejected])
+    return bool(early.sum() >= 4 and early.mean() >= np.concatenate(rejected).mean() / 2)

@@ -1,4 +1,4 @@
-"""One output of another engine, with what is known of how it was asked for."""
+"""One output of the engine under test, with what is known about its request."""
 
 from dataclasses import dataclass
 
@@ -12,10 +12,10 @@ class Output:
     prompt: list[int]
     tokens: list[int]
     params: SamplingParams
-    source: str = "row"  # Of its temperature: "row", "flags", "generation config" or "default".
-    logprobs: list[float] | None = None  # NaN where the engine gave none.
+    temperature_source: str = "row"  # One of "row", "flags", "generation config" and "default".
+    logprobs: list[float] | None = None  # NaN at a token for which the engine gave none.
     finish_reason: str | None = None
-    retokenised: bool = False
+    retokenised: bool = False  # The engine gave only text, so the tokens are our guess.
 
     @property
     def greedy(self) -> bool:
@@ -23,4 +23,5 @@ class Output:
 
     @property
     def length(self) -> int:
+        """The number of tokens in the prompt and the output together."""
         return len(self.prompt) + len(self.tokens)

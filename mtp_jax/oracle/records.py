@@ -1,4 +1,8 @@
-"""From a file of any of the forms that `verify` reads, to rows of our own form."""
+"""Reads the files that `verify` accepts, and converts their records into rows.
+
+A *record* is one JSON value or table row, as the file has it. It may be a row already, a server's
+reply, a request of an OpenAI batch, or a line that `mtp-jax batch` or `mtp-jax sweep` wrote.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -6,105 +10,132 @@ from pathlib import Path
 from typing import Any
 
 from mtp_jax.errors import InputError, located
-from mtp_jax.oracle.replies import Row, events, joined, rows_of
+from mtp_jax.oracle.replies import Row, is_reply, is_sglang_native, replies_in_stream, rows_of
 from mtp_jax.records.columns import PARAMETERS
 from mtp_jax.records.layout import Layout, find_layout, head
 from mtp_jax.records.source import opened
+from mtp_jax.utils.json_fields import (
+    JsonObject,
+    optional_id,
+    optional_list,
+    optional_object,
+    require_object,
+    require_objects,
+    without_nulls,
+)
 
 MAX_BYTES = 1 << 30
-Placed = tuple[str, Any]
-"""A record, after its place in words."""
+LocatedRecord = tuple[str, Any]
+"""Where a record is, in words for an error message, and the record itself."""
 
-_OBJECTS = re.compile(r"\s*\[?\s*\{")
-_COLUMNS = ("token_ids", "text")
-# Of a row from `mtp-jax batch`, whose other columns are the user's and may have any name.
-_BATCH_MARKS = {"sample_index", "prompt_token_ids", "token_ids", "seed", "sampling_params"}
+_STARTS_AS_JSON = re.compile(r"\s*\[?\s*\{")
+_STARTS_AS_STREAM = re.compile(r"\s*data: ?\{")
+_OUTPUT_COLUMNS = ("token_ids", "text")
+# These keys identify a row from `mtp-jax batch`. Only the listed fields are read from such a row,
+# because its other columns are the user's own and may have any name.
+_BATCH_KEYS = {"sample_index", "prompt_token_ids", "token_ids", "seed", "sampling_params"}
 _BATCH_FIELDS = ("prompt_token_ids", "token_ids", "logprobs", "finish_reason", "error", *PARAMETERS)
 
 
-def read_records(file: Path, *, may_be_plain: bool = False) -> list[Placed]:
-    """Rows in any format, a saved stream, or else one plain text."""
+def read_records(file: Path, *, may_be_plain: bool = False) -> list[LocatedRecord]:
+    """Read a table, JSON or a saved stream. With `may_be_plain`, other text is one output."""
     with opened(file, MAX_BYTES) as source:
-        layout = find_layout(source, _COLUMNS)
+        layout = find_layout(source, _OUTPUT_COLUMNS)
         start = "" if layout.format == "parquet" else head(source)
-        if re.match(r"\s*data: ?\{", start):
+        if _STARTS_AS_STREAM.match(start):
             text = source.whole()
             with located(source.name):
-                return [(source.name, reply) for reply in joined(events(text.split("\n")))]
-        plain = layout.format == "text"
-        table = layout.format == "parquet" or source.suffix in (".csv", ".tsv")
-        if may_be_plain and not table and (source.suffix == ".txt" or not _OBJECTS.match(start)):
+                return [(source.name, reply) for reply in replies_in_stream(text)]
+
+        is_table = layout.format == "parquet" or source.suffix in (".csv", ".tsv")
+        looks_plain = source.suffix == ".txt" or not _STARTS_AS_JSON.match(start)
+        if may_be_plain and looks_plain and not is_table:
             return [(source.name, {"id": file.name, "text": source.whole()})]
-        records: list[Placed] = []
-        for record in Layout(source, "json") if plain else layout:
+
+        format_is_unknown = layout.format == "text"
+        if format_is_unknown:
+            layout = Layout(source, "json")
+        records: list[LocatedRecord] = []
+        for record in layout:
             if record.fault:
-                hint = "; plain text needs --prompt" * (plain and not records)
-                raise InputError(f"{record.place(source)} is {record.fault}{hint}")
+                message = f"{record.place(source)} is {record.fault}"
+                if format_is_unknown and not records:
+                    message += "; plain text needs --prompt"
+                raise InputError(message)
             records.append((record.place(source), record.value))
         return records
 
 
-def to_rows(records: Iterable[Placed]) -> Iterator[tuple[str, Row]]:
-    """Replies are joined with their requests: in one record, or by `custom_id` in a batch."""
-    requests: dict[Any, Any] = {}
-    answers: list[Placed] = []
-    for place, record in records:
+def to_rows(records: Iterable[LocatedRecord]) -> Iterator[tuple[str, Row]]:
+    """Yield each output as a row, after its location.
+
+    A reply takes its prompt and sampling parameters from its request, which is either in the same
+    record or, in an OpenAI batch, in another record with the same `custom_id`.
+    """
+    requests: dict[str | int | None, Any] = {}
+    results: list[tuple[str, JsonObject]] = []
+    for place, value in records:
         with located(place):
-            if not isinstance(record, Mapping):
-                raise InputError(f"a record must be a JSON object, not {record!r:.60}")
-            if record.keys() >= _BATCH_MARKS:
-                answers += [(place, row) for row in _from_batch(record)]
+            record = require_object("a record", value)
+            if record.keys() >= _BATCH_KEYS:
+                results += [(place, row) for row in _batch_rows(record)]
             elif "custom_id" in record and "body" in record:
-                requests[record["custom_id"]] = record["body"]
-            elif "condition" in record and "rows" in record:  # What a sweep collected.
-                answers += [(place, row) for row in record["rows"]]
+                requests[optional_id(record, "custom_id")] = record["body"]
+            elif "condition" in record and "rows" in record:  # A line from `sweep --save`.
+                results += [(place, row) for row in require_objects("rows", record["rows"])]
             else:
-                answers.append((place, record))
-    for place, record in answers:
+                results.append((place, record))
+    for place, record in results:
         with located(place):
-            request = record.get("request") or requests.get(record.get("custom_id"), {})
-            rows = list(_rows(record, request))
-        yield from ((place, row) for row in rows)
+            request = record.get("request") or requests.get(optional_id(record, "custom_id"), {})
+            rows = _result_rows(record, request)
+        for row in rows:
+            yield place, row
 
 
-def _from_batch(record: Mapping[str, Any]) -> Iterator[Row]:
+def _batch_rows(record: JsonObject) -> Iterator[Row]:
+    """Yield a row for each turn of a record from `mtp-jax batch`."""
     name = record.get("id")
-    sample = record["sample_index"]
-    name = f"{name}/{sample}" if sample else name
-    for turn, row in enumerate([record, *record.get("later_turns", ())], 1):
-        fields = {key: row[key] for key in _BATCH_FIELDS if key in row}
-        about = {"id": f"{name}, turn {turn}" if turn > 1 else name}
-        yield about | {"sampling_params": record.get("sampling_params")} | fields
+    if record["sample_index"]:
+        name = f"{name}/{record['sample_index']}"
+    later_turns = require_objects("later_turns", optional_list(record, "later_turns"))
+    for number, turn in enumerate([record, *later_turns], 1):
+        row = {key: turn[key] for key in _BATCH_FIELDS if key in turn}
+        row["id"] = f"{name}, turn {number}" if number > 1 else name
+        row["sampling_params"] = record["sampling_params"]
+        yield row
 
 
-def _rows(record: Mapping[str, Any], request: Mapping[str, Any]) -> Iterator[Row]:
-    reply = record["response"] if isinstance(record.get("response"), Mapping) else record
-    reply = reply.get("body") or reply
-    if failure := record.get("error") or reply.get("error"):
-        yield {"id": record.get("custom_id", record.get("id")), "error": failure}
-        return
-    asked = _flat(request) | _flat(record)
-    if "choices" not in reply and "meta_info" not in reply:
-        yield asked
-        return
-    rows = list(rows_of(reply))
+def _result_rows(record: JsonObject, request: object) -> list[Row]:
+    """Convert a record that is a row, is a reply, or wraps a reply in `response` or `body`."""
+    response = record.get("response")
+    reply = response if isinstance(response, Mapping) else record
+    reply = optional_object(reply, "body") or reply
     name = record.get("custom_id", record.get("id"))
+    if error := record.get("error") or reply.get("error"):
+        return [{"id": name, "error": error}]
+
+    request = require_object("its request", request)
+    given = _flattened(request) | _flattened(record)
+    if not is_reply(reply):
+        return [given]
+
+    rows = rows_of(reply)
+    prompts = given.get("prompt")
     for index, row in enumerate(rows):
         if reply is not record and name is not None:
             row["id"] = f"{name}/{index}" if len(rows) > 1 else name
-        prompts = asked.get("prompt")
-        if isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
-            row["prompt"] = prompts[index * len(prompts) // len(rows)]
-        if "meta_info" in reply:
+        if is_sglang_native(reply):
             row["prompt"] = request.get("input_ids") or request.get("text")
-        yield asked | {"logprobs": None, "text": None} | without_nulls(row)
+        elif isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
+            # A request with several prompts has the same number of choices for each.
+            row["prompt"] = prompts[index * len(prompts) // len(rows)]
+    # In a request, `logprobs` and `text` are a count and a prompt, so the rows must not get them.
+    given |= {"logprobs": None, "text": None}
+    return [given | without_nulls(row) for row in rows]
 
 
-def _flat(fields: Mapping[str, Any]) -> Row:
-    """Of the fields that two levels share, such as `logprobs`, the outer one stands."""
-    inner = {**(fields.get("sampling_params") or {}), **(fields.get("extra_body") or {})}
-    return without_nulls(inner) | without_nulls(fields)
-
-
-def without_nulls(fields: Mapping[str, Any]) -> Row:
-    return {key: value for key, value in fields.items() if value is not None}
+def _flattened(fields: JsonObject) -> Row:
+    """Lift nested parameters to the top level. Where both levels have a key, the outer one wins."""
+    nested = {**optional_object(fields, "sampling_params"), **optional_object(fields, "extra_body")}
+    return without_nulls(nested) | without_nulls(fields)

@@ -1,115 +1,113 @@
-"""A judgement as plain data: what `--json` writes and `verify` returns."""
+"""A judgement as plain data, which `--json` writes and `verify` returns."""
 
+import math
 from collections import Counter
 from typing import Any
 
 from mtp_jax.oracle.endings import final_loop
 from mtp_jax.oracle.findings import FALSE_ALARM_RATE
-from mtp_jax.oracle.judge import VERDICTS, Judgement, Ruling
+from mtp_jax.oracle.judge import Judgement, OutputVerdict
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.reading import SAMPLING
-from mtp_jax.sampling.params import SamplingParams
+from mtp_jax.oracle.summary import active_parameters, as_text, counted, summarise
 from mtp_jax.text.frontend import Frontend
 
 Report = dict[str, Any]
 EXIT_CODES = {"exact": 0, "noise": 0, "corrupted": 1, "faulty": 1, "inconclusive": 3}
-_PLAIN = SamplingParams(max_tokens=None)
 
 
-def report(oracle: Oracle, judgement: Judgement, warnings: list[str]) -> Report:
-    rulings = judgement.rulings
-    pooled = judgement.pooled
-    if count := sum(x.output.retokenised for x in rulings):
-        caveat = "they may not be the engine's, and a slight fault is then inconclusive"
-        warnings = [*warnings, f"the text of {count} outputs was re-tokenised; {caveat}"]
-    if count := sum(x != x for ruling in rulings for x in ruling.output.logprobs or ()):
-        warnings = [*warnings, f"the engine gave no log-probability for {count} of its tokens"]
-    parameters = Counter((x.output.source, _parameters(x.output)) for x in rulings)
+def build_report(oracle: Oracle, judgement: Judgement, warnings: list[str]) -> Report:
+    outputs = [result.output for result in judgement.results]
+    groups = Counter(
+        (output.temperature_source, as_text(active_parameters(output))) for output in outputs
+    )
     return {
         "verdict": judgement.verdict,
-        "summary": _summary(judgement),
+        "summary": summarise(judgement.verdict, judgement, oracle.engine_dtype),
         "model": str(oracle.options.model or "the demo"),
         "engine_dtype": oracle.engine_dtype,
         "parameters": [
             {"sequences": count, "source": source, "values": values}
-            for (source, values), count in parameters.items()
+            for (source, values), count in groups.items()
         ],
-        "pooled": pooled and pooled.reason,
+        "pooled": judgement.pooled.reason if judgement.pooled else None,
         "false_alarm_rate": FALSE_ALARM_RATE,
-        "warnings": warnings,
-        "sequences": [_sequence(x, oracle.reader.frontend) for x in rulings],
+        "warnings": [*warnings, *_warnings(outputs)],
+        "sequences": [_sequence(result, oracle.reader.frontend) for result in judgement.results],
     }
 
 
-def spelled(token: int, frontend: Frontend) -> str:
-    return (frontend.tokenizer and frontend.tokenizer.decode([token])) or f"<{token}>"
+def token_text(token: int, frontend: Frontend) -> str:
+    """Return a token's text, or its id in angle brackets if it has none."""
+    text = frontend.tokenizer.decode([token]) if frontend.tokenizer else ""
+    return text or f"<{token}>"
 
 
-def _summary(judgement: Judgement) -> str:
-    counts = Counter(x.verdict for x in judgement.rulings)
-    kinds = [x for x in VERDICTS if counts[x]]
-    parts = [", ".join(f"{counts[kind]} {kind}" for kind in kinds) or "no output"]
-    if judgement.doubt or (judgement.pooled and not counts["corrupted"]):
-        parts.append(judgement.doubt or judgement.pooled.reason)  # type: ignore[union-attr]
-    elif counts["corrupted"] == len(judgement.rulings) > 3:
-        parts.append("as all of them fail, confirm that the engine passes with speculation off")
-    return "; ".join(parts)
+def _warnings(outputs: list[Output]) -> list[str]:
+    warnings = []
+    if count := sum(output.retokenised for output in outputs):
+        warnings.append(
+            f"The text of {counted(count, 'output')} was re-tokenised. Those tokens may not be the "
+            "engine's, so a slight fault in them is reported as inconclusive."
+        )
+    if count := sum(math.isnan(value) for output in outputs for value in output.logprobs or ()):
+        warnings.append(f"The engine gave no log-probability for {counted(count, 'token')}.")
+    return warnings
 
 
-def _parameters(output: Output) -> str:
-    """Those that shape the distribution, but for the ones that are off."""
-    given = {name: getattr(output.params, name) for name in SAMPLING if "stop" not in name}
-    del given["max_tokens"]
-    if output.greedy:
-        given = {name: x for name, x in given.items() if name not in ("top_k", "top_p", "min_p")}
-    return " ".join(
-        f"{name}={value!s:.60}"
-        for name, value in given.items()
-        if name == "temperature" or value not in (getattr(_PLAIN, name), -1 * (name == "top_k"))
-    )
-
-
-def _sequence(ruling: Ruling, frontend: Frontend) -> Report:
-    output = ruling.output
-    case = ruling.case
-    tolerance = ruling.tolerance
-    at = ruling.finding.at if ruling.finding else None
-    about = {
+def _sequence(result: OutputVerdict, frontend: Frontend) -> Report:
+    output = result.output
+    finding = result.finding
+    position = finding.position if finding else None
+    entry: Report = {
         "id": output.id,
-        "verdict": ruling.verdict,
-        "first_bad_token": at,
-        "reason": ruling.reason,
+        "verdict": result.verdict,
+        "first_bad_token": position,
+        "reason": result.reason,
         "tokens": len(output.tokens),
         "finish_reason": output.finish_reason,
-        "loop": _loop(ruling),
+        "loop": _loop(result),
+        "token": None,
+        "text": None,
+        "expected": None,
+        "expected_text": None,
+        "margin": None,
+        "tolerance": None,
     }
-    about |= dict.fromkeys(["token", "text", "expected", "expected_text", "margin", "tolerance"])
-    if at is None or case is None or tolerance is None or ruling.finding is None:
-        return about
-    about |= {"token": output.tokens[at], "text": spelled(output.tokens[at], frontend)}
-    if ruling.finding.kind in ("stop", "limit"):
-        return about
-    if output.greedy or ruling.finding.kind == "token":  # Otherwise the token itself may stand.
-        expected = int(case.evidence.best[at])
-        about |= {"expected": expected, "expected_text": spelled(expected, frontend)}
-    return about | {"margin": float(case.margin[at]), "tolerance": float(tolerance.usual[at])}
+    if finding is None or position is None or result.scored is None or result.tolerance is None:
+        return entry
+    entry["token"] = output.tokens[position]
+    entry["text"] = token_text(entry["token"], frontend)
+    if finding.is_overrun:
+        return entry
+    entry["margin"] = float(result.scored.margin[position])
+    entry["tolerance"] = float(result.tolerance.soft[position])
+    if output.greedy or finding.kind == "token":  # Otherwise the sampler allows this token.
+        entry["expected"] = int(result.scored.evidence.top_token[position])
+        entry["expected_text"] = token_text(entry["expected"], frontend)
+    return entry
 
 
-def _loop(ruling: Ruling) -> Report | None:
-    case = ruling.case
-    tolerance = ruling.tolerance
-    if case is None or tolerance is None or not (loop := final_loop(ruling.output.tokens)):
+def _loop(result: OutputVerdict) -> Report | None:
+    """Describe the loop that ends an output, and say whether the model itself would repeat it."""
+    loop = final_loop(result.output.tokens)
+    if loop is None or result.scored is None or result.tolerance is None:
         return None
-    evidence = case.evidence
+    evidence = result.scored.evidence
     repeats = slice(loop.start + loop.period, None)
-    allowed = (evidence.margin <= tolerance.usual)[repeats].mean() > 0.95
-    likely = (evidence.processed[:, 0] + evidence.entropy)[repeats].mean() > -1
-    own = bool(allowed and (ruling.output.greedy or likely))
-    words = "the model itself prefers it" if own else "the model does not prefer it"
-    if own and ruling.finding and (ruling.finding.at or 0) < loop.start:
-        words = "the model prefers it, given the damaged text before it"
-    elif own:
-        words += ", so the loop is not corruption"
-    reason = f"it loops from token {loop.start}, every {loop.period}; {words}"
-    return {"start": loop.start, "period": loop.period, "models_own": own, "reason": reason}
+    is_allowed = (evidence.token_margin <= result.tolerance.soft)[repeats].mean() > 0.95
+    is_likely = (evidence.processed_logprob_bounds[:, 0] + evidence.entropy)[repeats].mean() > -1
+    is_models_own = bool(is_allowed and (result.output.greedy or is_likely))
+    if not is_models_own:
+        cause = "The model would not repeat itself there."
+    elif result.finding and (result.finding.position or 0) < loop.start:
+        cause = "The model would repeat itself too, given the corrupted text before the loop."
+    else:
+        cause = "The model would repeat itself too, so the loop is not corruption."
+    reason = f"From token {loop.start}, the output loops with a period of {loop.period}. {cause}"
+    return {
+        "start": loop.start,
+        "period": loop.period,
+        "models_own": is_models_own,
+        "reason": reason,
+    }

@@ -1,112 +1,103 @@
-"""Feeds outputs through the engine's prefill, in float32 and under each way to round."""
+"""Runs outputs through our prefill, once in float32 and once under each simulated rounding."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from itertools import islice
 
 import jax
 import numpy as np
+from jax import Array
 from jaxtyping import Float32
 
-from mtp_jax.engine.build import build_engine
-from mtp_jax.engine.engine import Engine
-from mtp_jax.engine.options import Options
-from mtp_jax.engine.runner import Runner
-from mtp_jax.engine.scheduler.sequence import Seat
-from mtp_jax.errors import InputError
-from mtp_jax.limits import BLOCK, MAX_DRAFTS, SCRATCH, pages_for
-from mtp_jax.oracle.evidence import Evidence, weigh
+from mtp_jax.engine import scoring
+from mtp_jax.engine.build import build_engine, sized_for_scoring
+from mtp_jax.engine.programs.prefill import PrefillBatch
+from mtp_jax.engine.scoring import Scorer
+from mtp_jax.limits import BLOCK
+from mtp_jax.oracle.evidence import Evidence, block_evidence
 from mtp_jax.oracle.imitation import Rounding, imitate, roundings
 from mtp_jax.oracle.output import Output
 from mtp_jax.sampling.logits import Sampler
 
-READING: dict[str, Any] = {"dtype": "float32", "max_num_seqs": 8, "enable_prefix_caching": False}
-"""The defaults of an engine that only reads."""
+Group = dict[scoring.Sequence, Output]
+"""Outputs that fit in the scorer together, each under the sequence that holds its tokens."""
 
 
-def scoring_options(given: dict[str, Any]) -> Options:
-    if (options := Options(**READING | given)).dtype != "float32":
-        raise InputError("the oracle runs in float32; the other engine's type is engine_dtype")
-    return options
-
-
-def scoring_engine(options: Options, longest: int, context: int) -> Engine:
-    """Its context is a power of two, so that like files find their programs compiled."""
-    length = min(max(1 << (longest - 1).bit_length(), 512), context)
-    plain: dict[str, Any] = {
-        "num_speculative_tokens": 0,
-        "speculative_config": None,
-        "drafter": None,
-    }
-    return build_engine(replace(options, max_model_len=options.max_model_len or length, **plain))
-
-
-def rescore(engine: Engine, outputs: Sequence[Output], precision: str) -> Iterator[Evidence]:
-    """Each output needs a token. The engine must be idle, with nothing in its prefix cache."""
-    runner = engine.runner
-    ways = roundings(precision)
-    for group in seated(runner, outputs):
-        runs = [hidden_states(runner, group, way) for way in (None, *ways)]
+def rescore(scorer: Scorer, outputs: Sequence[Output], engine_dtype: str) -> Iterator[Evidence]:
+    """Yield the evidence for each output, every one of which must have a token."""
+    simulated = roundings(engine_dtype)
+    for group in groups(scorer, outputs):
+        runs = [hidden_states(scorer, group)]
+        for rounding in simulated:
+            prefill = partial(_rounded_prefill, scorer, group, rounding)
+            runs.append(hidden_states(scorer, group, prefill))
         for output, *hidden in zip(group.values(), *runs, strict=True):
-            yield _weigh(engine, output, np.stack(hidden), ways[0])
+            yield _output_evidence(scorer, output, np.stack(hidden), simulated[0])
 
 
-def seated(runner: Runner, outputs: Sequence[Output]) -> Iterator[dict[Seat, Output]]:
-    """In order, as many at a time as there are slots and pages for."""
-    group: dict[Seat, Output] = {}
-    used = 0
-    for output in outputs:
-        pages = min(pages_for(output.length + MAX_DRAFTS), runner.capacity.table_width)
-        if len(group) == runner.capacity.slots or used + pages > runner.capacity.pages:
-            yield group
-            group = {}
-            used = 0
-        seat = Seat(output.prompt + output.tokens[:-1])
-        seat.slot = SCRATCH + 1 + len(group)
-        seat.pages = [SCRATCH + 1 + used + page for page in range(pages)]
-        group[seat] = output
-        used = used + pages
-    if group:
-        yield group
+def groups(scorer: Scorer, outputs: Sequence[Output]) -> Iterator[Group]:
+    """Divide outputs into groups, in order. An output's last token predicts nothing we need."""
+    remaining = iter(outputs)
+    for sequences in scorer.groups(output.prompt + output.tokens[:-1] for output in outputs):
+        yield dict(zip(sequences, islice(remaining, len(sequences)), strict=True))
 
 
 def hidden_states(
-    runner: Runner, group: dict[Seat, Output], rounding: Rounding | None = None
-) -> list[Float32[np.ndarray, "T H"]]:
-    """For each output, the states from which its tokens were drawn."""
-    blocks = [(seat, start) for seat in group for start in range(0, len(seat.prompt), BLOCK)]
-    size = runner.capacity.blocks_per_step
-    kept: dict[Seat, list[np.ndarray]] = {seat: [] for seat in group}
-    for at in range(0, len(blocks), size):
-        step = blocks[at : at + size]
-        prompts = np.zeros(size, np.int32)
-        prompts[: len(step)] = [len(group[seat].prompt) for seat, _ in step]
-        if rounding is None:
-            _, hidden = runner.prefill(step, (), size)
-        else:
-            hidden = runner.run(imitate, runner.prefill_batch(step, (), size), rounding, prompts)
-        for (seat, start), rows, prompt in zip(step, np.asarray(hidden), prompts, strict=False):
-            kept[seat].append(rows[max(prompt - 1 - start, 0) : len(seat.prompt) - start].copy())
-    return [np.concatenate(rows) for rows in kept.values()]
+    scorer: Scorer, group: Group, prefill: scoring.Prefill | None = None
+) -> list[Float32[np.ndarray, "_ H"]]:
+    """For each output, return the hidden states that predict its tokens."""
+    if not isinstance(scorer, Scorer):  # TEMPORARY: training passes a runner.
+        scorer = Scorer(scorer, None)
+    last_prompt_positions = [len(output.prompt) - 1 for output in group.values()]
+    return scorer.hidden_states(list(group), last_prompt_positions, prefill)
 
 
-def _weigh(
-    engine: Engine, output: Output, hidden: Float32[np.ndarray, "runs T H"], rounding: Rounding
+def _rounded_prefill(
+    scorer: Scorer, group: Group, rounding: Rounding, blocks: scoring.Blocks, batch: PrefillBatch
+) -> Float32[Array, "N L H"]:
+    prompt_lengths = np.zeros(len(batch.tokens), np.int32)
+    prompt_lengths[: len(blocks)] = [len(group[sequence].prompt) for sequence, _ in blocks]
+    return scorer.run(imitate, batch, rounding, prompt_lengths)
+
+
+def _output_evidence(
+    scorer: Scorer, output: Output, hidden: Float32[np.ndarray, "runs T H"], rounding: Rounding
 ) -> Evidence:
-    runner = engine.runner
-    params = output.params
-    vocab = engine.frontend.vocab_size
-    ends = engine.frontend.end_tokens.union(params.stop_token_ids or ())
-    params = replace(params, temperature=0) if output.greedy else params
-    sampler = Sampler.of(params, 0, output.prompt, ends, vocab, False)
-    count = len(output.tokens)
+    """Compute the evidence a block at a time. `rounding` applies to the simulated runs' logits."""
+    vocab_size = scorer.frontend.vocab_size
+    end_tokens = scorer.frontend.end_tokens.union(output.params.stop_token_ids or ())
+    params = replace(output.params, temperature=0) if output.greedy else output.params
+    sampler = Sampler.of(params, 0, output.prompt, end_tokens, vocab_size, False)
+
+    num_tokens = len(output.tokens)
+    padding = -num_tokens % BLOCK
+    tokens = np.pad(np.array(output.tokens, np.int32), (0, padding))
+    hidden = np.pad(hidden, ((0, 0), (0, padding), (0, 0)))
     blocks = []
-    tokens = np.pad(np.array(output.tokens, np.int32), (0, -count % BLOCK))
-    hidden = np.pad(hidden, ((0, 0), (0, -count % BLOCK), (0, 0)))
-    for start in range(0, count, BLOCK):
-        block = slice(start, start + BLOCK)
-        counted = sampler.replace(counts=np.bincount(tokens[:start], minlength=vocab).astype("i4"))
+    for start in range(0, num_tokens, BLOCK):
+        counts = np.bincount(tokens[:start], minlength=vocab_size).astype(np.int32)
         positions = np.arange(BLOCK, dtype=np.int32) + len(output.prompt) + start
-        inputs = hidden[:, block], rounding, counted, tokens[block], positions
-        blocks.append(jax.device_get(weigh(runner.setup, runner.weights, *inputs)))
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *blocks)
+        evidence = block_evidence(
+            scorer.setup,
+            scorer.weights,
+            hidden[:, start : start + BLOCK],
+            rounding,
+            sampler.replace(counts=counts),
+            tokens[start : start + BLOCK],
+            positions,
+        )
+        blocks.append(jax.device_get(evidence))
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:num_tokens], *blocks)
+
+
+# TEMPORARY from here on, until dumps and training have moved to the scorer.
+READING = {"dtype": "float32", "max_num_seqs": 8, "enable_prefix_caching": False}
+
+
+def scoring_engine(options, longest, context):  # noqa: ANN001, ANN201
+    return build_engine(sized_for_scoring(options, longest, context))
+
+
+def seated(runner, outputs):  # noqa: ANN001, ANN201
+    return groups(Scorer(runner, None), outputs)

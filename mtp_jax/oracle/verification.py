@@ -1,4 +1,4 @@
-"""`verify`, for Python and for the command."""
+"""The public `verify` function, and the part of it that the command shares."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -11,8 +11,9 @@ from mtp_jax.errors import InputError
 from mtp_jax.oracle.judge import Judgement
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.records import Placed, read_records
-from mtp_jax.oracle.report import Report, report
+from mtp_jax.oracle.records import LocatedRecord, read_records
+from mtp_jax.oracle.report import Report, build_report
+from mtp_jax.oracle.summary import counted
 from mtp_jax.oracle.tolerance import MIN_BASELINE_TOKENS
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -34,43 +35,58 @@ def verify(
         outputs: A file, or its records: rows of token ids or text, or saved replies.
         model: A folder or a hub id. The default is the demo.
         engine_dtype: What the other engine computes in: "bfloat16", "float16", "float32" or "fp8".
-        baseline: The same engine's outputs with speculation off, for any other quantisation.
-        requests: The input of an OpenAI batch, of which `outputs` is the result.
+        baseline: The same engine's outputs with speculation off, which calibrate the tolerances
+            for any other quantisation.
+        requests: The input of an OpenAI batch, if `outputs` is the result of one.
         prompt: The user's message, for records that have no prompt.
-        settings: Sampling parameters, for records that lack them; and options of `LLM`.
+        settings: Options of `LLM`, and sampling parameters for records that lack them.
     """
-    options = {x.name: settings.pop(x.name) for x in fields(Options) if x.name in settings}
-    oracle = Oracle(options | {"model": model}, engine_dtype, settings, prompt)
-    return examine(oracle, outputs, baseline, requests, plain=prompt is not None)[1]
+    option_names = [field.name for field in fields(Options)]
+    options = {name: value for name, value in settings.items() if name in option_names}
+    sampling = {name: value for name, value in settings.items() if name not in option_names}
+    oracle = Oracle(options | {"model": model}, engine_dtype, sampling, prompt)
+    _, report = examine(oracle, outputs, baseline, requests, may_be_plain=prompt is not None)
+    return report
 
 
 def examine(
-    oracle: Oracle, source: Source, baseline: Source | None, requests: Source | None, *, plain: bool
+    oracle: Oracle,
+    source: Source,
+    baseline: Source | None,
+    requests: Source | None,
+    *,
+    may_be_plain: bool,
 ) -> tuple[Judgement, Report]:
-    asked = [] if requests is None else _records(requests, "requests")
-    outputs, errors = oracle.reader.outputs([*asked, *_records(source, "outputs", plain)])
+    """Read and judge the outputs. With `may_be_plain`, a file of plain text is one output."""
+    request_records = [] if requests is None else _records(requests, "requests")
+    output_records = _records(source, "outputs", may_be_plain=may_be_plain)
+    outputs, errors = oracle.reader.outputs([*request_records, *output_records])
     if not outputs:
         name = source if isinstance(source, str | os.PathLike) else "the input"
         raise InputError(errors[0] if errors else f"{name} holds no output")
-    judgement = oracle.judge(outputs, read_baseline(oracle, baseline, asked))
-    warnings = [f"{len(errors)} records were left out; {error}" for error in errors[:1]]
-    return judgement, report(oracle, judgement, warnings)
+    judgement = oracle.judge(outputs, read_baseline(oracle, baseline, request_records))
+    warnings = []
+    if errors:
+        warnings.append(f"Skipped {counted(len(errors), 'record')}. For example, {errors[0]}")
+    return judgement, build_report(oracle, judgement, warnings)
 
 
 def read_baseline(
-    oracle: Oracle, source: Source | None, asked: Iterable[Placed] = ()
+    oracle: Oracle, source: Source | None, requests: Iterable[LocatedRecord] = ()
 ) -> list[Output]:
+    """Read the outputs that the same engine gave with speculation off, if there are any."""
     if source is None:
         return []
-    outputs, _ = oracle.reader.outputs([*asked, *_records(source, "baseline")])
-    if (count := sum(len(x.tokens) for x in outputs)) < MIN_BASELINE_TOKENS:
+    outputs, _ = oracle.reader.outputs([*requests, *_records(source, "baseline")])
+    count = sum(len(output.tokens) for output in outputs)
+    if count < MIN_BASELINE_TOKENS:
         raise InputError(f"a baseline needs {MIN_BASELINE_TOKENS} tokens, and this has {count}")
     return outputs
 
 
-def _records(source: Source, name: str, plain: bool = False) -> list[Placed]:
+def _records(source: Source, name: str, *, may_be_plain: bool = False) -> list[LocatedRecord]:
     if isinstance(source, str | os.PathLike):
-        return read_records(Path(source), may_be_plain=plain)
+        return read_records(Path(source), may_be_plain=may_be_plain)
     if not isinstance(source, Iterable):
         raise InputError(f"{name} must be a file or a list of dicts, not {source!r:.60}")
     records = [source] if isinstance(source, Mapping) else source

@@ -1,19 +1,33 @@
 """Reading JSON that another program wrote. A value of the wrong type raises an InputError."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mtp_jax.errors import InputError, require_int
 
 JsonObject = Mapping[str, Any]
+_MAX_DEPTH = 64
 
 
 def parse_json(text: str | bytes) -> Any:
+    """Parse JSON. Deep nesting is refused, so that callers may recurse over the result."""
     try:
-        return json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"it is not valid JSON ({error})") from None
+    level = [value]
+    for _ in range(_MAX_DEPTH):
+        level = [child for parent in level for child in _children(parent)]
+        if not level:
+            return value
+    raise InputError(f"its JSON is nested more than {_MAX_DEPTH} levels deep")
+
+
+def _children(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
 
 
 def require_object(name: str, value: object) -> JsonObject:

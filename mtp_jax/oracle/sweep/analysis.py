@@ -1,84 +1,100 @@
-"""From a sweep's trials to its report: a row for each condition, and the first that fails."""
+"""Judges a sweep's trials. The report has a row for each condition, and names the first to fail."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from mtp_jax.errors import located
-from mtp_jax.oracle.judge import Judgement, Ruling
+from mtp_jax.errors import InputError
+from mtp_jax.oracle.judge import Judgement, OutputVerdict
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.output import Output
 from mtp_jax.oracle.replies import Row
-from mtp_jax.oracle.report import Report, report
-from mtp_jax.oracle.sweep.acceptance import Acceptance, falls_short, our_acceptance
+from mtp_jax.oracle.report import Report, build_report
+from mtp_jax.oracle.summary import summarise
+from mtp_jax.oracle.sweep.acceptance import falls_short, our_acceptance
 from mtp_jax.oracle.sweep.files import Trial
+from mtp_jax.oracle.sweep.metrics import Acceptance
+
+
+@dataclass(frozen=True)
+class _Failure:
+    """A request that got no usable reply."""
+
+    error: str
+    unanswered: bool = False
 
 
 def analyse(
     oracle: Oracle, trials: Sequence[Trial], baseline: Sequence[Output]
 ) -> tuple[Judgement, Report]:
-    read = [[_read(oracle, row) for row in (*x.rows, x.recheck)] for x in trials]
-    judgement = oracle.judge([x for each in read for x in each if isinstance(x, Output)], baseline)
-    rulings = {x.output: x for x in judgement.rulings}
+    # The outputs of all the trials are judged together, as the rows of one file would be.
+    replies_by_trial = [
+        [_read(oracle, row) for row in (*trial.rows, trial.recheck)] for trial in trials
+    ]
+    outputs = [x for replies in replies_by_trial for x in replies if isinstance(x, Output)]
+    judgement = oracle.judge(outputs, baseline)
+    verdicts = {result.output: result for result in judgement.results}
+
     rows = []
-    findings = []
-    for trial, each in zip(trials, read, strict=True):
-        *results, recheck = (rulings[x] if isinstance(x, Output) else x for x in each)
-        row = _row(oracle, trial, results, recheck)
-        rows.append(row)
-        findings += [f"{row['name']}: {'; '.join(row['findings'])}"] if row["findings"] else []
+    for trial, replies in zip(trials, replies_by_trial, strict=True):
+        *results, recheck = (verdicts[x] if isinstance(x, Output) else x for x in replies)
+        rows.append(_condition_row(oracle, trial, results, recheck))
+    failed = [row for row in rows if row["failed"]]
 
-    result = report(oracle, judgement, _warnings(trials))
-    first = next((row for row in rows if row["failed"]), None)
-    if first:
-        result["verdict"] = "corrupted" if judgement.verdict == "corrupted" else "faulty"
-        smallest = f"The smallest failing condition is {first['name']}"
-        result["summary"] = f"{smallest} ({result['summary']})"
-    smallest_name = first and first["name"]
-    return judgement, result | {
-        "smallest_failing": smallest_name,
-        "conditions": rows,
-        "findings": findings,
-    }
+    report = build_report(oracle, judgement, _warnings(trials))
+    report["smallest_failing"] = failed[0]["name"] if failed else None
+    report["conditions"] = rows
+    report["findings"] = [f"{row['name']}: {' '.join(row['findings'])}" for row in failed]
+    if failed:
+        report["verdict"] = "corrupted" if judgement.verdict == "corrupted" else "faulty"
+        summary = summarise(report["verdict"], judgement, oracle.engine_dtype)
+        report["summary"] = f"{summary} The smallest failing condition is {failed[0]['name']}."
+    return judgement, report
 
 
-def _read(oracle: Oracle, row: Row) -> Output | str:
-    """A reply that cannot be read is the server's fault, and so a finding."""
+def _read(oracle: Oracle, row: Row) -> Output | _Failure:
+    if "error" in row:
+        return _Failure(str(row["error"]), bool(row.get("unanswered")))
     try:
-        with located("a reply"):
-            return str(row["error"]) if "error" in row else oracle.reader.output(row, 0)
-    except ValueError as error:
-        return str(error)
+        return oracle.reader.output(row, 0)
+    except InputError as error:  # The reply is at fault, as with a token outside the vocabulary.
+        return _Failure(f"the reply: {error}")
 
 
-def _row(
-    oracle: Oracle, trial: Trial, results: list[Ruling | str], recheck: Ruling | str
+def _condition_row(
+    oracle: Oracle,
+    trial: Trial,
+    results: list[OutputVerdict | _Failure],
+    recheck: OutputVerdict | _Failure,
 ) -> Report:
-    rulings = [x for x in results if isinstance(x, Ruling)]
-    errors = [x for x in results if isinstance(x, str)]
-    corrupted = [x for x in rulings if x.verdict == "corrupted"]
-    outputs = [x.output for x in rulings]
+    failures = [result for result in results if isinstance(result, _Failure)]
+    judged = [result for result in results if isinstance(result, OutputVerdict)]
+    outputs = [result.output for result in judged]
+    num_corrupted = sum(result.verdict == "corrupted" for result in judged)
     theirs = trial.acceptance
-    ours = None
-    if theirs and not errors:
-        ours = _ours(oracle, [x for x in outputs if x.tokens], theirs)
+    ours = _our_acceptance(oracle, outputs, theirs) if theirs and not failures else None
 
-    findings = [f"{len(corrupted)} of {len(results)} replies are corrupted"] * bool(corrupted)
-    if errors:
-        findings.append(f"{len(errors)} of {len(results)} requests failed, first with {errors[0]}")
-    if gap := bool(theirs and ours and falls_short(theirs, ours)):
-        rates = f"{theirs.per_step:.2f} drafts a step, and our head {ours.per_step:.2f}"  # type: ignore[union-attr]
-        findings.append(f"there is an acceptance gap: on the same text the server accepts {rates}")
-    if isinstance(recheck, str):
-        ending = "the server is down, and the sweep ends" if trial.recheck.get("unanswered") else ""
-        findings.append(f"afterwards {ending or 'a request alone fails'}: {recheck}")
-    elif recheck.verdict == "corrupted":
-        findings.append("afterwards a request alone is corrupted, so later rows may be tainted")
-    elif corrupted or errors:
-        findings.append("afterwards a request alone is sound")
+    findings = []
+    if num_corrupted:
+        findings.append(f"Corruption was found in {num_corrupted} of {len(results)} replies.")
+    if failures:
+        findings.append(
+            f"{len(failures)} of {len(results)} requests failed "
+            f"(the first error was: {failures[0].error})."
+        )
+    has_gap = False
+    if theirs and ours and falls_short(theirs, ours):
+        has_gap = True
+        findings.append(
+            f"There is an acceptance gap: the server accepts {theirs.per_step:.2f} drafts per "
+            f"step, and our MTP head gets {ours.per_step:.2f} on the same text."
+        )
+    if finding := _recheck_finding(recheck, after_fault=bool(num_corrupted or failures)):
+        findings.append(finding)
 
-    lengths = [len(x.tokens) for x in outputs] or [0]
+    lengths = [len(output.tokens) for output in outputs] or [0]
+    num_at_limit = sum(output.finish_reason == "length" for output in outputs)
     return {
         "name": trial.condition.name,
         "concurrency": trial.condition.concurrency,
@@ -89,30 +105,41 @@ def _row(
         "median": float(np.median(lengths)),
         "p95": float(np.percentile(lengths, 95)),
         "max": max(lengths),
-        "at_limit": sum(x.finish_reason == "length" for x in outputs) / (len(outputs) or 1),
-        "corrupted": len(corrupted) / (len(outputs) or 1),
-        "errors": len(errors),
-        "recheck": "error" if isinstance(recheck, str) else recheck.verdict,
-        "acceptance": theirs and asdict(theirs),
-        "our_acceptance": ours and asdict(ours),
-        "acceptance_gap": gap,
+        "at_limit": num_at_limit / max(len(outputs), 1),
+        "corrupted": num_corrupted / max(len(outputs), 1),
+        "errors": len(failures),
+        "recheck": "error" if isinstance(recheck, _Failure) else recheck.verdict,
+        "acceptance": asdict(theirs) if theirs else None,
+        "our_acceptance": asdict(ours) if ours else None,
+        "acceptance_gap": has_gap,
     }
 
 
-def _ours(oracle: Oracle, outputs: list[Output], theirs: Acceptance) -> Acceptance | None:
-    """SGLang does not say how many drafts it makes, so the engine's option does; or else one."""
-    runner = oracle.engine(outputs).runner
-    if not runner.setup.config.has_head:
+def _recheck_finding(recheck: OutputVerdict | _Failure, *, after_fault: bool) -> str | None:
+    """Describe the request that was sent alone after a condition, if it tells anything."""
+    if isinstance(recheck, _Failure):
+        if recheck.unanswered:
+            return f"Afterwards the server was down, so the sweep ended ({recheck.error})."
+        return f"Afterwards a request sent alone failed ({recheck.error})."
+    if recheck.verdict == "corrupted":
+        return "Afterwards a request sent alone was corrupted, so later conditions may be affected."
+    return "Afterwards a request sent alone showed no corruption." if after_fault else None
+
+
+def _our_acceptance(oracle: Oracle, outputs: list[Output], theirs: Acceptance) -> Acceptance | None:
+    if not oracle.reader.config.has_head:
         return None
-    k = len(theirs.by_position or ()) or oracle.options.fixed_drafts or 1
-    return our_acceptance(runner, outputs, k)
+    outputs = [output for output in outputs if output.tokens]
+    # SGLang does not report its number of drafts, so --num-speculative-tokens gives it.
+    num_drafts = len(theirs.by_position or ()) or oracle.options.fixed_drafts or 1
+    return our_acceptance(oracle.scorer(outputs), outputs, num_drafts)
 
 
 def _warnings(trials: Sequence[Trial]) -> list[str]:
     warnings = []
-    if not any(x.acceptance for x in trials):
-        warnings.append("the server's metrics show no speculation, so acceptance is not compared")
-    cached = {row.get("cached_tokens") for x in trials if x.condition.warm for row in x.rows}
-    if cached == {0}:
-        warnings.append("no warm request hit the server's prefix cache, so that went untested")
+    if not any(trial.acceptance for trial in trials):
+        warnings.append("The server's metrics show no speculation, so acceptance was not compared.")
+    warm_rows = [row for trial in trials if trial.condition.warm for row in trial.rows]
+    if warm_rows and all(row.get("cached_tokens") == 0 for row in warm_rows):
+        warnings.append("No request hit the server's prefix cache, so the cache was not tested.")
     return warnings

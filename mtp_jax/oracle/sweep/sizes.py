@@ -1,4 +1,4 @@
-"""How much traffic a sweep sends, and the limits on that."""
+"""How much traffic a sweep sends. The command's help reads this without importing pydantic."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ MAX_TOKENS = 1 << 20
 
 @dataclass(frozen=True)
 class Sizes:
-    requests: int = 16
+    requests: int = 16  # For each condition.
     max_concurrency: int = 32
     max_tokens: int = 256
     long_output_tokens: int = 2048

@@ -1,32 +1,33 @@
-"""transformers as an honest engine, at several precisions."""
+"""transformers as a correct engine of another make, at several precisions."""
 
 import pytest
 from faults import row
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
-_KEPT_WIDE = ("lm_head", "gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba")
+_UNQUANTISED = ("lm_head", "gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba")
 
 
 class Transformers:
-    """`kind` is float32, bfloat16, fp8 (bfloat16 with FP8 activations) or int4 (of weights)."""
+    """`kind` is float32, bfloat16, or bfloat16 with "fp8" activations or "int4" weights."""
 
     def __init__(self, folder, kind):
         dtype = torch.float32 if kind == "float32" else torch.bfloat16
         self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
         for name, module in self.model.named_modules():
             last = name.rpartition(".")[2]
-            if last == "experts" or (
-                isinstance(module, torch.nn.Linear) and last not in _KEPT_WIDE
-            ):
-                if kind == "fp8":
-                    module.register_forward_pre_hook(lambda _, x: (_in_fp8(x[0]), *x[1:]))
-                for weight in module.parameters() if kind == "int4" else ():
+            is_linear = isinstance(module, torch.nn.Linear) and last not in _UNQUANTISED
+            if not is_linear and last != "experts":
+                continue
+            if kind == "fp8":
+                module.register_forward_pre_hook(lambda _, x: (_in_fp8(x[0]), *x[1:]))
+            if kind == "int4":
+                for weight in module.parameters():
                     weight.data = _in_four_bits(weight.data)
 
     @torch.inference_mode()
     def generated(self, prompts, params, seed=0):
-        """Rows for `verify`, from prompts of one length."""
+        """Return rows for `verify`. The prompts must all have the same length."""
         torch.manual_seed(seed)
         filters = [
             transformers.TemperatureLogitsWarper(float(params.temperature or 1)),
@@ -42,23 +43,22 @@ class Transformers:
             cache = out.cache
             logits = out.logits[:, -1].float()
             if params.temperature:
-                ids = (
-                    transformers.LogitsProcessorList(filters)(ids, logits)
-                    .softmax(-1)
-                    .multinomial(1)
-                )
+                filtered = transformers.LogitsProcessorList(filters)(ids, logits)
+                ids = filtered.softmax(-1).multinomial(1)
             else:
                 ids = logits.argmax(-1, keepdim=True)
             tokens.append(ids)
             logprobs.append(logits.log_softmax(-1).gather(1, ids))
-        each = zip(
-            prompts, torch.cat(tokens, 1).tolist(), torch.cat(logprobs, 1).tolist(), strict=True
-        )
-        return [row(index, *parts, params) for index, parts in enumerate(each)]
+        tokens = torch.cat(tokens, 1).tolist()
+        logprobs = torch.cat(logprobs, 1).tolist()
+        return [
+            row(index, prompt, tokens[index], logprobs[index], params)
+            for index, prompt in enumerate(prompts)
+        ]
 
 
 def _in_fp8(x):
-    """With a scale for each token and 128 inputs."""
+    """Round activations to FP8, with a scale for each token and each 128 inputs."""
 
     def group(part):
         scale = part.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
@@ -68,7 +68,7 @@ def _in_fp8(x):
 
 
 def _in_four_bits(weight):
-    """To the nearest of 15 levels, with a scale for each 16 inputs."""
+    """Round weights to the nearest of 15 levels, with a scale for each 16 inputs."""
     groups = weight.float().unflatten(-1, (-1, 16))
     scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 7
     return ((groups / scale).round() * scale).flatten(-2).to(weight.dtype)
