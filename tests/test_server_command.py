@@ -10,6 +10,7 @@ import pytest
 
 import mtp_jax
 import mtp_serve
+from mtp_jax.llm import engine_of
 from mtp_serve import server
 
 
@@ -47,9 +48,9 @@ def test_a_pasted_vllm_command_line_starts(started, checkpoint):
         --language-model-only --seed 0 --logprobs-mode processed_logprobs
         --default-chat-template-kwargs '{{"enable_thinking": true}}'"""
     )
-    engine = reader.llm._engine
+    engine = engine_of(reader.llm)
     assert (reader.names, settings.keys) == (["one", "two"], ["my_key"])
-    assert (engine.k, engine.runner.setup.mesh.size, reader.llm.max_model_len) == (3, 2, 2048)
+    assert (engine.k, engine.setup.mesh.size, reader.llm.max_model_len) == (3, 2, 2048)
     assert (reader.llm.stats().free_slots, reader.llm.stats().snapshots) == (4, 0)
     assert reader.template_defaults == {"enable_thinking": True}
 
