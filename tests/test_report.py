@@ -86,7 +86,7 @@ def test_every_reply_of_the_demo_is_that_of_the_request_alone(tmp_path):
     """The report's two drafts, below, at and above its four concurrent requests."""
     mixed = MIXED[:9]
     alone = replies_alone(tmp_path / "plain.log", mixed, max_tokens=256)
-    flags = "--max-num-seqs", 8, "--max-num-batched-tokens", 128
+    flags = "--max-num-seqs", 4, "--max-num-batched-tokens", 64  # Each size is a compilation.
     with process(tmp_path / "log", *drafts(2), *flags) as server:
         check_against(alone, server, 2, [1, 4, 8], mixed, max_tokens=256)
 

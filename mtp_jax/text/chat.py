@@ -21,7 +21,7 @@ Conversation = Sequence[Mapping[str, Any]]
 def find_template(folder: Path, tokenizer: Tokenizer) -> str | None:
     """The template's source, from whichever of its three published places has it."""
     if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja").replace("\r\n", "\n")
+        return read_text(folder / "chat_template.jinja")
     settings = read_json(folder / "chat_template.json", optional=True) or tokenizer.settings
     source = settings.get("chat_template")
     if isinstance(source, list):

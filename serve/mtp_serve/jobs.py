@@ -144,7 +144,3 @@ class RequestReader:
                 f"{name}={wanted} and the prompt's {length} tokens exceed max_model_len={limit}"
             )
         return Job(prompt | {"cache_salt": body.cache_salt}, params)
-
-
-Reader = RequestReader  # TEMPORARY
-refusing = as_bad_request  # TEMPORARY
