@@ -21,7 +21,7 @@ from mtp_jax.ops.native import build
 from mtp_jax.ops.pallas import weights as pallas_weights
 from mtp_jax.ops.selfcheck import cases, sampler_cases, step_cases
 from mtp_jax.ops.selfcheck.checks import check
-from mtp_jax.ops.selfcheck.native import check_native, cpu_kernels
+from mtp_jax.ops.selfcheck.native import cpu_kernels
 
 _START_UP_RUNS = 10
 # On a GPU, the XLA backend of these operations sums each row in a fixed order, or only copies.
@@ -71,11 +71,6 @@ def describe_kernels(kernels: Kernels) -> str:
     else:
         hardware = " and ".join(build.instructions()) or "a CPU"
     return f"{kernels} kernels on {hardware}"
-
-
-def native_unsupported_reason() -> str | None:
-    unavailable = check_native()
-    return unavailable.reason if unavailable else None
 
 
 def machine_unsupported_reason() -> str | None:
