@@ -38,7 +38,7 @@ _TENSOR_DTYPE = "F8_E4M3"
 _SCALES = "_scale_inv"
 
 
-def as_floats(bits: UInt8[Array, "*shape"]) -> Float[Array, "*shape"]:
+def as_floats(bits: UInt8[Array | np.ndarray, "*shape"]) -> Float[Array, "*shape"]:
     """View the `values` of an `Fp8Weight`, or a slice of them, as E4M3 floats."""
     return lax.bitcast_convert_type(bits, jnp.float8_e4m3fn)
 

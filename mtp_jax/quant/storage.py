@@ -38,10 +38,10 @@ def pack(x: Float[Array, "*shape"], stored: np.dtype) -> Shaped[Array, "*shape"]
     return lax.bitcast_convert_type(x.astype(float_dtype(stored)), stored)
 
 
-def unpack(x: Shaped[Array, "*shape"]) -> Float[Array, "*shape"]:
+def unpack(x: Shaped[Array | np.ndarray, "*shape"]) -> Float[Array, "*shape"]:
     """View a stored array, or a slice of one, as the floats that it holds."""
     dtype = float_dtype(x.dtype)
-    return x if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
+    return jnp.asarray(x) if x.dtype == dtype else lax.bitcast_convert_type(x, dtype)
 
 
 def indexable(x: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
