@@ -13,7 +13,7 @@ from rig import LIMIT, Rig, compilations, job, varied
 from mtp_jax.engine.programs import jitted
 from mtp_jax.engine.programs.decode import DecodeBatch
 from mtp_jax.engine.programs.state import empty_state
-from mtp_jax.ops.storage import size_in_bytes
+from mtp_jax.quant.storage import size_in_bytes
 
 
 @pytest.mark.slow

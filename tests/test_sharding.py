@@ -6,7 +6,7 @@ import pytest
 from rig import Rig, compilations, job, varied
 
 from mtp_jax import LLM
-from mtp_jax.ops.storage import size_in_bytes
+from mtp_jax.quant.storage import size_in_bytes
 
 slow = pytest.mark.slow
 thorough = pytest.mark.thorough

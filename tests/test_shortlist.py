@@ -10,13 +10,13 @@ from tiny import PUBLISHED
 
 from mtp_jax import MtpDrafter, Observed
 from mtp_jax.checkpoint.folder import read_config
-from mtp_jax.checkpoint.formats import FP8
 from mtp_jax.drafters.shortlist import REMEMBERED, ShortlistDrafter
 from mtp_jax.engine.options import Options
 from mtp_jax.ops import Numerics, dense
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.selfcheck import cases
-from mtp_jax.ops.storage import dequantize
+from mtp_jax.quant import dequantize
+from mtp_jax.quant.fp8 import FP8
 
 SIZE = 100
 

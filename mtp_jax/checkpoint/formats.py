@@ -9,7 +9,6 @@ from mtp_jax.model.network import weight_shapes
 from mtp_jax.model.sharding import module_of, shard_indices
 from mtp_jax.quant.base import QuantizedFormat, Shape, WeightFormat
 from mtp_jax.quant.dense import FLOAT32, DenseFormat
-from mtp_jax.quant.fp8 import FP8  # noqa: F401
 from mtp_jax.quant.registry import declared_formats
 
 Formats = Mapping[str, WeightFormat]

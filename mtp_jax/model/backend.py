@@ -15,7 +15,7 @@ from jaxtyping import Float32, Int32
 from mtp_jax.ops.dense import Gated, project
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.residual import Residual, SplitK, materialize, rms_norm
-from mtp_jax.ops.storage import Matrix
+from mtp_jax.quant import Matrix
 
 
 @runtime_checkable

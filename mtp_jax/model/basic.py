@@ -8,7 +8,7 @@ from jaxtyping import Float32
 
 from mtp_jax.model.context import ForwardContext
 from mtp_jax.ops.residual import Residual
-from mtp_jax.ops.storage import Matrix
+from mtp_jax.quant import Matrix
 
 
 def random_matrix(rngs: nnx.Rngs, *shape: int) -> nnx.Param:

@@ -17,7 +17,7 @@ from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.deltanet import GatedDeltaNet
 from mtp_jax.model.mlp import DenseMlp, MixtureMlp
 from mtp_jax.ops.residual import Residual
-from mtp_jax.ops.storage import Matrix
+from mtp_jax.quant import Matrix
 
 Weights = dict[str, Any]
 """A model's weights by dotted path. They are loaded, and passed to programs, in this form."""

@@ -16,7 +16,7 @@ from mtp_jax.model.backend import UnfusedBackend
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.delta_chunk import DeltaInputs, delta_chunk
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
-from mtp_jax.ops.storage import Matrix, dequantize
+from mtp_jax.quant import Matrix, dequantize
 
 
 def einsum(subscripts: str, a: Array, b: Array, precision: str = "highest") -> Array:

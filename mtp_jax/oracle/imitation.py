@@ -27,7 +27,7 @@ from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.dense import tree_sum
 from mtp_jax.ops.residual import Residual, materialize
-from mtp_jax.ops.storage import Matrix
+from mtp_jax.quant import Matrix
 
 # For each precision, the mantissa bits of what an engine stores and of what its matmuls read.
 # Float32 is given three fewer than it has, to stand for sums that are taken in another order.

@@ -17,7 +17,7 @@ from mtp_jax.model.backend import UnfusedBackend
 from mtp_jax.ops.dense import Gated, look_up, tree_sum
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.residual import LazyResidual, Residual, SplitK
-from mtp_jax.ops.storage import Matrix
+from mtp_jax.quant import Matrix
 
 
 def prefill_backend(setup: Setup, live: Bool[Array, "N L"]) -> UnfusedBackend:

@@ -10,7 +10,7 @@ from mtp_jax.engine.programs.state import Setup
 from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops.dense import look_up, tree_sum
-from mtp_jax.ops.storage import Matrix
+from mtp_jax.quant import Matrix
 
 
 def prefill_logits(

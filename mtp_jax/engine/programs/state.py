@@ -19,7 +19,7 @@ from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention import Pages
 from mtp_jax.ops.delta_step import DeltaLog
 from mtp_jax.ops.kernels import Kernels
-from mtp_jax.ops.storage import stored_dtype
+from mtp_jax.quant.storage import stored_dtype
 from mtp_jax.sampling.logits import Sampler
 
 
