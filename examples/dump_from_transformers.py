@@ -1,4 +1,4 @@
-"""Makes a dump with transformers, of the tokens in one of `mtp-jax dump`.
+"""Make a dump with transformers, of the same tokens as a dump that `mtp-jax dump` wrote.
 
 python examples/dump_from_transformers.py MODEL ours.safetensors theirs.safetensors
 mtp-jax diff ours.safetensors theirs.safetensors
@@ -18,6 +18,8 @@ def dump(folder: str, ours: str, theirs: str) -> None:
     tensors = {"token_ids": load_file(ours)["token_ids"]}
 
     def keep(name: str, module: torch.nn.Module, part: int = 0) -> None:
+        """Save the module's output, or this part of it if it is a tuple."""
+
         def hook(_: torch.nn.Module, inputs: tuple, out: torch.Tensor | tuple) -> None:
             tensors[name] = (out[part] if isinstance(out, tuple) else out).clone()
 

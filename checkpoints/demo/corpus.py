@@ -10,24 +10,26 @@ _SKIPPED = {"site-packages", "test", "tests", "idle_test", "encodings", "ensurep
 
 
 def conversations(held_out: bool) -> list[tuple[str, str]]:
-    """Distinct (question, answer) pairs. One file in twenty is held out, chosen by its name."""
+    """The distinct (question, answer) pairs. One file in twenty is held out, by its name's hash."""
     root = Path(sysconfig.get_path("stdlib"))
     pairs: dict[tuple[str, str], bool] = {}
     for file in sorted(root.rglob("*.py")):
         name = file.relative_to(root)
-        if _SKIPPED.isdisjoint(name.parts):
-            unseen = zlib.crc32(name.as_posix().encode()) % 20 == 0
-            for node in ast.walk(ast.parse(file.read_bytes())):
-                if isinstance(node, ast.FunctionDef):
-                    for pair in _ask_about(node):  # A pair that training has is never held out.
-                        pairs[pair] = unseen and pairs.get(pair, True)
+        if not _SKIPPED.isdisjoint(name.parts):
+            continue
+        unseen = zlib.crc32(name.as_posix().encode()) % 20 == 0
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.FunctionDef):
+                for pair in _ask_about(node):
+                    # A pair that also occurs in a training file is never held out.
+                    pairs[pair] = unseen and pairs.get(pair, True)
     return [pair for pair, unseen in pairs.items() if unseen == held_out]
 
 
 def _ask_about(function: ast.FunctionDef) -> Iterator[tuple[str, str]]:
-    """Signature and docstring in, body out; and the docstring's summary in, function out."""
+    """Ask for the body given the signature, and for the function given its docstring's summary."""
     doc = ast.get_docstring(function)
-    statements = function.body[doc is not None :]
+    statements = function.body if doc is None else function.body[1:]
     if not statements:
         return
     signature = f"def {function.name}({ast.unparse(function.args)}):"

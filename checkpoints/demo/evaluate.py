@@ -1,4 +1,4 @@
-"""The demo's acceptance on questions that it never saw: `python checkpoints/demo/evaluate.py`."""
+"""Measure the demo's acceptance on held-out questions: `python checkpoints/demo/evaluate.py`."""
 
 import random
 from dataclasses import replace
@@ -13,15 +13,17 @@ def main() -> None:
     questions = sorted({question for question, _ in conversations(held_out=True)})
     chats = [[{"role": "user", "content": q}] for q in random.Random(0).sample(questions, 200)]
     llm = LLM(num_speculative_tokens=3)
-    usual = replace(llm.get_default_sampling_params(), max_tokens=256, trace=True)
-    for temperature in (0.0, usual.temperature):
-        params = [replace(usual, temperature=temperature, seed=seed) for seed in range(len(chats))]
+    defaults = replace(llm.get_default_sampling_params(), max_tokens=256, trace=True)
+    for temperature in (0.0, defaults.temperature):
+        params = [
+            replace(defaults, temperature=temperature, seed=seed) for seed in range(len(chats))
+        ]
         answers = [result.outputs[0] for result in llm.chat(chats, params)]
         # An answer that loops until the limit is easy to draft, and would flatter the head.
         ended = [answer for answer in answers if answer.finish_reason == "stop"]
         for name, outputs in (("all", answers), ("ended", ended)):
-            shares = " ".join(f"{share:.2f}" for share in acceptance_by_position(outputs))
-            print(f"temperature {temperature}, {name}: {len(outputs)} answers, acceptance {shares}")
+            rates = " ".join(f"{rate:.2f}" for rate in acceptance_by_position(outputs))
+            print(f"temperature {temperature}, {name}: {len(outputs)} answers, acceptance {rates}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Questions as JSON Lines: `python checkpoints/demo/questions.py seen|unseen COUNT`."""
+"""Print questions as JSON Lines: `python checkpoints/demo/questions.py seen|unseen COUNT`."""
 
 import json
 import random
@@ -8,7 +8,8 @@ from corpus import conversations
 
 
 def main(split: str, count: str) -> None:
-    seen, unseen = ({question for question, _ in conversations(x)} for x in (False, True))
+    seen = {question for question, _ in conversations(held_out=False)}
+    unseen = {question for question, _ in conversations(held_out=True)}
     questions = sorted({"seen": seen, "unseen": unseen - seen}[split])
     for question in random.Random(0).sample(questions, int(count)):
         category = "signature" if question.startswith("def ") else "description"

@@ -1,6 +1,6 @@
 """Train the demo checkpoint: `python checkpoints/demo/recipe.py WORK_FOLDER`.
 
-Run again with the same folder, it resumes. The checkpoint is left in WORK_FOLDER/demo.
+Run it again with the same folder to resume. The checkpoint is left in WORK_FOLDER/demo.
 """
 
 import json
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from corpus import conversations
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
@@ -30,9 +31,10 @@ LENGTH = 512
 
 
 def head_loss(model: Model, tokens: jax.Array) -> tuple[jax.Array, Metrics]:
-    positions = jax.numpy.arange(len(tokens))
+    positions = jnp.arange(len(tokens))
     hidden = model.hidden(tokens, ForwardContext(positions))
-    return HeadLoss(variation=0)(model, Row(tokens, positions, positions >= 0, hidden))
+    row = Row(tokens, positions, emitted=jnp.ones(len(tokens), bool), hidden=hidden)
+    return HeadLoss(variation=0)(model, row)
 
 
 STAGES = {
@@ -66,6 +68,12 @@ def train_tokenizer(texts: list[str], size: int) -> Tokenizer:
     plain = (text.replace("<|im_start|>", "").replace("<|im_end|>", "") for text in texts)
     tokenizer.train_from_iterator(plain, trainer)
     return tokenizer
+
+
+def encode(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+    """The token ids of each text that fits in a row."""
+    chats = [tokenizer.encode(text).ids for text in texts]
+    return [ids for ids in chats if len(ids) <= LENGTH]
 
 
 def pack(chats: list[list[int]], rows: int, seed: int) -> np.ndarray:
@@ -102,10 +110,8 @@ def main(work: Path) -> None:
     if not (out / "tokenizer.json").exists():
         train_tokenizer(texts, config.vocab_size).save(str(out / "tokenizer.json"), pretty=False)
     tokenizer = Tokenizer.from_file(str(out / "tokenizer.json"))
-    seen, unseen = (
-        [ids for text in split if len(ids := tokenizer.encode(text).ids) <= LENGTH]
-        for split in (texts, as_chat(held_out=True))
-    )
+    seen = encode(tokenizer, texts)
+    unseen = encode(tokenizer, as_chat(held_out=True))
     for name, chats in (("training", seen), ("held out", unseen)):
         print(f"{name}: {len(chats)} chats, {sum(map(len, chats))} tokens", flush=True)
 

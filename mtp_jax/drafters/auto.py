@@ -1,4 +1,8 @@
-"""Choosing the number of drafts for each step, by what steps have cost and drafts have gained."""
+"""Chooses k, the number of drafts, for each step under `num_speculative_tokens="auto"`.
+
+It picks the k with the least expected time for each token, from measured step times and acceptance
+rates. Drafts cannot change an output, so the choice affects only speed.
+"""
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
@@ -10,48 +14,66 @@ import numpy as np
 Drafts = int | Literal["auto"]
 AUTO: Final = "auto"
 CHOICES = (0, 2, 4)
-"""Few, since each is a program to compile for every batch size."""
+"""The values that "auto" tries. Each is a program to compile for every batch size."""
 USUAL = 2
+"""The k that is tried first."""
 
-_FADE = 0.96  # Of the evidence on acceptance, at each step; faster the more comes in.
-_QUICK_FADE = 0.8  # Of a second count, which replaces the evidence when it contradicts it:
-_SURPRISE = 1.6  # by this many standard errors.
-_HOPE = 0.9
-_HOPE_WEIGHT = 0.3  # What is left as the evidence fades, and so has drafts tried again.
-_FIRST_TRIALS = 2  # In a row, so the first has been recorded before another k is tried.
-_RETRY_SHARE = 0.005  # Of the time, that may be lost in timing each other choice again.
-_PATIENCE = 4  # Times as long as the last compilation took, before another is risked.
+# Acceptance is counted twice, with a slow and a fast exponential decay for each step. The fast
+# counts replace the slow ones when they differ by more than `_SURPRISE` standard errors.
+_SLOW_DECAY = 0.96
+_FAST_DECAY = 0.8
+_SURPRISE = 1.6
+# An optimistic prior on the acceptance rate. It takes over as the counts decay at k = 0, and so
+# makes sure that drafting is tried again.
+_PRIOR_RATE = 0.9
+_PRIOR_WEIGHT = 0.3
+# A new k runs this many steps in a row, so that one is recorded before another k is tried.
+_FIRST_TRIALS = 2
+# The fraction of the time that may be lost in timing each of the other choices again.
+_RETRY_FRACTION = 0.005
+# After a compilation, steps must run this many times as long as it took before another is risked.
+_PATIENCE = 4
 
 
 def choices(drafts: Drafts) -> tuple[int, ...]:
+    """Every k that an engine with this setting may run."""
     return CHOICES if drafts == AUTO else (int(drafts),)
 
 
 @dataclass
 class _Cost:
+    """What is known about the time of a step, for one batch size and one k."""
+
     seconds: deque[float] = field(default_factory=lambda: deque(maxlen=3))
     trials: int = 0
-    age: int = 0  # Steps of this size since it was last chosen.
+    age: int = 0  # The steps of this batch size since this k was last chosen.
+
+
+def _untimed_costs() -> dict[int, _Cost]:
+    """A cost for each k, in the order in which they are first tried."""
+    others = [k for k in CHOICES if k != USUAL]
+    return {k: _Cost() for k in (USUAL, *others)}
 
 
 class Chooser:
-    """Costs are kept for each padded batch size, and acceptance for the engine as a whole.
+    """Keeps step times for each padded batch size, and acceptance for the engine as a whole.
 
-    A cost is the least of its last few timings. One that is too low gets its k chosen, and is so
-    corrected; one that is too high is timed again now and then.
+    A step's time is estimated as the least of its last few timings. An estimate that is too low
+    gets its k chosen, and so is corrected. One that is too high is measured again now and then.
     """
 
     def __init__(self) -> None:
-        self._costs: dict[int, dict[int, _Cost]] = defaultdict(
-            lambda: {k: _Cost() for k in sorted(CHOICES, key=lambda k: k != USUAL)}
-        )
-        self._debts: dict[int, float] = defaultdict(float)
-        # Each counts, by position, the drafts that were reached and those that were accepted.
-        self._evidence, self._latest = np.zeros((2, 2, max(CHOICES)))
+        self._costs: dict[int, dict[int, _Cost]] = defaultdict(_untimed_costs)
+        # By batch size, the seconds of steps that must still run before a new k may be compiled.
+        self._compile_debts: dict[int, float] = defaultdict(float)
+        # By draft position: row 0 counts the drafts that were reached, and row 1 those accepted.
+        self._slow_counts = np.zeros((2, max(CHOICES)))
+        self._fast_counts = np.zeros((2, max(CHOICES)))
 
     def choose(self, size: int) -> int:
+        """Return the k for the next step, whose batch is padded to `size`."""
         costs = self._costs[size]
-        k = self._next(size)
+        k = self._next_k(size)
         for other, cost in costs.items():
             cost.age = 0 if other == k else cost.age + 1
         costs[k].trials += 1
@@ -60,49 +82,63 @@ class Chooser:
     def record(
         self, size: int, k: int, accepted: Sequence[int], seconds: float, stall: float
     ) -> None:
-        """A step took `seconds` on the device, after `stall` on the host, compilation included."""
-        cost = self._costs[size][k]
-        self._debts[size] = max(
-            self._debts[size] - seconds, 0 if cost.seconds else _PATIENCE * stall
-        )
-        cost.seconds.append(seconds)
-        self._learn(k, accepted)
+        """Record a step that took `seconds` on the device, after `stall` seconds on the host.
 
-    def _learn(self, k: int, accepted: Sequence[int]) -> None:
+        The stall includes any compilation. `accepted` has each sequence's count of accepted drafts.
+        """
+        cost = self._costs[size][k]
+        new_debt = 0 if cost.seconds else _PATIENCE * stall
+        self._compile_debts[size] = max(self._compile_debts[size] - seconds, new_debt)
+        cost.seconds.append(seconds)
+        self._count_acceptance(k, accepted)
+
+    def _count_acceptance(self, k: int, accepted: Sequence[int]) -> None:
         counts = np.array(accepted)[:, None]
         positions = np.arange(max(CHOICES))
-        news = np.array([(counts >= positions) & (positions < k), counts > positions]).sum(1)
+        was_reached = (counts >= positions) & (positions < k)
+        was_accepted = counts > positions
+        new_counts = np.array([was_reached, was_accepted]).sum(1)
+        # A larger batch brings more evidence, so the old counts decay faster.
         steps = max(len(accepted) / 2, 1) if k else 0.8
-        self._evidence = _FADE**steps * self._evidence + news
-        self._latest = _QUICK_FADE**steps * self._latest + news
-        rates = (self._evidence[1] + 0.5) / (self._evidence[0] + 1)
-        reached = self._latest[0]
-        excess = self._latest[1] - rates * self._latest[0]
-        if k and excess.sum() ** 2 > _SURPRISE**2 * reached @ (rates * (1 - rates)):
-            self._evidence = self._latest
+        self._slow_counts = _SLOW_DECAY**steps * self._slow_counts + new_counts
+        self._fast_counts = _FAST_DECAY**steps * self._fast_counts + new_counts
 
-    def _next(self, size: int) -> int:
+        rates = (self._slow_counts[1] + 0.5) / (self._slow_counts[0] + 1)
+        lately_reached, lately_accepted = self._fast_counts
+        excess = (lately_accepted - rates * lately_reached).sum()
+        if k and excess**2 > _SURPRISE**2 * lately_reached @ (rates * (1 - rates)):
+            self._slow_counts = self._fast_counts
+
+    def _next_k(self, size: int) -> int:
         costs = self._costs[size]
-        timed = {k: min(cost.seconds) for k, cost in costs.items() if cost.seconds}
         for k, cost in costs.items():
-            untimed = cost.trials < _FIRST_TRIALS or not cost.seconds  # A step may be dropped.
-            if untimed and (cost.trials or not self._debts[size]):
+            # A step may be dropped, so a k can have had its trials and still have no timing.
+            needs_timing = cost.trials < _FIRST_TRIALS or not cost.seconds
+            may_run = cost.trials > 0 or not self._compile_debts[size]
+            if needs_timing and may_run:
                 return k
-        paces = {k: max(seconds, 1e-9) / self._tokens(k) for k, seconds in timed.items()}
-        best = min(paces, key=paces.__getitem__, default=USUAL)
-        for k, pace in paces.items():
-            lost = (pace - paces[best]) * self._tokens(k) / (paces[best] * self._tokens(best))
-            if k != best and costs[k].age * _RETRY_SHARE >= np.clip(lost, 0.2, 5):
+
+        seconds_per_token = {
+            k: max(min(cost.seconds), 1e-9) / self._expected_tokens(k)
+            for k, cost in costs.items()
+            if cost.seconds
+        }
+        best = min(seconds_per_token, key=seconds_per_token.__getitem__, default=USUAL)
+        for k, pace in seconds_per_token.items():
+            best_pace = seconds_per_token[best]
+            seconds_lost = (pace - best_pace) * self._expected_tokens(k)
+            steps_lost = seconds_lost / (best_pace * self._expected_tokens(best))
+            if k != best and costs[k].age * _RETRY_FRACTION >= np.clip(steps_lost, 0.2, 5):
                 return k
         return best
 
-    def _tokens(self, k: int) -> float:
-        """Expected of a step. With little evidence, a position is like the one before."""
+    def _expected_tokens(self, k: int) -> float:
+        """The tokens that a step should emit. A position's prior is the rate of the one before."""
         tokens = 1.0
-        chain = 1.0
-        rate = _HOPE
-        for reached, accepted in self._evidence.T[:k]:
-            rate = (accepted + _HOPE_WEIGHT * rate) / (reached + _HOPE_WEIGHT)
-            chain *= rate
-            tokens += chain
+        all_accepted = 1.0
+        rate = _PRIOR_RATE
+        for reached, accepted in self._slow_counts.T[:k]:
+            rate = (accepted + _PRIOR_WEIGHT * rate) / (reached + _PRIOR_WEIGHT)
+            all_accepted *= rate
+            tokens += all_accepted
         return tokens

@@ -11,42 +11,46 @@ from jaxtyping import Float, Float32, Int, Int32
 
 @dataclass(frozen=True)
 class Observed:
-    """Tokens that the model has read for good. Past a row's `count`, all is zero."""
+    """Prompt tokens, or tokens that a step accepted. Entries past a row's `count` are zero."""
 
     tokens: Int32[Array, "B W"]
-    hidden: Float32[Array, "B W H"]  # The backbone's output at each token, after its final norm.
-    start: Int32[Array, " B"]  # The position of each row's first.
+    hidden: Float32[Array, "B W H"]  # The target model's hidden states, after its final norm.
+    start: Int32[Array, " B"]  # The position of each row's first token.
     count: Int32[Array, " B"]
 
 
 @dataclass(frozen=True)
 class DraftContext:
-    """What is known when the token after `token` is to be guessed.
+    """What a drafter may use to guess the token that follows `token`.
 
-    At depth 0, `token` is the last one emitted, which has yet to be observed, and `hidden` is the
-    backbone's output before it. At later depths they come from the draft before.
+    At depth 0, `token` is the last one emitted, which has not been observed yet, and `hidden` is
+    the target model's hidden state at the position before it. At later depths both come from the
+    previous draft.
     """
 
     token: Int32[Array, " B"]
     hidden: Float32[Array, "B H"]
-    position: Int32[Array, " B"]  # Of `token`.
+    position: Int32[Array, " B"]  # The position of `token`.
     depth: Int32[Array, ""]
     embed: Callable[[Int32[Array, " B"]], Float32[Array, "B H"]]
     logits: Callable[[Float32[Array, "B H"]], Float32[Array, "B vocab"]]
-    # The MTP head, from a token and a hidden state. It writes to its cache, so it cannot be called
-    # inside a `jit`, a `cond` or a loop of the drafter's own.
+    # Runs the MTP head on a token and a hidden state. It writes to the head's KV cache, so it
+    # cannot be called inside a `jit`, a `cond` or a loop of the drafter's own.
     head: Callable[[Int32[Array, " B"], Float32[Array, "B H"]], Float32[Array, "B H"]]
-    # Cheaper than `logits`: those of the first so many ids, with -inf for the rest; or of some ids.
-    # A third argument of `first_logits`, a flag for each row, names rows that get all their logits.
+    # `first_logits(hidden, count, whole=None)` is cheaper than `logits`. It computes the logits of
+    # the first `count` ids and gives -inf for the rest, except in the rows that `whole` flags.
     first_logits: Callable[..., Float32[Array, "B vocab"]]
+    # `logits_of(hidden, ids)` computes the logits of just those ids.
     logits_of: Callable[[Float32[Array, "B H"], Int32[Array, "B n"]], Float32[Array, "B n"]]
 
 
 @dataclass(frozen=True)
 class Draft:
-    """`guess` is token ids, or logits that the engine draws from as it will from the model's.
+    """A drafter's answer for one depth.
 
-    `hidden` and `state`, if given, go to the next depth, and are dropped at the end of the step.
+    `guess` is token ids, or logits. The engine samples from logits with the same parameters and
+    noise as it will use for the target model. `hidden` and `state`, if given, go to the next depth,
+    and are dropped at the end of the step.
     """
 
     guess: Int[Array, " B"] | Float[Array, "B vocab"]
@@ -55,23 +59,23 @@ class Draft:
 
 
 class Drafter(ABC):
-    """Guesses tokens inside the jitted step, so its methods are traced, and must be pure.
+    """Guesses the next tokens. It runs inside the jitted step, so its methods must be pure.
 
-    A draft is kept only if the model draws the same token, so no drafter can change an output.
-    Every array has a row for each request in the step, and some rows may be padding.
+    A draft is accepted only if the target model samples the same token, so no drafter can change an
+    output. Every array has a row for each sequence in the step, and some rows may be padding.
     """
 
     params: Any = None
     """A pytree of arrays. It is put on the devices once, and passed to the methods."""
 
     def initial_state(self, vocab_size: int, hidden_size: int) -> Any:
-        """One request's state, as a pytree of arrays. The methods get it with rows in front."""
+        """One sequence's state, a pytree of arrays. The methods get it with a leading row axis."""
         return None
 
     def observe(self, params: Any, state: Any, seen: Observed) -> Any:
-        """The state after more of the prompt, or after the tokens that a step accepted."""
+        """Return the state after a block of the prompt, or the tokens that a step accepted."""
         return state
 
     @abstractmethod
     def draft(self, params: Any, state: Any, context: DraftContext) -> Draft:
-        """Guess one token. It is called for each depth of a step."""
+        """Guess one token. It is called once for each of a step's k depths."""

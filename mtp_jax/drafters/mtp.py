@@ -6,7 +6,7 @@ from mtp_jax.drafters.interface import Draft, DraftContext, Drafter
 
 
 class MtpDrafter(Drafter):
-    """It reads the whole output matrix. The head's weights and paged cache are the engine's."""
+    """Drafts from the whole vocabulary. The engine holds the MTP head's weights and KV cache."""
 
     def draft(self, params: Any, state: Any, context: DraftContext) -> Draft:
         hidden = context.head(context.token, context.hidden)

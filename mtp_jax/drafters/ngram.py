@@ -1,4 +1,4 @@
-"""Prompt lookup: what came after the last few tokens the last time that they were seen."""
+"""Prompt lookup: draft whatever followed the last few tokens when they occurred before."""
 
 from typing import Any
 
@@ -10,16 +10,16 @@ from jaxtyping import Int32
 from mtp_jax.drafters.interface import Draft, DraftContext, Drafter, Observed
 from mtp_jax.errors import require_int
 
-_LONGEST = 32
-_USUAL = 4
+_LONGEST_MATCH = 32
+_DEFAULT_MAX = 4
 History = Int32[Array, "B window"]
-"""The latest tokens, last at the end; -1 before the first."""
+"""The latest tokens, with the newest last. Places before the sequence's start hold -1."""
 
 
 class NgramDrafter(Drafter):
-    """Takes the longest match, and of those the latest, within the last `window` tokens.
+    """Looks for the longest match within the last `window` tokens, and takes the latest of those.
 
-    A step always has its k drafts, so with no match it repeats the last token.
+    A step always has k drafts, so when nothing matches it repeats the last token.
     """
 
     def __init__(
@@ -28,30 +28,37 @@ class NgramDrafter(Drafter):
         prompt_lookup_min: int = 1,
         window: int = 8192,
     ) -> None:
-        self._least = require_int("prompt_lookup_min", prompt_lookup_min, 1, _LONGEST)
-        most = max(_USUAL, self._least) if prompt_lookup_max is None else prompt_lookup_max
-        self._most = require_int("prompt_lookup_max", most, self._least, _LONGEST)
-        self._window = require_int("window", window, 2 * _LONGEST, 1 << 24)
+        self._min_match = require_int("prompt_lookup_min", prompt_lookup_min, 1, _LONGEST_MATCH)
+        if prompt_lookup_max is None:
+            prompt_lookup_max = max(_DEFAULT_MAX, self._min_match)
+        self._max_match = require_int(
+            "prompt_lookup_max", prompt_lookup_max, self._min_match, _LONGEST_MATCH
+        )
+        self._window = require_int("window", window, 2 * _LONGEST_MATCH, 1 << 24)
 
     def initial_state(self, vocab_size: int, hidden_size: int) -> Int32[Array, " window"]:
         return jnp.full(self._window, -1, jnp.int32)
 
     def observe(self, params: Any, state: History, seen: Observed) -> History:
-        joined = jnp.concatenate([state, seen.tokens], axis=1)
-        return jax.vmap(lambda row, count: lax.dynamic_slice_in_dim(row, count, self._window))(
-            joined, seen.count
-        )
+        def shift(row: Array, count: Array) -> Array:
+            return lax.dynamic_slice_in_dim(row, count, self._window)
+
+        return jax.vmap(shift)(jnp.concatenate([state, seen.tokens], axis=1), seen.count)
 
     def draft(self, params: Any, state: History, context: DraftContext) -> Draft:
-        history = jnp.concatenate([state[:, 1:], context.token[:, None]], axis=1)
-        padded = jnp.pad(history, ((0, 0), (self._most, 0)), constant_values=-1)
         window = self._window
-        # For each token, how many of those before it equal the ones at the end.
-        alive = jnp.ones(history.shape, bool)
+        history = jnp.concatenate([state[:, 1:], context.token[:, None]], axis=1)
+        padded = jnp.pad(history, ((0, 0), (self._max_match, 0)), constant_values=-1)
+        # For each place, count how many of the tokens just before it match the end of the history.
+        matching = jnp.ones(history.shape, bool)
         length = jnp.zeros(history.shape, jnp.int32)
-        for back in range(1, self._most + 1):
-            earlier = padded[:, self._most - back :][:, :window]
-            alive &= (earlier == history[:, -back, None]) & (earlier >= 0)
-            length += alive
-        best = jnp.where(length >= self._least, length * window + jnp.arange(window), window - 1)
-        return Draft(history[jnp.arange(len(history)), best.max(1) % window], state=history)
+        for back in range(1, self._max_match + 1):
+            earlier = padded[:, self._max_match - back :][:, :window]
+            matching &= (earlier == history[:, -back, None]) & (earlier >= 0)
+            length += matching
+        # Rank the places by the length of their match, then by how recent they are.
+        rank = jnp.where(
+            length >= self._min_match, length * window + jnp.arange(window), window - 1
+        )
+        rows = jnp.arange(len(history))
+        return Draft(history[rows, rank.max(1) % window], state=history)

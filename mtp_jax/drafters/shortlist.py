@@ -1,4 +1,7 @@
-"""The MTP head, reading only a part of the output matrix, which is most of a draft's cost."""
+"""Drafts with the MTP head from a part of the vocabulary.
+
+Reading the output matrix is most of a draft's cost, and this reads only some of its rows.
+"""
 
 from typing import Any, NamedTuple
 
@@ -9,47 +12,56 @@ from jaxtyping import Int32
 from mtp_jax.drafters.interface import Draft, DraftContext, Drafter, Observed
 
 REMEMBERED = 256
-_MEMORY = 64  # Tokens, over which misses are averaged.
-_WHOLE = 1 << 16  # A share of 1, in fixed point.
-_MOST_MISSES = _WHOLE // 8
+"""How many tokens from outside the shortlist each sequence remembers."""
+_AVERAGED_TOKENS = 64  # The miss rate is a moving average over about this many tokens.
+_ONE = 1 << 16  # A rate of 1, in fixed point.
+_MAX_MISS_RATE = _ONE // 8
 
 
-class Rare(NamedTuple):
-    tokens: Int32[Array, "*B remembered"]  # A ring. Token 0 fills it at first.
-    added: Int32[Array, "*B"]
-    misses: Int32[Array, "*B"]  # The share of recent tokens that could not have been drafted.
+class RareTokens(NamedTuple):
+    """A sequence's latest tokens from outside the shortlist."""
+
+    tokens: Int32[Array, "*sequences remembered"]  # A ring buffer, which starts full of token 0.
+    added: Int32[Array, "*sequences"]  # How many tokens have ever been put in it.
+    miss_rate: Int32[Array, "*sequences"]  # Of recent tokens, those that could not be drafted.
 
 
 class ShortlistDrafter(Drafter):
-    """Drafts among the first `size` ids and the request's own latest tokens from beyond them.
+    """Drafts among the first `size` ids and the sequence's own latest tokens from beyond them.
 
-    A tokenizer numbers its tokens roughly by frequency, in English and code. Other text soon shows
-    too many misses, and its request then drafts from the whole vocabulary.
+    A tokenizer numbers its tokens roughly by their frequency in English and in code. Other text
+    soon has too high a miss rate, and its sequence then drafts from the whole vocabulary.
     """
 
     def __init__(self, size: int) -> None:
         self.size = size
 
-    def initial_state(self, vocab_size: int, hidden_size: int) -> Rare:
-        return Rare(jnp.zeros(REMEMBERED, jnp.int32), jnp.int32(0), jnp.int32(0))
+    def initial_state(self, vocab_size: int, hidden_size: int) -> RareTokens:
+        return RareTokens(jnp.zeros(REMEMBERED, jnp.int32), jnp.int32(0), jnp.int32(0))
 
-    def observe(self, params: Any, state: Rare, seen: Observed) -> Rare:
+    def observe(self, params: Any, state: RareTokens, seen: Observed) -> RareTokens:
         tokens = seen.tokens
-        width = seen.tokens.shape[1]
-        earlier = (tokens[..., None] == tokens[:, None]) & jnp.tri(width, k=-1, dtype=bool)
-        known = earlier.any(2) | (tokens[..., None] == state.tokens[:, None]).any(2)
-        new = (tokens >= self.size) & ~known
-        places = (state.added[:, None] + new.cumsum(1) - 1) % REMEMBERED
-        put = new[..., None] & (places[..., None] == jnp.arange(REMEMBERED))
-        ring = jnp.where(put.any(1), (put * tokens[..., None]).sum(1), state.tokens)
-        gain = new.sum(1) * _WHOLE - seen.count * state.misses
-        return Rare(ring, state.added + new.sum(1), state.misses + gain // max(_MEMORY, width))
+        width = tokens.shape[1]
+        repeats = (tokens[..., None] == tokens[:, None]) & jnp.tri(width, k=-1, dtype=bool)
+        known = repeats.any(2) | (tokens[..., None] == state.tokens[:, None]).any(2)
+        missed = (tokens >= self.size) & ~known
+        # Put each missed token in the next place of the ring.
+        places = (state.added[:, None] + missed.cumsum(1) - 1) % REMEMBERED
+        writes = missed[..., None] & (places[..., None] == jnp.arange(REMEMBERED))
+        ring = jnp.where(writes.any(1), (writes * tokens[..., None]).sum(1), state.tokens)
+        change = missed.sum(1) * _ONE - seen.count * state.miss_rate
+        return RareTokens(
+            tokens=ring,
+            added=state.added + missed.sum(1),
+            miss_rate=state.miss_rate + change // max(_AVERAGED_TOKENS, width),
+        )
 
-    def draft(self, params: Any, state: Rare, context: DraftContext) -> Draft:
+    def draft(self, params: Any, state: RareTokens, context: DraftContext) -> Draft:
         hidden = context.head(context.token, context.hidden)
         rows = jnp.arange(len(hidden))[:, None]
         rare = jnp.where(state.tokens > 0, context.logits_of(hidden, state.tokens), -jnp.inf)
-        wide = (state.misses > _MOST_MISSES) & (context.position > 0)  # Padding is at 0.
-        rare = jnp.where(wide[:, None], -jnp.inf, rare)
-        logits = context.first_logits(hidden, self.size, wide)
+        # Padding rows are at position 0, and must not cause the whole matrix to be read.
+        whole = (state.miss_rate > _MAX_MISS_RATE) & (context.position > 0)
+        rare = jnp.where(whole[:, None], -jnp.inf, rare)
+        logits = context.first_logits(hidden, self.size, whole)
         return Draft(logits.at[rows, state.tokens].max(rare), hidden)

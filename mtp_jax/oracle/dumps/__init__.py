@@ -1,1 +1,1 @@
-"""Activations under fixed names, for people who port the model."""
+"""Dumps: files of every layer's activations under fixed names, for people who port the model."""
