@@ -1,4 +1,4 @@
-"""transformers in float32, as an independent implementation of the backbone and the head."""
+"""transformers in float32, as an independent implementation of the target model and MTP head."""
 
 import numpy as np
 import pytest

@@ -10,6 +10,7 @@ from rig import Job, Rig, job
 from tiny import CONFIGS, random_tensors, write_checkpoint
 
 from mtp_jax import LLM, Draft, DraftContext, Drafter, MtpDrafter, NgramDrafter, Observed
+from mtp_jax.model.sharding import AXIS
 
 pytestmark = pytest.mark.usefixtures("padded")
 FEW = dict.fromkeys(range(3), 30.0)  # A bias under which text repeats itself.
@@ -23,12 +24,19 @@ def looked_up(tokens, least=1, most=4):
     return tokens[-1]
 
 
+def unused(*arguments):
+    raise AssertionError("prompt lookup needs nothing of the model")
+
+
 @jax.jit
 def ngram_guess(tokens, count, last):
     drafter = NgramDrafter(5, 2, window=64)
     state = drafter.initial_state(4, 1)[None]
-    state = drafter.observe(None, state, Observed(tokens[None], None, None, count[None]))
-    return drafter.draft(None, state, DraftContext(last[None], *[None] * 8)).guess[0]
+    hidden = jnp.zeros((1, len(tokens), 1))
+    start = jnp.zeros(1, jnp.int32)
+    state = drafter.observe(None, state, Observed(tokens[None], hidden, start, count[None]))
+    context = DraftContext(last[None], hidden[:, 0], count[None], jnp.int32(0), *[unused] * 5)
+    return drafter.draft(None, state, context).guess[0]
 
 
 @settings(max_examples=200)
@@ -46,7 +54,7 @@ def against(rig, other, jobs, **engine):
     return other.check(jobs, k=2, blocks=8, **engine)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_drafters_state_follows_its_request_with_no_head(rig, tmp_path):
     """Through packed prefills, reused slots, hits in the prefix cache and preemptions."""
     tensors = random_tensors(CONFIGS["qwen3_next"])
@@ -60,15 +68,19 @@ def test_a_drafters_state_follows_its_request_with_no_head(rig, tmp_path):
         for start, end in [(0, 140), (0, 130), (9, 70), (0, 131), (5, 6)]
     ]
     outputs = against(rig, other, jobs, slots=3, pages=6, snapshots=4)
-    assert (bool(other.preemptions), bool(other.llm.stats().cached_tokens)) == (True, True)
+    assert other.preemptions
+    assert other.llm.stats().cached_tokens
     for one, out in zip(jobs, outputs, strict=True):
         assert any(step.accepted for step in out.steps)
         for step in out.steps:
             known = one.prompt + out.token_ids[: step.position]
-            assert step.drafts == [first := looked_up(known), looked_up([*known, first])]
+            first = looked_up(known)
+            assert step.drafts == [first, looked_up([*known, first])]
 
 
 class Wild(Drafter):
+    """Feeds NaN to the MTP head, and guesses ids or logits that are far out of range."""
+
     def __init__(self, logits):
         self.logits = logits
         self.params = np.array([np.nan, -5, 1e30, -np.inf, 272, 1], "f4")
@@ -80,18 +92,16 @@ class Wild(Drafter):
         return Draft(wild if self.logits else values, hidden)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("logits", "options"),
-    [
-        pytest.param(False, {}, marks=pytest.mark.slow),
-        pytest.param(True, {}, marks=pytest.mark.thorough),
-        pytest.param(False, {"tensor_parallel_size": 2}, marks=pytest.mark.thorough),
-    ],
+    ("logits", "options"), [(True, {}), (False, {}), (False, {"tensor_parallel_size": 2})]
 )
 def test_no_drafter_changes_the_output(rig, logits, options):
     class Unruly(Wild):
+        """Also guesses differently on each device."""
+
         def draft(self, params, state, context):
-            return super().draft(params + jax.lax.axis_index("share"), state, context)
+            return super().draft(params + jax.lax.axis_index(AXIS), state, context)
 
     plain = Rig(rig.folder, dtype="float32", **options) if options else rig
     drafter = (Unruly if options else Wild)(logits)

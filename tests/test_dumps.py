@@ -4,11 +4,15 @@ import json
 import runpy
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from rig import job
+from rig import chosen_logprobs, job
 from safetensors.numpy import load_file, save_file
+
+from mtp_jax.ops.kernels import Kernels
+from mtp_jax.oracle.dumps import record
 
 ROOT = Path(__file__).parents[1]
 TOKENS = job(70).prompt
@@ -24,6 +28,65 @@ def diff(run, tmp_path):
         return code, code != 2 and json.loads(files[2].read_text())["first_departure"], out + err
 
     return call
+
+
+@pytest.fixture
+def dump(rig, run, tmp_path):
+    def call(tokens, *flags):
+        file = tmp_path / "dump"
+        code, _, err = run("dump", "--token-ids", tokens, "--out", file, *rig.flags, *flags)
+        assert code == 0, err
+        return load_file(file)
+
+    return call
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("prefilled", [1, 60, 64, 69])
+def test_a_dump_through_decode_agrees_with_one_through_prefill(dump, diff, prefilled):
+    plain = dump(TOKENS)
+    decoded = dump(TOKENS, "--decode-from", prefilled)
+    assert {name: (x.shape, x.dtype) for name, x in decoded.items()} == {
+        name: (x.shape, x.dtype) for name, x in plain.items()
+    }
+    assert diff(plain, decoded, "--tolerance", 1e-4)[:2] == (0, None)
+    np.testing.assert_array_equal(decoded["logits"][:prefilled], plain["logits"][:prefilled])
+
+
+@pytest.mark.slow
+def test_a_dump_through_decode_has_the_bits_of_generation(rig, dump):
+    """Prefill rounds differently, so only decode's own operations can reproduce them."""
+    one = job(60)
+    (out,) = rig.reference(one).outputs
+    tokens = one.prompt + out.token_ids[:-1]
+
+    def logprobs(*flags):
+        logits = dump(tokens, *flags)["logits"][len(one.prompt) - 1 :]
+        score = jax.jit(rig.runner.setup.kernels.score)
+        return score(logits, np.array(out.token_ids), np.ones(len(logits), bool)).logprob.tolist()
+
+    assert logprobs("--decode-from", len(one.prompt)) == chosen_logprobs(out) != logprobs()
+
+
+@pytest.mark.slow
+def test_a_fault_in_a_decode_kernel_shows_at_its_layer(dump, diff, monkeypatch):
+    """Layer 0 is a DeltaNet, and layer 1 is the first with attention."""
+    correct = dump(TOKENS)
+    attention_step = Kernels.attention_step
+
+    def faulty(*arguments):
+        pages, out = attention_step(*arguments)
+        return pages, out * 1.01
+
+    monkeypatch.setattr(Kernels, "attention_step", faulty)
+    # Programs of their own, since the shared ones have been traced with the correct kernel.
+    for name in ("_prefill", "_decode"):
+        function = getattr(record, f"_record{name}")
+        monkeypatch.setattr(record, name, record.program(function, stateful=True))
+    assert diff(correct, dump(TOKENS), "--tolerance", 0)[:2] == (0, None)
+    code, first, shown = diff(correct, dump(TOKENS, "--decode-from", 66))
+    assert (code, first) == (1, "layers.1.mixer")
+    assert "layers.1.mixer: from token 66, in 4 of 70 tokens" in shown
 
 
 @pytest.mark.slow
@@ -62,11 +125,8 @@ def test_the_first_to_depart_is_named_in_the_order_of_computing(diff):
         for later in names[at:]:
             theirs[later][3:] *= 1.01 if at else np.nan
         code, first, shown = diff(ours, theirs)
-        assert (code, first, f" {3 + name.startswith('mtp')}, in 2 of 5" in shown) == (
-            1,
-            name,
-            True,
-        )
+        assert (code, first) == (1, name)
+        assert f" {4 if name.startswith('mtp') else 3}, in 2 of 5" in shown
     narrow = {x: ours[x][None].astype(jnp.bfloat16) for x in names} | {"mine\x1b": np.zeros(1)}
     assert diff(ours, narrow)[:2] == (1, "embeddings")
     code, _, shown = diff(ours, narrow, "--tolerance", 0.05)
@@ -92,5 +152,21 @@ def test_a_mistake_is_one_line(run, diff, tmp_path):
         (run("dump", *out), "either a prompt"),
         (run("dump", "--token-ids", "1,x", *out), "must be integers"),
         (run("dump", "--token-ids", "1," * 1025, *out), "at most 1024"),
+        (run("dump", "--token-ids", "", *out), "must be integers"),
+        (run("dump", "--token-ids", "1,2", "--decode-from", 0, *out), "from 1 to 2"),
+        (run("dump", "--token-ids", "1,2", "--decode-from", 3, *out), "from 1 to 2"),
+        (diff(ours, ours | {"logits": np.ones((1, 2), jnp.float8_e4m3fn)}), "as float32"),
+        (diff(ours, ours | {"token_ids": np.ones(1, jnp.float8_e4m3fn)}), "as int32"),
     ]:
         assert (code, cause in shown, shown.count("\n")) == (2, True, 1), shown
+
+
+@pytest.mark.parametrize("error", [TypeError, ValueError])
+def test_an_internal_error_is_not_reported_as_a_mistake(diff, monkeypatch, error):
+    def broken(*arguments):
+        raise error("a bug")
+
+    monkeypatch.setattr("mtp_jax.oracle.dumps.compare._relative_error", broken)
+    ours = {"logits": np.ones((1, 2))}
+    with pytest.raises(error, match="a bug"):
+        diff(ours, ours)

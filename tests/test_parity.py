@@ -1,4 +1,4 @@
-"""In float32 the engine agrees with transformers: the backbone, decoding, and the MTP head."""
+"""In float32 the engine agrees with transformers: prefill, decode, and the MTP head."""
 
 from functools import cache
 
@@ -19,7 +19,7 @@ when_decoding = pytest.mark.parametrize(
     "kind",
     [
         "qwen3_next",
-        *(pytest.param(kind, marks=pytest.mark.thorough) for kind in ("qwen3_5", "qwen3_5_moe")),
+        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3_5", "qwen3_5_moe")),
     ],
 )
 
@@ -61,7 +61,7 @@ def test_logits_and_draft_logits_match(rigs, kind):
 
 
 @every_model_type
-def test_the_plain_forward_pass_matches(rigs, kind):
+def test_the_reference_forward_pass_matches(rigs, kind):
     rig = rigs(kind, "float32")
     tokens = job(150).prompt
     forward = jax.jit(lambda weights, ids: assemble(rig.runner.setup.config, weights)(ids))
@@ -73,7 +73,8 @@ def test_the_plain_forward_pass_matches(rigs, kind):
 @when_decoding
 def test_logprobs_of_prompt_and_of_accepted_corrected_and_bonus_tokens_match(rigs, kind):
     rig = rigs(kind, "float32")
-    (out,) = rig.check([job(100, max_tokens=60, prompt_logprobs=5, trace=True)], varied(3), k=3)
+    with rig.prefill_padded_to(8):
+        (out,) = rig.check([job(100, max_tokens=60, prompt_logprobs=5, trace=True)], varied(3), k=3)
     assert {step.accepted for step in out.steps} == {0, 1, 2, 3}
     assert_logprobs(reference(rig.folder), rig.latest["0"])
 
@@ -83,11 +84,12 @@ def test_the_engines_drafts_are_those_of_the_reference_head(rigs, kind):
     """A random head is rarely right, so every other step is scripted to accept some drafts."""
     rig = rigs(kind, "float32")
     one = job(50, max_tokens=40, temperature=0, trace=True)
-    rig.begin([one], k=3)
-    rig.add("only", one, varied(3))
-    scripts = [rig.engine.script, None]
-    rig.engine.runs_ahead = False
-    rig.step()
+    with rig.prefill_padded_to(8):
+        rig.begin([one], k=3)
+        rig.add("only", one, varied(3))
+        scripts = [rig.engine.script, None]
+        rig.engine.runs_ahead = False
+        rig.step()
     while rig.llm.has_unfinished_requests():
         rig.engine.script = scripts[len(rig.latest["only"].outputs[0].steps) % 2]
         rig.step()
@@ -98,8 +100,8 @@ def test_the_engines_drafts_are_those_of_the_reference_head(rigs, kind):
     assert_drafts(reference(rig.folder), one.prompt, out)
 
 
-@pytest.mark.thorough
-def test_yarn_reaches_the_backbone_and_the_head(tmp_path, rig):
+@pytest.mark.slow
+def test_yarn_reaches_the_target_model_and_the_mtp_head(tmp_path, rig):
     """A long request past the native context leaves a short one's drafts as they were."""
     native = CONFIGS["qwen3_next"] | {"max_position_embeddings": 32}
     yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
@@ -135,7 +137,7 @@ def check_trained(folder):
     assert sum(step.accepted for step in out.steps) > len(out.steps) / 2
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_the_demo_matches():
     check_trained(demo_folder())
 

@@ -42,7 +42,7 @@ def test_nothing_compiles_after_warm_up(checkpoint):
     assert not events
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_no_index_is_out_of_range(rig, monkeypatch):
     """JAX would clamp it silently. checkify lets negative indices pass, so the host sends none."""
     jobs = [job(LIMIT - 2, max_tokens=None), job(1), job(64)]
@@ -120,7 +120,7 @@ def test_no_sum_or_multiply_add_is_left_to_the_compiler(rigs, monkeypatch, dtype
         assert unordered_arithmetic(jax.make_jaxpr(careless)(np.ones(2, np.float32)).jaxpr)[0]
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_step_copies_neither_the_pool_nor_the_experts_nor_the_slots(rigs):
     """Each is made far larger than all else, and the step's own memory must not follow."""
     runner = rigs("qwen3_next", "bfloat16").runner

@@ -1,6 +1,7 @@
 """Drafting from a part of the vocabulary."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -23,7 +24,8 @@ SIZE = 100
 
 @jax.jit
 def observe(state, tokens, count):
-    return ShortlistDrafter(SIZE).observe(None, state, Observed(tokens[None], None, None, count))
+    seen = Observed(tokens[None], jnp.zeros((1, len(tokens), 1)), jnp.zeros_like(count), count)
+    return ShortlistDrafter(SIZE).observe(None, state, seen)
 
 
 @settings(max_examples=30)
@@ -62,10 +64,8 @@ def test_it_is_the_default_only_where_it_saves_much():
     assert size(speculative_config={"draft_vocab_size": 999}) == 999
 
 
-@pytest.mark.parametrize(
-    "devices",
-    [pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.thorough)],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("devices", [1, 2])
 def test_drafts_are_the_best_listed_tokens_until_too_many_are_missed(rig, padded, devices):
     options = {"dtype": "float32", "tensor_parallel_size": devices}
     plain = Rig(rig.folder, **options) if devices > 1 else rig

@@ -112,7 +112,7 @@ CONFIGS["for_kernels"] = CONFIGS["qwen3_next"] | {
 
 
 def quantised(tensors):
-    """The tensors in FP8 as they are published, and the float32 values that those stand for.
+    """Return the tensors in FP8, as published, and the float32 values that they stand for.
 
     Every block has a scale of its own. Like real checkpoints, it leaves some matrices in BF16.
     """
@@ -134,7 +134,7 @@ def quantised(tensors):
 
 
 def random_tensors(published):
-    """As in Qwen3.5-35B, a nested config has fused experts in the backbone but not in the head."""
+    """As in Qwen3.5-35B, a nested config has fused experts everywhere but in the MTP head."""
     config = parse_config(published)
     hints = []
     if "text_config" in published:
@@ -146,7 +146,7 @@ def random_tensors(published):
 
 
 def _random(rng, name, shape):
-    if name.endswith("A_log"):  # Memories of ten to a thousand tokens, so old faults stay visible.
+    if name.endswith("A_log"):  # States last 10 to 1,000 tokens, so old faults stay visible.
         return np.linspace(np.log(1e-3), np.log(0.1), shape[0], dtype=np.float32)
     if name.endswith("linear_attn.norm.weight"):
         return rng.normal(1, 0.3, shape).astype(np.float32)

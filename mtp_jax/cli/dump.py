@@ -27,7 +27,7 @@ def dump(
     prompt: Annotated[str | None, typer.Argument(help="The user's message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Use no chat template.")] = False,
     token_ids: Annotated[
-        str | None, typer.Option(metavar="1,2,3", help="These in place of a prompt.")
+        str | None, typer.Option(metavar="1,2,3", help="Token ids to use in place of a prompt.")
     ] = None,
     decode_from: Annotated[
         int | None,
@@ -42,9 +42,12 @@ def dump(
         raise InputError("give either a prompt or --token-ids")
     options = Options(**READING | engine)
     reader = Reader(options, {}, prompt)
-    tokens = reader.prompt(
-        {"prompt": _ids(token_ids)} if token_ids else {"prompt": prompt} if raw else {}
-    )
+    if token_ids is not None:
+        tokens = reader.prompt({"prompt": _parse_ids(token_ids)})
+    elif raw:
+        tokens = reader.prompt({"prompt": prompt})
+    else:
+        tokens = reader.prompt({})  # The reader puts `prompt` in the chat template.
     if len(tokens) > MAX_TOKENS:
         raise InputError(f"a dump takes at most {MAX_TOKENS} tokens, not {len(tokens)}")
     if decode_from is not None:
@@ -55,11 +58,15 @@ def dump(
     console().print(inert(f"{len(tensors)} tensors of {len(tokens)} tokens are in {out}"))
 
 
-def _ids(text: str) -> list[int]:
+def _parse_ids(text: str) -> list[int]:
+    words = text.strip(" []\n").replace(",", " ").split()
     try:
-        return list(map(int, text.strip(" []\n").replace(",", " ").split()))
+        ids = [int(word) for word in words]
     except ValueError:
-        raise InputError(f"--token-ids must be integers, as in 1,2,3, not {text!r:.60}") from None
+        ids = []
+    if not ids:
+        raise InputError(f"--token-ids must be integers, as in 1,2,3, not {text!r:.60}")
+    return ids
 
 
 def diff(
@@ -67,7 +74,9 @@ def diff(
     second: _Dump,
     tolerance: Annotated[
         float,
-        typer.Option(help="For a token's error, relative to its length. 0.05 suits bfloat16."),
+        typer.Option(
+            help="The largest error allowed, relative to a row's norm. Use 0.05 for bfloat16."
+        ),
     ] = 1e-3,
     json_file: JsonFile = None,
 ) -> None:
@@ -79,12 +88,15 @@ def diff(
     if left_out:
         console().print(inert(f"Not compared: {', '.join(left_out)}"))
     departure = next((x for x in differences if x.departs), None)
-    console().print(
-        f"The first to depart is {departure.name}: {departure.detail}."
-        if departure
-        else f"All {len(differences)} tensors agree within {tolerance:g}."
-    )
-    report = {"first_departure": departure and departure.name, "not_compared": left_out}
-    write_json(json_file, report | {"tensors": list(map(asdict, differences))})
-    if departure:
+    if departure is None:
+        console().print(f"All {len(differences)} tensors agree within {tolerance:g}.")
+    else:
+        console().print(f"The first to depart is {departure.name}: {departure.detail}.")
+    report = {
+        "first_departure": None if departure is None else departure.name,
+        "not_compared": left_out,
+        "tensors": [asdict(difference) for difference in differences],
+    }
+    write_json(json_file, report)
+    if departure is not None:
         raise typer.Exit(1)

@@ -13,7 +13,7 @@ from jaxtyping import Int
 from mtp_jax.config import Mixture, ModelConfig
 from mtp_jax.errors import InputError
 
-AXIS = "share"
+AXIS = "shard"
 """The mesh's one axis."""
 
 _BY_OUTPUT = {
