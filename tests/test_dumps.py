@@ -162,11 +162,13 @@ def test_a_mistake_is_one_line(run, diff, tmp_path):
 
 
 @pytest.mark.parametrize("error", [TypeError, ValueError])
-def test_an_internal_error_is_not_reported_as_a_mistake(diff, monkeypatch, error):
+def test_an_internal_error_is_not_reported_as_a_mistake(run, tmp_path, monkeypatch, error):
     def broken(*arguments):
         raise error("a bug")
 
     monkeypatch.setattr("mtp_jax.oracle.dumps.compare._relative_error", broken)
     ours = {"logits": np.ones((1, 2))}
-    with pytest.raises(error, match="a bug"):
-        diff(ours, ours)
+    save_file(ours, tmp_path / "dump")
+    code, _, err = run("diff", tmp_path / "dump", tmp_path / "dump")
+    assert code == 70
+    assert "Traceback" in err

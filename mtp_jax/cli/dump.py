@@ -9,12 +9,13 @@ from safetensors.numpy import save_file
 
 from mtp_jax.cli.flags import JsonFile, output_file, refuse_overwrite, with_engine_flags, write_json
 from mtp_jax.cli.terminal import console, show_table
+from mtp_jax.engine.build import build_scorer, sized_for_scoring
 from mtp_jax.engine.options import Options
 from mtp_jax.errors import InputError, require_int, require_real
 from mtp_jax.oracle.dumps.compare import compare
 from mtp_jax.oracle.dumps.record import MAX_TOKENS, METADATA, activations
+from mtp_jax.oracle.oracle import DEFAULT_OPTIONS
 from mtp_jax.oracle.reading import Reader
-from mtp_jax.oracle.rescoring import READING, scoring_engine
 from mtp_jax.text.inert import inert
 
 _Dump = Annotated[Path, typer.Argument(exists=True, dir_okay=False)]
@@ -40,7 +41,7 @@ def dump(
     """Write every layer's activations, recurrent state and routing, and the MTP head's logits."""
     if (prompt is None) == (token_ids is None):
         raise InputError("give either a prompt or --token-ids")
-    options = Options(**READING | engine)
+    options = Options(**DEFAULT_OPTIONS | engine)
     reader = Reader(options, {}, prompt)
     if token_ids is not None:
         tokens = reader.prompt({"prompt": _parse_ids(token_ids)})
@@ -52,8 +53,8 @@ def dump(
         raise InputError(f"a dump takes at most {MAX_TOKENS} tokens, not {len(tokens)}")
     if decode_from is not None:
         require_int("--decode-from", decode_from, 1, len(tokens))
-    runner = scoring_engine(options, MAX_TOKENS, reader.limit).runner
-    tensors = activations(runner, tokens, decode_from)
+    scorer = build_scorer(sized_for_scoring(options, MAX_TOKENS, reader.limit))
+    tensors = activations(scorer, tokens, decode_from)
     save_file(tensors, out, METADATA | {"dtype": options.dtype})
     console().print(inert(f"{len(tensors)} tensors of {len(tokens)} tokens are in {out}"))
 

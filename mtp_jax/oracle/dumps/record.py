@@ -9,7 +9,6 @@ from jax import Array
 from jaxtyping import Float32, Int32
 
 from mtp_jax.config import Mixture, ModelConfig
-from mtp_jax.engine.probe import borrow_seat
 from mtp_jax.engine.programs.cache import Cache, window_rows
 from mtp_jax.engine.programs.decode import DecodeBatch
 from mtp_jax.engine.programs.forward import decode_context, prefill_context
@@ -17,7 +16,7 @@ from mtp_jax.engine.programs.jitted import program
 from mtp_jax.engine.programs.mixers import DecodeMixers
 from mtp_jax.engine.programs.prefill import PrefillBatch
 from mtp_jax.engine.programs.state import Setup, State
-from mtp_jax.engine.runner import Runner
+from mtp_jax.engine.scoring import Scorer
 from mtp_jax.limits import BLOCK
 from mtp_jax.model.backend import route_top_k
 from mtp_jax.model.context import ForwardContext
@@ -31,34 +30,36 @@ Tensors = dict[str, Array]
 
 
 def activations(
-    runner: Runner, tokens: list[int], decode_from: int | None = None
+    scorer: Scorer, tokens: list[int], decode_from: int | None = None
 ) -> dict[str, np.ndarray]:
     """Run the model on `tokens`, and return the tensors of a dump.
 
     The first `decode_from` tokens (by default all) go through prefill, and the rest through decode,
-    one in each step. The engine must be idle, with nothing in its prefix cache.
+    one in each step.
     """
-    prompt = tokens[:decode_from]
-    decoded = tokens[len(prompt) :]
-    seat = borrow_seat(prompt, spare=len(decoded) + 1)
+    prefilled = len(tokens) if decode_from is None else decode_from
+    seq = scorer.place(tokens)
     steps = []
-    for start in range(0, len(prompt), BLOCK):
-        block = jax.device_get(runner.run(_prefill, runner.prefill_batch([(seat, start)], (), 1)))
-        steps.append({name: x[: len(prompt) - start] for name, x in block.items()})
-    if decoded:
-        batch = runner.decode_batch([seat], 0, {}, 1)
-        for token in decoded:
-            steps.append(jax.device_get(runner.run(_decode, batch, np.array([token], np.int32))))
+    for start in range(0, prefilled, BLOCK):
+        length = min(prefilled - start, BLOCK)
+        block = scorer.prefill_batch([(seq, start)], 1)
+        block = block.replace(lengths=np.array([length], np.int32))
+        recorded = jax.device_get(scorer.run(_prefill, block))
+        steps.append({name: x[:length] for name, x in recorded.items()})
+    if prefilled < len(tokens):
+        batch = scorer.decode_batch([seq], 1)
+        for token in tokens[prefilled:]:
+            steps.append(jax.device_get(scorer.run(_decode, batch, np.array([token], np.int32))))
         # A token reaches the stored recurrent state only at the start of the following step.
-        runner.run(_decode, batch, np.zeros(1, np.int32))
+        scorer.run(_decode, batch, np.zeros(1, np.int32))
 
     tensors = {"token_ids": np.array(tokens, np.int32)}
     for name in steps[0]:
         # The MTP head has no output at position 0, since no hidden state comes before it.
         first = 1 if name.startswith("mtp.") else 0
         tensors[name] = np.concatenate([step[name] for step in steps])[first:]
-    for layer, states in runner.state.slots.recurrent_state.items():
-        tensors[f"layers.{layer}.state"] = np.asarray(states)[seat.slot].swapaxes(1, 2).copy()
+    for layer, states in scorer.state.slots.recurrent_state.items():
+        tensors[f"layers.{layer}.state"] = np.asarray(states)[seq.slot].swapaxes(1, 2).copy()
     return tensors
 
 
