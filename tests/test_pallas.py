@@ -111,9 +111,9 @@ def test_a_race_is_caught_though_the_result_is_correct(monkeypatch):
     def both_write(out):
         out[0] = 1.0
 
-    def racing(x, weight, numerics, linear=matmul.linear, **how):
+    def racing(x, weight, numerics, outputs, linear=matmul.linear, **how):
         one = mosaic.launch(both_write, mosaic.floats(1), {"program": 2}, **how)()
-        return linear(x * one, weight, numerics, **how)
+        return linear(x * one, weight, numerics, outputs, **how)
 
     monkeypatch.setattr(matmul, "linear", racing)
     fault = checks.check(cases.linear_case(2, (64, 64), FP8, DECODE), KERNELS).fault

@@ -10,6 +10,7 @@ token's id, so the result is batch-invariant.
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,21 +35,32 @@ _Gathered = tuple[Float32[Array, " runs"], Int32[Array, ""]]
 """The maxima of the runs not yet gathered, and the number of chunks that the gathered ones fill."""
 
 
+class _Params(NamedTuple):
+    """`DrawParams` as the kernels take it, with integers in place of booleans."""
+
+    sampled: Int32[Array, " rows"]
+    top_k: Int32[Array, " rows"]
+    top_p: Float32[Array, " rows"]
+    seed: UInt32[Array, "rows 2"]
+    position: Int32[Array, " rows"]
+
+
 @jit("interpret")
 def draw(
     logits: Float32[Array, "rows vocab"], params: DrawParams, *, interpret: bool
 ) -> tuple[Float32[Array, " rows"], Int32[Array, " rows"]]:
     vocab = logits.shape[1]
     logits = padded(logits)
-    params = params.replace(sampled=params.sampled.astype(jnp.int32))
-    limits = _threshold(logits, params, interpret)
-    best, tokens = _noisy_maxima(logits, params, limits, vocab, interpret)
+    sampled = params.sampled.astype(jnp.int32)
+    kernel_params = _Params(sampled, params.top_k, params.top_p, params.seed, params.position)
+    limits = _threshold(logits, kernel_params, interpret)
+    best, tokens = _noisy_maxima(logits, kernel_params, limits, vocab, interpret)
     thresholds = -lax.bitcast_convert_type(limits, jnp.float32)
     return thresholds, jax.vmap(partial(first_maximum, vocab=vocab))(best, tokens)
 
 
 def _threshold(
-    logits: Float32[Array, "rows padded"], params: DrawParams, interpret: bool
+    logits: Float32[Array, "rows padded"], params: _Params, interpret: bool
 ) -> Int32[Array, " rows"]:
     """Return, for each row, the greatest `_magnitude` of a logit that the filters keep.
 
@@ -58,7 +70,7 @@ def _threshold(
     rows, width = logits.shape
     all_chunks = width // CHUNK
 
-    def threshold(logits: Ref, maxima: Ref, params: DrawParams, limits: Ref, scratch: Ref) -> None:
+    def threshold(logits: Ref, maxima: Ref, params: _Params, limits: Ref, scratch: Ref) -> None:
         row = lax.axis_index("row")
         gathered = scratch.at[row]
 
@@ -131,7 +143,7 @@ def _mass(x: Float32[Array, " n"]) -> Float32[Array, " n"]:
 
 def _noisy_maxima(
     logits: Float32[Array, "rows padded"],
-    params: DrawParams,
+    params: _Params,
     limits: Int32[Array, " rows"],
     vocab: int,
     interpret: bool,
@@ -139,7 +151,7 @@ def _noisy_maxima(
     """Return the largest noisy logit in each part of a row, and the first token that has it."""
     grid = {"row": len(logits), "part": logits.shape[1] // _PART}
 
-    def draw(logits: Ref, params: DrawParams, limits: Ref, maxima: Ref, winners: Ref) -> None:
+    def draw(logits: Ref, params: _Params, limits: Ref, maxima: Ref, winners: Ref) -> None:
         row, part = map(lax.axis_index, grid)
         tokens = part * _PART + mosaic.strided_iota(_PART)
         values = load_strided(logits.at[row, pl.ds(part * _PART, _PART)])
