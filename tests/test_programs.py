@@ -59,7 +59,7 @@ def test_no_index_is_out_of_range(rig, monkeypatch):
         assert all((leaf >= 0).all() for leaf in jax.tree.leaves(batch))
         error, (state, result) = checked(program)(rig.runner.weights, rig.runner.state, batch)
         error.throw()
-        rig.runner.state = state
+        rig.runner._state = state
         return result
 
     monkeypatch.setattr(rig.runner, "run", run)
