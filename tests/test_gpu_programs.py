@@ -67,9 +67,7 @@ def tiered(*values, in_ci, id=None):
     return pytest.param(*values, marks=IN_CI if in_ci else LONG, id=id)
 
 
-def recipes(cases):
-    """CI takes one operation that returns its result, and one that works in place."""
-    in_ci = {"add_norm_case", "delta_keep_case"}
+def recipes(cases, in_ci):
     names = [recipe.func.__name__ for recipe in cases]
     return [
         tiered(recipe, in_ci=name in in_ci, id=name)
@@ -129,12 +127,15 @@ def test_doctor_repeats_the_80bs_check_at_start_up():
     assert list(map(repr, own)) == list(map(repr, real))
 
 
-@pytest.mark.parametrize("recipe", recipes(kernel_cases.REAL))
+@pytest.mark.parametrize("recipe", recipes(kernel_cases.REAL, {"add_norm_case"}))
 def test_doctors_comparisons_with_the_reference(recipe):
     compile_check(recipe())
 
 
-@pytest.mark.parametrize("recipe", recipes(kernel_cases.TIMED))
+# CI takes one operation that returns its result, and one that works in place.
+@pytest.mark.parametrize(
+    "recipe", recipes(kernel_cases.TIMED, {"add_norm_case", "delta_keep_case"})
+)
 def test_doctors_timings(recipe):
     case = recipe()
     assert has_kernel(compiled(kernels.timing_loop(case, KERNELS)[0], case.arrays))
@@ -153,10 +154,9 @@ def test_the_decodes_of_doctors_promise(k, rows):
 
 
 @IN_CI
-def test_the_reports_steps_with_two_layers():
-    capacity = cut(capacity_of("27b"))
-    compile_step(capacity, "prefill", capacity.blocks_per_step)
-    compile_step(capacity, "decode", REPORT["BATCHES"]["many"])
+def test_the_reports_decode_with_two_layers():
+    """test_hopper.py compiles the report's prefill of the 80B with two layers."""
+    compile_step(cut(capacity_of("27b")), "decode", REPORT["BATCHES"]["many"])
 
 
 @LONG

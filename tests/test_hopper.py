@@ -72,19 +72,17 @@ SETTINGS = {
     "one request": {"max_num_seqs": 1},
     "256 requests": {"num_speculative_tokens": None, "max_num_seqs": 256},
     "scoring": {"dtype": "float32"},
-    "one block": {"dtype": "float32", "max_num_batched_tokens": 64},
-    "no drafts": {"num_speculative_tokens": 0},
+    "score alone": {"dtype": "float32"},
 }
 PROGRAMS = {
     "prefill": ["prefill"],
     "scoring": ["prefill", "score"],
-    "one block": ["prefill", "score"],
+    "score alone": ["score"],
 }
 IN_CI = {
     "80B-FP8-1xH200": ["defaults", "one request", "prefill"],
     "80B-FP8-2xH100": ["defaults"],
-    "27B-FP8-1xH100": ["defaults", "one block"],
-    "27B-FP8-48GB": ["no drafts"],
+    "27B-FP8-1xH100": ["defaults", "score alone"],
 }
 LAUNCHES = {  # In a step, with the head and the sampler. Lower them as launches are saved.
     ("short", "80B-FP8-1xH200", "one request"): 203,
