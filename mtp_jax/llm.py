@@ -284,11 +284,6 @@ class LLM:
             return self.max_model_len, "max_model_len"
         return require_int("limit", limit, 1), "limit"
 
-    def _alone(self) -> Any:  # TEMPORARY
-        return self._engine.exclusive()
-
-    _options = property(lambda self: self._engine.options)  # TEMPORARY
-
 
 def engine_of(llm: LLM) -> Engine:
     """The internal interface, for this package's tools. It is not public."""

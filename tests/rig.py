@@ -51,7 +51,7 @@ class Rig:
         self.folder = folder
         self.llm = LLM(folder, **{"max_num_seqs": 16, "max_model_len": LIMIT} | options)
         self.engine = self.llm._engine._loop
-        self.runner = self.llm._engine.runner
+        self.runner = self.llm._engine._runner
         self.vocab = self.engine.frontend.vocab_size
         self.references = {}
         self.reset()

@@ -6,7 +6,6 @@ input break them on purpose.
 
 import dataclasses
 import inspect
-import os
 import sys
 from functools import cache
 from pathlib import Path
@@ -28,7 +27,6 @@ def install():
         for file in (ROOT / "mtp_jax").rglob("*.py")
         if "from jaxtyping import" in file.read_text()
     ]
-    modules = [x for x in modules if x.startswith(tuple(os.environ.get("SHAPES", "").split()))]
     install_import_hook(modules, "shapes.check")
 
 

@@ -19,7 +19,7 @@ from mtp_jax.quant import dequantize
 
 
 def weights(folder, **options):
-    return LLM(folder, max_model_len=64, **options)._engine.runner.weights
+    return LLM(folder, max_model_len=64, **options)._engine._runner.weights
 
 
 def random_head(config):

@@ -61,7 +61,11 @@ def test_a_pool_that_cannot_fit_is_refused_with_the_numbers(checkpoint):
 def test_drafts_can_be_asked_for_as_vllm_spells_it(checkpoint):
     config = {"method": "mtp", "num_speculative_tokens": 3}
     assert LLM(checkpoint("qwen3_5"), speculative_config=config)._engine.k == 3
-    assert LLM(checkpoint("qwen3_5"), num_speculative_tokens="auto")._engine.choices == (0, 2, 4)
+    assert LLM(checkpoint("qwen3_5"), num_speculative_tokens="auto")._engine._loop.choices == (
+        0,
+        2,
+        4,
+    )
 
 
 @pytest.mark.parametrize(

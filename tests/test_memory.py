@@ -119,7 +119,7 @@ def test_memory_is_freed_without_the_garbage_collector(rig, ending):
     started().close()  # Compiling leaves some constants behind.
     before = live_bytes()
     llm = started()
-    assert live_bytes() > before + llm._engine.runner.capacity.parts["KV pool"]
+    assert live_bytes() > before + llm._engine._runner.capacity.parts["KV pool"]
     if ending == "closed":
         llm.close()
     else:

@@ -42,7 +42,7 @@ def test_a_snapshot_is_filed_under_its_own_length(rig, blocks):
 
 def test_a_budget_that_is_no_multiple_of_a_block_is_rounded_down(checkpoint):
     llm = LLM(checkpoint("qwen3_5"), max_num_batched_tokens=150)
-    assert llm._engine.runner.capacity.blocks_per_step == 2
+    assert llm._engine._runner.capacity.blocks_per_step == 2
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ def test_nothing_compiles_after_warm_up(checkpoint):
     """No other test uses these sizes, so none can have compiled a program for this one."""
     sizes = {"max_num_seqs": 3, "max_model_len": 200, "max_num_batched_tokens": 128}
     llm = Rig(checkpoint("qwen3_5"), **sizes, num_gpu_blocks_override=5).llm
-    llm._engine.k = 2
-    llm._engine.scheduler = llm._engine._new_scheduler()
+    llm._engine._loop.k = 2
+    llm._engine._loop.scheduler = llm._engine._loop._new_scheduler()
     with compilations() as events:
         llm.warm_up()
     assert events

@@ -173,12 +173,3 @@ class Engine:
         """
         batch = self._runner.decode_batch([seq], len(drafts), {0: drafts}, size=1)
         return self._runner.run(program, batch)
-
-    # TEMPORARY from here on: the old attributes, until every tool has moved.
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loop, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        own = name in ("_options", "_loop", "_runner", "lock", "step")
-        object.__setattr__(self if own else self._loop, name, value)

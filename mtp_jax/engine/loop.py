@@ -255,6 +255,3 @@ class StepLoop:
                     self.scheduler.add(seq)
             if not request.unfinished:
                 self._interrupted.append(request)
-
-
-Engine = StepLoop  # TEMPORARY

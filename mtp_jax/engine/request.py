@@ -67,8 +67,6 @@ class Request:
         self._arrived = time.monotonic()
         self._queued: float | None = None
 
-    samples = property(lambda self: self.sequences)  # TEMPORARY
-
     def mark_finished(self) -> None:
         """Note that one of its sequences has finished."""
         self.unfinished -= 1
@@ -212,6 +210,3 @@ class RequestSequence(Sequence):
             steps=list(self._steps) if params.trace else None,
         )
         return self._output
-
-
-Sample = RequestSequence  # TEMPORARY

@@ -222,8 +222,3 @@ class Runner:
             slots[row] = seq.slot
             tables[row, : len(seq.pages)] = seq.pages
         return slots, tables
-
-    def warm_up_decoding(self, k: int, most: int) -> None:  # TEMPORARY
-        slots = self.capacity.slots
-        for size in {self.decode_size(count + 1) for count in range(min(most, slots))}:
-            self.decode(self.decode_batch([], k, {}, size))

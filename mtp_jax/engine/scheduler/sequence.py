@@ -43,9 +43,3 @@ class Sequence:
     def max_cached_blocks(self) -> int:
         """The prompt's last token is always computed, since prefill draws the first output."""
         return (len(self.prompt) - 1) // BLOCK if self.may_use_cache else 0
-
-    unread = property(lambda self: self.num_in_flight)  # TEMPORARY
-    skipped = property(lambda self: self.num_cached_tokens)  # TEMPORARY
-
-
-Seat = Sequence  # TEMPORARY
