@@ -6,6 +6,7 @@ import socket
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
 from pathlib import Path
 from unittest import mock
 
@@ -102,8 +103,17 @@ def test_it_names_a_warm_cache_and_a_long_prefill_as_triggers(rig, sweep, tmp_pa
         assert failing(sweep(url, "--max-concurrency", 3)[1]) == ["long prefill"]
 
 
-@pytest.mark.slow
-def test_a_miswired_head_of_the_demo_shows_as_an_acceptance_gap(sweep, tmp_path):
+@pytest.mark.parametrize(
+    "num_conditions",
+    [pytest.param(1, marks=pytest.mark.slow), pytest.param(7, marks=pytest.mark.thorough)],
+)
+def test_a_miswired_head_of_the_demo_shows_as_an_acceptance_gap(
+    sweep, tmp_path, monkeypatch, num_conditions
+):
+    monkeypatch.setattr(
+        "mtp_jax.oracle.sweep.conditions.conditions",
+        lambda *arguments: islice(conditions(*arguments), num_conditions),
+    )
     flags = "--max-concurrency", 1, "--max-tokens", 128
     demo = Rig(demo_folder(), dtype="float32", max_num_seqs=4, max_num_batched_tokens=128)
     # These are the server's sizes, so that the oracle shares its compiled prefill.

@@ -11,7 +11,6 @@ from jax import Array
 from jaxtyping import Float32
 
 from mtp_jax.engine import scoring
-from mtp_jax.engine.build import build_engine, sized_for_scoring
 from mtp_jax.engine.programs.prefill import PrefillBatch
 from mtp_jax.engine.scoring import Scorer
 from mtp_jax.limits import BLOCK
@@ -47,8 +46,6 @@ def hidden_states(
     scorer: Scorer, group: Group, prefill: scoring.Prefill | None = None
 ) -> list[Float32[np.ndarray, "_ H"]]:
     """For each output, return the hidden states that predict its tokens."""
-    if not isinstance(scorer, Scorer):  # TEMPORARY: training passes a runner.
-        scorer = Scorer(scorer, None)
     last_prompt_positions = [len(output.prompt) - 1 for output in group.values()]
     return scorer.hidden_states(list(group), last_prompt_positions, prefill)
 
@@ -89,15 +86,3 @@ def _output_evidence(
         )
         blocks.append(jax.device_get(evidence))
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:num_tokens], *blocks)
-
-
-# TEMPORARY from here on, until dumps and training have moved to the scorer.
-READING = {"dtype": "float32", "max_num_seqs": 8, "enable_prefix_caching": False}
-
-
-def scoring_engine(options, longest, context):  # noqa: ANN001, ANN201
-    return build_engine(sized_for_scoring(options, longest, context))
-
-
-def seated(runner, outputs):  # noqa: ANN001, ANN201
-    return groups(Scorer(runner, None), outputs)
