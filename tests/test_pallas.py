@@ -146,21 +146,17 @@ def test_generating_through_the_kernels_keeps_the_promise(checkpoint, monkeypatc
     assert [out.cumulative_logprob for out in outs] != totals  # The kernels sum in their own order.
 
 
+GENERATE = "generate Hello --raw --max-tokens 3 --top-k 5 --seed 1 --num-speculative-tokens 1"
+BENCH = "bench --batch-sizes 1 -k 1 --prefill-tokens 8 --context 2 --steps 1 --repeats 1"
+
+
 @pytest.mark.parametrize(
-    "command",
+    ("command", "operations"),
     [
-        "generate Hello --raw --max-tokens 3 --top-k 5 --seed 1 --num-speculative-tokens 1",
-        "bench --batch-sizes 1 -k 1 --prefill-tokens 8 --context 2 --steps 1 --repeats 1",
+        pytest.param(GENERATE, frozenset({"add_norm", "shortlist_linear"}), id="two_kernels"),
+        pytest.param(GENERATE, OPERATIONS, id="generate", marks=pytest.mark.thorough),
+        pytest.param(BENCH, OPERATIONS, id="bench", marks=pytest.mark.thorough),
     ],
-    ids=["generate", "bench"],
-)
-@pytest.mark.parametrize(
-    "operations",
-    [
-        frozenset({"add_norm", "shortlist_linear"}),
-        pytest.param(OPERATIONS, marks=pytest.mark.thorough),
-    ],
-    ids=["two_kernels", "all_kernels"],
 )
 def test_the_commands_run_through_the_kernels(run, checkpoint, monkeypatch, command, operations):
     """Interpreting every kernel is slow, so CI leaves most operations to their references."""

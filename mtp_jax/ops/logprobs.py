@@ -81,6 +81,3 @@ def top_k(
     searched = jnp.sort(best_runs)  # In order of token id, which is how ties are broken.
     values, places = lax.top_k(runs[searched].ravel(), count)
     return values, searched[places // _RUN] * _RUN + places % _RUN
-
-
-likeliest = top_k
