@@ -19,7 +19,8 @@ when_decoding = pytest.mark.parametrize(
     "kind",
     [
         "qwen3_next",
-        *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("qwen3_5", "qwen3_5_moe")),
+        pytest.param("qwen3_5", marks=pytest.mark.slow),
+        pytest.param("qwen3_5_moe", marks=pytest.mark.thorough),  # It has twice as many layers.
     ],
 )
 
