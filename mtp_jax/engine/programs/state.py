@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import struct
 from jax import Array
 from jax.sharding import Mesh
-from jaxtyping import Float32, Int32
+from jaxtyping import Float32, Int32, PyTree
 
 from mtp_jax.config import ModelConfig
 from mtp_jax.drafters.drafting import HEAD, Drafting
@@ -90,10 +90,11 @@ class State(struct.PyTreeNode):
     pages: dict[int, Pages]  # By layer. The MTP head's layer has the index `config.num_layers`.
 
 
-def state_specs() -> State:
+def state_specs() -> PyTree[jax.P]:
     """How the state is sharded: by head where it has heads or channels, and otherwise not at all.
 
-    Every device therefore runs the sampler, and all of them draw the same tokens.
+    The result is a `State` with a spec in place of each field. The sampler is replicated, so every
+    device runs it, and all of them draw the same tokens.
     """
     replicated: Any = jax.P()
     on_axis_1: Any = jax.P(None, AXIS)
