@@ -58,10 +58,11 @@ def growth(work: Path) -> None:
     figures = []
     for rows in (1_000, 10_000, 100_000):  # The first fills the cache of compiled programs.
         write_rows(work / "in", [SHORT] * rows)
-        command = [sys.executable, "-c", MEASURED, "batch", work / "in", "-o", work / str(rows)]
+        command = [sys.executable, "-c", MEASURED, "batch", str(work / "in")]
+        command += ["-o", str(work / str(rows)), "--model", str(model)]
+        command += ["--max-model-len", "64", "--num-speculative-tokens", "0"]
         start = time.perf_counter()
-        flags = "--model", model, "--max-model-len", "64", "--num-speculative-tokens", "0"
-        peak = subprocess.check_output([*command, *flags])
+        peak = subprocess.check_output(command)
         seconds = time.perf_counter() - start
         memory = int(peak) / 1024
         figures.append((seconds, memory))
