@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mtp_jax.errors import InputError, require_bool, require_choice, require_int, require_real
+from mtp_jax.utils.json_fields import optional_object, without_nulls
 
 MODEL_TYPES = ("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
 
@@ -90,7 +91,7 @@ class ModelConfig:
 def text_settings(published: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of the text model, with those left unset or null taken from the top level."""
     nested = _section(published, "text_config")
-    return _without_nulls(published) | nested
+    return without_nulls(published) | nested
 
 
 def parse_config(published: Mapping[str, Any]) -> ModelConfig:
@@ -145,14 +146,7 @@ def parse_config(published: Mapping[str, Any]) -> ModelConfig:
 
 
 def _section(settings: Mapping[str, Any], key: str) -> dict[str, Any]:
-    section = settings.get(key) or {}
-    if not isinstance(section, dict):
-        raise InputError(f"{key} must be an object, not {section!r:.60}")
-    return _without_nulls(section)
-
-
-def _without_nulls(settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if value is not None}
+    return without_nulls(optional_object(settings, key))
 
 
 def _full_attention(text: Mapping[str, Any], layers: int) -> tuple[bool, ...]:

@@ -202,3 +202,18 @@ def test_a_mistake_is_one_line_and_code_2(batch, tmp_path, flags, name, cause):
 def test_any_value_becomes_one_line_of_strict_json():
     line = json_lines([{"a": [float("nan"), b"\0", "é\u2028\x9b\ud800\n"], b"k": 1}]).decode()
     assert line == '{"a":[null,"AA==","é\\u2028\\u009b\\ud800\\n"],"aw==":1}\n'
+
+
+@pytest.mark.parametrize("flag", ["--system", "--stop"])
+def test_a_flag_that_is_not_utf8_is_refused_at_once(batch, flag):
+    code, out, err = batch([{"prompt": "a"}], flag, "caf\udce9")
+    assert (code, out, err) == (2, [], f"mtp-jax: error: {flag} is not UTF-8 text\n")
+
+
+def test_a_body_that_json_could_not_hold_fails_only_its_row(speaker, run, tmp_path):
+    extras = "1: 2", "'stop': b'x'", f"'seed': 0x{'f' * 4000}", "'max_tokens': 1"
+    rows = [f"{at},,\"{{'prompt': 'a', {extra}}}\"" for at, extra in enumerate(extras)]
+    (tmp_path / "in.csv").write_text("\n".join(["custom_id,text,body", *rows]))
+    code, _, err = run("batch", tmp_path / "in.csv", "-o", tmp_path / "out", *speaker.flags)
+    assert (code, "3 rows failed" in err) == (1, True)
+    assert len((tmp_path / "out").read_text().splitlines()) == 4

@@ -90,6 +90,7 @@ def test_a_template_runs_in_a_sandbox(folder):
         ({"added_tokens_decoder": {"263": "<think>"}}, "added tokens"),
         ({"added_tokens_decoder": {"263": {"content": 5}}}, "added tokens"),
         ({"chat_template": [{"name": ["default"], "template": "a"}]}, "no chat template"),
+        ({"eos_token": "\ud800"}, "eos_token has a lone surrogate"),
         ({"chat_template": "{% if %}"}, "not valid Jinja"),
     ],
 )

@@ -124,8 +124,11 @@ def test_a_missing_package_is_named_but_a_missing_module_of_ours_is_a_bug(run, m
     code, _, err = run("generate", "a")
     assert (code, err.count("\n")) == (2, 1)
     assert "package not_installed" in err
-    monkeypatch.setattr("mtp_jax.cli.generate.LLM", lambda **_: import_module("mtp_jax.absent"))
-    assert run("generate", "a")[0] == 70
+    for module in ("mtp_jax.absent", "jax.absent"):
+        monkeypatch.setattr(
+            "mtp_jax.cli.generate.LLM", lambda name=module, **_: import_module(name)
+        )
+        assert run("generate", "a")[0] == 70
 
 
 def test_a_table_that_goes_to_a_file_keeps_its_lines_whole(capsys, monkeypatch):

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -157,3 +159,14 @@ def test_transformers_loads_an_exported_head(checkpoint, tmp_path):
     for path, values in new.items():
         rounded = np.asarray(values.astype(jax.numpy.bfloat16), "f4")
         assert any(np.array_equal(rounded, x) for x in theirs), path
+
+
+@pytest.mark.slow
+def test_a_failed_write_to_orbax_is_not_an_internal_error(checkpoint, tmp_path):
+    command = "convert", "--model", checkpoint("qwen3_5"), "-o", tmp_path / "out", "--to", "orbax"
+    small_files = "sh", "-c", 'ulimit -f 40; exec "$@"', "sh"
+    done = subprocess.run(
+        [*small_files, sys.executable, "-m", "mtp_jax", *command], capture_output=True, text=True
+    )
+    assert (done.returncode, "mtp-jax: error: cannot write" in done.stderr) == (2, True)
+    assert not (tmp_path / "out").exists()

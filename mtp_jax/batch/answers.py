@@ -18,6 +18,7 @@ from mtp_jax.records.columns import PARAMETERS
 from mtp_jax.records.requests import RequestBuilder
 from mtp_jax.records.rows import Row
 from mtp_jax.sampling.params import SamplingParams
+from mtp_jax.utils.json_fields import nesting_depth
 
 # The input's other columns are copied to the output.
 _CONSUMED_COLUMNS = {"id", "sampling_params", *PARAMETERS}
@@ -46,7 +47,7 @@ class Answerer:
         try:
             return (yield from self._answer(row))
         except RecursionError:
-            if _depth(row.columns) < _SUSPICIOUS_DEPTH:
+            if nesting_depth(row.columns) < _SUSPICIOUS_DEPTH:
                 raise  # The row cannot be the cause.
             line = {"id": None, "line": row.line, "error": _TOO_DEEP}
             return Results(json_lines([line]), rows=1, failed=1)
@@ -145,19 +146,3 @@ def _logprob_fields(
 def _top_k(entry: dict[int, Logprob], k: int) -> list[dict[str, Any]]:
     tokens = sorted(entry, key=lambda token: entry[token].rank)
     return [{"token_id": token, "logprob": entry[token].logprob} for token in tokens[:k]]
-
-
-def _depth(value: Any) -> int:
-    """Count a value's levels of nesting, without recursion."""
-    depth = 0
-    level = [value]
-    while level:
-        depth += 1
-        below: list[Any] = []
-        for item in level:
-            if isinstance(item, Mapping):
-                below += item.values()
-            elif isinstance(item, list | tuple):
-                below += item
-        level = below
-    return depth

@@ -1,5 +1,6 @@
 """The options of a batch, and which of them decide its output."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
@@ -7,6 +8,7 @@ from typing import Any
 
 from mtp_jax.checkpoint.fingerprint import fingerprint
 from mtp_jax.engine.options import Options
+from mtp_jax.errors import InputError
 from mtp_jax.records.layout import Layout
 from mtp_jax.records.rows import Row, RowOptions, read_rows
 
@@ -31,7 +33,12 @@ class Job:
     openai: bool = False  # Whether the input, and so the output, is in OpenAI's batch format.
 
     def __post_init__(self) -> None:
-        Options(**self.engine)  # Refuse a bad option before the input is read.
+        """Refuse a bad option, or one that the resume file cannot hold, before reading input."""
+        for name, value in self.settings.items():
+            try:
+                json.dumps(value, ensure_ascii=False).encode()
+            except UnicodeError:
+                raise InputError(f"--{name.replace('_', '-')} is not UTF-8 text") from None
 
     def rows(self, layout: Layout, skip: int) -> Iterator[Row]:
         """Return the input's rows, less the first `skip`."""

@@ -4,9 +4,11 @@
 one layer, so that neither writing nor reading holds more than a layer in host memory.
 """
 
+import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -23,6 +25,10 @@ if TYPE_CHECKING:
 
 MANIFEST = "orbax.json"
 PARTS = "orbax"
+# TensorStore, with which Orbax reads and writes, raises ValueErrors that start with a status.
+_STORAGE_STATUS = re.compile(
+    "(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|PERMISSION_DENIED|RESOURCE_EXHAUSTED): "
+)
 
 
 @dataclass(frozen=True)
@@ -84,11 +90,30 @@ def write_orbax(
     with ocp.PyTreeCheckpointer() as writer, progress_bar("Writing", total) as advance:
         for part, names in enumerate(layers.values()):
             arrays = {name: tensors[name].whole() for name in names if tensors[name].nbytes}
-            writer.save(folder.resolve() / PARTS / str(part), arrays)
+            with writing(folder):
+                writer.save(folder.resolve() / PARTS / str(part), arrays)
             for name in names:
                 entries[name] = Entry(tensors[name].dtype, tensors[name].shape, part, shards[name])
             advance(sum(array.nbytes for array in arrays.values()))
     write_manifest(folder / MANIFEST, Manifest(1, entries, shard_metadata, index))
+
+
+@contextmanager
+def writing(folder: object) -> Iterator[None]:
+    """TensorStore reports a failed write as a ValueError. Raise it as the OSError that it is."""
+    try:
+        yield
+    except ValueError as error:
+        if not is_storage_error(error):
+            raise
+        raise OSError(f"cannot write {folder}: {first_line(error):.300}") from None
+
+
+def is_storage_error(error: BaseException) -> bool:
+    """Tell a full disk or a damaged file from a bug, such as a state of the wrong structure."""
+    if isinstance(error, json.JSONDecodeError) or _STORAGE_STATUS.match(str(error)):
+        return True
+    return error.__cause__ is not None and is_storage_error(error.__cause__)
 
 
 def _restore(part: Path) -> Mapping[str, np.ndarray]:
@@ -97,6 +122,8 @@ def _restore(part: Path) -> Mapping[str, np.ndarray]:
     with ocp.PyTreeCheckpointer() as reader:
         try:
             return reader.restore(part)
+        except MemoryError:
+            raise
         # For damaged files Orbax and TensorStore raise many classes, including `Exception` itself.
         # None of our own code runs inside this call.
         except Exception as error:

@@ -70,8 +70,8 @@ def _run(arguments: list[str]) -> int:
     try:
         return _app(command)(arguments, prog_name="mtp-jax", standalone_mode=False) or 0
     except ModuleNotFoundError as error:
-        package = (error.name or "mtp_jax").partition(".")[0]
-        if package in ("mtp_jax", "mtp_serve"):
+        package = error.name
+        if not package or "." in package:  # A module missing inside a package is our bug.
             raise
         raise InputError(
             f"`{command}` needs the Python package {package}, which is missing"

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from mtp_jax.cli.flags import JsonFile, with_engine_flags, write_json
-from mtp_jax.cli.terminal import console, inert, show_table
+from mtp_jax.cli.terminal import console, show_table
 from mtp_jax.engine.memory.capacity import Capacity, DoesNotFit
 from mtp_jax.engine.options import Options
 from mtp_jax.errors import InputError, require_choice, require_real
 from mtp_jax.limits import BLOCK, MAX_DRAFTS, pages_for
+from mtp_jax.text.inert import inert
 from mtp_jax.tools.plan.cards import CARDS, Card
 from mtp_jax.tools.plan.compiled import PROGRAMS, ProgramReport
 from mtp_jax.tools.plan.plan import Roofline, capacity_on, compile_on, kernels_on, rooflines

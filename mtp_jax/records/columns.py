@@ -111,8 +111,11 @@ def _parse_collection(text: str) -> list[Any] | dict[Any, Any] | None:
     """Parse a list or a dict, as JSON or in Python's syntax, which is what pandas writes."""
     for parse in (json.loads, ast.literal_eval):
         # `literal_eval` is documented to raise any of these on malformed input.
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        with suppress(
+            ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError
+        ):
             value = parse(text)
+            repr(value)  # It fails on a hexadecimal integer too long to show in a message.
             if isinstance(value, list | dict):
                 return value
     return None

@@ -1,13 +1,11 @@
 """Opens a file, a pipe or standard input as text that can be read more than once."""
 
-import gzip
 import hashlib
 import io
 import json
 import re
 import sys
 import tempfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -15,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from mtp_jax.errors import InputError
-from mtp_jax.utils.text_files import read_text_file
+from mtp_jax.utils.text_files import decompressed, read_text_file
 
 MAX_RECORD = 64 << 20
 _CHUNK_BYTES = 1 << 20
@@ -45,12 +43,8 @@ class Source:
     @contextmanager
     def binary(self) -> Iterator[Any]:
         """Open the file's bytes, decompressed if they are in gzip."""
-        with self.path.open("rb") as file:
-            is_gzip = file.peek(2)[:2] == b"\x1f\x8b"
-            try:
-                yield gzip.GzipFile(fileobj=file) if is_gzip else file
-            except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-                raise InputError(f"{self} is a cut-off or damaged gzip file: {error}") from None
+        with self.path.open("rb") as file, decompressed(file, self.name) as stream:
+            yield stream
 
     @contextmanager
     def text(self) -> Iterator[IO[str]]:

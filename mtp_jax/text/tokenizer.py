@@ -26,11 +26,12 @@ class Tokenizer:
         source = read_text(folder / "tokenizer.json")
         extra_tokens = _added_tokens(folder, self.settings)
         try:
-            self._backend = _build(source, extra_tokens)
+            backend = _parse(source, extra_tokens)
         except Exception as error:  # The library raises the bare class.
             raise CheckpointError(
                 f"{folder}: tokenizer.json, or tokenizer_config.json's added tokens: {error}"
             ) from error
+        self._backend = _without_padding(backend)
         added = getattr(self._backend, "added_tokens", None)
         added = self._backend.get_added_tokens_decoder() if added is None else added
         self.special_tokens: list[str] = [one.content for one in added.values() if one.special]
@@ -39,7 +40,11 @@ class Tokenizer:
         """The token that `tokenizer_config.json` gives as, for example, `eos_token`."""
         token = self.settings.get(name)
         token = token.get("content") if isinstance(token, dict) else token
-        return token if isinstance(token, str) else None
+        if not isinstance(token, str):
+            return None
+        if re.search("[\ud800-\udfff]", token):
+            raise CheckpointError(f"tokenizer_config.json's {name} has a lone surrogate")
+        return token
 
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
@@ -99,11 +104,16 @@ def _added_tokens(folder: Path, settings: dict[str, Any]) -> list[dict[str, Any]
     return [added[key] for key in sorted(added, key=int)]
 
 
-def _build(source: str, added_tokens: list[dict[str, Any]]) -> Any:
+def _parse(source: str, added_tokens: list[dict[str, Any]]) -> Any:
     backend: Any = tokenizers.Tokenizer.from_str(source)
     for token in added_tokens:
         flags = {flag: token[flag] for flag in _ADDED_TOKEN_FLAGS if flag in token}
         backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+    return backend
+
+
+def _without_padding(backend: Any) -> Any:
+    """Turn off padding and truncation, with the API of tokenizers 1.0 or with the older one."""
     if hasattr(backend, "compile"):
         backend.padding = None
         backend.truncation = None

@@ -1,8 +1,6 @@
 """The training loop, which saves checkpoints as it goes and resumes from the latest."""
 
-import json
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,16 +14,12 @@ import optax
 import orbax.checkpoint as ocp
 from jax import Array
 
+from mtp_jax.checkpoint.orbax import is_storage_error, writing
 from mtp_jax.config import ModelConfig
 from mtp_jax.errors import InputError, first_line
 from mtp_jax.model.network import Model, Weights, assemble
 from mtp_jax.training.backbone_loss import Metrics
 from mtp_jax.utils.progress import progress_bar
-
-# TensorStore, with which Orbax reads and writes, raises ValueErrors that start with a status.
-_STORAGE_STATUS = re.compile(
-    "(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|PERMISSION_DENIED|RESOURCE_EXHAUSTED): "
-)
 
 Rows = Any
 """A pytree of arrays whose leading axis is the batch. The loss takes one row at a time."""
@@ -124,30 +118,19 @@ def train(
 
 
 def _save(manager: ocp.CheckpointManager, step: int, state: dict[str, Any]) -> None:
-    try:
+    with writing(manager.directory):
         manager.save(step, args=ocp.args.StandardSave(state))
-    except ValueError as error:
-        if not _is_storage_error(error):
-            raise
-        raise OSError(f"cannot write {manager.directory}: {first_line(error):.300}") from None
 
 
 def _restore(manager: ocp.CheckpointManager, step: int, like: dict[str, Any]) -> dict[str, Any]:
     try:
         return manager.restore(step, args=ocp.args.StandardRestore(like))
     except Exception as error:  # Orbax wraps some of TensorStore's errors in a bare Exception.
-        if not _is_storage_error(error):
+        if not is_storage_error(error):
             raise
         raise InputError(
             f"{manager.directory} is damaged: {first_line(error):.300}; delete it to start again"
         ) from None
-
-
-def _is_storage_error(error: BaseException) -> bool:
-    """Tell a full disk or a damaged file from a bug, such as a state of the wrong structure."""
-    if isinstance(error, json.JSONDecodeError) or _STORAGE_STATUS.match(str(error)):
-        return True
-    return error.__cause__ is not None and _is_storage_error(error.__cause__)
 
 
 def _state_shardings(state: dict[str, Any], trained: Weights) -> Any:

@@ -16,18 +16,25 @@ def parse_json(text: str | bytes) -> Any:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"it is not valid JSON ({error})") from None
+    if nesting_depth(value) > _MAX_DEPTH:
+        raise InputError(f"its JSON is nested more than {_MAX_DEPTH} levels deep")
+    return value
+
+
+def nesting_depth(value: object) -> int:
+    """Count a value's levels of nesting, without recursion."""
+    depth = 0
     level = [value]
-    for _ in range(_MAX_DEPTH):
+    while level:
+        depth += 1
         level = [child for parent in level for child in _children(parent)]
-        if not level:
-            return value
-    raise InputError(f"its JSON is nested more than {_MAX_DEPTH} levels deep")
+    return depth
 
 
 def _children(value: object) -> Iterable[object]:
-    if isinstance(value, dict):
+    if isinstance(value, Mapping):
         return value.values()
-    return value if isinstance(value, list) else ()
+    return value if isinstance(value, list | tuple) else ()
 
 
 def require_object(name: str, value: object) -> JsonObject:

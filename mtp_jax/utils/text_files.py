@@ -5,8 +5,10 @@ import io
 import json
 import sys
 import zlib
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
+from typing import IO, Any
 
 from mtp_jax.errors import InputError
 
@@ -29,12 +31,9 @@ def read_text_file(file: Path, limit: int, name: str | None = None) -> str:
     piped = str(file) == "-"
     name = name or ("standard input" if piped else str(file))
     with nullcontext(sys.stdin.buffer) if piped else file.open("rb") as stream:
-        data = _read_at_most(stream, limit, name)  # type: ignore[arg-type]
-    if data.startswith(_GZIP_MAGIC):
-        try:
-            data = _read_at_most(gzip.GzipFile(fileobj=io.BytesIO(data)), limit, name)
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise InputError(f"{name} is a cut-off or damaged gzip file: {error}") from None
+        data = _read_at_most(stream, limit, name)
+    with decompressed(io.BufferedReader(io.BytesIO(data)), name) as stream:
+        data = _read_at_most(stream, limit, name)
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -47,7 +46,16 @@ def read_text_file(file: Path, limit: int, name: str | None = None) -> str:
     return text.removeprefix(_BYTE_ORDER_MARK).replace("\n" + _BYTE_ORDER_MARK, "\n")
 
 
-def _read_at_most(stream: io.BufferedIOBase, limit: int, name: str) -> bytearray:
+@contextmanager
+def decompressed(file: io.BufferedReader, name: str) -> Iterator[Any]:
+    """Yield a stream of the file's bytes, decompressed if they are in gzip."""
+    try:
+        yield gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == _GZIP_MAGIC else file
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{name} is a cut-off or damaged gzip file: {error}") from None
+
+
+def _read_at_most(stream: IO[bytes], limit: int, name: str) -> bytearray:
     data = bytearray()
     while chunk := stream.read(_CHUNK_BYTES):
         data += chunk

@@ -59,7 +59,7 @@ def invalid_body(faults: Sequence[Mapping[str, Any]]) -> ApiError:
         return ApiError(400, f"the body is not JSON: {fault['ctx']['error']}, at {path[0]}")
     if not path:
         return ApiError(400, "the body must be a JSON object, sent as application/json")
-    name = f"{path[0]:.60}"
+    name = f"{path[0]!s:.60}"
     if fault["type"] == "extra_forbidden" and len(path) == 1:
         return ApiError(400, f"{name} is not a supported parameter", name)
     place = ""

@@ -52,7 +52,7 @@ class RequestReader:
         several = isinstance(given, list) and given and not isinstance(given[0], int)
         prompts = given if several else [given]
         if len(prompts) * body.n > schema.MAX_SAMPLES:
-            raise ApiError(400, f"prompts times n must be at limit {schema.MAX_SAMPLES}", "n")
+            raise ApiError(400, f"prompts times n must be at most {schema.MAX_SAMPLES}", "n")
         overrides: dict[str, Any] = {"logprobs": body.logprobs}
         if body.echo and body.logprobs is not None:
             overrides["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)

@@ -116,8 +116,15 @@ class Body(BaseModel):
             return body
         kept = {}
         for name, value in body.items():
+            # A body from a CSV or Parquet batch can hold things that no JSON text can.
+            if not isinstance(name, str):
+                raise ApiError(400, f"the body's keys must be text, not {name!r:.60}")
             try:
                 json.dumps([name, value], ensure_ascii=False).encode()
+            except TypeError:
+                raise ApiError(
+                    400, f"{name:.60} holds a value that is not JSON", name[:60]
+                ) from None
             except (UnicodeError, RecursionError) as error:
                 fault = "a lone surrogate" if isinstance(error, UnicodeError) else "too many levels"
                 raise ApiError(400, f"{name:.60} holds {fault}", name[:60]) from None
