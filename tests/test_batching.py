@@ -157,7 +157,7 @@ def test_an_aborted_request_leaves_nothing_in_its_slot(rig, steps):
 
 @pytest.mark.parametrize("temperature", [0, 1])
 @pytest.mark.parametrize("steps", range(1, 8))
-def test_a_request_resumes_in_another_slot_after_any_step(rig, steps, temperature):
+def test_a_request_resumes_in_another_slot_after_any_step(rig, steps, temperature, monkeypatch):
     one = job(120, max_tokens=20, temperature=temperature, frequency_penalty=0.5, prompt_logprobs=1)
     rig.begin([one], k=2)
     rig.add("only", one, varied(2))
@@ -165,8 +165,14 @@ def test_a_request_resumes_in_another_slot_after_any_step(rig, steps, temperatur
         rig.step()
     seq = rig.sample("only")
     slot = seq.slot
+    swap_in = rig.runner.swap_in
+
+    def poison_then_swap_in(*arguments, **keywords):
+        poison(rig, np.nan)
+        swap_in(*arguments, **keywords)
+
+    monkeypatch.setattr(rig.runner, "swap_in", poison_then_swap_in)
     rig.scheduler.preempt(seq)
-    poison(rig, np.nan)
     rig.step()
     assert seq.slot not in (slot, SCRATCH)
     rig.finish()
