@@ -155,7 +155,9 @@ def test_rotation_and_attention_at_the_last_position():
     turned = (x[0, 0, :32] + 1j * x[0, 0, 32:64]) * np.exp(
         1j * (np.float32(last) * frequencies(config)).astype(float)
     )
-    ours = AttentionGates(None, None, *turns(np.array([last]), config), 0).rotate(x)[0, 0]
+    gains = jax.numpy.zeros(256)
+    gates = AttentionGates(gains, gains, *turns(jax.numpy.array([last]), config), 0)
+    ours = gates.rotate(jax.numpy.array(x))[0, 0]
     np.testing.assert_allclose(ours[:64], np.r_[turned.real, turned.imag], atol=1e-4)
 
     case = cases.attention_case(last + 1, 1, (1, 1, 8), Numerics(exact=True, prefill=False))

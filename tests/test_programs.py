@@ -102,19 +102,17 @@ def unordered_arithmetic(jaxpr, products=()):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_no_sum_or_multiply_add_is_left_to_the_compiler(rigs, monkeypatch, dtype):
+def test_no_sum_or_multiply_add_is_left_to_the_compiler(rigs, dtype):
     """Either can change with the batch on some processor, though it does not on this one."""
     runner = rigs("qwen3_next", dtype).runner
     faults = []
 
-    def inspect(program, batch):
+    for program, batch in (
+        (jitted.prefill, runner.prefill_batch([], (), 2)),
+        (jitted.decode, runner.decode_batch([], 2, {}, 2)),
+    ):
         traced = program.trace(runner.setup, runner.weights, runner.state, batch)
         faults.extend(unordered_arithmetic(traced.jaxpr.jaxpr)[0])
-        return None, None
-
-    monkeypatch.setattr(runner, "run", inspect)
-    runner.prefill([], size=2)
-    runner.decode(runner.decode_batch([], 2, {}, 2))
     assert not faults
     for careless in (lambda x: (x * x)[:1] + 1, lambda x: x.sum()):
         assert unordered_arithmetic(jax.make_jaxpr(careless)(np.ones(2, np.float32)).jaxpr)[0]

@@ -24,6 +24,7 @@ from mtp_jax.sampling.logits import Sampler
 from mtp_jax.sampling.sample import sample
 
 sample_rows = jax.jit(partial(sample, kernels=Kernels()))
+noise = jax.jit(gumbel, static_argnums=2)
 
 
 def reference_logprobs(logits, params, prompt, emitted, ends=()):
@@ -74,7 +75,7 @@ def test_a_draw_is_the_argmax_of_processed_logits_plus_noise(salt, tied, params)
     scores = jax.device_get(sample_rows(samplers, *row))
     expected = reference_logprobs(logits, params, prompt, drafts[:3], ends=[4])
     np.testing.assert_allclose(scores.top_logprobs[0], expected[scores.top_tokens[0]], atol=2e-5)
-    assert scores.token[0] == (expected + gumbel(samplers.seed[0], 5, 16)).argmax()
+    assert scores.token[0] == (expected + noise(samplers.seed[0], 5, 16)).argmax()
 
 
 @settings(max_examples=150)
@@ -97,7 +98,7 @@ def test_a_draw_among_the_top_tokens_is_the_draw_among_all(salt, grain, params):
     scores = sample_rows(samplers, *(np.array([x]) for x in (logits, 0, 5, [0], 0, True)))
     expected = reference_logprobs(logits, params, [1], np.array([], int))
     np.testing.assert_allclose(scores.top_logprobs[0], np.sort(expected)[:-21:-1], atol=1e-4)
-    assert scores.token[0] == (expected + gumbel(samplers.seed[0], 5, 9000)).argmax()
+    assert scores.token[0] == (expected + noise(samplers.seed[0], 5, 9000)).argmax()
 
 
 def test_the_noise_is_jaxs_own_for_all_tokens_and_for_some():
@@ -105,14 +106,14 @@ def test_the_noise_is_jaxs_own_for_all_tokens_and_for_some():
     some = np.arange(64) * 3941
     key = jax.random.fold_in(jax.random.wrap_key_data(seed), 9)
     expected = np.asarray(jax.random.gumbel(key, (248320,), mode="high"))
-    np.testing.assert_array_equal(jax.jit(gumbel, static_argnums=2)(seed, 9, 248320), expected)
-    np.testing.assert_array_equal(gumbel(seed, 9, 248320, some), expected[some])
+    np.testing.assert_array_equal(noise(seed, 9, 248320), expected)
+    np.testing.assert_array_equal(noise(seed, 9, 248320, some), expected[some])
 
 
 def test_stored_seeds_keep_their_meaning():
     """These values were released. Changing one would change what users' seeds generate."""
     seeds = [np.array(words, np.uint32) for words in [(0, 7), (1, 7)]]
-    draws = [[int(gumbel(seed, at, 248320).argmax()) for at in (1, 2)] for seed in seeds]
+    draws = [[int(noise(seed, at, 248320).argmax()) for at in (1, 2)] for seed in seeds]
     assert draws == [[232299, 92032], [175525, 95360]]
     assert [sample_seed(7, index) for index in range(3)] == [
         7,

@@ -6,6 +6,7 @@ import pytest
 from rig import Rig, compilations, job, varied
 
 from mtp_jax import LLM
+from mtp_jax.engine.programs import jitted
 from mtp_jax.quant.storage import size_in_bytes
 
 slow = pytest.mark.slow
@@ -42,17 +43,12 @@ def test_the_promise_holds_on_a_mesh_through_preemption_with_no_new_compilation(
     assert not events
 
 
-def test_devices_are_summed_in_their_order_and_never_by_an_all_reduce(checkpoint, monkeypatch):
+def test_devices_are_summed_in_their_order_and_never_by_an_all_reduce(checkpoint):
     runner = Rig(checkpoint("qwen3_5_moe"), tensor_parallel_size=2).runner
-    texts = []
-
-    def inspect(program, batch):
-        texts.append(str(program.trace(runner.setup, runner.weights, runner.state, batch).jaxpr))
-
-    monkeypatch.setattr(runner, "run", inspect)
-    runner.decode(runner.decode_batch([], 2, {}, 2))
-    assert "all_gather" in texts[0]
-    assert "psum" not in texts[0]
+    batch = runner.decode_batch([], 2, {}, 2)
+    text = str(jitted.decode.trace(runner.setup, runner.weights, runner.state, batch).jaxpr)
+    assert "all_gather" in text
+    assert "psum" not in text
 
 
 @pytest.mark.parametrize(
