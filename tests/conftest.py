@@ -116,6 +116,8 @@ def run(capsys):
 def pytest_collection_modifyitems(items):
     """Tests of one rig go to one worker, or both workers would compile its programs."""
     for item in items:
+        if item.get_closest_marker("thorough") and item.get_closest_marker("slow"):
+            raise pytest.UsageError(f"{item.nodeid} is both slow and thorough, so CI would run it")
         if "rigs" in item.fixturenames:
             given = item.callspec.params if hasattr(item, "callspec") else {}
             rig = given.get("kind", "qwen3_next"), given.get("dtype", "float32")

@@ -74,6 +74,7 @@ def test_an_acceptance_probability_is_the_ratio_of_the_two_distributions(rig):
 
 
 @pytest.mark.usefixtures("padded")
+@pytest.mark.slow
 def test_the_command_reports_by_k_temperature_and_category(rig, run, tmp_path, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     odd = "$\\frac{$[red]\x1b"

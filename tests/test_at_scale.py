@@ -19,8 +19,11 @@ from mtp_jax.engine.programs import jitted
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.dense import linear
 
-pytestmark = pytest.mark.slow
 SMALL_TABLES = {"num_experts": 12, "vocab_size": 32768, "eos_token_id": 0}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def thorough(*values):
@@ -30,7 +33,7 @@ def thorough(*values):
 @pytest.mark.parametrize(
     ("name", "dtype", "overrides"),
     [
-        ("Qwen3-Next-80B-A3B-Instruct", "bfloat16", SMALL_TABLES),
+        slow("Qwen3-Next-80B-A3B-Instruct", "bfloat16", SMALL_TABLES),
         thorough("Qwen3.5-0.8B", "float32", {}),
         thorough("Qwen3.5-0.8B", "bfloat16", {}),
         thorough("Qwen3-Next-80B-A3B-Instruct", "bfloat16", {"num_experts": 32}),
@@ -71,6 +74,7 @@ def check_a_long_prompt_beside_short_ones(rig, length, max_tokens):
     assert rig.latest["long"].outputs[0].finish_reason == "length"
 
 
+@pytest.mark.slow
 def test_a_4k_prompt_leaves_short_requests_alone():
     rig = Rig(demo_folder(), max_model_len=4096 + 64, max_num_seqs=8)
     with rig.runner.padded(rows=8, blocks=8):
@@ -94,7 +98,9 @@ def test_a_64k_prompt_leaves_short_requests_alone_and_stays_under_4_gb():
 
 
 @pytest.mark.parametrize("stored", [jnp.bfloat16, np.float32])
-@pytest.mark.parametrize("shape", [(32, 2048), thorough((2048, 4096)), thorough((1024, 17408))])
+@pytest.mark.parametrize(
+    "shape", [slow((32, 2048)), thorough((2048, 4096)), thorough((1024, 17408))]
+)
 def test_a_row_of_a_matmul_has_the_same_bits_under_a_large_budget(shape, stored):
     rng = np.random.default_rng(0)
     product = jax.jit(partial(linear, numerics=Numerics(False, True)))

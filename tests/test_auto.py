@@ -75,6 +75,7 @@ def test_a_short_run_compiles_one_program():
 
 
 @pytest.mark.parametrize("script", [None, varied(4)])
+@pytest.mark.slow
 def test_the_output_is_the_same(rig, monkeypatch, script):
     monkeypatch.setattr("mtp_jax.drafters.auto._PATIENCE", 0)
     monkeypatch.setattr(rig.engine, "chooser", Chooser())

@@ -44,6 +44,7 @@ def test_a_mistake_is_one_line_and_exit_code_2(run, flags, cause):
     assert "\x1b" not in err
 
 
+@pytest.mark.slow
 def test_bench_simulates_acceptance_and_says_so(run, rig, tmp_path):
     work = ("--batch-sizes", "1,2", "-k", "0,2", "--prefill-tokens", 64, "--context", 20)
     flags = ("--repeats", 1, "--simulate-acceptance", 0.75, "--json", tmp_path / "out.json")

@@ -54,6 +54,7 @@ def task(run, *arguments, **options):
     return Task("twin", "a kernel", partial(run, *arguments), **options)
 
 
+@pytest.mark.slow
 def test_a_crash_hides_no_other_result(run, tmp_path, monkeypatch):
     file = tmp_path / "out.json"
     tasks = [task(passes, "first"), task(reads_the_report, file), task(aborts), task(raises)]

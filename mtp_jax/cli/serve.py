@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 import typer
 
-import mtp_serve
 from mtp_jax import LLM
 from mtp_jax.cli.flags import json_object, with_engine_flags
 from mtp_jax.errors import InputError
@@ -51,6 +50,8 @@ def serve(
     if "" in (api_key or ()):
         raise InputError("--api-key is empty")
     template_defaults = json_object("default_chat_template_kwargs", default_chat_template_kwargs)
+    import mtp_serve  # Imported here, so that `--help` works without the server.
+
     code = mtp_serve.run(
         partial(LLM, **engine),
         host=host,
