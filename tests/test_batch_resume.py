@@ -127,11 +127,14 @@ def prompts(file, rows):
 
 
 @pytest.mark.usefixtures("padded")
-def test_it_resumes_only_with_the_same_input_model_and_settings(rig, speaker, run, tmp_path):
+def test_it_resumes_only_with_the_same_input_model_and_settings(
+    rig, speaker, run, tmp_path, monkeypatch
+):
     file = prompts(tmp_path / "in", 40)
     out = tmp_path / "out"
     assert run("batch", file, "-o", tmp_path / "whole", *rig.flags)[0] == 1
     whole = (tmp_path / "whole").read_bytes()
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # The limit would truncate it.
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (len(whole) - 9, limits[1]))
     try:

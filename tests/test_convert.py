@@ -165,8 +165,8 @@ def test_transformers_loads_an_exported_head(checkpoint, tmp_path):
 def test_a_failed_write_to_orbax_is_not_an_internal_error(checkpoint, tmp_path):
     command = "convert", "--model", checkpoint("qwen3_5"), "-o", tmp_path / "out", "--to", "orbax"
     small_files = "sh", "-c", 'ulimit -f 40; exec "$@"', "sh"
-    done = subprocess.run(
-        [*small_files, sys.executable, "-m", "mtp_jax", *command], capture_output=True, text=True
-    )
+    # Under the limit Python would cache truncated bytecode, and break every later import of it.
+    python = sys.executable, "-B", "-m", "mtp_jax"
+    done = subprocess.run([*small_files, *python, *command], capture_output=True, text=True)
     assert (done.returncode, "mtp-jax: error: cannot write" in done.stderr) == (2, True)
     assert not (tmp_path / "out").exists()
