@@ -251,7 +251,7 @@ sys.stdin.read()
 """
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_ray_gives_the_same_bytes_with_a_worker_killed(rig, unbroken, tmp_path):
     pytest.importorskip("ray", reason="needs the `ray` extra")
     file, whole = unbroken

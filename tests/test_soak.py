@@ -73,7 +73,7 @@ async def flood(url, expected, count, tally):
     ("per_round", "bodies", "slots", "pages", "more_flags"),
     [
         pytest.param(
-            150, 60, 4, 7, ("--max-num-batched-tokens", 64), marks=pytest.mark.thorough, id="750"
+            150, 60, 4, 7, ("--max-num-batched-tokens", 64), marks=pytest.mark.slow, id="750"
         ),
         pytest.param(1000, 200, 8, 16, (), marks=pytest.mark.thorough, id="5000"),
     ],

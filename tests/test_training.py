@@ -172,7 +172,7 @@ def test_a_killed_run_resumes_to_the_same_weights(run, text, tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("sizes", "depths"),
     [
-        pytest.param(ONE_LAYER | {"num_experts": 4}, 1, marks=pytest.mark.thorough, id="one layer"),
+        pytest.param(ONE_LAYER | {"num_experts": 4}, 1, marks=pytest.mark.slow, id="one layer"),
         pytest.param({}, 2, marks=pytest.mark.thorough, id="four layers"),
     ],
 )
