@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import Array
-from jaxtyping import Float32, Int32
+from jaxtyping import Float32
 
+from mtp_jax.engine import batches
+from mtp_jax.engine.batches import Blocks
 from mtp_jax.engine.memory.capacity import Capacity, bucket, buckets
 from mtp_jax.engine.programs import jitted
 from mtp_jax.engine.programs.decode import DecodeBatch, Decoded
@@ -24,9 +26,6 @@ from mtp_jax.model.network import Weights
 from mtp_jax.ops.logprobs import Scores
 from mtp_jax.sampling.logits import Sampler
 from mtp_jax.sampling.params import SamplingParams
-
-Blocks = GenericSequence[tuple[Sequence, int]]
-"""Blocks of prompts, each given by its sequence and the position at which it starts."""
 
 _MAX_COMPILER_THREADS = 8  # Each takes a few GB of host memory for a large model.
 
@@ -114,24 +113,7 @@ class Runner:
     ) -> PrefillBatch:
         """The batch is padded to `size`, or to its bucket if that is 0."""
         size = size or self.prefill_size(len(blocks))
-        slots, tables = self._slots_and_tables([seq for seq, _ in blocks], size)
-        arrays: dict[str, Any] = {
-            "slots": slots,
-            "tables": tables,
-            "tokens": np.zeros((size, BLOCK), np.int32),
-            "starts": np.zeros(size, np.int32),
-            "lengths": np.zeros(size, np.int32),
-            "last": np.zeros(size, bool),
-            "snapshots": np.full(size, SCRATCH, np.int32),
-        }
-        arrays["snapshots"][: len(snapshots)] = snapshots
-        for row, (seq, start) in enumerate(blocks):
-            tokens = seq.prompt[start : start + BLOCK]
-            arrays["tokens"][row, : len(tokens)] = tokens
-            arrays["starts"][row] = start
-            arrays["lengths"][row] = len(tokens)
-            arrays["last"][row] = start + BLOCK >= len(seq.prompt)
-        return PrefillBatch(**arrays)
+        return batches.prefill_batch(blocks, snapshots, size, self.capacity.table_width)
 
     def decode_batch(
         self,
@@ -142,17 +124,7 @@ class Runner:
     ) -> DecodeBatch:
         """`scripts` holds, by row, drafts that replace the drafter's."""
         size = size or self.decode_size(len(seqs))
-        slots, tables = self._slots_and_tables(seqs, size)
-        arrays: dict[str, Any] = {
-            "slots": slots,
-            "tables": tables,
-            "script": np.zeros((size, k), np.int32),
-            "scripted": np.zeros(size, bool),
-        }
-        for row, drafts in scripts.items():
-            arrays["script"][row] = drafts
-            arrays["scripted"][row] = True
-        return DecodeBatch(**arrays)
+        return batches.decode_batch(seqs, k, scripts, size, self.capacity.table_width)
 
     def score_block(self, hidden: Float32[np.ndarray, "L H"], tokens: list[int]) -> Scores:
         """The log-probability of each of `tokens` after the hidden state in its row."""
@@ -212,13 +184,3 @@ class Runner:
         self.start(SCRATCH, Sampler.of(SamplingParams(), 0, [], [], config.vocab_size, False))
         self.restore(SCRATCH, SCRATCH)
         self.swap_in(self.swap_out(SCRATCH, [SCRATCH]), SCRATCH, [SCRATCH], first=0)
-
-    def _slots_and_tables(
-        self, seqs: GenericSequence[Sequence], size: int
-    ) -> tuple[Int32[np.ndarray, " rows"], Int32[np.ndarray, "rows M"]]:
-        slots = np.full(size, SCRATCH, np.int32)
-        tables = np.full((size, self.capacity.table_width), SCRATCH, np.int32)
-        for row, seq in enumerate(seqs):
-            slots[row] = seq.slot
-            tables[row, : len(seq.pages)] = seq.pages
-        return slots, tables

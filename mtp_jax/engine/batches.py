@@ -1,0 +1,62 @@
+"""Turns the sequences of a step into the padded arrays that its program takes."""
+
+from collections.abc import Mapping
+from collections.abc import Sequence as GenericSequence
+from typing import Any
+
+import numpy as np
+
+from mtp_jax.engine.programs.decode import DecodeBatch
+from mtp_jax.engine.programs.prefill import PrefillBatch
+from mtp_jax.engine.scheduler.sequence import Sequence
+from mtp_jax.limits import BLOCK, SCRATCH
+
+Blocks = GenericSequence[tuple[Sequence, int]]
+"""Blocks to prefill, each given by its sequence and the position at which it starts."""
+
+
+def prefill_batch(
+    blocks: Blocks, snapshots: GenericSequence[int], size: int, table_width: int
+) -> PrefillBatch:
+    """`snapshots` holds the row in which to save the state after each block."""
+    arrays = _places([seq for seq, _ in blocks], size, table_width)
+    arrays["tokens"] = np.zeros((size, BLOCK), np.int32)
+    arrays["starts"] = np.zeros(size, np.int32)
+    arrays["lengths"] = np.zeros(size, np.int32)
+    arrays["last"] = np.zeros(size, bool)
+    arrays["snapshots"] = np.full(size, SCRATCH, np.int32)
+    arrays["snapshots"][: len(snapshots)] = snapshots
+    for row, (seq, start) in enumerate(blocks):
+        tokens = seq.prompt[start : start + BLOCK]
+        arrays["tokens"][row, : len(tokens)] = tokens
+        arrays["starts"][row] = start
+        arrays["lengths"][row] = len(tokens)
+        arrays["last"][row] = start + BLOCK >= len(seq.prompt)
+    return PrefillBatch(**arrays)
+
+
+def decode_batch(
+    seqs: GenericSequence[Sequence],
+    k: int,
+    scripts: Mapping[int, GenericSequence[int]],
+    size: int,
+    table_width: int,
+) -> DecodeBatch:
+    """`scripts` holds, by row, drafts that replace the drafter's."""
+    arrays = _places(seqs, size, table_width)
+    arrays["script"] = np.zeros((size, k), np.int32)
+    arrays["scripted"] = np.zeros(size, bool)
+    for row, drafts in scripts.items():
+        arrays["script"][row] = drafts
+        arrays["scripted"][row] = True
+    return DecodeBatch(**arrays)
+
+
+def _places(seqs: GenericSequence[Sequence], size: int, table_width: int) -> dict[str, Any]:
+    """The slot and the page table of each row. Padding rows name the scratch ones."""
+    slots = np.full(size, SCRATCH, np.int32)
+    tables = np.full((size, table_width), SCRATCH, np.int32)
+    for row, seq in enumerate(seqs):
+        slots[row] = seq.slot
+        tables[row, : len(seq.pages)] = seq.pages
+    return {"slots": slots, "tables": tables}
