@@ -29,17 +29,26 @@ def observe(state, tokens, count):
 
 
 @settings(max_examples=30)
-@given(st.integers(0, 99), st.lists(st.integers(0, 64), max_size=20))
-def test_it_remembers_the_latest_rare_tokens_once_each(seed, counts):
-    state = jax.tree.map(lambda x: x[None], ShortlistDrafter(SIZE).initial_state(2000, 1))
+@given(
+    seed=st.integers(0, 99),
+    counts=st.lists(st.integers(0, 64), min_size=10, max_size=30),
+    vocab=st.sampled_from([SIZE + 9, SIZE + REMEMBERED + 9, 600, 2000]),
+)
+def test_its_state_is_that_of_a_token_at_a_time_however_they_come(seed, counts, vocab):
+    """With a few more rare tokens than it remembers, some return just as they are forgotten."""
+    state = jax.tree.map(lambda x: x[None], ShortlistDrafter(SIZE).initial_state(vocab, 1))
     rng = np.random.default_rng(seed)
-    latest = []
+    latest = [0] * REMEMBERED
+    missed = state.missed[0].tolist()
     for count in counts:
-        tokens = rng.integers(2000, size=64) * (np.arange(64) < count)
+        width = 9 if count <= 9 else 64
+        tokens = rng.integers(vocab, size=width) * (np.arange(width) < count)
         state = observe(state, tokens, np.array([count]))
-        new = [x for x in dict.fromkeys(tokens.tolist()) if x >= SIZE and x not in latest]
-        latest = (latest + new)[-REMEMBERED:]
-    assert sorted(x for x in state.tokens[0].tolist() if x) == sorted(latest)
+        for token in tokens[:count].tolist():
+            missed = [*missed[1:], token >= SIZE and token not in latest]
+            if token >= SIZE:
+                latest = [*(x for x in latest if x != token), token][-REMEMBERED:]
+        assert (state.tokens[0].tolist(), state.missed[0].tolist()) == (latest, missed)
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", FP8])

@@ -11,7 +11,7 @@ from jaxtyping import Float, Float32, Int, Int32
 
 @dataclass(frozen=True)
 class Observed:
-    """Prompt tokens, or tokens that a step accepted. Entries past a row's `count` are zero."""
+    """Tokens that a prefill read or a step accepted. Entries past a row's `count` are zero."""
 
     tokens: Int32[Array, "B W"]
     hidden: Float32[Array, "B W H"]  # The target model's hidden states, after its final norm.
@@ -63,6 +63,13 @@ class Drafter(ABC):
 
     A draft is accepted only if the target model samples the same token, so no drafter can change an
     output. Every array has a row for each sequence in the step, and some rows may be padding.
+
+    The same tokens reach `observe` in different portions: a step's at a time while they are
+    generated, but in blocks of 64 when they are read as a prompt or recomputed after a preemption,
+    and the prefix cache stores the state that either way led to. The drafts are the same in all of
+    these cases if observing two runs of tokens in turn gives exactly the state that observing them
+    at once does, whatever the width W. A window of the latest tokens and integer counts do that. A
+    decay for each call does not, and nor does a sum of floats over W.
     """
 
     params: Any = None
@@ -73,7 +80,7 @@ class Drafter(ABC):
         return None
 
     def observe(self, params: Any, state: Any, seen: Observed) -> Any:
-        """Return the state after a block of the prompt, or the tokens that a step accepted."""
+        """Return the state after a block of a prefill, or after tokens that a step accepted."""
         return state
 
     @abstractmethod
