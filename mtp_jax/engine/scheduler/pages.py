@@ -1,6 +1,7 @@
 """The pool of KV pages, which sequences share with the prefix cache."""
 
 from collections import deque
+from itertools import islice
 
 from mtp_jax.engine.scheduler.prefix_cache import Block, PrefixCache
 from mtp_jax.engine.scheduler.sequence import Sequence
@@ -51,6 +52,12 @@ class PagePool:
             parent = seq.cached_blocks[-1] if index else seq.cache_salt
             block = self.cache.insert(parent, seq.block_tokens[index], seq.pages[index])
             self.use_cached(seq, [block])
+
+    def lend(self, count: int) -> list[int]:
+        """Pages to write while no sequence runs. They stay free, and the fewest are evicted."""
+        while len(self.free) < count:
+            self.free.append(self.cache.evict())
+        return list(islice(self.free, count))
 
     def evict_idle(self) -> None:
         """Free every cached page that no sequence is using."""

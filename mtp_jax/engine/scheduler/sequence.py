@@ -1,5 +1,6 @@
 """One sequence of tokens, as the scheduler sees it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from mtp_jax.engine.scheduler.prefix_cache import Block
@@ -28,7 +29,7 @@ class Sequence:
     cached_blocks: list[Block] = field(default_factory=list, init=False)  # Own its first pages.
 
     @staticmethod
-    def placed(tokens: list[int], slot: int, pages: range) -> "Sequence":
+    def placed(tokens: list[int], slot: int, pages: Iterable[int]) -> "Sequence":
         """A sequence that is only scored. It has these places for life, and no scheduler."""
         seq = Sequence(tokens)
         seq.slot = slot
