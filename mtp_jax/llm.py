@@ -1,7 +1,8 @@
 """`LLM`, the public class. It checks a caller's arguments and drives the engine."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from inspect import Parameter, Signature, signature
 from itertools import count
@@ -43,7 +44,8 @@ class LLM:
     """A model and the engine that runs it.
 
     A request's tokens and log-probabilities depend only on the weights, `dtype`, `kernels`, the
-    mesh, its prompt, its parameters and its seed. Calls from several threads run one at a time.
+    mesh, its prompt, its parameters and its seed. The logits at a position are the same whether the
+    tokens up to it were prompt or output. Calls from several threads run one at a time.
 
     `model` is a folder or a hub id, and defaults to the demo. The other options are keyword
     arguments with vLLM's names, and docs/usage.md describes them.
@@ -102,12 +104,8 @@ class LLM:
             raise InputError(f"there are {len(batch)} prompts but {len(each)} sampling parameters")
         requests = []
         for index, (prompt, params) in enumerate(zip(batch, each, strict=True)):
-            try:
+            with _naming_prompt(index, len(batch)):
                 requests.append(self._request(str(next(self._serial)), prompt, params))
-            except InputError as error:
-                if len(batch) == 1:
-                    raise
-                raise type(error)(f"prompt {index}: {error}") from None
         progress = progress_bar("Generating", len(requests), shown=use_tqdm)
         with self._lock, self._engine.exclusive(), progress as advance:
             for request in requests:
@@ -195,6 +193,32 @@ class LLM:
         """A token's UTF-8, which may be part of a character."""
         frontend = self._engine.frontend
         return frontend.need_tokenizer("detokenizing").token_bytes(*frontend.check_ids([token_id]))
+
+    def score(
+        self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = True
+    ) -> list[Float32[np.ndarray, " _"]]:
+        """One array per prompt, with each token's raw log-probability given the tokens before it.
+
+        The values have the bits that `generate` reports as raw `logprobs` and `prompt_logprobs`.
+        Nothing predicts the first token, so its value is NaN. A prompt is given as for `generate`,
+        and may fill `max_model_len`. Logits that are not finite raise FloatingPointError.
+        """
+        batch: Any = prompts if isinstance(prompts, list | tuple) else [prompts]
+        frontend = self._engine.frontend
+        checked = []
+        for index, prompt in enumerate(batch):
+            with _naming_prompt(index, len(batch)):
+                _, tokens = frontend.read_prompt(prompt, self.max_model_len)
+            checked.append(np.array(tokens, np.int32))  # A list takes up to ten times the memory.
+        results = []
+        progress = progress_bar("Scoring", len(batch), shown=use_tqdm)
+        with self._lock, self._engine.scoring() as scorer, progress as advance:
+            for index, logprobs in enumerate(scorer.logprobs(ids.tolist() for ids in checked)):
+                with _naming_prompt(index, len(batch)):
+                    _require_finite_logits(logprobs)
+                results.append(logprobs)
+                advance(1)
+        return results
 
     def logits(self, token_ids: Sequence[int]) -> Float32[np.ndarray, "T vocab"]:
         """Row t scores the token after `token_ids[t]`, through the engine's prefill."""
@@ -288,6 +312,23 @@ class LLM:
 def engine_of(llm: LLM) -> Engine:
     """The internal interface, for this package's tools. It is not public."""
     return llm._engine  # noqa: SLF001
+
+
+@contextmanager
+def _naming_prompt(index: int, count: int) -> Iterator[None]:
+    """If a call has several prompts, an error says which of them it is about."""
+    try:
+        yield
+    except (InputError, FloatingPointError) as error:
+        if count == 1:
+            raise
+        raise type(error)(f"prompt {index}: {error}") from None
+
+
+def _require_finite_logits(logprobs: Float32[np.ndarray, " T"]) -> None:
+    failed = np.flatnonzero(np.isnan(logprobs[1:]))
+    if failed.size:
+        raise FloatingPointError(f"the logits for position {failed[0] + 1} are NaN or infinite")
 
 
 def _with_replies(result: RequestOutput, tools: Tools | None) -> RequestOutput:

@@ -1,6 +1,6 @@
 """Runs given tokens through the engine's programs, and generates nothing.
 
-`LLM.logits`, the oracle, the sweep, dumps and training all read the model through this module.
+`LLM.score`, `LLM.logits`, the oracle, dumps and training all read the model through this module.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -11,12 +11,13 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float32, Int32
 
+from mtp_jax.engine.batches import Blocks
 from mtp_jax.engine.memory.capacity import Capacity
 from mtp_jax.engine.programs import jitted
 from mtp_jax.engine.programs.decode import DecodeBatch
 from mtp_jax.engine.programs.prefill import PrefillBatch
 from mtp_jax.engine.programs.state import Setup, State
-from mtp_jax.engine.runner import Blocks, Runner
+from mtp_jax.engine.runner import Runner
 from mtp_jax.engine.scheduler.sequence import Sequence
 from mtp_jax.limits import BLOCK, MAX_DRAFTS, SCRATCH, pages_for
 from mtp_jax.model.network import Weights
@@ -88,6 +89,22 @@ class Scorer:
         for seq, start, hidden in self._prefill(group, self.capacity.blocks_per_step, prefill):
             kept[seq].append(hidden[max(first[seq] - start, 0) : len(seq.prompt) - start].copy())
         return [np.concatenate(blocks) for blocks in kept.values()]
+
+    def logprobs(self, token_lists: Iterable[list[int]]) -> Iterator[Float32[np.ndarray, " _"]]:
+        """For each list in turn, every token's log-probability given the tokens before it.
+
+        It is NaN for the first token, and wherever the logits are not finite. Logits exist for only
+        one block at a time.
+        """
+        for group in self.groups(token_lists):
+            results = {seq: np.full(len(seq.prompt), np.nan, np.float32) for seq in group}
+            for seq, start, hidden in self._prefill(group):
+                following = slice(start + 1, start + 1 + BLOCK)
+                if tokens := seq.prompt[following]:
+                    scores = self._runner.score_block(hidden, tokens)
+                    logprobs = np.where(scores.finite, scores.logprob, np.nan)
+                    results[seq][following] = logprobs[: len(tokens)]
+            yield from results.values()
 
     def logits(self, tokens: list[int]) -> Float32[np.ndarray, "T vocab"]:
         """Row t scores the token after `tokens[t]`."""
