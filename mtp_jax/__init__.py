@@ -13,7 +13,7 @@ from mtp_jax.oracle.verification import verify
 from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.text.reply import Reply, ReplyParser, ToolCall
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "CheckpointError",

@@ -11,6 +11,8 @@ from safetensors.numpy import load_file
 from shipped import tensors_in
 from stored_models import STORED, write_stored_model
 
+from mtp_jax import __version__
+
 ENGINE = [
     *["--dtype", "float32", "--max-num-seqs", 16, "--max-model-len", 320],
     *["--enable-prefix-caching", "--num-speculative-tokens", 2],
@@ -52,9 +54,12 @@ def test_a_half_done_batch_keeps_its_rows_and_is_finished(run, hybrid, tmp_path)
     assert code == 1, err  # One of the stored rows has an empty prompt.
     assert "12 of 12 rows" in err
     assert "8 were done before" in err
+    warning = f"begun on mtp-jax 0.1.0 and continues with mtp-jax {__version__}, which may round"
+    assert err.count(warning) == 1
     assert output.read_bytes().startswith(stored)
 
-    run(*command, "-o", tmp_path / "fresh.jsonl")
+    for _ in ("begin", "resume"):
+        assert "may round" not in run(*command, "-o", tmp_path / "fresh.jsonl")[2]
     resumed = read_lines(output)
     fresh = read_lines(tmp_path / "fresh.jsonl")
     count = stored.count(b"\n")

@@ -41,6 +41,7 @@ class Journal:
     installation: str
     context: int | None = None  # The engine's max_model_len, whose default depends on the memory.
     kernels: list[str] = field(default_factory=list)  # Each set that has answered rows, in order.
+    release: str = "0.1.0"  # Of mtp-jax. Only 0.1.0 wrote journals without this field.
     size: int = 0
     digest: str = ""
     rows: int = 0

@@ -82,6 +82,7 @@ class Output:
             raise InputError(
                 f"{self._path} has been changed since it was written; {_HOW_TO_RESTART}"
             )
+        self._warn_of_change(f"mtp-jax {found.release}", f"mtp-jax {fresh.release}")
         self._warn_of_change(found.installation, fresh.installation)
         self.journal = found
         with self._writing():

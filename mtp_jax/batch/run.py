@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jax
 
+from mtp_jax import __version__
 from mtp_jax.batch.job import Job
 from mtp_jax.batch.journal import Identity, Journal
 from mtp_jax.batch.meter import Meter
@@ -50,7 +51,7 @@ def run_batch(layout: Layout, path: Path, job: Job, cluster: Cluster | None = No
     settings = job.settings | {"format": layout.format}
     identity = Identity(layout.source.digest(), model_digest, settings)
     installation = f"jax {jax.__version__}, {platform.machine()}"
-    with open_output(path, Journal(identity, installation)) as output:
+    with open_output(path, Journal(identity, installation, release=__version__)) as output:
         journal = output.journal
         if journal.context:
             job = replace(job, engine={**job.engine, "max_model_len": journal.context})
