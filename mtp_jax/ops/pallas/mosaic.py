@@ -99,6 +99,11 @@ def fetch(source: Ref, target: Ref) -> None:
     pl.run_scoped(copy, plgpu.Barrier())
 
 
+def layer_of(weight: Any) -> Ref:
+    """Return a reference to the layer that a `Layered` of references stands for."""
+    return weight.stack.at[weight.index.value]
+
+
 def load(ref: Ref, layout: Any = TILE) -> Array:
     return plgpu.load(ref, layout=layout, optimized=False)
 

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 _LINE = re.compile(r"^( *)(?:(\d+): (k\w+)|\w+:$)", re.MULTILINE)
+_KNOWN_LOOP = re.compile(r'%(\S+) = .* while\(.*"known_trip_count":\{"n":"(\d+)"')
 _COLLECTIVE = re.compile("kAllGather|kAllReduce|kAllToAll|kReduceScatter|kCollective")
 
 
@@ -66,7 +67,9 @@ def count_launches(listing: str, metadata: str, hlo: str) -> LaunchCounts:
 
 def _trip_counts(metadata: str, hlo: str) -> dict[int, int]:
     """Map the thunk id of each loop of known length to its number of iterations."""
-    known = dict(re.findall(r'%(\S+) = .* while\(.*"known_trip_count":\{"n":"(\d+)"', hlo))
+    # The line of a Pallas call holds its whole kernel, and is too long for a regular expression.
+    loops = (line for line in hlo.split("\n") if "known_trip_count" in line)
+    known = dict(_KNOWN_LOOP.findall("\n".join(loops)))
     thunks = re.findall(r'profile_annotation: "(\S+)"\s+thunk_id: (\d+)', metadata)
     return {int(number): int(known[name]) for name, number in thunks if name in known}
 
