@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtp_jax.ops.delta_chunk import DeltaInputs
+from mtp_jax.ops.delta_rule import DeltaInputs
 from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
 
 

@@ -74,7 +74,7 @@ def test_the_promise_holds_in_bfloat16_with_larger_batches(rigs):
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_a_row_of_a_scaled_matmul_has_the_same_bits_in_any_batch(exact):
-    numerics = Numerics(exact, prefill=False)
+    numerics = Numerics(exact)
     x, weight = cases.linear_case(300, (512, 2048), FP8, numerics).arrays
     product = jax.jit(partial(linear, numerics=numerics))
     whole = np.asarray(product(x, weight))

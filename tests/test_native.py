@@ -14,9 +14,9 @@ from mtp_jax.ops.native import backend, build
 from mtp_jax.ops.selfcheck import cases, checks, step_cases
 from mtp_jax.ops.selfcheck.native import check_native
 
-EXACT = Numerics(exact=True, prefill=False)
-DECODE = Numerics(exact=False, prefill=False)
-PREFILL = Numerics(exact=False, prefill=True)
+EXACT = Numerics(exact=True)
+DECODE = Numerics(exact=False)
+PREFILL = Numerics(exact=False)
 linear = jax.jit(Kernels(native=True).linear, static_argnames=("numerics", "outputs"))
 
 

@@ -31,7 +31,7 @@ def normal(*shape):
 def test_a_row_of_a_matmul_has_the_same_bits_in_any_batch(shape, stored, exact):
     weight = (normal(*shape) / shape[1] ** 0.5).astype(stored)
     x = normal(513, shape[1])
-    product = jax.jit(partial(linear, numerics=Numerics(exact, prefill=False)))
+    product = jax.jit(partial(linear, numerics=Numerics(exact)))
     whole = np.asarray(product(x, weight))
     expected = x.astype(float) @ weight.astype(float).T
     np.testing.assert_allclose(whole, expected, atol=2e-5 if exact else 2e-2)
@@ -49,7 +49,7 @@ def test_experts_are_correct_and_those_not_chosen_are_not_read():
     live = (np.arange(21) < 19)[:, None].repeat(2, 1)
     out = routed_experts(
         *map(jnp.array, (x, gate_up, down, chosen, routing_weights, live)),
-        Numerics(exact=True, prefill=False),
+        Numerics(exact=True),
     )
     gate, up = np.split(np.einsum("th,trih->tri", x, gate_up[chosen]), 2, axis=-1)
     expected = np.einsum("tri,trhi,tr->th", gate * expit(gate) * up, down[chosen], routing_weights)
@@ -130,5 +130,5 @@ def test_backends_keep_the_names_that_resume_files_store(kernels, text):
 
 
 def test_an_operation_runs_in_a_scope_of_its_own_name():
-    product = jax.jit(partial(Kernels().linear, numerics=Numerics(exact=True, prefill=False)))
+    product = jax.jit(partial(Kernels().linear, numerics=Numerics(exact=True)))
     assert "/linear/" in product.lower(normal(2, 8), normal(4, 8)).as_text(debug_info=True)

@@ -23,10 +23,10 @@ from mtp_jax.sampling.sample import sample
 pytestmark = pytest.mark.hopper
 GPU = jax.default_backend() == "gpu"
 KERNELS = Kernels(OPERATIONS, GPU)
-DECODE = Numerics(exact=False, prefill=False)
-PREFILL = Numerics(exact=False, prefill=True)
-EXACT_DECODE = Numerics(exact=True, prefill=False)
-EXACT_PREFILL = Numerics(exact=True, prefill=True)
+DECODE = Numerics(exact=False)
+PREFILL = Numerics(exact=False)
+EXACT_DECODE = Numerics(exact=True)
+EXACT_PREFILL = Numerics(exact=True)
 
 # These and `doctor`'s cases, which test_doctor runs, cover each kernel in each dtype and phase.
 CASES = [

@@ -160,7 +160,7 @@ def test_rotation_and_attention_at_the_last_position():
     ours = gates.rotate(jax.numpy.array(x))[0, 0]
     np.testing.assert_allclose(ours[:64], np.r_[turned.real, turned.imag], atol=1e-4)
 
-    case = cases.attention_case(last + 1, 1, (1, 1, 8), Numerics(exact=True, prefill=False))
+    case = cases.attention_case(last + 1, 1, (1, 1, 8), Numerics(exact=True))
     q, pages, tables, *_ = case.arrays
     k, v = (pool[tables[0, :-1]].reshape(-1, 8) for pool in (pages.keys, pages.values))
     weights = np.exp(k.astype(float) @ q[0, 0, 0])

@@ -17,7 +17,7 @@ from mtp_jax.ops.pallas.weights import kernel_weight
 from mtp_jax.ops.selfcheck import cases, sampler_cases
 from mtp_jax.quant import QuantizedWeight, dequantize
 
-EXACT = Numerics(exact=True, prefill=False)
+EXACT = Numerics(exact=True)
 BACKENDS = pytest.mark.parametrize(
     "kernels",
     [Kernels(), Kernels(native=True), Kernels(gpu=True)],

@@ -25,10 +25,10 @@ from mtp_jax.quant.fp8 import FP8
 from mtp_jax.sampling.logits import Sampler
 from mtp_jax.sampling.sample import sample
 
-DECODE = Numerics(exact=True, prefill=False)
-PREFILL = Numerics(exact=True, prefill=True)
+DECODE = Numerics(exact=True)
+PREFILL = Numerics(exact=True)
 CASES = [
-    partial(cases.linear_case, 5, (200, 256), FP8, Numerics(exact=False, prefill=False)),
+    partial(cases.linear_case, 5, (200, 256), FP8, Numerics(exact=False)),
     partial(cases.experts_case, 150, 2, (5, 128, 64), FP8, DECODE),
     partial(cases.attention_case, 17 * 64 + 1, 3, (6, 2, 16), DECODE, first=1),
     partial(cases.attention_case, 140, 3, (2, 1, 16), PREFILL),

@@ -1,6 +1,6 @@
 """Putting a weight on the devices. Each device receives only its own shard."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -8,6 +8,7 @@ from jax.sharding import Mesh
 
 from mtp_jax.config import ModelConfig
 from mtp_jax.model.sharding import AXIS, shard_indices, sharded_axis
+from mtp_jax.model.stacks import Stack
 from mtp_jax.quant.base import Matrix, RowArrays, Shape, WeightFormat
 
 
@@ -15,6 +16,14 @@ def weight_spec(path: str) -> jax.P:
     """How a weight is partitioned. Across a mesh, it is the concatenation of its shards."""
     axis = sharded_axis(path)
     return jax.P() if axis is None else jax.P(*[None] * axis, AXIS)
+
+
+def weight_specs(weights: Mapping[str, Any]) -> dict[str, jax.P]:
+    """The same for every weight. A stack's leading axis of layers is never sharded."""
+    return {
+        path: jax.P(None, *weight_spec(path)) if isinstance(weight, Stack) else weight_spec(path)
+        for path, weight in weights.items()
+    }
 
 
 def mesh_devices(mesh: Mesh | None) -> list[Any]:

@@ -6,6 +6,7 @@ one run of `PERIOD` draws, starting at a place that depends on its path.
 
 import math
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
@@ -20,7 +21,7 @@ from jaxtyping import Float32, Int32, Shaped
 from mtp_jax.checkpoint.formats import Formats, expected_formats, shard_shapes
 from mtp_jax.checkpoint.place import join_shards, mesh_devices
 from mtp_jax.config import ModelConfig
-from mtp_jax.model.network import Weights, weight_shapes
+from mtp_jax.model.network import weight_shapes
 from mtp_jax.model.sharding import shard_indices
 from mtp_jax.quant.base import Matrix, Shape, ShardIndices
 from mtp_jax.quant.matrix import randomized
@@ -41,11 +42,10 @@ class RandomCheckpoint:
     def formats(self) -> Formats:
         return expected_formats(self.config, self.dtype)
 
-    def load(self, mesh: Mesh | None = None) -> Weights:
+    def weights(self, mesh: Mesh | None) -> Iterator[tuple[str, Any]]:
         devices = mesh_devices(mesh)
         abstract = shard_shapes(self.config, self.formats, len(devices))
         runs = [jax.device_put(normal_run(), device) for device in devices]
-        weights = {}
         with progress_bar("Making weights", len(abstract)) as advance:
             for path, shape in weight_shapes(self.config).items():
                 spread = np.float32(shape[-1] ** -0.5)
@@ -54,9 +54,8 @@ class RandomCheckpoint:
                     indices = shard_indices(path, shape, self.config, rank, len(devices))
                     offsets = run_offsets(path, shape, indices)
                     shards.append(random_shard(run, offsets, spread, abstract[path]))
-                weights[path] = join_shards(path, mesh, shards)
+                yield path, join_shards(path, mesh, shards)
                 advance(1)
-        return jax.block_until_ready(weights)
 
 
 def run_offsets(path: str, shape: Shape, indices: ShardIndices) -> list[Int32[np.ndarray, " _n"]]:

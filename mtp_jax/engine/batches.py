@@ -24,6 +24,8 @@ def prefill_batch(
     arrays["starts"] = np.zeros(size, np.int32)
     arrays["lengths"] = np.zeros(size, np.int32)
     arrays["last"] = np.zeros(size, bool)
+    arrays["resumed"] = np.zeros(size, bool)
+    arrays["resumed_token"] = np.zeros(size, np.int32)
     arrays["snapshots"] = np.full(size, SCRATCH, np.int32)
     arrays["snapshots"][: len(snapshots)] = snapshots
     for row, (seq, start) in enumerate(blocks):
@@ -46,6 +48,7 @@ def decode_batch(
     arrays = _places(seqs, size, table_width)
     arrays["script"] = np.zeros((size, k), np.int32)
     arrays["scripted"] = np.zeros(size, bool)
+    arrays["snapshots"] = np.full(size, SCRATCH, np.int32)
     for row, drafts in scripts.items():
         arrays["script"][row] = drafts
         arrays["scripted"][row] = True

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from itertools import chain
 
 import jax
 
@@ -19,6 +20,7 @@ from mtp_jax.engine.programs.jitted import use_compilation_cache
 from mtp_jax.engine.programs.state import Setup
 from mtp_jax.engine.runner import Runner
 from mtp_jax.engine.scoring import Scorer
+from mtp_jax.engine.weights import WeightStore
 from mtp_jax.text.frontend import Frontend
 
 _MIN_SCORING_CONTEXT = 512
@@ -89,7 +91,9 @@ def _load(options: Options) -> tuple[Runner, Frontend]:
     params = jax.device_put(
         drafting.params, mesh and jax.NamedSharding(mesh, jax.P()), may_alias=False
     )
-    runner = Runner(setup, source.load(mesh) | params, capacity)
+    weights = WeightStore(footprint.weights, mesh)
+    weights.replace(footprint.weights, chain(source.weights(mesh), params.items()))
+    runner = Runner(setup, weights, capacity)
     if available is not None:  # Taken now, so that another engine on the card counts it as in use.
         jax.block_until_ready(runner.state)
     return runner, frontend

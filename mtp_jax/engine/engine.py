@@ -115,7 +115,7 @@ class Engine:
         )
         with self.exclusive():
             self.reset_prefix_cache()
-            self._runner.replace_weights(update.pieces, update.weights(self.setup.mesh))
+            self._runner.weight_store.replace(update.pieces, update.weights(self.setup.mesh))
 
     def warm_up(self) -> None:
         with self.exclusive():

@@ -129,8 +129,8 @@ def start_up_cases(footprint: Footprint) -> Iterator[cases.Recipe]:
     experts = (8, hidden, footprint.mixture.expert_width if footprint.mixture else 0)
     router = Router(2, renormalise=True)
     exact = footprint.dtype == "float32"
-    decode = Numerics(exact, prefill=False)
-    prefill = Numerics(exact, prefill=True)
+    decode = Numerics(exact)
+    prefill = Numerics(exact)
     for kind in sorted(matrix_kinds):
         yield partial(cases.linear_case, 130, (512, hidden), kind, prefill)
         yield partial(cases.linear_case, 36, (512, hidden), kind, decode)

@@ -21,6 +21,7 @@ from mtp_jax.engine.programs.decode import DecodeBatch, Decoded
 from mtp_jax.engine.programs.prefill import PrefillBatch
 from mtp_jax.engine.programs.state import Setup, State
 from mtp_jax.engine.scheduler.sequence import Sequence
+from mtp_jax.engine.weights import WeightStore
 from mtp_jax.limits import BLOCK, SCRATCH
 from mtp_jax.model.network import Weights
 from mtp_jax.ops.logprobs import Scores
@@ -38,21 +39,17 @@ class HostCopy(NamedTuple):
 
 
 class Runner:
-    def __init__(self, setup: Setup, weights: Weights, capacity: Capacity) -> None:
+    def __init__(self, setup: Setup, weight_store: WeightStore, capacity: Capacity) -> None:
         self.setup = setup
-        self.weights = weights
+        self.weight_store = weight_store
         self.capacity = capacity
         self._state: State | None = None
         self._min_rows = 1
         self._min_blocks = 1
-        self._stale_weights: set[str] = set()  # Those that an interrupted update did not reach.
 
-    def replace_weights(self, paths: Iterable[str], new: Iterable[tuple[str, Any]]) -> None:
-        """Replace them one at a time, since a device has no room for two sets."""
-        self._stale_weights.update(paths)
-        for path, weight in new:
-            self.weights[path] = weight
-            self._stale_weights.discard(path)
+    @property
+    def weights(self) -> Weights:
+        return self.weight_store.arrays
 
     @property
     def state(self) -> State:
@@ -84,7 +81,7 @@ class Runner:
 
     def run(self, program: Callable[..., tuple[State, Any]], *inputs: Any) -> Any:
         """Dispatch a program that replaces the state. This does not wait for the device."""
-        if self._stale_weights:
+        if self.weight_store.stale:
             raise RuntimeError(
                 "update_weights was interrupted and left a mix of old and new; call it again"
             )

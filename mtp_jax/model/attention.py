@@ -13,9 +13,8 @@ from mtp_jax.ops.residual import Residual
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: ModelConfig, layer: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.layer = layer
         hidden = config.hidden_size
         width = config.head_dim
         self.q_proj = Linear(hidden, 2 * config.query_heads * width, rngs)  # Queries and gates.
@@ -30,7 +29,7 @@ class Attention(nnx.Module):
         heads = Heads(
             q.reshape(len(x), self.config.query_heads, -1), self._by_kv_head(k), self._by_kv_head(v)
         )
-        out = ctx.attention(self.layer, self._gates(ctx), heads)
+        out = ctx.attention(ctx.layer, self._gates(ctx), heads)
         return self.o_proj.as_residual(out.reshape(len(x), -1), ctx)
 
     def keys_values(
@@ -46,7 +45,7 @@ class Attention(nnx.Module):
         return x.reshape(len(x), self.config.kv_heads, -1)
 
     def _gates(self, ctx: ForwardContext) -> AttentionGates:
-        q_weight = self.q_norm.weight[...]
-        k_weight = self.k_norm.weight[...]
+        q_weight = self.q_norm.weight.get_value()
+        k_weight = self.k_norm.weight.get_value()
         cos, sin = turns(ctx.positions, self.config)
         return AttentionGates(q_weight, k_weight, cos, sin, self.config.norm_eps)

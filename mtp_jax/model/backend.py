@@ -1,7 +1,7 @@
 """The arithmetic that treats each token alone, as the layers ask for it.
 
-The operations of `Backend` are coarse, so that decode can run each as one fused kernel.
-`UnfusedBackend` builds them from a few primitives instead, and serves everything but decode.
+The operations of `Backend` are coarse, so that the engine can run each as one fused kernel.
+`UnfusedBackend` builds them from a few primitives instead, for training and the oracle.
 """
 
 import operator
@@ -15,7 +15,7 @@ from jaxtyping import Float32, Int32
 from mtp_jax.ops.dense import Gated, project
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.residual import Residual, SplitK, materialize, rms_norm
-from mtp_jax.quant import Matrix
+from mtp_jax.quant import Layered, Matrix
 
 
 @runtime_checkable
@@ -56,7 +56,13 @@ class Backend(Protocol):
         """Add the output of a mixer or an MLP to the residual stream."""
 
     def norm(
-        self, stream: Residual, weight: Float32[Array, " H"], eps: float, /, *, for_matmuls: bool
+        self,
+        stream: Residual,
+        weight: Float32[Array, " H"] | Layered,
+        eps: float,
+        /,
+        *,
+        for_matmuls: bool,
     ) -> tuple[Float32[Array, "T H"], Float32[Array, "T H"]]:
         """Return the residual stream as an array, and its RMS norm.
 
@@ -116,7 +122,12 @@ class UnfusedBackend:
         return self.experts(x, gate_up, down, chosen, routing_weights)
 
     def norm(
-        self, stream: Residual, weight: Float32[Array, " H"], eps: float, *, for_matmuls: bool
+        self,
+        stream: Residual,
+        weight: Float32[Array, " H"] | Layered,
+        eps: float,
+        *,
+        for_matmuls: bool,
     ) -> tuple[Float32[Array, "T H"], Float32[Array, "T H"]]:
         x = materialize(stream)
         return x, rms_norm(x, weight, eps, self.row_sum)

@@ -51,14 +51,14 @@ class RmsNorm(nnx.Module):
         self.eps = eps
 
     def __call__(self, stream: Residual, ctx: ForwardContext) -> Float32[Array, "T H"]:
-        _, normed = ctx.backend.norm(stream, self.weight[...], self.eps, for_matmuls=False)
+        _, normed = ctx.backend.norm(stream, self.weight.get_value(), self.eps, for_matmuls=False)
         return normed
 
     def pre_norm(
         self, stream: Residual, ctx: ForwardContext
     ) -> tuple[Float32[Array, "T H"], Float32[Array, "T H"]]:
         """Return the residual stream as an array, and its norm for a mixer or an MLP to read."""
-        return ctx.backend.norm(stream, self.weight[...], self.eps, for_matmuls=True)
+        return ctx.backend.norm(stream, self.weight.get_value(), self.eps, for_matmuls=True)
 
 
 class GatedNormWeight(nnx.Module):

@@ -18,6 +18,7 @@ from jaxtyping import Float32, Int32
 from mtp_jax.model import reference
 from mtp_jax.model.backend import Backend
 from mtp_jax.model.collectives import ONE_DEVICE, Collectives
+from mtp_jax.model.loops import FIRST_LAYER, LayerCursor, Loop
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.residual import Residual
@@ -27,7 +28,9 @@ from mtp_jax.ops.residual import Residual
 class AttentionMixer(Protocol):
     """Runs a layer's gated attention, from its projections to the input of `o_proj`."""
 
-    def __call__(self, layer: int, gates: AttentionGates, x: Heads) -> Float32[Array, "T Hq D"]: ...
+    def __call__(
+        self, layer: LayerCursor, gates: AttentionGates, x: Heads
+    ) -> Float32[Array, "T Hq D"]: ...
 
 
 @runtime_checkable
@@ -35,7 +38,7 @@ class DeltaNetMixer(Protocol):
     """Runs a layer's convolution and delta rule, from its projections to `out_proj`'s input."""
 
     def __call__(
-        self, layer: int, gates: DeltaGates, x: Projections
+        self, layer: LayerCursor, gates: DeltaGates, x: Projections
     ) -> Float32[Array, "T Hv V"]: ...
 
 
@@ -45,13 +48,13 @@ class Observer(Protocol):
 
     The names, in order, are "mixer" (what attention or the DeltaNet adds to the residual stream),
     "router_logits" (in a mixture of experts), "mlp" (what the MLP adds) and "output" (the residual
-    stream after the layer). In decode a value may be a `LazyResidual`.
+    stream after the layer). In the engine a value may be a `LazyResidual`.
     """
 
-    def __call__(self, layer: int, name: str, value: Residual) -> None: ...
+    def __call__(self, layer: LayerCursor, name: str, value: Residual) -> None: ...
 
 
-def ignore(layer: int, name: str, value: Residual) -> None:
+def ignore(layer: LayerCursor, name: str, value: Residual) -> None:
     """The observer that records nothing."""
 
 
@@ -68,3 +71,7 @@ class ForwardContext:
     # How the devices of a tensor-parallel mesh combine their partial results.
     collectives: Collectives = ONE_DEVICE
     observe: Observer = ignore
+    # Without a way to loop, every layer is traced by itself, as an observer needs.
+    loop: Loop | None = None
+    # The model sets this as it goes.
+    layer: LayerCursor = FIRST_LAYER

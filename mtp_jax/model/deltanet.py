@@ -15,9 +15,8 @@ from mtp_jax.ops.residual import Residual
 
 
 class GatedDeltaNet(nnx.Module):
-    def __init__(self, config: ModelConfig, layer: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.layer = layer
         hidden = config.hidden_size
         heads = config.value_heads
         self.in_proj_qkv = Linear(hidden, config.conv_channels, rngs)
@@ -34,10 +33,10 @@ class GatedDeltaNet(nnx.Module):
     def __call__(self, x: Float32[Array, "T H"], ctx: ForwardContext) -> Residual:
         config = self.config
         gates = DeltaGates(
-            taps=self.conv1d.weight[...][:, 0].T,
-            log_rate=self.A_log[...],
-            dt_bias=self.dt_bias[...],
-            gain=self.norm.weight[...],
+            taps=self.conv1d.weight.get_value(),
+            log_rate=self.A_log.get_value(),
+            dt_bias=self.dt_bias.get_value(),
+            gain=self.norm.weight.get_value(),
             key_dim=config.key_dim,
             eps=config.norm_eps,
         )
@@ -49,5 +48,5 @@ class GatedDeltaNet(nnx.Module):
             self.in_proj_b.matrix,
         )
         projections = Projections(qkv, z.reshape(len(x), -1, config.value_dim), a, b)
-        out = ctx.deltanet(self.layer, gates, projections)
+        out = ctx.deltanet(ctx.layer, gates, projections)
         return self.out_proj.as_residual(out.reshape(len(x), -1), ctx)

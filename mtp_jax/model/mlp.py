@@ -38,9 +38,8 @@ class Experts(nnx.Module):
 class MixtureMlp(nnx.Module):
     """A mixture of routed experts, plus one shared expert that a sigmoid gate scales."""
 
-    def __init__(self, hidden: int, mixture: Mixture, layer: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, hidden: int, mixture: Mixture, rngs: nnx.Rngs) -> None:
         self.mixture = mixture
-        self.layer = layer
         self.gate = Linear(hidden, mixture.experts, rngs)
         self.experts = Experts(hidden, mixture, rngs)
         self.shared_expert = DenseMlp(hidden, mixture.shared_width, rngs)
@@ -50,7 +49,7 @@ class MixtureMlp(nnx.Module):
         router_logits, shared_gate, shared_inner = ctx.backend.linears(
             x, self.gate.matrix, self.shared_expert_gate.matrix, self.shared_expert.gate_up
         )
-        ctx.observe(self.layer, "router_logits", router_logits)
+        ctx.observe(ctx.layer, "router_logits", router_logits)
         routed = ctx.backend.mixture(
             x,
             router_logits,

@@ -1,6 +1,7 @@
 """The target model and its multi-token-prediction (MTP) head."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -10,65 +11,16 @@ from flax import nnx
 from jax import Array
 from jaxtyping import Float32, Int32
 
-from mtp_jax.config import Mixture, ModelConfig
-from mtp_jax.model.attention import Attention
+from mtp_jax.config import ModelConfig
 from mtp_jax.model.basic import BareWeight, Linear, RmsNorm
 from mtp_jax.model.context import ForwardContext
-from mtp_jax.model.deltanet import GatedDeltaNet
-from mtp_jax.model.mlp import DenseMlp, MixtureMlp
-from mtp_jax.ops.residual import Residual
+from mtp_jax.model.layers import Layer, run_layers
+from mtp_jax.model.loops import LayerCursor
+from mtp_jax.model.stacks import places
 from mtp_jax.quant import Matrix
 
 Weights = dict[str, Any]
-"""A model's weights by dotted path. They are loaded, and passed to programs, in this form."""
-
-
-def mlp_of(config: ModelConfig, layer: int) -> Mixture | int:
-    """A layer's mixture of experts, or the width of its dense MLP.
-
-    The MTP head's one layer has the index `config.num_layers`, and an MLP like the last layer's.
-    """
-    return config.mlps[min(layer, config.num_layers - 1)]
-
-
-class Layer(nnx.Module):
-    """A mixer (attention or a DeltaNet) and an MLP, each of which adds to the residual stream."""
-
-    def __init__(self, config: ModelConfig, layer: int, rngs: nnx.Rngs) -> None:
-        hidden = config.hidden_size
-        mlp = mlp_of(config, layer)
-        self.layer = layer
-        self.full_attention = layer == config.num_layers or config.full_attention[layer]
-        self.input_layernorm = RmsNorm(hidden, config.norm_eps)
-        if self.full_attention:
-            self.self_attn = Attention(config, layer, rngs)
-        else:
-            self.linear_attn = GatedDeltaNet(config, layer, rngs)
-        self.post_attention_layernorm = RmsNorm(hidden, config.norm_eps)
-        self.mlp = (
-            MixtureMlp(hidden, mlp, layer, rngs)
-            if isinstance(mlp, Mixture)
-            else DenseMlp(hidden, mlp, rngs)
-        )
-
-    def __call__(self, stream: Residual, ctx: ForwardContext) -> Residual:
-        mixer = self.self_attn if self.full_attention else self.linear_attn
-        with jax.named_scope("attention" if self.full_attention else "deltanet"):
-            stream, x = self.input_layernorm.pre_norm(stream, ctx)
-            stream = self._add("mixer", stream, mixer(x, ctx), ctx)
-        with jax.named_scope("mlp"):
-            stream, x = self.post_attention_layernorm.pre_norm(stream, ctx)
-            stream = self._add("mlp", stream, self.mlp(x, ctx), ctx)
-        ctx.observe(self.layer, "output", stream)
-        return stream
-
-    def _add(
-        self, name: str, stream: Float32[Array, "T H"], partial: Residual, ctx: ForwardContext
-    ) -> Residual:
-        """Sum a mixer's or an MLP's output over the devices, and add it to the residual stream."""
-        update = ctx.collectives.sum_residual(partial)
-        ctx.observe(self.layer, name, update)
-        return ctx.backend.add(stream, update)
+"""A model's weights by dotted path. In the engine, those of the layers are in `Stack`s."""
 
 
 class MtpHead(nnx.Module):
@@ -76,15 +28,17 @@ class MtpHead(nnx.Module):
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         hidden = config.hidden_size
+        self.number = config.num_layers
         self.pre_fc_norm_embedding = RmsNorm(hidden, config.norm_eps)
         self.pre_fc_norm_hidden = RmsNorm(hidden, config.norm_eps)
         self.fc = Linear(2 * hidden, hidden, rngs)
-        self.layers = nnx.List([Layer(config, config.num_layers, rngs)])
+        self.layers = nnx.List([Layer(config, self.number, rngs)])
         self.norm = RmsNorm(hidden, config.norm_eps)
 
     def __call__(
         self, embedded: Float32[Array, "T H"], previous: Float32[Array, "T H"], ctx: ForwardContext
     ) -> Float32[Array, "T H"]:
+        ctx = replace(ctx, layer=LayerCursor(self.number))
         stream = self._merge(embedded, previous, ctx)
         return self.norm(self.layers[0](stream, ctx), ctx)
 
@@ -130,9 +84,7 @@ class Model(nnx.Module):
 
     def hidden(self, tokens: Int32[Array, " T"], ctx: ForwardContext) -> Float32[Array, "T H"]:
         """The hidden states after the final norm. The LM head and the MTP head both read these."""
-        stream: Residual = self.embed(tokens, ctx)
-        for layer in self.layers:
-            stream = layer(stream, ctx)
+        stream = run_layers(list(self.layers), self.embed(tokens, ctx), ctx)
         return self.norm(stream, ctx)
 
     @jax.named_scope("logits")
@@ -173,7 +125,11 @@ def initial_head(config: ModelConfig, seed: int) -> Weights:
 
 
 def assemble(config: ModelConfig, weights: Mapping[str, Any]) -> Model:
-    """Build the model that holds `weights`. Call it inside a jitted function."""
+    """Build the model that holds `weights`. Call it inside a jitted function.
+
+    Each layer holds the whole of a stack, and `run_layers` picks out its weight.
+    """
     graph, state = nnx.split(_abstract_model(config))
-    leaves = [weights[path] for path in weight_shapes(config)]
+    stacks = {path: key for path, (key, _) in places(weights).items()}
+    leaves = [weights[stacks.get(path, path)] for path in weight_shapes(config)]
     return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), leaves))

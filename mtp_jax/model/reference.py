@@ -13,9 +13,11 @@ from jaxtyping import Float32, Int32
 
 from mtp_jax.limits import BLOCK
 from mtp_jax.model.backend import UnfusedBackend
+from mtp_jax.model.loops import LayerCursor
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
-from mtp_jax.ops.delta_chunk import DeltaInputs, delta_chunk
+from mtp_jax.ops.delta_chunk import delta_chunk
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
+from mtp_jax.ops.delta_rule import DeltaInputs
 from mtp_jax.quant import Matrix, dequantize
 
 
@@ -64,7 +66,7 @@ def backend(precision: str) -> UnfusedBackend:
 BACKEND = backend("highest")
 
 
-def attention(layer: int, gates: AttentionGates, x: Heads) -> Float32[Array, "T Hq D"]:
+def attention(layer: LayerCursor, gates: AttentionGates, x: Heads) -> Float32[Array, "T Hq D"]:
     """Gated causal softmax attention."""
     q, k, v = gates.inputs(x, row_sum)
     group = q.shape[1] // k.shape[1]
@@ -75,12 +77,10 @@ def attention(layer: int, gates: AttentionGates, x: Heads) -> Float32[Array, "T 
     return gates.output(einsum("hts,shd->thd", jax.nn.softmax(scores), v), x)
 
 
-def deltanet(layer: int, gates: DeltaGates, x: Projections) -> Float32[Array, "T Hv V"]:
+def deltanet(layer: LayerCursor, gates: DeltaGates, x: Projections) -> Float32[Array, "T Hv V"]:
     """A causal convolution, then the gated delta rule, both starting from zeros."""
-    taps = len(gates.taps)
-    padded = jnp.pad(x.qkv, ((taps - 1, 0), (0, 0)))
-    conv_inputs = [padded[tap : tap + len(x.qkv)] for tap in range(taps)]
-    inputs = gates.inputs(conv_inputs, x, row_sum)
+    channels, _, taps = gates.taps.shape
+    inputs = gates.inputs(jnp.zeros((taps - 1, channels)), x, row_sum)
     return gates.output(_delta_rule(inputs), x, row_sum)
 
 

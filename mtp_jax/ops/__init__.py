@@ -29,6 +29,7 @@ One axis legend serves the whole package:
     runs   runs of 128 logits                top    top log-probabilities that are reported
     two_D  a query and its gate: 2 D         down   rows of a weight's grid of scales
     across columns of that grid              entries  entries in a replay log
+    layers layers of one kind, in a stack
 
 Other lower-case names, such as `rows` and `padded`, are local to their signature. A name that
 starts with `*` stands for any number of axes, and one that starts with `_` for an axis of any size.
@@ -60,7 +61,9 @@ COMPILER_OPTIONS = {
 
 @dataclass(frozen=True)
 class Numerics:
-    """Apart from the model's shapes, only these may affect how an operation rounds and sums."""
+    """Apart from the model's shapes, only this may affect how an operation rounds and sums.
+
+    An operation is not told whether it is part of prefill or of decode, since both must agree.
+    """
 
     exact: bool  # Matmuls keep float32's precision; otherwise their inputs are bfloat16.
-    prefill: bool  # The operation is part of the prefill program, rather than of decode.

@@ -12,9 +12,12 @@ from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.dense import no_fma, tree_sum
+from mtp_jax.quant import LayerIndex
 from mtp_jax.quant.storage import pack, unpack
 
 _einsum = partial(jnp.einsum, precision="highest")
+
+_TILE = 8  # Consecutive queries that attend together.
 
 MASKED = -1e30
 """The score of a masked key. It is finite, so that a query that sees no key gives no NaN."""
@@ -24,13 +27,14 @@ Softmax = tuple[Array, Array, Array]
 
 
 class Pages(struct.PyTreeNode):
-    """One layer's KV cache: a pool of pages that all sequences share."""
+    """The KV cache: a pool of pages that all sequences share. A page has every layer's entries."""
 
-    keys: Shaped[Array, "P G L D"]
-    values: Shaped[Array, "P G L D"]
+    keys: Shaped[Array, "P layers G L D"]
+    values: Shaped[Array, "P layers G L D"]
 
     def write(
         self,
+        layer: LayerIndex,
         tables: Int32[Array, "rows M"],
         positions: Int32[Array, "rows Q"],
         k: Float32[Array, "rows Q G D"],
@@ -38,16 +42,17 @@ class Pages(struct.PyTreeNode):
     ) -> "Pages":
         """Store keys and values at `positions`, through each row's page table."""
         page = jnp.take_along_axis(tables, positions // BLOCK, axis=1)
-        offset = positions % BLOCK
+        places = page, layer.value, slice(None), positions % BLOCK
         return Pages(
-            self.keys.at[page, :, offset].set(pack(k, self.keys.dtype)),
-            self.values.at[page, :, offset].set(pack(v, self.values.dtype)),
+            self.keys.at[places].set(pack(k, self.keys.dtype)),
+            self.values.at[places].set(pack(v, self.values.dtype)),
         )
 
 
 def paged_attention(
     q: Float32[Array, "rows Q Hq D"],
     pages: Pages,
+    layer: LayerIndex,
     tables: Int32[Array, "rows M"],
     starts: Int32[Array, " rows"],
     lengths: Int32[Array, " rows"],
@@ -56,88 +61,88 @@ def paged_attention(
 ) -> Float32[Array, "rows Q Hq D"]:
     """Attend from consecutive queries to the keys from position `first` onwards.
 
-    Row i holds `lengths[i]` queries, starting at position `starts[i]`. Empty rows come last, and in
-    decode all other rows are full. `first` is 1 for the MTP head, which has no key at position 0.
+    Row i holds `lengths[i]` queries, starting at position `starts[i]`. `first` is 1 for the MTP
+    head, which has no key at position 0.
 
-    Prefill takes a block's queries together. Decode takes a window's one at a time, so that no
-    matmul's shape depends on the number of drafts.
+    Blocks and windows alike are cut into tiles of one size, so every matmul has the same shape.
     """
-    if numerics.prefill:
-        return _attend_in_groups(q, pages, tables, starts, lengths, first)
-    offsets = jnp.arange(q.shape[1])
-    singles = q.reshape(-1, 1, *q.shape[2:])
-    starts = starts[:, None] + offsets
-    lengths = (offsets < lengths[:, None]).astype(jnp.int32)
-    out = _attend_in_groups(singles, pages, tables, starts.ravel(), lengths.ravel(), first)
-    return out.reshape(q.shape)
+    rows, queries, heads, width = q.shape
+    offsets = jnp.arange(0, queries, _TILE)
+    tiles = jnp.pad(q, ((0, 0), (0, -queries % _TILE), (0, 0), (0, 0)))
+    tiles = tiles.reshape(-1, _TILE, heads, width)
+    tile_starts = (starts[:, None] + offsets).ravel()
+    tile_lengths = (lengths[:, None] - offsets).clip(0, _TILE).ravel()
+    (live_tiles,) = jnp.nonzero(tile_lengths, size=len(tiles))
+
+    def one_tile(index: Array, out: Array) -> Array:
+        tile = live_tiles[index]
+        table = tables[tile // len(offsets)]
+        start = tile_starts[tile]
+        end = start + tile_lengths[tile]
+        return out.at[tile].set(_attend(tiles[tile], pages, layer, table, start, end, first))
+
+    out = lax.fori_loop(0, (tile_lengths > 0).sum(), one_tile, jnp.zeros_like(tiles))
+    return out.reshape(rows, -1, heads, width)[:, :queries]
 
 
 def attention_step(
     pages: Pages,
+    layer: LayerIndex,
     gates: AttentionGates,
     x: Heads,
-    tables: Int32[Array, "B M"],
-    starts: Int32[Array, " B"],
-    lengths: Int32[Array, " B"],
+    tables: Int32[Array, "rows M"],
+    starts: Int32[Array, " rows"],
+    lengths: Int32[Array, " rows"],
     first: int,
     numerics: Numerics,
-    attend: Callable[[Array, Pages, Array, Array, Array, int, Numerics], Array],
+    attend: Callable[[Array, Pages, LayerIndex, Array, Array, Array, int, Numerics], Array],
 ) -> tuple[Pages, Float32[Array, "T Hq D"]]:
-    """Write each window's keys and values, and attend with a backend's `paged_attention`.
+    """Write each row's keys and values, and attend with a backend's `paged_attention`.
 
     The Pallas kernel may round the result to bfloat16, so only a matmul may consume it.
     """
     q, k, v = (y.reshape(len(starts), -1, *y.shape[1:]) for y in gates.inputs(x, tree_sum))
     positions = starts[:, None] + jnp.arange(q.shape[1])
-    pages = pages.write(tables, positions, k, v)
-    attended = attend(q, pages, tables, starts, lengths, first, numerics)
+    pages = pages.write(layer, tables, positions, k, v)
+    attended = attend(q, pages, layer, tables, starts, lengths, first, numerics)
     return pages, gates.output(attended.reshape(-1, *q.shape[2:]), x)
 
 
-def _attend_in_groups(
-    q: Float32[Array, "groups Q Hq D"],
+def _attend(
+    q: Float32[Array, "Q Hq D"],
     pages: Pages,
-    tables: Int32[Array, "rows M"],
-    starts: Int32[Array, " groups"],
-    lengths: Int32[Array, " groups"],
+    layer: LayerIndex,
+    table: Int32[Array, " M"],
+    start: Int32[Array, ""],
+    end: Int32[Array, ""],
     first: int,
-) -> Float32[Array, "groups Q Hq D"]:
-    """Run an online softmax over the pages, for one group of queries after another.
-
-    The loops' bodies have the same shapes in any batch, so every sum has a single order.
-    """
-    _, queries, heads, width = q.shape
-    kv_heads = pages.keys.shape[1]
-    groups_per_table = len(q) // len(tables)
+) -> Float32[Array, "Q Hq D"]:
+    """Run an online softmax over the pages. A page that a query cannot see changes no bit of it."""
+    queries, heads, width = q.shape
+    kv_heads = pages.keys.shape[2]
     shape = (kv_heads, queries * heads // kv_heads)
-    offsets = jnp.repeat(jnp.arange(queries), heads // kv_heads)[:, None]
+    rows = q.reshape(queries, kv_heads, -1).swapaxes(0, 1).reshape(*shape, width)
+    query_positions = start + jnp.repeat(jnp.arange(queries), heads // kv_heads)[:, None]
 
-    def one_group(group: Array, out: Array) -> Array:
-        rows = q[group].reshape(queries, kv_heads, -1).swapaxes(0, 1).reshape(*shape, width)
-        start = starts[group]
-        end = starts[group] + lengths[group]
+    def one_page(index: Array, softmax: Softmax) -> Softmax:
+        old_max, denominator, numerator = softmax
+        positions = index * BLOCK + jnp.arange(BLOCK)
+        k = unpack(pages.keys[table[index], layer.value]).astype(jnp.float32)
+        v = unpack(pages.values[table[index], layer.value]).astype(jnp.float32)
+        visible = (first <= positions) & (positions < end) & (positions <= query_positions)
+        # A zero weight would not hide NaN in an unwritten value, or in that of a later token. So
+        # such a value is zeroed, and its score becomes NaN for the queries that do see it.
+        finite = jnp.isfinite(v).all(-1)
+        v = jnp.where(finite[..., None], v, 0)
+        scores = jnp.where(finite[:, None], _einsum("gqd,gld->gql", rows, k), jnp.nan)
+        scores = jnp.where(visible, scores, MASKED)
+        new_max = jnp.maximum(old_max, scores.max(-1, keepdims=True))
+        weights = jnp.exp(scores - new_max)
+        rescale = jnp.exp(old_max - new_max)
+        denominator = no_fma(denominator * rescale) + tree_sum(weights)
+        numerator = no_fma(numerator * rescale) + _einsum("gql,gld->gqd", weights, v)
+        return new_max, denominator, numerator
 
-        def one_page(index: Array, softmax: Softmax) -> Softmax:
-            old_max, denominator, numerator = softmax
-            page = tables[group // groups_per_table, index]
-            positions = index * BLOCK + jnp.arange(BLOCK)
-            written = (first <= positions) & (positions < end)
-            k = unpack(pages.keys[page]).astype(jnp.float32)
-            v = unpack(pages.values[page]).astype(jnp.float32)
-            visible = written & (positions <= start + offsets)
-            scores = jnp.where(visible, _einsum("gqd,gld->gql", rows, k), MASKED)
-            new_max = jnp.maximum(old_max, scores.max(-1, keepdims=True))
-            weights = jnp.exp(scores - new_max)
-            rescale = jnp.exp(old_max - new_max)
-            # The unwritten part of a page may hold NaN, which a zero weight would not hide.
-            added = _einsum("gql,gld->gqd", weights, jnp.where(written[:, None], v, 0))
-            denominator = no_fma(denominator * rescale) + tree_sum(weights)
-            numerator = no_fma(numerator * rescale) + added
-            return new_max, denominator, numerator
-
-        empty = jnp.full((*shape, 1), MASKED), jnp.zeros((*shape, 1)), jnp.zeros_like(rows)
-        _, denominator, numerator = lax.fori_loop(0, (end + BLOCK - 1) // BLOCK, one_page, empty)
-        result = (numerator / denominator).reshape(kv_heads, queries, -1).swapaxes(0, 1)
-        return out.at[group].set(result.reshape(q.shape[1:]))
-
-    return lax.fori_loop(0, (lengths > 0).sum(), one_group, jnp.zeros_like(q))
+    empty = jnp.full((*shape, 1), MASKED), jnp.zeros((*shape, 1)), jnp.zeros_like(rows)
+    _, denominator, numerator = lax.fori_loop(0, (end + BLOCK - 1) // BLOCK, one_page, empty)
+    return (numerator / denominator).reshape(kv_heads, queries, -1).swapaxes(0, 1).reshape(q.shape)

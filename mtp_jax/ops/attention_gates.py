@@ -8,6 +8,7 @@ from jaxtyping import Float32
 
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.residual import RowSum, rms_norm
+from mtp_jax.quant import Layered
 
 
 class Heads(struct.PyTreeNode):
@@ -21,8 +22,8 @@ class Heads(struct.PyTreeNode):
 class AttentionGates(struct.PyTreeNode):
     """The weights of a layer's query and key norms, and each token's RoPE angles."""
 
-    q_weight: Float32[Array, " D"]
-    k_weight: Float32[Array, " D"]
+    q_weight: Float32[Array, " D"] | Layered
+    k_weight: Float32[Array, " D"] | Layered
     cos: Float32[Array, "T pairs"]
     sin: Float32[Array, "T pairs"]
     eps: float = struct.field(pytree_node=False)

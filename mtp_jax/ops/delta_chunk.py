@@ -1,11 +1,8 @@
-"""The reference for the gated delta rule in prefill, one block at a time (arXiv 2412.06464).
+"""The gated delta rule a block at a time (arXiv 2412.06464). `delta_rule` states the rule.
 
-For each token and head, with a recurrent state S of shape [V, K] and a log-decay g, the rule is
-
-    S <- exp(g) S;   u = beta (v - S k);   S <- S + u k^T;   o = S q
-
-Each update u depends on the earlier ones only through a triangular system of equations, so a whole
-block needs one matrix inverse and a few matmuls.
+Each update depends on the earlier ones only through a triangular system of equations, so a whole
+block needs one matrix inverse and a few matmuls. That rounds differently from going token by token,
+so only training and the `xla_gpu` backend use it.
 """
 
 from functools import partial
@@ -13,67 +10,13 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import struct
 from jax import Array, lax
-from jaxtyping import Float32, Int32
+from jaxtyping import Float32
 
-from mtp_jax.limits import BLOCK
-from mtp_jax.ops import Numerics
+from mtp_jax.ops.delta_rule import DeltaInputs
 from mtp_jax.ops.dense import no_fma
 
 _einsum = partial(jnp.einsum, precision="highest")
-
-
-class DeltaInputs(struct.PyTreeNode):
-    """Each token's inputs to the rule. Value head j uses key head j // (Hv / Hk)."""
-
-    q: Float32[Array, "*tokens Hk K"]
-    k: Float32[Array, "*tokens Hk K"]
-    v: Float32[Array, "*tokens Hv V"]
-    log_decay: Float32[Array, "*tokens Hv"]
-    beta: Float32[Array, "*tokens Hv"]
-
-
-class DeltaBlocks(struct.PyTreeNode):
-    """Describes a prefill's blocks. Those of one prompt are in order, and empty ones come last."""
-
-    slots: Int32[Array, " N"]
-    starts: Int32[Array, " N"]  # The position of the block in its prompt.
-    lengths: Int32[Array, " N"]
-    snapshots: Int32[Array, " N"]  # A row that gets a copy of the state after the block, or 0.
-
-    def masked(self, inputs: DeltaInputs) -> DeltaInputs:
-        """Zero the padding tokens' inputs, so that they leave the recurrent state unchanged."""
-        live = jnp.arange(BLOCK) < self.lengths[:, None]
-        return jax.tree.map(
-            lambda x: jnp.where(jnp.expand_dims(live, range(2, x.ndim)), x, 0), inputs
-        )
-
-
-def delta_prefill(
-    recurrent_state: Float32[Array, "S Hv V K"],
-    blocks: DeltaBlocks,
-    inputs: DeltaInputs,
-    numerics: Numerics,
-) -> tuple[Float32[Array, "S Hv V K"], Float32[Array, "N L Hv V"]]:
-    """Run each block in turn on its slot's state. A prompt's first block starts from zeros."""
-    inputs = blocks.masked(inputs)
-    shape = recurrent_state.shape
-
-    def one_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        recurrent_state, out = carry
-        slot = blocks.slots[index]
-        state = jnp.where(blocks.starts[index] > 0, recurrent_state[slot].reshape(shape[1:]), 0)
-        state, result = delta_chunk(state, jax.tree.map(lambda x: x[index], inputs))
-        rows = jnp.stack([slot, blocks.snapshots[index]])
-        return recurrent_state.at[rows].set(state.ravel()), out.at[index].set(result)
-
-    # Unless the state is flat, XLA on a GPU transposes that of every slot to suit the matmuls.
-    flat = recurrent_state.reshape(len(recurrent_state), -1)
-    # The outputs overwrite the values, because XLA would allocate every layer's zeros at once.
-    initial = flat, inputs.v
-    recurrent_state, out = lax.fori_loop(0, (blocks.lengths > 0).sum(), one_block, initial)
-    return recurrent_state.reshape(shape), out
 
 
 def delta_chunk(

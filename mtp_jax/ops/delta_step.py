@@ -1,11 +1,14 @@
-"""The reference for the gated delta rule in decode, with replay. `delta_chunk` states the rule.
+"""The reference for the DeltaNet in decode, with replay. `delta_rule` states the rule.
 
 A recurrent state cannot be rolled back, and a window runs before its drafts are known to be
-accepted. So the window never changes the stored state. Each of its tokens leaves an entry in a
+accepted. So the window never changes its slot's state. Each of its tokens leaves an entry in a
 replay log instead, and the next step begins by applying the entries of the accepted tokens.
+
+A window that contains the end of a block may also save the state at that point, as a snapshot for
+the prefix cache. If a draft before that point is rejected, a later window overwrites the snapshot.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,19 +16,19 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float32, Int32
 
-from mtp_jax.ops import Numerics
-from mtp_jax.ops.delta_chunk import DeltaInputs
+from mtp_jax.limits import SCRATCH
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
-from mtp_jax.ops.dense import no_fma, tree_sum
-from mtp_jax.ops.residual import RowSum
+from mtp_jax.ops.delta_rule import DeltaInputs, apply_updates, run_tokens
+from mtp_jax.ops.dense import tree_sum
+from mtp_jax.quant import LayerIndex
 
 
 class DeltaLog(struct.PyTreeNode):
     """The replay log. Each entry stands for the change `S <- decay S + update key^T`."""
 
-    decay: Float32[Array, "rows entries Hv"]
-    key: Float32[Array, "rows entries Hk K"]
-    update: Float32[Array, "rows entries Hv V"]
+    decay: Float32[Array, "*rows entries Hv"]
+    key: Float32[Array, "*rows entries Hk K"]
+    update: Float32[Array, "*rows entries Hv V"]
 
 
 class DeltaRows(struct.PyTreeNode):
@@ -34,127 +37,109 @@ class DeltaRows(struct.PyTreeNode):
     slots: Int32[Array, " B"]
     pending: Int32[Array, " B"]  # The number of log entries to replay.
     widths: Int32[Array, " B"]  # W, or 0 for the padding rows, which come last.
+    snapshots: Int32[Array, " B"]  # The row of the state that gets a snapshot, or 0 for none.
+    to_boundary: Int32[Array, " B"]  # After how many of the window's tokens, from 1 to W.
 
 
 class DeltaTail(struct.PyTreeNode):
-    """A layer's record of recent tokens: stored for each slot, or just made for each window."""
+    """Every layer's record of recent tokens: stored for each slot, or just made for each window."""
 
-    qkv: Float32[Array, "rows tokens C"]  # The convolution's inputs.
+    qkv: Float32[Array, "rows layers tokens C"]  # The convolution's inputs.
     log: DeltaLog
 
 
+Rule = Callable[
+    [Array, DeltaLog, LayerIndex, DeltaRows, DeltaInputs], tuple[Array, DeltaLog, Array]
+]
+"""A backend's `delta_rule`."""
+
+
+def empty_windows(tail: DeltaTail, batch: int, width: int) -> DeltaTail:
+    """Uninitialised room for `delta_step` to note each layer's windows in."""
+    return jax.tree.map(
+        lambda x: lax.empty((batch, x.shape[1], width, *x.shape[3:]), x.dtype), tail
+    )
+
+
 def delta_step(
-    recurrent_state: Float32[Array, "S Hv V K"],
+    recurrent_state: Float32[Array, "S layers Hv V K"],
     tail: DeltaTail,
+    windows: DeltaTail,
+    layer: LayerIndex,
     rows: DeltaRows,
     gates: DeltaGates,
     x: Projections,
-    numerics: Numerics,
-    rule: Callable[[Array, DeltaLog, DeltaRows, DeltaInputs], tuple[Array, DeltaLog, Array]],
-) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
-    """Return the state with the pending entries applied, the window's log, and its outputs.
+    rule: Rule,
+) -> tuple[Float32[Array, "S layers Hv V K"], DeltaTail, Float32[Array, "B W Hv V"]]:
+    """Return the state with the pending entries applied, `windows` with this layer's, and outputs.
 
-    `rule` is a backend's `delta_rule`. The Pallas kernel may round the outputs to bfloat16, so only
-    a matmul may consume them.
+    The Pallas kernel may round the outputs to bfloat16, so only a matmul may consume them.
     """
-    window = window_inputs(tail, rows, gates, x, tree_sum)
-    recurrent_state, log, read = rule(recurrent_state, tail.log, rows, window)
-    return recurrent_state, log, gates.output(read, x, tree_sum)
+    # Indexing by slot alone can become a slice, for which XLA copies the array before updating it.
+    history = tail.qkv[rows.slots[:, None], layer.value, jnp.arange(tail.qkv.shape[2])]
+    inputs = gates.inputs(history, x, tree_sum)
+    recurrent_state, log, read = rule(recurrent_state, tail.log, layer, rows, inputs)
+    windows = jax.tree.map(
+        lambda every, own: lax.dynamic_update_index_in_dim(every, own, layer.value, 1),
+        windows,
+        DeltaTail(x.qkv, log),
+    )
+    return recurrent_state, windows, gates.output(read, x, tree_sum)
 
 
 def delta_keep(
-    tails: Sequence[DeltaTail],
-    windows: Sequence[DeltaTail],
-    slots: Int32[Array, " B"],
-    kept: Int32[Array, " B"],
-) -> list[DeltaTail]:
-    """In each layer, store the window's log and move the convolution past the `kept` tokens.
+    tail: DeltaTail, windows: DeltaTail, rows: DeltaRows, kept: Int32[Array, " B"]
+) -> DeltaTail:
+    """Store the windows' logs, move the convolution past the `kept` tokens, and snapshot it.
 
     Slot 0 is scratch, and may be left in any state.
     """
-
-    def keep(tail: DeltaTail, window: DeltaTail) -> DeltaTail:
-        rows = jnp.arange(len(kept))[:, None]
-        recent = kept[:, None] + jnp.arange(tail.qkv.shape[1])
-        log = jax.tree.map(lambda x, y: x.at[slots, : y.shape[1]].set(y), tail.log, window.log)
-        history = _with_history(tail, slots, window.qkv)[rows, recent]
-        return DeltaTail(tail.qkv.at[slots].set(history), log)
-
-    return list(map(keep, tails, windows))
-
-
-def window_inputs(
-    tail: DeltaTail,
-    rows: DeltaRows,
-    gates: DeltaGates,
-    x: Projections,
-    row_sum: RowSum,
-) -> DeltaInputs:
-    """Compute the rule's inputs for each window, continuing its slot's convolution."""
-    qkv = _with_history(tail, rows.slots, x.qkv)
-    width = x.qkv.shape[1]
-    recent = [qkv[:, tap : tap + width] for tap in range(len(gates.taps))]
-    return gates.inputs(recent, x, row_sum)
-
-
-def _with_history(
-    tail: DeltaTail, slots: Int32[Array, " B"], qkv: Float32[Array, "B W C"]
-) -> Float32[Array, "B tokens C"]:
-    """Put each slot's stored convolution inputs in front of its window's."""
-    # Indexing by slot alone can become a slice, for which XLA copies the array before updating it.
-    history = tail.qkv[slots[:, None], jnp.arange(tail.qkv.shape[1])]
-    return jnp.concatenate([history, qkv], axis=1)
+    batch, layers, width, _ = windows.qkv.shape
+    each_layer = jnp.arange(layers)[:, None]
+    lags = jnp.arange(tail.qkv.shape[2])
+    history = tail.qkv[rows.slots[:, None, None], each_layer, lags]
+    qkv = jnp.concatenate([history, windows.qkv], axis=2)
+    counts = jnp.stack([kept, rows.to_boundary])[..., None, None]
+    latest = qkv[jnp.arange(batch)[:, None, None], each_layer, counts + lags]
+    log = jax.tree.map(lambda x, y: x.at[rows.slots, :, :width].set(y), tail.log, windows.log)
+    return DeltaTail(tail.qkv.at[jnp.stack([rows.slots, rows.snapshots])].set(latest), log)
 
 
 def delta_rule(
-    recurrent_state: Float32[Array, "S Hv V K"], log: DeltaLog, rows: DeltaRows, window: DeltaInputs
-) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
-    """Replay the pending entries into the state, and run the window on a copy of it.
-
-    Rows and tokens go one at a time through a loop body of fixed shape, so every sum has a single
-    order whatever the batch and the number of drafts.
-    """
-    group = recurrent_state.shape[1] // window.k.shape[2]
-    log = jax.tree.map(lambda entries: entries[rows.slots], log)
+    recurrent_state: Float32[Array, "S layers Hv V K"],
+    log: DeltaLog,
+    layer: LayerIndex,
+    rows: DeltaRows,
+    window: DeltaInputs,
+) -> tuple[Float32[Array, "S layers Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
+    """Replay each row's pending entries into its state, and run its window on a copy of that."""
+    log = jax.tree.map(lambda entries: entries[rows.slots, layer.value], log)
     decay = jnp.exp(window.log_decay)
 
-    def per_value_head(x: Float32[Array, "Hk K"]) -> Float32[Array, "Hv K"]:
-        return jnp.repeat(x, group, axis=0)
-
-    def apply(state: Array, decay: Array, key: Array, update: Array) -> Array:
-        written = update[:, :, None] * per_value_head(key)[:, None]
-        return no_fma(decay[:, None, None] * state) + no_fma(written)
-
     def one_row(row: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        recurrent_state, updates, out = carry
+        recurrent_state, all_updates, out = carry
+        place = rows.slots[row], layer.value
+        state = apply_updates(
+            recurrent_state[place],
+            log.decay[row],
+            log.key[row],
+            log.update[row],
+            0,
+            rows.pending[row],
+        )
+        recurrent_state = recurrent_state.at[place].set(state)
+        tokens = jax.tree.map(lambda x: x[row], window)
+        _, updates, read = run_tokens(state, tokens, rows.widths[row])
 
-        def replay(entry: Array, state: Array) -> Array:
-            return apply(state, log.decay[row, entry], log.key[row, entry], log.update[row, entry])
+        def save(_: Array, states: Array) -> Array:
+            end = rows.to_boundary[row]
+            snapshot = apply_updates(states[place], decay[row], tokens.k, updates, 0, end)
+            return states.at[rows.snapshots[row], layer.value].set(snapshot)
 
-        def one_token(
-            token: Array, carry: tuple[Array, Array, Array]
-        ) -> tuple[Array, Array, Array]:
-            state, updates, out = carry
-            at = (row, token)
-            before = (row, jnp.maximum(token - 1, 0))
-            state = lax.fori_loop(  # Applies the token before this one, if there is one.
-                0,
-                jnp.minimum(token, 1),
-                lambda _, state: apply(state, decay[before], window.k[before], updates[before]),
-                state,
-            )
-            k = per_value_head(window.k[at])
-            q = per_value_head(window.q[at])
-            read = jnp.einsum("hik,hvk->ihv", jnp.stack([k, q], 1), state, precision="highest")
-            predicted, output = no_fma(decay[at][:, None] * read)
-            update = window.beta[at][:, None] * (window.v[at] - predicted)
-            output += no_fma(update * tree_sum(k * q))
-            return state, updates.at[at].set(update), out.at[at].set(output)
-
-        state = lax.fori_loop(0, rows.pending[row], replay, recurrent_state[rows.slots[row]])
-        recurrent_state = recurrent_state.at[rows.slots[row]].set(state)
-        _, updates, out = lax.fori_loop(0, rows.widths[row], one_token, (state, updates, out))
-        return recurrent_state, updates, out
+        # This loop runs once or not at all. For a conditional, XLA would copy the whole state.
+        saves = (rows.snapshots[row] != SCRATCH).astype(jnp.int32)
+        recurrent_state = lax.fori_loop(0, saves, save, recurrent_state)
+        return recurrent_state, all_updates.at[row].set(updates), out.at[row].set(read)
 
     zeros = jnp.zeros_like(window.v)
     recurrent_state, updates, out = lax.fori_loop(

@@ -10,7 +10,7 @@ from jax import Array, lax
 from jaxtyping import BFloat16, Bool, Float, Float32, Int32
 
 from mtp_jax.ops import Numerics
-from mtp_jax.quant import Matrix, QuantizedWeight, fp8, matrix
+from mtp_jax.quant import Matrix, QuantizedWeight, fp8, matrix, one_layer
 from mtp_jax.quant.storage import unpack
 
 # XLA's CPU backend sums in another order for a matmul with fewer rows or outputs than these.
@@ -65,14 +65,15 @@ def linear(
     """
     if outputs:
         return linear(x, leading_rows(x, weight, outputs), numerics)[:, :outputs]
-    if isinstance(weight, fp8.Fp8Weight):
-        return _by_terms(x, numerics, partial(_fp8_product, weight=weight))
-    if isinstance(weight, QuantizedWeight):
-        return _dequantized_linear(x, weight, numerics)
-    weight = unpack(weight)
-    if weight.dtype == jnp.float32:
-        return _product(x, weight)
-    return _by_terms(x, numerics, partial(_product, weight=weight))
+    own = one_layer(weight)
+    if isinstance(own, fp8.Fp8Weight):
+        return _by_terms(x, numerics, partial(_fp8_product, weight=own))
+    if isinstance(own, QuantizedWeight):
+        return _dequantized_linear(x, own, numerics)
+    values = unpack(own)
+    if values.dtype == jnp.float32:
+        return _product(x, values)
+    return _by_terms(x, numerics, partial(_product, weight=values))
 
 
 class Gated(NamedTuple):

@@ -31,6 +31,11 @@ class Router:
         return jnp.exp(top_scores - largest) / row_sum(jnp.exp(softmax_over - largest))
 
 
+def fills_tall_tiles(choices: int, experts: int) -> bool:
+    """Whether the average expert has enough choices to make a tile of more than 8 tokens pay."""
+    return choices > 8 * experts
+
+
 def routed_experts(
     x: Float32[Array, "T H"],
     gate_up: Matrix,
@@ -44,13 +49,12 @@ def routed_experts(
 
     `gate_up` is [E, 2 I, H] with the gate's rows first, and `down` is [E, H, I].
 
-    The choices are sorted by expert and run in tiles of a fixed height, so a token meets a matmul
-    of the same shape however many others chose its expert. A tile that reaches into the next
-    expert's choices computes them wrongly, but the next tile starts there and overwrites them.
+    The choices are sorted by expert and run in tiles. A tile that reaches into the next expert's
+    choices computes them wrongly, but the next tile starts there and overwrites them.
     """
     no_expert = down.shape[0]  # It sorts after every real expert.
     per_token = chosen.shape[1]
-    height = 32 if numerics.prefill else 8
+    height = 32 if fills_tall_tiles(chosen.size, no_expert) else 8
     experts = jnp.where(live, chosen, no_expert).ravel()
     order = jnp.argsort(experts)
     experts = jnp.pad(experts[order], (0, height), constant_values=no_expert)

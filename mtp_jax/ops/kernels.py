@@ -24,7 +24,7 @@ from jaxtyping import Bool, Float32, Int32
 from mtp_jax.ops import (
     Numerics,
     attention,
-    delta_chunk,
+    delta_prefill,
     delta_step,
     dense,
     draw,
@@ -35,16 +35,16 @@ from mtp_jax.ops import (
 )
 from mtp_jax.ops.attention import Pages
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
-from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
-from mtp_jax.ops.delta_step import DeltaLog, DeltaRows, DeltaTail
+from mtp_jax.ops.delta_prefill import DeltaBlocks
+from mtp_jax.ops.delta_step import DeltaRows, DeltaTail
 from mtp_jax.ops.dense import Gated
 from mtp_jax.ops.draw import DrawParams
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.logprobs import Scores
 from mtp_jax.ops.native import backend as native
 from mtp_jax.ops.residual import LazyResidual
-from mtp_jax.quant import Matrix
+from mtp_jax.quant import Layered, LayerIndex, Matrix
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
@@ -73,7 +73,8 @@ class Kernels:
     gpu: bool = False  # Whether Pallas kernels are compiled, and the others run on `xla_gpu`.
     native: bool = False  # Whether a CPU runs the C++ kernels instead of the references.
 
-    # Prefill is built from the next four operations.
+    # The oracle's imitation of other engines is built from the next three operations. The first
+    # also computes the logits.
 
     @_operation
     def linear(
@@ -117,6 +118,7 @@ class Kernels:
         self,
         q: Float32[Array, "rows Q Hq D"],
         pages: Pages,
+        layer: LayerIndex,
         tables: Int32[Array, "rows M"],
         starts: Int32[Array, " rows"],
         lengths: Int32[Array, " rows"],
@@ -128,35 +130,18 @@ class Kernels:
             from mtp_jax.ops.pallas.attention import paged_attention as kernel
 
             return kernel(
-                q, pages, tables, starts, lengths, first, numerics, interpret=not self.gpu
+                q, pages, layer, tables, starts, lengths, first, numerics, interpret=not self.gpu
             )
         attend = self._select(
             attention.paged_attention, xla_gpu.paged_attention, native.paged_attention
         )
-        return attend(q, pages, tables, starts, lengths, first, numerics)
+        return attend(q, pages, layer, tables, starts, lengths, first, numerics)
 
-    @_operation
-    def delta_prefill(
-        self,
-        recurrent_state: Float32[Array, "S Hv V K"],
-        blocks: DeltaBlocks,
-        inputs: DeltaInputs,
-        numerics: Numerics,
-    ) -> tuple[Float32[Array, "S Hv V K"], Float32[Array, "N L Hv V"]]:
-        """Run the gated delta rule over prompt blocks. Return the new state and the outputs."""
-        if "delta_prefill" in self.pallas:
-            from mtp_jax.ops.pallas.delta_prefill import delta_prefill as kernel
-
-            return kernel(recurrent_state, blocks, inputs, numerics, interpret=not self.gpu)
-        if self.native:
-            return native.delta_prefill(recurrent_state, blocks, inputs, numerics)
-        return delta_chunk.delta_prefill(recurrent_state, blocks, inputs, numerics)
-
-    # Decode is built from the next six, which fuse more work into each kernel launch.
+    # Prefill and decode both run the next four, which fuse more work into each kernel launch.
 
     @_operation
     def add_norm(
-        self, stream: LazyResidual, weight: Float32[Array, " H"], eps: float, narrow: bool
+        self, stream: LazyResidual, weight: Float32[Array, " H"] | Layered, eps: float, narrow: bool
     ) -> tuple[Float32[Array, "T H"], Float32[Array, "T H"]]:
         """Return the summed residual stream and its RMS norm, which `narrow` allows in bfloat16."""
         if "add_norm" in self.pallas:
@@ -203,11 +188,12 @@ class Kernels:
     def attention_step(
         self,
         pages: Pages,
+        layer: LayerIndex,
         gates: AttentionGates,
         x: Heads,
-        tables: Int32[Array, "B M"],
-        starts: Int32[Array, " B"],
-        lengths: Int32[Array, " B"],
+        tables: Int32[Array, "rows M"],
+        starts: Int32[Array, " rows"],
+        lengths: Int32[Array, " rows"],
         first: int,
         numerics: Numerics,
     ) -> tuple[Pages, Float32[Array, "T Hq D"]]:
@@ -216,49 +202,87 @@ class Kernels:
             from mtp_jax.ops.pallas.attention_step import attention_step as kernel
 
             return kernel(
-                pages, gates, x, tables, starts, lengths, first, numerics, interpret=not self.gpu
+                pages,
+                layer,
+                gates,
+                x,
+                tables,
+                starts,
+                lengths,
+                first,
+                numerics,
+                interpret=not self.gpu,
             )
         attend = self._select(
             attention.paged_attention, xla_gpu.paged_attention, native.paged_attention
         )
         return attention.attention_step(
-            pages, gates, x, tables, starts, lengths, first, numerics, attend
+            pages, layer, gates, x, tables, starts, lengths, first, numerics, attend
         )
+
+    # The DeltaNet has an operation for each program, and the two give a token the same bits.
+
+    @_operation
+    def delta_prefill(
+        self,
+        recurrent_state: Float32[Array, "S layers Hv V K"],
+        layer: LayerIndex,
+        blocks: DeltaBlocks,
+        history: Float32[Array, "N history C"],
+        gates: DeltaGates,
+        x: Projections,
+        numerics: Numerics,
+    ) -> tuple[Float32[Array, "S layers Hv V K"], Float32[Array, "N L Hv V"]]:
+        """Run blocks of prompts, after the `history` of each one's convolution, and commit them."""
+        if "delta_prefill" in self.pallas:
+            from mtp_jax.ops.pallas.delta_prefill import delta_prefill as kernel
+
+            return kernel(
+                recurrent_state, layer, blocks, history, gates, x, numerics, interpret=not self.gpu
+            )
+        scan = self._select(delta_prefill.delta_scan, xla_gpu.delta_scan, native.delta_scan)
+        return delta_prefill.delta_prefill(recurrent_state, layer, blocks, history, gates, x, scan)
 
     @_operation
     def delta_step(
         self,
-        recurrent_state: Float32[Array, "S Hv V K"],
+        recurrent_state: Float32[Array, "S layers Hv V K"],
         tail: DeltaTail,
+        windows: DeltaTail,
+        layer: LayerIndex,
         rows: DeltaRows,
         gates: DeltaGates,
         x: Projections,
         numerics: Numerics,
-    ) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
-        """Replay the accepted tokens into the state, then run the window without committing it."""
+    ) -> tuple[Float32[Array, "S layers Hv V K"], DeltaTail, Float32[Array, "B W Hv V"]]:
+        """Replay the accepted tokens into the state, run the window, and note it in `windows`."""
         if "delta_step" in self.pallas:
             from mtp_jax.ops.pallas.delta_step import delta_step as kernel
 
-            return kernel(recurrent_state, tail, rows, gates, x, numerics, interpret=not self.gpu)
-        if self.gpu:
-            return xla_gpu.delta_step(recurrent_state, tail, rows, gates, x, numerics)
-        rule = native.delta_rule if self.native else delta_step.delta_rule
-        return delta_step.delta_step(recurrent_state, tail, rows, gates, x, numerics, rule)
+            return kernel(
+                recurrent_state,
+                tail,
+                windows,
+                layer,
+                rows,
+                gates,
+                x,
+                numerics,
+                interpret=not self.gpu,
+            )
+        rule = self._select(delta_step.delta_rule, xla_gpu.delta_rule, native.delta_rule)
+        return delta_step.delta_step(recurrent_state, tail, windows, layer, rows, gates, x, rule)
 
     @_operation
     def delta_keep(
-        self,
-        tails: Sequence[DeltaTail],
-        windows: Sequence[DeltaTail],
-        slots: Int32[Array, " B"],
-        kept: Int32[Array, " B"],
-    ) -> list[DeltaTail]:
-        """Store each layer's replay log, and advance its convolution by the `kept` tokens."""
+        self, tail: DeltaTail, windows: DeltaTail, rows: DeltaRows, kept: Int32[Array, " B"]
+    ) -> DeltaTail:
+        """Store every layer's replay log, and advance its convolution by the `kept` tokens."""
         if "delta_keep" in self.pallas:
             from mtp_jax.ops.pallas.delta_step import delta_keep as kernel
 
-            return kernel(tails, windows, slots, kept, interpret=not self.gpu)
-        return delta_step.delta_keep(tails, windows, slots, kept)
+            return kernel(tail, windows, rows, kept, interpret=not self.gpu)
+        return delta_step.delta_keep(tail, windows, rows, kept)
 
     # The last three compute the drafts' logits, and sample.
 

@@ -1,7 +1,7 @@
 """The residual stream as a lazy sum, and the reference for adding it up and normalising it.
 
-In decode, a matmul leaves its partial sums unadded, and the experts leave their outputs uncombined.
-The next norm adds them all to the stream in its own kernel, which saves a launch for each.
+In the engine, a matmul leaves its partial sums unadded, and the experts leave their outputs
+uncombined. The next norm adds them all to the stream in its own kernel, which saves launches.
 """
 
 from collections.abc import Callable
@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxtyping import Float32, Int32
 
 from mtp_jax.ops.dense import no_fma, tree_sum
+from mtp_jax.quant import Layered, one_layer
 
 RowSum = Callable[[Array], Array]
 """Sums the last axis and keeps it. It is `tree_sum` wherever the result must be batch-invariant."""
@@ -62,7 +63,7 @@ class LazyResidual(struct.PyTreeNode):
 
 
 Residual = Float32[Array, "T H"] | LazyResidual
-"""The residual stream, or something to be added to it. Only decode makes it lazy."""
+"""The residual stream, or something to be added to it. Only the engine makes it lazy."""
 
 
 def materialize(x: Residual) -> Float32[Array, "T H"]:
@@ -71,16 +72,17 @@ def materialize(x: Residual) -> Float32[Array, "T H"]:
 
 def rms_norm(
     x: Float32[Array, "*rows n"],
-    weight: Float32[Array, " n"],
+    weight: Float32[Array, " n"] | Layered,
     eps: float,
     row_sum: RowSum,
 ) -> Float32[Array, "*rows n"]:
     """The model's zero-centred RMS norm, which scales by `1 + weight`."""
-    return x * lax.rsqrt(no_fma(row_sum(x * x) / x.shape[-1]) + eps) * (1 + weight)
+    gain = 1 + one_layer(weight)
+    return x * lax.rsqrt(no_fma(row_sum(x * x) / x.shape[-1]) + eps) * gain
 
 
 def add_norm(
-    stream: LazyResidual, weight: Float32[Array, " H"], eps: float, narrow: bool
+    stream: LazyResidual, weight: Float32[Array, " H"] | Layered, eps: float, narrow: bool
 ) -> tuple[Float32[Array, "T H"], Float32[Array, "T H"]]:
     """Return the sum and its norm. If `narrow`, a backend may round the norm to bfloat16."""
     x = stream.materialize()

@@ -6,6 +6,7 @@ because XLA would allocate those of every layer at once.
 """
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,15 @@ from jaxtyping import Bool, Float32, Int32
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention import MASKED, Pages, Softmax
-from mtp_jax.ops.delta_gates import DeltaGates, Projections
-from mtp_jax.ops.delta_step import DeltaLog, DeltaRows, DeltaTail, window_inputs
+from mtp_jax.ops.delta_chunk import delta_chunk
+from mtp_jax.ops.delta_prefill import DeltaBlocks
+from mtp_jax.ops.delta_rule import DeltaInputs
+from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
 from mtp_jax.ops.dense import leading_rows
+from mtp_jax.ops.experts import fills_tall_tiles
 from mtp_jax.ops.residual import ExpertOutputs
 from mtp_jax.ops.tiles import Tiles
-from mtp_jax.quant import Matrix, dequantize, select_experts
+from mtp_jax.quant import LayerIndex, Matrix, dequantize, select_experts
 from mtp_jax.quant.storage import unpack
 
 _TILES_AT_ONCE = 32
@@ -54,7 +58,8 @@ def routed_experts(
     live: Bool[Array, "T R"],
     numerics: Numerics,
 ) -> Float32[Array, "T H"]:
-    tiles = Tiles.of(chosen, live, down.shape[0], 64 if numerics.prefill else 8)
+    height = 64 if fills_tall_tiles(chosen.size, down.shape[0]) else 8
+    tiles = Tiles.of(chosen, live, down.shape[0], height)
     max_tiles = len(tiles.experts)
     group = min(_TILES_AT_ONCE, max_tiles)
 
@@ -76,6 +81,7 @@ def routed_experts(
 def paged_attention(
     q: Float32[Array, "rows Q Hq D"],
     pages: Pages,
+    layer: LayerIndex,
     tables: Int32[Array, "rows M"],
     starts: Int32[Array, " rows"],
     lengths: Int32[Array, " rows"],
@@ -84,7 +90,7 @@ def paged_attention(
 ) -> Float32[Array, "rows Q Hq D"]:
     einsum = partial(jnp.einsum, precision="highest" if numerics.exact else None)
     rows, queries, _, width = q.shape
-    kv_heads = pages.keys.shape[1]
+    kv_heads = pages.keys.shape[2]
     grouped = q.reshape(rows, queries, kv_heads, -1, width)
     count = min(_PAGES_AT_ONCE, tables.shape[1])
     tables = jnp.pad(tables, ((0, 0), (0, -tables.shape[1] % count)))
@@ -93,7 +99,8 @@ def paged_attention(
     query_positions = starts[:, None] + jnp.arange(queries)
 
     def gather(pool: Array, table: Array) -> Array:
-        return unpack(pool[table]).astype(jnp.float32).swapaxes(2, 3).reshape(rows, span, -1, width)
+        entries = unpack(pool[table, layer.value]).astype(jnp.float32)
+        return entries.swapaxes(2, 3).reshape(rows, span, -1, width)
 
     def some_pages(index: Array, softmax: Softmax) -> Softmax:
         old_max, denominator, numerator = softmax
@@ -121,17 +128,38 @@ def paged_attention(
     return (numerator / denominator).reshape(q.shape)
 
 
-def delta_step(
-    recurrent_state: Float32[Array, "S Hv V K"],
-    tail: DeltaTail,
+def delta_scan(
+    recurrent_state: Float32[Array, "S layers Hv V K"],
+    layer: LayerIndex,
+    blocks: DeltaBlocks,
+    inputs: DeltaInputs,
+) -> tuple[Float32[Array, "S layers Hv V K"], Float32[Array, "N L Hv V"]]:
+    inputs = blocks.masked(inputs)
+    shape = recurrent_state.shape
+
+    def one_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        flat, out = carry
+        slot = blocks.slots[index]
+        stored = flat[slot, layer.value].reshape(shape[2:])
+        state = jnp.where(blocks.starts[index] > 0, stored, 0)
+        state, result = delta_chunk(state, jax.tree.map(lambda x: x[index], inputs))
+        rows = jnp.stack([slot, blocks.snapshots[index]])
+        return flat.at[rows, layer.value].set(state.ravel()), out.at[index].set(result)
+
+    # Unless each state is flat, XLA transposes that of every slot to suit the matmuls.
+    initial = recurrent_state.reshape(*shape[:2], -1), inputs.v
+    flat, out = lax.fori_loop(0, (blocks.lengths > 0).sum(), one_block, initial)
+    return flat.reshape(shape), out
+
+
+def delta_rule(
+    recurrent_state: Float32[Array, "S layers Hv V K"],
+    log: DeltaLog,
+    layer: LayerIndex,
     rows: DeltaRows,
-    gates: DeltaGates,
-    x: Projections,
-    numerics: Numerics,
-) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
-    window = window_inputs(tail, rows, gates, x, _row_sum)
-    log = tail.log
-    group = recurrent_state.shape[1] // window.k.shape[2]
+    window: DeltaInputs,
+) -> tuple[Float32[Array, "S layers Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
+    group = recurrent_state.shape[2] // window.k.shape[2]
     decay = jnp.exp(window.log_decay)
 
     def along_keys(y: Float32[Array, "B Hk K"]) -> Float32[Array, "B Hv 1 K"]:
@@ -140,23 +168,26 @@ def delta_step(
     def apply(state: Array, decay: Array, key: Array, update: Array) -> Array:
         return decay[..., None, None] * state + update[..., None] * along_keys(key)
 
-    def one_token(state: Array, token: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
-        q, k, v, decay, beta = token
+    def one_token(states: tuple[Array, Array], token: tuple[Array, ...]) -> tuple[Any, Any]:
+        state, snapshot = states
+        count, q, k, v, decay, beta = token
         update = beta[..., None] * (v - decay[..., None] * (state * along_keys(k)).sum(-1))
         state = apply(state, decay, k, update)
-        return state, (update, (state * along_keys(q)).sum(-1))
+        snapshot = jnp.where((count == rows.to_boundary)[:, None, None, None], state, snapshot)
+        return (state, snapshot), (update, (state * along_keys(q)).sum(-1))
 
     def replay(entry: Array, state: Array) -> Array:
-        at = (rows.slots, entry)
+        at = (rows.slots, layer.value, entry)
         applied = apply(state, log.decay[at], log.key[at], log.update[at])
         return jnp.where((entry < rows.pending)[:, None, None, None], applied, state)
 
-    state = lax.fori_loop(0, rows.pending.max(), replay, recurrent_state[rows.slots])
-    tokens = tuple(y.swapaxes(0, 1) for y in (window.q, window.k, window.v, decay, window.beta))
-    _, by_token = lax.scan(one_token, state, tokens)
+    state = lax.fori_loop(0, rows.pending.max(), replay, recurrent_state[rows.slots, layer.value])
+    counts = jnp.arange(1, decay.shape[1] + 1)
+    tokens = [y.swapaxes(0, 1) for y in (window.q, window.k, window.v, decay, window.beta)]
+    (_, snapshot), by_token = lax.scan(one_token, (state, state), (counts, *tokens))
     updates, read = (y.swapaxes(0, 1) for y in by_token)
-    recurrent_state = recurrent_state.at[rows.slots].set(state)
-    # Without this XLA would leave the write to the end, and hold every layer's rows until then.
+    recurrent_state = recurrent_state.at[rows.slots, layer.value].set(state)
+    recurrent_state = recurrent_state.at[rows.snapshots, layer.value].set(snapshot)
+    # Without this XLA would leave the writes to the end, and hold every layer's rows until then.
     recurrent_state, read = lax.optimization_barrier((recurrent_state, read))
-    out = gates.output(read, x, _row_sum)
-    return recurrent_state, DeltaLog(decay, window.k, updates), out
+    return recurrent_state, DeltaLog(decay, window.k, updates), read

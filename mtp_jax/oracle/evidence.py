@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float, Float32, Int32
 
 from mtp_jax.engine.programs.jitted import program
-from mtp_jax.engine.programs.logits import prefill_logits
+from mtp_jax.engine.programs.logits import all_logits
 from mtp_jax.engine.programs.state import Setup
 from mtp_jax.model.network import Weights
 from mtp_jax.ops.logprobs import top_k
@@ -70,7 +70,7 @@ def _block_evidence(
 ) -> Evidence:
     """Compute the evidence for a block. `sampler.counts` covers the output before the block."""
     rows = hidden.reshape(-1, hidden.shape[-1])
-    logits = prefill_logits(setup, weights, rows).reshape(*hidden.shape[:2], -1)
+    logits = all_logits(setup, weights, rows).reshape(*hidden.shape[:2], -1)
     logits = logits.at[1:].set(rounding.as_stored(logits[1:]))
     emitted = jax.nn.one_hot(tokens, logits.shape[-1], dtype=jnp.int32)
     counts = sampler.counts + emitted.cumsum(0) - emitted

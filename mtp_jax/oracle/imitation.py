@@ -13,21 +13,21 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
-from mtp_jax.engine.programs.backends import prefill_backend
 from mtp_jax.engine.programs.cache import Cache
-from mtp_jax.engine.programs.forward import prefill_context
+from mtp_jax.engine.programs.forward import engine_context
 from mtp_jax.engine.programs.jitted import program
-from mtp_jax.engine.programs.mixers import PrefillMixers
 from mtp_jax.engine.programs.prefill import PrefillBatch
 from mtp_jax.engine.programs.state import Setup, State
 from mtp_jax.model.backend import Routing, UnfusedBackend
+from mtp_jax.model.loops import LayerCursor
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
-from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
-from mtp_jax.ops.dense import tree_sum
+from mtp_jax.ops.delta_prefill import DeltaBlocks
+from mtp_jax.ops.delta_rule import DeltaInputs
+from mtp_jax.ops.dense import look_up, tree_sum
 from mtp_jax.ops.residual import Residual, materialize
-from mtp_jax.quant import Matrix
+from mtp_jax.quant import Matrix, one_layer
 
 # For each precision, the mantissa bits of what an engine stores and of what its matmuls read.
 # Float32 is given three fewer than it has, to stand for sums that are taken in another order.
@@ -91,12 +91,12 @@ def _imitate(
 ) -> tuple[State, Float32[Array, "N L H"]]:
     """Return the hidden states under `rounding`. `prompt_lengths` has one entry for each block."""
     rows = batch.rows()
-    cache = Cache(state, rows)
+    cache = Cache(setup.config, state, rows)
     decoded = rows.positions >= prompt_lengths[:, None] - 1
-    mixers = _RoundedMixers(PrefillMixers(setup, cache), rounding, decoded)
+    mixers = _RoundedMixers(setup, cache, rounding, decoded)
     ctx = replace(
-        prefill_context(setup, cache),
-        backend=_rounded_backend(prefill_backend(setup, rows.live), rounding),
+        engine_context(setup, cache),
+        backend=_rounded_backend(setup, rows.live, rounding),
         attention=mixers.attention,
         deltanet=mixers.deltanet,
     )
@@ -107,9 +107,9 @@ def _imitate(
 imitate = program(_imitate, stateful=True)
 
 
-def _rounded_backend(exact: UnfusedBackend, rounding: Rounding) -> UnfusedBackend:
+def _rounded_backend(setup: Setup, live: Bool[Array, "N L"], rounding: Rounding) -> UnfusedBackend:
     def linear(x: Float32[Array, "T n"], weight: Matrix) -> Float32[Array, "T m"]:
-        return rounding.as_stored(exact.linear(rounding.as_read(x), weight))
+        return rounding.as_stored(setup.kernels.linear(rounding.as_read(x), weight, setup.numerics))
 
     def experts(
         x: Float32[Array, "T H"],
@@ -120,44 +120,69 @@ def _rounded_backend(exact: UnfusedBackend, rounding: Rounding) -> UnfusedBacken
     ) -> Float32[Array, "T H"]:
         x = rounding.as_read(x)
         routing_weights = rounding.as_stored(routing_weights)
+        chosen, is_local = setup.collectives.local_rows(chosen, down.shape[0])
+        wanted = is_local & live.reshape(-1, 1)
+        out = setup.kernels.routed_experts(
+            x, gate_up, down, chosen, routing_weights, wanted, setup.numerics
+        )
         # Rounding the result stands in for rounding between an expert's two matmuls.
-        return rounding.as_read(exact.experts(x, gate_up, down, chosen, routing_weights))
+        return rounding.as_read(out)
 
     def add(stream: Float32[Array, "T H"], update: Residual) -> Float32[Array, "T H"]:
-        return rounding.as_stored(materialize(exact.add(stream, update)))
+        return rounding.as_stored(stream + materialize(update))
 
-    return replace(exact, linear=linear, experts=experts, route=rounding.route, add=add)
+    return UnfusedBackend(tree_sum, look_up, linear, experts, rounding.route, add)
 
 
 @dataclass(frozen=True)
 class _RoundedMixers:
     """Prefill's mixers, with their inputs, their outputs and the recurrent state rounded."""
 
-    exact: PrefillMixers
+    setup: Setup
+    cache: Cache
     rounding: Rounding
     decoded: Bool[Array, "N L"]  # The tokens that the other engine would have run in decode.
 
-    def attention(self, layer: int, gates: AttentionGates, x: Heads) -> Float32[Array, "T Hq D"]:
+    def attention(
+        self, layer: LayerCursor, gates: AttentionGates, x: Heads
+    ) -> Float32[Array, "T Hq D"]:
         store = self.rounding.as_stored
         q, k, v = gates.inputs(x, tree_sum)
-        out = self.exact.attend(layer, store(q), store(k), v)  # `v` is a matmul's rounded output.
-        return gates.output(store(out), x)
+        rows = self.cache.rows
+        self.cache.write_kv(layer, store(k), v)  # `v` is a matmul's rounded output.
+        out = self.setup.kernels.paged_attention(
+            rows.by_row(store(q)),
+            self.cache.pages,
+            self.cache.kv_index(layer),
+            rows.tables,
+            rows.starts,
+            rows.lengths,
+            0,
+            self.setup.numerics,
+        )
+        return gates.output(store(out.reshape(q.shape)), x)
 
-    def deltanet(self, layer: int, gates: DeltaGates, x: Projections) -> Float32[Array, "T Hv V"]:
+    def deltanet(
+        self, layer: LayerCursor, gates: DeltaGates, x: Projections
+    ) -> Float32[Array, "T Hv V"]:
         store = self.rounding.as_stored
         gates = gates.replace(
-            log_rate=store(gates.log_rate), dt_bias=store(gates.dt_bias), gain=store(gates.gain)
+            log_rate=store(one_layer(gates.log_rate)),
+            dt_bias=store(one_layer(gates.dt_bias)),
+            gain=store(one_layer(gates.gain)),
         )
-        inputs = gates.inputs(self.exact.conv_inputs(layer, x.qkv), x, tree_sum)
+        history = self.cache.conv_history(layer, x.qkv)
+        inputs = gates.inputs(history, jax.tree.map(self.cache.rows.by_row, x), tree_sum)
         return gates.output(store(self._delta_rule(layer, inputs)), x, tree_sum)
 
-    def _delta_rule(self, layer: int, inputs: DeltaInputs) -> Float32[Array, "T Hv V"]:
+    def _delta_rule(self, layer: LayerCursor, inputs: DeltaInputs) -> Float32[Array, "T Hv V"]:
         """Go token by token, since a decoding engine rounds its recurrent state after each."""
         store = self.rounding.as_stored
-        cache = self.exact.cache
+        cache = self.cache
+        place = cache.state_index(layer).value
         rows = cache.rows
         blocks = DeltaBlocks(rows.slots, rows.starts, rows.lengths, rows.snapshots)
-        tokens = blocks.masked(jax.tree.map(lambda x: rows.by_row(store(x)), inputs))
+        tokens = blocks.masked(jax.tree.map(store, inputs))
 
         def one_token(state: Array, token: tuple[DeltaInputs, Array]) -> tuple[Array, Array]:
             x, decoded = token
@@ -171,13 +196,11 @@ class _RoundedMixers:
         def one_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             states, out = carry
             slot = rows.slots[index]
-            state = jnp.where(rows.starts[index] > 0, states[slot], 0).swapaxes(1, 2)
+            state = jnp.where(rows.starts[index] > 0, states[slot, place], 0).swapaxes(1, 2)
             block = jax.tree.map(lambda x: x[index], (tokens, self.decoded))
             state, block_out = lax.scan(one_token, state, block)
-            return states.at[slot].set(state.swapaxes(1, 2)), out.at[index].set(block_out)
+            return states.at[slot, place].set(state.swapaxes(1, 2)), out.at[index].set(block_out)
 
-        start = cache.recurrent_state[layer], tokens.v
-        cache.recurrent_state[layer], out = lax.fori_loop(
-            0, (rows.lengths > 0).sum(), one_block, start
-        )
-        return out.reshape(inputs.v.shape)
+        start = cache.recurrent_state, tokens.v
+        cache.recurrent_state, out = lax.fori_loop(0, (rows.lengths > 0).sum(), one_block, start)
+        return out.reshape(-1, *out.shape[2:])

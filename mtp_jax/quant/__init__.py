@@ -4,6 +4,7 @@
     registry.py  the list of formats, and how a checkpoint's format is recognised
     dense.py     unquantised weights
     fp8.py       Qwen's block-scaled FP8
+    layered.py   one layer's weight in a stack of all layers'
     matrix.py    operations on a weight of any format
     storage.py   bfloat16 arrays held as integers, which the KV cache uses too
 
@@ -12,6 +13,16 @@ format's own `QuantizedWeight` class. No quantised format is ever inferred from 
 """
 
 from mtp_jax.quant.base import Matrix, QuantizedWeight, WeightFormat
+from mtp_jax.quant.layered import Layered, LayerIndex, one_layer
 from mtp_jax.quant.matrix import dequantize, select_experts
 
-__all__ = ["Matrix", "QuantizedWeight", "WeightFormat", "dequantize", "select_experts"]
+__all__ = [
+    "LayerIndex",
+    "Layered",
+    "Matrix",
+    "QuantizedWeight",
+    "WeightFormat",
+    "dequantize",
+    "one_layer",
+    "select_experts",
+]

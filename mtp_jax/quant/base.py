@@ -23,6 +23,8 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float32, Int, Int32, Shaped
 
+from mtp_jax.quant.layered import Layered
+
 Shape = tuple[int, ...]
 RowArrays = Mapping[str, np.ndarray]
 """A weight in host memory, as row arrays under names that its format chooses."""
@@ -65,7 +67,8 @@ class TensorSpec(NamedTuple):
 class QuantizedWeight(struct.PyTreeNode):
     """A quantised weight on a device. Its fields are the arrays that define it.
 
-    Every field has as many axes as the weight. On a mesh each field is concatenated along the
+    Every field has as many axes as the weight, and gains a leading one when layers are stacked, so
+    `shape` must be derived from the fields. On a mesh each field is concatenated along the
     weight's sharded axis, and programs see one device's shard.
     """
 
@@ -101,8 +104,8 @@ class QuantizedWeight(struct.PyTreeNode):
         return gathered.dequantize().reshape(*rows.shape, self.shape[-1])
 
 
-Matrix = Array | QuantizedWeight
-"""A weight of any format on a device: [outputs, inputs], or a stack of such matrices."""
+Matrix = Array | QuantizedWeight | Layered
+"""A weight of any format on a device: [outputs, inputs], or such a matrix for each expert."""
 
 
 class WeightFormat(ABC):

@@ -8,33 +8,39 @@ from jax import Array
 from jaxtyping import Float, Float32, Int32
 
 from mtp_jax.quant.base import Matrix, QuantizedWeight
+from mtp_jax.quant.layered import Layered, one_layer
 from mtp_jax.quant.storage import indexable, pack, unpack
 
 
 def dequantize(weight: Matrix) -> Float[Array, "..."]:
     """The weight as floats: float32 if it is quantised, and otherwise its own dtype."""
-    if isinstance(weight, QuantizedWeight):
-        return weight.dequantize()
-    return unpack(weight)
+    own = one_layer(weight)
+    if isinstance(own, QuantizedWeight):
+        return own.dequantize()
+    return unpack(own)
 
 
 def select_experts(stack: Matrix, experts: Int32[Array, "..."]) -> Matrix:
     """One expert's matrix, or a smaller stack, in the same format."""
+    if isinstance(stack, Layered):
+        return jax.tree.map(lambda array: array[stack.index.value, experts], stack.stack)
     return jax.tree.map(lambda array: array[experts], stack)
 
 
 def leading_rows(weight: Matrix, count: int) -> Matrix:
     """At least the first `count` rows, in the same format."""
-    if isinstance(weight, QuantizedWeight):
-        return weight.leading_rows(count)
-    return indexable(weight)[:count]
+    own = one_layer(weight)
+    if isinstance(own, QuantizedWeight):
+        return own.leading_rows(count)
+    return indexable(own)[:count]
 
 
 def gather_rows(weight: Matrix, rows: Int32[Array, "*T"]) -> Float32[Array, "*T n"]:
     """The given rows as floats. The rest of the weight is not converted."""
-    if isinstance(weight, QuantizedWeight):
-        return weight.gather_rows(rows)
-    return unpack(indexable(weight)[rows]).astype(jnp.float32)
+    own = one_layer(weight)
+    if isinstance(own, QuantizedWeight):
+        return own.gather_rows(rows)
+    return unpack(indexable(own)[rows]).astype(jnp.float32)
 
 
 def randomized(

@@ -1,8 +1,8 @@
 """Holding bfloat16 arrays as 16-bit integers.
 
 To index a bfloat16 array, XLA's CPU backend first converts all of it to float32. Large arrays that
-are indexed (stacks of experts and KV pools) are therefore held as their bit patterns, in uint16,
-and only the slice that is read is viewed as floats.
+are indexed (stacks of layers or experts, and KV pools) are therefore held as their bit patterns, in
+uint16, and only the slice that is read is viewed as floats.
 """
 
 import math

@@ -12,6 +12,7 @@ from mtp_jax.limits import BLOCK
 from mtp_jax.model import reference
 from mtp_jax.model.backend import Route, route_top_k
 from mtp_jax.model.context import ForwardContext
+from mtp_jax.model.loops import LayerCursor
 from mtp_jax.model.network import Model
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.training.backbone_loss import BALANCE_WEIGHT, LoadBalancing, Metrics
@@ -44,7 +45,9 @@ class _ChainAttention:
         distance = index[:, None] - index
         self._visible = (distance >= 0) & (distance < jnp.maximum(positions, 1)[:, None])
 
-    def __call__(self, layer: int, gates: AttentionGates, x: Heads) -> Float32[Array, "T Hq D"]:
+    def __call__(
+        self, layer: LayerCursor, gates: AttentionGates, x: Heads
+    ) -> Float32[Array, "T Hq D"]:
         q, k, v = gates.inputs(x, reference.row_sum)
         length = len(q)
         group = q.shape[1] // k.shape[1]

@@ -119,7 +119,7 @@ class Footprint:
         state = self.unit_state
         unchosen = 1 - mixture.experts_per_token / mixture.experts if mixture else 0
         output = size_in_bytes(weights.get("lm_head.weight", weights["embed_tokens.weight"]))
-        cache = size_in_bytes(next(iter(state.pages.values()), ())) * context / BLOCK
+        cache = size_in_bytes(state.pages) / max(state.pages.keys.shape[1], 1) * context / BLOCK
 
         def one_pass(prefix: str, tokens: int, attention_layers: int) -> float:
             expert_fraction = 1 - unchosen**tokens

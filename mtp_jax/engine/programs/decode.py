@@ -1,6 +1,7 @@
 """The decode program: draft, verify, accept, commit."""
 
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +11,11 @@ from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.drafters.drafting import Chain, as_ids
 from mtp_jax.drafters.interface import DraftContext
-from mtp_jax.engine.programs.cache import Cache, window_rows
-from mtp_jax.engine.programs.forward import decode_context, write_mtp_kv
+from mtp_jax.engine.programs.cache import Cache, Rows, window_rows
+from mtp_jax.engine.programs.forward import engine_context, write_mtp_kv
 from mtp_jax.engine.programs.logits import first_logits, logits_of
-from mtp_jax.engine.programs.mixers import DecodeMixers
-from mtp_jax.engine.programs.state import Setup, State
+from mtp_jax.engine.programs.mixers import Mixers
+from mtp_jax.engine.programs.state import Setup, Slots, State
 from mtp_jax.errors import InputError
 from mtp_jax.limits import SCRATCH
 from mtp_jax.model.network import Weights, assemble
@@ -30,6 +31,8 @@ class DecodeBatch(struct.PyTreeNode):
     tables: Int32[Array, "B M"]
     script: Int32[Array, "B k"]  # Drafts to use instead of the drafter's. Its shape also sets k.
     scripted: Bool[Array, " B"]  # Which rows use `script`, as tests and benchmarks do.
+    # Where to save the recurrent state if the window reaches the end of a block, or scratch.
+    snapshots: Int32[Array, " B"]
 
 
 class Decoded(struct.PyTreeNode):
@@ -47,7 +50,6 @@ def decode(
     model = assemble(setup.config, weights)
     old = state.slots
     slots = batch.slots
-    each_row = jnp.arange(len(slots))
     width = batch.script.shape[1] + 1
 
     # Guess the next k tokens.
@@ -56,9 +58,9 @@ def decode(
 
     # Run the target model on the last token emitted and the drafts, and sample after each of them.
     with jax.named_scope("verify"):
-        rows = window_rows(state, slots, batch.tables, offset=0, width=width)
-        cache = Cache(state, rows)
-        ctx = decode_context(setup, cache)
+        rows = window_rows(state, slots, batch.tables, 0, width, batch.snapshots)
+        cache = Cache(setup.config, state, rows)
+        ctx = engine_context(setup, cache)
         window = jnp.concatenate([old.token[slots, None], drafts], axis=1).ravel()
         hidden = model.hidden(window, ctx)
         scores = sample(
@@ -83,24 +85,47 @@ def decode(
     # they are masked, and are overwritten before the length reaches them.
     with jax.named_scope("commit"):
         write_mtp_kv(model, ctx, cache, window, hidden, old.hidden[slots])
-        DecodeMixers(setup, cache).commit(kept, scores.finite[:, 0])
-        drafter = setup.drafting.observe(
-            weights,
-            tokens=rows.by_row(window),
-            hidden=rows.by_row(hidden),
-            start=rows.starts,
-            count=kept,
-            state=first_link(state, slots).state,
-        )
+        Mixers(setup, cache).commit(kept, scores.finite[:, 0])
         state = cache.state(
-            drafter=jax.tree.map(lambda x, new: x.at[slots].set(new), old.drafter, drafter),
+            **_carried(setup, weights, old, rows, window, hidden, kept),
             length=old.length.at[slots].add(kept),
-            token=old.token.at[slots].set(scores.token[each_row, accepted]),
-            hidden=old.hidden.at[slots, 0].set(rows.by_row(hidden)[each_row, accepted]),
+            token=old.token.at[slots].set(scores.token[jnp.arange(len(slots)), accepted]),
             pending=old.pending.at[slots].set(kept),
             sampler=old.sampler.counting(slots, scores.token, jnp.arange(width) < kept[:, None]),
         )
     return state, Decoded(drafts, accepted, scores)
+
+
+def _carried(
+    setup: Setup,
+    weights: Weights,
+    old: Slots,
+    rows: Rows,
+    window: Int32[Array, " T"],
+    hidden: Float32[Array, "T H"],
+    kept: Int32[Array, " B"],
+) -> dict[str, Any]:
+    """The new `hidden` and `drafter` of `Slots`.
+
+    Each row is taken twice: up to its last kept token for its slot, and up to the end of the block
+    for its snapshot.
+    """
+    twice = jnp.tile(jnp.arange(len(kept)), 2)
+    places = jnp.concatenate([rows.slots, rows.snapshots])
+    counts = jnp.concatenate([kept, jnp.minimum(kept, rows.to_boundary)])
+    drafter = setup.drafting.observe(
+        weights,
+        tokens=rows.by_row(window)[twice],
+        hidden=rows.by_row(hidden)[twice],
+        start=rows.starts[twice],
+        count=counts,
+        state=jax.tree.map(lambda x: x[rows.slots[twice]], old.drafter),
+    )
+    last_hidden = rows.by_row(hidden)[twice, jnp.maximum(counts - 1, 0)]
+    return {
+        "hidden": old.hidden.at[places, 0].set(last_hidden),
+        "drafter": jax.tree.map(lambda x, new: x.at[places].set(new), old.drafter, drafter),
+    }
 
 
 def _draft(
@@ -133,9 +158,7 @@ def _draft(
         return after.pages, chain._replace(token=token), drafts
 
     start = state.pages, first_link(state, slots), jnp.zeros_like(batch.script)
-    # A loop would run on the host, and so cut the step's CUDA graph in pieces.
-    unroll = setup.kernels.gpu and bool(setup.kernels.pallas)
-    pages, _, drafts = lax.fori_loop(0, k, one_depth, start, unroll=unroll)
+    pages, _, drafts = lax.fori_loop(0, k, one_depth, start, unroll=setup.unrolls_loops)
     if setup.mesh and not setup.drafting.is_head:
         # A user's drafter may guess differently on each device, so all take the first one's drafts.
         drafts = lax.all_gather(drafts, AXIS)[0]
@@ -162,8 +185,10 @@ def guess_next(
     """
     model = assemble(setup.config, weights)
     vocab = setup.config.vocab_size
-    cache = Cache(state, window_rows(state, batch.slots, batch.tables, offset=depth, width=1))
-    ctx = decode_context(setup, cache)
+    cache = Cache(
+        setup.config, state, window_rows(state, batch.slots, batch.tables, offset=depth, width=1)
+    )
+    ctx = engine_context(setup, cache)
 
     def embed(tokens: Array) -> Array:
         return model.embed(as_ids(tokens, vocab), ctx)
@@ -205,7 +230,9 @@ def head_step(
     `depth` is the offset of `token` from the sequence's length, for all rows or for each row.
     """
     model = assemble(setup.config, weights)
-    cache = Cache(state, window_rows(state, batch.slots, batch.tables, offset=depth, width=1))
-    ctx = decode_context(setup, cache)
+    cache = Cache(
+        setup.config, state, window_rows(state, batch.slots, batch.tables, offset=depth, width=1)
+    )
+    ctx = engine_context(setup, cache)
     hidden = model.mtp(model.embed(token, ctx), previous, ctx)
     return cache.state(), (hidden, model.logits(hidden, ctx))

@@ -1,4 +1,4 @@
-"""The contexts in which the engine runs the model.
+"""The context in which both prefill and decode run the model.
 
 On a mesh, every device builds the same context and runs it on its own shard of the weights.
 """
@@ -6,33 +6,24 @@ On a mesh, every device builds the same context and runs it on its own shard of 
 from jax import Array
 from jaxtyping import Float32, Int32
 
-from mtp_jax.engine.programs.backends import DecodeBackend, prefill_backend
+from mtp_jax.engine.programs.backend import FusedBackend
 from mtp_jax.engine.programs.cache import Cache
-from mtp_jax.engine.programs.mixers import DecodeMixers, PrefillMixers
+from mtp_jax.engine.programs.mixers import Mixers
 from mtp_jax.engine.programs.state import Setup
 from mtp_jax.model.context import ForwardContext
+from mtp_jax.model.loops import LayerCursor
 from mtp_jax.model.network import Model
 
 
-def prefill_context(setup: Setup, cache: Cache) -> ForwardContext:
-    mixers = PrefillMixers(setup, cache)
+def engine_context(setup: Setup, cache: Cache) -> ForwardContext:
+    mixers = Mixers(setup, cache)
     return ForwardContext(
         positions=cache.rows.flat_positions,
-        backend=prefill_backend(setup, cache.rows.live),
+        backend=FusedBackend(setup, cache.rows.live),
         attention=mixers.attention,
         deltanet=mixers.deltanet,
         collectives=setup.collectives,
-    )
-
-
-def decode_context(setup: Setup, cache: Cache) -> ForwardContext:
-    mixers = DecodeMixers(setup, cache)
-    return ForwardContext(
-        positions=cache.rows.flat_positions,
-        backend=DecodeBackend(setup, cache.rows.live),
-        attention=mixers.attention,
-        deltanet=mixers.deltanet,
-        collectives=setup.collectives,
+        loop=cache.unrolled_loop if setup.unrolls_loops else cache.loop,
     )
 
 
@@ -50,6 +41,6 @@ def write_mtp_kv(
     """
     if not model.config.has_head:
         return
-    previous, _ = cache.rows.lagged(hidden_before, hidden)
+    previous = cache.rows.previous(hidden_before, hidden)
     k, v = model.mtp.keys_values(model.embed(tokens, ctx), previous, ctx)
-    cache.write_kv(model.config.num_layers, k, v)
+    cache.write_kv(LayerCursor(model.config.num_layers), k, v)

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Float32, Int32
 
-from mtp_jax.checkpoint.place import weight_spec
+from mtp_jax.checkpoint.place import weight_specs
 from mtp_jax.engine.programs import decode as decoding
 from mtp_jax.engine.programs import prefill as prefilling
-from mtp_jax.engine.programs.logits import prefill_logits
+from mtp_jax.engine.programs.logits import all_logits
 from mtp_jax.engine.programs.state import Setup, State, empty_state, state_specs
 from mtp_jax.model.network import Weights
 from mtp_jax.ops import COMPILER_OPTIONS
@@ -61,22 +61,18 @@ def program(function: Callable[..., Any], *, stateful: bool = False) -> Any:
     )
 
 
-def weight_specs(weights: Weights) -> dict[str, jax.P]:
-    return {path: weight_spec(path) for path in weights}
-
-
 def _block_scores(
     setup: Setup, weights: Weights, hidden: Float32[Array, "L H"], tokens: Int32[Array, " L"]
 ) -> Scores:
     """Score each of `tokens` under the logits of the hidden state in its row."""
-    logits = prefill_logits(setup, weights, hidden)
+    logits = all_logits(setup, weights, hidden)
     return setup.kernels.score(logits, tokens, jnp.ones(len(tokens), bool))
 
 
 prefill = program(prefilling.prefill, stateful=True)
 decode = program(decoding.decode, stateful=True)
 head_step = program(decoding.head_step, stateful=True)
-block_logits = program(prefill_logits)
+block_logits = program(all_logits)
 block_scores = program(_block_scores)
 
 

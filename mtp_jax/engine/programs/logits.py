@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float32, Int32
 
-from mtp_jax.engine.programs.backends import prefill_backend
+from mtp_jax.engine.programs.backend import FusedBackend
 from mtp_jax.engine.programs.state import Setup
 from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.network import Weights, assemble
@@ -13,13 +13,13 @@ from mtp_jax.ops.dense import look_up, tree_sum
 from mtp_jax.quant import Matrix
 
 
-def prefill_logits(
+def all_logits(
     setup: Setup, weights: Weights, hidden: Float32[Array, "T H"]
 ) -> Float32[Array, "T vocab"]:
-    """The logits that prefill would compute from these hidden states, bit for bit."""
+    """The logits that prefill and decode compute from these hidden states, bit for bit."""
     ctx = ForwardContext(
         positions=jnp.arange(len(hidden)),
-        backend=prefill_backend(setup, live=jnp.ones((1, len(hidden)), bool)),
+        backend=FusedBackend(setup, live=jnp.ones((1, len(hidden)), bool)),
         collectives=setup.collectives,
     )
     return assemble(setup.config, weights).logits(hidden, ctx)
@@ -37,9 +37,7 @@ def first_logits(
     if whole is None:
         whole = jnp.zeros(len(hidden), bool)
     outputs = min(count, table.shape[0])
-    shard = setup.kernels.shortlist_linear(
-        hidden, table, whole.any(), setup.decode_numerics, outputs
-    )
+    shard = setup.kernels.shortlist_linear(hidden, table, whole.any(), setup.numerics, outputs)
     logits = setup.collectives.concatenate(shard)
     wanted = whole[:, None] | (jnp.arange(logits.shape[1]) < count)
     return jnp.where(wanted, logits, -jnp.inf)

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.engine.programs.cache import Cache, Rows
-from mtp_jax.engine.programs.forward import prefill_context, write_mtp_kv
+from mtp_jax.engine.programs.forward import engine_context, write_mtp_kv
 from mtp_jax.engine.programs.state import Setup, State
 from mtp_jax.limits import BLOCK, SCRATCH
 from mtp_jax.model.network import Weights, assemble
@@ -31,6 +31,9 @@ class PrefillBatch(struct.PyTreeNode):
     lengths: Int32[Array, " N"]  # 0 for the padding blocks, which come last.
     last: Bool[Array, " N"]  # Whether the prompt ends in this block.
     snapshots: Int32[Array, " N"]  # Where to save the recurrent state after the block, or scratch.
+    # A sequence that was preempted has already emitted the token after its last block.
+    resumed: Bool[Array, " N"]
+    resumed_token: Int32[Array, " N"]
 
     def rows(self) -> Rows:
         return Rows(self.slots, self.tables, self.starts, self.lengths, BLOCK, self.snapshots)
@@ -44,8 +47,8 @@ def prefill(
     old = state.slots
     tokens = batch.tokens.ravel()
     rows = batch.rows()
-    cache = Cache(state, rows)
-    ctx = prefill_context(setup, cache)
+    cache = Cache(setup.config, state, rows)
+    ctx = engine_context(setup, cache)
 
     hidden = model.hidden(tokens, ctx)
     last_hidden, hidden_before = rows.carry(old.hidden, hidden)
@@ -63,6 +66,7 @@ def prefill(
         live=batch.last,
         kernels=setup.kernels,
     )
+    first = first.replace(token=jnp.where(batch.resumed, batch.resumed_token, first.token))
 
     finished = jnp.where(batch.last, batch.slots, SCRATCH)
     state = cache.state(

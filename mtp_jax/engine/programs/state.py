@@ -38,19 +38,31 @@ class Setup:
         return Collectives(sharded=self.mesh is not None)
 
     @property
-    def prefill_numerics(self) -> Numerics:
-        return Numerics(exact=self.dtype == "float32", prefill=True)
+    def numerics(self) -> Numerics:
+        return Numerics(exact=self.dtype == "float32")
 
     @property
-    def decode_numerics(self) -> Numerics:
-        return Numerics(exact=self.dtype == "float32", prefill=False)
+    def unrolls_loops(self) -> bool:
+        """A loop would run on the host, and so cut the step's one CUDA graph in pieces."""
+        return self.kernels.gpu and bool(self.kernels.pallas)
+
+
+def recurrent_layers(config: ModelConfig) -> list[int]:
+    """The layers along the layer axis of the DeltaNets' state."""
+    return [layer for layer, full in enumerate(config.full_attention) if not full]
+
+
+def attention_layers(config: ModelConfig) -> list[int]:
+    """The layers along the layer axis of the KV cache. The MTP head's is `config.num_layers`."""
+    full_attention = [*config.full_attention, config.has_head]
+    return [layer for layer, full in enumerate(full_attention) if full]
 
 
 class Slots(struct.PyTreeNode):
     """Everything that a sequence holds apart from its KV pages, with a row for each slot.
 
-    The dicts are keyed by layer. The arrays of `recurrence` have further rows after the slots,
-    which hold the prefix cache's snapshots.
+    The arrays of `recurrence` have further rows after the slots, which hold the prefix cache's
+    snapshots.
     """
 
     # How many tokens the model has read.
@@ -61,11 +73,11 @@ class Slots(struct.PyTreeNode):
     hidden: Float32[Array, "state_rows 1 H"]
     # How many entries of `log` were accepted, and have yet to be applied to `recurrent_state`.
     pending: Int32[Array, " S"]
-    recurrent_state: dict[int, Float32[Array, "state_rows Hv V K"]]
+    recurrent_state: Float32[Array, "state_rows layers Hv V K"]
     # Each DeltaNet's updates from the last decode window.
-    log: dict[int, DeltaLog]
+    log: DeltaLog
     # The latest inputs of each DeltaNet's convolution.
-    conv: dict[int, Float32[Array, "state_rows history C"]]
+    conv: Float32[Array, "state_rows layers history C"]
     sampler: Sampler
     drafter: Any
 
@@ -87,7 +99,7 @@ class State(struct.PyTreeNode):
     """
 
     slots: Slots
-    pages: dict[int, Pages]  # By layer. The MTP head's layer has the index `config.num_layers`.
+    pages: Pages
 
 
 def state_specs() -> PyTree[jax.P]:
@@ -97,20 +109,20 @@ def state_specs() -> PyTree[jax.P]:
     device runs it, and all of them draw the same tokens.
     """
     replicated: Any = jax.P()
-    on_axis_1: Any = jax.P(None, AXIS)
     on_axis_2: Any = jax.P(None, None, AXIS)
+    on_axis_3: Any = jax.P(None, None, None, AXIS)
     slots = Slots(
         length=replicated,
         token=replicated,
         hidden=replicated,
         pending=replicated,
-        recurrent_state=on_axis_1,
-        log=on_axis_2,
-        conv=on_axis_2,
+        recurrent_state=on_axis_2,
+        log=on_axis_3,
+        conv=on_axis_3,
         sampler=replicated,
         drafter=replicated,
     )
-    return State(slots, pages=on_axis_1)
+    return State(slots, pages=on_axis_2)
 
 
 def empty_state(
@@ -124,16 +136,13 @@ def empty_state(
     """One device's shard of an empty state. `slots` and `pages` include the scratch ones."""
     entries = MAX_DRAFTS + 1
     rows = slots + snapshots
-    recurrent = [layer for layer, full in enumerate(config.full_attention) if not full]
-    attending = [layer for layer, full in enumerate(config.full_attention) if full]
-    if config.has_head:
-        attending.append(config.num_layers)
+    layers = len(recurrent_layers(config))
 
     def floats(*shape: int) -> Array:
         return jnp.zeros(shape, jnp.float32)
 
     def pool() -> Array:
-        shape = (pages, config.kv_heads, BLOCK, config.head_dim)
+        shape = (pages, len(attention_layers(config)), config.kv_heads, BLOCK, config.head_dim)
         return jnp.zeros(shape, stored_dtype(jnp.dtype(dtype)))
 
     return State(
@@ -142,24 +151,17 @@ def empty_state(
             token=jnp.zeros(slots, jnp.int32),
             hidden=floats(rows, 1, config.hidden_size),
             pending=jnp.zeros(slots, jnp.int32),
-            recurrent_state={
-                layer: floats(rows, config.value_heads, config.value_dim, config.key_dim)
-                for layer in recurrent
-            },
-            log={
-                layer: DeltaLog(
-                    floats(slots, entries, config.value_heads),
-                    floats(slots, entries, config.key_heads, config.key_dim),
-                    floats(slots, entries, config.value_heads, config.value_dim),
-                )
-                for layer in recurrent
-            },
-            conv={
-                layer: floats(rows, config.conv_width - 1, config.conv_channels)
-                for layer in recurrent
-            },
+            recurrent_state=floats(
+                rows, layers, config.value_heads, config.value_dim, config.key_dim
+            ),
+            log=DeltaLog(
+                floats(slots, layers, entries, config.value_heads),
+                floats(slots, layers, entries, config.key_heads, config.key_dim),
+                floats(slots, layers, entries, config.value_heads, config.value_dim),
+            ),
+            conv=floats(rows, layers, config.conv_width - 1, config.conv_channels),
             sampler=Sampler.empty(slots, config.vocab_size),
             drafter=drafting.fresh(config, rows),
         ),
-        {layer: Pages(pool(), pool()) for layer in attending},
+        Pages(pool(), pool()),
     )

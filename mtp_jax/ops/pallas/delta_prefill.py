@@ -24,7 +24,8 @@ from jaxtyping import BFloat16, Float32, Int32
 
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
-from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
+from mtp_jax.ops.delta_prefill import DeltaBlocks
+from mtp_jax.ops.delta_rule import DeltaInputs
 from mtp_jax.ops.dense import bfloat16_terms, no_fma
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.jit import jit

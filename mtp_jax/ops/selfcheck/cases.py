@@ -17,7 +17,8 @@ from jax.typing import DTypeLike
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention import Pages
-from mtp_jax.ops.delta_chunk import DeltaBlocks, DeltaInputs
+from mtp_jax.ops.delta_prefill import DeltaBlocks
+from mtp_jax.ops.delta_rule import DeltaInputs
 from mtp_jax.quant.registry import format_named
 from mtp_jax.quant.storage import size_in_bytes, stored_dtype
 

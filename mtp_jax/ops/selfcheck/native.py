@@ -6,7 +6,7 @@ from functools import cache
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.native import build
-from mtp_jax.ops.selfcheck import cases, step_cases
+from mtp_jax.ops.selfcheck import cases
 from mtp_jax.ops.selfcheck.checks import check
 
 
@@ -16,9 +16,8 @@ def check_native() -> build.Unavailable | None:
     if unavailable := build.load():
         return unavailable
     for case in (
-        cases.linear_case(13, (101, 1056), "bfloat16", Numerics(exact=False, prefill=False)),
-        cases.linear_case(70, (101, 288), "bfloat16", Numerics(exact=False, prefill=True)),
-        step_cases.delta_step_case(2, 3, (1, 2, 64, 16), Numerics(exact=True, prefill=False)),
+        cases.linear_case(13, (101, 1056), "bfloat16", Numerics(exact=False)),
+        cases.linear_case(70, (101, 288), "bfloat16", Numerics(exact=False)),
     ):
         if fault := check(case, Kernels(native=True)).fault:
             return build.Unavailable(f"a correct build, but {case.operation} {fault}", broken=True)

@@ -11,16 +11,18 @@ from jaxtyping import Float32, Int32
 from mtp_jax.config import Mixture, ModelConfig
 from mtp_jax.engine.programs.cache import Cache, window_rows
 from mtp_jax.engine.programs.decode import DecodeBatch
-from mtp_jax.engine.programs.forward import decode_context, prefill_context
+from mtp_jax.engine.programs.forward import engine_context
 from mtp_jax.engine.programs.jitted import program
-from mtp_jax.engine.programs.mixers import DecodeMixers
+from mtp_jax.engine.programs.mixers import Mixers
 from mtp_jax.engine.programs.prefill import PrefillBatch
-from mtp_jax.engine.programs.state import Setup, State
+from mtp_jax.engine.programs.state import Setup, State, recurrent_layers
 from mtp_jax.engine.scoring import Scorer
 from mtp_jax.limits import BLOCK
 from mtp_jax.model.backend import route_top_k
 from mtp_jax.model.context import ForwardContext
-from mtp_jax.model.network import Model, Weights, assemble, mlp_of
+from mtp_jax.model.layers import mlp_of
+from mtp_jax.model.loops import LayerCursor
+from mtp_jax.model.network import Model, Weights, assemble
 from mtp_jax.ops.residual import Residual, materialize
 
 MAX_TOKENS = 1024  # With Qwen3.5's vocabulary, their logits and the MTP head's take 2 GB.
@@ -58,8 +60,9 @@ def activations(
         # The MTP head has no output at position 0, since no hidden state comes before it.
         first = 1 if name.startswith("mtp.") else 0
         tensors[name] = np.concatenate([step[name] for step in steps])[first:]
-    for layer, states in scorer.state.slots.recurrent_state.items():
-        tensors[f"layers.{layer}.state"] = np.asarray(states)[seq.slot].swapaxes(1, 2).copy()
+    states = np.asarray(scorer.state.slots.recurrent_state)[seq.slot]
+    for layer, state in zip(recurrent_layers(scorer.setup.config), states, strict=True):
+        tensors[f"layers.{layer}.state"] = state.swapaxes(1, 2).copy()
     return tensors
 
 
@@ -70,13 +73,14 @@ class _Recorder:
         self._config = config
         self.tensors: Tensors = {}
 
-    def __call__(self, layer: int, name: str, value: Residual) -> None:
+    def __call__(self, cursor: LayerCursor, name: str, value: Residual) -> None:
+        layer = cursor.first
         prefix = "mtp" if layer == self._config.num_layers else f"layers.{layer}"
         array = materialize(value)
         self.tensors[f"{prefix}.{name}"] = array
         mlp = mlp_of(self._config, layer)
         if name == "router_logits" and isinstance(mlp, Mixture):
-            # Decode's fused kernel does not return its choices, so they are derived again here.
+            # The fused kernel does not return its choices, so they are derived again here.
             _, chosen = route_top_k(array, mlp.experts_per_token)
             self.tensors[f"{prefix}.experts"] = jnp.sort(chosen)
 
@@ -84,7 +88,7 @@ class _Recorder:
 def _run_target(model: Model, ctx: ForwardContext, tokens: Int32[Array, " T"]) -> Tensors:
     recorder = _Recorder(model.config)
     embeddings = model.embed(tokens, ctx)
-    hidden = model.hidden(tokens, replace(ctx, observe=recorder))
+    hidden = model.hidden(tokens, replace(ctx, observe=recorder, loop=None))
     logits = model.logits(hidden, ctx)
     return recorder.tensors | {"embeddings": embeddings, "hidden": hidden, "logits": logits}
 
@@ -109,11 +113,11 @@ def _record_prefill(
     model = assemble(setup.config, weights)
     old = state.slots
     rows = batch.rows()
-    cache = Cache(state, rows)
-    ctx = prefill_context(setup, cache)
+    cache = Cache(setup.config, state, rows)
+    ctx = engine_context(setup, cache)
     tensors = _run_target(model, ctx, batch.tokens.ravel())
     last_hidden, hidden_before = rows.carry(old.hidden, tensors["hidden"])
-    previous, _ = rows.lagged(hidden_before, tensors["hidden"])
+    previous = rows.previous(hidden_before, tensors["hidden"])
     tensors |= _run_head(model, ctx, tensors["embeddings"], previous)
     state = cache.state(
         length=old.length.at[rows.slots].set(rows.starts + rows.lengths),
@@ -130,12 +134,12 @@ def _record_decode(
     model = assemble(setup.config, weights)
     old = state.slots
     rows = window_rows(state, batch.slots, batch.tables, offset=0, width=1)
-    cache = Cache(state, rows)
-    ctx = decode_context(setup, cache)
+    cache = Cache(setup.config, state, rows)
+    ctx = engine_context(setup, cache)
     tensors = _run_target(model, ctx, token)
     tensors |= _run_head(model, ctx, tensors["embeddings"], old.hidden[rows.slots, 0])
     # Commit even if the logits are not finite, or the layers before the fault would seem wrong too.
-    DecodeMixers(setup, cache).commit(kept=rows.lengths, finite=rows.lengths > 0)
+    Mixers(setup, cache).commit(kept=rows.lengths, finite=rows.lengths > 0)
     state = cache.state(
         length=old.length.at[rows.slots].add(rows.lengths),
         hidden=old.hidden.at[rows.slots, 0].set(tensors["hidden"]),

@@ -9,10 +9,10 @@ from mtp_jax.ops.selfcheck.cases import Recipe
 from mtp_jax.quant.fp8 import FP8
 
 _BF16 = "bfloat16"
-_DECODE = Numerics(exact=False, prefill=False)
-_PREFILL = Numerics(exact=False, prefill=True)
-_EXACT_DECODE = Numerics(exact=True, prefill=False)
-_EXACT_PREFILL = Numerics(exact=True, prefill=True)
+_DECODE = Numerics(exact=False)
+_PREFILL = Numerics(exact=False)
+_EXACT_DECODE = Numerics(exact=True)
+_EXACT_PREFILL = Numerics(exact=True)
 
 # The sizes of Qwen3-Next-80B.
 _NEXT_DELTA = (16, 32, 128, 128)  # Key heads, value heads, and the width of each.

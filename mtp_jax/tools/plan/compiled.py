@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
 
-from mtp_jax.checkpoint.place import whole_shape
+from mtp_jax.checkpoint.place import weight_specs, whole_shape
 from mtp_jax.engine.memory.capacity import Capacity
 from mtp_jax.engine.programs import jitted
 from mtp_jax.engine.programs.decode import DecodeBatch
 from mtp_jax.engine.programs.prefill import PrefillBatch
 from mtp_jax.engine.programs.state import Setup, state_specs
 from mtp_jax.limits import BLOCK
+from mtp_jax.model.stacks import stacked_shapes
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.quant.storage import size_in_bytes
 from mtp_jax.tools.plan.deviceless import KernelResources, compile_and_report
@@ -55,8 +56,8 @@ def abstract_call(
     def replicated(*shape: int, dtype: Any = jnp.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))
 
-    weight_shards = footprint.weights | footprint.drafter_params
-    weights = _global_shapes(weight_shards, jitted.weight_specs(weight_shards), mesh)
+    weight_shards = stacked_shapes(footprint.weights) | footprint.drafter_params
+    weights = _global_shapes(weight_shards, weight_specs(weight_shards), mesh)
     if name == "score":
         hidden = replicated(BLOCK, setup.config.hidden_size, dtype=jnp.float32)
         return jitted.block_scores, (setup, weights, hidden, replicated(BLOCK))
@@ -69,6 +70,7 @@ def abstract_call(
             tables=replicated(rows, capacity.table_width),
             script=replicated(rows, k),
             scripted=replicated(rows, dtype=bool),
+            snapshots=replicated(rows),
         )
         return jitted.decode, (setup, weights, state, decode_batch)
 
@@ -81,6 +83,8 @@ def abstract_call(
         lengths=replicated(blocks),
         last=replicated(blocks, dtype=bool),
         snapshots=replicated(blocks),
+        resumed=replicated(blocks, dtype=bool),
+        resumed_token=replicated(blocks),
     )
     return jitted.prefill, (setup, weights, state, prefill_batch)
 

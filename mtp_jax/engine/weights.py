@@ -1,0 +1,68 @@
+"""The engine's weights on the devices. They arrive one at a time, and are written into stacks."""
+
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import Mesh
+from jaxtyping import Int32
+
+from mtp_jax.checkpoint.place import weight_specs
+from mtp_jax.model.network import Weights
+from mtp_jax.model.stacks import Stack, places, stacked_shapes
+from mtp_jax.quant.storage import indexable
+
+
+class WeightStore:
+    """Holds the weights in the form that programs take, and knows whether they are complete."""
+
+    def __init__(self, shards: Mapping[str, Any], mesh: Mesh | None) -> None:
+        """`shards` gives the shape and dtype of one device's shard of each weight, by its path."""
+        self._shapes = stacked_shapes(shards)
+        self._places = places(self._shapes)
+        self._mesh = mesh
+        self.arrays: Weights = {}
+        self.stale = set(shards)  # The paths that have yet to be written.
+
+    def replace(self, paths: Iterable[str], new: Iterable[tuple[str, Any]]) -> None:
+        """Replace them one at a time, since a device has no room for two sets."""
+        self.stale.update(paths)
+        self._allocate_missing_stacks()
+        for path, weight in new:
+            if path in self._places:
+                key, index = self._places[path]
+                # If the write is interrupted, the donated stack is lost with all of its layers.
+                stack = self.arrays.pop(key)
+                values = jax.tree.map(partial(_write, index=index), stack.values, weight)
+                self.arrays[key] = stack.replace(values=jax.block_until_ready(values))
+            else:
+                self.arrays[path] = weight
+            self.stale.discard(path)
+
+    def _allocate_missing_stacks(self) -> None:
+        missing = {key for key, _ in self._places.values()} - set(self.arrays)
+        self.stale.update(path for path, (key, _) in self._places.items() if key in missing)
+        stacks = tuple((key, self._shapes[key]) for key in sorted(missing))
+        if stacks:
+            self.arrays.update(_zeros(stacks, self._mesh))
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _zeros(stacks: tuple[tuple[str, Stack], ...], mesh: Mesh | None) -> Weights:
+    shapes = dict(stacks)
+
+    def shards() -> Weights:
+        return jax.tree.map(jnp.zeros_like, shapes)
+
+    if mesh is None:
+        return shards()
+    specs = weight_specs(shapes)
+    return jax.shard_map(shards, mesh=mesh, in_specs=(), out_specs=specs, check_vma=False)()
+
+
+@partial(jax.jit, donate_argnums=0)
+def _write(stack: Array, weight: Array, index: Int32[Array, ""]) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(stack, indexable(weight), index, 0)
