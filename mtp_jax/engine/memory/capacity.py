@@ -23,8 +23,10 @@ from mtp_jax.quant.registry import QUANTIZED_FORMATS
 _MIN_CPU_POOL = 256 << 20
 # Unless the user sets max_model_len, a model with room for less context than this does not fit.
 _MIN_CONTEXT = 2048
-# The limit for any array that a step writes, so that no 32-bit offset overflows.
-_MAX_ELEMENTS = 2**31 - 1
+# XLA and Mosaic compute addresses in 64 bits, but an index along one axis has only 32. TMA merges
+# the leading axes of the pool and the state into one, so this limits their rows. A step may flatten
+# one of its temporaries altogether, so it limits their elements.
+_MAX_INDEX = 2**31 - 1
 
 
 class DoesNotFit(InputError):
@@ -148,7 +150,7 @@ def _size(options: Options, footprint: Footprint, gpu_bytes: int | None) -> Capa
 
 def _pages_within(pool_bytes: int, options: Options, footprint: Footprint) -> int:
     """The pages that a pool holds beside the scratch page, or the fewest that are worth having."""
-    indexable = _MAX_ELEMENTS // _largest_array(footprint.unit_state.pages)
+    indexable = _MAX_INDEX // _most_rows(footprint.unit_state.pages)
     pages = min(pool_bytes // footprint.page_bytes, indexable) - 1
     fewest = 0 if options.max_model_len else pages_for(_MIN_CONTEXT + MAX_DRAFTS)
     return max(pages, fewest)
@@ -164,8 +166,8 @@ def _with_snapshots(
     footprint = capacity.footprint
     smallest = replace(capacity, pages=kept_pages)
     budget = options.prefix_cache_memory_bytes or min(default_bytes, smallest.spare_bytes)
-    per_snapshot = _largest_array(footprint.unit_state.slots.recurrence)
-    indexable = _MAX_ELEMENTS // per_snapshot - capacity.slots - 1
+    per_snapshot = _most_rows(footprint.unit_state.slots.recurrence)
+    indexable = _MAX_INDEX // per_snapshot - capacity.slots - 1
     count = min(budget // footprint.snapshot_bytes, capacity.pages, indexable)
     smallest = replace(smallest, snapshots=max(count, 0))
     pages = kept_pages + max(smallest.spare_bytes, 0) // footprint.page_bytes
@@ -220,22 +222,22 @@ def _remedies(options: Options, capacity: Capacity, gpu_bytes: int | None) -> It
             break
 
 
-def _largest_array(tree: object) -> int:
-    """The number of elements in the largest array of a pytree."""
-    return max((math.prod(leaf.shape) for leaf in jax.tree.leaves(tree)), default=1)
+def _most_rows(tree: object) -> int:
+    """The most rows in any array of a pytree, counted over all axes but the last."""
+    return max((math.prod(leaf.shape[:-1]) for leaf in jax.tree.leaves(tree)), default=1)
 
 
 def _refuse_overflow(capacity: Capacity, k: int) -> None:
-    """Refuse sizes at which some array would have more than `_MAX_ELEMENTS` elements."""
+    """Refuse sizes at which some index could exceed `_MAX_INDEX`."""
     footprint = capacity.footprint
-    per_slot = max(_largest_array(footprint.unit_state.slots), footprint.request_width(k))
-    per_page = _largest_array(footprint.unit_state.pages)
+    per_slot = max(_most_rows(footprint.unit_state.slots), footprint.request_width(k))
+    per_page = _most_rows(footprint.unit_state.pages)
     per_token = 8 * footprint.token_width  # This leaves room for bfloat16 terms and for padding.
     for name, value, most in (
-        ("max_num_seqs", capacity.slots, _MAX_ELEMENTS // per_slot - 1),
-        ("max_model_len", capacity.max_model_len, (_MAX_ELEMENTS // per_page - 2) * BLOCK),
-        ("num_gpu_blocks_override", capacity.pages, _MAX_ELEMENTS // per_page - 1),
-        ("max_num_batched_tokens", capacity.blocks_per_step * BLOCK, _MAX_ELEMENTS // per_token),
+        ("max_num_seqs", capacity.slots, _MAX_INDEX // per_slot - 1),
+        ("max_model_len", capacity.max_model_len, (_MAX_INDEX // per_page - 2) * BLOCK),
+        ("num_gpu_blocks_override", capacity.pages, _MAX_INDEX // per_page - 1),
+        ("max_num_batched_tokens", capacity.blocks_per_step * BLOCK, _MAX_INDEX // per_token),
     ):
         if value > most:
             raise InputError(f"{name}={value} would overflow a 32-bit index; the most is {most}")

@@ -2,12 +2,12 @@
 
 1. `route` finds the top-k experts and their routing weights. Its grid is (token).
 2. `dispatch` copies each token into a tile of each expert it chose. Its grid is (token, choice).
-3. `expert_matmul` multiplies the tiles by their experts, and is kernel once for the gate and up
-   projections and once for the down projection. Its grid is (64 outputs, tile).
+3. `expert_matmul` multiplies the tiles by their experts, and is launched once for the gate and up
+   projections and once for the down projection. Its grid is (tile, 64 outputs).
 
-In prefill XLA does the first two. The batch decides which tile a token lands in, and in which row,
-but a row of a matmul has the same bits wherever it lies. A token's outputs are then combined in the
-order of its choices, so the result is batch-invariant.
+With many tokens the tiles are taller, and XLA dispatches. The batch decides which tile a token
+lands in, and in which row, but a row of a matmul has the same bits wherever it lies. A token's
+outputs are then combined in the order of its choices, so the result is batch-invariant.
 """
 
 import jax.numpy as jnp
@@ -21,12 +21,11 @@ from mtp_jax.ops.experts import Router
 from mtp_jax.ops.pallas import matmul, mosaic
 from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, load_strided
-from mtp_jax.ops.pallas.weights import KernelWeight, kernel_weight, step_of
+from mtp_jax.ops.pallas.weights import KernelWeight, kernel_weight
 from mtp_jax.ops.residual import ExpertOutputs, LazyResidual
-from mtp_jax.ops.tiles import Tiles
+from mtp_jax.ops.tiles import MIN_HEIGHT, Tiles, tile_height
 from mtp_jax.quant import Matrix
 
-_HEIGHT = 8  # Tokens in a tile, in decode.
 # `dispatch` reserves a whole tile for each choice. With more choices than this, XLA packs them.
 _MAX_DISPATCHED = 1024
 
@@ -43,7 +42,7 @@ def routed_experts(
     *,
     interpret: bool,
 ) -> Float32[Array, "T H"]:
-    tiles = Tiles.of(chosen, live, down.shape[0], 64 if numerics.prefill else _HEIGHT)
+    tiles = Tiles.of(chosen, live, down.shape[0], tile_height(chosen.size, down.shape[0]))
     dispatched = _terms(x[tiles.tokens.ravel()], numerics)
     results = _run_experts(dispatched, tiles.experts, gate_up, down, numerics, interpret)
     return ExpertOutputs(results, tiles.places, routing_weights).materialize()
@@ -64,11 +63,13 @@ def mixture(
 ) -> LazyResidual:
     chosen, routing_weights = _route(scores, live, first, down.shape[0], router, interpret)
     terms = _terms(x, numerics)
-    if routing_weights.size <= _MAX_DISPATCHED and x.shape[1] % THREADS == 0:
+    choices = routing_weights.size
+    height = tile_height(choices, scores.shape[1])
+    if height == MIN_HEIGHT and choices <= _MAX_DISPATCHED and x.shape[1] % THREADS == 0:
         dispatched, experts, places = _dispatch(terms, chosen, router.count, interpret)
     else:
-        chosen = chosen[: routing_weights.size].reshape(routing_weights.shape)
-        tiles = Tiles.of(chosen, chosen >= 0, down.shape[0], _HEIGHT)
+        chosen = chosen[:choices].reshape(routing_weights.shape)
+        tiles = Tiles.of(chosen, chosen >= 0, down.shape[0], height)
         dispatched = terms[:, tiles.tokens.ravel()]
         experts = tiles.experts
         places = tiles.places
@@ -146,14 +147,14 @@ def _dispatch(
         indices = mosaic.strided_iota(len(all_chosen))
         rank = ((all_chosen == expert) & (indices < index)).astype(jnp.int32).sum()
         tile = rank + ((all_chosen < expert) & (indices < tiles)).astype(jnp.int32).sum()
-        row = lax.rem(rank, _HEIGHT)
-        place = (tile - row) * _HEIGHT + row
+        row = lax.rem(rank, MIN_HEIGHT)
+        place = (tile - row) * MIN_HEIGHT + row
         experts[tile] = jnp.where(row == 0, expert, -1)
         places[token, choice] = jnp.where(expert >= 0, place, -1)
         for term in range(terms):
             dispatched[term, place] = load_strided(x.at[term, token])
 
-    dispatched = mosaic.floats(terms, tiles * _HEIGHT, width, narrow=True)
+    dispatched = mosaic.floats(terms, tiles * MIN_HEIGHT, width, narrow=True)
     outputs = dispatched, mosaic.integers(tiles), mosaic.integers(tokens, count)
     kernel = mosaic.launch(dispatch, outputs, grid, interpret=interpret)
     return kernel(x, chosen)
@@ -170,24 +171,28 @@ def _run_experts(
     """Run each tile through its expert's MLP."""
     rows = dispatched.shape[1]
 
-    def project(x: Array, stack: Matrix, halves: int) -> Array:
+    def project(x: Array, weight: Matrix, halves: int) -> Array:
         """With two `halves`, the first half of a matrix's rows gates the second."""
-        block = (rows // len(experts), step_of(stack))
-        width = stack.shape[1] // halves
+        stack = kernel_weight(weight)
+        block = (rows // len(experts), stack.step)
+        width = weight.shape[1] // halves
 
         def expert_matmul(x: Ref, stack: KernelWeight, experts: Ref, out: Ref) -> None:
             tile = lax.axis_index("tile")
             top = lax.axis_index("part") * ROWS
-            own = [(stack, experts[tile], top + half * width) for half in range(halves)]
+            expert = experts[tile]
+            matrix = stack.layer.value * weight.shape[0] + expert
+            own = [(stack, matrix, top + half * width) for half in range(halves)]
 
-            @pl.when(experts[tile] >= 0)
+            @pl.when(expert >= 0)
             def _() -> None:
                 matmul.store(matmul.multiply(x, tile, block, interpret, own), out, 0, tile, top)
 
         out = mosaic.floats(1, rows, width, narrow=halves > 1 and not numerics.exact)
-        grid = {"part": width // ROWS, "tile": len(experts)}
+        # The parts of a tile run side by side, so that its tokens come from memory once.
+        grid = {"tile": len(experts), "part": width // ROWS}
         kernel = mosaic.launch(expert_matmul, out, grid, interpret=interpret)
-        return kernel(x, kernel_weight(stack), experts)[0].astype(jnp.float32)
+        return kernel(x, stack, experts)[0].astype(jnp.float32)
 
     hidden = project(dispatched, gate_up, halves=2)
     return project(_terms(hidden, numerics), down, halves=1)

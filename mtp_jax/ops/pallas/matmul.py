@@ -4,6 +4,9 @@ Each program streams 64 rows of a weight past a tile of tokens. The weight is th
 operand, so a tile can have as few as 8 tokens. A token's sum runs along the inputs in steps that
 depend only on the weights' shapes, which makes it independent of the batch. TMA reads zeros beyond
 an array's edge and writes nothing there, so most arrays need no padding.
+
+A long sum is cut into splits. With few tokens each split has its own program, so that the card is
+full, and the caller adds them up. With many, one program adds them up, in the same order.
 """
 
 import math
@@ -12,24 +15,26 @@ from functools import partial, reduce
 from itertools import accumulate
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Bool, Float32, Int32, Shaped
 
 from mtp_jax.ops import SMS, Numerics
-from mtp_jax.ops.dense import Gated, bfloat16_terms
+from mtp_jax.ops.dense import Gated, bfloat16_terms, no_fma
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import ROWS, Ref, plgpu
-from mtp_jax.ops.pallas.weights import KernelWeight, kernel_weight, step_of
+from mtp_jax.ops.pallas.weights import KernelWeight, kernel_weight
 from mtp_jax.quant import Matrix, QuantizedWeight
+from mtp_jax.quant.layered import one_layer
 
 _BUFFER_BYTES = 100 << 10  # For one program's pipeline, so that two programs fit a multiprocessor.
 _MAX_STAGES = 6
 # A sum of this many steps takes about as long as the extra launch that would add up its splits.
 _MAX_UNSPLIT_STEPS = 16
+# More tokens than this fill the card by themselves, and writing every split would only cost time.
+_MAX_SPLIT_TOKENS = 256
 # TMA needs an array's rows, and a result's width, to be fewer than this or a multiple of it.
 _TILING = 8
 
@@ -84,8 +89,10 @@ def linears(
     gated = any(isinstance(weight, Gated) for weight in weights)
     max_height = 64 if numerics.exact or gated else 128  # More would not fit in the registers.
     height = min(max(1 << (len(x) - 1).bit_length(), 8), max_height)
-    step = min(step_of(matrix) for matrices in projections for matrix in matrices)
-    splits = 1 if numerics.prefill or gated else _split_count(x.shape[1] // step, ends[-1])
+    stacks = [[_padded_weight(matrix) for matrix in matrices] for matrices in projections]
+    step = min(stack.step for own in stacks for stack in own)
+    count = 1 if gated else _split_count(x.shape[1] // step, ends[-1])
+    splits, folds = (count, 1) if len(x) <= _MAX_SPLIT_TOKENS else (1, count)
     # Tiles that share a weight run side by side, so that it comes from memory once.
     grid = {"split": splits, "part": ends[-1], "tile": pl.cdiv(len(x), height)}
 
@@ -95,8 +102,8 @@ def linears(
         split, part, tile = map(lax.axis_index, grid)
 
         def one_part(own: Sequence[KernelWeight], out: Ref, top: Array) -> None:
-            halves = [(stack, 0, top) for stack in own]
-            result = multiply(x, tile, (height, step), interpret, halves, split, splits)
+            halves = [(stack, stack.layer.value, top) for stack in own]
+            result = multiply(x, tile, (height, step), interpret, halves, split, splits, folds)
             store(result, out, split, tile, top)
 
         for own, out, start, end in zip(stacks, outs, starts, ends, strict=True):
@@ -106,10 +113,8 @@ def linears(
                 is_mine &= top < needed[0]
             pl.when(is_mine)(partial(one_part, own, out, top))
 
-    stacks = []
     shapes = []
     for matrices, width in zip(projections, widths, strict=True):
-        stacks.append([_as_stack(matrix) for matrix in matrices])
         narrow = len(matrices) > 1 and not numerics.exact
         shapes.append(mosaic.floats(splits, _tma_size(len(x)), _tma_size(width), narrow=narrow))
     terms = bfloat16_terms(_pad_for_tma(x), 3 if numerics.exact else 1)
@@ -121,7 +126,7 @@ def linears(
 
 
 def _split_count(steps: int, parts: int) -> int:
-    """Into how many splits a decode's sums are cut, so that every multiprocessor has work."""
+    """Into how many splits a sum is cut, so that even one tile gives every multiprocessor work."""
     if steps <= _MAX_UNSPLIT_STEPS:
         return 1
     for count in range(1, steps):
@@ -135,14 +140,18 @@ def multiply(
     tile: Array,
     block: tuple[int, int],
     interpret: bool,
-    halves: Sequence[tuple[KernelWeight, Array | int, Array]],
+    halves: Sequence[tuple[KernelWeight, Array, Array]],
     split: Array | int = 0,
     splits: int = 1,
+    folds: int = 1,
 ) -> Float32[Array, "64 height"]:
     """Inside a kernel, multiply one tile of `x`, which is [terms, T, n], by 64 rows of a weight.
 
     `block` is the tile's height and the number of inputs in a step. Each of `halves` gives a stack,
     the index of a matrix in it, and the first row. If there are two, the first gates the second.
+
+    The result covers one `split` of the inputs, out of `splits`. With `folds`, that many runs of
+    them are each summed from zero and then added up in order, as separate splits would be.
     """
     terms, _, inputs = x.shape
     height, step = block
@@ -150,8 +159,14 @@ def multiply(
     values = [stack.values for stack, _, _ in halves]
     stage_bytes = step * (ROWS * sum(ref.dtype.itemsize for ref in values) + terms * height * 2)
 
-    def one_step(index: tuple[Array], tokens: Ref, *rest: Any) -> list[Array]:
-        *weights, sums = rest
+    def zeros() -> list[Array]:
+        return [mosaic.filled((ROWS, height), 0) for _ in halves]
+
+    def fold(sums: list[Array], totals: list[Array]) -> tuple[list[Array], list[Array]]:
+        return zeros(), [total + no_fma(run) for total, run in zip(totals, sums, strict=True)]
+
+    def one_step(index: tuple[Array], tokens: Ref, *rest: Any) -> tuple[list[Array], list[Array]]:
+        *weights, (sums, totals) = rest
         for half, (stack, matrix, top) in enumerate(halves):
             left = mosaic.operand(weights[half], terms)
             right = mosaic.planes(tokens)
@@ -160,22 +175,26 @@ def multiply(
                 across = lax.div((split * steps + index[0]) * step, stack.block[1])
                 term *= stack.scales[matrix, lax.div(top, stack.block[0]), across]
             sums[half] += term
-        return sums
+        if folds == 1:
+            return sums, totals
+        ends_a_run = lax.rem(index[0] + 1, steps // folds) == 0
+        return lax.cond(ends_a_run, fold, lambda *both: both, sums, totals)
 
-    def stream_rows(stack: KernelWeight, matrix: Array | int, top: Array) -> Any:
+    def stream_rows(stack: KernelWeight, matrix: Array, top: Array) -> Any:
         shape = (None, pl.Element(ROWS), step)
         return mosaic.streamed(stack.values, shape, lambda i: (matrix, top, split * steps + i))
 
     token_spec = mosaic.streamed(x, (terms, height, step), lambda i: (0, tile, split * steps + i))
     weight_specs = [stream_rows(stack, matrix, top) for stack, matrix, top in halves]
-    sums = plgpu.emit_pipeline(
+    sums, totals = plgpu.emit_pipeline(
         one_step,
         grid=(steps,),
         in_specs=[token_spec, *weight_specs],
         max_concurrent_steps=min(max(_BUFFER_BYTES // stage_bytes, 2), _MAX_STAGES),
-        init_carry=[mosaic.filled((ROWS, height), 0) for _ in halves],
+        init_carry=(zeros(), zeros() if folds > 1 else []),
     )(x, *values)
-    return mosaic.silu(sums[0]) * sums[1] if len(sums) > 1 else sums[0]
+    results = totals or sums
+    return mosaic.silu(results[0]) * results[1] if len(results) > 1 else results[0]
 
 
 def store(
@@ -220,8 +239,11 @@ def _pad_for_tma(x: Shaped[Array, "rows n"]) -> Shaped[Array, "padded n"]:
     return jnp.pad(x, ((0, _tma_size(len(x)) - len(x)), (0, 0)))
 
 
-def _as_stack(weight: Matrix) -> KernelWeight:
-    """A single matrix as a stack of one. A quantised matrix has whole blocks and needs no pad."""
-    if not isinstance(weight, QuantizedWeight):
-        weight = _pad_for_tma(weight)
-    return kernel_weight(jax.tree.map(lambda array: array[None], weight))
+def _padded_weight(weight: Matrix) -> KernelWeight:
+    """If TMA does not accept a matrix's number of rows, copy that one matrix and pad it."""
+    rows = weight.shape[0]
+    if _tma_size(rows) > rows:
+        matrix = one_layer(weight)
+        if not isinstance(matrix, QuantizedWeight):  # Which has whole blocks.
+            weight = _pad_for_tma(matrix)
+    return kernel_weight(weight)

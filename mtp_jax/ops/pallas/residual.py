@@ -17,25 +17,32 @@ from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import THREADS, Ref, load_strided
 from mtp_jax.ops.residual import ExpertOutputs, LazyResidual, SplitK
+from mtp_jax.quant.layered import Layered
 
 
 @jit("eps", "narrow", "interpret")
 def add_norm(
-    stream: LazyResidual, weight: Float32[Array, " H"], eps: float, narrow: bool, *, interpret: bool
+    stream: LazyResidual,
+    weight: Float32[Array, " H"] | Layered,
+    eps: float,
+    narrow: bool,
+    *,
+    interpret: bool,
 ) -> tuple[Float32[Array, "T H"], Float32[Array, "T H"]]:
-    if len(weight) % THREADS:  # Such a stream cannot be loaded in the strided layout.
+    if weight.shape[0] % THREADS:  # Such a stream cannot be loaded in the strided layout.
         return reference.add_norm(stream, weight, eps, narrow)
 
-    def add_norm(stream: LazyResidual, weight: Ref, summed: Ref, normed: Ref) -> None:
+    def add_norm(stream: LazyResidual, weight: Layered, summed: Ref, normed: Ref) -> None:
         token = lax.axis_index("token")
         x = reduce(jnp.add, (_load_term(term, token) for term in stream.terms))
         summed[token] = x
-        normed[token] = mosaic.rms_norm(x, 1 + load_strided(weight), eps).astype(normed.dtype)
+        gain = 1 + load_strided(mosaic.layer_of(weight))
+        normed[token] = mosaic.rms_norm(x, gain, eps).astype(normed.dtype)
 
     tokens, width = jax.eval_shape(stream.materialize).shape
     outputs = mosaic.floats(tokens, width), mosaic.floats(tokens, width, narrow=narrow)
     kernel = mosaic.launch(add_norm, outputs, {"token": tokens}, interpret=interpret)
-    summed, normed = kernel(stream, weight)
+    summed, normed = kernel(stream, Layered.of(weight))
     return summed, normed.astype(jnp.float32)
 
 

@@ -5,17 +5,24 @@ This module does not import Pallas, so any installation can ask whether a model 
 
 from typing import Any, NamedTuple
 
+import jax
+
 from mtp_jax.quant import Matrix, QuantizedWeight, fp8
+from mtp_jax.quant.layered import Layered, LayerIndex
 from mtp_jax.quant.storage import unpack
 
 _MULTIPLE = 64
 
 
 class KernelWeight(NamedTuple):
-    """A stack of matrices as a kernel takes it. Inside the kernel the fields are references."""
+    """A weight in its stack, as a kernel takes it. Inside the kernel the arrays are references.
 
-    values: Any  # [E, m, n], of float32, bfloat16 or E4M3.
-    scales: Any  # [E, down, across] for FP8, and otherwise None.
+    The stack's layers and any experts share one axis, in which a layer's experts are adjacent.
+    """
+
+    values: Any  # [matrices, m, n], of float32, bfloat16 or E4M3.
+    scales: Any  # [matrices, down, across] for FP8, and otherwise None.
+    layer: LayerIndex
 
     @property
     def block(self) -> tuple[int, int]:
@@ -24,20 +31,22 @@ class KernelWeight(NamedTuple):
         _, down, across = self.scales.shape
         return rows // down, columns // across
 
+    @property
+    def step(self) -> int:
+        """The number of inputs in one step of the pipeline. They must share a scale."""
+        width = self.values.shape[-1] if self.scales is None else self.block[1]
+        return 64 if width % 128 else 128
 
-def kernel_weight(stack: Matrix) -> KernelWeight:
-    """View a stack's values as floats, which is how a kernel must receive them."""
+
+def kernel_weight(weight: Matrix) -> KernelWeight:
+    """View a weight's whole stack as floats, which is how a kernel must receive it."""
+    layered = Layered.of(weight)
+    stack = jax.tree.map(lambda array: array.reshape(-1, *array.shape[-2:]), layered.stack)
     if isinstance(stack, fp8.Fp8Weight):
-        return KernelWeight(fp8.as_floats(stack.values), stack.scales)
+        return KernelWeight(fp8.as_floats(stack.values), stack.scales, layered.index)
     if isinstance(stack, QuantizedWeight):
         raise NotImplementedError(f"there is no Pallas kernel for {type(stack).__name__}")
-    return KernelWeight(unpack(stack), None)
-
-
-def step_of(weight: Matrix) -> int:
-    """The number of inputs in one step of the pipeline. They must share a scale."""
-    width = weight.block[1] if isinstance(weight, fp8.Fp8Weight) else weight.shape[-1]
-    return 64 if width % 128 else 128
+    return KernelWeight(unpack(stack), None, layered.index)
 
 
 def unsupported_reason(path: str, weight: Any) -> str | None:
