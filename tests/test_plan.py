@@ -24,7 +24,7 @@ from mtp_jax.ops.attention_gates import AttentionGates
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.selfcheck import cases
 from mtp_jax.quant.storage import size_in_bytes
-from mtp_jax.tools.plan.compiled import abstract_call
+from mtp_jax.tools.plan.compiled import abstract_call, state_shard
 
 FP8 = "--hf-overrides", json.dumps(FP8_CONFIG)
 
@@ -114,23 +114,28 @@ def test_start_up_fills_its_fraction_of_memory_and_refuses_before_loading(checkp
         LLM(checkpoint("qwen3_next"), **options, gpu_memory_utilization=0.035)
 
 
-def largest_array(jaxpr):
-    made = (math.prod(getattr(x.aval, "shape", ())) for eqn in jaxpr.eqns for x in eqn.outvars)
-    inner = (largest_array(one) for eqn in jaxpr.eqns for one in jaxprs_in_params(eqn.params))
-    return max([0, *made, *inner])
+def sizes_made(jaxpr):
+    """The numbers of elements in the arrays that a program computes."""
+    for eqn in jaxpr.eqns:
+        yield from (math.prod(getattr(x.aval, "shape", ())) for x in eqn.outvars)
+        for inner in jaxprs_in_params(eqn.params):
+            yield from sizes_made(inner)
 
 
 @pytest.mark.parametrize("name", ["80B-FP8-1xH200", "27B-FP8-1xH100"])
-def test_no_array_outgrows_a_32_bit_index_at_262144_tokens(name):
+def test_the_pool_fills_the_card_and_no_temporary_outgrows_a_32_bit_index(name):
     """With four layers the pool is as large as it can be, and so is the budget."""
     layers = {"num_hidden_layers": 4, "layer_types": ["linear_attention"] * 3 + ["full_attention"]}
     sizes = {"hf_overrides": FP8_CONFIG | layers, "max_model_len": 262144}
     _, _, capacity = planned(name, **sizes, max_num_seqs=32, max_num_batched_tokens=8192)
-    assert capacity.pages * math.prod(capacity.footprint.unit_state.pages[3].keys.shape) > 2**30
+    assert capacity.spare_bytes < capacity.footprint.page_bytes
+    assert state_shard(capacity).pages.keys.size > 2**32
     mesh = jax.sharding.Mesh(jax.devices()[:1], (AXIS,))
     for which in ("prefill", "decode"):
         program, arguments = abstract_call(which, capacity, Kernels(gpu=True), mesh, 3)
-        assert 2**30 < largest_array(program.trace(*arguments).jaxpr.jaxpr) < 2**31
+        given = {x.size for x in jax.tree.leaves(arguments[1:])}
+        made = set(sizes_made(program.trace(*arguments).jaxpr.jaxpr))
+        assert 2**24 < max(made - given) < 2**31
 
 
 @pytest.mark.parametrize(
@@ -138,7 +143,7 @@ def test_no_array_outgrows_a_32_bit_index_at_262144_tokens(name):
     [
         ("max_num_batched_tokens", 262144),
         ("max_num_seqs", 4096),
-        ("num_gpu_blocks_override", 65536),
+        ("num_gpu_blocks_override", 1_300_000),
     ],
 )
 def test_a_size_that_would_overflow_is_refused(run, name, value):
@@ -183,5 +188,5 @@ def test_compile_reports_on_each_program_and_kernel(plan, checkpoint):
     assert decode["launches_per_step"] == decode["launches"]
     runner = engine_of(LLM(checkpoint("for_kernels"), max_num_seqs=1))._runner
     weights, state = (len(jax.tree.leaves(tree)) for tree in (runner.weights, runner.state))
-    assert decode["buffers"] == weights + 2 * state + 4 + 8  # With the batch and the result.
+    assert decode["buffers"] == weights + 2 * state + 5 + 8  # With the batch and the result.
     assert re.search(r"delta_step 1 \d+ 0 ", out)

@@ -223,8 +223,8 @@ def _remedies(options: Options, capacity: Capacity, gpu_bytes: int | None) -> It
 
 
 def _most_rows(tree: object) -> int:
-    """The most rows in any array of a pytree, counted over all axes but the last."""
-    return max((math.prod(leaf.shape[:-1]) for leaf in jax.tree.leaves(tree)), default=1)
+    """The most rows in any array of a pytree, counted over all axes but the last. At least 1."""
+    return max(1, *(math.prod(leaf.shape[:-1]) for leaf in jax.tree.leaves(tree)))
 
 
 def _refuse_overflow(capacity: Capacity, k: int) -> None:
