@@ -11,12 +11,17 @@ from rig import Rig, job, varied
 
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.engine.kernel_selection import machine_unsupported_reason, start_up_cases, vetted
+from mtp_jax.limits import BLOCK
 from mtp_jax.llm import engine_of
-from mtp_jax.ops import Numerics, noise
+from mtp_jax.ops import COMPILER_OPTIONS, Numerics, noise
+from mtp_jax.ops.attention import Pages
+from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.selfcheck import cases, checks, sampler_cases, step_cases
+from mtp_jax.quant import LayerIndex
 from mtp_jax.quant.fp8 import FP8
+from mtp_jax.quant.storage import stored_dtype
 from mtp_jax.sampling.logits import Sampler
 from mtp_jax.sampling.sample import sample
 
@@ -54,6 +59,17 @@ CASES = [
 def _needs_the_kernels():
     if reason := machine_unsupported_reason():
         pytest.skip(f"the kernels need {reason}")
+
+
+@pytest.fixture
+def ordered_sums(monkeypatch):
+    """A tensor core sums in the same order wherever a row lies. NumPy is patched to do so too."""
+
+    def ordered(a, b, dtype):
+        terms = a.astype(dtype).T[:, :, None] * b.astype(dtype)[:, None]
+        return np.ascontiguousarray(terms).sum(0)
+
+    monkeypatch.setattr(np, "matmul", ordered)
 
 
 @pytest.mark.parametrize("recipe", CASES, ids=lambda recipe: recipe.func.__name__)
@@ -98,10 +114,72 @@ def test_the_sampler_through_the_kernels_draws_what_a_cpu_draws(top_k, top_p, gr
     np.testing.assert_allclose(ours.top_logprobs, right.top_logprobs, atol=1e-5)
 
 
-def test_a_kv_split_may_get_pages_in_several_turns(monkeypatch):
-    monkeypatch.setattr("mtp_jax.ops.pallas.attention.SMS", 2)
-    case = step_cases.attention_step_case(10 * 64 + 1, 2, (2, 1, 128), DECODE)
-    assert checks.check(case, KERNELS).fault is None
+@pytest.mark.parametrize("splits", [1, 3, 33])
+def test_prefill_walks_through_the_pages_split_by_split(splits):
+    from mtp_jax.ops.pallas.attention import PAGES_PER_TURN, _page_at, _split_by_split
+
+    def page(step, count):
+        return _page_at(*_split_by_split(step, count, splits), splits)
+
+    steps = np.arange(200, dtype=np.int32)
+    walks = np.asarray(jax.jit(jax.vmap(jax.vmap(page, (0, None)), (None, 0)))(steps, steps))
+    for count, walk in enumerate(walks):
+        in_order = sorted(range(count), key=lambda page: page // PAGES_PER_TURN % splits)
+        assert walk[:count].tolist() == in_order
+
+
+@pytest.mark.usefixtures("ordered_sums")
+@pytest.mark.parametrize(
+    ("width", "exact"),
+    [
+        (128, False),
+        pytest.param(64, False, marks=pytest.mark.thorough),
+        pytest.param(256, False, marks=pytest.mark.thorough),
+        pytest.param(256, True, marks=pytest.mark.thorough),
+        pytest.param(192, True, marks=pytest.mark.thorough),
+    ],
+)
+def test_attention_has_the_same_bits_in_prefill_and_decode(monkeypatch, capsys, width, exact):
+    """One sequence gives its KV splits a second turn. The other's window opens a new split."""
+    monkeypatch.setattr("mtp_jax.ops.pallas.attention._split_count", lambda *_: 3)
+    layer = LayerIndex.of(1)
+    tables = np.int32([range(9, 0, -1), [10, 11, 12, *[0] * 6]])
+    pools = cases.noise((2, 13, 2, 1, BLOCK, width), np.float32 if exact else jnp.bfloat16)
+    pools[:, [0, 1, 11, 12]] = pools[:, :, 0] = np.nan
+    weights = cases.noise((2, width), spread=0.3)
+    inputs = cases.noise((9 * BLOCK, 6, width))
+    angles = cases.noise((9 * BLOCK, width // 8), spread=3)
+
+    def attend(kernels, pools, size, rows):
+        """A row is (sequence, start, length, how many of its tokens are not NaN)."""
+        sequences, starts, lengths, finite = np.int32(rows).T
+        positions = (starts[:, None] + np.arange(size)).ravel()
+        usable = (np.arange(size) < finite[:, None]).ravel()
+        q, k, v = np.split(np.where(usable[:, None, None], inputs[positions], np.nan), [4, 5], 1)
+        x = Heads(q.reshape(-1, 2, 2 * width), k, v)
+        gates = AttentionGates(*weights, np.cos(angles[positions]), np.sin(angles[positions]), 1e-6)
+        pages = Pages(*pools.view(stored_dtype(pools.dtype)))
+        arrays = jax.device_put((pages, layer, gates, x, tables[sequences], starts, lengths))
+        step = partial(kernels.attention_step, first=0, numerics=Numerics(exact))
+        pages, out = jax.device_get(jax.jit(step, compiler_options=COMPILER_OPTIONS)(*arrays))
+        by_position = dict(zip(positions[usable], out[usable], strict=True))
+        return np.stack([pages.keys, pages.values]).view(pools.dtype), by_position
+
+    before = pools
+    pools, prefill = attend(
+        KERNELS, pools, BLOCK, [(0, 512, 4, 4), (1, 64, 64, 64), (1, 128, 2, 2)]
+    )
+    changed = (pools.view(np.uint8) != before.view(np.uint8)).any(axis=(0, 3, 4, 5))
+    assert np.argwhere(changed).tolist() == [[1, 1], [11, 1], [12, 1]]
+    windows = [(0, 512, 5, 4), (1, 126, 5, 4)]
+    _, decode = attend(KERNELS, pools, 5, windows)
+    _, expected = attend(Kernels(), pools, 5, windows)
+    assert checks.RACE not in capsys.readouterr().out
+    for position, out in decode.items():
+        assert out.tobytes() == prefill[position].tobytes(), position
+        np.testing.assert_allclose(
+            out, expected[position], atol=1e-5 if exact else 5e-3, equal_nan=False
+        )
 
 
 @pytest.mark.skipif(GPU, reason="only the interpreter sees races")

@@ -1,12 +1,13 @@
-"""A decode step of gated attention, as three kernels.
+"""Gated attention for the windows of a decode or the blocks of a prefill, as three kernels.
 
 1. `prepare` applies the QK norm and RoPE, stacks the queries into tiles, and writes the keys and
-   values to their pages. Its grid is (row, token of the window, query head or KV head).
+   values to their pages. Its grid is (row, token of the row, query head or KV head).
 2. `attention`, in the module of that name, runs split-KV attention.
-3. `join` merges the KV splits and applies the output gate. Its grid is (row, token, query head).
+3. `join` folds the KV splits and applies the output gate. Its grid is (row, token, query head).
+   In prefill `attention` has folded them already, and has left a single split.
 
 In the first and the last a program has one head of one token, so its sums involve no other token.
-The splits are merged in order of their index, and one that a token cannot see adds exactly zero.
+Nothing is written for a token beyond its row's length, to the pages or to the result.
 """
 
 from functools import partial
@@ -20,7 +21,7 @@ from jaxtyping import Float, Float32, Int32
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
 from mtp_jax.ops import attention as reference
-from mtp_jax.ops.attention import MASKED, Pages
+from mtp_jax.ops.attention import Pages
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.pallas import mosaic
@@ -28,50 +29,55 @@ from mtp_jax.ops.pallas.attention import (
     PAGES_PER_TURN,
     KvSplits,
     paged_attention,
-    split_count,
     split_kv_attention,
 )
+from mtp_jax.ops.pallas.attention_softmax import NO_SCORE, Softmax, fold, normalised
 from mtp_jax.ops.pallas.jit import jit
-from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, load_strided, plgpu
+from mtp_jax.ops.pallas.mosaic import PER_COLUMN, ROWS, THREADS, Ref, load_strided, plgpu
+from mtp_jax.quant import Layered, LayerIndex
 from mtp_jax.quant.storage import pack, unpack
+
+_COLUMN_GROUP = 8  # The length of a vector in the layout `PER_COLUMN` must be a multiple of this.
 
 
 @jit("first", "numerics", "interpret")
 def attention_step(
     pages: Pages,
+    layer: LayerIndex,
     gates: AttentionGates,
     x: Heads,
-    tables: Int32[Array, "B M"],
-    starts: Int32[Array, " B"],
-    lengths: Int32[Array, " B"],
+    tables: Int32[Array, "rows M"],
+    starts: Int32[Array, " rows"],
+    lengths: Int32[Array, " rows"],
     first: int,
     numerics: Numerics,
     *,
     interpret: bool,
 ) -> tuple[Pages, Float32[Array, "T Hq D"]]:
-    if x.k.shape[2] % THREADS:  # Such a head cannot be loaded in the strided layout.
+    if x.k.shape[2] % THREADS or gates.cos.shape[1] % _COLUMN_GROUP:  # No layout fits such a head.
         attend = partial(paged_attention, interpret=interpret)
         return reference.attention_step(
-            pages, gates, x, tables, starts, lengths, first, numerics, attend
+            pages, layer, gates, x, tables, starts, lengths, first, numerics, attend
         )
     group = x.q.shape[1] // x.k.shape[1]
-    count = split_count(pages, numerics)
-    pages, q = _prepare(pages, gates, x, tables, starts, lengths, interpret)
+    folded = len(x.q) // len(starts) >= BLOCK
+    pages, q = _prepare(pages, layer, gates, x, tables, starts, lengths, interpret)
     splits = split_kv_attention(
-        q, group, pages, tables, starts, lengths, first, numerics, count, interpret
+        q, group, pages, layer, tables, starts, lengths, first, numerics, folded, interpret
     )
-    return pages, _merge_splits(splits, x.q, starts, lengths, not numerics.exact, interpret)
+    return pages, _join(splits, x.q, starts, lengths, not numerics.exact, interpret)
 
 
 def _prepare(
     pages: Pages,
+    layer: LayerIndex,
     gates: AttentionGates,
     x: Heads,
-    tables: Int32[Array, "B M"],
-    starts: Int32[Array, " B"],
-    lengths: Int32[Array, " B"],
+    tables: Int32[Array, "rows M"],
+    starts: Int32[Array, " rows"],
+    lengths: Int32[Array, " rows"],
     interpret: bool,
-) -> tuple[Pages, Float[Array, "B G padded D"]]:
+) -> tuple[Pages, Float[Array, "rows G padded D"]]:
     tokens, heads, _ = x.q.shape
     kv_heads, width = x.k.shape[1:]
     window = tokens // len(starts)
@@ -79,68 +85,61 @@ def _prepare(
     pairs = gates.cos.shape[1]
     grid = {"row": len(starts), "offset": window, "head": heads + kv_heads}
 
-    def prepare(pages: Pages, norm_weights: list[Ref], rope: Ref, x: Heads, *rest: Ref) -> None:
+    def prepare(
+        pages: Pages, layer: LayerIndex, gates: AttentionGates, x: Heads, *rest: Ref
+    ) -> None:
         tables, starts, lengths, stacked_q = rest
-        q_weight, k_weight = norm_weights
         row, offset, head = map(lax.axis_index, grid)
         token = row * window + offset
-        position = starts[row] + offset
+        live = offset < lengths[row]
 
         def norm_and_rotate(y: Ref, weight: Ref) -> Array:
-            def run(doubled: Ref) -> Array:
-                # With two copies end to end in shared memory, a load at an offset is a roll.
-                normed = mosaic.rms_norm(load_strided(y), 1 + load_strided(weight), gates.eps)
-                doubled[:width] = normed
-                doubled[width:] = normed
-                ahead = load_strided(doubled.at[pl.ds(pairs, width)])
-                behind = load_strided(doubled.at[pl.ds(width - pairs, width)])
-                own_factor, ahead_factor, behind_factor = mosaic.planes(rope)
-                own = no_fma(normed * load_strided(own_factor.at[token]))
-                ahead = no_fma(ahead * load_strided(ahead_factor.at[token]))
-                behind = no_fma(behind * load_strided(behind_factor.at[token]))
-                return own + (ahead + behind)
+            def run(normed: Ref) -> Array:
+                gain = 1 + unpack(load_strided(mosaic.layer_of(weight))).astype(jnp.float32)
+                normed[...] = mosaic.rms_norm(load_strided(y), gain, gates.eps)
+                a = mosaic.load(normed.at[:pairs], PER_COLUMN)
+                b = mosaic.load(normed.at[pairs : 2 * pairs], PER_COLUMN)
+                cos = mosaic.load(gates.cos.at[token], PER_COLUMN)
+                sin = mosaic.load(gates.sin.at[token], PER_COLUMN)
+                normed[:pairs] = no_fma(a * cos) - no_fma(b * sin)
+                normed[pairs : 2 * pairs] = no_fma(b * cos) + no_fma(a * sin)
+                return load_strided(normed)
 
-            return pl.run_scoped(run, plgpu.SMEM((2 * width,), jnp.float32))
+            return pl.run_scoped(run, plgpu.SMEM((width,), jnp.float32))
 
-        @pl.when(head < heads)
+        @pl.when(live & (head < heads))
         def _() -> None:
-            q = norm_and_rotate(x.q.at[token, head, :width], q_weight) * width**-0.5
+            q = norm_and_rotate(x.q.at[token, head, :width], gates.q_weight) * width**-0.5
             place = row, lax.div(head, group), offset * group + lax.rem(head, group)
             stacked_q[place] = q.astype(stacked_q.dtype)
 
-        @pl.when((head >= heads) & (lengths[row] > 0))  # Padding rows would race for one page.
+        @pl.when(live & (head >= heads))
         def _() -> None:
             kv_head = head - heads
-            place = tables[row, lax.div(position, BLOCK)], kv_head, lax.rem(position, BLOCK)
-            k = norm_and_rotate(x.k.at[token, kv_head], k_weight)
+            position = starts[row] + offset
+            page = tables[row, lax.div(position, BLOCK)]
+            place = page, layer.value, kv_head, lax.rem(position, BLOCK)
+            k = norm_and_rotate(x.k.at[token, kv_head], gates.k_weight)
+            v = load_strided(x.v.at[token, kv_head])
+            # `attention` may zero a value that is not finite, so the key passes the fault on.
+            k = jnp.where(jnp.abs(v) < jnp.inf, k, jnp.nan)
             pages.keys[place] = pack(k, pages.keys.dtype)
-            pages.values[place] = pack(load_strided(x.v.at[token, kv_head]), pages.values.dtype)
+            pages.values[place] = pack(v, pages.values.dtype)
 
-    rope = _rope_factors(gates, width)
+    gates = gates.replace(q_weight=Layered.of(gates.q_weight), k_weight=Layered.of(gates.k_weight))
     shape = len(starts), kv_heads, pl.cdiv(window * group, ROWS) * ROWS, width
     output = jax.ShapeDtypeStruct(shape, jax.eval_shape(unpack, pages.keys).dtype)
     in_place = jax.tree.map(jax.new_ref, pages)
     kernel = mosaic.launch(prepare, output, grid, interpret=interpret)
-    q = kernel(in_place, [gates.q_weight, gates.k_weight], rope, x, tables, starts, lengths)
+    q = kernel(in_place, layer, gates, x, tables, starts, lengths)
     return jax.tree.map(jax.freeze, in_place), q
 
 
-def _rope_factors(gates: AttentionGates, width: int) -> Float32[Array, "3 T D"]:
-    """Write RoPE as what each dimension takes of itself, and of those `pairs` ahead and behind."""
-    tokens, pairs = gates.cos.shape
-    ones = jnp.ones((tokens, width - 2 * pairs))
-    zeros = jnp.zeros_like(gates.sin)
-    own = gates.cos, gates.cos, ones
-    ahead = -gates.sin, zeros, 0 * ones
-    behind = zeros, gates.sin, 0 * ones
-    return jnp.stack([jnp.concatenate(factors, axis=1) for factors in (own, ahead, behind)])
-
-
-def _merge_splits(
+def _join(
     splits: KvSplits,
     q_and_gate: Float32[Array, "T Hq two_D"],
-    starts: Int32[Array, " B"],
-    lengths: Int32[Array, " B"],
+    starts: Int32[Array, " rows"],
+    lengths: Int32[Array, " rows"],
     narrow: bool,
     interpret: bool,
 ) -> Float32[Array, "T Hq D"]:
@@ -153,29 +152,24 @@ def _merge_splits(
     def join(splits: KvSplits, q_and_gate: Ref, starts: Ref, lengths: Ref, out: Ref) -> None:
         row, offset, head = map(lax.axis_index, grid)
         token = row * window + offset
-        keys_per_turn = PAGES_PER_TURN * BLOCK
-        turns = lax.div(starts[row] + lengths[row] + keys_per_turn - 1, keys_per_turn)
-        written = jnp.minimum(turns, count)  # The number of splits that had a page.
+        length = lengths[row]
 
-        def place(split: Array) -> tuple[Array, ...]:
-            return row, lax.div(head, group), split, offset * group + lax.rem(head, group)
+        def add_split(split: Array, total: Softmax) -> Softmax:
+            place = row, lax.div(head, group), split, offset * group + lax.rem(head, group)
+            numerator = load_strided(splits.numerators.at[place])
+            return fold(
+                total, Softmax(splits.maxima[place], splits.denominators[place], [numerator])
+            )
 
-        def larger(split: Array, so_far: Array) -> Array:
-            return jnp.maximum(so_far, splits.maxima[place(split)])
-
-        maximum = lax.fori_loop(0, written, larger, MASKED)
-
-        def add(split: Array, sums: tuple[Array, Array]) -> tuple[Array, Array]:
-            numerator, denominator = sums
-            rescale = jnp.exp(splits.maxima[place(split)] - maximum)
-            numerator += no_fma(rescale * load_strided(splits.numerators.at[place(split)]))
-            denominator += no_fma(rescale * splits.denominators[place(split)])
-            return numerator, denominator
-
-        gate = mosaic.sigmoid(load_strided(q_and_gate.at[token, head, width:]))
-        zeros = jnp.zeros_like(gate), jnp.float32(0)
-        numerator, denominator = lax.fori_loop(0, written, add, zeros)
-        out[token, head] = (numerator / denominator * gate).astype(out.dtype)
+        @pl.when(offset < length)
+        def _() -> None:
+            keys_per_turn = PAGES_PER_TURN * BLOCK
+            turns = lax.div(starts[row] + length + keys_per_turn - 1, keys_per_turn)
+            written = jnp.minimum(turns, count)  # The number of splits that had a page.
+            gate = mosaic.sigmoid(load_strided(q_and_gate.at[token, head, width:]))
+            empty = Softmax(jnp.float32(NO_SCORE), jnp.float32(0), [jnp.zeros_like(gate)])
+            _, denominator, (numerator,) = lax.fori_loop(0, written, add_split, empty)
+            out[token, head] = (normalised(numerator, denominator) * gate).astype(out.dtype)
 
     output = mosaic.floats(tokens, heads, width, narrow=narrow)
     kernel = mosaic.launch(join, output, grid, interpret=interpret)
