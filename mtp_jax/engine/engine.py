@@ -99,10 +99,9 @@ class Engine:
 
     @contextmanager
     def scoring(self) -> Iterator[Scorer]:
-        """Lend the slots and pages to a scorer. This empties the prefix cache."""
+        """Lend the slots and pages to a scorer."""
         with self.exclusive():
-            self.reset_prefix_cache()
-            yield Scorer(self._runner, self.frontend)
+            yield Scorer(self._runner, self.frontend, self._loop.scheduler.pool)
 
     def reset_prefix_cache(self) -> None:
         with self.exclusive():

@@ -18,6 +18,8 @@ from mtp_jax.engine.programs.decode import DecodeBatch
 from mtp_jax.engine.programs.prefill import PrefillBatch
 from mtp_jax.engine.programs.state import Setup, State
 from mtp_jax.engine.runner import Runner
+from mtp_jax.engine.scheduler.pages import PagePool
+from mtp_jax.engine.scheduler.prefix_cache import PrefixCache
 from mtp_jax.engine.scheduler.sequence import Sequence
 from mtp_jax.limits import BLOCK, MAX_DRAFTS, SCRATCH, pages_for
 from mtp_jax.model.network import Weights
@@ -30,10 +32,14 @@ Prefill = Callable[[Blocks, PrefillBatch], Array]
 
 
 class Scorer:
-    """It hands out slots and pages itself, so nothing else may use the runner meanwhile."""
+    """It hands out slots and pages itself, so nothing else may use the runner meanwhile.
 
-    def __init__(self, runner: Runner, frontend: Frontend) -> None:
+    Given an idle engine's `pool`, it evicts from the prefix cache only for want of free pages.
+    """
+
+    def __init__(self, runner: Runner, frontend: Frontend, pool: PagePool | None = None) -> None:
         self._runner = runner
+        self._pool = pool or PagePool(runner.capacity.pages, PrefixCache(snapshot_rows=()))
         self.frontend = frontend
 
     @property
@@ -62,13 +68,12 @@ class Scorer:
         used = 0
         for tokens in token_lists:
             pages = min(pages_for(len(tokens) + 1 + MAX_DRAFTS), self.capacity.table_width)
-            if len(group) == self.capacity.slots or used + pages > self.capacity.pages:
+            if len(group) == self.capacity.slots or used + pages > self._pool.available:
                 yield group
                 group = []
                 used = 0
-            first = SCRATCH + 1 + used
             slot = SCRATCH + 1 + len(group)
-            group.append(Sequence.placed(tokens, slot, range(first, first + pages)))
+            group.append(Sequence.placed(tokens, slot, self._pool.lend(used + pages)[used:]))
             used += pages
         if group:
             yield group
