@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from mtp_jax import LLM, SamplingParams
+from mtp_jax.engine.programs.state import State
 from mtp_jax.engine.scheduler.scheduler import Scheduler
 
 LIMIT = 320
@@ -172,6 +173,21 @@ class Rig:
         right = right(done) if callable(right) else right
         coming = (self._expected[name].outputs[sample.index].token_ids[done:] + [0] * k)[:k]
         return [(token + (at >= right)) % self.vocab for at, token in enumerate(coming)]
+
+
+def on_host(tree):
+    return jax.tree.map(np.array, tree)
+
+
+def poison(rig, value, slots=slice(None), pages=slice(None)):
+    def fill(where, array):
+        if array.dtype == np.float32:
+            array[where] = value
+        return jax.device_put(array)
+
+    state = on_host(rig.runner.state)
+    held = jax.tree.map(lambda array: fill(slots, array), state.slots)
+    rig.runner._state = State(held, jax.tree.map(lambda array: fill(pages, array), state.pages))
 
 
 def varied(k):

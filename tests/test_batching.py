@@ -5,29 +5,14 @@ from itertools import cycle, permutations
 import jax
 import numpy as np
 import pytest
-from rig import LIMIT, job, varied
+from rig import LIMIT, job, on_host, poison, varied
+from tiny import END_OF_TEXT
 
-from mtp_jax.engine.programs.state import State
 from mtp_jax.limits import BLOCK, SCRATCH
-
-
-def on_host(tree):
-    return jax.tree.map(np.array, tree)
 
 
 def assert_same_bits(ours, theirs):
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a, b, strict=True), ours, theirs)
-
-
-def poison(rig, value, slots=slice(None), pages=slice(None)):
-    def fill(where, array):
-        if array.dtype == np.float32:
-            array[where] = value
-        return jax.device_put(array)
-
-    state = on_host(rig.runner.state)
-    held = jax.tree.map(lambda array: fill(slots, array), state.slots)
-    rig.runner._state = State(held, jax.tree.map(lambda array: fill(pages, array), state.pages))
 
 
 @pytest.mark.parametrize("k", [1, 2, 3])
@@ -155,27 +140,35 @@ def test_an_aborted_request_leaves_nothing_in_its_slot(rig, steps):
     assert (len(rig.scheduler.free_slots), len(rig.scheduler.pool.free)) == (1, 4)
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
-@pytest.mark.parametrize("steps", range(1, 8))
-def test_a_request_resumes_in_another_slot_after_any_step(rig, steps, temperature, monkeypatch):
-    one = job(120, max_tokens=20, temperature=temperature, frequency_penalty=0.5, prompt_logprobs=1)
-    rig.begin([one], k=2)
-    rig.add("only", one, varied(2))
+@pytest.mark.parametrize("snapshots", [0, 4])
+@pytest.mark.parametrize("steps", range(1, 9))
+def test_a_request_resumes_in_another_slot_after_any_step(rig, steps, snapshots):
+    """Its output and its drafts are those of an unbroken run, and nothing is counted twice."""
+    penalties = {"frequency_penalty": 0.5, "presence_penalty": 0.3, "repetition_penalty": 1.05}
+    bias = {1: 34.0, 2: 33.0, 3: 32.0, END_OF_TEXT: 50.0}  # It ends as soon as it may.
+    ending = {"min_tokens": 25, "max_tokens": 40, "ignore_eos": False, "logit_bias": bias}
+    one = job(122, temperature=steps % 2, prompt_logprobs=1, trace=True, **penalties, **ending)
+    (unbroken,) = rig.check([one], k=2)
+    rig.reset(k=2, snapshots=snapshots)
+    before = rig.llm.stats()
+    rig.add("only", one)
+    rig.engine.runs_ahead = False
     for _ in range(steps):
         rig.step()
     seq = rig.sample("only")
     slot = seq.slot
-    swap_in = rig.runner.swap_in
-
-    def poison_then_swap_in(*arguments, **keywords):
-        poison(rig, np.nan)
-        swap_in(*arguments, **keywords)
-
-    monkeypatch.setattr(rig.runner, "swap_in", poison_then_swap_in)
+    poison(rig, np.nan, slots=slot, pages=seq.pages[len(seq.cached_blocks) :])
     rig.scheduler.preempt(seq)
     rig.step()
     assert seq.slot not in (slot, SCRATCH)
     rig.finish()
+    assert rig.latest["only"].outputs == [unbroken]
+    assert [len(x.outputs[0].steps) for x in rig.history["only"]] == [
+        *range(len(unbroken.steps) + 1)
+    ]
+    after = rig.llm.stats()
+    counted = ["preemptions", "prompt_tokens", "cached_tokens", "generated_tokens"]
+    assert [getattr(after, name) - getattr(before, name) for name in counted] == [1, 122, 0, 26]
 
 
 def test_requests_give_way_when_pages_run_out(rig):

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from rig import Job, job, varied
+from rig import Job, job, poison, varied
 
 from mtp_jax import LLM
 from mtp_jax.limits import BLOCK
 
 CACHED = {"k": 2, "snapshots": 16}
+FEW = {1: 34.0, 2: 30.0}  # Under this bias the random head is often right.
 
 
 def cold_then_warm(rig, waves, **engine):
@@ -58,12 +59,70 @@ def test_a_prompt_of_whole_blocks_reads_its_last_again(rig):
     assert cold_then_warm(rig, [[first], [first], [sibling(first, 128, 129)]]) == [0, 64, 128]
 
 
-def test_a_second_turn_that_holds_our_answer(rig):
-    """Decode wrote the answer's pages, and rounded them otherwise, so they must not be reused."""
-    first = job(100, max_tokens=60)
+def next_turn(first, answer):
+    return Job(first.prompt + answer + job(9, salt=5).prompt, replace(first.params, max_tokens=12))
+
+
+@pytest.mark.parametrize("bias", [{}, FEW])
+@pytest.mark.parametrize(
+    ("length", "answer", "skipped"),
+    [(63, 1, 0), (63, 2, 64), (64, 64, 64), (64, 65, 128), (65, 128, 192), (10, 250, 256)],
+)
+def test_a_next_turn_resumes_at_the_last_block_of_our_answer(rig, length, answer, skipped, bias):
+    """The model has not read an answer's last token, so a block that ends with it is read again."""
+    first = job(length, max_tokens=answer, logit_bias=bias, temperature=2)
+    second = next_turn(first, rig.reference(first).outputs[0].token_ids)
+    assert cold_then_warm(rig, [[first], [second]]) == [0, skipped]
+
+
+def test_a_next_turn_may_leave_out_the_end_of_our_answer(rig):
+    first = job(10, max_tokens=250)
     answer = rig.reference(first).outputs[0].token_ids
-    second = Job(first.prompt + answer + [1, 2, 3], first.params)
-    assert cold_then_warm(rig, [[first], [second], [second]]) == [0, 64, 128]
+    turns = [[next_turn(first, answer[:kept])] for kept in (245, 182, 181)]
+    assert cold_then_warm(rig, [[first], *turns]) == [0, 192, 192, 0]
+
+
+@pytest.mark.parametrize("ending", ["stop", "abort"])
+@pytest.mark.parametrize("total", range(125, 132))
+def test_only_the_output_enters_the_cache_however_it_ends(rig, total, ending):
+    """The device goes on past the end, with drafts that are accepted and a step run ahead."""
+    free = job(total - 20, max_tokens=40)
+    whole = rig.reference(free).outputs[0].token_ids
+    last = next(at for at in range(19, 40) if whole[at] not in whole[:at])
+    first = free.having(stop_token_ids=[whole[last]]) if ending == "stop" else free
+    second = next_turn(free, whole).having(trace=True)
+    (cold,) = rig.check([second], k=2)
+
+    def right_drafts(seq):
+        emitted = seq.num_computed_tokens + seq.num_in_flight + 1 - len(seq.prompt)
+        return whole[emitted : emitted + 2]
+
+    rig.begin([first], **CACHED)
+    rig.add("first", first)
+    rig.engine.script = right_drafts
+    rig.step_until_tokens("first", last + 1)
+    result = rig.abort("first") if ending == "abort" else rig.latest["first"]
+    read = len(first.prompt) + len(result.outputs[0].token_ids) - 1
+    rig.engine.script = None
+    rig.add("second", second)
+    rig.finish()
+    assert rig.latest["second"].outputs == [cold]
+    assert rig.latest["second"].num_cached_tokens == read // BLOCK * BLOCK
+
+
+@pytest.mark.parametrize("steps", [1, 40])
+def test_a_request_that_turned_nan_leaves_nothing_in_the_cache(rig, steps):
+    one = job(100, max_tokens=90)
+    rig.begin([one], **CACHED)
+    rig.add("victim", one, right=0)
+    for _ in range(steps):
+        rig.step()
+    victim = rig.sample("victim")
+    poison(rig, np.nan, slots=victim.slot, pages=victim.pages)
+    rig.finish(but=["victim"])
+    assert rig.latest["victim"].outputs[0].finish_reason == "error"
+    rig.add("again", one, right=0)
+    rig.finish(but=["victim"])
 
 
 def test_a_prompt_to_be_scored_is_read_whole_and_warms_the_cache(rig):
@@ -93,6 +152,9 @@ def test_a_salt_keeps_tenants_apart(rig):
     ours, theirs, none = (replace(job(70), salt=salt) for salt in ("ours", "theirs", None))
     waves = [[ours, theirs], [none], [theirs], [replace(ours, salt="others")]]
     assert cold_then_warm(rig, waves) == [0, 0, 0, 64, 0]
+    first = replace(job(60), salt="ours")
+    second = next_turn(first, rig.reference(first).outputs[0].token_ids)
+    assert cold_then_warm(rig, [[first], [second], [replace(second, salt="ours")]]) == [0, 0, 64]
     with pytest.raises(ValueError, match="cache_salt"):
         rig.llm.generate({"prompt": "a", "cache_salt": ""})
 

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from rig import LIMIT, job
 from tiny import END_OF_TEXT
 
+from mtp_jax.limits import BLOCK
+
 # Under this bias the random head is often right, and answers end when nobody expects it.
 FEW = {"logit_bias": {1: 34.0, 2: 30.0, END_OF_TEXT: 29.0}, "temperature": 2, "ignore_eos": False}
 JOBS = [
@@ -53,15 +55,19 @@ def test_no_window_starts_past_the_end_of_the_context(rig):
     assert len(out.token_ids) == 20
 
 
-@pytest.mark.parametrize("start", range(57, 65))
-def test_a_request_that_is_swapped_out_keeps_what_its_step_in_flight_wrote(rig, start):
-    one = job(start, max_tokens=30, logit_bias={1: 9.0})
-    rig.begin([one], k=2)
+@pytest.mark.parametrize("snapshots", [0, 4])
+@pytest.mark.parametrize("start", range(57, 67))
+def test_a_preempted_request_keeps_the_tokens_of_its_step_in_flight(rig, start, snapshots):
+    """That step may pass a block's end. For the longest prompts it is the prefill's last."""
+    one = job(start, max_tokens=30, logit_bias={1: 9.0}, frequency_penalty=0.1, trace=True)
+    (unbroken,) = rig.check([one], k=2)
+    rig.reset(k=2, snapshots=snapshots)
     rig.add("only", one)
-    rig.step_until_tokens("only", 2)
-    assert rig.sample("only").num_in_flight == 3
+    rig.step() if start > BLOCK else rig.step_until_tokens("only", 2)
+    assert rig.engine._pending.unfinished == [rig.sample("only")]
     rig.scheduler.preempt(rig.sample("only"))
     rig.finish()
+    assert rig.latest["only"].outputs == [unbroken]
 
 
 @settings(max_examples=25)

@@ -29,11 +29,14 @@ def prefill_batch(
     arrays["snapshots"] = np.full(size, SCRATCH, np.int32)
     arrays["snapshots"][: len(snapshots)] = snapshots
     for row, (seq, start) in enumerate(blocks):
-        tokens = seq.prompt[start : start + BLOCK]
-        arrays["tokens"][row, : len(tokens)] = tokens
+        end = min(start + BLOCK, seq.num_prefill_tokens)
+        arrays["tokens"][row, : end - start] = seq.tokens(start, end)
         arrays["starts"][row] = start
-        arrays["lengths"][row] = len(tokens)
-        arrays["last"][row] = start + BLOCK >= len(seq.prompt)
+        arrays["lengths"][row] = end - start
+        arrays["last"][row] = end == seq.num_prefill_tokens
+        if seq.token_ids:
+            arrays["resumed"][row] = True
+            arrays["resumed_token"][row] = seq.token_ids[-1]
     return PrefillBatch(**arrays)
 
 
@@ -49,6 +52,7 @@ def decode_batch(
     arrays["script"] = np.zeros((size, k), np.int32)
     arrays["scripted"] = np.zeros(size, bool)
     arrays["snapshots"] = np.full(size, SCRATCH, np.int32)
+    arrays["snapshots"][: len(seqs)] = [seq.claimed_snapshot for seq in seqs]
     for row, drafts in scripts.items():
         arrays["script"][row] = drafts
         arrays["scripted"][row] = True

@@ -16,8 +16,8 @@ from mtp_jax.drafters.auto import AUTO, Chooser, Drafts, choices
 from mtp_jax.engine.outputs import Stats
 from mtp_jax.engine.pending_step import PendingStep
 from mtp_jax.engine.request import Request, RequestSequence
-from mtp_jax.engine.runner import HostCopy, Runner
-from mtp_jax.engine.scheduler.plan import Plan, Restore, Start, SwapIn, SwapOut, Transfer
+from mtp_jax.engine.runner import Runner
+from mtp_jax.engine.scheduler.plan import Plan, Restore, Start, Transfer
 from mtp_jax.engine.scheduler.scheduler import Scheduler
 from mtp_jax.errors import InputError
 from mtp_jax.limits import BLOCK
@@ -41,7 +41,6 @@ class StepLoop:
         self.scheduler = self._new_scheduler()
         self.requests: dict[str, Request] = {}  # Those whose last output has yet to be returned.
         self._processed_logprobs = processed_logprobs
-        self._host_copies: dict[RequestSequence, HostCopy] = {}
         self._interrupted: list[Request] = []
         self._pending: PendingStep | None = None
         self._last_read_at = 0.0
@@ -77,7 +76,7 @@ class StepLoop:
         request = self.requests.pop(request_id, None)
         for seq in request.sequences if request else ():
             if seq.finish_reason is None:
-                self._remove(seq)
+                self.scheduler.remove(seq)
                 seq.finish("abort")
         return request
 
@@ -100,7 +99,6 @@ class StepLoop:
         self.runner.reset()
         self.scheduler = self._new_scheduler()
         self.requests = {}
-        self._host_copies = {}
         self._interrupted = []
         self._pending = None
 
@@ -126,12 +124,13 @@ class StepLoop:
         seqs = self._process_prefill(step) if step.plan.blocks else self._process_decode(step)
         for seq in seqs:
             if seq.finish_reason is not None:
-                self._remove(seq)
+                self.scheduler.remove(seq, failed=seq.finish_reason == "error")
         return list(dict.fromkeys(seq.request for seq in seqs))
 
     def _dispatch(self) -> PendingStep | None:
         """Start the next step on the device. None if there is nothing to run."""
         plan = self.scheduler.schedule(window=max(self.choices) + 1)
+        self._counts.preemptions += plan.preemptions
         for transfer in plan.transfers:
             self._transfer(transfer)
         if plan.blocks:
@@ -158,14 +157,9 @@ class StepLoop:
                 self.runner.start(slot, self._sampler(seq))
             case Restore(_, slot, snapshot):
                 self.runner.restore(slot, snapshot)
-            case SwapOut(seq, slot, pages):
-                self._counts.preemptions += 1
-                self._host_copies[seq] = self.runner.swap_out(slot, pages)
-            case SwapIn(seq, slot, pages, num_cached):
-                self.runner.swap_in(self._host_copies.pop(seq), slot, pages, first=num_cached)
 
     def _sampler(self, seq: RequestSequence) -> Sampler:
-        return Sampler.of(
+        sampler = Sampler.of(
             seq.request.params,
             seq.seed,
             seq.prompt,
@@ -173,6 +167,12 @@ class StepLoop:
             self.frontend.vocab_size,
             self._processed_logprobs,
         )
+        if not seq.token_ids:
+            return sampler
+        # The prefill that resumes a sequence counts the last token of its output.
+        counted = np.array(seq.token_ids[:-1], np.int32)
+        counts = np.bincount(counted, minlength=self.frontend.vocab_size)
+        return sampler.replace(counts=counts.astype(np.int32))
 
     def _read(self, step: PendingStep, results: Any) -> tuple[Any, float]:
         """Wait for the results. Also return the seconds since the device could start on them."""
@@ -184,9 +184,13 @@ class StepLoop:
     def _process_prefill(self, step: PendingStep) -> list[RequestSequence]:
         first_tokens, hidden = step.results
         first_tokens, _ = self._read(step, first_tokens)
-        seqs = step.unfinished
+        # A sequence that has an output was only recomputed, and gains nothing from this step.
+        seqs = [seq for seq in step.unfinished if not seq.token_ids]
         for row, (seq, start) in enumerate(step.plan.blocks):
-            if seq.scores_prompt and seq.finish_reason is None:
+            if seq.token_ids or seq.finish_reason is not None:
+                continue
+            # After a preemption, a block may come again that has been scored.
+            if seq.scores_prompt and len(seq.prompt_logprobs) == start + 1:
                 self._score_prompt(seq, start, np.asarray(hidden)[row])
             if start + BLOCK >= len(seq.prompt) and seq.finish_reason is None:
                 seq.append_token(first_tokens, row)
@@ -209,8 +213,8 @@ class StepLoop:
         for row, seq in enumerate(step.plan.decoding):
             if seq.finish_reason is None:
                 accepted = int(result.accepted[row])
-                self.scheduler.decode_finished(seq, window=step.k + 1, kept=accepted + 1)
                 emitted = seq.append_step(result.scores, row, result.drafts[row].tolist(), accepted)
+                self.scheduler.decode_finished(seq, window=step.k + 1)
                 self._count_step(step.k, emitted, accepted)
                 accepted_counts.append(accepted)
         if step.auto_size:
@@ -226,10 +230,6 @@ class StepLoop:
         counts.draft_tokens += k
         pairs = zip_longest(counts.accepted_by_position, [1] * accepted, fillvalue=0)
         counts.accepted_by_position = [before + now for before, now in pairs]
-
-    def _remove(self, seq: RequestSequence) -> None:
-        self.scheduler.remove(seq)
-        self._host_copies.pop(seq, None)
 
     def _new_scheduler(self) -> Scheduler[RequestSequence]:
         capacity = self.runner.capacity
@@ -249,7 +249,7 @@ class StepLoop:
             for seq in request.sequences:
                 if seq.finish_reason is not None:
                     continue
-                if seq.num_computed_tokens or seq.pages or seq.swapped_out:
+                if seq.started or seq.num_computed_tokens or seq.pages:
                     seq.finish("error", f"a step was interrupted by {error!r}")
                 else:
                     self.scheduler.add(seq)

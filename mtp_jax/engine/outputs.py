@@ -63,7 +63,7 @@ class Stats:
     free_pages: int = 0  # Includes pages that only the prefix cache holds.
     snapshots: int = 0  # How many the prefix cache can hold; 0 if it is off.
     preemptions: int = 0
-    prompt_tokens: int = 0  # Counted for each sequence when its prefill ends.
+    prompt_tokens: int = 0  # Counted for each sequence when its first prefill ends.
     cached_tokens: int = 0  # Prompt tokens that came from the prefix cache.
     generated_tokens: int = 0
     drafts: int = 0  # One for each sequence in each step that drafted.

@@ -3,7 +3,8 @@
 The loop runs ahead: it dispatches a step before it reads the one before. That works because a
 sequence's last token and length are on the device, so the host need only say which sequences go on.
 One that turns out to have finished has run a step for nothing, in a slot and pages that were still
-its own. Whatever takes them over is queued behind that step.
+its own. Whatever takes them over is queued behind that step. For the same reason, one that has
+been preempted keeps the tokens of its step in flight.
 """
 
 import time

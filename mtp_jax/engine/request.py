@@ -108,7 +108,7 @@ class Request:
 
 
 class RequestSequence(Sequence):
-    """One of a request's `n` samples: the scheduler's sequence, with its output so far.
+    """One of a request's `n` samples: the scheduler's sequence, with its text and its scores.
 
     It takes tokens one at a time, so where a step ends can never decide where the text does.
     """
@@ -119,7 +119,6 @@ class RequestSequence(Sequence):
         self.request = request
         self.index = index
         self.seed = seed
-        self.token_ids: list[int] = []
         self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
         self.finish_reason: str | None = None
         self._stop_reason: int | str | None = None

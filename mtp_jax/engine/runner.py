@@ -6,7 +6,7 @@ from collections.abc import Sequence as GenericSequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -29,13 +29,6 @@ from mtp_jax.sampling.logits import Sampler
 from mtp_jax.sampling.params import SamplingParams
 
 _MAX_COMPILER_THREADS = 8  # Each takes a few GB of host memory for a large model.
-
-
-class HostCopy(NamedTuple):
-    """The contents of a preempted sequence's slot and pages."""
-
-    slot: Any
-    pages: list[Any]
 
 
 class Runner:
@@ -140,20 +133,6 @@ class Runner:
         recurrence = jitted.put(slots.recurrence, slot, saved)
         self._state = State(slots.replace(**recurrence), self.state.pages)
 
-    def swap_out(self, slot: int, pages: Iterable[int]) -> HostCopy:
-        """Copy to the host, since recomputing by prefill would not round as decode did."""
-        return HostCopy(
-            slot=jax.device_get(jitted.take(self.state.slots, slot)),
-            pages=[jax.device_get(jitted.take(self.state.pages, page)) for page in pages],
-        )
-
-    def swap_in(self, copy: HostCopy, slot: int, pages: GenericSequence[int], first: int) -> None:
-        """Write the copy back, but for the pages before the one at index `first`."""
-        pool = self.state.pages
-        for page, contents in zip(pages[first:], copy.pages[first:], strict=False):
-            pool = jitted.put(pool, page, contents)
-        self._state = State(jitted.put(self.state.slots, slot, copy.slot), pool)
-
     def compile(self, prefills: Iterable[int], decodes: Iterable[tuple[int, int]]) -> None:
         """Compile these programs in parallel, and run each once on padding alone.
 
@@ -180,4 +159,3 @@ class Runner:
         self.score_block(np.zeros((BLOCK, config.hidden_size), np.float32), [])
         self.start(SCRATCH, Sampler.of(SamplingParams(), 0, [], [], config.vocab_size, False))
         self.restore(SCRATCH, SCRATCH)
-        self.swap_in(self.swap_out(SCRATCH, [SCRATCH]), SCRATCH, [SCRATCH], first=0)

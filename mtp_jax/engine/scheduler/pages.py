@@ -20,11 +20,11 @@ class PagePool:
         """The free pages, and the cached ones that no sequence is using."""
         return len(self.free) + len(self.cache.idle)
 
-    def reserve(self, seq: Sequence, window: int) -> bool:
-        """Give it pages for its tokens so far and `window` more. False if there are too few."""
-        tokens = max(seq.num_computed_tokens, len(seq.prompt)) + seq.num_in_flight + window
+    def reserve(self, seq: Sequence, window: int, spare: int = 0) -> bool:
+        """Give it pages for its tokens so far and `window` more, if that leaves `spare` pages."""
+        tokens = max(seq.num_computed_tokens, seq.num_prefill_tokens) + seq.num_in_flight + window
         needed = pages_for(tokens) - len(seq.pages)
-        if needed > self.available:
+        if needed + spare > self.available:
             return False
         for _ in range(needed):
             seq.pages.append(self.free.popleft() if self.free else self.cache.evict())
@@ -46,7 +46,7 @@ class PagePool:
             seq.cached_blocks.append(block)
 
     def cache_full_blocks(self, seq: Sequence) -> None:
-        """Insert into the cache the full blocks of its prompt that have been computed."""
+        """Insert into the cache its full blocks that have been computed."""
         computed = min(seq.num_computed_tokens // BLOCK, len(seq.block_tokens))
         for index in range(len(seq.cached_blocks), computed):
             parent = seq.cached_blocks[-1] if index else seq.cache_salt

@@ -10,7 +10,7 @@ S = TypeVar("S", bound=Sequence)
 
 @dataclass(frozen=True)
 class Start(Generic[S]):
-    """Put a new sequence's sampling parameters in its slot."""
+    """Put a sequence's sampling parameters, and the counts of its output, in its slot."""
 
     seq: S
     slot: int
@@ -25,27 +25,8 @@ class Restore(Generic[S]):
     snapshot: int
 
 
-@dataclass(frozen=True)
-class SwapOut(Generic[S]):
-    """Copy a preempted sequence's slot and pages to host memory."""
-
-    seq: S
-    slot: int
-    pages: tuple[int, ...]
-
-
-@dataclass(frozen=True)
-class SwapIn(Generic[S]):
-    """Copy them back. The first `num_cached` pages are the prefix cache's and are not written."""
-
-    seq: S
-    slot: int
-    pages: tuple[int, ...]
-    num_cached: int
-
-
-Transfer = Start[S] | Restore[S] | SwapOut[S] | SwapIn[S]
-"""Each names its slot and pages, which may be another sequence's by the end of the same plan."""
+Transfer = Start[S] | Restore[S]
+"""Each names its slot, which its sequence may have lost by the end of the same plan."""
 
 
 @dataclass
@@ -56,3 +37,4 @@ class Plan(Generic[S]):
     blocks: list[tuple[S, int]] = field(default_factory=list)  # To prefill, with their starts.
     snapshots: list[int] = field(default_factory=list)  # Where to save the state after each block.
     decoding: list[S] = field(default_factory=list)
+    preemptions: int = 0  # Since the plan before.

@@ -1,12 +1,11 @@
-"""The prefix cache's index: which pages and snapshots hold which blocks of which prompts.
+"""The prefix cache's index: which pages and snapshots hold which blocks of tokens.
 
 A block's keys and values are in a page. The recurrent layers have no such history, so a prompt can
 resume only after a block that also has a snapshot, which is a copy of their state at that point.
 
-Only blocks that prefill wrote in full are inserted, because decode rounds differently.
+Prefill and decode compute the same bits, so a block may be of a prompt, of an answer, or of both.
 """
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -22,11 +21,7 @@ class Block:
     page: int
     ref_count: int = 0
     snapshot: int = SCRATCH  # The row that holds the recurrent state after it, if any does.
-
-
-def full_blocks(prompt: list[int]) -> list[bytes]:
-    ends = range(BLOCK, len(prompt) + 1, BLOCK)
-    return [array("i", prompt[end - BLOCK : end]).tobytes() for end in ends]
+    snapshot_users: int = 0  # Sequences that saved or restored a snapshot here, and still want it.
 
 
 def snapshot_points(length: int) -> set[int]:
@@ -66,6 +61,10 @@ class PrefixCache:
         key = parent, tokens
         return self._blocks.setdefault(key, Block(key, page))
 
+    def forget(self, salt: str | None, first_block: bytes) -> None:
+        """Let nothing that begins with this block match again. It is evicted in its turn."""
+        self._blocks.pop((salt, first_block), None)
+
     def hold(self, block: Block) -> None:
         block.ref_count += 1
         self.idle.pop(block, None)
@@ -79,24 +78,38 @@ class PrefixCache:
     def evict(self) -> int:
         """Drop the least recently used idle block, and return its page."""
         block, _ = self.idle.popitem(last=False)
-        del self._blocks[block.key]
+        if self._blocks.get(block.key) is block:
+            del self._blocks[block.key]
         self._drop_snapshot(block)
         return block.page
 
     def claim_snapshot(self) -> int:
-        """A row for a step to write, or the scratch row if that step has claimed them all."""
+        """A row for a step to write, or the scratch row if all of them are claimed."""
         if self.with_snapshot and not self.free_snapshots:
             self._drop_snapshot(next(iter(self.with_snapshot)))
         return self.free_snapshots.pop() if self.free_snapshots else SCRATCH
 
+    def return_snapshot(self, row: int) -> None:
+        """Take back a claimed row. Whoever claims it next is queued behind any step that has it."""
+        if row != SCRATCH:
+            self.free_snapshots.append(row)
+
     def attach_snapshot(self, block: Block, row: int) -> None:
         self._drop_snapshot(block)
         block.snapshot = row
+        block.snapshot_users += 1
         self.with_snapshot[block] = None
 
     def use_snapshot(self, block: Block) -> int:
+        block.snapshot_users += 1
         self.with_snapshot.move_to_end(block)
         return block.snapshot
+
+    def retire_snapshot(self, block: Block) -> None:
+        """An answer has moved on from this snapshot. It goes, unless it has another user."""
+        block.snapshot_users -= 1
+        if not block.snapshot_users:
+            self._drop_snapshot(block)
 
     def _drop_snapshot(self, block: Block) -> None:
         if block.snapshot != SCRATCH:

@@ -9,9 +9,12 @@ from operator import eq
 from typing import Generic
 
 from mtp_jax.engine.scheduler.pages import PagePool
-from mtp_jax.engine.scheduler.plan import Plan, Restore, S, Start, SwapIn, SwapOut, Transfer
-from mtp_jax.engine.scheduler.prefix_cache import PrefixCache, full_blocks, snapshot_points
-from mtp_jax.limits import BLOCK, SCRATCH, pages_for
+from mtp_jax.engine.scheduler.plan import Plan, Restore, S, Start
+from mtp_jax.engine.scheduler.prefix_cache import PrefixCache, snapshot_points
+from mtp_jax.limits import BLOCK, SCRATCH
+
+_ANSWER_SNAPSHOTS = 2
+"""How many an answer keeps. A next turn often lacks its last tokens, such as a stop string."""
 
 
 class Scheduler(Generic[S]):
@@ -31,22 +34,26 @@ class Scheduler(Generic[S]):
         self.running: list[S] = []  # Oldest first, and all older than any that wait.
         self._blocks_per_step = blocks_per_step
         self._last_was_prefill = False
-        self._transfers: list[Transfer[S]] = []  # For the next plan.
+        self._plan: Plan[S] = Plan()  # The next one.
         # A follower waits until its leader has computed so many blocks of their common prefix.
         self._leaders: dict[S, tuple[S, int]] = {}
 
     def add(self, seq: S) -> None:
         self.waiting.append(seq)
 
-    def remove(self, seq: S) -> None:
-        """Forget a sequence that has finished or was aborted."""
+    def remove(self, seq: S, failed: bool = False) -> None:
+        """Forget a sequence that has finished or was aborted.
+
+        If it `failed`, any of its blocks may hold NaN, so no later prompt may match them.
+        """
         if seq.slot == SCRATCH:
             self.waiting.remove(seq)
         else:
             self._release(seq)
-        self._transfers = [x for x in self._transfers if x.seq is not seq]
-        seq.swapped_out = False
+        if failed and seq.block_tokens:
+            self.cache.forget(seq.cache_salt, seq.block_tokens[0])
         seq.block_tokens = []
+        seq.answer_snapshots = []
 
     def schedule(self, window: int) -> Plan[S]:
         """Plan the next step, in which a sequence that decodes may write `window` positions."""
@@ -55,21 +62,24 @@ class Scheduler(Generic[S]):
             self.waiting.popleft()
 
         # Prefill and decode take turns, so that a long prompt does not stall those that decode.
-        plan: Plan[S] = Plan()
+        plan = self._plan
         if self._last_was_prefill or not self._next_blocks():
             plan.decoding = self._reserve_windows(window)
+            self._claim_answer_snapshots(plan.decoding, window)
         if not plan.decoding:
             plan.blocks = self._next_blocks()
             plan.snapshots = self._claim_snapshots(plan.blocks)
         self._last_was_prefill = not plan.decoding
-        plan.transfers = self._transfers
-        self._transfers = []
+        self._plan = Plan()
         return plan
 
     def prefill_dispatched(self, plan: Plan[S]) -> None:
         """Later steps queue behind this one on the device, so they can use its blocks at once."""
         for seq, start in plan.blocks:
-            seq.num_computed_tokens = min(start + BLOCK, len(seq.prompt))
+            if not seq.started:
+                seq.started = True
+                seq.num_cached_tokens = start
+            seq.num_computed_tokens = min(start + BLOCK, seq.num_prefill_tokens)
         for (seq, start), row in zip(plan.blocks, plan.snapshots, strict=True):
             self.pool.cache_full_blocks(seq)
             if row != SCRATCH:
@@ -80,56 +90,65 @@ class Scheduler(Generic[S]):
         for seq in plan.decoding:
             seq.num_in_flight += window
 
-    def decode_finished(self, seq: S, window: int, kept: int) -> None:
-        """The step's result has been read, and `kept` of the window's tokens stand."""
+    def decode_finished(self, seq: S, window: int) -> None:
+        """The step's result has been read, and the tokens that stand are in `seq.token_ids`.
+
+        The device may have accepted more, beyond the output's end. Those never reach the cache.
+        """
         seq.num_in_flight -= window
-        seq.num_computed_tokens += kept
+        if seq.slot == SCRATCH:  # It was preempted meanwhile.
+            return
+        seq.num_computed_tokens = seq.num_settled_tokens
+        if self.cache.enabled and seq.num_computed_tokens // BLOCK > len(seq.cached_blocks):
+            self._cache_answer_block(seq)
 
     def preempt(self, seq: S) -> None:
-        """Swap a running sequence out. It resumes before any that has yet to start."""
-        written = pages_for(seq.num_computed_tokens + seq.num_in_flight)
-        self._transfers.append(SwapOut(seq, seq.slot, tuple(seq.pages[:written])))
-        seq.swapped_out = True
+        """Take a running sequence's slot and pages. It resumes before any that has yet to start.
+
+        A step in flight still adds to its output. It then prefills its settled tokens again.
+        """
         self._release(seq)
+        seq.num_computed_tokens = 0
         self.waiting.appendleft(seq)
+        self._plan.preemptions += 1
 
     def _admit(self, seq: S, window: int) -> bool:
-        if self.cache.enabled and not seq.block_tokens:
-            seq.block_tokens = full_blocks(seq.prompt)
-            seq.snapshot_after = snapshot_points(len(seq.prompt))
+        if seq.num_in_flight:
+            return False
+        seq.num_prefill_tokens = seq.num_settled_tokens
+        if self.cache.enabled:
+            seq.extend_block_tokens()
+            latest = {len(seq.block_tokens) - back for back in range(_ANSWER_SNAPSHOTS)}
+            seq.snapshot_after = snapshot_points(len(seq.prompt)) | latest
         self._take_cached_pages(seq)
-        if not self.pool.reserve(seq, window):
+        # Recomputing pays only if it can then stay, so there must be a page for each to grow into.
+        spare = len(self.running) + 1 if seq.started and self.running else 0
+        if not self.pool.reserve(seq, window, spare):
             self.pool.release(seq)
             return False
         seq.slot = self.free_slots.popleft()
-        if seq.swapped_out:
-            self._transfers.append(SwapIn(seq, seq.slot, tuple(seq.pages), len(seq.cached_blocks)))
-            seq.swapped_out = False
-        else:
-            self._transfers.append(Start(seq, seq.slot))
+        self._plan.transfers.append(Start(seq, seq.slot))
         self._skip_cached_prefix(seq)
         self._choose_leader(seq)
         self.running.append(seq)
         return True
 
     def _take_cached_pages(self, seq: S) -> None:
-        """Use the cache's pages for what it has computed, and up to the last usable snapshot."""
+        """Use the cache's pages up to the last usable snapshot."""
         found = self.cache.match(seq.cache_salt, seq.block_tokens)
         saved = {count for count, block in enumerate(found, 1) if block.snapshot != SCRATCH}
         resumable = max((count for count in saved if count <= seq.max_cached_blocks), default=0)
-        usable = max(seq.num_computed_tokens // BLOCK, resumable)
-        self.pool.use_cached(seq, found[len(seq.cached_blocks) : usable])
+        self.pool.use_cached(seq, found[len(seq.cached_blocks) : resumable])
         # Where two prompts have diverged, more are likely to, so a snapshot there will pay.
         seq.snapshot_after = (seq.snapshot_after | {len(found)}) - saved
 
     def _skip_cached_prefix(self, seq: S) -> None:
         self._take_cached_pages(seq)
-        skipped = len(seq.cached_blocks) * BLOCK - seq.num_computed_tokens
-        if skipped > 0:
+        cached = len(seq.cached_blocks) * BLOCK
+        if cached > seq.num_computed_tokens:
             snapshot = self.cache.use_snapshot(seq.cached_blocks[-1])
-            self._transfers.append(Restore(seq, seq.slot, snapshot))
-            seq.num_computed_tokens += skipped
-            seq.num_cached_tokens += skipped
+            self._plan.transfers.append(Restore(seq, seq.slot, snapshot))
+            seq.num_computed_tokens = cached
 
     def _choose_leader(self, seq: S) -> None:
         """If an older sequence is about to compute the same blocks, wait for its snapshot."""
@@ -157,7 +176,7 @@ class Scheduler(Generic[S]):
         queues = []
         for seq in self.running:
             if seq not in self._leaders:
-                starts = range(seq.num_computed_tokens, len(seq.prompt), BLOCK)
+                starts = range(seq.num_computed_tokens, seq.num_prefill_tokens, BLOCK)
                 queues.append([(seq, start) for start in starts[: self._blocks_per_step]])
         round_robin = filter(None, chain.from_iterable(zip_longest(*queues)))
         return list(islice(round_robin, self._blocks_per_step))
@@ -169,6 +188,28 @@ class Scheduler(Generic[S]):
             for seq, start in reversed(blocks)
         ]
         return rows[::-1]
+
+    def _claim_answer_snapshots(self, decoding: list[S], window: int) -> None:
+        """Claim a row for each sequence whose next window may reach the end of its block.
+
+        The step that passes the end must know the row, so it is too late if one in flight may.
+        """
+        for seq in decoding:
+            distance = BLOCK - seq.num_computed_tokens % BLOCK - seq.num_in_flight
+            if 0 < distance <= window and seq.claimed_snapshot == SCRATCH:
+                seq.claimed_snapshot = self.cache.claim_snapshot()
+
+    def _cache_answer_block(self, seq: S) -> None:
+        """Insert the block that its output has just completed, with the snapshot after it."""
+        seq.extend_block_tokens()
+        self.pool.cache_full_blocks(seq)
+        if seq.claimed_snapshot == SCRATCH:
+            return
+        self.cache.attach_snapshot(seq.cached_blocks[-1], seq.claimed_snapshot)
+        seq.claimed_snapshot = SCRATCH
+        seq.answer_snapshots.append(seq.cached_blocks[-1])
+        if len(seq.answer_snapshots) > _ANSWER_SNAPSHOTS:
+            self.cache.retire_snapshot(seq.answer_snapshots.pop(0))
 
     def _reserve_windows(self, window: int) -> list[S]:
         """The sequences that decode, once each has pages for its window."""
@@ -186,4 +227,6 @@ class Scheduler(Generic[S]):
         self._leaders.pop(seq, None)
         self.free_slots.append(seq.slot)
         self.pool.release(seq)
+        self.cache.return_snapshot(seq.claimed_snapshot)
+        seq.claimed_snapshot = SCRATCH
         seq.slot = SCRATCH
