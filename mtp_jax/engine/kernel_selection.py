@@ -20,6 +20,7 @@ from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.native import build
 from mtp_jax.ops.pallas import weights as pallas_weights
 from mtp_jax.ops.selfcheck import cases, sampler_cases, step_cases
+from mtp_jax.ops.selfcheck.case import Recipe
 from mtp_jax.ops.selfcheck.checks import check
 from mtp_jax.ops.selfcheck.native import cpu_kernels
 
@@ -97,7 +98,7 @@ def model_unsupported_reason(footprint: Footprint) -> str | None:
     return None
 
 
-def vetted(kernels: Kernels, recipes: Iterable[cases.Recipe]) -> Kernels:
+def vetted(kernels: Kernels, recipes: Iterable[Recipe]) -> Kernels:
     """Run the cases, and hand each operation whose kernel fails one to the XLA backend."""
     for recipe in recipes:
         case = recipe()
@@ -116,7 +117,7 @@ def vetted(kernels: Kernels, recipes: Iterable[cases.Recipe]) -> Kernels:
     return kernels
 
 
-def start_up_cases(footprint: Footprint) -> Iterator[cases.Recipe]:
+def start_up_cases(footprint: Footprint) -> Iterator[Recipe]:
     """Small cases for every kernel that the model uses, in its own widths and weight formats."""
     shard = footprint.shard
     kinds = {path: weight_format.name for path, weight_format in footprint.formats.items()}

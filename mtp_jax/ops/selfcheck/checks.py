@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from functools import partial
 from traceback import format_exception
 from typing import Any
 
@@ -13,10 +14,13 @@ import numpy as np
 from mtp_jax.errors import first_line
 from mtp_jax.ops import COMPILER_OPTIONS
 from mtp_jax.ops.kernels import Kernels
-from mtp_jax.ops.selfcheck.cases import Case
+from mtp_jax.ops.selfcheck.case import Case, Selection
 
 RACE = "RACE DETECTED"
 """The Pallas interpreter of jax 0.11 prints this when it finds a race. Later versions raise."""
+
+UNLIKE_DECODE = "gives a token different bits in prefill than in decode"
+"""The fault of a kernel that is accurate and repeatable, and that only rounds differently."""
 
 # The `xla_gpu` backend rounds more than a kernel does. For example, it dequantizes to bfloat16.
 _XLA_GPU_TOLERANCE = 2e-2
@@ -41,31 +45,34 @@ def jitted(case: Case, kernels: Kernels) -> Any:
     return jax.jit(bound(case, kernels), compiler_options=COMPILER_OPTIONS)
 
 
+def jitted_rerun(case: Case, kernels: Kernels) -> Any:
+    if case.rerun.decode is None:
+        return jitted(case, kernels)
+    return jax.jit(partial(case.rerun.decode, kernels), compiler_options=COMPILER_OPTIONS)
+
+
 def check(case: Case, kernels: Kernels, runs: int = 1) -> Finding:
     """Check that `kernels` give the reference's result, within the case's tolerance.
 
-    A compiled kernel must also give the same bits in each of `runs` runs, and give a token the
-    same bits alone as in the batch.
+    A compiled kernel must also give the same bits in each of `runs` runs, and in the case's rerun.
     """
-    run = jitted(case, kernels)
     is_kernel = case.operation in kernels.pallas or kernels.native
     # The interpreter multiplies with NumPy, whose bits say nothing about a tensor core's.
     is_compiled_kernel = is_kernel and (kernels.gpu or kernels.native)
+    # Where decode has fallen back, there is no kernel that prefill's could agree with.
+    has_partner = case.operation != "delta_prefill" or "delta_step" in kernels.pallas
     arrays = jax.device_put(case.arrays)
-    alone = None
-    differing_runs = 0
+    rerun = None
     # Lowering, compiling and running have no class of error in common, and a failure of any of
     # them is what this check is for. The finding keeps the traceback.
     try:
         with redirect_stdout(io.StringIO()) as printed:
-            result = jax.device_get(run(*arrays))
+            run = jitted(case, kernels)
+            result, differing = _repeat(run, arrays, case.live, runs if is_compiled_kernel else 1)
             jax.effects_barrier()
-        actual = case.live(result)
-        if is_compiled_kernel:
-            alone = jax.device_get(run(*case.alone))
-            for _ in range(runs - 1):
-                again = case.live(jax.device_get(run(*arrays)))
-                differing_runs += not all(map(np.array_equal, actual, again))
+        if is_compiled_kernel and (has_partner or kernels.native) and not differing:
+            run = jitted_rerun(case, kernels)
+            rerun, differing = _repeat(run, case.rerun.arrays, case.rerun.in_rerun, runs)
     except Exception as failure:
         return _failed("failed to compile or run", failure)
     try:
@@ -73,20 +80,38 @@ def check(case: Case, kernels: Kernels, runs: int = 1) -> Finding:
     except Exception as failure:
         return _failed("could not be checked, as its reference failed", failure)
 
-    error = _relative_error(actual, case.live(expected))
+    error = _relative_error(case.live(result), case.live(expected))
     if not np.isfinite(error):
         return Finding(None, "gave NaN or infinity")
-    if differing_runs:
-        fault = f"gave different bits in {differing_runs} of {runs} runs, so it has a race"
+    if differing:
+        fault = f"gave different bits in {differing} of {runs} runs, so it has a race"
         return Finding(error, fault)
     tolerance = case.tolerance if is_kernel or case.exact else _XLA_GPU_TOLERANCE
     if error > tolerance:
         return Finding(error, f"differs from its reference by {error:.1e}, above {tolerance:.0e}")
     if RACE in printed.getvalue():
         return Finding(error, "has a race")
-    if alone is not None and not _same_bits_alone(case, result, alone):
-        return Finding(error, "gives a token different bits alone than in a batch")
-    return Finding(error, None)
+    if rerun is None or _same_bits(case.rerun.in_case(result), case.rerun.in_rerun(rerun)):
+        return Finding(error, None)
+    if case.rerun.decode:
+        return Finding(error, UNLIKE_DECODE)
+    return Finding(error, "gives a token different bits alone than in a batch")
+
+
+def reruns_alike(case: Case, kernels: Kernels) -> bool:
+    """Whether the case's rerun has the same bits, on a backend for which `check` does not ask."""
+    result = jax.device_get(jitted(case, kernels)(*case.arrays))
+    rerun = jax.device_get(jitted_rerun(case, kernels)(*case.rerun.arrays))
+    return _same_bits(case.rerun.in_case(result), case.rerun.in_rerun(rerun))
+
+
+def _repeat(run: Any, arrays: tuple[Any, ...], select: Selection, runs: int) -> tuple[Any, int]:
+    """Return the first run's result, and in how many later runs the selected parts differ."""
+    arrays = jax.device_put(arrays)
+    result = jax.device_get(run(*arrays))
+    first = select(result)
+    later = (select(jax.device_get(run(*arrays))) for _ in range(runs - 1))
+    return result, sum(not _same_bits(first, parts, equal_nan=True) for parts in later)
 
 
 def _failed(fault: str, failure: Exception) -> Finding:
@@ -102,7 +127,5 @@ def _relative_error(actual: list[np.ndarray], expected: list[np.ndarray]) -> flo
     return float(np.max(errors))  # Unlike Python's `max`, this propagates NaN.
 
 
-def _same_bits_alone(case: Case, result: Any, alone: Any) -> bool:
-    in_batch = jax.tree.leaves(result)[-1][case.place]
-    by_itself = jax.tree.leaves(alone)[-1][(0,) * len(case.place)]
-    return np.array_equal(in_batch, by_itself)
+def _same_bits(ours: list[np.ndarray], theirs: list[np.ndarray], equal_nan: bool = False) -> bool:
+    return all(np.array_equal(x, y, equal_nan) for x, y in zip(ours, theirs, strict=True))

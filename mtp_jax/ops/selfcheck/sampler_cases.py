@@ -7,7 +7,8 @@ import numpy as np
 from jaxtyping import Float32
 
 from mtp_jax.ops.draw import DrawParams
-from mtp_jax.ops.selfcheck.cases import Case, noise
+from mtp_jax.ops.selfcheck.case import Case, Rerun
+from mtp_jax.ops.selfcheck.inputs import noise
 
 # Whether a row is sampled, its top-k, its top-p, and the spread of its logits.
 _STYLES = [
@@ -42,8 +43,7 @@ def draw_case(rows: int, vocab: int) -> Case:
         arrays,
         (),
         live=live,
-        alone=jax.tree.map(lambda x: x[:1], arrays),
-        place=(0,),
+        rerun=Rerun.of_tokens(slice(1), jax.tree.map(lambda x: x[:1], arrays)),
         tolerance=0,
         traffic=logits[:rows].nbytes,
     )
@@ -72,8 +72,7 @@ def score_case(rows: int, vocab: int) -> Case:
         arrays,
         (),
         live=live,
-        alone=jax.tree.map(lambda x: x[:1], arrays),
-        place=(0,),
+        rerun=Rerun.of_tokens(slice(1), jax.tree.map(lambda x: x[:1], arrays)),
         tolerance=2e-6,  # A rank or an id that is off by one exceeds this, in any vocabulary.
         traffic=logits[:rows].nbytes,
     )

@@ -5,7 +5,7 @@ from functools import partial
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.selfcheck import cases, sampler_cases, step_cases
-from mtp_jax.ops.selfcheck.cases import Recipe
+from mtp_jax.ops.selfcheck.case import Recipe
 from mtp_jax.quant.fp8 import FP8
 
 _BF16 = "bfloat16"

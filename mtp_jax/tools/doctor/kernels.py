@@ -17,7 +17,7 @@ from mtp_jax.ops import COMPILER_OPTIONS
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.native import build
 from mtp_jax.ops.selfcheck.bandwidth import read_bandwidth
-from mtp_jax.ops.selfcheck.cases import Case, Recipe
+from mtp_jax.ops.selfcheck.case import Case, Recipe
 from mtp_jax.ops.selfcheck.checks import bound, check
 from mtp_jax.tools.doctor.result import Result
 

@@ -28,7 +28,7 @@ from mtp_jax.engine.options import Options
 from mtp_jax.errors import InputError
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.native.build import instructions
-from mtp_jax.ops.selfcheck.cases import Recipe
+from mtp_jax.ops.selfcheck.case import Recipe
 from mtp_jax.ops.selfcheck.native import check_native
 from mtp_jax.tools.doctor import checkpoint, kernel_cases, kernels, promise
 from mtp_jax.tools.doctor.result import Result
