@@ -1,20 +1,14 @@
 """The DeltaNet's kernels for decode.
 
 `delta_step` does the convolution, the gates, the replay, the window and the gated norm in one
-launch. Its grid is (row, value head). Each warpgroup of a program holds 64 rows of the head's
-recurrent state in registers. It replays the log on them, stores them, and then runs the window on
-the registers alone, so the state is read once and written once. The warpgroups synchronise only
-for the norm. A program sees one sequence and takes its tokens one at a time through the same code,
-so neither the batch nor the number of drafts affects any sum.
+launch. Its grid is (row, value head). A program's two warpgroups first share out the window's
+queries, keys, values and gates. Each then holds 64 rows of the head's recurrent state in registers.
+It replays the log on them, stores them, and runs the window on the registers alone, so the state is
+read once and written once, apart from a snapshot. A program sees one sequence and takes its tokens
+one at a time through the same code, so neither the batch nor the number of drafts affects any sum.
 
-`delta_keep` only copies, and is a kernel so that many layers take one launch. Its grid is (layer,
-row, 128 channels of the convolution).
+`delta_keep` only copies. Its grid is (layer, row, vector).
 """
-
-from collections.abc import Callable, Sequence
-from functools import partial, reduce
-from operator import add
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,231 +16,221 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float32, Int32
 
+from mtp_jax.limits import SCRATCH
 from mtp_jax.ops import Numerics
-from mtp_jax.ops.delta_gates import L2_NORM_EPS, DeltaGates, Projections
-from mtp_jax.ops.delta_step import DeltaLog, DeltaRows, DeltaTail
-from mtp_jax.ops.dense import no_fma
+from mtp_jax.ops.delta_gates import DeltaGates, Projections
+from mtp_jax.ops.delta_step import DeltaRows, DeltaTail
+from mtp_jax.ops.pallas import delta_rule as rule
 from mtp_jax.ops.pallas import mosaic
-from mtp_jax.ops.pallas.jit import jit
-from mtp_jax.ops.pallas.mosaic import (
-    PER_COLUMN,
-    PER_ROW,
-    ROWS,
-    THREADS,
-    Ref,
-    by_column,
-    by_row,
-    load,
-    load_strided,
-    plgpu,
+from mtp_jax.ops.pallas.delta_rule import (
+    BY_CHANNEL,
+    EVERYWHERE,
+    HEAD_DIM,
+    PER_KEY,
+    PER_VALUE,
+    STATE,
 )
+from mtp_jax.ops.pallas.jit import jit
+from mtp_jax.ops.pallas.mosaic import Ref, load, load_strided, plgpu
+from mtp_jax.quant import LayerIndex
 
-_LAYERS_AT_ONCE = 12  # The number of arrays that a launch can take is limited.
+_WARPGROUPS = 2
+_ROWS = HEAD_DIM // _WARPGROUPS
+_QUERY, _KEY, _VALUE = range(3)
 
 
 @jit("numerics", "interpret")
 def delta_step(
-    recurrent_state: Float32[Array, "S Hv V K"],
+    recurrent_state: Float32[Array, "S layers Hv V K"],
     tail: DeltaTail,
+    windows: DeltaTail,
+    layer: LayerIndex,
     rows: DeltaRows,
     gates: DeltaGates,
     x: Projections,
     numerics: Numerics,
     *,
     interpret: bool,
-) -> tuple[Float32[Array, "S Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
-    batch, width, heads, value_dim = x.z.shape
-    key_heads, key_dim = tail.log.key.shape[2:]
-    parts = value_dim // ROWS
+) -> tuple[Float32[Array, "S layers Hv V K"], DeltaTail, Float32[Array, "B W Hv V"]]:
+    batch, width, heads, _ = x.z.shape
+    key_heads = tail.log.key.shape[-2]
     group = heads // key_heads
-    shape = (ROWS, key_dim)
-
-    def apply(state: Array, decay: Array, key: Array, update: Array) -> Array:
-        # Without FMA, replaying an entry gives the same bits that the window gave.
-        return no_fma(decay * state) + no_fma(by_row(update, shape) * key)
 
     def delta_step(
         recurrent_state: Ref,
         tail: DeltaTail,
+        windows: DeltaTail,
+        index: LayerIndex,
         rows: DeltaRows,
         gates: DeltaGates,
         x: Projections,
-        *outs: Ref,
+        out: Ref,
     ) -> None:
-        new_decay, new_key, new_update, out = outs
-        log = tail.log
         row, head, part = map(lax.axis_index, ("row", "head", "thread"))
+        layer = index.value
         slot = rows.slots[row]
+        tokens = rows.widths[row]
+        taps = mosaic.layer_of(gates.taps)
+        stored = jax.tree.map(lambda ref: ref.at[slot, layer], tail)
+        window = jax.tree.map(lambda ref: ref.at[row, layer], windows)
         key_head = lax.div(head, group)
-        own_rows = pl.ds(part * ROWS, ROWS)
+        own_rows = pl.ds(part * _ROWS, _ROWS)
 
-        def convolved(
-            token: Array, start: Array, size: int, load_with: Callable[[Ref], Array]
-        ) -> Array:
-            channels = pl.ds(start, size)
-            history = tail.qkv.at[slot]
-            window = x.qkv.at[row]
-            products = []
-            for tap in range(gates.taps.shape[1]):
-                weight = load_with(gates.taps.at[channels, tap]).astype(jnp.float32)
-                value = _conv_input(history, window, token + tap, channels, load_with)
-                products.append(weight * value)
-            return mosaic.silu(reduce(add, map(no_fma, products)))
+        def prepare_vector(kind: Array, scratch: Ref, vectors: Ref) -> None:
+            vector = kind * key_heads + jnp.where(kind == _VALUE, head, key_head)
+            qkv = load(x.qkv.at[row, :, rule.channels(vector)], BY_CHANNEL)
+            y = rule.query_key_or_value(
+                scratch, taps, stored.qkv, qkv, vector, key_heads, interpret
+            )
+            vectors[kind] = y
+            first_of_group = lax.rem(head, group) == 0  # The group shares a query and a key.
+
+            @pl.when(first_of_group | (kind == _VALUE))
+            def _() -> None:
+                window.qkv[:, rule.channels(vector)] = qkv
+
+            @pl.when(first_of_group & (kind == _KEY))
+            def _() -> None:
+                window.log.key[:, key_head] = y
+
+        def prepare_gates(scalars: Ref) -> None:
+            column = pl.ds(head, 1)
+            decay, beta = rule.decay_and_beta(
+                mosaic.layer_of(gates.log_rate)[head],
+                mosaic.layer_of(gates.dt_bias)[head],
+                load(x.a.at[row, :, column], EVERYWHERE),
+                load(x.b.at[row, :, column], EVERYWHERE),
+            )
+            scalars[...] = jnp.concatenate([decay, beta])
+            window.log.decay[:, column] = decay
 
         def replay(entry: Array, state: Array) -> Array:
-            key = by_column(load(log.key.at[slot, entry, key_head], PER_COLUMN), shape)
-            update = load(log.update.at[slot, entry, head, own_rows], PER_ROW)
-            return apply(state, log.decay[slot, entry, head], key, update)
+            key = load(stored.log.key.at[entry, key_head], PER_KEY)
+            update = load(stored.log.update.at[entry, head, own_rows], PER_VALUE)
+            return rule.updated(state, stored.log.decay[entry, head], key, update, interpret)
 
-        def run(qk: Ref, squares: Ref, read: Ref, all_read: Ref) -> None:
-            """`qk` and `squares` are each warpgroup's scratch. `read` collects the outputs."""
-            vector_sum = partial(mosaic.sum_in_each_warp, squares.at[part])
-
-            def l2_normed(token: Array, index: Array) -> Array:
-                """`index` counts the query heads and then the key heads."""
-                y = convolved(token, index * key_dim, key_dim, load_strided)
-                return y * lax.rsqrt(vector_sum(no_fma(y * y)) + L2_NORM_EPS)
+        def run(scratch: Ref, vectors: Ref, scalars: Ref, outputs: Ref, barrier: Ref) -> None:
+            states = recurrent_state.at[:, layer, head, own_rows]
+            snapshot = rows.snapshots[row]
+            to_boundary = rows.to_boundary[row]
 
             def one_token(token: Array, state: Array) -> Array:
-                normed_key = l2_normed(token, key_heads + key_head)
-                qk[part, 0] = l2_normed(token, key_head) * key_dim**-0.5
-                qk[part, 1] = normed_key
-                dt = x.a[row, token, head] + gates.dt_bias[head]
-                dt = jnp.maximum(dt, 0.0) + jnp.log(1 + jnp.exp(-jnp.abs(dt)))  # Softplus.
-                decay = jnp.exp(-jnp.exp(gates.log_rate[head]) * dt)
-                beta = mosaic.sigmoid(x.b[row, token, head])
-                channel = 2 * key_heads * key_dim + head * value_dim + part * ROWS
-                value = convolved(token, channel, ROWS, partial(load, layout=PER_ROW))
-                key = by_column(load(qk.at[part, 1], PER_COLUMN), shape)
-                predicted = no_fma(decay * no_fma(state * key).sum(1))
-                update = no_fma(beta * (value - predicted))
-                state = apply(state, decay, key, update)
-                query = by_column(load(qk.at[part, 0], PER_COLUMN), shape)
-                read[token, own_rows] = no_fma(state * query).sum(1)
-                new_update[row, token, head, own_rows] = update
+                key = load(vectors.at[_KEY, token], PER_KEY)
+                value = load(vectors.at[_VALUE, token, own_rows], PER_VALUE)
+                decay = scalars[token, 0]
+                beta = scalars[width + token, 0]
+                update = rule.update_for(state, decay, key, value, beta, interpret)
+                state = rule.updated(state, decay, key, update, interpret)
+                query = load(vectors.at[_QUERY, token], PER_KEY)
+                outputs[token, own_rows] = rule.read(state, query, interpret)
+                window.log.update[token, head, own_rows] = update
 
-                @pl.when(part == 0)
+                @pl.when((snapshot != SCRATCH) & (token + 1 == to_boundary))
                 def _() -> None:
-                    new_decay[row, token, head] = decay
-
-                @pl.when((part == 0) & (lax.rem(head, group) == 0))
-                def _() -> None:
-                    new_key[row, token, key_head] = normed_key
+                    states[snapshot] = state
 
                 return state
 
-            def gated_norm(turn: Array, _: None) -> None:
-                token = turn * parts + part  # The warpgroups take the tokens in turns.
-                y = mosaic.rms_norm(
-                    load_strided(read.at[token]), load_strided(gates.gain), gates.eps, vector_sum
-                )
-                y *= mosaic.silu(load_strided(x.z.at[row, token, head]))
-                out[row, token, head] = y.astype(out.dtype)
+            def prepare(turn: Array, _: None) -> None:
+                prepare_vector(part + turn * _WARPGROUPS, scratch.at[part], vectors)
 
-            @pl.when(rows.widths[row] > 0)  # Padding rows share a slot, and would race for it.
+            # One warpgroup takes the query and the value, and the other the key and the gates.
+            lax.fori_loop(0, 2 - part, prepare, None)
+            pl.when(part == 1)(lambda: prepare_gates(scalars))
+            state = lax.fori_loop(0, rows.pending[row], replay, load(states.at[slot], STATE))
+            states[slot] = state
+            _meet(barrier)
+            lax.fori_loop(0, tokens, one_token, state)
+            _meet(barrier)
+
+            @pl.when(part == 0)
             def _() -> None:
-                stored = recurrent_state.at[slot, head, own_rows]
-                state = lax.fori_loop(0, rows.pending[row], replay, load(stored))
-                stored[...] = state
-                lax.fori_loop(0, rows.widths[row], one_token, state)
-                plgpu.barrier_arrive(all_read)
-                plgpu.barrier_wait(all_read)
-                turns = lax.div(rows.widths[row] - part + parts - 1, parts)
-                lax.fori_loop(0, turns, gated_norm, None)
+                gain = mosaic.layer_of(gates.gain)
+                z = x.z.at[row, :, head]
+                normed = rule.gated_norm(scratch.at[0], gain, gates.eps, outputs, z, interpret)
+                out[row, :, head] = normed.astype(out.dtype)
 
-        pl.run_scoped(
-            run,
-            plgpu.SMEM((parts, 2, key_dim), jnp.float32),
-            plgpu.SMEM((parts, key_dim), jnp.float32),
-            plgpu.SMEM((width, value_dim), jnp.float32),
-            plgpu.Barrier(num_arrivals=parts),
-            collective_axes="thread",
-        )
+        @pl.when(tokens > 0)  # Padding rows share a slot, and would race for it.
+        def _() -> None:
+            pl.run_scoped(
+                run,
+                rule.norm_scratch(_WARPGROUPS, tokens=width),
+                plgpu.SMEM((3, width, HEAD_DIM), jnp.float32),
+                plgpu.SMEM((2 * width, 1), jnp.float32),
+                plgpu.SMEM((width, HEAD_DIM), jnp.float32),
+                plgpu.Barrier(num_arrivals=_WARPGROUPS),
+                collective_axes="thread",
+            )
 
-    in_place = jax.new_ref(recurrent_state)
-    outputs = [
-        mosaic.floats(batch, width, heads),
-        mosaic.floats(batch, width, key_heads, key_dim),
-        mosaic.floats(batch, width, heads, value_dim),
-        mosaic.floats(batch, width, heads, value_dim, narrow=not numerics.exact),
-    ]
+    state_ref, windows_ref = jax.tree.map(jax.new_ref, (recurrent_state, windows))
+    output = mosaic.floats(*x.z.shape, narrow=not numerics.exact)
     grid = {"row": batch, "head": heads}
-    kernel = mosaic.launch(delta_step, outputs, grid, interpret=interpret, threads=parts)
-    # The checkpoint stores the taps transposed, so XLA cancels this transpose and copies nothing.
-    gates = gates.replace(taps=gates.taps.T)
-    decay, key, update, out = kernel(in_place, tail, rows, gates, x)
-    return jax.freeze(in_place), DeltaLog(decay, key, update), out.astype(jnp.float32)
+    kernel = mosaic.launch(delta_step, output, grid, interpret=interpret, threads=_WARPGROUPS)
+    out = kernel(state_ref, tail, windows_ref, layer, rows, rule.stacked(gates), x)
+    return jax.freeze(state_ref), jax.tree.map(jax.freeze, windows_ref), out.astype(jnp.float32)
 
 
-def delta_keep(
-    tails: Sequence[DeltaTail],
-    windows: Sequence[DeltaTail],
-    slots: Int32[Array, " B"],
-    kept: Int32[Array, " B"],
-    *,
-    interpret: bool,
-) -> list[DeltaTail]:
-    new_tails = []
-    for start in range(0, len(tails), _LAYERS_AT_ONCE):
-        layers = slice(start, start + _LAYERS_AT_ONCE)
-        new_tails += _keep(tails[layers], windows[layers], slots, kept, interpret)
-    return new_tails
+def _meet(barrier: Ref) -> None:
+    """Wait until every warpgroup of the program is here."""
+    plgpu.barrier_arrive(barrier)
+    plgpu.barrier_wait(barrier)
 
 
 @jit("interpret")
-def _keep(
-    tails: Sequence[DeltaTail],
-    windows: Sequence[DeltaTail],
-    slots: Int32[Array, " B"],
+def delta_keep(
+    tail: DeltaTail,
+    windows: DeltaTail,
+    rows: DeltaRows,
     kept: Int32[Array, " B"],
+    *,
     interpret: bool,
-) -> list[DeltaTail]:
-    """Program `part` copies 128 channels of the convolution, and head `part` of the log."""
-    batch, width, channels = windows[0].qkv.shape
-    grid = {"layer": len(tails), "row": batch, "part": channels // THREADS}
+) -> DeltaTail:
+    """Program `vector` copies that vector of the convolution, and that head of the log."""
+    batch, layers, width, channels = windows.qkv.shape
+    key_heads = windows.log.key.shape[-2]
+    heads = windows.log.update.shape[-2]
+    grid = {"layer": layers, "row": batch, "vector": channels // HEAD_DIM}
 
-    def delta_keep(tails: list[DeltaTail], windows: list[DeltaTail], slots: Ref, kept: Ref) -> None:
-        layer, row, part = map(lax.axis_index, grid)
-        slot = slots[row]
-        own_channels = pl.ds(part * THREADS, THREADS)
+    def delta_keep(tail: DeltaTail, windows: DeltaTail, rows: DeltaRows, kept: Ref) -> None:
+        layer, row, vector = map(lax.axis_index, grid)
+        slot = rows.slots[row]
+        histories = tail.qkv.at[:, layer, :, rule.channels(vector)]
+        qkv = windows.qkv.at[row, layer, :, rule.channels(vector)]
+        log = jax.tree.map(lambda ref: ref.at[slot, layer, :width], tail.log)
+        new_log = jax.tree.map(lambda ref: ref.at[row, layer], windows.log)
 
-        def keep(tail: DeltaTail, window: DeltaTail) -> None:
-            # This is safe in place, because no input moves to a later row.
-            for at in range(tail.qkv.shape[1]):
-                tail.qkv[slot, at, own_channels] = _conv_input(
-                    tail.qkv.at[slot],
-                    window.qkv.at[row],
-                    kept[row] + at,
-                    own_channels,
-                    load_strided,
-                )
+        def store_history(target: Array, tokens: Array) -> None:
+            """Store in row `target` the history that follows the window's first `tokens`."""
+            history = histories.at[slot]
+            inputs = [_conv_input(history, qkv, tokens + at) for at in range(history.shape[0])]
+            for at, value in enumerate(inputs):
+                histories[target, at] = value
 
-            @pl.when(part < window.log.key.shape[2])
+        @pl.when(slot != SCRATCH)
+        def _() -> None:
+            snapshot = rows.snapshots[row]
+            pl.when(snapshot != SCRATCH)(lambda: store_history(snapshot, rows.to_boundary[row]))
+            store_history(slot, kept[row])
+
+            @pl.when(vector < key_heads)
             def _() -> None:
-                tail.log.key[slot, :width, part] = load_strided(window.log.key.at[row, :, part])
+                log.key[:, vector] = load_strided(new_log.key.at[:, vector])
 
-            @pl.when(part < window.log.update.shape[2])
+            @pl.when(vector < heads)
             def _() -> None:
-                tail.log.update[slot, :width, part] = load_strided(
-                    window.log.update.at[row, :, part]
-                )
-                for token in range(width):
-                    tail.log.decay[slot, token, part] = window.log.decay[row, token, part]
+                column = pl.ds(vector, 1)
+                decay = load(new_log.decay.at[:, column], EVERYWHERE)
+                log.update[:, vector] = load_strided(new_log.update.at[:, vector])
+                log.decay[:, column] = decay
 
-        for index, (tail, window) in enumerate(zip(tails, windows, strict=True)):
-            pl.when((layer == index) & (slot > 0))(partial(keep, tail, window))
-
-    in_place = jax.tree.map(jax.new_ref, list(tails))
-    kernel = mosaic.launch(delta_keep, (), grid, interpret=interpret)
-    kernel(in_place, list(windows), slots, kept)
+    in_place = jax.tree.map(jax.new_ref, tail)
+    mosaic.launch(delta_keep, (), grid, interpret=interpret)(in_place, windows, rows, kept)
     return jax.tree.map(jax.freeze, in_place)
 
 
-def _conv_input(
-    history: Ref, window: Ref, index: Array, channels: Any, load_with: Callable[[Ref], Array]
-) -> Array:
+def _conv_input(history: Ref, window: Ref, index: Array) -> Float32[Array, " K"]:
     """Load row `index` of `history` followed by `window`."""
     count = history.shape[0]
-    old = load_with(history.at[jnp.minimum(index, count - 1), channels])
-    new = load_with(window.at[jnp.maximum(index - count, 0), channels])
+    old = load_strided(history.at[jnp.minimum(index, count - 1)])
+    new = load_strided(window.at[jnp.maximum(index - count, 0)])
     return mosaic.select(index < count, old, new)
