@@ -6,6 +6,7 @@ import numpy as np
 
 from mtp_jax.ops.delta_rule import DeltaInputs
 from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
+from mtp_jax.quant import LayerIndex
 
 
 def random_inputs(tokens, forgetting=0.05, value_dim=64):
@@ -34,25 +35,31 @@ def token_by_token(state, inputs):
 
 
 def check_replay(step):
-    """Run two windows of three tokens, for three sequences and two padding rows."""
+    """Run two windows of three tokens in layer 1, for three sequences and two padding rows."""
     step = jax.jit(step)
+    layer = LayerIndex.of(1)
     windows = random_inputs((2, 5, 3), value_dim=128)
     first, second = (jax.tree.map(lambda x, at=at: x[at], windows) for at in (0, 1))
-    start = np.random.default_rng(0).standard_normal((6, 4, 128, 32), np.float32)
+    start = np.random.default_rng(0).standard_normal((7, 2, 4, 128, 32), np.float32)
     slots, widths, kept = np.array([[5, 1, 3, 0, 0], [3, 3, 3, 0, 0], [3, 1, 2, 0, 0]], np.int32)
+    snapshots, to_boundary = np.array([[0, 6, 0, 0, 0], [3, 2, 3, 3, 3]], np.int32)
     stale = DeltaLog(
-        *(np.full((6, *x.shape[1:]), np.nan, "f4") for x in (first.beta, first.k, first.v))
+        *(np.full((6, 2, *x.shape[1:]), np.nan, "f4") for x in (first.beta, first.k, first.v))
     )
 
-    state, log, _ = step(start, stale, DeltaRows(slots, 0 * kept, widths), first)
-    np.testing.assert_array_equal(state, start)
-    log = jax.tree.map(lambda old, new: jnp.array(old).at[slots[:3]].set(new[:3]), stale, log)
-    state, _, out = step(state, log, DeltaRows(slots, kept, widths), second)
-    np.testing.assert_array_equal(np.asarray(state)[::2], start[::2])
+    rows = DeltaRows(slots, 0 * kept, widths, 0 * snapshots, to_boundary)
+    state, log, _ = step(start, stale, layer, rows, first)
+    np.testing.assert_array_equal(state[1:], start[1:])
+    log = jax.tree.map(lambda old, new: jnp.array(old).at[slots[:3], 1].set(new[:3]), stale, log)
+    state, _, out = step(state, log, layer, rows.replace(pending=kept, snapshots=snapshots), second)
+    np.testing.assert_array_equal(state[2:5:2], start[2:5:2])
+    np.testing.assert_array_equal(state[:, 0], start[:, 0])
     for row, slot in enumerate(slots[:3]):
         replayed, _ = token_by_token(
-            start[slot], jax.tree.map(lambda x, r=row: x[r, : kept[r]], first)
+            start[slot, 1], jax.tree.map(lambda x, r=row: x[r, : kept[r]], first)
         )
         _, expected = token_by_token(replayed, jax.tree.map(lambda x, r=row: x[r], second))
-        np.testing.assert_allclose(state[slot], replayed, atol=1e-5)
+        np.testing.assert_allclose(state[slot, 1], replayed, atol=1e-5)
         np.testing.assert_allclose(out[row], expected, atol=1e-5)
+    snapshot, _ = token_by_token(state[1, 1], jax.tree.map(lambda x: x[1, :2], second))
+    np.testing.assert_allclose(state[6, 1], snapshot, atol=1e-5)

@@ -103,7 +103,7 @@ def test_a_64k_prompt_leaves_short_requests_alone_and_stays_under_4_gb():
 )
 def test_a_row_of_a_matmul_has_the_same_bits_under_a_large_budget(shape, stored):
     rng = np.random.default_rng(0)
-    product = jax.jit(partial(linear, numerics=Numerics(False, True)))
+    product = jax.jit(partial(linear, numerics=Numerics(exact=False)))
     weight = rng.normal(size=shape).astype(stored)
     x = rng.standard_normal((4096, shape[1]), "f4")
     np.testing.assert_array_equal(product(x, weight)[-3:], product(x[-3:], weight))

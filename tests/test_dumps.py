@@ -54,8 +54,7 @@ def test_a_dump_through_decode_agrees_with_one_through_prefill(dump, diff, prefi
 
 
 @pytest.mark.slow
-def test_a_dump_through_decode_has_the_bits_of_generation(rig, dump):
-    """Prefill rounds differently, so only decode's own operations can reproduce them."""
+def test_a_dump_through_prefill_or_decode_has_the_bits_of_generation(rig, dump):
     one = job(60)
     (out,) = rig.reference(one).outputs
     tokens = one.prompt + out.token_ids[:-1]
@@ -65,7 +64,7 @@ def test_a_dump_through_decode_has_the_bits_of_generation(rig, dump):
         score = jax.jit(rig.runner.setup.kernels.score)
         return score(logits, np.array(out.token_ids), np.ones(len(logits), bool)).logprob.tolist()
 
-    assert logprobs("--decode-from", len(one.prompt)) == chosen_logprobs(out) != logprobs()
+    assert logprobs("--decode-from", len(one.prompt)) == chosen_logprobs(out) == logprobs()
 
 
 @pytest.mark.slow

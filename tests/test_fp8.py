@@ -26,7 +26,7 @@ from mtp_jax.quant.storage import size_in_bytes
 
 
 def load(folder, dtype):
-    return Checkpoint.check(folder, read_config(folder), dtype).load()
+    return dict(Checkpoint.check(folder, read_config(folder), dtype).weights(None))
 
 
 @pytest.mark.parametrize("kind", ["broad", "qwen3_5", "qwen3_5_moe"])

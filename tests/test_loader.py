@@ -27,7 +27,7 @@ MOE = CONFIGS["qwen3_5_moe"]
 
 
 def load(folder, dtype="float32"):
-    return Checkpoint.check(folder, read_config(folder), dtype).load()
+    return dict(Checkpoint.check(folder, read_config(folder), dtype).weights(None))
 
 
 def assert_same_weights(ours, theirs):
@@ -273,6 +273,8 @@ from pathlib import Path
 import jax
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.load import Checkpoint
+from mtp_jax.checkpoint.formats import shard_shapes
+from mtp_jax.engine.weights import WeightStore
 
 def resident(key):
     return 1024 * int(re.search(key + r":\s+(\d+)", Path("/proc/self/status").read_text())[1])
@@ -280,7 +282,9 @@ def resident(key):
 jax.devices()
 before = resident("VmRSS")
 folder = Path(sys.argv[1])
-weights = Checkpoint.check(folder, read_config(folder), sys.argv[2]).load()
+source = Checkpoint.check(folder, read_config(folder), sys.argv[2])
+store = WeightStore(shard_shapes(source.config, source.formats, 1), None)
+store.replace([], source.weights(None))
 print(resident("VmHWM") - before)
 """
 

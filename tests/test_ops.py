@@ -18,6 +18,7 @@ from mtp_jax.ops.delta_step import delta_rule
 from mtp_jax.ops.dense import linear
 from mtp_jax.ops.experts import routed_experts
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
+from mtp_jax.quant import LayerIndex
 
 
 def normal(*shape):
@@ -63,21 +64,37 @@ def test_attention_is_correct_and_reads_only_what_was_written(first):
     at = np.arange(first, 2 * BLOCK + 5)
     q = normal(3 * BLOCK, 4, 16) / 4
     k, v = jnp.array(normal(2, length, 2, 16))
-    unwritten = jnp.full((5, 2, BLOCK, 16), np.nan)
+    unwritten = jnp.full((5, 3, 2, BLOCK, 16), np.nan)
+    layer = LayerIndex.of(1)
     pages = Pages(unwritten, unwritten).write(
-        table, jnp.array(at[None]), k[None, first:], v[None, first:]
+        layer, table, jnp.array(at[None]), k[None, first:], v[None, first:]
     )
     starts = jnp.arange(3) * BLOCK
     lengths = jnp.array([BLOCK, BLOCK, 5])
     grouped = jnp.array(q).reshape(3, BLOCK, 4, 16)
     out = paged_attention(
-        grouped, pages, table.repeat(3, 0), starts, lengths, first, Numerics(True, True)
+        grouped, pages, layer, table.repeat(3, 0), starts, lengths, first, Numerics(exact=True)
     )
     out = out.reshape(q.shape)
     scores = np.einsum("thd,shd->hts", q[at], k[at].repeat(2, 1))
     weights = softmax(np.where(np.tri(len(at)), scores, -np.inf), axis=-1)
     expected = np.einsum("hts,shd->thd", weights, v[at].repeat(2, 1))
     np.testing.assert_allclose(out[at], expected, atol=1e-5)
+
+    # In a window the queries have the same bits, until one sees a value that is not finite.
+    pages = pages.replace(values=pages.values.at[3, 1, :, 1, 0].set(np.inf))
+    window = paged_attention(
+        jnp.array(q[None, 126:131]),
+        pages,
+        layer,
+        table,
+        jnp.array([126]),
+        jnp.array([5]),
+        first,
+        Numerics(exact=True),
+    )
+    np.testing.assert_array_equal(window[0, :3], out[126:129])
+    assert np.isnan(window[0, 3:]).all()
 
 
 @pytest.mark.parametrize("forgetting", [0.01, 30.0])

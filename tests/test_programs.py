@@ -10,9 +10,11 @@ from jax.experimental import checkify
 from jax.extend.core import Var, jaxprs_in_params
 from rig import LIMIT, Rig, compilations, job, varied
 
+from mtp_jax.checkpoint.formats import expected_formats, shard_shapes
+from mtp_jax.engine.batches import decode_batch
 from mtp_jax.engine.programs import jitted
-from mtp_jax.engine.programs.decode import DecodeBatch
 from mtp_jax.engine.programs.state import empty_state
+from mtp_jax.model.stacks import stacked_shapes
 from mtp_jax.quant.storage import size_in_bytes
 
 
@@ -126,20 +128,16 @@ def test_a_step_copies_neither_the_pool_nor_the_experts_nor_the_slots(rigs):
     experts = 2048
     slots = 1024
     pages = 8192
-    mixtures = tuple(replace(mlp, experts=experts) for mlp in config.mlps)
-    setup = replace(runner.setup, config=replace(config, mlps=mixtures))
+    # With this pattern the layers run in a loop within a loop.
+    layers = (False, False, True) * 2
+    mixtures = (replace(config.mlps[0], experts=experts),) * len(layers)
+    setup = replace(runner.setup, config=replace(config, mlps=mixtures, full_attention=layers))
 
-    def widened(path, array):
-        per_expert = ".experts." in path or path.endswith("mlp.gate.weight")
-        shape = (experts, *array.shape[1:]) if per_expert else array.shape
-        return jax.ShapeDtypeStruct(shape, array.dtype)
-
-    weights = {path: widened(path, array) for path, array in runner.weights.items()}
+    formats = expected_formats(setup.config, setup.dtype)
+    weights = stacked_shapes(shard_shapes(setup.config, formats, 1))
     state = jax.eval_shape(partial(empty_state, setup.config, setup.dtype, slots, pages, 0))
     for rows, k in [(1, 0), (2, 2)]:
-        tables = np.zeros((rows, 4096), np.int32)
-        script = np.zeros((rows, k), np.int32)
-        batch = DecodeBatch(tables[:, 0], tables, script, np.zeros(rows, bool))
+        batch = decode_batch([], k, {}, rows, table_width=4096)
         memory = jitted.decode.lower(setup, weights, state, batch).compile().memory_analysis()
         assert memory.alias_size_in_bytes >= size_in_bytes(state)
         assert memory.temp_size_in_bytes < 1 << 20 < size_in_bytes(state.slots.conv)

@@ -19,7 +19,7 @@ from mtp_jax.checkpoint.tensors import Tensor
 from mtp_jax.checkpoint.validate import check_tensors, formats_of, match
 from mtp_jax.config import ModelConfig
 from mtp_jax.errors import CheckpointError
-from mtp_jax.model.network import Weights, weight_shapes
+from mtp_jax.model.network import weight_shapes
 from mtp_jax.quant.base import RowArrays, Shape, Tensors, WeightFormat
 from mtp_jax.utils.progress import progress_bar
 
@@ -67,9 +67,6 @@ class Checkpoint:
         pieces = {path: parts for path, parts in layout(config, tensors).items() if path in paths}
         check_tensors(pieces, tensors)
         return Checkpoint(tensors, config, formats_of(pieces, tensors, config, dtype), pieces)
-
-    def load(self, mesh: Mesh | None = None) -> Weights:
-        return dict(self.weights(mesh))
 
     def weights(self, mesh: Mesh | None) -> Iterator[tuple[str, Any]]:
         """Load the weights one at a time, so that host memory never holds the whole model."""

@@ -61,27 +61,25 @@ def paged_attention(
 ) -> Float32[Array, "rows Q Hq D"]:
     """Attend from consecutive queries to the keys from position `first` onwards.
 
-    Row i holds `lengths[i]` queries, starting at position `starts[i]`. `first` is 1 for the MTP
-    head, which has no key at position 0.
+    Row i holds `lengths[i]` queries, starting at position `starts[i]`. Empty rows come last.
+    `first` is 1 for the MTP head, which has no key at position 0.
 
     Blocks and windows alike are cut into tiles of one size, so every matmul has the same shape.
     """
     rows, queries, heads, width = q.shape
-    offsets = jnp.arange(0, queries, _TILE)
     tiles = jnp.pad(q, ((0, 0), (0, -queries % _TILE), (0, 0), (0, 0)))
-    tiles = tiles.reshape(-1, _TILE, heads, width)
-    tile_starts = (starts[:, None] + offsets).ravel()
-    tile_lengths = (lengths[:, None] - offsets).clip(0, _TILE).ravel()
-    (live_tiles,) = jnp.nonzero(tile_lengths, size=len(tiles))
+    tiles = tiles.reshape(rows, -1, _TILE, heads, width)
 
-    def one_tile(index: Array, out: Array) -> Array:
-        tile = live_tiles[index]
-        table = tables[tile // len(offsets)]
-        start = tile_starts[tile]
-        end = start + tile_lengths[tile]
-        return out.at[tile].set(_attend(tiles[tile], pages, layer, table, start, end, first))
+    def one_row(row: Array, out: Array) -> Array:
+        def one_tile(tile: Array, out: Array) -> Array:
+            start = starts[row] + tile * _TILE
+            end = jnp.minimum(start + _TILE, starts[row] + lengths[row])
+            attended = _attend(tiles[row, tile], pages, layer, tables[row], start, end, first)
+            return out.at[row, tile].set(attended)
 
-    out = lax.fori_loop(0, (tile_lengths > 0).sum(), one_tile, jnp.zeros_like(tiles))
+        return lax.fori_loop(0, (lengths[row] + _TILE - 1) // _TILE, one_tile, out)
+
+    out = lax.fori_loop(0, (lengths > 0).sum(), one_row, jnp.zeros_like(tiles))
     return out.reshape(rows, -1, heads, width)[:, :queries]
 
 

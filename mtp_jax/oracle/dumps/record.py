@@ -73,12 +73,11 @@ class _Recorder:
         self._config = config
         self.tensors: Tensors = {}
 
-    def __call__(self, cursor: LayerCursor, name: str, value: Residual) -> None:
-        layer = cursor.first
-        prefix = "mtp" if layer == self._config.num_layers else f"layers.{layer}"
+    def __call__(self, layer: LayerCursor, name: str, value: Residual) -> None:
+        prefix = "mtp" if layer.first == self._config.num_layers else f"layers.{layer.first}"
         array = materialize(value)
         self.tensors[f"{prefix}.{name}"] = array
-        mlp = mlp_of(self._config, layer)
+        mlp = mlp_of(self._config, layer.first)
         if name == "router_logits" and isinstance(mlp, Mixture):
             # The fused kernel does not return its choices, so they are derived again here.
             _, chosen = route_top_k(array, mlp.experts_per_token)
