@@ -5,6 +5,7 @@ from functools import partial
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.extend.core import jaxprs_in_params
@@ -94,10 +95,10 @@ def test_the_loops_that_a_gpu_unrolls_give_the_same_bits(irregular):
 
     @partial(jax.jit, static_argnums=0, compiler_options=jitted.COMPILER_OPTIONS)
     def forward(loop, weights, state):
-        rows = window_rows(state, np.ones(1, np.int32), np.ones((1, 1), np.int32), 0, width=3)
+        rows = window_rows(state, jnp.ones(1, int), jnp.ones((1, 1), int), 0, width=3)
         cache = Cache(setup.config, state, rows)
         ctx = replace(engine_context(setup, cache), loop=partial(loop, cache))
-        hidden = assemble(setup.config, weights).hidden(jax.numpy.arange(3), ctx)
+        hidden = assemble(setup.config, weights).hidden(jnp.arange(3), ctx)
         return hidden, cache.windows, cache.pages
 
     irregular.reset()
@@ -108,7 +109,7 @@ def test_the_loops_that_a_gpu_unrolls_give_the_same_bits(irregular):
 
 def test_a_stack_that_an_interrupt_loses_is_stale_in_every_layer():
     paths = ["layers.0.norm.weight", "layers.1.norm.weight"]
-    one = jax.numpy.ones(4)
+    one = jnp.ones(4)
     store = weight_store.WeightStore(dict.fromkeys(paths, jax.ShapeDtypeStruct((4,), "f4")), None)
     store.replace(paths, [(path, one) for path in paths])
     with (
