@@ -84,10 +84,12 @@ def decode(
     # Advance the state past the kept tokens. KV entries beyond the new length need no clearing:
     # they are masked, and are overwritten before the length reaches them.
     with jax.named_scope("commit"):
-        write_mtp_kv(model, ctx, cache, window, hidden, old.hidden[slots])
+        # Indexing by slot alone can become a slice, for which XLA copies the array to update it.
+        hidden_before = old.hidden[slots[:, None, None], 0, jnp.arange(old.hidden.shape[2])]
+        write_mtp_kv(model, ctx, cache, window, hidden, hidden_before)
         Mixers(setup, cache).commit(kept, scores.finite[:, 0])
         state = cache.state(
-            **_carried(setup, weights, old, rows, window, hidden, kept),
+            **_carried(setup, weights, old, rows, window, hidden, hidden_before, kept),
             length=old.length.at[slots].add(kept),
             token=old.token.at[slots].set(scores.token[jnp.arange(len(slots)), accepted]),
             pending=old.pending.at[slots].set(kept),
@@ -103,6 +105,7 @@ def _carried(
     rows: Rows,
     window: Int32[Array, " T"],
     hidden: Float32[Array, "T H"],
+    hidden_before: Float32[Array, "B 1 H"],
     kept: Int32[Array, " B"],
 ) -> dict[str, Any]:
     """The new `hidden` and `drafter` of `Slots`.
@@ -121,7 +124,7 @@ def _carried(
         count=counts,
         state=jax.tree.map(lambda x: x[rows.slots[twice]], old.drafter),
     )
-    last_hidden = rows.by_row(hidden)[twice, jnp.maximum(counts - 1, 0)]
+    last_hidden = jnp.concatenate([hidden_before, rows.by_row(hidden)], axis=1)[twice, counts]
     return {
         "hidden": old.hidden.at[places, 0].set(last_hidden),
         "drafter": jax.tree.map(lambda x, new: x.at[places].set(new), old.drafter, drafter),
