@@ -33,7 +33,7 @@ ROUNDS = 7
 
 @contextmanager
 def served(options: dict[str, Any]) -> Iterator[str]:
-    """Start a server, and yield its URL once it is ready."""
+    """Start a server, and yield its URL once it has compiled every program."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
     flags += ["--port=0", "--disable-uvicorn-access-log"]
     command = [sys.executable, "-m", "mtp_jax", "serve", *flags]
@@ -42,7 +42,11 @@ def served(options: dict[str, Any]) -> Iterator[str]:
             for line in child.stderr or ():
                 print(line, end="", file=sys.stderr)
                 if ready := re.search(r"Ready at (\S+)", line):
-                    yield ready[1]
+                    url = ready[1]
+                if "failed to compile" in line:
+                    break
+                if "Every program is compiled" in line:
+                    yield url
                     return
             sys.exit(1)
         finally:
@@ -98,7 +102,9 @@ def main() -> None:
     if sys.argv[1:]:
         options |= json.loads(sys.argv[1])
     with served(options) as url:
-        seconds = asyncio.run(measure(LLM(**options), url))
+        llm = LLM(**options)
+        llm.warm_up()
+        seconds = asyncio.run(measure(llm, url))
     for name in ("llm.generate", "whole", "streamed"):
         speed = CONCURRENCY * OUTPUT_TOKENS / seconds[name]
         ratio = seconds["llm.generate"] / seconds[name]

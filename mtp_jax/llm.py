@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
 from inspect import Parameter, Signature, signature
@@ -288,6 +289,15 @@ class LLM:
         """Compile every program now instead of at its first use, so that no request waits."""
         with self._lock:
             self._engine.warm_up()
+
+    def warm_up_in_background(self) -> Future[None]:
+        """Compile a few programs that can serve any request, and the faster ones in a thread.
+
+        No request waits for a compilation once this returns. The future ends when the thread
+        does, and holds its error if it failed. Cancelling it stops the thread.
+        """
+        with self._lock:
+            return self._engine.warm_up_in_background()
 
     def close(self) -> None:
         """Free the weights and the caches now, and drop any unfinished requests.

@@ -53,6 +53,7 @@ class Rig:
         self.llm = LLM(folder, **{"max_num_seqs": 16, "max_model_len": LIMIT} | options)
         self.engine = self.llm._engine._loop
         self.runner = self.llm._engine._runner
+        self.runner.borrows = False  # Every step has its own bucket, whatever ran before.
         self.vocab = self.engine.frontend.vocab_size
         self.references = {}
         self.reset()
@@ -155,8 +156,7 @@ class Rig:
 
     def decoding_padded_to(self, size):
         """Keep to one bucket while the batch drains, which spares compiling the smaller ones."""
-        padded = partial(type(self.runner).decode_batch, self.runner, size=size)
-        return mock.patch.object(self.runner, "decode_batch", padded)
+        return mock.patch.object(self.runner, "decode_size", return_value=size)
 
     def prefill_padded_to(self, size):
         padded = partial(type(self.runner).prefill, self.runner, size=size)

@@ -7,7 +7,9 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest import mock
 
 import httpx
@@ -50,11 +52,11 @@ def write_speaker(folder):
     return folder
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=60, pause=0.005):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.005)
+        time.sleep(pause)
     return result
 
 
@@ -81,6 +83,13 @@ def further(labels):
     return [value for name, value in labels.items() if name not in ("model_name", "engine")]
 
 
+def compiled():
+    """What `warm_up_in_background` returns if it has left nothing to compile."""
+    future = Future()
+    future.set_result(None)
+    return future
+
+
 class Served(Client):
     """In a thread. It skips the warm-up, which would compile sizes that no test uses."""
 
@@ -98,7 +107,7 @@ class Served(Client):
     def __enter__(self):
         self._stack = ExitStack()
         self._stack.enter_context(
-            mock.patch.object(self.rig.llm, "warm_up", self._warm_up or (lambda: None))
+            mock.patch.object(self.rig.llm, "warm_up_in_background", self._warm_up or compiled)
         )
         self.thread.start()
         until(lambda: self.server.started and (self._warm_up or not self.server.worker.unavailable))
@@ -130,18 +139,26 @@ class Served(Client):
 
 @contextmanager
 def process(log, *arguments, program=("-m", "mtp_jax")):
-    """The real command. Gives a client once the server is ready, and then sends SIGTERM."""
+    """The real command. Gives a client once the server is ready, and then sends SIGTERM.
+
+    The server may still be compiling its smaller programs, until `client.wait_until_compiled()`.
+    """
     command = [sys.executable, *program, "serve", *map(str, arguments), "--port", "0"]
     settings = os.environ | {"JAX_NUM_CPU_DEVICES": "8"}  # As here, to share compiled programs.
     with log.open("w") as stream, subprocess.Popen(command, stderr=stream, env=settings) as child:
 
-        def address():
+        def logged(pattern):
             assert child.poll() is None, log.read_text()
-            return re.search(r"Ready at (\S+)", log.read_text())
+            assert "Traceback" not in log.read_text(), log.read_text()
+            return re.search(pattern, log.read_text())
+
+        def wait_for(pattern):
+            return until(partial(logged, pattern), 900, pause=0.1)
 
         try:
-            with Client(until(address, 900)[1]) as client:
+            with Client(wait_for(r"Ready at (\S+)")[1]) as client:
                 client.child = child
+                client.wait_until_compiled = partial(wait_for, "Every program is compiled")
                 yield client
             child.terminate()
             assert child.wait(60) == 0

@@ -3,12 +3,12 @@
 import json
 import socket
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
 import pytest
-from serving import COMPLETIONS, Client, Served, events, until
+from serving import COMPLETIONS, Client, Served, compiled, events, until
 
 from mtp_serve.schema import MAX_BODY_BYTES
 
@@ -142,7 +142,7 @@ def test_a_request_that_turns_nan_gets_an_error_and_the_rest_go_on(served, monke
 
 def test_health_is_ready_only_after_the_warm_up(speaker):
     warm = threading.Event()
-    with Served(speaker, warm_up=lambda: warm.wait(60)) as served:
+    with Served(speaker, warm_up=lambda: warm.wait(60) and compiled()) as served:
         for early in (served.get("/health"), served.post(COMPLETIONS, json=SHORT)):
             assert (early.status_code, "warming up" in early.text) == (503, True)
         warm.set()
@@ -153,6 +153,25 @@ def test_a_failed_warm_up_ends_the_server(speaker):
     with Served(speaker, warm_up=lambda: 1 / 0) as served:
         served.thread.join(30)
         assert (served.thread.is_alive(), served.server.worker.failed) == (False, True)
+
+
+def test_a_failure_in_the_background_is_logged_and_the_server_goes_on(speaker, caplog):
+    compiling = Future()
+    with Served(speaker, warm_up=lambda: compiling) as served:
+        until(lambda: served.get("/health").status_code == 200)
+        compiling.set_exception(ValueError("planted"))
+        until(lambda: "failed to compile" in caplog.text and "ValueError: planted" in caplog.text)
+        assert served.ask(COMPLETIONS, **SHORT)["usage"]["completion_tokens"] == 8
+
+
+def test_shutting_down_does_not_wait_for_the_compiler(speaker):
+    """`serve` leaves through `os._exit` unless the worker has ended."""
+    compiling = Future()
+    with Served(speaker, warm_up=lambda: compiling) as served:
+        until(lambda: served.get("/health").status_code == 200)
+        served.server.should_exit = True
+        served.thread.join(30)
+        assert (served.server.worker.ended(30), compiling.cancelled()) == (False, True)
 
 
 @pytest.mark.parametrize(("seconds", "status"), [(30, 200), (0, 503)])

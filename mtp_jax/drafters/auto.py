@@ -5,7 +5,7 @@ rates. Drafts cannot change an output, so the choice affects only speed.
 """
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Final, Literal
 
@@ -70,10 +70,13 @@ class Chooser:
         self._slow_counts = np.zeros((2, max(CHOICES)))
         self._fast_counts = np.zeros((2, max(CHOICES)))
 
-    def choose(self, size: int) -> int:
-        """Return the k for the next step, whose batch is padded to `size`."""
+    def choose(self, size: int, allowed: Collection[int] = CHOICES) -> int:
+        """Return the k for the next step, whose batch is padded to `size`.
+
+        It is one of those that are `allowed`, which always include `USUAL`.
+        """
         costs = self._costs[size]
-        k = self._next_k(size)
+        k = self._next_k(size, allowed)
         for other, cost in costs.items():
             cost.age = 0 if other == k else cost.age + 1
         costs[k].trials += 1
@@ -109,8 +112,8 @@ class Chooser:
         if k and excess**2 > _SURPRISE**2 * lately_reached @ (rates * (1 - rates)):
             self._slow_counts = self._fast_counts
 
-    def _next_k(self, size: int) -> int:
-        costs = self._costs[size]
+    def _next_k(self, size: int, allowed: Collection[int]) -> int:
+        costs = {k: cost for k, cost in self._costs[size].items() if k in allowed}
         for k, cost in costs.items():
             # A step may be dropped, so a k can have had its trials and still have no timing.
             needs_timing = cost.trials < _FIRST_TRIALS or not cost.seconds

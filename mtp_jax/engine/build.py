@@ -1,7 +1,9 @@
 """From options to a running engine. What can be refused without the weights is refused first."""
 
+import threading
 import warnings
 from dataclasses import replace
+from functools import cache
 from itertools import chain
 
 import jax
@@ -21,6 +23,8 @@ from mtp_jax.engine.programs.state import Setup
 from mtp_jax.engine.runner import Runner
 from mtp_jax.engine.scoring import Scorer
 from mtp_jax.engine.weights import WeightStore
+from mtp_jax.ops.kernels import Kernels
+from mtp_jax.ops.native import build as native_build
 from mtp_jax.text.frontend import Frontend
 
 _MIN_SCORING_CONTEXT = 512
@@ -28,7 +32,8 @@ _MIN_SCORING_CONTEXT = 512
 
 def build_engine(options: Options) -> Engine:
     runner, frontend = _load(options)
-    can_draft = runner.setup.config.has_head or not runner.setup.drafting.is_head
+    footprint = runner.capacity.footprint
+    can_draft = footprint.config.has_head or not footprint.drafting.is_head
     loop = StepLoop(
         runner,
         frontend,
@@ -85,15 +90,24 @@ def _load(options: Options) -> tuple[Runner, Frontend]:
             "prefix_cache_memory_bytes",
             stacklevel=4,
         )
-    setup = Setup(
-        footprint.shard, dtype, choose_kernels(options.kernels, footprint), mesh, drafting
-    )
+    wants_native = options.kernels == "auto" and jax.default_backend() != "gpu"
+    build = _native_build() if wants_native else None
+    kernels = Kernels(native=True) if build else choose_kernels(options.kernels, footprint)
+    setup = Setup(footprint.shard, dtype, kernels, mesh, drafting)
     params = jax.device_put(
         drafting.params, mesh and jax.NamedSharding(mesh, jax.P()), may_alias=False
     )
     weights = WeightStore(footprint.weights, mesh)
     weights.replace(footprint.weights, chain(source.weights(mesh), params.items()))
-    runner = Runner(setup, weights, capacity)
+    runner = Runner(setup, weights, capacity, build)
     if available is not None:  # Taken now, so that another engine on the card counts it as in use.
         jax.block_until_ready(runner.state)
     return runner, frontend
+
+
+@cache
+def _native_build() -> threading.Thread:
+    """Start to build the C++ kernels, which takes seconds unless they are cached on disk."""
+    thread = threading.Thread(target=native_build.load, name="native build")
+    thread.start()
+    return thread

@@ -2,19 +2,22 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain, islice
 from typing import Any
 
 from mtp_jax.checkpoint.update import NewWeights, checked_update
-from mtp_jax.drafters.auto import Drafts
+from mtp_jax.drafters.auto import USUAL, Drafts
+from mtp_jax.engine.compiler import Program
 from mtp_jax.engine.loop import Script, StepLoop
 from mtp_jax.engine.memory.capacity import Capacity
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.outputs import Stats
-from mtp_jax.engine.programs import jitted
 from mtp_jax.engine.programs.state import Setup, State
 from mtp_jax.engine.request import Request, RequestSequence
 from mtp_jax.engine.scoring import Scorer
+from mtp_jax.limits import pages_for
 from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.text.frontend import Frontend, Prompt
 
@@ -26,6 +29,7 @@ class Engine:
         self._options = options
         self._loop = loop
         self._runner = loop.runner
+        self._has_new_requests = False
         self.lock = threading.RLock()
 
     # What it is made of.
@@ -54,6 +58,11 @@ class Engine:
         """Drafts per step, or "auto"."""
         return self._loop.k
 
+    @property
+    def _ks(self) -> list[int]:
+        """Every k that a step may have, beginning with the one that is used first."""
+        return sorted(self._loop.choices, key=lambda k: k != USUAL)
+
     # Requests. Unlike `LLM.step`, these do not build an output for every step.
 
     def new_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
@@ -62,13 +71,25 @@ class Engine:
 
     def add(self, request: Request) -> None:
         self._loop.add(request)
+        self._has_new_requests = True
 
     def abort(self, request_id: str) -> Request | None:
         return self._loop.abort(request_id)
 
     def step(self) -> list[Request]:
         """Finish one prefill or decode, and return the requests that gained a token or ended."""
+        if self._has_new_requests:
+            self._has_new_requests = False
+            self._compile_ahead()
         return self._loop.step()
+
+    def _compile_ahead(self) -> None:
+        """Tell the runner what the sequences that have a slot, or are about to, will need."""
+        scheduler = self._loop.scheduler
+        seqs = list(islice(chain(scheduler.running, scheduler.waiting), self.capacity.slots))
+        blocks = sum(pages_for(len(seq.prompt)) for seq in seqs)
+        rows = sum(seq.request.max_tokens > 1 for seq in seqs)
+        self._runner.expect(blocks, rows, self._ks[0])
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._loop.requests)
@@ -120,6 +141,10 @@ class Engine:
         with self.exclusive():
             self._runner.warm_up(self._loop.choices)
 
+    def warm_up_in_background(self) -> Future[None]:
+        with self.exclusive():
+            return self._runner.warm_up_in_background(self._ks)
+
     def close(self) -> None:
         self._loop.clear()
         self._runner.close()
@@ -147,21 +172,22 @@ class Engine:
         return self._runner.padded(rows, blocks)
 
     def decode_size(self, count: int) -> int:
-        """The padded size of a decode of `count` sequences."""
+        """The size of the smallest program for a decode of `count` sequences."""
         return self._runner.decode_size(count)
 
     def prefill_size(self, count: int) -> int:
-        """The padded size of a prefill of `count` blocks."""
+        """The size of the smallest program for a prefill of `count` blocks."""
         return self._runner.prefill_size(count)
 
     def compile(self, prefills: Iterable[int], decodes: Iterable[tuple[int, int]]) -> None:
         """Compile prefills, given by their blocks, and decodes, given by (rows, drafts)."""
-        self._runner.compile(prefills, decodes)
+        programs = [Program(blocks) for blocks in prefills]
+        programs += [Program(rows, k) for rows, k in decodes]
+        self._runner.compile(programs)
 
     def decode_hlo(self, rows: int, k: int) -> str:
         """The optimised HLO of a decode program."""
-        batch = self._runner.decode_batch([], k, {}, rows)
-        return self._runner.lower(jitted.decode, batch).compile().as_text() or ""
+        return self._runner.lower(Program(rows, k)).compile().as_text() or ""
 
     def probe(
         self, program: Callable[..., tuple[State, Any]], seq: RequestSequence, drafts: Sequence[int]

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from jaxtyping import Float32
 
-from mtp_jax.drafters.auto import AUTO, Chooser, Drafts, choices
+from mtp_jax.drafters.auto import AUTO, USUAL, Chooser, Drafts, choices
 from mtp_jax.engine.outputs import Stats
 from mtp_jax.engine.pending_step import PendingStep
 from mtp_jax.engine.request import Request, RequestSequence
@@ -140,13 +140,17 @@ class StepLoop:
         return self._dispatch_decode(plan) if plan.decoding else None
 
     def _dispatch_decode(self, plan: Plan[RequestSequence]) -> PendingStep:
-        auto_size = self.runner.decode_size(len(plan.decoding)) if self.k == AUTO else 0
-        k = self.chooser.choose(auto_size) if auto_size else int(self.k)
+        k = USUAL if self.k == AUTO else int(self.k)
+        size = self.runner.choose_decode_size(len(plan.decoding), k)
+        auto_size = size if self.k == AUTO else 0
+        if auto_size:
+            allowed = [one for one in self.choices if self.runner.may_decode(size, one)]
+            k = self.chooser.choose(size, allowed)
         began = time.perf_counter()
         scripts = {}
         if self.script:
             scripts = {row: self.script(seq)[:k] for row, seq in enumerate(plan.decoding)}
-        results = self.runner.decode(self.runner.decode_batch(plan.decoding, k, scripts))
+        results = self.runner.decode(self.runner.decode_batch(plan.decoding, k, scripts, size))
         self.scheduler.decode_dispatched(plan, window=k + 1)
         return PendingStep(plan, results, k, auto_size, time.perf_counter() - began)
 

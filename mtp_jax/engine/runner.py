@@ -1,11 +1,13 @@
 """The device's side of the engine: it holds the weights and the state, and pads each step."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from collections.abc import Sequence as GenericSequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
-from itertools import product
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -15,6 +17,7 @@ from jaxtyping import Float32
 
 from mtp_jax.engine import batches
 from mtp_jax.engine.batches import Blocks
+from mtp_jax.engine.compiler import Compiler, Program, Signature, padding_allowance
 from mtp_jax.engine.memory.capacity import Capacity, bucket, buckets
 from mtp_jax.engine.programs import jitted
 from mtp_jax.engine.programs.decode import DecodeBatch, Decoded
@@ -25,20 +28,39 @@ from mtp_jax.engine.weights import WeightStore
 from mtp_jax.limits import BLOCK, SCRATCH
 from mtp_jax.model.network import Weights
 from mtp_jax.ops.logprobs import Scores
+from mtp_jax.ops.selfcheck.native import cpu_kernels
 from mtp_jax.sampling.logits import Sampler
 from mtp_jax.sampling.params import SamplingParams
 
-_MAX_COMPILER_THREADS = 8  # Each takes a few GB of host memory for a large model.
-
 
 class Runner:
-    def __init__(self, setup: Setup, weight_store: WeightStore, capacity: Capacity) -> None:
-        self.setup = setup
+    """`build` is a thread that is building the C++ kernels, which `setup` assumes will work."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        weight_store: WeightStore,
+        capacity: Capacity,
+        build: threading.Thread | None = None,
+    ) -> None:
         self.weight_store = weight_store
         self.capacity = capacity
+        self.borrows = True  # Whether a step may run in a larger program, to spare a compilation.
+        self._assumed_setup = setup
+        self._build = build
+        self._compiler = Compiler(padding_allowance(capacity.footprint, setup.kernels.gpu))
+        weakref.finalize(self, self._compiler.close)
         self._state: State | None = None
         self._min_rows = 1
         self._min_blocks = 1
+
+    @cached_property
+    def setup(self) -> Setup:
+        """The first use waits for the C++ kernels, if they are being built."""
+        if self._build is None:
+            return self._assumed_setup
+        self._build.join()
+        return replace(self._assumed_setup, kernels=cpu_kernels())
 
     @property
     def weights(self) -> Weights:
@@ -47,7 +69,7 @@ class Runner:
     @property
     def state(self) -> State:
         if self._state is None:
-            self._state = jitted.new_state(self.setup, *self.capacity.rows)
+            self._state = jitted.new_state(self._assumed_setup, *self.capacity.rows)
         return self._state
 
     def reset(self) -> None:
@@ -57,20 +79,22 @@ class Runner:
     def close(self) -> None:
         self.reset()
         self.weights.clear()
+        self._compiler.close()
 
     @contextmanager
     def padded(self, rows: int | None = None, blocks: int | None = None) -> Iterator[None]:
         """Pad decodes to `rows` and prefills to `blocks`, by default the most that there can be.
 
-        The smaller programs then need not be compiled.
+        The smaller programs then need not be compiled, and no larger one stands in.
         """
-        before = self._min_rows, self._min_blocks
+        before = self._min_rows, self._min_blocks, self.borrows
+        self.borrows = False
         self._min_rows = rows or self.capacity.slots
         self._min_blocks = blocks or self.capacity.blocks_per_step
         try:
             yield
         finally:
-            self._min_rows, self._min_blocks = before
+            self._min_rows, self._min_blocks, self.borrows = before
 
     def run(self, program: Callable[..., tuple[State, Any]], *inputs: Any) -> Any:
         """Dispatch a program that replaces the state. This does not wait for the device."""
@@ -85,24 +109,33 @@ class Runner:
         self, blocks: Blocks, snapshots: GenericSequence[int] = (), size: int = 0
     ) -> tuple[Scores, Float32[Array, "N L H"]]:
         """The token after each block that ends a prompt, and every block's hidden states."""
-        return self.run(jitted.prefill, self.prefill_batch(blocks, snapshots, size))
+        batch = self.prefill_batch(blocks, snapshots, size)
+        return self._step(Program(len(batch.slots)), batch)
 
     def decode(self, batch: DecodeBatch) -> Decoded:
-        return self.run(jitted.decode, batch)
+        return self._step(Program(*batch.script.shape), batch)
 
     def prefill_size(self, count: int) -> int:
-        """The padded size of a prefill of `count` blocks."""
+        """The size of the smallest program for a prefill of `count` blocks."""
         return bucket(max(count, self._min_blocks), self.capacity.blocks_per_step)
 
     def decode_size(self, count: int) -> int:
-        """The padded size of a decode of `count` sequences."""
+        """The size of the smallest program for a decode of `count` sequences."""
         return bucket(max(count, self._min_rows), self.capacity.slots)
+
+    def choose_decode_size(self, count: int, k: int) -> int:
+        """The padded size of the decode that is about to run."""
+        return self._choose(Program(self.decode_size(count), k))
+
+    def may_decode(self, size: int, k: int) -> bool:
+        """False for a program that the background thread has yet to compile."""
+        return not self.borrows or self._compiler.may_run(Program(size, k))
 
     def prefill_batch(
         self, blocks: Blocks, snapshots: GenericSequence[int], size: int
     ) -> PrefillBatch:
-        """The batch is padded to `size`, or to its bucket if that is 0."""
-        size = size or self.prefill_size(len(blocks))
+        """The batch is padded to `size`, or if that is 0 to a size that suits it."""
+        size = size or self._choose(Program(self.prefill_size(len(blocks))))
         return batches.prefill_batch(blocks, snapshots, size, self.capacity.table_width)
 
     def decode_batch(
@@ -113,7 +146,7 @@ class Runner:
         size: int = 0,
     ) -> DecodeBatch:
         """`scripts` holds, by row, drafts that replace the drafter's."""
-        size = size or self.decode_size(len(seqs))
+        size = size or self.choose_decode_size(len(seqs), k)
         return batches.decode_batch(seqs, k, scripts, size, self.capacity.table_width)
 
     def score_block(self, hidden: Float32[np.ndarray, "L H"], tokens: list[int]) -> Scores:
@@ -133,29 +166,67 @@ class Runner:
         recurrence = jitted.put(slots.recurrence, slot, saved)
         self._state = State(slots.replace(**recurrence), self.state.pages)
 
-    def compile(self, prefills: Iterable[int], decodes: Iterable[tuple[int, int]]) -> None:
-        """Compile these programs in parallel, and run each once on padding alone.
+    def compile(self, programs: GenericSequence[Program]) -> None:
+        """Compile these programs in parallel, and run each once on padding alone."""
+        self._compile(programs)
+        for program in programs:
+            self._step(program, program.empty_batch(self.capacity.table_width))
 
-        A prefill is given by its blocks, and a decode by its rows and its number of drafts.
+    def lower(self, program: Program) -> jax.stages.Lowered:
+        return self._signature(self.setup).lower(program)
+
+    def expect(self, blocks: int, rows: int, k: int) -> None:
+        """Compile in parallel what is lacking to prefill `blocks`, and then to decode `rows`.
+
+        The steps before and after the batch is at its fullest can use the same programs. Only an
+        engine's first prefill is foreseen, since the prefix cache may shorten a later one.
         """
-        calls: list[tuple[Any, Any]] = [
-            (jitted.prefill, self.prefill_batch([], (), size)) for size in prefills
-        ]
-        calls += [(jitted.decode, self.decode_batch([], k, {}, size)) for size, k in decodes]
-        lowered = (self.lower(program, batch) for program, batch in calls)
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_COMPILER_THREADS)) as pool:
-            list(pool.map(lambda program: program.compile(), lowered))
-        for program, batch in calls:
-            self.run(program, batch)
+        if not self.borrows:
+            return
+        programs = []
+        if blocks and not self._compiler.smallest_ready(Program(1)):
+            programs.append(Program(self.prefill_size(blocks)))
+        if rows and not self._compiler.smallest_ready(Program(self.decode_size(rows), k)):
+            programs.append(Program(self.decode_size(rows), k))
+        if programs:
+            self._compile(programs)
 
-    def lower(self, program: Any, batch: PrefillBatch | DecodeBatch) -> jax.stages.Lowered:
-        return program.lower(self.setup, self.weights, self.state, batch)
-
-    def warm_up(self, ks: Iterable[int]) -> None:
+    def warm_up(self, ks: GenericSequence[int]) -> None:
         """Compile every program that a request can need."""
+        self.compile(self._every_program(ks))
+        self._warm_up_helpers()
+
+    def warm_up_in_background(self, ks: GenericSequence[int]) -> Future[None]:
+        """Compile the largest prefill and the largest decode with `ks[0]`, and the rest later."""
+        self.compile([Program(self.capacity.slots, ks[0]), Program(self.capacity.blocks_per_step)])
+        self._warm_up_helpers()
+        signature = self._signature(self.setup)
+        return self._compiler.compile_in_background(signature, self._every_program(ks))
+
+    def _choose(self, program: Program) -> int:
+        return self._compiler.choose(program).size if self.borrows else program.size
+
+    def _step(self, program: Program, batch: PrefillBatch | DecodeBatch) -> Any:
+        result = self.run(self._compiler.runnable(program), batch)
+        self._compiler.mark_ready(program)
+        return result
+
+    def _signature(self, setup: Setup) -> Signature:
+        return Signature.of(setup, self.weights, self.state, self.capacity.table_width)
+
+    def _compile(self, programs: GenericSequence[Program]) -> None:
+        """Tracing needs no kernels, so it fills the wait for them. JAX caches what it traces."""
+        for program in programs:
+            if self._build and self._build.is_alive():
+                self._signature(self._assumed_setup).lower(program)
+        self._compiler.compile(self._signature(self.setup), programs)
+
+    def _every_program(self, ks: GenericSequence[int]) -> list[Program]:
+        prefills = [Program(size) for size in buckets(self.capacity.blocks_per_step)]
+        return prefills + [Program(size, k) for k in ks for size in buckets(self.capacity.slots)]
+
+    def _warm_up_helpers(self) -> None:
         config = self.setup.config
-        decodes = product(buckets(self.capacity.slots), ks)
-        self.compile(buckets(self.capacity.blocks_per_step), decodes)
         self.score_block(np.zeros((BLOCK, config.hidden_size), np.float32), [])
         self.start(SCRATCH, Sampler.of(SamplingParams(), 0, [], [], config.vocab_size, False))
         self.restore(SCRATCH, SCRATCH)

@@ -28,7 +28,7 @@ _HISTOGRAMS = {
     "iteration_tokens_total": "Tokens generated in a step, and of the prompts that it finished.",
 }
 _COUNTERS = {  # With the field of `Stats` that each one shows.
-    "num_preemptions": ("preemptions", "Samples swapped to host memory."),
+    "num_preemptions": ("preemptions", "Samples set aside, to be recomputed later."),
     "prompt_tokens": ("prompt_tokens", "Tokens of prompts, cached or not."),
     "prompt_tokens_cached": ("cached_tokens", "Tokens of prompts that were not read again."),
     "generation_tokens": ("generated_tokens", "Tokens generated."),

@@ -66,7 +66,7 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
         host, port, *_ = self.servers[0].sockets[0].getsockname()
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        log.info("Warming up at %s; the first start compiles for minutes", url)
+        log.info("Warming up at %s; the first start has to compile", url)
 
         def ready() -> None:
             self._warm = True

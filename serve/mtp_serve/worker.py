@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
 
@@ -60,6 +61,7 @@ class Worker:
         self._running: dict[str, tuple[PendingRequest, int, Timeline]] = {}
         self._changed: list[PendingRequest] = []
         self._stopped = False
+        self._compiling: Future[None] | None = None  # The programs that only make steps faster.
 
     def start(self, on_warm: Callable[[], None]) -> None:
         self._loop = asyncio.get_running_loop()
@@ -102,15 +104,22 @@ class Worker:
                 request.changed.set()
 
     def ended(self, seconds: float) -> bool:
-        """Wait up to `seconds` for the thread to end, and return whether it has."""
+        """Wait up to `seconds` for the thread to end, and return whether it and the compiler have.
+
+        The compiler is told to stop, but is not waited for, since one program can take minutes.
+        """
         if self._thread.is_alive():
             self._thread.join(seconds)
-        return not self._thread.is_alive()
+        was_compiling = bool(self._compiling and not self._compiling.done())
+        if self._compiling:
+            self._compiling.cancel()
+        return not self._thread.is_alive() and not was_compiling
 
     def _run(self) -> None:
         try:
-            self._llm.warm_up()
+            self._compiling = self._llm.warm_up_in_background()
             self._post(self._warmed)
+            self._post(self._compiling.add_done_callback, _log_compilation)
             while self._run_commands():
                 self._report()
                 if self._running:
@@ -190,6 +199,15 @@ class Worker:
         """Have the event loop run a callback."""
         if not self._loop.is_closed():
             self._loop.call_soon_threadsafe(callback, *arguments)
+
+
+def _log_compilation(compiling: Future[None]) -> None:
+    if compiling.cancelled():
+        return
+    if error := compiling.exception():
+        log.error("A program failed to compile, so steps stay padded and slower", exc_info=error)
+    else:
+        log.info("Every program is compiled")
 
 
 def _wake(requests: Iterable[PendingRequest]) -> None:
