@@ -35,13 +35,15 @@ def programs_run(fresh, rig, jobs):
     return {call.args[0] for call in step.call_args_list}
 
 
-def test_a_batch_that_fills_and_drains_compiles_one_prefill_and_one_decode(rig, fresh):
+def test_a_batch_that_fills_and_drains_compiles_one_prefill_and_one_decode(rig, fresh, monkeypatch):
+    """`auto` must count the compilation, which is quick here because the rig has done it."""
+    monkeypatch.setattr("mtp_jax.drafters.auto._PATIENCE", 1e9)
     jobs = [job(100, max_tokens=4), job(9, max_tokens=30), job(5, max_tokens=2)]
     rig.begin(jobs)
-    fresh.engine.k = 2
     with mock.patch.object(Signature, "lower", autospec=True, side_effect=Signature.lower) as lower:
         assert programs_run(fresh, rig, jobs) == {Program(2), Program(2, 2)}
     assert [call.args[1] for call in lower.call_args_list] == [Program(2), Program(2, 2)]
+    fresh.engine.k = 2
     with fresh.runner.padded(rows=1, blocks=1):
         assert programs_run(fresh, rig, jobs[2:]) == {Program(1), Program(1, 2)}
 

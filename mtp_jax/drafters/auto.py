@@ -95,6 +95,10 @@ class Chooser:
         cost.seconds.append(seconds)
         self._count_acceptance(k, accepted)
 
+    def record_compilation(self, size: int, seconds: float) -> None:
+        """Record that a program of this size was compiled ahead, and so stalled no step."""
+        self._compile_debts[size] = _PATIENCE * seconds
+
     def _count_acceptance(self, k: int, accepted: Sequence[int]) -> None:
         counts = np.array(accepted)[:, None]
         positions = np.arange(max(CHOICES))

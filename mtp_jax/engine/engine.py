@@ -1,6 +1,7 @@
 """The internal interface to a running engine. `LLM` is built on it, and the tools may use it."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager
@@ -89,7 +90,10 @@ class Engine:
         seqs = list(islice(chain(scheduler.running, scheduler.waiting), self.capacity.slots))
         blocks = sum(pages_for(len(seq.prompt)) for seq in seqs)
         rows = sum(seq.request.max_tokens > 1 for seq in seqs)
-        self._runner.expect(blocks, rows, self._ks[0])
+        began = time.perf_counter()
+        for program in self._runner.expect(blocks, rows, self._ks[0]):
+            if program.k is not None:  # `auto` should not follow it at once with another k.
+                self._loop.chooser.record_compilation(program.size, time.perf_counter() - began)
 
     def has_unfinished_requests(self) -> bool:
         return bool(self._loop.requests)

@@ -175,14 +175,15 @@ class Runner:
     def lower(self, program: Program) -> jax.stages.Lowered:
         return self._signature(self.setup).lower(program)
 
-    def expect(self, blocks: int, rows: int, k: int) -> None:
+    def expect(self, blocks: int, rows: int, k: int) -> list[Program]:
         """Compile in parallel what is lacking to prefill `blocks`, and then to decode `rows`.
 
         The steps before and after the batch is at its fullest can use the same programs. Only an
         engine's first prefill is foreseen, since the prefix cache may shorten a later one.
+        Return the programs that were compiled.
         """
         if not self.borrows:
-            return
+            return []
         programs = []
         if blocks and not self._compiler.smallest_ready(Program(1)):
             programs.append(Program(self.prefill_size(blocks)))
@@ -190,6 +191,7 @@ class Runner:
             programs.append(Program(self.decode_size(rows), k))
         if programs:
             self._compile(programs)
+        return programs
 
     def warm_up(self, ks: GenericSequence[int]) -> None:
         """Compile every program that a request can need."""
