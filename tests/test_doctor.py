@@ -1,7 +1,9 @@
 """`mtp-jax doctor` passes a correct installation and checkpoint, and fails faulty ones."""
 
 import json
+import re
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -9,15 +11,24 @@ from safetensors.numpy import load_file, save_file
 
 from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.engine.kernel_selection import machine_unsupported_reason
-from mtp_jax.ops.kernels import OPERATIONS
+from mtp_jax.ops import Numerics
+from mtp_jax.ops.experts import Router
+from mtp_jax.ops.kernels import OPERATIONS, Kernels
+from mtp_jax.ops.selfcheck import step_cases
 from mtp_jax.ops.selfcheck.native import check_native
-from mtp_jax.tools.doctor import kernel_cases, promise
+from mtp_jax.quant import LayerIndex
+from mtp_jax.tools.doctor import kernel_cases, large_arrays, promise
 
+ROUNDED = Numerics(exact=False)
 # With the pool of the built-in check, the checks of the demo as a checkpoint reuse its programs.
 FEW_PROGRAMS = (
     *("--max-num-seqs", 1, "--max-num-batched-tokens", 64),
     *("--max-model-len", 512, "--num-speculative-tokens", 3),
     *("--num-gpu-blocks-override", 144, "--prefix-cache-memory-bytes", "128M", "--jobs", 1),
+)
+READ_AGAIN = (
+    "16 of 16 when rescored; 16 of 16 when preempted; "
+    "3 of 3 in a next turn that finds the answer cached"
 )
 
 
@@ -40,6 +51,8 @@ def test_the_demo_and_this_installation_pass(run, tmp_path):
     assert check_native() or in_xla == [*without_cpp, "draw", "score"]
     passed = [one["check"] for one in report["results"] if one["status"] == "ok"]
     assert passed.count("promise") == 4
+    for one in report["results"]:
+        assert one["check"] != "promise" or one["detail"].endswith(READ_AGAIN), one["detail"]
     assert passed[-4:] == ["perplexity", "acceptance", "promise", "promise"]
     assert out.count("\n") == len(report["results"]) + 2
 
@@ -61,6 +74,10 @@ def test_a_checkpoint_that_was_converted_wrongly_fails(run, tmp_path, tensor, ch
     assert next(one["check"] for one in results if one["status"] == "FAILED") == check
 
 
+def one_bit_lower(scores):
+    return scores.replace(logprob=np.nextafter(scores.logprob, -np.inf))
+
+
 @pytest.mark.slow
 def test_one_bit_that_depends_on_the_batch_fails(rig, monkeypatch):
     rig.reset(blocks=8)
@@ -70,10 +87,73 @@ def test_one_bit_that_depends_on_the_batch_fails(rig, monkeypatch):
     def nudged(step, results):
         result, seconds = read(step, results)
         if len(step.plan.decoding) > 1:
-            logprob = np.nextafter(result.scores.logprob, -np.inf)
-            result = result.replace(scores=result.scores.replace(logprob=logprob))
+            result = result.replace(scores=one_bit_lower(result.scores))
         return result, seconds
 
     monkeypatch.setattr(loop, "_read", nudged)
     results = promise.check_loaded_model(rig.llm, "the rig")
     assert [result.status for result in results] == ["ok", "FAILED"]
+
+
+def scoring_is_off_by_a_bit(rig, monkeypatch):
+    score = rig.runner.score_block
+    monkeypatch.setattr(rig.runner, "score_block", lambda *x: one_bit_lower(score(*x)))
+
+
+def resuming_forgets_the_penalties(rig, monkeypatch):
+    sampler = rig.engine._sampler
+
+    def forgetful(seq):
+        own = sampler(seq)
+        return own.replace(counts=0 * own.counts) if seq.token_ids else own
+
+    monkeypatch.setattr(rig.engine, "_sampler", forgetful)
+
+
+def decode_takes_no_snapshot(rig, monkeypatch):
+    decode = rig.runner.decode
+    monkeypatch.setattr(rig.runner, "decode", lambda x: decode(x.replace(snapshots=0 * x.slots)))
+
+
+@pytest.mark.parametrize(
+    ("plant", "way"),
+    [
+        (scoring_is_off_by_a_bit, "when rescored"),
+        (resuming_forgets_the_penalties, "when preempted"),
+        (decode_takes_no_snapshot, "in a next turn"),
+    ],
+)
+def test_an_answer_that_changes_when_it_is_read_again_fails(rig, monkeypatch, plant, way):
+    rig.reset(snapshots=8)
+    monkeypatch.setattr(promise, "_PROMPT_LENGTHS", (5, 120, 63))
+    plant(rig, monkeypatch)
+    (result,) = promise.compare_outputs([promise.run_variant(rig.llm, "rig", promise.REFERENCE)])
+    kept, total = re.search(rf"(\d+) of (\d+) {way}", result.detail).groups()
+    assert (result.status, kept < total) == ("FAILED", True)
+    assert result.detail.startswith("3 of 3 requests are bit-identical")
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        partial(step_cases.mixture_case, 4, Router(2, True), (3, 64, 64), "bfloat16", ROUNDED),
+        partial(step_cases.attention_step_case, 70, 2, (1, 1, 16), ROUNDED),
+    ],
+    ids=["stack", "pool"],
+)
+def test_an_offset_that_wraps_around_fails(monkeypatch, recipe):
+    """The arrays are small here, and the planted fault keeps only four bits of an index."""
+
+    def status(free_bytes=10**9):
+        *_, result = large_arrays.compare_with_small(recipe, Kernels(), free_bytes, 500_000)
+        return result.status
+
+    assert (status(), status(free_bytes=10**5)) == ("ok", "skipped")
+    attend = Kernels.attention_step
+
+    def wrapping(kernels, pages, layer, gates, x, tables, *rest):
+        return attend(kernels, pages, layer, gates, x, tables % 16, *rest)
+
+    monkeypatch.setattr(Kernels, "attention_step", wrapping)
+    monkeypatch.setattr(LayerIndex, "value", property(lambda index: index.place[0] % 16))
+    assert status() == "FAILED"

@@ -158,10 +158,11 @@ def test_on_a_gpu_the_workers_share_its_free_memory(monkeypatch, free, workers):
     monkeypatch.setattr(doctor_run, "gpu_bytes", lambda fraction, devices: free * 10**9)
     monkeypatch.setattr(doctor_run, "card_bytes", lambda: 85 * 10**9)
     settings = Settings({"model": "m"}, frozenset(CHECKS))
-    shared, checkpoint, timings = make_plan(settings, Options()).stages
-    assert (shared.workers, checkpoint.workers, timings.workers) == (workers, 1, 1)
+    shared, large, checkpoint, timings = make_plan(settings, Options()).stages
+    assert [x.workers for x in (shared, large, checkpoint, timings)] == [workers, 1, 1, 1]
+    assert ([x.check for x in large.tasks], large.gpu_fraction) == (["twin"] * 2, 0.9)
     assert list(dict.fromkeys(x.check for x in shared.tasks)) == ["promise", "start-up", "twin"]
     needed = sum(doctor_run.built_in_capacity(Options()).parts.values())
     assert needed < shared.gpu_fraction * 85e9 < free * 1e9 / workers
     only = make_plan(replace(settings, checks=frozenset(["time"])), Options()).stages
-    assert [len(stage.tasks) for stage in only] == [0, 0, len(timings.tasks)]
+    assert [len(stage.tasks) for stage in only] == [0, 0, 0, len(timings.tasks)]

@@ -24,8 +24,9 @@ from mtp_jax.model.sharding import shard_indices
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.selfcheck.bandwidth import row_sums
 from mtp_jax.ops.selfcheck.checks import jitted as jitted_case
+from mtp_jax.ops.selfcheck.checks import jitted_rerun
 from mtp_jax.sampling.logits import Sampler
-from mtp_jax.tools.doctor import kernel_cases, kernels, promise
+from mtp_jax.tools.doctor import kernel_cases, kernels, large_arrays, promise
 from mtp_jax.tools.doctor.run import built_in_capacity
 from mtp_jax.tools.plan.cards import CARDS
 from mtp_jax.tools.plan.compiled import abstract_call, compile_program
@@ -97,7 +98,7 @@ def has_kernel(program):
 def compile_check(case):
     """The three programs of `checks.check`."""
     assert has_kernel(compiled(jitted_case(case, KERNELS), *case.arrays)), case
-    assert has_kernel(compiled(jitted_case(case, KERNELS), *case.alone)), case
+    assert has_kernel(compiled(jitted_rerun(case, KERNELS), *case.rerun.arrays)), case
     assert not has_kernel(compiled(jitted_case(case, Kernels()), *case.arrays)), case
 
 
@@ -139,6 +140,14 @@ def test_doctors_comparisons_with_the_reference(recipe):
 def test_doctors_timings(recipe):
     case = recipe()
     assert has_kernel(compiled(kernels.timing_loop(case, KERNELS)[0], case.arrays))
+
+
+@pytest.mark.parametrize("recipe", recipes(kernel_cases.LARGE, {"attention_step_case"}))
+def test_doctors_arrays_of_more_than_32_bits(recipe):
+    case = recipe()
+    program = compiled(large_arrays.enlarged(case, KERNELS), *case.arrays)
+    assert has_kernel(program)
+    assert 2 * 2**32 < program.memory_analysis().temp_size_in_bytes < 4.1 * 2**32
 
 
 @pytest.mark.parametrize("blocks", [tiered(blocks, in_ci=blocks == 1) for blocks in PREFILLS])

@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 from delta import check_replay
 
+from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
+from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.native import backend, build
 from mtp_jax.ops.selfcheck import cases, checks, step_cases
 from mtp_jax.ops.selfcheck.native import check_native
 
 EXACT = Numerics(exact=True)
-DECODE = Numerics(exact=False)
-PREFILL = Numerics(exact=False)
+ROUNDED = Numerics(exact=False)
 linear = jax.jit(Kernels(native=True).linear, static_argnames=("numerics", "outputs"))
 
 
@@ -41,9 +42,7 @@ def test_they_pass_their_self_check_and_are_the_default(rig):
     ("shape", "numerics"),
     [
         *((shape, EXACT) for shape in [(1, 32), (2, 2048), (97, 1056), (101, 96), (1030, 3584)]),
-        ((101, 2080), DECODE),
-        ((1, 32), PREFILL),
-        ((199, 2080), PREFILL),
+        *((shape, ROUNDED) for shape in [(1, 32), (199, 2080)]),
     ],
 )
 def test_a_row_is_correct_and_has_the_same_bits_in_any_batch(shape, numerics):
@@ -63,12 +62,16 @@ def test_a_row_is_correct_and_has_the_same_bits_in_any_batch(shape, numerics):
 # CI also runs those named "small", which reach every kernel, for the other instruction sets.
 CASES = {
     "experts_small": partial(cases.experts_case, 21, 3, (7, 256, 96), "bfloat16", EXACT),
-    "experts_prefill": partial(cases.experts_case, 130, 2, (3, 512, 256), "bfloat16", PREFILL),
-    "linear_decode_small": partial(cases.linear_case, 13, (101, 96), "bfloat16", DECODE),
-    "linear_prefill_small": partial(cases.linear_case, 13, (101, 4128), "bfloat16", PREFILL),
-    "attention_small": partial(cases.attention_case, 200, 3, (4, 2, 64), PREFILL),
-    "attention_decode": partial(cases.attention_case, 578, 4, (7, 1, 256), DECODE),
-    "attention_step": partial(step_cases.attention_step_case, 130, 9, (16, 2, 96), DECODE),
+    "mixture": partial(
+        step_cases.mixture_case, 130, Router(2, True), (3, 512, 256), "bfloat16", ROUNDED
+    ),
+    "linear_decode_small": partial(cases.linear_case, 13, (101, 96), "bfloat16", ROUNDED),
+    "linears_prefill_small": partial(
+        step_cases.linears_case, 130, 4128, (101,), "bfloat16", ROUNDED, gated=64
+    ),
+    "attention_small": partial(cases.attention_case, 200, BLOCK, (4, 2, 64), ROUNDED),
+    "attention_decode": partial(cases.attention_case, 578, 9, (7, 1, 256), ROUNDED),
+    "attention_step": partial(step_cases.attention_step_case, 200, BLOCK, (16, 2, 96), ROUNDED, 1),
     "delta_prefill": partial(cases.delta_prefill_case, 4, (2, 4, 128, 128), EXACT),
     "delta_prefill_small": partial(cases.delta_prefill_case, 4, (1, 1, 32, 96), EXACT),
     "delta_step": partial(step_cases.delta_step_case, 3, 9, (2, 4, 128, 128), EXACT),

@@ -252,7 +252,8 @@ def test_a_kernel_that_does_not_compile_is_replaced_with_a_warning(checkpoint):
     footprint = engine_of(LLM(checkpoint("for_kernels.fp8"))).capacity.footprint
     with pytest.warns(UserWarning, match="failed to compile.*slower") as warnings:
         kernels = vetted(replace(KERNELS, gpu=True), start_up_cases(footprint))
-    assert (kernels, len(warnings)) == (Kernels(gpu=True), len(OPERATIONS))
+    warned_of = OPERATIONS - {"routed_experts", "paged_attention"}  # Only the oracle runs these.
+    assert (kernels, len(warnings)) == (Kernels(gpu=True), len(warned_of))
     messages = [str(warning.message) for warning in warnings]
     invariant_in_xla = {message.split()[1] for message in messages if "may vary" not in message}
     assert invariant_in_xla == {"draw", "score", "delta_keep"}

@@ -83,7 +83,7 @@ def test_a_format_with_no_kernel_is_dequantised_and_multiplied(kernels, weight):
 
 def test_that_path_is_batch_invariant_and_can_look_rows_up(weight):
     x = cases.noise((70, 128))
-    linear = jax.jit(lambda x, weight: dense.linear(x, weight, Numerics(False, False)))
+    linear = jax.jit(lambda x, weight: dense.linear(x, weight, Numerics(exact=False)))
     np.testing.assert_array_equal(linear(x[7:8], weight), linear(x, weight)[7:8])
     tokens = np.array([[0, 95], [5, 5]], np.int32)
     rows = jax.jit(dense.look_up)(weight, tokens)

@@ -16,6 +16,7 @@ from rig import Rig, job, varied
 
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.engine import kernel_selection
+from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics, dense
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
@@ -25,16 +26,17 @@ from mtp_jax.quant.fp8 import FP8
 from mtp_jax.sampling.logits import Sampler
 from mtp_jax.sampling.sample import sample
 
-DECODE = Numerics(exact=True)
-PREFILL = Numerics(exact=True)
+EXACT = Numerics(exact=True)
+DELTA = (1, 2, 16, 8)
 CASES = [
     partial(cases.linear_case, 5, (200, 256), FP8, Numerics(exact=False)),
-    partial(cases.experts_case, 150, 2, (5, 128, 64), FP8, DECODE),
-    partial(cases.attention_case, 17 * 64 + 1, 3, (6, 2, 16), DECODE, first=1),
-    partial(cases.attention_case, 140, 3, (2, 1, 16), PREFILL),
-    partial(step_cases.delta_step_case, 3, 3, (1, 2, 16, 8), DECODE),
-    partial(step_cases.mixture_case, 9, Router(2, True), (5, 128, 64), FP8, DECODE),
-    partial(step_cases.shortlist_case, 2, (512, 128), FP8, DECODE, whole=False),
+    partial(cases.experts_case, 150, 2, (5, 128, 64), FP8, EXACT),
+    partial(cases.attention_case, 17 * BLOCK + 1, 3, (6, 2, 16), EXACT, first=1),
+    partial(step_cases.attention_step_case, 140, BLOCK, (2, 1, 16), EXACT),
+    partial(cases.delta_prefill_case, 3, DELTA, EXACT),
+    partial(step_cases.delta_step_case, 3, 3, DELTA, EXACT),
+    partial(step_cases.mixture_case, 9, Router(2, True), (5, 128, 64), FP8, EXACT),
+    partial(step_cases.shortlist_case, 2, (512, 128), FP8, EXACT, whole=False),
     partial(sampler_cases.draw_case, 6, 3000),
     partial(sampler_cases.score_case, 3, 3000),
 ]
@@ -107,10 +109,65 @@ def test_a_kernel_that_fails_its_check_is_replaced_with_a_warning(monkeypatch, f
         return fault(out) if kernels.pallas else out
 
     monkeypatch.setattr(Kernels, "linear", linear)
-    work = [partial(cases.linear_case, 3, (64, 64), "bfloat16", DECODE)]
+    work = [partial(cases.linear_case, 3, (64, 64), "bfloat16", EXACT)]
     with pytest.warns(UserWarning, match=f"linear kernel.*{message}.*slower.*may vary"):
         kernels = kernel_selection.vetted(Kernels(OPERATIONS, gpu=True), work)
     assert str(kernels) == "pallas but for linear"
+
+
+def plant(monkeypatch, operation, fault):
+    """Make every kernel its reference, but pass the result of one of them through `fault`."""
+
+    def replace_kernel(name, reference):
+        def run(kernels, *arguments):
+            result = reference(Kernels(), *arguments)
+            return fault(result) if name == operation and name in kernels.pallas else result
+
+        monkeypatch.setattr(Kernels, name, run)
+
+    for name in OPERATIONS:
+        replace_kernel(name, getattr(Kernels, name))
+
+
+def nudged(result):
+    return *result[:-1], result[-1] * np.float32(1 + 1e-6)
+
+
+def in_the_layer_before(result):
+    """Write the recurrent state where it belongs, and in another layer too."""
+    state, *rest = result
+    return state.at[:, 0].set(state[:, 1]), *rest
+
+
+def with_a_wrong_snapshot(result):
+    state, *rest = result
+    return state.at[4].set(state[3]), *rest
+
+
+@pytest.mark.parametrize(
+    ("operation", "fault", "message", "in_use"),
+    [
+        ("delta_prefill", nudged, "in prefill than in decode; it stays in use", True),
+        ("delta_prefill", in_the_layer_before, "does not round as decode does", False),
+        ("delta_step", with_a_wrong_snapshot, "not batch-invariant", False),
+    ],
+)
+def test_the_warning_says_if_prefill_and_decode_may_differ(
+    monkeypatch, operation, fault, message, in_use
+):
+    plant(monkeypatch, operation, fault)
+    work = [recipe for recipe in CASES if recipe.func.__name__ == f"{operation}_case"]
+    with pytest.warns(UserWarning, match=f"{message}.*preemption, and scoring an answer"):
+        kernels = kernel_selection.vetted(Kernels(OPERATIONS, gpu=True), work)
+    assert OPERATIONS - kernels.pallas == (set() if in_use else {operation})
+
+
+def test_attention_that_differs_in_decode_falls_back_for_the_oracle_too(monkeypatch):
+    plant(monkeypatch, "attention_step", lambda x: nudged(x) if len(x[1]) < BLOCK else x)
+    work = [partial(step_cases.attention_step_case, 140, BLOCK, (2, 1, 16), EXACT)]
+    with pytest.warns(UserWarning, match="different bits in prefill than in decode.*may vary"):
+        kernels = kernel_selection.vetted(Kernels(OPERATIONS, gpu=True), work)
+    assert str(kernels) == "pallas but for attention_step, paged_attention"
 
 
 @pytest.mark.parametrize(("capability", "wanted"), [("12.0", "auto"), ("9.0", "xla")])
@@ -148,7 +205,7 @@ def test_a_kernel_whose_bits_change_from_run_to_run_has_a_race(monkeypatch):
         return out
 
     monkeypatch.setattr(Kernels, "linear", linear)
-    case = cases.linear_case(3, (64, 64), "bfloat16", DECODE)
+    case = cases.linear_case(3, (64, 64), "bfloat16", EXACT)
     assert "in 1 of 20 runs" in checks.check(case, Kernels(OPERATIONS, gpu=True), runs=20).fault
 
 
@@ -159,7 +216,7 @@ def test_a_reference_that_fails_is_reported_with_its_traceback(monkeypatch):
         return dense.linear(x, weight, numerics)
 
     monkeypatch.setattr(Kernels, "linear", linear)
-    case = cases.linear_case(3, (64, 64), "bfloat16", DECODE)
+    case = cases.linear_case(3, (64, 64), "bfloat16", EXACT)
     finding = checks.check(case, Kernels(gpu=True))
     assert "its reference failed (TypeError: planted)" in finding.fault
     assert 'raise TypeError("planted")' in finding.traceback

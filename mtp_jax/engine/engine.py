@@ -169,6 +169,10 @@ class Engine:
         """
         return self._loop.overriding(k, script, run_ahead)
 
+    def preempt(self, seq: RequestSequence) -> None:
+        """Take a running sequence's slot and pages, as a full pool would."""
+        self._loop.scheduler.preempt(seq)
+
     def padded(
         self, rows: int | None = None, blocks: int | None = None
     ) -> AbstractContextManager[None]:

@@ -14,24 +14,37 @@ import jax
 from mtp_jax.engine.memory.footprint import Footprint
 from mtp_jax.errors import InputError
 from mtp_jax.limits import BLOCK
-from mtp_jax.ops import Numerics
+from mtp_jax.ops import SMS, Numerics
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.native import build
 from mtp_jax.ops.pallas import weights as pallas_weights
 from mtp_jax.ops.selfcheck import cases, sampler_cases, step_cases
 from mtp_jax.ops.selfcheck.case import Recipe
-from mtp_jax.ops.selfcheck.checks import check
+from mtp_jax.ops.selfcheck.checks import UNLIKE_DECODE, check
 from mtp_jax.ops.selfcheck.native import cpu_kernels
 
 _START_UP_RUNS = 10
 # On a GPU, the XLA backend of these operations sums each row in a fixed order, or only copies.
 _INVARIANT_IN_XLA = {"draw", "score", "delta_keep"}
 _SLOWER_ONLY = "which is slower, but still does not depend on the batch"
-_SLOWER_AND_VARYING = (
-    "which is slower and is not batch-invariant, so the output may vary with the batch and the "
-    "number of drafts"
+_VARYING = (
+    "the output may vary with the batch, the number of drafts, the prefix cache and preemption, "
+    "and scoring an answer may not give its own log-probabilities"
 )
+_SLOWER_AND_VARYING = f"which is slower and is not batch-invariant, so {_VARYING}"
+# What is lost if only the DeltaNet's prefill rounds in its own way. Decode keeps its invariance.
+_PREFILL_DIFFERS = (
+    "the output may vary with the prefix cache and preemption, and scoring an answer may not give "
+    "its own log-probabilities"
+)
+# The oracle's imitation runs these operations' kernels through a second operation too. The start-up
+# check of the first stands for both, so they fall back together.
+_SHARING_KERNELS = {
+    "linears": "linear",
+    "mixture": "routed_experts",
+    "attention_step": "paged_attention",
+}
 
 
 def choose_kernels(wanted: str, footprint: Footprint) -> Kernels:
@@ -102,52 +115,68 @@ def vetted(kernels: Kernels, recipes: Iterable[Recipe]) -> Kernels:
     """Run the cases, and hand each operation whose kernel fails one to the XLA backend."""
     for recipe in recipes:
         case = recipe()
-        if case.operation not in kernels.pallas:
+        operation = case.operation
+        if operation not in kernels.pallas:
             continue
         fault = check(case, kernels, _START_UP_RUNS).fault
-        if fault:
-            kernels = replace(kernels, pallas=kernels.pallas - {case.operation})
-            invariant = case.operation in _INVARIANT_IN_XLA
-            consequence = _SLOWER_ONLY if invariant else _SLOWER_AND_VARYING
-            warnings.warn(
-                f"the {case.operation} kernel {fault}; the XLA backend runs in its place, "
-                f"{consequence}. Run `mtp-jax doctor` for details",
-                stacklevel=2,
-            )
+        if not fault:
+            continue
+        if fault == UNLIKE_DECODE and operation == "delta_prefill":
+            remedy = f"it stays in use, as XLA would differ from decode too, so {_PREFILL_DIFFERS}"
+        else:
+            failed = {operation, _SHARING_KERNELS.get(operation, operation)}
+            kernels = replace(kernels, pallas=kernels.pallas - failed)
+            remedy = f"the XLA backend runs in its place, {_cost_of_falling_back(operation)}"
+        warnings.warn(
+            f"the {operation} kernel {fault}; {remedy}. Run `mtp-jax doctor` for details",
+            stacklevel=2,
+        )
     return kernels
 
 
+def _cost_of_falling_back(operation: str) -> str:
+    if operation == "delta_prefill":
+        return f"which is slower and does not round as decode does, so {_PREFILL_DIFFERS}"
+    return _SLOWER_ONLY if operation in _INVARIANT_IN_XLA else _SLOWER_AND_VARYING
+
+
 def start_up_cases(footprint: Footprint) -> Iterator[Recipe]:
-    """Small cases for every kernel that the model uses, in its own widths and weight formats."""
+    """Small cases for every kernel that the model uses, in its own widths and weight formats.
+
+    An operation that serves both programs is checked at a prefill's size. The case's rerun then
+    checks it at a decode's size, and requires the same bits of both.
+    """
     shard = footprint.shard
     kinds = {path: weight_format.name for path, weight_format in footprint.formats.items()}
     matrix_kinds = {kinds[path] for path, x in footprint.weights.items() if len(x.shape) == 2}
+    gated_kinds = {kind for path, kind in kinds.items() if ".gate_proj." in path}
     expert_kinds = {kind for path, kind in kinds.items() if ".experts." in path}
     output_kind = kinds.get("lm_head.weight", kinds["embed_tokens.weight"])
     hidden = shard.hidden_size
+    output = (1024, hidden)
     heads = (shard.query_heads, shard.kv_heads, shard.head_dim)
     delta = (shard.key_heads, shard.value_heads, shard.key_dim, shard.value_dim)
     experts = (8, hidden, footprint.mixture.expert_width if footprint.mixture else 0)
     router = Router(2, renormalise=True)
-    exact = footprint.dtype == "float32"
-    decode = Numerics(exact)
-    prefill = Numerics(exact)
+    numerics = Numerics(exact=footprint.dtype == "float32")
+    # There are at most SMS // G KV splits, which get two pages at each turn. So every split has a
+    # turn, some have several, and the last two blocks belong to different splits.
+    context = (SMS // shard.kv_heads * 2 + 2) * BLOCK + 30
+    yield partial(cases.linear_case, 36, output, output_kind, numerics, bare=True)
+    yield partial(step_cases.shortlist_case, 3, output, output_kind, numerics, whole=False)
     for kind in sorted(matrix_kinds):
-        yield partial(cases.linear_case, 130, (512, hidden), kind, prefill)
-        yield partial(cases.linear_case, 36, (512, hidden), kind, decode)
-        yield partial(step_cases.linears_case, 36, 4096, (512,), kind, decode)
-        yield partial(
-            step_cases.linears_case, 36, hidden, (1, shard.value_heads), kind, decode, gated=512
-        )
+        # A decode splits a sum this long, and a prefill of five blocks folds those splits itself.
+        yield partial(step_cases.linears_case, 5 * BLOCK, 4096, (512,), kind, numerics)
+    for kind in sorted(gated_kinds):
+        narrow = (1, shard.value_heads)
+        yield partial(step_cases.linears_case, 130, hidden, narrow, kind, numerics, gated=512)
     for kind in sorted(expert_kinds):
-        yield partial(cases.experts_case, 130, 2, experts, kind, prefill)
-        yield partial(step_cases.mixture_case, 36, router, experts, kind, decode)
-    yield partial(cases.attention_case, 9 * BLOCK + 2, 4, heads, prefill)
-    yield partial(step_cases.attention_step_case, 9 * BLOCK + 2, 4, heads, decode)
-    yield partial(step_cases.add_norm_case, 36, hidden, narrow=not exact)
-    yield partial(cases.delta_prefill_case, 4, delta, prefill)
-    yield partial(step_cases.delta_step_case, 3, 4, delta, decode, shard.conv_width)
+        yield partial(step_cases.mixture_case, 130, router, experts, kind, numerics)
+    yield partial(step_cases.attention_step_case, context, BLOCK, heads, numerics)
+    yield partial(step_cases.add_norm_case, 36, hidden, narrow=not numerics.exact)
+    # Prefill comes last, because it is compared with decode's kernels if they have passed.
     yield partial(step_cases.delta_keep_case, 2, 3, 4, delta, shard.conv_width)
-    yield partial(step_cases.shortlist_case, 3, (1024, hidden), output_kind, decode, whole=False)
+    yield partial(step_cases.delta_step_case, 3, 4, delta, numerics, shard.conv_width)
+    yield partial(cases.delta_prefill_case, 4, delta, numerics, shard.conv_width)
     yield partial(sampler_cases.draw_case, 6, shard.vocab_size)
     yield partial(sampler_cases.score_case, 3, shard.vocab_size)

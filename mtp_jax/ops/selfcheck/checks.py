@@ -20,7 +20,7 @@ RACE = "RACE DETECTED"
 """The Pallas interpreter of jax 0.11 prints this when it finds a race. Later versions raise."""
 
 UNLIKE_DECODE = "gives a token different bits in prefill than in decode"
-"""The fault of a kernel that is accurate and repeatable, and that only rounds differently."""
+"""The fault if a prefill matches its reference, but decode steps do not reproduce its bits."""
 
 # The `xla_gpu` backend rounds more than a kernel does. For example, it dequantizes to bfloat16.
 _XLA_GPU_TOLERANCE = 2e-2

@@ -24,8 +24,8 @@ from mtp_jax.tools.doctor.result import Result
 # A race that shows in one run of 30 escapes 200 runs about once in 900 times.
 _GPU_RUNS = 200
 _CPU_RUNS = 20
-# These operations return their first argument, updated in place, as their first result.
-_IN_PLACE = {"attention_step", "delta_prefill", "delta_step", "delta_keep"}
+# The arguments that each of these operations updates in place. They are its first results.
+_IN_PLACE = {"attention_step": [0], "delta_prefill": [0], "delta_step": [0, 2], "delta_keep": [0]}
 _bandwidth = cache(read_bandwidth)
 
 
@@ -42,7 +42,8 @@ def compare_with_reference(
         return
     detail = f"within {finding.error:.0e} of the reference"
     if kernels.gpu and kernels.pallas:
-        detail += f"; the same bits alone as in a batch, and in all {runs} runs"
+        alike = "in decode as in prefill" if case.rerun.decode else "alone as in a batch"
+        detail += f"; the same bits {alike}, and in all {runs} runs"
     else:
         detail += f"; backend: {kernels}"
     yield Result(check_name, str(case), "ok", detail, figures)
@@ -79,18 +80,22 @@ def timing_loop(case: Case, kernels: Kernels) -> tuple[Any, int]:
     """Return a program that repeats the case's operation on the device, and how often it does."""
     operation = bound(case, kernels)
     iterations = 50 if kernels.gpu else 2
+    updated = _IN_PLACE.get(case.operation, [])
 
     def iteration(_: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         # The barrier ties each iteration to the one before, so XLA can neither hoist nor drop it.
         arrays, _ = lax.optimization_barrier(carry)
         result = operation(*arrays)
-        if case.operation in _IN_PLACE:
-            return (result[0], *arrays[1:]), result[1:]
-        return arrays, result
+        results = list(result) if isinstance(result, tuple) else [result]
+        arrays = list(arrays)
+        for index in updated:
+            arrays[index] = results.pop(0)
+        return tuple(arrays), results
 
     def loop(arrays: Any) -> Any:
-        first = iteration(0, (arrays, None))
-        return lax.fori_loop(1, iterations, iteration, first)
+        _, shapes = jax.eval_shape(iteration, 0, (arrays, None))
+        results = jax.tree.map(jnp.zeros_like, shapes)
+        return lax.fori_loop(0, iterations, iteration, (arrays, results))
 
     return jax.jit(loop, donate_argnums=0, compiler_options=COMPILER_OPTIONS), iterations
 

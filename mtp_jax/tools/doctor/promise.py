@@ -1,7 +1,8 @@
 """Checks the reproducibility promise.
 
 The same requests must give the same tokens and log-probabilities, bit for bit, with every number of
-drafts, at every padded batch size, and with or without hits in the prefix cache.
+drafts, at every padded batch size, and with or without hits in the prefix cache. In each of those
+programs, `rereading` also checks that prefill gives an answer the bits that decode gave it.
 """
 
 import hashlib
@@ -9,7 +10,7 @@ import json
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,11 @@ from mtp_jax.checkpoint.folder import demo_folder, read_json
 from mtp_jax.drafters.auto import choices
 from mtp_jax.engine.memory.capacity import blocks_per_step, buckets
 from mtp_jax.engine.options import Options
-from mtp_jax.engine.outputs import CompletionOutput
+from mtp_jax.engine.outputs import CompletionOutput, RequestOutput
 from mtp_jax.limits import BLOCK, MAX_DRAFTS, pages_for
 from mtp_jax.llm import LLM, engine_of
 from mtp_jax.sampling.params import SamplingParams
+from mtp_jax.tools.doctor import rereading
 from mtp_jax.tools.doctor.result import Result, ok_or_failed
 
 # Two layers at Qwen3-Next-80B's widths, in FP8, with fewer experts.
@@ -82,6 +84,8 @@ class Outputs:
     warm: list[str]  # The same requests again, which now hit the prefix cache.
     accepted: int  # Drafts that the cold run accepted.
     error: str | None
+    # For each way of reading the cold run's answers again, whether each request kept its bits.
+    reread: dict[str, list[bool]] = field(default_factory=dict)
 
 
 def variants(options: Options, gpu: bool) -> list[Variant]:
@@ -144,29 +148,32 @@ def check_loaded_model(llm: LLM, model_name: str) -> Iterator[Result]:
 
 
 def run_variant(llm: LLM, model_name: str, variant: Variant) -> Outputs:
-    """Run the requests in batches of `variant.rows`: once cold, and once more with cache hits."""
+    """Run the requests in batches of `variant.rows`: cold, with cache hits, and read again."""
     engine = engine_of(llm)
     prompts, params = _requests(engine.frontend.vocab_size, llm.max_model_len)
+    batches = [slice(start, start + variant.rows) for start in range(0, len(prompts), variant.rows)]
 
-    def generate_all() -> list[CompletionOutput]:
-        outputs = []
-        for start in range(0, len(prompts), variant.rows):
-            batch = slice(start, start + variant.rows)
-            results = llm.generate(prompts[batch], params[batch], use_tqdm=False)
-            outputs += [result.outputs[0] for result in results]
-        return outputs
+    def generate_all() -> list[RequestOutput]:
+        results = []
+        for batch in batches:
+            results += llm.generate(prompts[batch], params[batch], use_tqdm=False)
+        return results
 
     llm.reset_prefix_cache()
     with engine.overriding(k=variant.k), engine.padded(variant.rows, variant.blocks):
-        cold = generate_all()
-        warm = generate_all()
+        results = generate_all()
+        cold = [result.outputs[0] for result in results]
+        warm = [result.outputs[0] for result in generate_all()]
+        error = next((output.error for output in cold + warm if output.error), None)
+        reread = {} if error else rereading.compare(llm, results, params, batches)
     return Outputs(
         model=model_name,
         variant=variant,
         cold=[_digest(output) for output in cold],
         warm=[_digest(output) for output in warm],
         accepted=sum(step.accepted for output in cold for step in output.steps or ()),
-        error=next((output.error for output in cold + warm if output.error), None),
+        error=error,
+        reread=reread,
     )
 
 
@@ -207,7 +214,10 @@ def _compare(outputs: Outputs, reference: Outputs) -> Result:
         detail += f"to k = {reference.variant.k} in batches of {reference.variant.rows}"
     if outputs.variant.k:
         detail += f", with {outputs.accepted} drafts accepted"
-    return ok_or_failed("promise", subject, identical == total, detail, identical=identical)
+    for way, alike in outputs.reread.items():
+        detail += f"; {sum(alike)} of {len(alike)} {way}"
+    passed = identical == total and all(map(all, outputs.reread.values()))
+    return ok_or_failed("promise", subject, passed, detail, identical=identical)
 
 
 def _requests(vocab_size: int, max_model_len: int) -> tuple[list[Any], list[SamplingParams]]:

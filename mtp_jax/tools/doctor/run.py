@@ -7,7 +7,7 @@ the devices, and therefore runs in a worker too.
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -30,7 +30,7 @@ from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.native.build import instructions
 from mtp_jax.ops.selfcheck.case import Recipe
 from mtp_jax.ops.selfcheck.native import check_native
-from mtp_jax.tools.doctor import checkpoint, kernel_cases, kernels, promise
+from mtp_jax.tools.doctor import checkpoint, kernel_cases, kernels, large_arrays, promise
 from mtp_jax.tools.doctor.result import Result
 from mtp_jax.tools.doctor.workers import Stage, Task, run_stage
 
@@ -78,6 +78,7 @@ class _BuiltInChecks:
     timings: list[Task]
     workers: int
     gpu_fraction: float | None = None
+    large: list[Task] = field(default_factory=list)  # Each needs much of the GPU's memory.
 
 
 def plan_in_worker(settings: Settings) -> Plan:
@@ -123,6 +124,7 @@ def make_plan(settings: Settings, options: Options) -> Plan:
 
     stages = [
         Stage(chosen(built_in.parallel), settings.jobs or built_in.workers, built_in.gpu_fraction),
+        Stage(chosen(built_in.large), gpu_fraction=options.gpu_memory_utilization),
         Stage(_checkpoint_tasks(settings)),
         # Timings have a single worker, because anything that ran beside them would distort them.
         Stage(chosen(built_in.timings), gpu_fraction=built_in.gpu_fraction),
@@ -166,7 +168,8 @@ def _validate_checkpoint(options: Options) -> None:
 
 def _gpu_checks(options: Options, unsupported_reason: str | None) -> _BuiltInChecks:
     capacity = built_in_capacity(options)
-    workers, gpu_fraction = _gpu_workers(capacity, options)
+    free_bytes = gpu_bytes(options.gpu_memory_utilization, options.tensor_parallel_size) or 0
+    workers, gpu_fraction = _gpu_workers(capacity, options, free_bytes)
     engine_options = promise.built_in_options(options, gpu=True)
     engine_options["gpu_memory_utilization"] = gpu_fraction
     known = []
@@ -192,7 +195,9 @@ def _gpu_checks(options: Options, unsupported_reason: str | None) -> _BuiltInChe
         *_reference_tasks("twin", kernel_cases.REAL, backend),
     ]
     timings = _timing_tasks(kernel_cases.TIMED, backend)
-    return _BuiltInChecks(known, parallel, timings, workers, gpu_fraction)
+    compare = partial(large_arrays.compare_with_small, kernels=backend, free_bytes=free_bytes)
+    large = [Task("twin", "a kernel", partial(compare, recipe)) for recipe in kernel_cases.LARGE]
+    return _BuiltInChecks(known, parallel, timings, workers, gpu_fraction, large)
 
 
 def _cpu_checks(options: Options, unsupported_reason: str | None) -> _BuiltInChecks:
@@ -232,11 +237,10 @@ def _host_workers() -> int:
     return max(min(os.cpu_count() or 1, memory // _WORKER_HOST_BYTES, _MAX_WORKERS), 1)
 
 
-def _gpu_workers(capacity: Capacity, options: Options) -> tuple[int, float]:
+def _gpu_workers(capacity: Capacity, options: Options, free_bytes: int) -> tuple[int, float]:
     """Return how many workers fit on the GPU, and the fraction of its memory that each gets."""
     engine_bytes = sum(capacity.parts.values())
     worker_bytes = max(engine_bytes * 11 // 10, _MIN_WORKER_GPU_BYTES)
-    free_bytes = gpu_bytes(options.gpu_memory_utilization, options.tensor_parallel_size) or 0
     workers = min(_host_workers(), free_bytes // (worker_bytes + _CUDA_CONTEXT_BYTES))
     fraction = worker_bytes / (card_bytes() or worker_bytes)
     return max(workers, 1), min(fraction, options.gpu_memory_utilization)
