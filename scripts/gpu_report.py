@@ -30,6 +30,8 @@ FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128,
 BATCHES = {"one": 1, "many": 64}
 DRAFTS = (0, 3)
 MAX_MODEL_LEN = 16384
+# With these sizes, a small stage reuses the programs that `doctor` has compiled.
+DOCTORS_POOL = "--max-model-len 512 --num-gpu-blocks-override 144 --prefix-cache-memory-bytes 128M"
 STAGES = ["doctor", *(f"{model}-{batch}" for model in MODELS for batch in BATCHES)]
 STAGE_FIELDS = {"about": dict, "command": str, "outcome": str, "seconds": int, "output": list}
 
@@ -41,8 +43,9 @@ def command_of(stage: str, small: bool) -> list[str]:
         return ["doctor", "--only", "promise", *sizes.split()] if small else ["doctor"]
     model, batch = stage.split("-")
     if small:
-        engine = ["--max-num-seqs", "2", "--max-model-len", "512", "--max-num-batched-tokens", "64"]
-        work = f"--batch-sizes {min(BATCHES[batch], 2)} --prefill-tokens 64 --context 32 --steps 8"
+        rows = min(BATCHES[batch], 2)
+        engine = f"--max-num-seqs {rows} --max-num-batched-tokens 64 {DOCTORS_POOL}".split()
+        work = f"--batch-sizes {rows} --prefill-tokens 64 --context 32 --steps 8"
     else:
         engine = ["--model", MODELS[model], "--hf-overrides", json.dumps(FP8)]
         engine += f"--max-num-seqs {BATCHES['many']} --max-model-len {MAX_MODEL_LEN}".split()

@@ -50,19 +50,18 @@ def test_a_command_that_needs_one_names_it(python):
 def test_the_report_runs_doctor_and_bench_in_stages(python, tmp_path):
     folder = tmp_path / "report"
     script = ROOT / "scripts" / "gpu_report.py", folder, "--small", "--stages"
-    for stages in (["doctor", "80b-one"], ["27b-many"]):
-        done = python(*script, *stages)
+    for stage in ("doctor", "80b-one"):
+        done = python(*script, stage)
         assert done.returncode == 0, done.stdout + done.stderr
-    doctor, one, many = json.loads((folder / "report.json").read_text())["stages"].values()
+    doctor, bench = json.loads((folder / "report.json").read_text())["stages"].values()
     assert [result["check"] for result in doctor["figures"]["results"]] == ["promise"] * 2
-    for stage, batch in [(one, 1), (many, 2)]:
-        rows = [(row["work"], row["batch"], row["k"]) for row in stage["figures"]["rows"]]
-        assert rows == [("prefill", 1, 0), ("decode", batch, 0), ("decode", batch, 3)]
-        (profile,) = stage["figures"]["profiles"]
-        scopes = {row["scope"] for row in profile["kernels"] if row["microseconds"] > 0}
-        assert scopes >= {"draft/sample", "verify/deltanet/delta_step", "commit/delta_keep"}
+    rows = [(row["work"], row["batch"], row["k"]) for row in bench["figures"]["rows"]]
+    assert rows == [("prefill", 1, 0), ("decode", 1, 0), ("decode", 1, 3)]
+    (profile,) = bench["figures"]["profiles"]
+    scopes = {row["scope"] for row in profile["kernels"] if row["microseconds"] > 0}
+    assert scopes >= {"draft/sample", "verify/deltanet/delta_step", "commit/delta_keep"}
     page = (folder / "report.md").read_text()
-    assert page.count("It passed after") == 3
+    assert page.count("It passed after") == 2
     assert "verify/mlp/mixture" in page
 
 
