@@ -6,14 +6,14 @@ import sys
 import warnings
 from pathlib import Path
 
+import jax
 import pytest
 from rig import job, outcome
 from test_native import require_the_kernels
 
 from mtp_jax import LLM
-from mtp_jax.ops import dense
 from mtp_jax.ops.kernels import Kernels
-from mtp_jax.ops.native import build
+from mtp_jax.ops.native import backend, build
 from mtp_jax.ops.selfcheck import native
 from mtp_jax.utils.cache_folder import cache_folder
 
@@ -75,13 +75,26 @@ def test_a_compile_error_fails_the_tests_and_warns_with_the_first_error():
 
 
 @pytest.mark.usefixtures("unloaded")
-def test_a_build_that_computes_wrongly_is_replaced_with_a_warning(monkeypatch):
-    def linear(kernels, x, weight, numerics):
-        return dense.linear(x, weight, numerics) * (1.01 if kernels.native else 1)
+@pytest.mark.parametrize(
+    ("kernel", "factor", "fault"),
+    [
+        ("linear", 1.01, "linear differs from its reference"),
+        ("paged_attention", float("nan"), "attention differs from its reference"),
+        ("delta_scan", 1.01, "the delta rule differs from its reference"),
+        ("delta_rule", 1 + 2**-23, "the delta rule gives a token different bits"),
+    ],
+)
+def test_a_build_that_computes_wrongly_is_replaced_with_a_warning(
+    monkeypatch, kernel, factor, fault
+):
+    right = getattr(backend, kernel)
+
+    def wrong(*arguments):
+        return jax.tree.map(lambda x: x * factor, right(*arguments))
 
     monkeypatch.setattr(build, "load", lambda: None)
-    monkeypatch.setattr(Kernels, "linear", linear)
-    with pytest.warns(UserWarning, match="linear differs from its reference"):
+    monkeypatch.setattr(backend, kernel, wrong)
+    with pytest.warns(UserWarning, match=fault):
         assert native.cpu_kernels() == Kernels()
 
 
@@ -162,8 +175,9 @@ def test_the_kernels_are_correct_for_each_instruction_set(tests, wanted, tmp_pat
         settings["CXX"] = f"c++ -include '{HERE / 'emulated_bfloat16.h'}'"
     program = (
         "import sys, pytest; from mtp_jax.ops.native import build; "
+        "from mtp_jax.ops.selfcheck.native import check_native; "
         f"build.instructions = lambda: {wanted}; "
-        "sys.exit(build.load() or pytest.main(sys.argv[1:]))"
+        "sys.exit(check_native() or pytest.main(sys.argv[1:]))"
     )
     arguments = HERE / "test_native.py", "--noconftest", "-k", tests
     subprocess.run([sys.executable, "-c", program, *arguments], env=settings, check=True)

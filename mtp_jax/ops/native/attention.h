@@ -5,6 +5,7 @@
 
 #include <cmath>
 
+#include "call.h"
 #include "tile.h"
 
 namespace {
@@ -106,16 +107,19 @@ void Attend(const Queries& queries, const float* in, const uint16_t* keys, const
     }
 }
 
-ffi::Error Attention(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> q, ffi::BufferR4<ffi::U16> keys,
-                     ffi::BufferR4<ffi::U16> values, ffi::BufferR2<ffi::S32> tables,
-                     ffi::BufferR1<ffi::S32> starts, ffi::BufferR1<ffi::S32> lengths, int64_t first,
-                     ffi::ResultBufferR4<ffi::F32> out) {
-  const int64_t rows = q.dimensions()[0], window = q.dimensions()[1], heads = q.dimensions()[2];
-  const int64_t width = q.dimensions()[3], kv_heads = keys.dimensions()[1];
-  const int64_t group = heads / kv_heads, table_length = tables.dimensions()[1];
-  if (width % kStep || width != keys.dimensions()[3] || keys.dimensions()[2] != kBlock)
-    return ffi::Error::InvalidArgument("the shapes of an attention do not fit");
-  const int32_t *start = starts.typed_data(), *length = lengths.typed_data();
+void Attention(Call& call) {
+  const auto q = call.Floats(4);
+  const auto keys = call.Bfloat16s(5), values = call.Bfloat16s(5);
+  const int64_t layer = call.Integer();
+  const auto tables = call.Integers(2), start = call.Integers(1), length = call.Integers(1);
+  const int64_t first = call.Integer();
+  const auto out = call.Result(4);
+  const int64_t rows = q.shape[0], window = q.shape[1], heads = q.shape[2], width = q.shape[3];
+  const int64_t layers = keys.shape[1], kv_heads = keys.shape[2];
+  const int64_t group = heads / kv_heads, table_length = tables.shape[1];
+  Require(width % kStep == 0 && width == keys.shape[4] && keys.shape[3] == kBlock,
+          "the shapes of an attention do not fit");
+  Require(IsIndex(layer, layers), "the layer of an attention is out of range");
   int64_t live = 0, reads = 0;
   for (int64_t row = 0; row < rows; ++row)
     if (length[row]) {
@@ -123,11 +127,11 @@ ffi::Error Attention(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> q, ffi::Buffe
       reads += (int64_t{start[row]} + length[row]) * length[row] * heads * width;
     }
 
-  // A row's queries are cut into as few chunks as keep the threads busy. A chunk chunks its reads.
-  const int64_t wanted = pool.num_threads() / std::max<int64_t>(live * kv_heads, 1);
+  // A row's queries are cut into as few chunks as keep the threads busy. A chunk shares its reads.
+  const int64_t wanted = call.Threads() / std::max<int64_t>(live * kv_heads, 1);
   const int64_t chunks = std::max((window * group + kQueries - 1) / kQueries, wanted);
-  std::fill_n(out->typed_data(), out->element_count(), 0.0f);
-  InParallel(pool, rows * kv_heads * chunks, reads, [&](int64_t item) {
+  std::fill_n(out.data, out.size, 0.0f);
+  call.InParallel(rows * kv_heads * chunks, reads, [&](int64_t item) {
     // The last rows come first, since in a prefill they see the most.
     const int64_t row = rows - 1 - item / (kv_heads * chunks), kv_head = item / chunks % kv_heads;
     const int64_t all = std::min<int64_t>(length[row], window) * group, chunk = item % chunks;
@@ -139,16 +143,12 @@ ffi::Error Attention(ffi::ThreadPool pool, ffi::BufferR4<ffi::F32> q, ffi::Buffe
     }
     // An index that is out of range is clamped, as XLA does.
     auto offset_of = [&](int64_t index) {
-      const int64_t page =
-          tables.typed_data()[row * table_length + std::min(index, table_length - 1)];
-      return (std::clamp<int64_t>(page, 0, keys.dimensions()[0] - 1) * kv_heads + kv_head) *
-             kBlock * width;
+      const int64_t named = tables[row * table_length + std::min(index, table_length - 1)];
+      const int64_t page = std::clamp<int64_t>(named, 0, keys.shape[0] - 1);
+      return ((page * layers + layer) * kv_heads + kv_head) * kBlock * width;
     };
-    if (queries.count)
-      Attend(queries, q.typed_data(), keys.typed_data(), values.typed_data(), offset_of,
-             out->typed_data());
+    if (queries.count) Attend(queries, q.data, keys.data, values.data, offset_of, out.data);
   });
-  return ffi::Error::Success();
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 An operation falls back to its reference for any weight format, dtype or width that has no kernel.
 """
 
+import math
 from functools import reduce
 
 import jax
@@ -12,6 +13,9 @@ from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.ops import Numerics, attention, delta_prefill, delta_step, dense, experts
 from mtp_jax.ops.attention import Pages
+from mtp_jax.ops.delta_prefill import DeltaBlocks
+from mtp_jax.ops.delta_rule import DeltaInputs
+from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
 from mtp_jax.quant import Layered, LayerIndex, Matrix, QuantizedWeight
 from mtp_jax.quant.storage import float_dtype
 
@@ -34,10 +38,7 @@ def linear(
 ) -> Float32[Array, "T m"]:
     if not _has_kernel(weight):
         return dense.linear(x, weight, numerics, outputs)
-    own = Layered.of(weight) if isinstance(weight, Layered) else None
-    if own:
-        return _multiply(x, own.stack, jnp.full(len(x), own.index.value), numerics, outputs)
-    return _multiply(x, weight, jnp.zeros(len(x), jnp.int32), numerics, outputs)
+    return _multiply(x, weight, None, numerics, outputs)
 
 
 def routed_experts(
@@ -55,9 +56,6 @@ def routed_experts(
     no_expert = down.shape[0]
     wanted = jnp.where(live, chosen, no_expert).ravel()
     wanted, order = lax.sort_key_val(wanted, jnp.arange(len(wanted)))
-    if isinstance(down, Layered):
-        wanted = jnp.where(wanted < no_expert, wanted + down.index.value * no_expert, -1)
-        gate_up, down = gate_up.stack, down.stack
     inputs = x[order // chosen.shape[1]]
     gate, up = jnp.split(_multiply(inputs, gate_up, wanted, numerics), 2, -1)
     results = _multiply(jax.nn.silu(gate) * up, down, wanted, numerics)
@@ -68,15 +66,22 @@ def routed_experts(
 
 def _multiply(
     x: Float32[Array, "T n"],
-    stack: Matrix,
-    chosen: Int32[Array, " T"],
+    weight: Matrix,
+    chosen: Int32[Array, " T"] | None,
     numerics: Numerics,
     outputs: int | None = None,
 ) -> Float32[Array, "T m"]:
-    """Multiply each row of `x` by the matrix of `stack` that `chosen` names for it."""
-    out = jax.ShapeDtypeStruct((len(x), outputs or stack.shape[-2]), jnp.float32)
+    """Multiply `x` by a matrix, or each of its rows by the expert that `chosen` names for it."""
+    # The kernel takes the array as it is. Even to reshape it, XLA could make a copy.
+    stack, layer = weight, jnp.int32(0)
+    if isinstance(weight, Layered):
+        stack, layer = weight.stack, weight.index.value
+    count = jnp.int32(math.prod(weight.shape[:-2]))
+    if chosen is None:
+        chosen = jnp.zeros(len(x), jnp.int32)
+    out = jax.ShapeDtypeStruct((len(x), outputs or weight.shape[-2]), jnp.float32)
     name = "mtp_jax_multiply" if numerics.exact else "mtp_jax_round_and_multiply"
-    return jax.ffi.ffi_call(name, out)(x, stack, chosen)
+    return jax.ffi.ffi_call(name, out)(x, stack, layer, count, chosen)
 
 
 def paged_attention(
@@ -92,10 +97,45 @@ def paged_attention(
     if not _has_kernel(pages.keys):
         return attention.paged_attention(q, pages, layer, tables, starts, lengths, first, numerics)
     call = jax.ffi.ffi_call("mtp_jax_attention", jax.ShapeDtypeStruct(q.shape, jnp.float32))
-    keys, values = (x.reshape(-1, *x.shape[2:]) for x in (pages.keys, pages.values))
-    tables = tables * pages.keys.shape[1] + layer.value
-    return call(q, keys, values, tables, starts, lengths, first=first)
+    return call(q, pages.keys, pages.values, layer.value, tables, starts, lengths, jnp.int32(first))
 
 
-delta_scan = delta_prefill.delta_scan
-delta_rule = delta_step.delta_rule
+def delta_scan(
+    recurrent_state: Float32[Array, "S layers Hv V K"],
+    layer: LayerIndex,
+    blocks: DeltaBlocks,
+    inputs: DeltaInputs,
+) -> tuple[Float32[Array, "S layers Hv V K"], Float32[Array, "N L Hv V"]]:
+    if not _has_delta_kernels(recurrent_state):
+        return delta_prefill.delta_scan(recurrent_state, layer, blocks, inputs)
+    results = [jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (recurrent_state, inputs.v)]
+    call = jax.ffi.ffi_call("mtp_jax_delta_scan", results, input_output_aliases={0: 0})
+    # Both delta kernels take every field as an argument, with the decay in place of its logarithm.
+    fields = jax.tree.leaves((blocks, inputs.replace(log_decay=jnp.exp(inputs.log_decay))))
+    recurrent_state, out = call(recurrent_state, layer.value, *fields)
+    return recurrent_state, out
+
+
+def delta_rule(
+    recurrent_state: Float32[Array, "S layers Hv V K"],
+    log: DeltaLog,
+    layer: LayerIndex,
+    rows: DeltaRows,
+    window: DeltaInputs,
+) -> tuple[Float32[Array, "S layers Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
+    if not _has_delta_kernels(recurrent_state):
+        return delta_step.delta_rule(recurrent_state, log, layer, rows, window)
+    decay = jnp.exp(window.log_decay)
+    results = [
+        jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (recurrent_state, window.v, window.v)
+    ]
+    call = jax.ffi.ffi_call("mtp_jax_delta_rule", results, input_output_aliases={0: 0})
+    fields = jax.tree.leaves((log, layer.value, rows, window.replace(log_decay=decay)))
+    recurrent_state, updates, out = call(recurrent_state, *fields)
+    return recurrent_state, DeltaLog(decay, window.k, updates), out
+
+
+def _has_delta_kernels(recurrent_state: Float32[Array, "S layers Hv V K"]) -> bool:
+    """Prefill and decode fall back together, because the reference sums in another order."""
+    key_dim = recurrent_state.shape[-1]
+    return key_dim % _STEP == 0 and key_dim <= _MAX_KEY_DIM

@@ -25,8 +25,10 @@ INSTRUCTION_SETS = ("avx512f", PAIRS), ("avx512f",), ("avx2", "fma")
 
 SOURCE = Path(__file__).with_name("library.cc")
 
+# Without `-ffp-contract=off`, the compiler could fuse a multiplication and an addition in one
+# kernel and not in another that must give the same bits.
 _FLAGS = "-std=c++17", "-O3", "-ffp-contract=off", "-shared", "-fPIC", "-pthread", "-w"
-_HANDLERS = "multiply", "round_and_multiply", "attention", "delta_prefill", "delta_rule"
+_HANDLERS = "multiply", "round_and_multiply", "attention", "delta_scan", "delta_rule"
 _TIMEOUT_SECONDS = 120
 _TRIVIAL_PROGRAM = "#include <optional>\nstd::optional<int> nothing;\n"
 
@@ -54,10 +56,7 @@ def load() -> Unavailable | None:
         if _compiler_works(flags):
             return Unavailable(f"a successful build, but it failed ({cause})", broken=True)
         return Unavailable(f"a C++17 compiler, as `c++` or in $CXX ({cause})", broken=False)
-    names = list(_HANDLERS)
-    if PAIRS in instructions():
-        names.append("multiply_blocks")
-    for name in names:
+    for name in _HANDLERS:
         handler = jax.ffi.pycapsule(getattr(library, name))
         jax.ffi.register_ffi_target(f"mtp_jax_{name}", handler, platform="cpu")
     return None

@@ -3,11 +3,11 @@
 // A head's state has a line for each value, and no line depends on another. So each line replays
 // the log, is stored, and then runs the whole window before the next line is read.
 
-#include "common.h"
+#include "call.h"
 
 namespace {
 
-constexpr int64_t kLongestKey = 256, kWidestWindow = 16;
+constexpr int64_t kWidestWindow = 16;
 
 // A token, or an entry of the log, as one head sees it.
 struct Entry {
@@ -49,60 +49,68 @@ void RunHead(float* state, int64_t lines, Count vectors, const Entry* log, int64
   }
 }
 
-// The arguments are the state, which is also the first result, and then the fields of `DeltaLog`,
-// `DeltaRows` and `DeltaInputs`, with the decay in place of its logarithm.
-ffi::Error DeltaRule(ffi::ThreadPool pool, ffi::RemainingArgs arguments,
-                     ffi::ResultBufferR4<ffi::F32> state, ffi::ResultBufferR4<ffi::F32> updates,
-                     ffi::ResultBufferR4<ffi::F32> out) {
-  auto given = [&](int at) { return arguments.get<ffi::AnyBuffer>(at).value(); };
-  auto floats = [&](int at) { return given(at).typed_data<float>(); };
-  auto integers = [&](int at) { return given(at).typed_data<int32_t>(); };
-  float *log_decay = floats(1), *log_key = floats(2), *log_update = floats(3);
-  const int32_t *slots = integers(4), *pending = integers(5), *widths = integers(6);
-  const float *q = floats(7), *k = floats(8), *v = floats(9);
-  const float *decay = floats(10), *beta = floats(11);
-  const int64_t rows = out->dimensions()[0], window = out->dimensions()[1];
-  const int64_t heads = state->dimensions()[1], lines = state->dimensions()[2];
-  const int64_t length = state->dimensions()[3], vectors = length / kLanes;
-  const int64_t entries = given(2).dimensions()[1], key_heads = given(2).dimensions()[2];
-  if (length % (2 * kLanes) || length > kLongestKey || std::max(window, entries) > kWidestWindow)
-    return ffi::Error::InvalidArgument("the shapes of a delta rule do not fit");
-  for (int64_t row = 0; row < rows; ++row)
-    if (widths[row] && (slots[row] < 0 || slots[row] >= given(2).dimensions()[0] ||
-                        pending[row] > entries || widths[row] > window))
-      return ffi::Error::InvalidArgument("an index of a delta rule is out of range");
+void DeltaRule(Call& call) {
+  call.Floats(5);  // The state, which the first result overwrites.
+  const auto log_decay = call.Floats(4), log_key = call.Floats(5), log_update = call.Floats(5);
+  const int64_t layer = call.Integer();
+  const auto slots = call.Integers(1), pending = call.Integers(1), widths = call.Integers(1);
+  const auto snapshots = call.Integers(1), to_boundary = call.Integers(1);
+  const auto q = call.Floats(4), k = call.Floats(4), v = call.Floats(4);
+  const auto decay = call.Floats(3), beta = call.Floats(3);
+  const auto state = call.Result(5), updates = call.Result(4), out = call.Result(4);
+  const int64_t rows = out.shape[0], window = out.shape[1], layers = state.shape[1];
+  const int64_t heads = state.shape[2], lines = state.shape[3], length = state.shape[4];
+  const int64_t vectors = length / kLanes, entries = log_key.shape[2], key_heads = log_key.shape[3];
+  Require(length % kStep == 0 && length <= kLongestKey && log_key.shape[1] == layers &&
+              std::max(window, entries) <= kWidestWindow,
+          "the shapes of a delta rule do not fit");
+  Require(IsIndex(layer, layers), "the layer of a delta rule is out of range");
+  for (int64_t row = 0; row < rows; ++row) {
+    if (!widths[row]) continue;
+    Require(IsIndex(slots[row], std::min(log_key.shape[0], state.shape[0])) &&
+                pending[row] <= entries && IsIndex(widths[row], window + 1),
+            "an index of a delta rule is out of range");
+    Require(!snapshots[row] || (IsIndex(snapshots[row], state.shape[0]) &&
+                                IsIndex(to_boundary[row] - 1, widths[row])),
+            "the snapshot of a delta rule is out of range");
+  }
 
-  std::fill_n(updates->typed_data(), updates->element_count(), 0.0f);
-  std::fill_n(out->typed_data(), out->element_count(), 0.0f);
-  InParallel(pool, rows * heads, out->element_count() * length, [&](int64_t item) {
+  std::fill_n(updates.data, updates.size, 0.0f);
+  std::fill_n(out.data, out.size, 0.0f);
+  call.InParallel(rows * heads, out.size * length, [&](int64_t item) {
     const int64_t row = item / heads, head = item % heads, key_head = head / (heads / key_heads);
     if (!widths[row]) return;
     auto of_head = [&](int64_t token) { return token * heads + head; };
     auto of_key = [&](int64_t token) { return (token * key_heads + key_head) * length; };
+    auto stored = [&](int64_t at) { return &state[of_head(at * layers + layer) * lines * length]; };
     Entry log[kWidestWindow];
     Token tokens[kWidestWindow];
-    for (int64_t i = 0, e = slots[row] * entries; i < pending[row]; ++i, ++e)
-      log[i] = {log_decay[of_head(e)], log_key + of_key(e), log_update + of_head(e) * lines};
+    for (int64_t i = 0, e = (slots[row] * layers + layer) * entries; i < pending[row]; ++i, ++e)
+      log[i] = {log_decay[of_head(e)], &log_key[of_key(e)], &log_update[of_head(e) * lines]};
     for (int64_t i = 0, t = row * window; i < widths[row]; ++i, ++t) {
-      const float *key = k + of_key(t), *query = q + of_key(t);
+      const float *key = &k[of_key(t)], *query = &q[of_key(t)];
       const int64_t at = of_head(t) * lines;
-      tokens[i] = {{decay[of_head(t)], key, updates->typed_data() + at},
+      tokens[i] = {{decay[of_head(t)], key, &updates[at]},
                    query,
-                   v + at,
+                   &v[at],
                    beta[of_head(t)],
                    Dot(key, query, vectors),
-                   out->typed_data() + at};
+                   &out[at]};
     }
-    auto run = [&](auto count) {
-      float* own = state->typed_data() + of_head(slots[row]) * lines * length;
-      RunHead(own, lines, count, log, pending[row], tokens, widths[row]);
-    };
+    float* own = stored(slots[row]);
     if (length == 128)
-      run(std::integral_constant<int, 128 / kLanes>());
+      RunHead(own, lines, std::integral_constant<int, 128 / kLanes>(), log, pending[row], tokens,
+              widths[row]);
     else
-      run(vectors);
+      RunHead(own, lines, vectors, log, pending[row], tokens, widths[row]);
+
+    // A snapshot is a copy of the state, into which the window's first tokens are replayed.
+    if (!snapshots[row]) return;
+    float* snapshot = stored(snapshots[row]);
+    std::memmove(snapshot, own, lines * length * sizeof(float));
+    std::copy_n(tokens, to_boundary[row], log);
+    RunHead(snapshot, lines, vectors, log, to_boundary[row], nullptr, 0);
   });
-  return ffi::Error::Success();
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 
 #pragma once
 
-#include "common.h"
+#include "simd.h"
 
 namespace {
 
@@ -15,8 +15,9 @@ constexpr int kRows = kLanes == 16 ? 4 : 3, kTokens = kLanes == 16 ? 6 : 4;
 
 // A precision says how a token's inputs are held and multiplied. `Arrange` turns kStep inputs into
 // kParts vectors, each of which is multiplied by the matching `Part` of a vector of weights.
-// This precision keeps the inputs in float32.
+// Precisions with the same `Multiplier` share its code. This one keeps the inputs in float32.
 struct Exact {
+  using Multiplier = Exact;
   static constexpr int kParts = 2;
 
   static void Arrange(const float* x, Floats* parts) {
@@ -35,6 +36,7 @@ struct Exact {
 // This precision rounds the inputs to bfloat16, which some processors multiply a pair at a time.
 #if defined(__AVX512BF16__)
 struct Rounded {
+  using Multiplier = Rounded;
   static constexpr int kParts = 1;
 
   static void Arrange(const float* x, Floats* parts) {

@@ -3,24 +3,18 @@
 import warnings
 from functools import cache
 
-from mtp_jax.ops import Numerics
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.native import build
-from mtp_jax.ops.selfcheck import cases
-from mtp_jax.ops.selfcheck.checks import check
+from mtp_jax.ops.selfcheck.native_faults import first_fault
 
 
 @cache
 def check_native() -> build.Unavailable | None:
-    """Load the kernels and compare a few with their references. Return None if they can be used."""
+    """Load the kernels and check each of them. Return None if they can be used."""
     if unavailable := build.load():
         return unavailable
-    for case in (
-        cases.linear_case(13, (101, 1056), "bfloat16", Numerics(exact=False)),
-        cases.linear_case(70, (101, 288), "bfloat16", Numerics(exact=False)),
-    ):
-        if fault := check(case, Kernels(native=True)).fault:
-            return build.Unavailable(f"a correct build, but {case.operation} {fault}", broken=True)
+    if fault := first_fault():
+        return build.Unavailable(f"a correct build, but {fault}", broken=True)
     return None
 
 
