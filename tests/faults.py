@@ -46,8 +46,7 @@ class Planter:
     def conv_off_by_one(self, victims, result):
         """After each step the window of the convolution lags by a token."""
         for seq in victims.values():
-            lagging = jax.tree.map(lambda x: np.roll(x, 1, 0), self._get("conv", seq.slot))
-            self._set("conv", seq.slot, lagging)
+            self._set("conv", seq.slot, np.roll(self._get("conv", seq.slot), 1, axis=1))
 
     def drafts_unverified(self, victims, result):
         """The first draft that is wrong goes out in place of its correction."""
@@ -82,7 +81,9 @@ class Planter:
             return result
 
         in_turns = mock.patch.object(self.engine, "runs_ahead", False)
-        with mock.patch.object(self.runner, "decode", faulty), in_turns:
+        # Otherwise a faulty answer and a clean one with the same tokens would share their pages.
+        uncached = mock.patch.object(self.engine.scheduler, "_cache_answer_block")
+        with mock.patch.object(self.runner, "decode", faulty), in_turns, uncached:
             yield self
 
     @contextmanager

@@ -104,7 +104,7 @@ def test_rejected_drafts_leave_nothing_in_the_state(rig, accepted):
         state = on_host(rig.runner.state)
         held = jax.tree.map(lambda array, slot=seq.slot: array[slot], state.slots.replace(log={}))
         cache = [
-            np.hstack(pool[seq.pages])[:, : seq.num_computed_tokens]
+            np.concatenate(pool[seq.pages], axis=2)[:, :, : seq.num_computed_tokens]
             for pool in jax.tree.leaves(state.pages)
         ]
         states.append((held, cache))

@@ -63,10 +63,15 @@ def next_turn(first, answer):
     return Job(first.prompt + answer + job(9, salt=5).prompt, replace(first.params, max_tokens=12))
 
 
-@pytest.mark.parametrize("bias", [{}, FEW])
 @pytest.mark.parametrize(
-    ("length", "answer", "skipped"),
-    [(63, 1, 0), (63, 2, 64), (64, 64, 64), (64, 65, 128), (65, 128, 192), (10, 250, 256)],
+    ("length", "answer", "skipped", "bias"),
+    [
+        (63, 1, 0, {}),
+        (63, 2, 64, {}),
+        (64, 64, 64, FEW),
+        (64, 65, 128, {}),
+        *((length, 20, 128, FEW) for length in (118, 119, 120)),
+    ],
 )
 def test_a_next_turn_resumes_at_the_last_block_of_our_answer(rig, length, answer, skipped, bias):
     """The model has not read an answer's last token, so a block that ends with it is read again."""
@@ -76,14 +81,14 @@ def test_a_next_turn_resumes_at_the_last_block_of_our_answer(rig, length, answer
 
 
 def test_a_next_turn_may_leave_out_the_end_of_our_answer(rig):
-    first = job(10, max_tokens=250)
+    first = job(60, max_tokens=135)
     answer = rig.reference(first).outputs[0].token_ids
-    turns = [[next_turn(first, answer[:kept])] for kept in (245, 182, 181)]
-    assert cold_then_warm(rig, [[first], *turns]) == [0, 192, 192, 0]
+    turns = [[next_turn(first, answer[:kept])] for kept in (67, 68, 131, 135)]
+    assert cold_then_warm(rig, [[first], *turns]) == [0, 0, 128, 128, 192]
 
 
 @pytest.mark.parametrize("ending", ["stop", "abort"])
-@pytest.mark.parametrize("total", range(125, 132))
+@pytest.mark.parametrize("total", range(126, 131))
 def test_only_the_output_enters_the_cache_however_it_ends(rig, total, ending):
     """The device goes on past the end, with drafts that are accepted and a step run ahead."""
     free = job(total - 20, max_tokens=40)

@@ -98,3 +98,19 @@ def test_drafts_are_the_best_listed_tokens_until_too_many_are_missed(rig, padded
         unlisted.append(logits.argmax() not in listed)
     assert [out.steps[0].drafts[0] for out in outputs] == drafts
     assert [any(unlisted[:8]), any(unlisted[8:]), max(drafts[:8]) > SIZE] == [True] * 3
+
+    # The drafts are the same whether decode or prefill made the drafter's state.
+    first = job(60, max_tokens=135, trace=True)
+    answer = plain.reference(first).outputs[0].token_ids
+    second = Job(first.prompt + answer, first.having(max_tokens=30).params)
+    plain.reference(second)
+    cold = [short.check([one], k=1, blocks=8)[0] for one in (first, second)]
+    short.reset(k=1, blocks=8, snapshots=4)
+    short.add("first", first)
+    short.step_until_tokens("first", 100)
+    short.scheduler.preempt(short.sample("first"))
+    short.finish()
+    short.add("second", second)
+    short.finish()
+    assert [short.latest[name].outputs[0] for name in ("first", "second")] == cold
+    assert short.latest["second"].num_cached_tokens == 192
