@@ -22,6 +22,15 @@ UNFENCED_REUSE = "TMA overwrites shared memory with no fence after its last use"
 UNFINISHED_STORE = "shared memory is reused or given up while TMA is still storing from it"
 UNFINISHED_LOAD = "shared memory is read with no wait for the load that fills it"
 NO_BARRIERS = "the barriers between the warps of a warpgroup are turned off"
+FUSABLE = "the compiler may fuse a product into a sum, and so round differently in another kernel"
+
+# Each of these kernels must reproduce the bits of another.
+_MATCHED = {"delta_step", "delta_inputs", "delta_scan", "delta_norm"}
+_SUMS = {"arith.addf", "arith.subf", "vector.reduction", "vector.multi_reduction"}
+_PASSED_ON = {
+    *("arith.negf", "vector.broadcast", "vector.extract_strided_slice"),
+    *("mosaic_gpu.broadcast_in_dim", "mosaic_gpu.layout_cast"),
+}
 
 _LOOPS = {"scf.for", "scf.while"}
 _REDUCTION_BYTES = 16
@@ -80,6 +89,8 @@ def audited():
         faults = set() if auto_barriers else {NO_BARRIERS}
         if any(use.kind == "storing" for use in _follow(launch, frozenset(), faults)):
             faults.add(UNFINISHED_STORE)
+        if name in _MATCHED and any(map(_adds_a_product, _operations(launch))):
+            faults.add(FUSABLE)
         across_warps.clear()
         lower(module, context, auto_barriers=auto_barriers)
         if threads > utils.WARPGROUP_SIZE and any(across_warps):
@@ -107,6 +118,16 @@ def _operations(parent):
             for op in block:
                 yield op.operation
                 yield from _operations(op.operation)
+
+
+def _adds_a_product(op):
+    def is_product(value):
+        source = getattr(value.owner, "name", None)  # A loop's variable has no operation.
+        if source in _PASSED_ON:
+            return is_product(value.owner.operands[0])
+        return source == "arith.mulf"
+
+    return op.name in _SUMS and any(map(is_product, op.operands))
 
 
 def _follow(op, pending, faults):

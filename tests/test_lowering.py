@@ -9,7 +9,6 @@ from functools import partial
 from pathlib import Path
 
 import jax
-import jax.numpy as jnp
 import pytest
 from test_pallas import CASES, DECODE
 
@@ -26,7 +25,7 @@ if reason := machine_unsupported_reason():
 import lowering
 from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
 
-from mtp_jax.ops.pallas import delta_step, matmul, mosaic
+from mtp_jax.ops.pallas import delta_rule, delta_step, matmul, mosaic
 
 pytestmark = pytest.mark.hopper
 LINEAR = partial(cases.linear_case, 3, (64, 1024), FP8, DECODE)
@@ -64,8 +63,8 @@ def arrive_twice(barrier):
     PLGPU.barrier_arrive(barrier)
 
 
-def sum_unwritten(scratch, x):
-    return mosaic.load(scratch, mosaic.PER_COLUMN).sum()
+def read_unwritten(scratch, x, *arguments):
+    return mosaic.load(scratch.at[: len(x)], delta_rule.BY_CHANNEL)
 
 
 NO_BARRIERS = partial(PLGPU.CompilerParams, unsafe_no_auto_barriers=True)
@@ -73,7 +72,7 @@ NO_BARRIERS = partial(PLGPU.CompilerParams, unsafe_no_auto_barriers=True)
 # the lowering reports.
 PLANTED = {
     "a reduction across warps in two warpgroups": (
-        (mosaic, "sum_in_each_warp", lambda scratch, x: jnp.sum(x)),
+        (delta_rule, "BY_TOKEN", delta_rule.BY_CHANNEL),
         DELTA_STEP,
         False,
         {lowering.SHARED_SCRATCH},
@@ -127,10 +126,16 @@ PLANTED = {
         set(),
     ),
     "shared memory read before it is written": (
-        (mosaic, "sum_in_each_warp", sum_unwritten),
+        (delta_rule, "_normalised", read_unwritten),
         DELTA_STEP,
         True,
         set(),
+    ),
+    "a rounding that is left to the compiler": (
+        (delta_rule, "no_fma", lambda product: product),
+        DELTA_STEP,
+        False,
+        {lowering.FUSABLE},
     ),
 }
 
