@@ -1,7 +1,4 @@
-"""The engine's programs for the real models, compiled to sm_90a with no device.
-
-A `whole` model takes minutes. A `short` one has one layer of each kind, and runs in CI.
-"""
+"""The engine's programs for the real models, compiled to sm_90a with no device."""
 
 import math
 import re
@@ -13,6 +10,7 @@ import pytest
 from deployments import DENSE, DEPLOYMENTS, REPORTED_KERNELS, cut, planned
 
 from mtp_jax.checkpoint.folder import read_config
+from mtp_jax.model.stacks import stacked_shapes
 from mtp_jax.quant.storage import size_in_bytes
 from mtp_jax.tools.plan import compiled
 from mtp_jax.tools.plan.cards import CARDS
@@ -27,7 +25,7 @@ KERNELS = {
         *("linear", "add_norm", "prepare", "attention", "join", "delta_step", "delta_keep"),
         *("threshold", "draw", "score"),
     },
-    "prefill": {"linear", "attention", "delta_solve", "delta_carry"},
+    "prefill": {"linear", "add_norm", "attention", "delta_inputs", "delta_scan", "delta_norm"},
     "score": {"linear", "score"},
 }
 # What may have the shape of a whole stack or pool: it passes the array on, or updates it in place.
@@ -51,15 +49,29 @@ def copies(hlo, sizes):
     return found
 
 
+def readers_of_stacks(hlo):
+    """The kinds of instruction that read the layers' weights, or a view of them."""
+    stacks = set()
+    kinds = set()
+    entry = hlo.partition("ENTRY ")[2]
+    for name, kind, operands, rest in re.findall(r"%(\S+) = .*? ([\w-]+)\((.*?)\)(.*)", entry):
+        reads = not stacks.isdisjoint(re.findall(r"%([\w.-]+)", operands))
+        if (kind == "parameter" and "[\\'layers." in rest) or (kind == "bitcast" and reads):
+            stacks.add(name)
+        elif reads:
+            kinds.add(kind)
+    return kinds
+
+
 @pytest.fixture
 def hlo(monkeypatch, lowering_audit):
-    """The text of each program that gets compiled."""
+    """The text of each program that gets compiled, without the code of its Pallas kernels."""
     texts = []
     compile_and_report = compiled.compile_and_report
 
     def keeping_the_text(lowered):
         result = compile_and_report(lowered)
-        texts.append(result[0].as_text())
+        texts.append(re.sub(r"backend_config=.*", "", result[0].as_text()))
         return result
 
     monkeypatch.setattr(compiled, "compile_and_report", keeping_the_text)
@@ -85,38 +97,35 @@ IN_CI = {
     "27B-FP8-1xH100": ["defaults", "score alone"],
 }
 LAUNCHES = {  # In a step, with the head and the sampler. Lower them as launches are saved.
-    ("short", "80B-FP8-1xH200", "one request"): 203,
-    ("whole", "80B-FP8-1xH200", "one request"): 735,
+    ("80B-FP8-1xH200", "one request"): 735,
 }
 CASES = [
+    *(pytest.param(name, work, marks=pytest.mark.hopper) for name in IN_CI for work in IN_CI[name]),
     *(
-        pytest.param("short", name, work, marks=pytest.mark.hopper)
-        for name in IN_CI
-        for work in IN_CI[name]
-    ),
-    *(
-        pytest.param("whole", name, work, marks=pytest.mark.thorough)
+        pytest.param(name, work, marks=pytest.mark.thorough)
         for name in DEPLOYMENTS
         for work in WORK
+        if work not in IN_CI.get(name, [])
     ),
-    pytest.param("whole", "80B-FP8-1xH200", "one request", marks=pytest.mark.thorough),
-    pytest.param("short", "80B-FP8-1xH200", "256 requests", marks=pytest.mark.thorough),
+    pytest.param("80B-FP8-1xH200", "256 requests", marks=pytest.mark.thorough),
 ]
 
 
-def checked(hlo, card, options, whole, capacity, which):
+def checked(hlo, card, options, capacity, which):
     """Compile a program, and check that it fits and works in place, with no spill and no copy."""
     footprint = capacity.footprint
     state = compiled.state_shard(capacity)
-    stacks = [
-        getattr(x, "values", x) for path, x in footprint.weights.items() if ".experts." in path
-    ]
-    large = {x.size for x in stacks + jax.tree.leaves([state.pages, state.slots.recurrent_state])}
+    stacks = stacked_shapes(footprint.weights)
+    experts = [jax.tree.leaves(stack)[0] for path, stack in stacks.items() if ".experts." in path]
+    cached = jax.tree.leaves([state.pages, state.slots.recurrent_state])
+    large = {x.size for x in [*experts, *cached, state.slots.conv, state.slots.log.update]}
+    large |= {x.size // x.shape[1] for x in cached}  # One layer's part.
     program = compile_on(card, options, capacity, which)
-    print(replace(program, kernels=[]), f"workspace {whole.workspace_bytes}")
-    assert program.total_bytes <= whole.available_bytes
-    assert program.temporary_bytes <= whole.workspace_bytes < whole.parts["weights"] / 2
+    print(replace(program, kernels=[]), f"workspace {capacity.workspace_bytes}")
+    assert program.total_bytes <= capacity.available_bytes
+    assert program.temporary_bytes <= capacity.workspace_bytes < capacity.parts["weights"] / 2
     assert program.state_in_place
+    assert program.buffers <= 150
     assert not copies(hlo[-1], large)
     assert bool(program.collectives) == (footprint.devices > 1)
     assert not re.search(rf"{footprint.config.vocab_size}\]\S*\)? sort\(|all-reduce", hlo[-1])
@@ -124,36 +133,28 @@ def checked(hlo, card, options, whole, capacity, which):
     if kernels_on(card, options, capacity).pallas:
         assert KERNELS[which] <= REPORTED_KERNELS
         assert not re.search(r"__cublas| dot\(", hlo[-1])
+        assert which == "score" or readers_of_stacks(hlo[-1]) == {"custom-call"}
         if which == "decode":  # With no branch, a sampled step is the same graph as a greedy one.
             assert (program.graphs, program.host_syncs, program.branches) == (1, 0, 0)
     assert not [use for use in program.kernels if use.spilled_bytes]
     return program
 
 
-@pytest.mark.parametrize(("depth", "name", "work"), CASES)
-def test_a_program_fits_in_place_with_no_spill_and_no_copy(hlo, depth, name, work):
-    card, options, whole = planned(name, **SETTINGS.get(work, {}))
+@pytest.mark.parametrize(("name", "work"), CASES)
+def test_a_program_fits_in_place_with_no_spill_and_no_copy(hlo, name, work):
+    card, options, capacity = planned(name, **SETTINGS.get(work, {}))
     for which in PROGRAMS.get(work, ["decode"]):
-        capacity = whole if depth == "whole" else cut(whole)
-        launches = checked(hlo, card, options, whole, capacity, which).launches_per_step
-        assert launches <= LAUNCHES.get((depth, name, work), math.inf)
+        launches = checked(hlo, card, options, capacity, which).launches_per_step
+        assert launches <= LAUNCHES.get((name, work), math.inf)
 
 
-@pytest.mark.parametrize(
-    ("k", "added"),
-    [
-        pytest.param(0, (False, True), marks=pytest.mark.hopper),
-        pytest.param(3, (False, False, False, True), marks=pytest.mark.thorough),
-    ],
-)
-def test_a_layer_of_the_80b_decodes_in_at_most_12_launches(hlo, k, added):
-    """`added` says which of the extra layers have full attention."""
+@pytest.mark.thorough
+@pytest.mark.parametrize("k", [0, 3])
+def test_a_layer_of_the_80b_decodes_in_at_most_12_launches(hlo, k):
     card, options, whole = planned("80B-FP8-1xH200", num_speculative_tokens=k)
-    short, longer = (
-        checked(hlo, card, options, whole, cut(whole, layers), "decode").launches
-        for layers in [(False, True), (False, True, *added)]
-    )
-    assert longer - short <= 12 * len(added)
+    eight = cut(whole, whole.footprint.config.full_attention[:8])
+    short, long = (checked(hlo, card, options, one, "decode").launches for one in (eight, whole))
+    assert long - short <= 12 * (48 - 8)
 
 
 def test_a_copy_would_be_seen():

@@ -139,8 +139,8 @@ def test_a_closed_llm_says_so(rig):
 def test_random_weights_are_made_on_the_devices_and_alike_on_a_mesh(checkpoint, monkeypatch):
     source = RandomCheckpoint(read_config(checkpoint("qwen3_next.fp8")), "bfloat16")
     monkeypatch.delattr(np.random, "default_rng")
-    whole = source.load()
-    sharded = source.load(devices.make_mesh(2))
+    whole = dict(source.weights(None))
+    sharded = dict(source.weights(devices.make_mesh(2)))
     for path, weight in whole.items():
         values = np.asarray(dequantize(weight), np.float32)
         assert values.size < 1000 or 0.9 < values.std() * values.shape[-1] ** 0.5 < 1.1, path

@@ -166,8 +166,8 @@ def test_rotation_and_attention_at_the_last_position():
     np.testing.assert_allclose(ours[:64], np.r_[turned.real, turned.imag], atol=1e-4)
 
     case = cases.attention_case(last + 1, 1, (1, 1, 8), Numerics(exact=True))
-    q, pages, tables, *_ = case.arrays
-    k, v = (pool[tables[0, :-1]].reshape(-1, 8) for pool in (pages.keys, pages.values))
+    q, pages, layer, tables, *_ = case.arrays
+    k, v = (pool[tables[0, :-1], layer.value].reshape(-1, 8) for pool in (pages.keys, pages.values))
     weights = np.exp(k.astype(float) @ q[0, 0, 0])
     out = paged_attention(*jax.tree.map(jax.numpy.array, case.arrays), *case.settings)
     np.testing.assert_allclose(out[0, 0, 0], weights @ v / weights.sum(), atol=1e-5)

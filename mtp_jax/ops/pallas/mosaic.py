@@ -142,11 +142,6 @@ def by_row(x: Float32[Array, " m"], shape: tuple[int, ...]) -> Float32[Array, "m
     return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [0]), TILE)
 
 
-def by_column(x: Float32[Array, " n"], shape: tuple[int, ...]) -> Float32[Array, "m n"]:
-    """Broadcast a value for each column to a tile."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [1]), TILE)
-
-
 def select(
     condition: Array, x: Float32[Array, " n"], y: Float32[Array, " n"]
 ) -> Float32[Array, " n"]:
@@ -154,23 +149,11 @@ def select(
     return jnp.where(jnp.full(x.shape, condition.astype(jnp.int32)) > 0, x, y)
 
 
-def sum_in_each_warp(scratch: Ref, x: Float32[Array, " n"]) -> Float32[Array, ""]:
-    """Sum a strided vector, in a kernel that has several warpgroups.
-
-    `x.sum()` would race there: Mosaic passes the warps' sums through one place in shared memory,
-    which every warpgroup uses. Here each warp reads all of `x` from its warpgroup's own `scratch`.
-    """
-    scratch[...] = x
-    return load(scratch, PER_COLUMN).sum()
-
-
 def rms_norm(
-    x: Float32[Array, " n"],
-    gain: Float32[Array, " n"],
-    eps: float,
-    vector_sum: Callable[[Array], Array] = jnp.sum,
+    x: Float32[Array, " n"], gain: Float32[Array, " n"], eps: float
 ) -> Float32[Array, " n"]:
-    return x * lax.rsqrt(no_fma(vector_sum(no_fma(x * x)) / len(x)) + eps) * gain
+    """Only for a kernel with one warpgroup, since several would race for the scratch of the sum."""
+    return x * lax.rsqrt(no_fma(no_fma(x * x).sum() / len(x)) + eps) * gain
 
 
 def sigmoid(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
@@ -208,13 +191,11 @@ def product(
     *,
     transposed: bool,
     interpret: bool,
-    staged: bool = False,
 ) -> Float32[Array, "64 n"]:
     """Compute `left @ right`, or `left @ right.T`, on the tensor cores.
 
     Each operand is a list of terms, in registers or in shared memory. Products of two terms that
     are too small to matter are left out, and the rest are added from the smallest up.
-    `staged` frees the registers of `left` by passing it through shared memory.
     """
 
     def multiply(acc: Ref, buffers: list[Ref | None]) -> Array:
@@ -242,6 +223,6 @@ def product(
         return pl.run_scoped(lambda acc: multiply(acc, buffers), plgpu.ACC(shape))
 
     # Only the left operand may be in registers, and not even that in jax 0.11's interpreter.
-    left_buffers = [buffer_for(term, needed=staged or interpret) for term in left]
+    left_buffers = [buffer_for(term, needed=interpret) for term in left]
     right_buffers = [buffer_for(term, needed=True) for term in right]
     return pl.run_scoped(with_buffers, left_buffers + right_buffers)
