@@ -88,6 +88,7 @@ def test_five_rounds_of_requests_with_a_tenth_cancelled(
         expected = [
             server.ask(path, **asked)["choices"] for path, asked in map(body, range(bodies))
         ]
+        server.wait_until_compiled()
         tally = Counter()
         memory = []
         for _ in range(5):
