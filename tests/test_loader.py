@@ -275,6 +275,7 @@ from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.formats import shard_shapes
 from mtp_jax.engine.weights import WeightStore
+from mtp_jax.ops.kernels import Kernels
 
 def resident(key):
     return 1024 * int(re.search(key + r":\s+(\d+)", Path("/proc/self/status").read_text())[1])
@@ -283,7 +284,7 @@ jax.devices()
 before = resident("VmRSS")
 folder = Path(sys.argv[1])
 source = Checkpoint.check(folder, read_config(folder), sys.argv[2])
-store = WeightStore(shard_shapes(source.config, source.formats, 1), None)
+store = WeightStore(shard_shapes(source.config, source.formats, 1), Kernels(), None)
 store.replace([], source.weights(None))
 print(resident("VmHWM") - before)
 """

@@ -134,7 +134,7 @@ def test_a_step_copies_neither_the_pool_nor_the_experts_nor_the_slots(rigs):
     setup = replace(runner.setup, config=replace(config, mlps=mixtures, full_attention=layers))
 
     formats = expected_formats(setup.config, setup.dtype)
-    weights = stacked_shapes(shard_shapes(setup.config, formats, 1))
+    weights = stacked_shapes(shard_shapes(setup.config, formats, 1), setup.kernels)
     state = jax.eval_shape(partial(empty_state, setup.config, setup.dtype, slots, pages, 0))
     for rows, k in [(1, 0), (2, 2)]:
         batch = decode_batch([], k, {}, rows, table_width=4096)

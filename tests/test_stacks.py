@@ -51,13 +51,22 @@ def test_neither_a_program_nor_its_arguments_grow_with_depth():
     def traced(layers):
         shape = {"num_hidden_layers": layers, "full_attention_interval": 4}
         config = parse_config(CONFIGS["qwen3_next"] | shape)
-        weights = stacked_shapes(shard_shapes(config, expected_formats(config, "float32"), 1))
+        weights = stacked_shapes(
+            shard_shapes(config, expected_formats(config, "float32"), 1), Kernels()
+        )
         state = jax.eval_shape(partial(empty_state, config, "float32", 2, 2, 0))
         setup = Setup(config, "float32", Kernels())
         jaxpr = jitted.decode.trace(setup, weights, state, decode_batch([], 0, {}, 1, 2)).jaxpr
         return size(jaxpr.jaxpr), len(jaxpr.in_avals)
 
     assert traced(8) == traced(48)
+
+
+def test_a_large_matrix_is_stacked_only_for_kernels_that_would_not_copy_it():
+    matrix = jax.ShapeDtypeStruct((1024, 1024), jnp.bfloat16)
+    shapes = {"layers.0.up.weight": matrix, "layers.1.up.weight": matrix}
+    assert stacked_shapes(shapes, Kernels()) == shapes
+    assert stacked_shapes(shapes, Kernels(native=True))["layers.0.up.weight"].layers == (0, 1)
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +90,7 @@ def test_layers_of_mixed_kinds_and_formats_keep_their_own_weights_and_state(irre
     tokens = np.array(one.prompt + out.token_ids)
 
     source = Checkpoint.check(irregular.folder, read_config(irregular.folder), "float32")
-    unstacked = jax.jit(lambda weights: assemble(source.config, weights)(tokens))
+    unstacked = jax.jit(lambda weights: assemble(source.config, weights)(jnp.array(tokens)))
     expected = jax.nn.log_softmax(unstacked(dict(source.weights(None))))
     expected = expected[np.arange(54, 74), tokens[55:]]
     np.testing.assert_allclose(chosen_logprobs(out), expected, atol=1e-3)
@@ -110,7 +119,9 @@ def test_the_loops_that_a_gpu_unrolls_give_the_same_bits(irregular):
 def test_a_stack_that_an_interrupt_loses_is_stale_in_every_layer():
     paths = ["layers.0.norm.weight", "layers.1.norm.weight"]
     one = jnp.ones(4)
-    store = weight_store.WeightStore(dict.fromkeys(paths, jax.ShapeDtypeStruct((4,), "f4")), None)
+    store = weight_store.WeightStore(
+        dict.fromkeys(paths, jax.ShapeDtypeStruct((4,), "f4")), Kernels(), None
+    )
     store.replace(paths, [(path, one) for path in paths])
     with (
         mock.patch.object(weight_store, "_write", side_effect=KeyboardInterrupt),

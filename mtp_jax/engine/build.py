@@ -91,13 +91,13 @@ def _load(options: Options) -> tuple[Runner, Frontend]:
             stacklevel=4,
         )
     wants_native = options.kernels == "auto" and jax.default_backend() != "gpu"
-    build = _native_build() if wants_native else None
+    build = _native_build() if wants_native and native_build.looks_possible() else None
     kernels = Kernels(native=True) if build else choose_kernels(options.kernels, footprint)
     setup = Setup(footprint.shard, dtype, kernels, mesh, drafting)
     params = jax.device_put(
         drafting.params, mesh and jax.NamedSharding(mesh, jax.P()), may_alias=False
     )
-    weights = WeightStore(footprint.weights, mesh)
+    weights = WeightStore(footprint.weights, kernels, mesh)
     weights.replace(footprint.weights, chain(source.weights(mesh), params.items()))
     runner = Runner(setup, weights, capacity, build)
     if available is not None:  # Taken now, so that another engine on the card counts it as in use.

@@ -13,15 +13,16 @@ from jaxtyping import Int32
 from mtp_jax.checkpoint.place import weight_specs
 from mtp_jax.model.network import Weights
 from mtp_jax.model.stacks import Stack, places, stacked_shapes
+from mtp_jax.ops.kernels import Kernels
 from mtp_jax.quant.storage import indexable
 
 
 class WeightStore:
     """Holds the weights in the form that programs take, and knows whether they are complete."""
 
-    def __init__(self, shards: Mapping[str, Any], mesh: Mesh | None) -> None:
+    def __init__(self, shards: Mapping[str, Any], kernels: Kernels, mesh: Mesh | None) -> None:
         """`shards` gives the shape and dtype of one device's shard of each weight, by its path."""
-        self._shapes = stacked_shapes(shards)
+        self._shapes = stacked_shapes(shards, kernels)
         self._places = places(self._shapes)
         self._mesh = mesh
         self.arrays: Weights = {}

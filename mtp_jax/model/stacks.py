@@ -1,7 +1,8 @@
 """Weights stacked by layer, so that a program has few arguments and can loop over the layers.
 
 Weights of the target model's layers that have the same name, shape and format form one `Stack`.
-In a dict of weights it stands under the path of its first layer's weight.
+In a dict of weights it stands under the path of its first layer's weight. A large matrix that
+the kernels cannot index in place stays by itself, and its layer is then traced by itself too.
 """
 
 import re
@@ -12,9 +13,11 @@ from typing import Any
 import jax
 from flax import struct
 
-from mtp_jax.quant.storage import stored_dtype
+from mtp_jax.ops.kernels import Kernels
+from mtp_jax.quant.storage import size_in_bytes, stored_dtype
 
 _IN_A_LAYER = re.compile(r"layers\.(\d+)\.(.+)")
+_CHEAP_COPY_BYTES = 1 << 18
 
 
 class Stack(struct.PyTreeNode):
@@ -24,12 +27,13 @@ class Stack(struct.PyTreeNode):
     layers: tuple[int, ...] = struct.field(pytree_node=False)
 
 
-def stacked_shapes(shapes: Mapping[str, Any]) -> dict[str, Any]:
+def stacked_shapes(shapes: Mapping[str, Any], kernels: Kernels) -> dict[str, Any]:
     """Stack weights that are given by their shapes and dtypes. Those outside the layers remain."""
     stacked = {}
     groups = defaultdict(list)
     for path, weight in shapes.items():
-        if found := _IN_A_LAYER.fullmatch(path):
+        found = _IN_A_LAYER.fullmatch(path)
+        if found and not _is_costly_to_index(weight, kernels):
             groups[found[2], weight].append(int(found[1]))
         else:
             stacked[path] = weight
@@ -47,6 +51,12 @@ def places(weights: Mapping[str, Any]) -> dict[str, tuple[str, int]]:
             for index, layer in enumerate(weight.layers):
                 found[f"layers.{layer}.{name}"] = key, index
     return found
+
+
+def _is_costly_to_index(weight: Any, kernels: Kernels) -> bool:
+    """XLA's own matmul copies its matrix out of a stack, which can double the time of a decode."""
+    is_large_matrix = len(weight.shape) == 2 and size_in_bytes(weight) > _CHEAP_COPY_BYTES
+    return is_large_matrix and not kernels.indexes_in_place(weight)
 
 
 def _stack_of(weight: Any, layers: tuple[int, ...]) -> Stack:

@@ -15,7 +15,7 @@ methods, because they need a newer JAX than the rest of the package.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 from jax import Array
@@ -331,6 +331,10 @@ class Kernels:
         if self.gpu:
             return logprobs.score_batched(logits, tokens, wanted)
         return logprobs.score(logits, tokens, wanted)
+
+    def indexes_in_place(self, matrix: Any) -> bool:
+        """Whether a matmul can read a matrix of this type and shape where it lies in a stack."""
+        return "linears" in self.pallas or (self.native and native.has_kernel(matrix))
 
     def _select(self, reference: _Function, on_gpu: _Function, in_cpp: _Function) -> _Function:
         """Choose among the three backends other than Pallas.

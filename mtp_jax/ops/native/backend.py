@@ -23,7 +23,7 @@ _STEP = 32  # The number of inputs that the widest vector instructions take at o
 _MAX_KEY_DIM = 256
 
 
-def _has_kernel(weight: Matrix) -> bool:
+def has_kernel(weight: Matrix) -> bool:
     """The kernels read only unquantised bfloat16 arrays, in rows of whole steps."""
     weight = weight.stack if isinstance(weight, Layered) else weight
     return (
@@ -36,7 +36,7 @@ def _has_kernel(weight: Matrix) -> bool:
 def linear(
     x: Float32[Array, "T n"], weight: Matrix, numerics: Numerics, outputs: int | None = None
 ) -> Float32[Array, "T m"]:
-    if not _has_kernel(weight):
+    if not has_kernel(weight):
         return dense.linear(x, weight, numerics, outputs)
     return _multiply(x, weight, None, numerics, outputs)
 
@@ -51,7 +51,7 @@ def routed_experts(
     numerics: Numerics,
 ) -> Float32[Array, "T H"]:
     """Sort the tokens' choices by expert, so that each expert is read only once."""
-    if not (_has_kernel(gate_up) and _has_kernel(down)):
+    if not (has_kernel(gate_up) and has_kernel(down)):
         return experts.routed_experts(x, gate_up, down, chosen, routing_weights, live, numerics)
     no_expert = down.shape[0]
     wanted = jnp.where(live, chosen, no_expert).ravel()
@@ -94,7 +94,7 @@ def paged_attention(
     first: int,
     numerics: Numerics,
 ) -> Float32[Array, "rows Q Hq D"]:
-    if not _has_kernel(pages.keys):
+    if not has_kernel(pages.keys):
         return attention.paged_attention(q, pages, layer, tables, starts, lengths, first, numerics)
     call = jax.ffi.ffi_call("mtp_jax_attention", jax.ShapeDtypeStruct(q.shape, jnp.float32))
     return call(q, pages.keys, pages.values, layer.value, tables, starts, lengths, jnp.int32(first))

@@ -4,6 +4,7 @@ import ctypes
 import hashlib
 import os
 import shlex
+import shutil
 import subprocess
 import tempfile
 from contextlib import suppress
@@ -60,6 +61,11 @@ def load() -> Unavailable | None:
         handler = jax.ffi.pycapsule(getattr(library, name))
         jax.ffi.register_ffi_target(f"mtp_jax_{name}", handler, platform="cpu")
     return None
+
+
+def looks_possible() -> bool:
+    """A quick guess at whether `load` can build the kernels."""
+    return bool(instructions() and (os.environ.get("CXX") or shutil.which("c++")))
 
 
 @cache

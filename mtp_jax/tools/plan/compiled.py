@@ -56,7 +56,7 @@ def abstract_call(
     def replicated(*shape: int, dtype: Any = jnp.int32) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))
 
-    weight_shards = stacked_shapes(footprint.weights) | footprint.drafter_params
+    weight_shards = stacked_shapes(footprint.weights, kernels) | footprint.drafter_params
     weights = _global_shapes(weight_shards, weight_specs(weight_shards), mesh)
     if name == "score":
         hidden = replicated(BLOCK, setup.config.hidden_size, dtype=jnp.float32)
