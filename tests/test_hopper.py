@@ -58,7 +58,7 @@ def readers_of_stacks(hlo):
         reads = not stacks.isdisjoint(re.findall(r"%([\w.-]+)", operands))
         if (kind == "parameter" and "[\\'layers." in rest) or (kind == "bitcast" and reads):
             stacks.add(name)
-        elif reads:
+        elif reads and kind != "tuple":  # A tuple hands them to a loop that repeats these layers.
             kinds.add(kind)
     return kinds
 
@@ -115,7 +115,8 @@ def checked(hlo, card, options, capacity, which):
     """Compile a program, and check that it fits and works in place, with no spill and no copy."""
     footprint = capacity.footprint
     state = compiled.state_shard(capacity)
-    stacks = stacked_shapes(footprint.weights)
+    kernels = kernels_on(card, options, capacity)
+    stacks = stacked_shapes(footprint.weights, kernels)
     experts = [jax.tree.leaves(stack)[0] for path, stack in stacks.items() if ".experts." in path]
     cached = jax.tree.leaves([state.pages, state.slots.recurrent_state])
     large = {x.size for x in [*experts, *cached, state.slots.conv, state.slots.log.update]}
@@ -130,7 +131,7 @@ def checked(hlo, card, options, capacity, which):
     assert bool(program.collectives) == (footprint.devices > 1)
     assert not re.search(rf"{footprint.config.vocab_size}\]\S*\)? sort\(|all-reduce", hlo[-1])
     REPORTED_KERNELS.update(kernel.name for kernel in program.kernels)
-    if kernels_on(card, options, capacity).pallas:
+    if kernels.pallas:
         assert KERNELS[which] <= REPORTED_KERNELS
         assert not re.search(r"__cublas| dot\(", hlo[-1])
         assert which == "score" or readers_of_stacks(hlo[-1]) == {"custom-call"}
