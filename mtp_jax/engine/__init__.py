@@ -6,6 +6,8 @@
     loop.py        the step loop, which joins the scheduler, the runner and the requests
     scheduler/     decides what each step runs, in plain Python
     runner.py      holds the weights and the state, and pads each step to a compiled size
+    batches.py     turns the sequences of a step into padded arrays
+    compiler.py    compiles programs ahead of their use
     weights.py     writes weights into their stacks, on loading and on an update
     programs/      the jitted programs
     memory/        how many slots and pages fit

@@ -41,10 +41,6 @@ class Pages(struct.PyTreeNode):
         v: Float32[Array, "rows Q G D"],
     ) -> "Pages":
         """Store keys and values at `positions`, through each row's page table."""
-        if positions.size == 1:
-            # XLA would turn a scatter of one token into an update of a slice, fuse that into the
-            # next layer's, and copy the pool for both. So the token is written twice.
-            positions = jnp.tile(positions, 2)
         page = jnp.take_along_axis(tables, positions // BLOCK, axis=1)
         places = page, layer.value, slice(None), positions % BLOCK
         return Pages(

@@ -163,8 +163,13 @@ class Cache:
     def unrolled_loop(self, times: int, body: Body, stream: Residual) -> Residual:
         """The same as repeated calls of one jitted body, between which the stream stays lazy."""
         one_turn = jax.jit(partial(self._run, body))
-        for turn in range(times):
-            stream, self._arrays = one_turn(np.int32(turn), (stream, self._arrays))
+        carry = one_turn(np.int32(0), (stream, self._arrays))  # This settles the stream's terms.
+        if self.rows.are_blocks:  # A prefill need not be one graph, and a loop compiles faster.
+            carry = lax.fori_loop(np.int32(1), np.int32(times), one_turn, carry)
+        else:
+            for turn in range(1, times):
+                carry = one_turn(np.int32(turn), carry)
+        stream, self._arrays = carry
         return stream
 
     def _run(self, body: Body, turn: Int32[Array, ""], carry: Carry) -> Carry:

@@ -86,8 +86,12 @@ def decode(
     with jax.named_scope("commit"):
         # Indexing by slot alone can become a slice, for which XLA copies the array to update it.
         hidden_before = old.hidden[slots[:, None, None], 0, jnp.arange(old.hidden.shape[2])]
+        # With no drafts the head's entry needs nothing from the layers. Unless it depends on the
+        # logits anyway, XLA cannot put its write after their reads, and so copies the pool.
+        finite = scores.finite[:, 0]
+        hidden_before = jnp.where(finite[:, None, None], hidden_before, 0)
         write_mtp_kv(model, ctx, cache, window, hidden, hidden_before)
-        Mixers(setup, cache).commit(kept, scores.finite[:, 0])
+        Mixers(setup, cache).commit(kept, finite)
         state = cache.state(
             **_carried(setup, weights, old, rows, window, hidden, hidden_before, kept),
             length=old.length.at[slots].add(kept),
