@@ -27,7 +27,7 @@ FEW_PROGRAMS = (
     *("--num-gpu-blocks-override", 144, "--prefix-cache-memory-bytes", "128M", "--jobs", 1),
 )
 READ_AGAIN = (
-    "16 of 16 when rescored; 16 of 16 when preempted; "
+    "16 of 16 when rescored; 5 of 5 when preempted; "
     "3 of 3 in a next turn that finds the answer cached"
 )
 

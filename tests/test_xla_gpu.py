@@ -149,7 +149,10 @@ def with_a_wrong_snapshot(result):
     [
         ("delta_prefill", nudged, "in prefill than in decode; it stays in use", True),
         ("delta_prefill", in_the_layer_before, "does not round as decode does", False),
-        ("delta_step", with_a_wrong_snapshot, "not batch-invariant", False),
+        pytest.param(
+            *("delta_step", with_a_wrong_snapshot, "not batch-invariant", False),
+            marks=pytest.mark.thorough,
+        ),
     ],
 )
 def test_the_warning_says_if_prefill_and_decode_may_differ(

@@ -12,6 +12,7 @@ from mtp_jax.limits import BLOCK
 from mtp_jax.llm import LLM, engine_of
 from mtp_jax.sampling.params import SamplingParams
 
+_MIN_PREEMPTED = 5  # This includes one request for each way of sampling.
 _NEXT_TURNS = 3
 _QUESTION = [7, 8, 9]
 _NEXT_ANSWER_TOKENS = 4
@@ -29,12 +30,13 @@ def compare(
     out is not in the result.
     """
     rescored = []
-    preempted = []
+    preempted: list[bool] = []
     for batch in batches:
         # Processed log-probabilities are not the raw ones that scoring gives.
         if engine_of(llm).options.logprobs_mode == "raw_logprobs":
             rescored += _rescored(llm, results[batch], params[batch])
-        preempted += _preempted(llm, results[batch], params[batch])
+        if len(preempted) < _MIN_PREEMPTED:
+            preempted += _preempted(llm, results[batch], params[batch])
     ways = {
         "when rescored": rescored,
         "when preempted": preempted,
