@@ -90,7 +90,8 @@ def _delta() -> _Results:
     v: Any = noise((1, BLOCK, 1, value_dim))
     block = DeltaInputs(q, k, v, -log_decay, beta)
     window = jax.tree.map(lambda x: x[:, :_WINDOW], block)
-    log = DeltaLog(*(np.zeros((3, 2, _WINDOW, *x.shape[2:]), np.float32) for x in (beta, k, v)))
+    unread: Any = [np.zeros((3, 2, _WINDOW, *x.shape[2:]), np.float32) for x in (beta, k, v)]
+    log = DeltaLog(*unread)
 
     @jax.jit
     def run(state: Any, layer: Any, blocks: Any, block: Any, rows: Any, window: Any) -> Any:
