@@ -10,7 +10,7 @@ from pathlib import Path
 
 import jax
 import pytest
-from test_pallas import CASES, DECODE
+from test_pallas import CASES, ROUNDED
 
 from mtp_jax import ops
 from mtp_jax.engine.kernel_selection import machine_unsupported_reason
@@ -28,9 +28,9 @@ from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpr
 from mtp_jax.ops.pallas import delta_rule, delta_step, matmul, mosaic
 
 pytestmark = pytest.mark.hopper
-LINEAR = partial(cases.linear_case, 3, (64, 1024), FP8, DECODE)
-ATTENTION = partial(cases.attention_case, 70, 2, (1, 1, 64), DECODE)
-DELTA_STEP = partial(step_cases.delta_step_case, 1, 2, (1, 1, 128, 128), DECODE, taps=2)
+LINEAR = partial(cases.linear_case, 3, (64, 1024), FP8, ROUNDED)
+ATTENTION = partial(cases.attention_case, 70, 2, (1, 1, 64), ROUNDED)
+DELTA_STEP = partial(step_cases.delta_step_case, 1, 2, (1, 1, 128, 128), ROUNDED, taps=2)
 
 
 def test_no_kernel_has_a_fault_in_its_lowering():

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from rig import Rig, job, varied
+from rig import Rig, chosen_logprobs, job, varied
+from tiny import CONFIGS, write_checkpoint
 
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.engine.kernel_selection import machine_unsupported_reason, start_up_cases, vetted
@@ -28,28 +29,26 @@ from mtp_jax.sampling.sample import sample
 pytestmark = pytest.mark.hopper
 GPU = jax.default_backend() == "gpu"
 KERNELS = Kernels(OPERATIONS, GPU)
-DECODE = Numerics(exact=False)
-PREFILL = Numerics(exact=False)
-EXACT_DECODE = Numerics(exact=True)
-EXACT_PREFILL = Numerics(exact=True)
+ROUNDED = Numerics(exact=False)
+EXACT = Numerics(exact=True)
 
 # These and `doctor`'s cases, which test_doctor runs, cover each kernel in each dtype and phase.
 CASES = [
-    partial(cases.linear_case, 9, (128, 384), FP8, DECODE),
-    partial(cases.linear_case, 130, (1, 192), "bfloat16", PREFILL),
-    partial(cases.linear_case, 9, (70, 2304), "float32", EXACT_DECODE),
-    partial(step_cases.linears_case, 72, 128, (3, 12), FP8, EXACT_DECODE, gated=128),
+    partial(cases.linear_case, 9, (128, 384), FP8, ROUNDED),
+    partial(cases.linear_case, 130, (1, 192), "bfloat16", ROUNDED),
+    partial(cases.linear_case, 9, (70, 2304), "float32", EXACT),
+    partial(step_cases.linears_case, 72, 128, (3, 12), FP8, EXACT, gated=128),
     partial(step_cases.add_norm_case, 2, 384, narrow=False),
-    partial(step_cases.mixture_case, 21, Router(3, False), (3, 128, 64), "bfloat16", EXACT_DECODE),
-    partial(step_cases.mixture_case, 21, Router(2, True), (3, 64, 64), "bfloat16", DECODE),
-    partial(cases.experts_case, 70, 2, (3, 64, 128), FP8, EXACT_PREFILL),
-    partial(step_cases.attention_step_case, 130, 9, (8, 1, 64), EXACT_DECODE, first=1),
-    partial(step_cases.attention_step_case, 130, 3, (2, 1, 128), EXACT_DECODE),
-    partial(cases.attention_case, 67, 1, (1, 1, 128), EXACT_PREFILL, first=1),
-    partial(cases.delta_prefill_case, 3, (1, 2, 128, 128), EXACT_PREFILL),
-    partial(step_cases.delta_step_case, 1, 9, (2, 2, 128, 128), EXACT_DECODE, taps=2),
+    partial(step_cases.mixture_case, 16, Router(3, False), (3, 128, 64), "bfloat16", EXACT),
+    partial(step_cases.mixture_case, 21, Router(2, True), (3, 64, 64), "bfloat16", ROUNDED),
+    partial(cases.experts_case, 70, 2, (3, 64, 128), FP8, EXACT),
+    partial(step_cases.attention_step_case, 130, 9, (8, 1, 64), EXACT, first=1),
+    partial(step_cases.attention_step_case, 130, 3, (2, 1, 128), EXACT),
+    partial(cases.attention_case, 67, BLOCK, (1, 1, 128), EXACT, first=1),
+    partial(cases.delta_prefill_case, 3, (1, 2, 128, 128), EXACT),
+    partial(step_cases.delta_step_case, 1, 9, (2, 2, 128, 128), EXACT, taps=2),
     partial(step_cases.delta_keep_case, 13, 1, 1, (1, 1, 128, 128), taps=2),
-    partial(step_cases.shortlist_case, 9, (192, 128), FP8, EXACT_DECODE, whole=True),
+    partial(step_cases.shortlist_case, 9, (192, 128), FP8, EXACT, whole=True),
     partial(sampler_cases.draw_case, 6, 9000),
     partial(sampler_cases.score_case, 3, 272),
 ]
@@ -59,6 +58,24 @@ CASES = [
 def _needs_the_kernels():
     if reason := machine_unsupported_reason():
         pytest.skip(f"the kernels need {reason}")
+
+
+@pytest.fixture(autouse=True)
+def numpy_callbacks(_needs_the_kernels, monkeypatch):
+    """The interpreter calls back for every access, and JAX would wrap each argument in an Array.
+
+    That wrapping takes most of the interpreter's time, so here the callbacks get NumPy's arrays.
+    """
+    from jax._src.pallas.mosaic_gpu.interpret import shared_memory
+
+    def call(*arrays, callback, **_):
+        return [np.asarray(result) for result in callback(*map(np.array, arrays))]
+
+    def to_int(x, otherwise=shared_memory._to_int):
+        return x.item() if isinstance(x, np.ndarray) else otherwise(x)
+
+    monkeypatch.setattr("jax._src.callback.io_callback_impl", call)
+    monkeypatch.setattr(shared_memory, "_to_int", to_int)
 
 
 @pytest.fixture
@@ -78,9 +95,9 @@ def test_a_kernel_matches_its_reference(recipe):
 
 
 def test_a_linear_may_read_only_its_first_rows():
-    x, weight = jax.device_put(cases.linear_case(3, (256, 128), "bfloat16", DECODE).arrays)
-    first = KERNELS.linear(x, weight, DECODE, 70)
-    whole = Kernels().linear(x, weight, DECODE)
+    x, weight = jax.device_put(cases.linear_case(3, (256, 128), "bfloat16", ROUNDED).arrays)
+    first = KERNELS.linear(x, weight, ROUNDED, 70)
+    whole = Kernels().linear(x, weight, ROUNDED)
     np.testing.assert_allclose(first, whole[:, :70], atol=1e-4)
 
 
@@ -194,34 +211,58 @@ def test_a_race_is_caught_though_the_result_is_correct(monkeypatch):
         return linear(x * one, weight, numerics, outputs, **how)
 
     monkeypatch.setattr(matmul, "linear", racing)
-    fault = checks.check(cases.linear_case(2, (64, 64), FP8, DECODE), KERNELS).fault
+    fault = checks.check(cases.linear_case(2, (64, 64), FP8, ROUNDED), KERNELS).fault
     assert "race" in fault.lower()
 
 
+def generated_and_rescored(folder, jobs, k, **options):
+    """Generate through the kernels, and check that the answers score the same as part of a prompt.
+
+    Return the outputs and XLA's, from which the drafts are scripted so that some are accepted.
+    """
+    options |= {"max_num_seqs": len(jobs), "max_num_batched_tokens": 2 * BLOCK}
+    xla, pallas = (Rig(folder, kernels=kernels, **options) for kernels in ("xla", "pallas"))
+    pallas.references = {repr(one): xla.reference(one) for one in jobs}
+    names = [str(index) for index in range(len(jobs))]
+    with pallas.runner.padded():
+        pallas.reset(k=k, slots=len(jobs), blocks=2)
+        for name, one in zip(names, jobs, strict=True):
+            pallas.add(name, one, varied(k) if k else None)
+        pallas.finish(but=names)
+        outs = [pallas.latest[name].outputs[0] for name in names]
+        whole = [one.prompt + out.token_ids for one, out in zip(jobs, outs, strict=True)]
+        rescored = pallas.llm.score([{"prompt_token_ids": ids} for ids in whole], use_tqdm=False)
+    for one, out, scores in zip(jobs, outs, rescored, strict=True):
+        assert scores[len(one.prompt) :].tolist() == chosen_logprobs(out)
+    assert not k or any(pallas.llm.stats().accepted_by_position)
+    return outs, [xla.reference(one).outputs[0] for one in jobs]
+
+
+@pytest.mark.usefixtures("ordered_sums")
 def test_generating_through_the_kernels_keeps_the_promise(checkpoint, monkeypatch, capsys):
-    """A tensor core sums in the same order wherever a row lies. NumPy is patched to do so too."""
-
-    def ordered(a, b, dtype):
-        terms = a.astype(dtype).T[:, :, None] * b.astype(dtype)[:, None]
-        return np.ascontiguousarray(terms).sum(0)
-
-    monkeypatch.setattr(np, "matmul", ordered)
-    jobs = [job(3, max_tokens=5, top_k=9), job(62, max_tokens=5, temperature=0)]
-    xla, pallas = (
-        Rig(checkpoint("for_kernels.fp8"), dtype="float32", kernels=kernels, max_num_seqs=2)
-        for kernels in ("xla", "pallas")
-    )
-    with pallas.runner.padded(), pallas.prefill_padded_to(2):
-        pallas.reset(slots=2, blocks=2)
-        plain = pallas.llm.generate([one.ids for one in jobs], [one.params for one in jobs])
-        pallas.references = dict(zip(map(repr, jobs), plain, strict=True))
-        outs = pallas.check(jobs, varied(2), k=2, slots=2, blocks=2)
+    """With one page for each turn, the edge of the first block is that of a KV split too."""
+    for module in ("attention", "attention_step"):
+        monkeypatch.setattr(f"mtp_jax.ops.pallas.{module}.PAGES_PER_TURN", 1)
+    jobs = [job(3, max_tokens=6, top_k=9), job(62, max_tokens=6, temperature=0)]
+    outs, expected = generated_and_rescored(checkpoint("for_kernels.fp8"), jobs, 2, dtype="float32")
     assert checks.RACE not in capsys.readouterr().out
-    expected = [xla.reference(one).outputs[0] for one in jobs]
     assert [out.token_ids for out in outs] == [out.token_ids for out in expected]
     totals = [out.cumulative_logprob for out in expected]
     assert [out.cumulative_logprob for out in outs] == pytest.approx(totals, abs=1e-3)
     assert [out.cumulative_logprob for out in outs] != totals  # The kernels sum in their own order.
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("ordered_sums")
+@pytest.mark.parametrize("k", [0, 3])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("dense", [[0, 1], []], ids=["dense", "moe"])
+def test_a_long_sequence_is_rescored_with_the_same_bits(tmp_path, capsys, dense, dtype, k):
+    """The answer crosses the edge of a block, in the third KV split."""
+    folder = write_checkpoint(tmp_path, CONFIGS["for_kernels"] | {"mlp_only_layers": dense})
+    jobs = [job(5 * BLOCK - 3, max_tokens=8)]
+    generated_and_rescored(folder, jobs, k, dtype=dtype, max_model_len=6 * BLOCK)
+    assert checks.RACE not in capsys.readouterr().out
 
 
 GENERATE = "generate Hello --raw --max-tokens 3 --top-k 5 --seed 1 --num-speculative-tokens 1"
