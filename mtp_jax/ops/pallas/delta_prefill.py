@@ -137,7 +137,7 @@ def _scan(
             tokens = jnp.minimum(blocks.lengths[block] - stage * height, height)
             snapshot = blocks.snapshots[block]
             outputs = out.at[block, head, pl.ds(stage * height, height), own_rows]
-            run = partial(_run_tokens, tokens, *inputs, outputs, interpret=interpret)
+            run = partial(_run_tokens, tokens, inputs, outputs, interpret=interpret)
             state = lax.cond(tokens > 0, run, lambda state: state, state)
             plgpu.commit_smem()  # This orders our reads before TMA's next load.
 
@@ -192,10 +192,7 @@ def _prompts(blocks: DeltaBlocks) -> tuple[Int32[Array, " N"], Int32[Array, "N N
 
 def _run_tokens(
     count: Array,
-    queries: Ref,
-    keys: Ref,
-    values: Ref,
-    scalars: Ref,
+    inputs: list[Ref],
     outputs: Ref,
     state: Float32[Array, "rows K"],
     *,
@@ -206,6 +203,7 @@ def _run_tokens(
     A token's output is read along with the next token's prediction, since both need the same state
     and their shuffles then overlap. What the first turn stores is overwritten.
     """
+    queries, keys, values, scalars = inputs
 
     def output(token: Array, state: Array) -> Array:
         return rule.read(state, load(queries.at[token], PER_KEY), interpret)

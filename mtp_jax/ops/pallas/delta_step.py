@@ -194,7 +194,7 @@ def delta_keep(
     def delta_keep(tail: DeltaTail, windows: DeltaTail, rows: DeltaRows, kept: Ref) -> None:
         layer, row, vector = map(lax.axis_index, grid)
         slot = rows.slots[row]
-        histories = tail.qkv.at[:, layer, :, rule.channels(vector)]
+        histories: Ref = tail.qkv.at[:, layer, :, rule.channels(vector)]
         qkv = windows.qkv.at[row, layer, :, rule.channels(vector)]
         log = jax.tree.map(lambda ref: ref.at[slot, layer, :width], tail.log)
         new_log = jax.tree.map(lambda ref: ref.at[row, layer], windows.log)
