@@ -167,7 +167,9 @@ def test_rotation_and_attention_at_the_last_position():
 
     case = cases.attention_case(last + 1, 1, (1, 1, 8), Numerics(exact=True))
     q, pages, layer, tables, *_ = case.arrays
-    k, v = (pool[tables[0, :-1], layer.value].reshape(-1, 8) for pool in (pages.keys, pages.values))
+    k, v = (
+        pool[tables[0, :-1], layer.place[0]].reshape(-1, 8) for pool in (pages.keys, pages.values)
+    )
     weights = np.exp(k.astype(float) @ q[0, 0, 0])
     out = paged_attention(*jax.tree.map(jax.numpy.array, case.arrays), *case.settings)
     np.testing.assert_allclose(out[0, 0, 0], weights @ v / weights.sum(), atol=1e-5)
