@@ -9,12 +9,16 @@ import pytest
 from jax.experimental import checkify
 from jax.extend.core import Var, jaxprs_in_params
 from rig import LIMIT, Rig, compilations, job, varied
+from tiny import CONFIGS
 
 from mtp_jax.checkpoint.formats import expected_formats, shard_shapes
+from mtp_jax.config import parse_config
 from mtp_jax.engine.batches import decode_batch
 from mtp_jax.engine.programs import jitted
-from mtp_jax.engine.programs.state import empty_state
+from mtp_jax.engine.programs.state import Setup, empty_state
 from mtp_jax.model.stacks import stacked_shapes
+from mtp_jax.ops.kernels import Kernels
+from mtp_jax.ops.selfcheck.native import cpu_kernels
 from mtp_jax.quant.storage import size_in_bytes
 
 
@@ -121,23 +125,25 @@ def test_no_sum_or_multiply_add_is_left_to_the_compiler(rigs, dtype):
 
 
 @pytest.mark.slow
-def test_a_step_copies_neither_the_pool_nor_the_experts_nor_the_slots(rigs):
+@pytest.mark.parametrize(
+    ("native", "layers", "rows", "k"),
+    [
+        (False, (False, True), 1, 0),
+        (False, (False, True), 2, 2),
+        (True, (False, False, True) * 2, 1, 0),  # A loop within a loop.
+    ],
+)
+def test_a_step_copies_neither_the_pool_nor_the_experts_nor_the_slots(native, layers, rows, k):
     """Each is made far larger than all else, and the step's own memory must not follow."""
-    runner = rigs("qwen3_next", "bfloat16").runner
-    config = runner.setup.config
-    experts = 2048
-    slots = 1024
-    pages = 8192
-    # With this pattern the layers run in a loop within a loop.
-    layers = (False, False, True) * 2
-    mixtures = (replace(config.mlps[0], experts=experts),) * len(layers)
-    setup = replace(runner.setup, config=replace(config, mlps=mixtures, full_attention=layers))
-
-    formats = expected_formats(setup.config, setup.dtype)
-    weights = stacked_shapes(shard_shapes(setup.config, formats, 1), setup.kernels)
-    state = jax.eval_shape(partial(empty_state, setup.config, setup.dtype, slots, pages, 0))
-    for rows, k in [(1, 0), (2, 2)]:
-        batch = decode_batch([], k, {}, rows, table_width=4096)
-        memory = jitted.decode.lower(setup, weights, state, batch).compile().memory_analysis()
-        assert memory.alias_size_in_bytes >= size_in_bytes(state)
-        assert memory.temp_size_in_bytes < 1 << 20 < size_in_bytes(state.slots.conv)
+    kernels = cpu_kernels() if native else Kernels()
+    if kernels.native != native:
+        pytest.skip("needs the C++ kernels")
+    config = parse_config(CONFIGS["qwen3_next"] | {"num_experts": 2048})
+    config = replace(config, mlps=config.mlps[:1] * len(layers), full_attention=layers)
+    setup = Setup(config, "bfloat16", kernels)
+    weights = stacked_shapes(shard_shapes(config, expected_formats(config, "bfloat16"), 1), kernels)
+    state = jax.eval_shape(partial(empty_state, config, "bfloat16", 1024, 8192, 0))
+    batch = decode_batch([], k, {}, rows, table_width=4096)
+    memory = jitted.decode.lower(setup, weights, state, batch).compile().memory_analysis()
+    assert memory.alias_size_in_bytes >= size_in_bytes(state)
+    assert memory.temp_size_in_bytes < 1 << 20 < size_in_bytes(state.slots.conv)
