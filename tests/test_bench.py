@@ -12,6 +12,7 @@ import pytest
 from tiny import CONFIGS
 
 from mtp_jax.errors import InputError
+from mtp_jax.quant.storage import size_in_bytes
 from mtp_jax.tools.bench import server_timer
 from mtp_jax.tools.bench.engine_timer import EngineTimer
 from mtp_jax.tools.bench.profile import KernelTime, time_by_kernel
@@ -72,7 +73,7 @@ def test_simulated_acceptance_keeps_the_loop_a_step_ahead(rig, monkeypatch, k):
 
     monkeypatch.setattr(engine, "_read", watched)
     chosen = cycle([2, 0, 2])
-    monkeypatch.setattr(engine.chooser, "choose", lambda size: next(chosen))
+    monkeypatch.setattr(engine.chooser, "choose", lambda size, allowed: next(chosen))
     timer.decode([[1, 2, 3]], k, steps=12, acceptance=0.6)
     ahead, drafts, accepted = zip(*reads, strict=True)
     assert ahead == (True,) * 11 + (False,)
@@ -151,7 +152,8 @@ def test_bench_asks_real_questions_with_or_without_a_chat_template(run, rig, tmp
 
 
 def test_the_roofline_counts_only_the_experts_that_are_read(rig):
-    sizes = {path: x.nbytes for path, x in rig.runner.weights.items() if path.startswith("layers")}
+    layers = {path: x for path, x in rig.runner.weights.items() if path.startswith("layers")}
+    sizes = {path: size_in_bytes(x) for path, x in layers.items()}
     experts = sum(size for path, size in sizes.items() if ".experts." in path)
     output = 272 * 96 * 2
     recurrent_state = 4 * 64 * 32 * 4
