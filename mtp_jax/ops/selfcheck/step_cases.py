@@ -281,7 +281,7 @@ def _delta_rows(batch: int, window: int) -> Any:
     saves = index % 2 == 0
     snapshots = saves * (batch + 1 + index // 2)
     to_boundary = np.where(saves, (window // 2 + index // 2) % window + 1, BLOCK)
-    fields = slots, pending, window, snapshots, to_boundary
+    fields: Any = slots, pending, window, snapshots, to_boundary
     return DeltaRows(*((field * live).astype(np.int32) for field in fields))
 
 
