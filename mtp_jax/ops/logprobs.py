@@ -76,8 +76,11 @@ def top_k(
     `x` is cut into runs of 128. The largest values lie in the runs with the largest maxima, so only
     those runs are searched.
     """
+    if len(x) <= count * _RUN:  # Every run would be searched.
+        values, tokens = lax.top_k(x, count)
+        return values, tokens
     runs = jnp.pad(x, (0, -len(x) % _RUN), constant_values=-jnp.inf).reshape(-1, _RUN)
-    _, best_runs = lax.top_k(runs.max(1), min(count, len(runs)))
+    _, best_runs = lax.top_k(runs.max(1), count)
     searched = jnp.sort(best_runs)  # In order of token id, which is how ties are broken.
     values, places = lax.top_k(runs[searched].ravel(), count)
     return values, searched[places // _RUN] * _RUN + places % _RUN
