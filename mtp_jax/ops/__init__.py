@@ -37,6 +37,8 @@ starts with `*` stands for any number of axes, and one that starts with `_` for 
 
 from dataclasses import dataclass
 
+import jax
+
 SMS = 132
 """Streaming multiprocessors of an H100 or H200.
 
@@ -57,6 +59,9 @@ COMPILER_OPTIONS = {
     # A kernel that is fused with a slice of its operand is left out of the graph before CUDA 12.9.
     "xla_gpu_enable_dynamic_slice_fusion": False,
 }
+if jax.__version_info__ < (0, 11):  # Later versions have only the newer code generator.
+    # For our many small operations, XLA's older CPU code generator compiles about 30% faster.
+    COMPILER_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
 @dataclass(frozen=True)
