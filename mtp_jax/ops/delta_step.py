@@ -97,12 +97,21 @@ def delta_keep(
     batch, layers, width, _ = windows.qkv.shape
     each_layer = jnp.arange(layers)[:, None]
     lags = jnp.arange(tail.qkv.shape[2])
-    history = tail.qkv[rows.slots[:, None, None], each_layer, lags]
-    qkv = jnp.concatenate([history, windows.qkv], axis=2)
-    counts = jnp.stack([kept, rows.to_boundary])[..., None, None]
-    latest = qkv[jnp.arange(batch)[:, None, None], each_layer, counts + lags]
+
+    def advance(conv: Array, counts: Int32[Array, " B"], targets: Int32[Array, " B"]) -> Array:
+        history = conv[rows.slots[:, None, None], each_layer, lags]
+        qkv = jnp.concatenate([history, windows.qkv], axis=2)
+        latest = qkv[jnp.arange(batch)[:, None, None], each_layer, counts[:, None, None] + lags]
+        return conv.at[targets].set(latest)
+
+    def save(_: Array, conv: Array) -> Array:
+        return advance(conv, rows.to_boundary, rows.snapshots)
+
+    # This loop runs once or not at all. For a conditional, XLA would copy the whole array.
+    saves = ((rows.snapshots != SCRATCH) & (rows.slots != SCRATCH)).any().astype(jnp.int32)
+    conv = lax.fori_loop(0, saves, save, tail.qkv)
     log = jax.tree.map(lambda x, y: x.at[rows.slots, :, :width].set(y), tail.log, windows.log)
-    return DeltaTail(tail.qkv.at[jnp.stack([rows.slots, rows.snapshots])].set(latest), log)
+    return DeltaTail(advance(conv, kept, rows.slots), log)
 
 
 def delta_rule(
