@@ -79,7 +79,7 @@ def test_a_row_of_a_scaled_matmul_has_the_same_bits_in_any_batch(exact):
     product = jax.jit(partial(linear, numerics=numerics))
     whole = np.asarray(product(x, weight))
     np.testing.assert_allclose(
-        whole, x @ np.asarray(dequantize(weight)).T, atol=1e-4 if exact else 3e-2
+        whole, x @ np.asarray(jax.jit(dequantize)(weight)).T, atol=1e-4 if exact else 3e-2
     )
     for rows in (1, 3, 64):
         np.testing.assert_array_equal(product(x[7 : 7 + rows], weight), whole[7 : 7 + rows])

@@ -109,7 +109,7 @@ def test_start_up_fills_its_fraction_of_memory_and_refuses_before_loading(checkp
     held = size_in_bytes([small.weights, small.state]) + small.capacity.workspace_bytes
     assert 0 <= 0.145 * 280e6 - held < small.capacity.footprint.page_bytes
 
-    monkeypatch.delattr(Checkpoint, "load")
+    monkeypatch.delattr(Checkpoint, "weights")
     with pytest.raises(ValueError, match=r"GB a device \(weights .*would fit with max_num_seqs=2"):
         LLM(checkpoint("qwen3_next"), **options, gpu_memory_utilization=0.035)
 

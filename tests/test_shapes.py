@@ -26,7 +26,7 @@ def test_the_fields_of_a_pytree_are_checked_against_each_other():
     def takes(pages: Pages):
         pass
 
-    pool = jnp.zeros((3, 1, 64, 8))
+    pool = jnp.zeros((3, 2, 1, 64, 8))
     takes(Pages(pool, pool))
     with pytest.raises(TypeCheckError):
         takes(Pages(pool, pool[:2]))

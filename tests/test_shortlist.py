@@ -16,7 +16,7 @@ from mtp_jax.engine.options import Options
 from mtp_jax.ops import Numerics, dense
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.selfcheck import cases
-from mtp_jax.quant import dequantize
+from mtp_jax.quant import dequantize, one_layer
 from mtp_jax.quant.fp8 import FP8
 
 SIZE = 100
@@ -54,7 +54,9 @@ def test_its_state_is_that_of_a_token_at_a_time_however_they_come(seed, counts, 
 @pytest.mark.parametrize("kind", ["bfloat16", FP8])
 @pytest.mark.parametrize("kernels", [Kernels(), Kernels(gpu=True)])
 def test_some_rows_of_a_matrix_give_what_all_of_it_gives(kind, kernels):
-    x, weight = cases.linear_case(3, (384, 128), kind, numerics := Numerics(True, False)).arrays
+    numerics = Numerics(exact=True)
+    x, layered = cases.linear_case(3, (384, 128), kind, numerics).arrays
+    weight = jax.jit(one_layer)(layered)
     whole = np.asarray(dequantize(weight), float)
     tokens = np.array([[0, 383], [129, 5]])
     first = jax.jit(lambda x, weight: kernels.linear(x, weight, numerics, 130))(x, weight)
