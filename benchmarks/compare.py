@@ -22,7 +22,7 @@ ROOT = Path(__file__).resolve().parents[1]
 MODEL = ROOT / "tests" / "published" / "Qwen3.5-0.8B"
 PREFILL_TOKENS = 512
 PROMPT_TOKENS = 32
-ROUNDS = 5
+ROUNDS = 15
 PREFILL = f"prefill of {PREFILL_TOKENS} tokens"
 # From a name to the batch size, the number of drafts and the steps in one trial.
 DECODES = {
