@@ -11,6 +11,7 @@ import pytest
 from rig import chosen_logprobs, job
 from safetensors.numpy import load_file, save_file
 
+from mtp_jax.limits import BLOCK
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.oracle.dumps import record
 
@@ -75,7 +76,8 @@ def test_a_fault_in_a_decode_kernel_shows_at_its_layer(dump, diff, monkeypatch):
 
     def faulty(*arguments):
         pages, out = attention_step(*arguments)
-        return pages, out * 1.01
+        is_decode = len(out) < BLOCK
+        return pages, out * 1.01 if is_decode else out
 
     monkeypatch.setattr(Kernels, "attention_step", faulty)
     # Programs of their own, since the shared ones have been traced with the correct kernel.

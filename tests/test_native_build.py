@@ -101,10 +101,11 @@ def test_a_build_that_computes_wrongly_is_replaced_with_a_warning(
 @pytest.mark.slow
 @pytest.mark.usefixtures("unloaded", "syntax_error")
 def test_the_engine_warns_of_a_failed_build_and_generates_on_xla(xla_rig):
-    with pytest.warns(UserWarning, match="library.cc:1"):
-        llm = LLM(xla_rig.folder, dtype="bfloat16", num_speculative_tokens=0, **xla_rig.sizes)
+    llm = LLM(xla_rig.folder, dtype="bfloat16", num_speculative_tokens=0, **xla_rig.sizes)
     one = job(5)
-    assert outcome(llm.generate(one.ids, one.params)[0]) == outcome(xla_rig.reference(one))
+    with pytest.warns(UserWarning, match="library.cc:1"):  # The first use waits for the build.
+        (result,) = llm.generate(one.ids, one.params)
+    assert outcome(result) == outcome(xla_rig.reference(one))
 
 
 @pytest.mark.slow
