@@ -21,6 +21,7 @@ from mtp_jax.quant.storage import float_dtype
 
 _STEP = 32  # The number of inputs that the widest vector instructions take at once.
 _MAX_KEY_DIM = 256
+_HEAD_DIM = 128  # Of the published models' DeltaNets. Only the speed depends on it.
 
 
 def has_kernel(weight: Matrix) -> bool:
@@ -79,9 +80,12 @@ def _multiply(
     count = jnp.int32(math.prod(weight.shape[:-2]))
     if chosen is None:
         chosen = jnp.zeros(len(x), jnp.int32)
-    out = jax.ShapeDtypeStruct((len(x), outputs or weight.shape[-2]), jnp.float32)
+    # These two shapes let XLA vectorise the activations around a matmul, which it does not do for a
+    # loop that merges heads into one axis, nor for one that may overwrite its own operand.
+    by_head = x.reshape(len(x), -1, math.gcd(x.shape[1], _HEAD_DIM))
+    out = jax.ShapeDtypeStruct((len(x) * (outputs or weight.shape[-2]),), jnp.float32)
     name = "mtp_jax_multiply" if numerics.exact else "mtp_jax_round_and_multiply"
-    return jax.ffi.ffi_call(name, out)(x, stack, layer, count, chosen)
+    return jax.ffi.ffi_call(name, out)(by_head, stack, layer, count, chosen).reshape(len(x), -1)
 
 
 def paged_attention(

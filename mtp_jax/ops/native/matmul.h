@@ -11,16 +11,17 @@ constexpr int64_t kPanel = 96;
 // has no such matrix. The stack's leading axes, if any, run over layers of `count` matrices each.
 template <typename Precision>
 void Multiply(Call& call) {
-  const auto x = call.Floats(2);
+  const auto x = call.Floats(3);  // A token's inputs take up the last two axes.
   const auto stack = call.Bfloat16s(kAnyRank);
   const int64_t layer = call.Integer(), count = call.Integer();
   const auto chosen = call.Integers(1);
-  const auto out = call.Result(2);
-  const int64_t tokens = x.shape[0], inputs = x.shape[1], outputs = out.shape[1];
+  const auto out = call.Result(1);
+  const int64_t tokens = x.shape[0], inputs = x.shape[1] * x.shape[2];
+  const int64_t outputs = out.size / std::max<int64_t>(tokens, 1);
   const size_t rank = stack.shape.size();
   Require(rank >= 2 && stack.size && count > 0 && inputs % kStep == 0 &&
               inputs == stack.shape[rank - 1] && outputs <= stack.shape[rank - 2] &&
-              chosen.size == tokens && out.shape[0] == tokens,
+              chosen.size == tokens && out.size == tokens * outputs,
           "the shapes of a matmul do not fit");
   const int64_t each = stack.shape[rank - 2] * inputs;
   Require(IsIndex(layer, stack.size / each / count), "the layer of a matmul is out of range");
