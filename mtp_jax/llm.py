@@ -254,10 +254,18 @@ class LLM:
         with self._lock:
             self._engine.add(request)
 
-    def step(self) -> list[RequestOutput]:
-        """Run one prefill or decode; return the output so far of each request that advanced."""
+    def step(self, *, deltas: bool = False) -> list[RequestOutput]:
+        """Run one prefill or decode; return the output so far of each request that advanced.
+
+        With `deltas`, a result holds only what is new since the request's previous delta, so the
+        call takes no longer as the answers grow.
+        """
+        require_bool("deltas", deltas)
         with self._lock:
-            return [request.output() for request in self._engine.step()]
+            advanced = self._engine.step()
+            if deltas:
+                return [delta for request in advanced if (delta := request.delta())]
+            return [request.output() for request in advanced]
 
     def abort_request(self, request_id: str) -> RequestOutput | None:
         """End a request and return what it had produced; None if it is not running."""

@@ -126,9 +126,9 @@ class Served(Client):
         permits = threading.Semaphore(0)
         step = self.rig.llm.step
 
-        def permitted():
+        def permitted(**options):
             permits.acquire()
-            return step()
+            return step(**options)
 
         with mock.patch.object(self.rig.llm, "step", permitted):
             try:

@@ -68,7 +68,7 @@ def test_simulated_acceptance_keeps_the_loop_a_step_ahead(rig, monkeypatch, k):
     def watched(step, results):
         result, seconds = read(step, results)
         if engine.script and step.plan.decoding:
-            reads.append((engine._pending is not None, step.k, int(result.accepted[0])))
+            reads.append((engine._pending is not None, step.k, int(step.results.accepted[0])))
         return result, seconds
 
     monkeypatch.setattr(engine, "_read", watched)

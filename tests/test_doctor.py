@@ -87,7 +87,8 @@ def test_one_bit_that_depends_on_the_batch_fails(rig, monkeypatch):
     def nudged(step, results):
         result, seconds = read(step, results)
         if len(step.plan.decoding) > 1:
-            result = result.replace(scores=one_bit_lower(result.scores))
+            arrays, details = result
+            result = arrays, details.replace(scores=one_bit_lower(details.scores))
         return result, seconds
 
     monkeypatch.setattr(loop, "_read", nudged)

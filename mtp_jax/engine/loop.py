@@ -1,11 +1,11 @@
 """The step loop: ask the scheduler for a plan, dispatch it, and give the results to requests."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as GenericSequence
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -197,7 +197,8 @@ class StepLoop:
             if seq.scores_prompt and len(seq.prompt_logprobs) == start + 1:
                 self._score_prompt(seq, start, np.asarray(hidden)[row])
             if start + BLOCK >= len(seq.prompt) and seq.finish_reason is None:
-                seq.append_token(first_tokens, row)
+                token = int(first_tokens.token[row])
+                seq.append_token(token, bool(first_tokens.finite[row]), first_tokens, row)
                 self._counts.prompt_tokens += len(seq.prompt)
                 self._counts.cached_tokens += seq.num_cached_tokens
                 self._counts.generated_tokens += len(seq.token_ids)
@@ -211,29 +212,39 @@ class StepLoop:
         seq.append_prompt_logprobs(scores, len(following))
 
     def _process_decode(self, step: PendingStep) -> list[RequestSequence]:
-        result, seconds = self._read(step, step.results)
         seqs = step.unfinished
+        result = step.results
+        # Each array costs a transfer, so the rest are read only if some request wants them.
+        wanted = result if any(seq.request.reads_details for seq in seqs) else None
+        arrays = result.accepted, result.scores.token, result.scores.finite
+        (arrays, details), seconds = self._read(step, (arrays, wanted))
+        accepted, tokens, finite = (array.tolist() for array in arrays)
+
         accepted_counts = []
+        emitted = 0
         for row, seq in enumerate(step.plan.decoding):
             if seq.finish_reason is None:
-                accepted = int(result.accepted[row])
-                emitted = seq.append_step(result.scores, row, result.drafts[row].tolist(), accepted)
+                kept = accepted[row] + 1
+                emitted += seq.append_step(tokens[row][:kept], finite[row][:kept], details, row)
                 self.scheduler.decode_finished(seq, window=step.k + 1)
-                self._count_step(step.k, emitted, accepted)
-                accepted_counts.append(accepted)
+                accepted_counts.append(accepted[row])
+        self._count_step(step.k, emitted, accepted_counts)
         if step.auto_size:
             self.chooser.record(
                 step.auto_size, step.k, accepted_counts, seconds, step.dispatch_seconds
             )
         return seqs
 
-    def _count_step(self, k: int, emitted: int, accepted: int) -> None:
+    def _count_step(self, k: int, emitted: int, accepted_counts: list[int]) -> None:
         counts = self._counts
         counts.generated_tokens += emitted
-        counts.drafts += k > 0
-        counts.draft_tokens += k
-        pairs = zip_longest(counts.accepted_by_position, [1] * accepted, fillvalue=0)
-        counts.accepted_by_position = [before + now for before, now in pairs]
+        counts.drafts += len(accepted_counts) if k else 0
+        counts.draft_tokens += k * len(accepted_counts)
+        by_position = counts.accepted_by_position
+        by_position += [0] * (max(accepted_counts, default=0) - len(by_position))
+        for accepted, rows in Counter(accepted_counts).items():
+            for position in range(accepted):
+                by_position[position] += rows
 
     def _new_scheduler(self) -> Scheduler[RequestSequence]:
         capacity = self.runner.capacity

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Step
+from mtp_jax.engine.programs.decode import Decoded
 from mtp_jax.engine.scheduler.sequence import Sequence
 from mtp_jax.errors import InputError
 from mtp_jax.ops.logprobs import Scores
@@ -57,6 +58,11 @@ class Request:
             raise InputError("logit_bias and min_tokens leave no token to choose")
         if params.stop:
             frontend.need_tokenizer("a stop string")
+        self.stop_tokens = frozenset(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            self.stop_tokens |= frontend.end_tokens
+        # Whether more of a step's result matters to it than the tokens themselves.
+        self.reads_details = params.logprobs is not None or params.trace
 
         seed = secrets.randbits(63) if params.seed is None else params.seed
         self.sequences = [
@@ -66,6 +72,7 @@ class Request:
         self._prompt_copy = list(self.prompt)  # For the outputs, which the caller may change.
         self._arrived = time.monotonic()
         self._queued: float | None = None
+        self._has_sent_delta = False
 
     def mark_finished(self) -> None:
         """Note that one of its sequences has finished."""
@@ -94,13 +101,32 @@ class Request:
         }
 
     def output(self) -> RequestOutput:
+        """Everything that it has produced."""
+        return self._result([seq.output() for seq in self.sequences], with_prompt_logprobs=True)
+
+    def delta(self) -> RequestOutput | None:
+        """What it has produced since the previous delta, in the samples that have changed.
+
+        The first delta holds the prompt's log-probabilities. The first sample computes those, and
+        others may resume from the prefix cache and get ahead of it. Until then there is no delta.
+        """
         first = self.sequences[0]
+        if first.scores_prompt and not (first.token_ids or first.finish_reason):
+            return None
+        outputs = [seq.delta() for seq in self.sequences if seq.has_changed]
+        result = self._result(outputs, with_prompt_logprobs=not self._has_sent_delta)
+        self._has_sent_delta = True
+        return result
+
+    def _result(self, outputs: list[CompletionOutput], with_prompt_logprobs: bool) -> RequestOutput:
+        first = self.sequences[0]
+        is_scored = first.scores_prompt and with_prompt_logprobs
         return RequestOutput(
             request_id=self.id,
             prompt=self.text,
             prompt_token_ids=self._prompt_copy,
-            prompt_logprobs=list(first.prompt_logprobs) if first.scores_prompt else None,
-            outputs=[seq.output() for seq in self.sequences],
+            prompt_logprobs=list(first.prompt_logprobs) if is_scored else None,
+            outputs=outputs,
             finished=not self.unfinished,
             num_cached_tokens=first.num_cached_tokens,
             queued_seconds=self._queued,
@@ -110,7 +136,8 @@ class Request:
 class RequestSequence(Sequence):
     """One of a request's `n` samples: the scheduler's sequence, with its text and its scores.
 
-    It takes tokens one at a time, so where a step ends can never decide where the text does.
+    It takes tokens one at a time wherever one of them might end it, so where a step ends can never
+    decide where the text does.
     """
 
     def __init__(self, request: Request, index: int, seed: int) -> None:
@@ -127,6 +154,8 @@ class RequestSequence(Sequence):
         self._cumulative_logprob = 0.0
         self._steps: list[Step] = []
         self._output: CompletionOutput | None = None
+        self.has_changed = False  # Since its last delta.
+        self._sent = 0, 0, 0  # How many tokens, pieces of text and steps its deltas have held.
         params = request.params
         tokenizer = request.frontend.tokenizer
         self._stream = tokenizer and TextStream(
@@ -145,33 +174,58 @@ class RequestSequence(Sequence):
                 return
             self.prompt_logprobs.append(self.request.logprobs(scores, row, top))
 
-    def append_step(self, scores: Scores, row: int, drafts: list[int], accepted: int) -> int:
-        """Take a decode step's tokens, up to one that ends the sequence. Return how many."""
+    def append_step(
+        self, tokens: list[int], finite: list[bool], details: Decoded | None, row: int
+    ) -> int:
+        """Take a decode step's tokens, up to one that ends the sequence. Return how many.
+
+        `finite` says whether each token's logits were. `details` is the step's whole result, which
+        is needed only if the request `reads_details`.
+        """
+        request = self.request
         position = len(self.token_ids)
-        for column in range(accepted + 1):
+        if self._only_grows(tokens, finite):
+            self._mark_changed()
+            self.token_ids += tokens
+            if self._stream:
+                self._stream.extend(tokens)
+            return len(tokens)
+
+        scores = details.scores if details else None
+        for column, token in enumerate(tokens):
             if self.finish_reason is None:
-                self.append_token(scores, (row, column))
+                self.append_token(token, finite[column], scores, (row, column))
         emitted = len(self.token_ids) - position
-        if self.request.params.trace:
-            self._steps.append(Step(position, drafts, min(accepted, emitted)))
+        if details and request.params.trace:
+            drafts = details.drafts[row].tolist()
+            self._steps.append(Step(position, drafts, min(len(tokens) - 1, emitted)))
         return emitted
 
-    def append_token(self, scores: Scores, at: Any) -> None:
-        """Take the token at index `at` of `scores`."""
+    def _only_grows(self, tokens: list[int], finite: list[bool]) -> bool:
+        """Whether these tokens cannot end it, and nothing but they and their text is recorded."""
+        request = self.request
+        return (
+            not (request.reads_details or request.params.stop)
+            and all(finite)
+            and request.stop_tokens.isdisjoint(tokens)
+            and len(self.token_ids) + len(tokens) < request.max_tokens
+        )
+
+    def append_token(self, token: int, finite: bool, scores: Scores | None, at: Any) -> None:
+        """Take one token. If its log-probabilities are wanted, they are at `at` in `scores`."""
         request = self.request
         params = self.request.params
-        token = int(scores.token[at])
-        if not scores.finite[at]:
+        if not finite:
             self._fail_at(len(self.prompt) + len(self.token_ids))
             return
-        self._output = None
+        self._mark_changed()
         self.token_ids.append(token)
-        if params.logprobs is not None:
+        if scores and params.logprobs is not None:
             self._logprobs.append(request.logprobs(scores, at, params.logprobs))
             self._cumulative_logprob += self._logprobs[-1][token].logprob
 
         ended = token in request.frontend.end_tokens and not params.ignore_eos
-        stopped = ended or token in (params.stop_token_ids or ())
+        stopped = token in request.stop_tokens
         if self._stream and (not stopped or params.include_stop_str_in_output):
             self._stream.add(token, may_stop=len(self.token_ids) > params.min_tokens)
         if stopped or (self._stream and self._stream.stop):
@@ -186,7 +240,7 @@ class RequestSequence(Sequence):
     def finish(self, reason: str, error: str | None = None) -> None:
         self.finish_reason = reason
         self._error = error
-        self._output = None
+        self._mark_changed()
         self.request.mark_finished()
         if self._stream:
             self._stream.close()
@@ -194,18 +248,35 @@ class RequestSequence(Sequence):
                 self.finish_reason = "stop"
                 self._stop_reason = self._stream.stop
 
+    def _mark_changed(self) -> None:
+        self._output = None
+        self.has_changed = True
+
     def output(self) -> CompletionOutput:
+        """Everything that it has produced."""
+        if self._output is None:
+            self._output = self._completion(self._stream.text if self._stream else "", 0, 0)
+        return self._output
+
+    def delta(self) -> CompletionOutput:
+        """What it has produced since the previous delta."""
+        pieces = self._stream.pieces if self._stream else []
+        first_token, first_piece, first_step = self._sent
+        self._sent = len(self.token_ids), len(pieces), len(self._steps)
+        self.has_changed = False
+        return self._completion("".join(pieces[first_piece:]), first_token, first_step)
+
+    def _completion(self, text: str, first_token: int, first_step: int) -> CompletionOutput:
         params = self.request.params
-        self._output = self._output or CompletionOutput(
+        return CompletionOutput(
             index=self.index,
-            text=self._stream.text if self._stream else "",
-            token_ids=list(self.token_ids),
+            text=text,
+            token_ids=self.token_ids[first_token:],
             seed=self.seed,
             finish_reason=self.finish_reason,
             stop_reason=self._stop_reason,
             error=self._error,
-            logprobs=None if params.logprobs is None else list(self._logprobs),
+            logprobs=None if params.logprobs is None else self._logprobs[first_token:],
             cumulative_logprob=None if params.logprobs is None else self._cumulative_logprob,
-            steps=list(self._steps) if params.trace else None,
+            steps=self._steps[first_step:] if params.trace else None,
         )
-        return self._output

@@ -8,50 +8,74 @@ from mtp_jax.text.tokenizer import Tokenizer
 class TextStream:
     """An incremental detokenizer that watches for stop strings.
 
-    `text` only ever grows, because the characters that might begin a stop string are held back.
+    The text only ever grows, because the characters that might begin a stop string are held back.
+    Adding a token takes the same time however long the text is.
     """
 
     def __init__(
         self, tokenizer: Tokenizer, stops: Sequence[str], *, keep_stop: bool, skip_special: bool
     ) -> None:
         self.stop: str | None = None  # The stop string that ended the text.
+        self.pieces: list[str] = []  # They add up to the text.
         self._tokenizer = tokenizer
         self._stops = stops
         self._keep_stop = keep_stop
         self._skip_special = skip_special
         self._decode_next = tokenizer.stream(skip_special=skip_special)
-        self._held = 0 if keep_stop else max(map(len, stops), default=1) - 1
+        self._overlap = max(map(len, stops), default=1) - 1
+        self._recent = ""  # The last `_overlap` characters, held back unless `keep_stop`.
+        self._num_characters = 0  # All that have been decoded.
         self._ids: list[int] = []
-        self._decoded = ""
         self._may_stop = False
+        self._text = ""
+        self._num_joined = 0  # The pieces that `_text` holds.
 
     @property
     def text(self) -> str:
-        return self._decoded[: max(len(self._decoded) - self._held, 0)]
+        self._text += "".join(self.pieces[self._num_joined :])
+        self._num_joined = len(self.pieces)
+        return self._text
 
     def add(self, token: int, *, may_stop: bool) -> None:
         """Decode one more token. Stop strings are looked for only if `may_stop`."""
-        self._ids.append(token)
         self._may_stop = may_stop
-        self._extend(self._decode_next(token) or "")
+        self.extend([token])
+
+    def extend(self, tokens: list[int]) -> None:
+        """Decode several tokens. Where there are stop strings, use `add` to stop at the first."""
+        self._ids += tokens
+        self._take("".join(filter(None, map(self._decode_next, tokens))))
 
     def close(self) -> None:
         """Release what was held back, and the bytes of an unfinished character as U+FFFD."""
         if self.stop is None:
             whole = self._tokenizer.decode(self._ids, skip_special=self._skip_special)
-            self._extend(whole[len(self._decoded) :])
-        self._held = 0
+            self._take(whole[self._num_characters :])
+        if not self._keep_stop:
+            self.pieces.append(self._recent)
+        self._recent = ""
 
-    def _extend(self, more: str) -> None:
-        old_length = len(self._decoded)
-        self._decoded += more
-        if not self._may_stop:
+    def _take(self, more: str) -> None:
+        self._num_characters += len(more)
+        if not self._stops:
+            self.pieces.append(more)
             return
+        window = self._recent + more
+        released = len(self._recent) if self._keep_stop else 0
+        if matches := self._matches(window):
+            end, start, self.stop = min(matches)  # The one that ends first.
+            self.pieces.append(window[released : end if self._keep_stop else start])
+            self._recent = ""
+            return
+        settled = max(len(window) - self._overlap, 0)
+        self.pieces.append(more if self._keep_stop else window[:settled])
+        self._recent = window[settled:]
+
+    def _matches(self, window: str) -> list[tuple[int, int, str]]:
+        """The end and the start of each stop string that ends in the window's new characters."""
         matches = []
-        for stop in self._stops:
-            start = self._decoded.find(stop, max(old_length - len(stop) + 1, 0))
+        for stop in self._stops if self._may_stop else ():
+            start = window.find(stop, max(len(self._recent) - len(stop) + 1, 0))
             if start >= 0:
                 matches.append((start + len(stop), start, stop))
-        if matches:
-            end, start, self.stop = min(matches)  # The one that ends first.
-            self._decoded = self._decoded[: end if self._keep_stop else start]
+        return matches

@@ -17,7 +17,7 @@ Json = dict[str, Any]
 Scored = tuple[int, dict[int, Logprob] | None]
 """A token, and the log-probabilities at its position. The first token of a prompt has none."""
 Results = Sequence[RequestOutput | None]
-"""The latest result for each prompt of a request, or None if it has none yet."""
+"""For each prompt of a request, the output that has yet to be sent, or None until it has any."""
 
 
 @dataclass(frozen=True)
@@ -26,19 +26,16 @@ class Delta:
 
     index: int  # Of the choice.
     result: RequestOutput
-    output: CompletionOutput  # All of the choice so far.
+    output: CompletionOutput
     first: bool
-    text: str
-    start: int  # The index of the first new token.
 
     @property
     def scored(self) -> list[Scored]:
-        scores = (self.output.logprobs or [])[self.start :]
-        return list(zip(self.output.token_ids[self.start :], scores, strict=True))
+        return list(zip(self.output.token_ids, self.output.logprobs or [], strict=True))
 
 
 class Answer:
-    """The answer to one request. It remembers how much of each choice has been sent."""
+    """The answer to one request. It remembers which choices have begun, and counts tokens."""
 
     prefix: str
     whole_object: str
@@ -48,12 +45,13 @@ class Answer:
         self.id = f"{self.prefix}-{secrets.token_hex(16)}"
         self._body = body
         self._header = {"id": self.id, "created": int(time.time()), "model": model}
-        self._sent: dict[int, CompletionOutput] = {}
+        self._begun: set[int] = set()
+        self._completion_tokens = 0
         self._stream_options = body.stream_options or schema.StreamOptions()
 
     def whole(self, results: Results) -> Json:
         """The body of a response that is not streamed."""
-        deltas = list(self._deltas(results))
+        deltas = self._deltas(results)
         return {
             **self._header,
             "object": self.whole_object,
@@ -64,10 +62,11 @@ class Answer:
 
     def chunks(self, results: Results) -> Iterator[Json]:
         """The chunks of a stream for what is new since the last call."""
+        deltas = self._deltas(results)
         usage: Json = {}
         if self._stream_options.include_usage and self._stream_options.continuous_usage_stats:
             usage = {"usage": self._usage(results)}
-        for delta in self._deltas(results):
+        for delta in deltas:
             for fields in self._chunk_fields(delta):
                 yield {**self._header, "object": self.chunk_object, **fields, **usage}
 
@@ -83,7 +82,7 @@ class Answer:
             "index": delta.index,
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
-            "token_ids": output.token_ids[delta.start :] if self._body.return_token_ids else None,
+            "token_ids": output.token_ids if self._body.return_token_ids else None,
             "seed": output.seed,
         }
 
@@ -113,27 +112,20 @@ class Answer:
             return f"token_id:{token}"
         return text
 
-    def _deltas(self, results: Results) -> Iterator[Delta]:
+    def _deltas(self, results: Results) -> list[Delta]:
+        deltas = []
         for prompt_index, result in enumerate(results):
             if result is None:
                 continue
             for output in result.outputs:
                 if output.error:
                     raise ApiError(500, output.error)
-            # The first sample scores the prompt. Others may resume from the prefix cache and get
-            # ahead of it, so they wait until the scores that their first delta holds are complete.
-            if result.prompt_logprobs and not result.outputs[0].token_ids:
-                continue
-            for output in result.outputs:
                 index = prompt_index * self._body.n + output.index
-                sent = self._sent.get(index)
-                sent_tokens = len(sent.token_ids) if sent else 0
-                sent_characters = len(sent.text) if sent else 0
-                if len(output.token_ids) > sent_tokens:
-                    self._sent[index] = output
-                    visible = self._visible(output)
-                    text = visible.text[sent_characters:]
-                    yield Delta(index, result, visible, sent is None, text, sent_tokens)
+                visible = self._visible(output)
+                deltas.append(Delta(index, result, visible, first=index not in self._begun))
+                self._begun.add(index)
+                self._completion_tokens += len(visible.token_ids)
+        return deltas
 
     def _visible(self, output: CompletionOutput) -> CompletionOutput:
         """Hide the one token that the engine generates even for `max_tokens=0`."""
@@ -145,16 +137,14 @@ class Answer:
 
     def _usage(self, results: Results) -> Json:
         prompt_tokens = 0
-        completion_tokens = 0
         cached_tokens = 0
         for result in filter(None, results):
             prompt_tokens += len(result.prompt_token_ids)
-            completion_tokens += sum(len(self._visible(one).token_ids) for one in result.outputs)
             cached_tokens += result.num_cached_tokens
         return {
             "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
+            "completion_tokens": self._completion_tokens,
+            "total_tokens": prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
 

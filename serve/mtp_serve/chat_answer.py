@@ -54,7 +54,8 @@ class ChatAnswer(Answer):
         if delta.first:
             tools = body.tools if body.tool_choice == "auto" else None
             self._parsers[index] = ReplyParser(delta.result.prompt, tools)
-        reply = self._parsers[index].feed(delta.text, last=delta.output.finish_reason is not None)
+        output = delta.output
+        reply = self._parsers[index].feed(output.text, last=output.finish_reason is not None)
         calls = []
         for call in reply.tool_calls:
             if body.parallel_tool_calls or not self._calls[index]:

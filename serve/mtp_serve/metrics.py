@@ -53,6 +53,8 @@ class Timeline:
 
     def __post_init__(self) -> None:
         self.added = time.monotonic()
+        self.lengths = [0] * self.params.n  # Of each sample so far.
+        self.endings: dict[int, str] = {}  # The finish reason of each sample that has one.
 
 
 class Metrics:
@@ -94,8 +96,12 @@ class Metrics:
         if tokens := _tokens(stats) - _tokens(before):
             self._observe(iteration_tokens_total=tokens)
 
-    def advanced(self, timeline: Timeline, now: float) -> None:
+    def advanced(self, timeline: Timeline, delta: RequestOutput, now: float) -> None:
         """Record that a step gave a request new tokens."""
+        for out in delta.outputs:
+            timeline.lengths[out.index] += len(out.token_ids)
+            if out.finish_reason:
+                timeline.endings[out.index] = out.finish_reason
         if timeline.latest is None:
             timeline.first = now
             self._observe(time_to_first_token_seconds=now - timeline.arrived)
@@ -103,13 +109,19 @@ class Metrics:
             self._observe(inter_token_latency_seconds=now - timeline.latest)
         timeline.latest = now
 
+    def aborted(self, timeline: Timeline, whole: RequestOutput) -> None:
+        """Record a request that was aborted, given all of its output."""
+        timeline.lengths = [len(out.token_ids) for out in whole.outputs]
+        timeline.endings = {out.index: str(out.finish_reason) for out in whole.outputs}
+        self.finished(timeline, whole)
+
     def finished(self, timeline: Timeline, result: RequestOutput) -> None:
-        """Record a request that has ended or was aborted."""
-        for out in result.outputs:
-            self._ends[str(out.finish_reason)].inc()
-            self._observe(request_generation_tokens=len(out.token_ids))
-        self._corrupted.inc(any(out.error for out in result.outputs))
-        longest = max(len(out.token_ids) for out in result.outputs)
+        """Record a request that has ended. Its samples' lengths and endings are in `timeline`."""
+        for index, reason in timeline.endings.items():
+            self._ends[reason].inc()
+            self._observe(request_generation_tokens=timeline.lengths[index])
+        self._corrupted.inc("error" in timeline.endings.values())
+        longest = max(timeline.lengths)
         self._observe(
             e2e_request_latency_seconds=time.monotonic() - timeline.arrived,
             request_prompt_tokens=len(result.prompt_token_ids),

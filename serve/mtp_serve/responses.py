@@ -53,14 +53,15 @@ class GenerationResponse(Response):
         request = self._request
         try:
             self._worker.submit(request)
-            results, done = await request.next_results()
+            done = await request.wait()
             if request.streamed:
-                request.changed.set()  # The stream starts from these same results.
+                request.changed.set()  # There may be output already.
                 await self._stream(send)
                 return
             while not done:
-                results, done = await request.next_results()
-            response = json_response(await asyncio.to_thread(self._answer.whole, results))
+                done = await request.wait()
+            whole = await asyncio.to_thread(lambda: self._answer.whole(request.take()))
+            response = json_response(whole)
         except ApiError as error:
             response = error_response(error)
         await response(scope, receive, send)
@@ -69,7 +70,8 @@ class GenerationResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             while True:
-                results, done = await self._request.next_results()
+                done = await self._request.wait()
+                results = self._request.take()
                 if events := _events(self._answer.chunks(results)):
                     await send({"type": "http.response.body", "body": events, "more_body": True})
                 if done:

@@ -23,7 +23,7 @@ class TextAnswer(Answer):
         prompt = (delta.result.prompt or "") if echo else ""
         top = self._body.logprobs
         return super()._choice(delta) | {
-            "text": prompt + delta.text,
+            "text": prompt + delta.output.text,
             "logprobs": None if top is None else self._logprobs(delta, top, echo),
             **self._prompt_fields(delta),
         }

@@ -12,33 +12,33 @@ from mtp_jax import LLM, RequestOutput
 from mtp_serve.errors import ApiError, internal_error, log
 from mtp_serve.jobs import Job, as_bad_request
 from mtp_serve.metrics import Metrics, Timeline
+from mtp_serve.unread import Unread
 
 
 class PendingRequest:
-    """An HTTP request that is in the engine, with one job for each of its prompts.
-
-    The engine's thread overwrites `results` instead of queueing them, so a client that reads
-    slowly costs it neither time nor memory.
-    """
+    """An HTTP request that is in the engine, with one job for each of its prompts."""
 
     def __init__(self, name: str, jobs: Sequence[Job], streamed: bool, arrived: float) -> None:
         self.ids = [f"{name}-{index}" for index in range(len(jobs))]
         self.jobs = jobs
         self.streamed = streamed
         self.arrived = arrived
-        self.results: list[RequestOutput | None] = [None] * len(jobs)
+        self.unread = [Unread() for _ in jobs]
         self.unfinished = sum(job.params.n for job in jobs)  # In samples.
         self.error: ApiError | None = None
         self.changed = asyncio.Event()
 
-    async def next_results(self) -> tuple[list[RequestOutput | None], bool]:
-        """Wait for a change. Return the latest results, and whether they are the final ones."""
+    async def wait(self) -> bool:
+        """Wait for a change. Return whether the next call of `take` gives all that is left."""
         await self.changed.wait()
         self.changed.clear()
         if self.error:
             raise self.error
-        done = not self.unfinished  # Read before `results`, which the engine writes before it.
-        return list(self.results), done
+        return not self.unfinished  # The engine writes `unread` before it.
+
+    def take(self) -> list[RequestOutput | None]:
+        """For each prompt, what is new since the previous call."""
+        return [unread.take() for unread in self.unread]
 
 
 class Worker:
@@ -172,19 +172,19 @@ class Worker:
                 _, _, timeline = self._running.pop(name)
                 result = self._llm.abort_request(name)
                 if result and counted:
-                    self._metrics.finished(timeline, result)
+                    self._metrics.aborted(timeline, result)
 
     def _step(self) -> None:
-        results = self._llm.step()
+        results = self._llm.step(deltas=True)
         now = time.monotonic()
         for result in results:
             request, index, timeline = self._running[result.request_id]
-            request.results[index] = result
-            self._metrics.advanced(timeline, now)
+            request.unread[index].add(result)
+            self._metrics.advanced(timeline, result, now)
             if result.finished:
                 del self._running[result.request_id]
                 self._metrics.finished(timeline, result)
-                request.unfinished -= len(result.outputs)
+                request.unfinished -= timeline.params.n
             if request.streamed or not request.unfinished:
                 self._changed.append(request)
 

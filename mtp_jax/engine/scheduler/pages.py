@@ -4,7 +4,7 @@ from collections import deque
 from itertools import islice
 
 from mtp_jax.engine.scheduler.prefix_cache import Block, PrefixCache
-from mtp_jax.engine.scheduler.sequence import Sequence
+from mtp_jax.engine.scheduler.sequence import Sequence, page_table
 from mtp_jax.limits import BLOCK, SCRATCH, pages_for
 
 
@@ -33,7 +33,7 @@ class PagePool:
     def release(self, seq: Sequence) -> None:
         self.cache.release(seq.cached_blocks)
         self.free.extend(seq.pages[len(seq.cached_blocks) :])
-        seq.pages = []
+        seq.pages = page_table()
         seq.cached_blocks = []
 
     def use_cached(self, seq: Sequence, blocks: list[Block]) -> None:
@@ -42,7 +42,7 @@ class PagePool:
             place = slice(len(seq.cached_blocks), len(seq.cached_blocks) + 1)
             self.free.extend(page for page in seq.pages[place] if page != block.page)
             self.cache.hold(block)
-            seq.pages[place] = [block.page]
+            seq.pages[place] = page_table([block.page])
             seq.cached_blocks.append(block)
 
     def cache_full_blocks(self, seq: Sequence) -> None:

@@ -175,7 +175,7 @@ class Scheduler(Generic[S]):
         """A block of each prompt in turn, so that a short one is not stuck behind a long one."""
         queues = []
         for seq in self.running:
-            if seq not in self._leaders:
+            if seq.in_prefill and seq not in self._leaders:
                 starts = range(seq.num_computed_tokens, seq.num_prefill_tokens, BLOCK)
                 queues.append([(seq, start) for start in starts[: self._blocks_per_step]])
         round_robin = filter(None, chain.from_iterable(zip_longest(*queues)))

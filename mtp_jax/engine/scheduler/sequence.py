@@ -8,6 +8,11 @@ from mtp_jax.engine.scheduler.prefix_cache import Block
 from mtp_jax.limits import BLOCK, SCRATCH
 
 
+def page_table(pages: Iterable[int] = ()) -> "array[int]":
+    """Every step copies it into its batch, which for a list would take time for each page."""
+    return array("i", pages)
+
+
 @dataclass(eq=False)
 class Sequence:
     """Its owner writes the first four fields. Only the scheduler package writes the others."""
@@ -30,7 +35,7 @@ class Sequence:
     answer_snapshots: list[Block] = field(default_factory=list, init=False)  # Oldest first.
 
     # Written by `PagePool`.
-    pages: list[int] = field(default_factory=list, init=False)
+    pages: "array[int]" = field(default_factory=page_table, init=False)
     cached_blocks: list[Block] = field(default_factory=list, init=False)  # Own its first pages.
 
     def __post_init__(self) -> None:
@@ -41,7 +46,7 @@ class Sequence:
         """A sequence that is only scored. It has these places for life, and no scheduler."""
         seq = Sequence(tokens)
         seq.slot = slot
-        seq.pages = list(pages)
+        seq.pages = page_table(pages)
         return seq
 
     @property

@@ -1,0 +1,90 @@
+"""A request's deltas add up to its whole output, however they are merged on the way."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rig import job, outcome, poison, varied
+from tiny import TURN_END
+
+from mtp_jax import InputError
+from mtp_serve.unread import Unread
+
+BYTES = dict.fromkeys([*b"abc", *"é語".encode()], 30)
+JOBS = st.builds(
+    lambda salt, **params: job(5, salt, logit_bias=BYTES | {TURN_END: 28}, **params),
+    salt=st.integers(0, 3),
+    n=st.integers(1, 2),
+    max_tokens=st.integers(1, 14),
+    ignore_eos=st.booleans(),
+    stop=st.sampled_from([[], [], ["ab", "cca"]]),
+    stop_token_ids=st.sampled_from([[], [ord("c")]]),
+    include_stop_str_in_output=st.booleans(),
+    logprobs=st.sampled_from([None, 2]),
+)
+
+
+def deltas_of(rig):
+    while rig.llm.has_unfinished_requests():
+        yield from rig.llm.step(deltas=True)
+
+
+@settings(max_examples=40)
+@given(one=JOBS)
+def test_deltas_add_up_to_the_output_that_is_built_a_token_at_a_time(rigs, one):
+    """A request with log-probabilities takes its tokens one by one, and one without in bulk."""
+    rig = rigs("qwen3_next", "float32")
+    expected = rig.reference(one.having(logprobs=2)).outputs
+    if one.params.logprobs is None:
+        expected = [replace(out, logprobs=None, cumulative_logprob=None) for out in expected]
+    rig.begin([one], k=3)
+    rig.add("0", one, varied(3))
+    unread = Unread()
+    for delta in deltas_of(rig):
+        assert all(0 < len(out.token_ids) <= 4 for out in delta.outputs)
+        unread.add(delta)
+    merged = unread.take()
+    assert merged.finished
+    assert merged.outputs == expected
+    assert unread.take().outputs == []
+
+
+def test_deltas_hold_each_traced_step_once(rig):
+    one = job(5, trace=True)
+    (whole,) = rig.check([one], varied(3), k=3)
+    rig.reset(k=3)
+    rig.add("0", one, varied(3))
+    assert [step for delta in deltas_of(rig) for step in delta.outputs[0].steps] == whole.steps
+
+
+def test_only_the_first_delta_scores_the_prompt_even_if_another_sample_gets_ahead(rig):
+    one = job(200, n=2, prompt_logprobs=1)
+    expected = rig.reference(one)
+    rig.reset(blocks=2, snapshots=4)
+    rig.llm.generate(one.ids, one.having(n=1, prompt_logprobs=None).params)
+    rig.llm.add_request("0", one.ids, one.params)
+    first, *later = deltas_of(rig)
+    assert len(first.outputs[1].token_ids) > len(first.outputs[0].token_ids) == 1
+    assert all(delta.prompt_logprobs is None for delta in later)
+    unread = Unread()
+    for delta in (first, *later):
+        unread.add(delta)
+    assert outcome(unread.take()) == outcome(expected)
+
+
+def test_nan_ends_a_request_that_wants_only_its_tokens(rig):
+    one = job(5, logprobs=None)
+    rig.engine.runs_ahead = False
+    rig.llm.add_request("0", one.ids, one.params)
+    rig.step()
+    poison(rig, np.nan, slots=rig.sample("0").slot)
+    (delta,) = deltas_of(rig)
+    (out,) = delta.outputs
+    assert (len(out.token_ids), out.finish_reason) == (1, "error")
+
+
+def test_deltas_must_be_a_bool(rig):
+    with pytest.raises(InputError, match="deltas"):
+        rig.llm.step(deltas="no")
