@@ -35,6 +35,7 @@ Other lower-case names, such as `rows` and `padded`, are local to their signatur
 starts with `*` stands for any number of axes, and one that starts with `_` for an axis of any size.
 """
 
+import os
 from dataclasses import dataclass
 
 import jax
@@ -58,6 +59,8 @@ COMPILER_OPTIONS = {
     ),
     # A kernel that is fused with a slice of its operand is left out of the graph before CUDA 12.9.
     "xla_gpu_enable_dynamic_slice_fusion": False,
+    # XLA compiles a CPU program in 32 parts by default, and parts beyond the cores only cost time.
+    "xla_cpu_parallel_codegen_split_count": min(os.cpu_count() or 1, 32),
 }
 if jax.__version_info__ < (0, 11):  # Later versions have only the newer code generator.
     # For our many small operations, XLA's older CPU code generator compiles about 30% faster.
