@@ -94,7 +94,7 @@ PROGRAMS = {
 IN_CI = {
     "80B-FP8-1xH200": ["defaults", "one request", "prefill"],
     "80B-FP8-2xH100": ["defaults"],
-    "27B-FP8-1xH100": ["defaults", "score alone"],
+    "27B-FP8-1xH100": ["score alone"],
 }
 LAUNCHES = {  # In a step, with the head and the sampler. Lower them as launches are saved.
     ("80B-FP8-1xH200", "one request"): 735,

@@ -14,7 +14,7 @@ thorough = pytest.mark.thorough
 
 
 @pytest.mark.parametrize(
-    "devices", [pytest.param(n, marks=thorough if n == 4 else slow) for n in (2, 4, 8)]
+    "devices", [pytest.param(n, marks=slow if n == 8 else thorough) for n in (2, 4, 8)]
 )
 def test_sharded_logits_match_and_each_device_holds_only_its_share(rigs, devices):
     """With 4 and 8 devices the two KV heads are replicated, and FP8 blocks are cut."""
