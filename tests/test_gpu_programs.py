@@ -4,6 +4,8 @@ CI compiles a few of each kind. With `-rP` each test shows its CPU-seconds, from
 docs/gpus.md estimates the time on a GPU.
 """
 
+import math
+import re
 import runpy
 import time
 from dataclasses import replace
@@ -142,12 +144,18 @@ def test_doctors_timings(recipe):
     assert has_kernel(compiled(kernels.timing_loop(case, KERNELS)[0], case.arrays))
 
 
-@pytest.mark.parametrize("recipe", recipes(kernel_cases.LARGE, {"attention_step_case"}))
+@IN_CI
+@pytest.mark.parametrize("recipe", kernel_cases.LARGE, ids=lambda recipe: recipe.func.__name__)
 def test_doctors_arrays_of_more_than_32_bits(recipe):
+    """Both stacks of experts, or both pools, are that large. The stacks can share their memory."""
     case = recipe()
     program = compiled(large_arrays.enlarged(case, KERNELS), *case.arrays)
     assert has_kernel(program)
-    assert 2 * 2**32 < program.memory_analysis().temp_size_in_bytes < 4.1 * 2**32
+    entry = program.as_text().partition("ENTRY ")[2]
+    made = re.findall(r" = \w+\[([\d,]+)\]\S* (?:fusion|pad)\(", entry)
+    sizes = [math.prod(map(int, shape.split(","))) for shape in made]
+    assert sum(size > 2**32 for size in sizes) == 2
+    assert 2**32 < program.memory_analysis().temp_size_in_bytes < 4.1 * 2**32
 
 
 @pytest.mark.parametrize("blocks", [tiered(blocks, in_ci=blocks == 1) for blocks in PREFILLS])
