@@ -155,7 +155,8 @@ def test_doctors_arrays_of_more_than_32_bits(recipe):
     made = re.findall(r" = \w+\[([\d,]+)\]\S* (?:fusion|pad)\(", entry)
     sizes = [math.prod(map(int, shape.split(","))) for shape in made]
     assert sum(size > 2**32 for size in sizes) == 2
-    assert 2**32 < program.memory_analysis().temp_size_in_bytes < 4.1 * 2**32
+    live_at_once = 1 if case.operation == "mixture" else 2
+    assert live_at_once * 2**32 < program.memory_analysis().temp_size_in_bytes < 4.1 * 2**32
 
 
 @pytest.mark.parametrize("blocks", [tiered(blocks, in_ci=blocks == 1) for blocks in PREFILLS])
