@@ -1,7 +1,6 @@
 """The step loop: ask the scheduler for a plan, dispatch it, and give the results to requests."""
 
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as GenericSequence
 from contextlib import contextmanager
@@ -242,9 +241,9 @@ class StepLoop:
         counts.draft_tokens += k * len(accepted_counts)
         by_position = counts.accepted_by_position
         by_position += [0] * (max(accepted_counts, default=0) - len(by_position))
-        for accepted, rows in Counter(accepted_counts).items():
+        for accepted in accepted_counts:
             for position in range(accepted):
-                by_position[position] += rows
+                by_position[position] += 1
 
     def _new_scheduler(self) -> Scheduler[RequestSequence]:
         capacity = self.runner.capacity
