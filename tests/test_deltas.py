@@ -1,6 +1,7 @@
 """A request's deltas add up to its whole output, however they are merged on the way."""
 
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 import pytest
@@ -49,6 +50,32 @@ def test_deltas_add_up_to_the_output_that_is_built_a_token_at_a_time(rigs, one):
     assert merged.finished
     assert merged.outputs == expected
     assert unread.take().outputs == []
+
+
+@pytest.mark.parametrize("position", [1, 2, 3, 4])
+def test_a_stop_token_anywhere_in_a_window_ends_a_request_that_wants_only_its_tokens(rig, position):
+    plain = job(5, max_tokens=12, logprobs=None)
+    tokens = rig.reference(plain).outputs[0].token_ids
+    assert tokens[position] not in tokens[:position]
+    one = plain.having(stop_token_ids=[tokens[position]])
+    rig.begin([one], k=3)
+    rig.add("0", one, lambda done: 3)
+    outs = [delta.outputs[0] for delta in deltas_of(rig)]
+    assert [out.token_ids for out in outs] == [tokens[:1], tokens[1 : position + 1]]
+    assert outs[-1].finish_reason == "stop"
+
+
+def test_the_stats_count_every_row_of_a_step(rig):
+    jobs = [job(5, salt, max_tokens=7) for salt in range(3)]
+    rig.begin(jobs, k=3, blocks=8)
+    before = rig.llm.stats()
+    for index, one in enumerate(jobs):
+        rig.add(str(index), one, lambda done: 2)
+    list(deltas_of(rig))
+    after = rig.llm.stats()
+    pairs = zip_longest(after.accepted_by_position, before.accepted_by_position, fillvalue=0)
+    assert [now - then for now, then in pairs][:2] == [6, 6]
+    assert (after.drafts - before.drafts, after.draft_tokens - before.draft_tokens) == (6, 18)
 
 
 def test_deltas_hold_each_traced_step_once(rig):
