@@ -1,8 +1,9 @@
 #!/usr/bin/env python3
-"""Make a report on a GPU: `doctor`, then `bench` and a profile of two models with random weights.
+"""Make a report on a GPU: `doctor`, `bench` and a profile of two models, and better tile sizes.
 
-It downloads nothing. Every stage is a process of its own, and is stopped before it has taken ten
-minutes. The report is saved after each stage, and a later run adds to it. See docs/gpus.md.
+The weights are random, so it downloads nothing. Every stage is a process of its own, and is stopped
+before it has taken ten minutes. The report is saved after each stage, and a later run adds to it.
+See docs/gpus.md.
 """
 
 import argparse
@@ -32,7 +33,7 @@ DRAFTS = (0, 3)
 MAX_MODEL_LEN = 16384
 # With these sizes, a small stage reuses the programs that `doctor` has compiled.
 DOCTORS_POOL = "--max-model-len 512 --num-gpu-blocks-override 144 --prefix-cache-memory-bytes 128M"
-STAGES = ["doctor", *(f"{model}-{batch}" for model in MODELS for batch in BATCHES)]
+STAGES = ["doctor", *(f"{model}-{batch}" for model in MODELS for batch in BATCHES), "tune"]
 STAGE_FIELDS = {"about": dict, "command": str, "outcome": str, "seconds": int, "output": list}
 
 
@@ -41,6 +42,8 @@ def command_of(stage: str, small: bool) -> list[str]:
     if stage == "doctor":
         sizes = "--max-num-seqs 1 --num-speculative-tokens 3 --max-num-batched-tokens 64"
         return ["doctor", "--only", "promise", *sizes.split()] if small else ["doctor"]
+    if stage == "tune":
+        return ["doctor", "--only", "tune"]
     model, batch = stage.split("-")
     if small:
         rows = min(BATCHES[batch], 2)

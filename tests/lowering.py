@@ -25,7 +25,7 @@ NO_BARRIERS = "the barriers between the warps of a warpgroup are turned off"
 FUSABLE = "the compiler may fuse a product into a sum, and so round differently in another kernel"
 
 # Each of these kernels must reproduce the bits of another.
-_MATCHED = {"delta_step", "delta_inputs", "delta_scan", "delta_norm"}
+_MATCHED = {"delta_step", "delta_inputs", "delta_scan", "delta_norm", "attention", "join"}
 _SUMS = {"arith.addf", "arith.subf", "vector.reduction", "vector.multi_reduction"}
 _PASSED_ON = {
     *("arith.negf", "vector.broadcast", "vector.extract_strided_slice"),

@@ -39,6 +39,6 @@ def test_prefill_has_the_bits_of_decode(monkeypatch, capsys, tokens, key_heads, 
     blocks.lengths[:2] = tokens, 1
     if tokens < BLOCK:  # Decode reaches no block's end, so the rerun has only the final state.
         blocks.snapshots[0] = blocks.slots[0]
-    rerun = in_decode.delta_rerun(case.arrays, [0], shape, Numerics(exact))
+    rerun = in_decode.delta_rerun(case.arrays, [0], shape)
     assert checks.reruns_alike(replace(case, rerun=rerun), KERNELS)
     assert checks.RACE not in capsys.readouterr().out

@@ -97,7 +97,7 @@ def test_a_kernel_that_raises_keeps_its_traceback():
 @pytest.mark.parametrize(("broken", "status"), [(True, "FAILED"), (False, "skipped")])
 def test_missing_cpp_kernels_fail_only_where_they_should_have_worked(monkeypatch, broken, status):
     monkeypatch.setattr(doctor_run, "check_native", lambda: Unavailable("something", broken))
-    known = make_plan(Settings({}, frozenset(CHECKS)), Options()).known
+    known = make_plan(Settings({}, frozenset(CHECKS) - {"tune"}), Options()).known
     assert [result.status for result in known if "C++" in result.subject] == [status]
 
 

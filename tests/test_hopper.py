@@ -6,11 +6,13 @@ from dataclasses import replace
 from functools import partial
 
 import jax
+import jax.extend
 import pytest
 from deployments import DENSE, DEPLOYMENTS, REPORTED_KERNELS, cut, planned
 
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.model.stacks import stacked_shapes
+from mtp_jax.ops.pallas import tuning
 from mtp_jax.quant.storage import size_in_bytes
 from mtp_jax.tools.plan import compiled
 from mtp_jax.tools.plan.cards import CARDS
@@ -97,7 +99,7 @@ IN_CI = {
     "27B-FP8-1xH100": ["score alone"],
 }
 LAUNCHES = {  # In a step, with the head and the sampler. Lower them as launches are saved.
-    ("80B-FP8-1xH200", "one request"): 735,
+    ("80B-FP8-1xH200", "one request"): 500,
 }
 CASES = [
     *(pytest.param(name, work, marks=pytest.mark.hopper) for name in IN_CI for work in IN_CI[name]),
@@ -147,15 +149,41 @@ def test_a_program_fits_in_place_with_no_spill_and_no_copy(hlo, name, work):
     for which in PROGRAMS.get(work, ["decode"]):
         launches = checked(hlo, card, options, capacity, which).launches_per_step
         assert launches <= LAUNCHES.get((name, work), math.inf)
+    if work == "one request":
+        check_that_one_request_fills_the_card(card, options, capacity)
+
+
+def grids(jaxpr):
+    """Yield the name and the number of blocks of each Pallas launch."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "mpmd_map":
+            yield equation.params["name"], math.prod(equation.params["meshes"][0].grid)
+        else:
+            for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                yield from grids(inner)
+
+
+def check_that_one_request_fills_the_card(card, options, capacity):
+    """At 1,024 tokens of context only 16 of attention's 33 splits have a page."""
+    mesh = hopper_mesh(1, card.memory)
+    kernels = kernels_on(card, options, capacity)
+    program, arguments = compiled.abstract_call("decode", capacity, kernels, mesh, 3)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), tuning.overriding(card=card.name):
+        launches = list(grids(program.trace(*arguments).jaxpr))
+    busy = [(name, count * 16 // 33 if name == "attention" else count) for name, count in launches]
+    # These read less than 1 MB, unless log-probabilities are wanted or top-p has no top-k.
+    small = {"add_norm", "prepare", "join", "threshold", "score"}
+    assert {name for name, count in busy if count < 128} == small
+    assert max(count for name, count in busy if name == "join") == 128  # That of the whole window.
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("k", [0, 3])
-def test_a_layer_of_the_80b_decodes_in_at_most_12_launches(hlo, k):
+def test_a_layer_of_the_80b_decodes_in_at_most_8_launches(hlo, k):
     card, options, whole = planned("80B-FP8-1xH200", num_speculative_tokens=k)
     eight = cut(whole, whole.footprint.config.full_attention[:8])
     short, long = (checked(hlo, card, options, one, "decode").launches for one in (eight, whole))
-    assert long - short <= 12 * (48 - 8)
+    assert long - short <= 8 * (48 - 8)
 
 
 def test_a_copy_would_be_seen():

@@ -25,7 +25,7 @@ if reason := machine_unsupported_reason():
 import lowering
 from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
 
-from mtp_jax.ops.pallas import delta_rule, delta_step, matmul, mosaic
+from mtp_jax.ops.pallas import attention, delta_rule, delta_step, mosaic, multiply, tensor_cores
 
 pytestmark = pytest.mark.hopper
 LINEAR = partial(cases.linear_case, 3, (64, 1024), FP8, ROUNDED)
@@ -54,7 +54,7 @@ class Altered:
 PLGPU = mosaic.plgpu
 
 
-def nothing(*arguments):
+def nothing(*arguments, **options):
     pass
 
 
@@ -63,8 +63,8 @@ def arrive_twice(barrier):
     PLGPU.barrier_arrive(barrier)
 
 
-def read_unwritten(scratch, x, *arguments):
-    return mosaic.load(scratch.at[: len(x)], delta_rule.BY_CHANNEL)
+def read_unwritten(parts, count, eps, interpret, scratch):
+    return [mosaic.load(scratch.at[: len(x)], delta_rule.BY_CHANNEL) for x in parts]
 
 
 NO_BARRIERS = partial(PLGPU.CompilerParams, unsafe_no_auto_barriers=True)
@@ -78,25 +78,25 @@ PLANTED = {
         {lowering.SHARED_SCRATCH},
     ),
     "no fence before TMA refills a buffer": (
-        (mosaic, "plgpu", Altered(commit_smem=nothing)),
+        (tensor_cores, "plgpu", Altered(commit_smem=nothing)),
         LINEAR,
         True,
         {lowering.UNFENCED_REUSE},
     ),
     "no fence before the tensor cores read": (
-        (mosaic, "plgpu", Altered(commit_smem=nothing)),
+        (tensor_cores, "plgpu", Altered(commit_smem=nothing)),
         ATTENTION,
         False,
         {lowering.UNFENCED_WRITE, lowering.UNFENCED_REUSE},
     ),
     "no fence before TMA stores": (
-        (matmul, "plgpu", Altered(commit_smem=nothing)),
+        (multiply, "plgpu", Altered(commit_smem=nothing)),
         LINEAR,
         True,
         {lowering.UNFENCED_WRITE},
     ),
     "no wait for TMA's store": (
-        (matmul, "plgpu", Altered(wait_smem_to_gmem=nothing)),
+        (multiply, "plgpu", Altered(wait_smem_to_gmem=nothing)),
         LINEAR,
         True,
         {lowering.UNFINISHED_STORE},
@@ -108,7 +108,7 @@ PLANTED = {
         {lowering.NO_BARRIERS},
     ),
     "no wait for TMA's load": (
-        (mosaic, "plgpu", Altered(barrier_wait=nothing)),
+        (attention, "plgpu", Altered(barrier_wait=nothing)),
         ATTENTION,
         False,
         {lowering.UNFINISHED_LOAD},
@@ -126,7 +126,7 @@ PLANTED = {
         set(),
     ),
     "shared memory read before it is written": (
-        (delta_rule, "_normalised", read_unwritten),
+        (delta_rule, "normalised", read_unwritten),
         DELTA_STEP,
         True,
         set(),

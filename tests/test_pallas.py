@@ -48,6 +48,7 @@ CASES = [
     partial(cases.delta_prefill_case, 3, (1, 2, 128, 128), EXACT),
     partial(step_cases.delta_step_case, 1, 9, (2, 2, 128, 128), EXACT, taps=2),
     partial(step_cases.delta_keep_case, 13, 1, 1, (1, 1, 128, 128), taps=2),
+    partial(step_cases.delta_output_case, 9, 1, 64, "bfloat16", EXACT),
     partial(step_cases.shortlist_case, 9, (192, 128), FP8, EXACT, whole=True),
     partial(sampler_cases.draw_case, 6, 9000),
     partial(sampler_cases.score_case, 3, 272),
@@ -133,32 +134,28 @@ def test_the_sampler_through_the_kernels_draws_what_a_cpu_draws(top_k, top_p, gr
 
 @pytest.mark.parametrize("splits", [1, 3, 33])
 def test_prefill_walks_through_the_pages_split_by_split(splits):
-    from mtp_jax.ops.pallas.attention import PAGES_PER_TURN, _page_at, _split_by_split
-
-    def page(step, count):
-        return _page_at(*_split_by_split(step, count, splits), splits)
+    from mtp_jax.ops.pallas.attention_work import page_at
 
     steps = np.arange(200, dtype=np.int32)
-    walks = np.asarray(jax.jit(jax.vmap(jax.vmap(page, (0, None)), (None, 0)))(steps, steps))
-    for count, walk in enumerate(walks):
-        in_order = sorted(range(count), key=lambda page: page // PAGES_PER_TURN % splits)
-        assert walk[:count].tolist() == in_order
+    walk = jax.vmap(partial(page_at, splits=splits), (0, None))
+    for count, pages in enumerate(np.asarray(jax.jit(jax.vmap(walk, (None, 0)))(steps, steps))):
+        assert pages[:count].tolist() == sorted(range(count), key=lambda page: page % splits)
 
 
 @pytest.mark.usefixtures("ordered_sums")
 @pytest.mark.parametrize(
     ("width", "exact"),
     [
-        (128, False),
+        (256, False),
         pytest.param(64, False, marks=pytest.mark.thorough),
-        pytest.param(256, False, marks=pytest.mark.thorough),
+        pytest.param(128, False, marks=pytest.mark.thorough),
         pytest.param(256, True, marks=pytest.mark.thorough),
         pytest.param(192, True, marks=pytest.mark.thorough),
     ],
 )
 def test_attention_has_the_same_bits_in_prefill_and_decode(monkeypatch, capsys, width, exact):
     """One sequence gives its KV splits a second turn. The other's window opens a new split."""
-    monkeypatch.setattr("mtp_jax.ops.pallas.attention._split_count", lambda *_: 3)
+    monkeypatch.setattr("mtp_jax.ops.pallas.attention_work.split_count", lambda *_: 3)
     layer = LayerIndex.of(1)
     tables = np.int32([range(9, 0, -1), [10, 11, 12, *[0] * 6]])
     pools = cases.noise((2, 13, 2, 1, BLOCK, width), np.float32 if exact else jnp.bfloat16)
@@ -174,7 +171,8 @@ def test_attention_has_the_same_bits_in_prefill_and_decode(monkeypatch, capsys, 
         usable = (np.arange(size) < finite[:, None]).ravel()
         q, k, v = np.split(np.where(usable[:, None, None], inputs[positions], np.nan), [4, 5], 1)
         x = Heads(q.reshape(-1, 2, 2 * width), k, v)
-        gates = AttentionGates(*weights, np.cos(angles[positions]), np.sin(angles[positions]), 1e-6)
+        turns = np.stack([np.cos(angles[positions]), np.sin(angles[positions])], axis=1)
+        gates = AttentionGates(*weights, turns, 1e-6)
         pages = Pages(*pools.view(stored_dtype(pools.dtype)))
         arrays = jax.device_put((pages, layer, gates, x, tables[sequences], starts, lengths))
         step = partial(kernels.attention_step, first=0, numerics=Numerics(exact))
@@ -239,10 +237,8 @@ def generated_and_rescored(folder, jobs, k, **options):
 
 
 @pytest.mark.usefixtures("ordered_sums")
-def test_generating_through_the_kernels_keeps_the_promise(checkpoint, monkeypatch, capsys):
-    """With one page for each turn, the edge of the first block is that of a KV split too."""
-    for module in ("attention", "attention_step"):
-        monkeypatch.setattr(f"mtp_jax.ops.pallas.{module}.PAGES_PER_TURN", 1)
+def test_generating_through_the_kernels_keeps_the_promise(checkpoint, capsys):
+    """The edge of the first block is that of a KV split too."""
     jobs = [job(3, max_tokens=6, top_k=9), job(62, max_tokens=6, temperature=0)]
     outs, expected = generated_and_rescored(checkpoint("for_kernels.fp8"), jobs, 2, dtype="float32")
     assert checks.RACE not in capsys.readouterr().out
@@ -258,7 +254,7 @@ def test_generating_through_the_kernels_keeps_the_promise(checkpoint, monkeypatc
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("dense", [[0, 1], []], ids=["dense", "moe"])
 def test_a_long_sequence_is_rescored_with_the_same_bits(tmp_path, capsys, dense, dtype, k):
-    """The answer crosses the edge of a block, in the third KV split."""
+    """The answer crosses the edge of a block, in the fifth KV split."""
     folder = write_checkpoint(tmp_path, CONFIGS["for_kernels"] | {"mlp_only_layers": dense})
     jobs = [job(5 * BLOCK - 3, max_tokens=8)]
     generated_and_rescored(folder, jobs, k, dtype=dtype, max_model_len=6 * BLOCK)

@@ -34,6 +34,11 @@ def test_splits_that_the_kernel_adds_up_have_the_bits_of_separate_ones(monkeypat
     assert checks.reruns_alike(case, KERNELS)
 
 
-def test_an_expert_gives_the_same_bits_in_a_tall_tile():
-    case = step_cases.mixture_case(40, Router(3, True), (3, 128, 64), FP8, ROUNDED)
+def test_an_expert_gives_the_same_bits_in_a_tall_tile_as_for_a_few_tokens():
+    case = step_cases.mixture_case(180, Router(2, True), (2, 128, 128), FP8, ROUNDED)
+    assert checks.reruns_alike(case, KERNELS)
+
+
+def test_the_gated_norm_gives_the_same_bits_inside_the_matmul():
+    case = step_cases.delta_output_case(9, 2, 64, FP8, ROUNDED)
     assert checks.reruns_alike(case, KERNELS)

@@ -161,7 +161,7 @@ def test_rotation_and_attention_at_the_last_position():
         1j * (np.float32(last) * frequencies(config)).astype(float)
     )
     gains = jax.numpy.zeros(256)
-    gates = AttentionGates(gains, gains, *turns(jax.numpy.array([last]), config), 0)
+    gates = AttentionGates(gains, gains, turns(jax.numpy.array([last]), config), 0)
     ours = gates.rotate(jax.numpy.array(x))[0, 0]
     np.testing.assert_allclose(ours[:64], np.r_[turned.real, turned.imag], atol=1e-4)
 

@@ -7,6 +7,8 @@ from rig import Rig, compilations, job, varied
 
 from mtp_jax import LLM
 from mtp_jax.engine.programs import jitted
+from mtp_jax.model.collectives import Collectives
+from mtp_jax.model.sharding import AXIS
 from mtp_jax.quant.storage import size_in_bytes
 
 slow = pytest.mark.slow
@@ -49,6 +51,21 @@ def test_devices_are_summed_in_their_order_and_never_by_an_all_reduce(checkpoint
     text = str(jitted.decode.trace(runner.setup, runner.weights, runner.state, batch).jaxpr)
     assert "all_gather" in text
     assert "psum" not in text
+
+
+def test_many_tokens_are_exchanged_and_get_the_bits_of_a_few():
+    mesh = jax.make_mesh((4,), (AXIS,), axis_types=(jax.sharding.AxisType.Auto,))
+    summed = jax.shard_map(
+        lambda x: Collectives(sharded=True).sum(x[0]),
+        mesh=mesh,
+        in_specs=jax.P(AXIS),
+        out_specs=jax.P(),
+        check_vma=False,
+    )
+    x = np.random.default_rng(0).standard_normal((4, 64, 24), np.float32)
+    for some, exchanged in ((x, True), (x[:, :3], False)):
+        assert ("all_to_all" in str(jax.make_jaxpr(summed)(some))) == exchanged
+        np.testing.assert_array_equal(jax.jit(summed)(some), some[0] + some[1] + some[2] + some[3])
 
 
 @pytest.mark.parametrize(

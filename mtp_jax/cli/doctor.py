@@ -13,7 +13,14 @@ from mtp_jax.engine.options import Options
 from mtp_jax.errors import InputError, require_choice
 from mtp_jax.text.inert import inert
 from mtp_jax.tools.doctor.result import Result
-from mtp_jax.tools.doctor.run import CHECKPOINT_CHECKS, CHECKS, Settings, plan_in_worker, run_plan
+from mtp_jax.tools.doctor.run import (
+    CHECKPOINT_CHECKS,
+    CHECKS,
+    DEFAULT_CHECKS,
+    Settings,
+    plan_in_worker,
+    run_plan,
+)
 
 
 # Making a drafter may start JAX, which only the workers may do, so --drafter stays text here.
@@ -60,7 +67,7 @@ def doctor(
 
 def _checks(only: list[str] | None, has_model: bool) -> frozenset[str]:
     if not only:
-        return frozenset(CHECKS)
+        return DEFAULT_CHECKS
     names = [name.strip() for text in only for name in text.split(",")]
     for name in names:
         require_choice("--only", name, CHECKS)

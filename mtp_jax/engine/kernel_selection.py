@@ -159,9 +159,8 @@ def start_up_cases(footprint: Footprint) -> Iterator[Recipe]:
     experts = (8, hidden, footprint.mixture.expert_width if footprint.mixture else 0)
     router = Router(2, renormalise=True)
     numerics = Numerics(exact=footprint.dtype == "float32")
-    # There are at most SMS // G KV splits, which get two pages at each turn. So every split has a
-    # turn, some have several, and the last two blocks belong to different splits.
-    context = (SMS // shard.kv_heads * 2 + 2) * BLOCK + 30
+    # There are fewer than SMS // G KV splits, so each has several pages.
+    context = (SMS // shard.kv_heads + 2) * BLOCK + 30
     yield partial(cases.linear_case, 36, output, output_kind, numerics, bare=True)
     yield partial(step_cases.shortlist_case, 3, output, output_kind, numerics, whole=False)
     for kind in sorted(matrix_kinds):
@@ -171,8 +170,12 @@ def start_up_cases(footprint: Footprint) -> Iterator[Recipe]:
         narrow = (1, shard.value_heads)
         yield partial(step_cases.linears_case, 130, hidden, narrow, kind, numerics, gated=512)
     for kind in sorted(expert_kinds):
-        yield partial(step_cases.mixture_case, 130, router, experts, kind, numerics)
+        for tokens in (16, 600):  # The rerun of each takes the path for a few tokens.
+            yield partial(step_cases.mixture_case, tokens, router, experts, kind, numerics)
     yield partial(step_cases.attention_step_case, context, BLOCK, heads, numerics)
+    yield partial(step_cases.attention_step_case, context, 4, heads, numerics)
+    for kind in sorted({kind for path, kind in kinds.items() if ".out_proj." in path}):
+        yield partial(step_cases.delta_output_case, 36, shard.value_heads, hidden, kind, numerics)
     yield partial(step_cases.add_norm_case, 36, hidden, narrow=not numerics.exact)
     # Prefill comes last, because it is compared with decode's kernels if they have passed.
     yield partial(step_cases.delta_keep_case, 2, 3, 4, delta, shard.conv_width)

@@ -37,9 +37,8 @@ class Attention(nnx.Module):
     ) -> tuple[Float32[Array, "T G D"], Float32[Array, "T G D"]]:
         """Compute only the entries that these tokens leave in the KV cache."""
         k, v = ctx.backend.linears(x, self.k_proj.matrix, self.v_proj.matrix)
-        k = self._by_kv_head(k)
-        v = self._by_kv_head(v)
-        return self._gates(ctx).key(k, ctx.backend.row_sum), v
+        k = self.k_norm(k.reshape(-1, self.config.head_dim), ctx).reshape(v.shape)
+        return self._gates(ctx).rotate(self._by_kv_head(k)), self._by_kv_head(v)
 
     def _by_kv_head(self, x: Float32[Array, "T width"]) -> Float32[Array, "T G D"]:
         return x.reshape(len(x), self.config.kv_heads, -1)
@@ -47,5 +46,6 @@ class Attention(nnx.Module):
     def _gates(self, ctx: ForwardContext) -> AttentionGates:
         q_weight = self.q_norm.weight.get_value()
         k_weight = self.k_norm.weight.get_value()
-        cos, sin = turns(ctx.positions, self.config)
-        return AttentionGates(q_weight, k_weight, cos, sin, self.config.norm_eps)
+        return AttentionGates(
+            q_weight, k_weight, turns(ctx.positions, self.config), self.config.norm_eps
+        )

@@ -9,21 +9,21 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
+import jax
 from jax import Array, lax
 from jaxtyping import Float32, Int32
 
-from mtp_jax.ops.dense import Gated, project
+from mtp_jax.ops.delta_gates import GatedNorm
+from mtp_jax.ops.dense import Gated, no_fma, project
 from mtp_jax.ops.experts import Router
-from mtp_jax.ops.residual import Residual, SplitK, materialize, rms_norm
+from mtp_jax.ops.mixture import Mixed, MixtureWeights
+from mtp_jax.ops.residual import Residual, materialize, rms_norm
 from mtp_jax.quant import Layered, Matrix
 
 
 @runtime_checkable
 class Backend(Protocol):
     """Where an operation returns a `Residual`, it may leave the last sums to the next `norm`."""
-
-    def row_sum(self, x: Float32[Array, "*rows n"], /) -> Float32[Array, "*rows 1"]:
-        """Sum the last axis."""
 
     def look_up(self, table: Matrix, rows: Int32[Array, " T"], /) -> Float32[Array, "T H"]:
         """Read rows of an embedding table."""
@@ -36,21 +36,16 @@ class Backend(Protocol):
     ) -> list[Float32[Array, "T _m"]]:
         """Project one input by several weights."""
 
-    def output_linear(
-        self, x: Float32[Array, "T n"], weight: Matrix, gate: Float32[Array, "T 1"] | None, /
-    ) -> Residual:
-        """Run the last matmul of a mixer or an MLP, and scale it by the sigmoid of any `gate`."""
+    def output_linear(self, x: Float32[Array, "T n"], weight: Matrix, /) -> Residual:
+        """Run a matmul whose result joins the residual stream, or starts it."""
+
+    def delta_output(self, norm: GatedNorm, weight: Matrix, /) -> Residual:
+        """Apply a DeltaNet's gated norm, and run its last matmul."""
 
     def mixture(
-        self,
-        x: Float32[Array, "T H"],
-        router_logits: Float32[Array, "T E"],
-        gate_up: Matrix,
-        down: Matrix,
-        router: Router,
-        /,
-    ) -> Residual:
-        """Route each token, and sum the weighted outputs of its experts that this device holds."""
+        self, stream: Residual, weights: MixtureWeights, router: Router, eps: float, /
+    ) -> Mixed:
+        """Normalise and route each token, and sum the weighted outputs of this device's experts."""
 
     def add(self, stream: Float32[Array, "T H"], update: Residual, /) -> Residual:
         """Add the output of a mixer or an MLP to the residual stream."""
@@ -104,22 +99,24 @@ class UnfusedBackend:
     ) -> list[Float32[Array, "T _m"]]:
         return [project(x, weight, self.linear) for weight in weights]
 
-    def output_linear(
-        self, x: Float32[Array, "T n"], weight: Matrix, gate: Float32[Array, "T 1"] | None
-    ) -> Float32[Array, "T H"]:
-        return SplitK(self.linear(x, weight)[None], gate).materialize()
+    def output_linear(self, x: Float32[Array, "T n"], weight: Matrix) -> Float32[Array, "T H"]:
+        return self.linear(x, weight)
+
+    def delta_output(self, norm: GatedNorm, weight: Matrix) -> Float32[Array, "T H"]:
+        return self.linear(norm.apply(self.row_sum), weight)
 
     def mixture(
-        self,
-        x: Float32[Array, "T H"],
-        router_logits: Float32[Array, "T E"],
-        gate_up: Matrix,
-        down: Matrix,
-        router: Router,
-    ) -> Float32[Array, "T H"]:
+        self, stream: Residual, weights: MixtureWeights, router: Router, eps: float
+    ) -> Mixed:
+        stream, x = self.norm(stream, weights.norm, eps, for_matmuls=True)
+        router_logits, shared_gate, shared_inner = self.linears(
+            x, weights.router, weights.shared_gate, weights.shared_gate_up
+        )
         best, chosen = self.route(router_logits, router.count)
         routing_weights = router.routing_weights(best, router_logits, self.row_sum)
-        return self.experts(x, gate_up, down, chosen, routing_weights)
+        routed = self.experts(x, weights.gate_up, weights.down, chosen, routing_weights)
+        shared = self.linear(shared_inner, weights.shared_down)
+        return Mixed(stream, routed + no_fma(jax.nn.sigmoid(shared_gate) * shared), router_logits)
 
     def norm(
         self,

@@ -29,18 +29,10 @@ class Linear(nnx.Module):
     def matrix(self) -> Matrix:
         return self.weight.get_value()
 
-    def __call__(self, x: Float32[Array, "T n"], ctx: ForwardContext) -> Float32[Array, "T m"]:
-        return ctx.backend.linear(x, self.matrix)
-
-    def as_residual(
-        self,
-        x: Float32[Array, "T n"],
-        ctx: ForwardContext,
-        gate: Float32[Array, "T 1"] | None = None,
-    ) -> Residual:
-        """Apply it as the last matmul of a mixer or an MLP, whose result joins the residual."""
+    def as_residual(self, x: Float32[Array, "T n"], ctx: ForwardContext) -> Residual:
+        """Apply it as a matmul whose result joins the residual stream, or starts it."""
         with jax.named_scope("output"):
-            return ctx.backend.output_linear(x, self.matrix, gate)
+            return ctx.backend.output_linear(x, self.matrix)
 
 
 class RmsNorm(nnx.Module):

@@ -35,7 +35,7 @@ class AttentionMixer(Protocol):
 
 @runtime_checkable
 class DeltaNetMixer(Protocol):
-    """Runs a layer's convolution and delta rule, from its projections to `out_proj`'s input."""
+    """Runs a layer's convolution and delta rule, from its projections to its gated norm."""
 
     def __call__(
         self, layer: LayerCursor, gates: DeltaGates, x: Projections

@@ -10,7 +10,7 @@ from jaxtyping import Float32
 from mtp_jax.config import ModelConfig
 from mtp_jax.model.basic import BareWeight, GatedNormWeight, Linear
 from mtp_jax.model.context import ForwardContext
-from mtp_jax.ops.delta_gates import DeltaGates, Projections
+from mtp_jax.ops.delta_gates import DeltaGates, GatedNorm, Projections
 from mtp_jax.ops.residual import Residual
 
 
@@ -36,9 +36,8 @@ class GatedDeltaNet(nnx.Module):
             taps=self.conv1d.weight.get_value(),
             log_rate=self.A_log.get_value(),
             dt_bias=self.dt_bias.get_value(),
-            gain=self.norm.weight.get_value(),
             key_dim=config.key_dim,
-            eps=config.norm_eps,
+            value_dim=config.value_dim,
         )
         qkv, z, a, b = ctx.backend.linears(
             x,
@@ -47,6 +46,6 @@ class GatedDeltaNet(nnx.Module):
             self.in_proj_a.matrix,
             self.in_proj_b.matrix,
         )
-        projections = Projections(qkv, z.reshape(len(x), -1, config.value_dim), a, b)
-        out = ctx.deltanet(ctx.layer, gates, projections)
-        return self.out_proj.as_residual(out.reshape(len(x), -1), ctx)
+        read = ctx.deltanet(ctx.layer, gates, Projections(qkv, a, b))
+        norm = GatedNorm(read, z.reshape(read.shape), self.norm.weight.get_value(), config.norm_eps)
+        return ctx.backend.delta_output(norm, self.out_proj.matrix)

@@ -55,8 +55,8 @@ class Layer(nnx.Module):
             stream, x = self.input_layernorm.pre_norm(stream, ctx)
             stream = self._add("mixer", stream, mixer(x, ctx), ctx)
         with jax.named_scope("mlp"):
-            stream, x = self.post_attention_layernorm.pre_norm(stream, ctx)
-            stream = self._add("mlp", stream, self.mlp(x, ctx), ctx)
+            stream, update = self.mlp(stream, self.post_attention_layernorm, ctx)
+            stream = self._add("mlp", stream, update, ctx)
         ctx.observe(ctx.layer, "output", stream)
         return stream
 

@@ -17,6 +17,7 @@ from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.layers import Layer, run_layers
 from mtp_jax.model.loops import LayerCursor
 from mtp_jax.model.stacks import places
+from mtp_jax.ops.residual import Residual
 from mtp_jax.quant import Matrix
 
 Weights = dict[str, Any]
@@ -52,10 +53,14 @@ class MtpHead(nnx.Module):
 
     def _merge(
         self, embedded: Float32[Array, "T H"], previous: Float32[Array, "T H"], ctx: ForwardContext
-    ) -> Float32[Array, "T H"]:
-        embedded = self.pre_fc_norm_embedding(embedded, ctx)
-        previous = self.pre_fc_norm_hidden(previous, ctx)
-        return self.fc(jnp.concatenate([embedded, previous], axis=-1), ctx)
+    ) -> Residual:
+        """Normalise each input, and project the two side by side. One launch does both norms."""
+        norms = self.pre_fc_norm_embedding, self.pre_fc_norm_hidden
+        tokens, width = embedded.shape
+        both = jnp.stack([embedded, previous], axis=1).reshape(-1, width)
+        _, normed = ctx.backend.norm(both, jnp.zeros(width), norms[0].eps, for_matmuls=False)
+        gain = 1 + jnp.concatenate([norm.weight.get_value() for norm in norms])
+        return self.fc.as_residual(normed.reshape(tokens, -1) * gain, ctx)
 
 
 class Model(nnx.Module):

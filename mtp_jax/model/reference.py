@@ -81,7 +81,7 @@ def deltanet(layer: LayerCursor, gates: DeltaGates, x: Projections) -> Float32[A
     """A causal convolution, then the gated delta rule, both starting from zeros."""
     channels, _, taps = gates.taps.shape
     inputs = gates.inputs(jnp.zeros((taps - 1, channels)), x, row_sum)
-    return gates.output(_delta_rule(inputs), x, row_sum)
+    return _delta_rule(inputs)
 
 
 def _delta_rule(inputs: DeltaInputs) -> Float32[Array, "T Hv V"]:

@@ -34,10 +34,8 @@ def frequencies(config: ModelConfig) -> Float32[np.ndarray, " pairs"]:
     return (plain * (1 - ramp) + plain / yarn.factor * ramp).astype(np.float32)
 
 
-def turns(
-    positions: Int32[Array, " T"], config: ModelConfig
-) -> tuple[Float32[Array, "T pairs"], Float32[Array, "T pairs"]]:
+def turns(positions: Int32[Array, " T"], config: ModelConfig) -> Float32[Array, "T 2 pairs"]:
     """The cosine and the sine of each pair's angle, times YaRN's attention factor."""
     angles = positions[:, None].astype(jnp.float32) * frequencies(config)
     scale = config.yarn.attention_factor if config.yarn else 1.0
-    return scale * jnp.cos(angles), scale * jnp.sin(angles)
+    return scale * jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)

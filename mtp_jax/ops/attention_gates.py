@@ -24,8 +24,7 @@ class AttentionGates(struct.PyTreeNode):
 
     q_weight: Float32[Array, " D"] | Layered
     k_weight: Float32[Array, " D"] | Layered
-    cos: Float32[Array, "T pairs"]
-    sin: Float32[Array, "T pairs"]
+    turns: Float32[Array, "T 2 pairs"]  # The cosines, and then the sines.
     eps: float = struct.field(pytree_node=False)
 
     def inputs(
@@ -34,10 +33,8 @@ class AttentionGates(struct.PyTreeNode):
         """Return the queries, which are already scaled for the softmax, the keys and the values."""
         width = x.k.shape[-1]
         q = self.rotate(rms_norm(x.q[..., :width], self.q_weight, self.eps, row_sum))
-        return q * width**-0.5, self.key(x.k, row_sum), x.v
-
-    def key(self, k: Float32[Array, "T G D"], row_sum: RowSum) -> Float32[Array, "T G D"]:
-        return self.rotate(rms_norm(k, self.k_weight, self.eps, row_sum))
+        k = self.rotate(rms_norm(x.k, self.k_weight, self.eps, row_sum))
+        return q * width**-0.5, k, x.v
 
     def output(self, attended: Float32[Array, "T Hq D"], x: Heads) -> Float32[Array, "T Hq D"]:
         """Apply the output gate."""
@@ -45,9 +42,8 @@ class AttentionGates(struct.PyTreeNode):
 
     def rotate(self, x: Float32[Array, "T heads D"]) -> Float32[Array, "T heads D"]:
         """Apply partial RoPE: rotate dimension j with dimension j + pairs, and keep the rest."""
-        cos = self.cos[:, None]
-        sin = self.sin[:, None]
-        pairs = self.cos.shape[1]
+        cos, sin = jnp.split(self.turns, 2, axis=1)
+        pairs = self.turns.shape[2]
         a, b, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
         rotated_a = no_fma(a * cos) - no_fma(b * sin)
         rotated_b = no_fma(b * cos) + no_fma(a * sin)

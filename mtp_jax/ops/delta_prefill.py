@@ -40,13 +40,8 @@ def delta_prefill(
     x: Projections,
     scan: Callable[[Array, LayerIndex, DeltaBlocks, DeltaInputs], tuple[Array, Array]],
 ) -> tuple[Float32[Array, "S layers Hv V K"], Float32[Array, "N L Hv V"]]:
-    """Return the state after the blocks, and their outputs. `scan` is a backend's `delta_scan`.
-
-    The Pallas kernel may round the outputs to bfloat16, so only a matmul may consume them.
-    """
-    inputs = gates.inputs(history, x, tree_sum)
-    recurrent_state, read = scan(recurrent_state, layer, blocks, inputs)
-    return recurrent_state, gates.output(read, x, tree_sum)
+    """Return the state after the blocks, and the outputs. `scan` is a backend's `delta_scan`."""
+    return scan(recurrent_state, layer, blocks, gates.inputs(history, x, tree_sum))
 
 
 def delta_scan(

@@ -71,10 +71,7 @@ def delta_step(
     x: Projections,
     rule: Rule,
 ) -> tuple[Float32[Array, "S layers Hv V K"], DeltaTail, Float32[Array, "B W Hv V"]]:
-    """Return the state with the pending entries applied, `windows` with this layer's, and outputs.
-
-    The Pallas kernel may round the outputs to bfloat16, so only a matmul may consume them.
-    """
+    """Return the state with the pending entries applied, the updated `windows`, and the outputs."""
     # Indexing by slot alone can become a slice, for which XLA copies the array before updating it.
     history = tail.qkv[rows.slots[:, None], layer.value, jnp.arange(tail.qkv.shape[2])]
     inputs = gates.inputs(history, x, tree_sum)
@@ -84,7 +81,7 @@ def delta_step(
         windows,
         DeltaTail(x.qkv, log),
     )
-    return recurrent_state, windows, gates.output(read, x, tree_sum)
+    return recurrent_state, windows, read
 
 
 def delta_keep(

@@ -1,6 +1,5 @@
 """The reference for a mixture of experts. It reads only the experts that some token chose."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 
@@ -10,8 +9,8 @@ from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.ops import Numerics
-from mtp_jax.ops.dense import linear, tree_sum
-from mtp_jax.ops.residual import LazyResidual, RowSum
+from mtp_jax.ops.dense import linear
+from mtp_jax.ops.residual import RowSum
 from mtp_jax.quant import Matrix, select_experts
 
 
@@ -75,26 +74,3 @@ def routed_experts(
     _, out = lax.while_loop(lambda carry: experts[carry[0]] != no_expert, run_tile, initial)
     results = out[jnp.argsort(order).reshape(chosen.shape).T]
     return reduce(jnp.add, jnp.where(live.T[..., None], results, 0))
-
-
-def mixture(
-    x: Float32[Array, "T H"],
-    scores: Float32[Array, "T E"],
-    live: Bool[Array, " T"],
-    first: Int32[Array, ""],
-    gate_up: Matrix,
-    down: Matrix,
-    router: Router,
-    numerics: Numerics,
-    run_experts: Callable[[Array, Matrix, Matrix, Array, Array, Array, Numerics], Array],
-) -> LazyResidual:
-    """Route the live tokens, and run them through a backend's `routed_experts`.
-
-    This device holds the experts from id `first` onwards. It skips choices of any others.
-    """
-    top_scores, chosen = lax.top_k(scores, router.count)
-    local_ids = (chosen - first).clip(0, down.shape[0] - 1)
-    routing_weights = router.routing_weights(top_scores, scores, tree_sum)
-    is_local = live[:, None] & (local_ids == chosen - first)
-    out = run_experts(x, gate_up, down, local_ids, routing_weights, is_local, numerics)
-    return LazyResidual.of(out)

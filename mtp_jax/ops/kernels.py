@@ -30,18 +30,20 @@ from mtp_jax.ops import (
     draw,
     experts,
     logprobs,
+    mixture,
     residual,
     xla_gpu,
 )
 from mtp_jax.ops.attention import Pages
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
-from mtp_jax.ops.delta_gates import DeltaGates, Projections
+from mtp_jax.ops.delta_gates import DeltaGates, GatedNorm, Projections
 from mtp_jax.ops.delta_prefill import DeltaBlocks
 from mtp_jax.ops.delta_step import DeltaRows, DeltaTail
 from mtp_jax.ops.dense import Gated
 from mtp_jax.ops.draw import DrawParams
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.logprobs import Scores
+from mtp_jax.ops.mixture import Mixed, MixtureWeights
 from mtp_jax.ops.native import backend as native
 from mtp_jax.ops.residual import LazyResidual
 from mtp_jax.quant import Layered, LayerIndex, Matrix
@@ -165,24 +167,25 @@ class Kernels:
     @_operation
     def mixture(
         self,
-        x: Float32[Array, "T H"],
-        scores: Float32[Array, "T E"],
+        stream: LazyResidual,
+        weights: MixtureWeights,
         live: Bool[Array, " T"],
         first: Int32[Array, ""],
-        gate_up: Matrix,
-        down: Matrix,
         router: Router,
+        eps: float,
         numerics: Numerics,
-    ) -> LazyResidual:
-        """Route the `live` tokens, and run this device's experts, whose ids start at `first`."""
+    ) -> Mixed:
+        """Normalise and route the `live` tokens, and run this device's experts, from id `first`."""
         if "mixture" in self.pallas:
-            from mtp_jax.ops.pallas.experts import mixture as kernel
+            from mtp_jax.ops.pallas.mixture import mixture as kernel
 
             return kernel(
-                x, scores, live, first, gate_up, down, router, numerics, interpret=not self.gpu
+                stream, weights, live, first, router, eps, numerics, interpret=not self.gpu
             )
         run = self._select(experts.routed_experts, xla_gpu.routed_experts, native.routed_experts)
-        return experts.mixture(x, scores, live, first, gate_up, down, router, numerics, run)
+        return mixture.mixture(
+            stream, weights, live, first, router, eps, numerics, self.add_norm, self.linears, run
+        )
 
     @_operation
     def attention_step(
@@ -220,7 +223,7 @@ class Kernels:
             pages, layer, gates, x, tables, starts, lengths, first, numerics, attend
         )
 
-    # The DeltaNet has an operation for each program, and the two give a token the same bits.
+    # The delta rule has an operation for each program, and the two give a token the same bits.
 
     @_operation
     def delta_prefill(
@@ -231,15 +234,12 @@ class Kernels:
         history: Float32[Array, "N history C"],
         gates: DeltaGates,
         x: Projections,
-        numerics: Numerics,
     ) -> tuple[Float32[Array, "S layers Hv V K"], Float32[Array, "N L Hv V"]]:
         """Run blocks of prompts, after the `history` of each one's convolution, and commit them."""
         if "delta_prefill" in self.pallas:
             from mtp_jax.ops.pallas.delta_prefill import delta_prefill as kernel
 
-            return kernel(
-                recurrent_state, layer, blocks, history, gates, x, numerics, interpret=not self.gpu
-            )
+            return kernel(recurrent_state, layer, blocks, history, gates, x, interpret=not self.gpu)
         scan = self._select(delta_prefill.delta_scan, xla_gpu.delta_scan, native.delta_scan)
         return delta_prefill.delta_prefill(recurrent_state, layer, blocks, history, gates, x, scan)
 
@@ -253,22 +253,13 @@ class Kernels:
         rows: DeltaRows,
         gates: DeltaGates,
         x: Projections,
-        numerics: Numerics,
     ) -> tuple[Float32[Array, "S layers Hv V K"], DeltaTail, Float32[Array, "B W Hv V"]]:
         """Replay the accepted tokens into the state, run the window, and note it in `windows`."""
         if "delta_step" in self.pallas:
             from mtp_jax.ops.pallas.delta_step import delta_step as kernel
 
             return kernel(
-                recurrent_state,
-                tail,
-                windows,
-                layer,
-                rows,
-                gates,
-                x,
-                numerics,
-                interpret=not self.gpu,
+                recurrent_state, tail, windows, layer, rows, gates, x, interpret=not self.gpu
             )
         rule = self._select(delta_step.delta_rule, xla_gpu.delta_rule, native.delta_rule)
         return delta_step.delta_step(recurrent_state, tail, windows, layer, rows, gates, x, rule)
@@ -283,6 +274,17 @@ class Kernels:
 
             return kernel(tail, windows, rows, kept, interpret=not self.gpu)
         return delta_step.delta_keep(tail, windows, rows, kept)
+
+    @_operation
+    def delta_output(
+        self, norm: GatedNorm, weight: Matrix, numerics: Numerics
+    ) -> Float32[Array, "_splits T H"]:
+        """Apply the gated norm and multiply by `weight`. The product is split-K partial sums."""
+        if "delta_output" in self.pallas:
+            from mtp_jax.ops.pallas.delta_output import delta_output as kernel
+
+            return kernel(norm, weight, numerics, interpret=not self.gpu)
+        return self.linears(norm.apply(dense.tree_sum), (weight,), numerics)[0]
 
     # The last three compute the drafts' logits, and sample.
 

@@ -7,7 +7,6 @@ uncombined. The next norm adds them all to the stream in its own kernel, which s
 from collections.abc import Callable
 from functools import reduce
 
-import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
@@ -21,14 +20,14 @@ RowSum = Callable[[Array], Array]
 
 
 class SplitK(struct.PyTreeNode):
-    """A matmul's partial sums. Their total is multiplied by `sigmoid(gate)` if there is a gate."""
+    """A matmul's partial sums. Their total is multiplied by `scale`, if there is one."""
 
     values: Float32[Array, "splits T H"]
-    gate: Float32[Array, "T 1"] | None = None
+    scale: Float32[Array, "T 1"] | None = None
 
     def materialize(self) -> Float32[Array, "T H"]:
         total = reduce(jnp.add, self.values)
-        return total if self.gate is None else no_fma(jax.nn.sigmoid(self.gate) * total)
+        return total if self.scale is None else no_fma(total * self.scale)
 
 
 class ExpertOutputs(struct.PyTreeNode):

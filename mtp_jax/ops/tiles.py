@@ -5,15 +5,6 @@ from flax import struct
 from jax import Array
 from jaxtyping import Bool, Int32
 
-MIN_HEIGHT = 8  # The fewest tokens that the tensor cores take.
-_MAX_HEIGHT = 64  # More would not fit in the registers of a gated matmul.
-
-
-def tile_height(choices: int, experts: int) -> int:
-    """A power of two that holds an average expert's tokens, so that most experts are read once."""
-    average = -(-choices // experts)
-    return min(max(1 << (average - 1).bit_length(), MIN_HEIGHT), _MAX_HEIGHT)
-
 
 class Tiles(struct.PyTreeNode):
     """Each tile holds up to `height` tokens that chose one expert. The tiles in use come first."""

@@ -22,7 +22,7 @@ from mtp_jax.model.backend import Routing, UnfusedBackend
 from mtp_jax.model.loops import LayerCursor
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
-from mtp_jax.ops.delta_gates import DeltaGates, Projections
+from mtp_jax.ops.delta_gates import DeltaGates, GatedNorm, Projections
 from mtp_jax.ops.delta_prefill import DeltaBlocks
 from mtp_jax.ops.delta_rule import DeltaInputs
 from mtp_jax.ops.dense import look_up, tree_sum
@@ -131,7 +131,12 @@ def _rounded_backend(setup: Setup, live: Bool[Array, "N L"], rounding: Rounding)
     def add(stream: Float32[Array, "T H"], update: Residual) -> Float32[Array, "T H"]:
         return rounding.as_stored(stream + materialize(update))
 
-    return UnfusedBackend(tree_sum, look_up, linear, experts, rounding.route, add)
+    class Rounded(UnfusedBackend):
+        def delta_output(self, norm: GatedNorm, weight: Matrix) -> Float32[Array, "T H"]:
+            gain = rounding.as_stored(one_layer(norm.gain))
+            return super().delta_output(norm.replace(gain=gain), weight)
+
+    return Rounded(tree_sum, look_up, linear, experts, rounding.route, add)
 
 
 @dataclass(frozen=True)
@@ -169,11 +174,10 @@ class _RoundedMixers:
         gates = gates.replace(
             log_rate=store(one_layer(gates.log_rate)),
             dt_bias=store(one_layer(gates.dt_bias)),
-            gain=store(one_layer(gates.gain)),
         )
         history = self.cache.conv_history(layer, x.qkv)
         inputs = gates.inputs(history, jax.tree.map(self.cache.rows.by_row, x), tree_sum)
-        return gates.output(store(self._delta_rule(layer, inputs)), x, tree_sum)
+        return store(self._delta_rule(layer, inputs))
 
     def _delta_rule(self, layer: LayerCursor, inputs: DeltaInputs) -> Float32[Array, "T Hv V"]:
         """Go token by token, since a decoding engine rounds its recurrent state after each."""

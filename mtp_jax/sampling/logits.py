@@ -117,8 +117,8 @@ def filtered(logits: Float32[Array, " vocab"], sampler: Sampler) -> Float32[Arra
 
 
 def apply_temperature(
-    logits: Float32[Array, " vocab"], sampler: Sampler
+    logits: Float32[Array, " vocab"], sampler: Sampler, largest: Float32[Array, ""] | None = None
 ) -> Float32[Array, " vocab"]:
-    """Apply temperature and min-p. The largest logit becomes zero."""
-    logits = (logits - logits.max()) / sampler.temperature
+    """Apply temperature and min-p. The `largest` logit becomes zero."""
+    logits = (logits - (logits.max() if largest is None else largest)) / sampler.temperature
     return jnp.where(logits >= jnp.log(sampler.min_p), logits, -jnp.inf)

@@ -5,6 +5,8 @@ the target model's own draw. So the output has the target model's distribution w
 (arXiv 2408.07978). Users store seeds, so the noise must never change.
 """
 
+import math
+
 import jax
 import jax.numpy as jnp
 from flax import struct
@@ -16,6 +18,8 @@ from mtp_jax.ops.draw import DrawParams, draw_row, greedy_row, only_if
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.logprobs import Scores, score_row
 from mtp_jax.sampling.logits import Sampler, apply_penalties, apply_temperature
+
+_RUN = 128  # XLA finds the maxima of runs this short in the launch that computes the logits.
 
 
 class _Row(struct.PyTreeNode):
@@ -64,8 +68,12 @@ def _sample_batched(samplers: Sampler, rows: _Row, kernels: Kernels, report: boo
         counts = sampler.counts
         for index, draft in enumerate(row.drafts):
             counts += (jnp.arange(vocab) == draft) & (index < row.drafts_before)
-        logits, params, finite = _penalise(row, sampler, counts)
-        return jnp.where(params.sampled, apply_temperature(logits, sampler), logits), params, finite
+        logits, params = _penalise(row, sampler, counts)
+        # One reduction finds the largest logit and any that is not finite. Only drafts mask some.
+        flagged = jnp.where(jnp.isfinite(row.logits), logits, jnp.inf) if report else logits
+        largest = lax.optimization_barrier(flagged.reshape(-1, math.gcd(vocab, _RUN)).max(1)).max()
+        scaled = apply_temperature(logits, sampler, largest)
+        return jnp.where(params.sampled, scaled, logits), params, jnp.isfinite(largest)
 
     sampler = jax.tree.map(lambda x: x[rows.slot], samplers)
     logits, params, finite = jax.vmap(prepare)(rows, sampler)
@@ -88,7 +96,8 @@ def _sample_row_by_row(samplers: Sampler, rows: _Row, report: bool) -> Scores:
         row = jax.tree.map(lambda x: x[index], rows)
         sampler = jax.tree.map(lambda x: x[row.slot], samplers)
         counts = sampler.counts.at[row.drafts].add(jnp.arange(MAX_DRAFTS) < row.drafts_before)
-        logits, params, finite = _penalise(row, sampler, counts)
+        logits, params = _penalise(row, sampler, counts)
+        finite = jnp.isfinite(row.logits).all() & jnp.isfinite(logits.max())
         threshold, token = only_if(
             params.sampled,
             lambda: draw_row(apply_temperature(logits, sampler), params),
@@ -115,10 +124,9 @@ def _sample_row_by_row(samplers: Sampler, rows: _Row, report: bool) -> Scores:
 
 def _penalise(
     row: _Row, sampler: Sampler, counts: Int32[Array, " vocab"]
-) -> tuple[Float32[Array, " vocab"], DrawParams, Bool[Array, ""]]:
-    """Return the penalised logits, the parameters of the draw, and whether a draw is possible."""
+) -> tuple[Float32[Array, " vocab"], DrawParams]:
+    """Return the penalised logits, and the parameters of the draw."""
     logits = apply_penalties(row.logits, sampler, counts, row.position)
-    finite = jnp.isfinite(row.logits).all() & jnp.isfinite(logits.max())
     sampled = row.live & (sampler.temperature > 0)
     params = DrawParams(sampled, sampler.top_k, sampler.top_p, sampler.seed, row.position)
-    return logits, params, finite
+    return logits, params

@@ -20,6 +20,8 @@ from mtp_jax.errors import InputError
 from mtp_jax.limits import BLOCK, MAX_DRAFTS, pages_for
 from mtp_jax.quant.registry import QUANTIZED_FORMATS
 
+_CPU_STEP_TOKENS = 512
+_GPU_STEP_TOKENS = 2048, 4096, 8192  # A step reads every expert, so a larger one is faster.
 _MIN_CPU_POOL = 256 << 20
 # Unless the user sets max_model_len, a model with room for less context than this does not fit.
 _MIN_CONTEXT = 2048
@@ -87,8 +89,8 @@ def buckets(most: int) -> list[int]:
 
 
 def blocks_per_step(options: Options, gpu: bool) -> int:
-    """The most prompt blocks that one prefill step takes."""
-    tokens = options.max_num_batched_tokens or (2048 if gpu else 512)
+    """The most prompt blocks that one prefill step takes, if there is memory enough."""
+    tokens = options.max_num_batched_tokens or (_GPU_STEP_TOKENS[-1] if gpu else _CPU_STEP_TOKENS)
     return max(tokens // BLOCK, 1)
 
 
@@ -110,9 +112,31 @@ def plan_capacity(options: Options, footprint: Footprint, gpu_bytes: int | None)
 
 
 def _size(options: Options, footprint: Footprint, gpu_bytes: int | None) -> Capacity:
-    """The capacity that the options ask for, whether or not it fits."""
+    """The capacity that the options ask for, whether or not it fits.
+
+    By default a GPU's prefill step is the largest that costs at most a quarter of the KV pool, and
+    does not shorten the context.
+    """
+    if options.max_num_batched_tokens or gpu_bytes is None:
+        return _size_for_step(blocks_per_step(options, gpu=False), options, footprint, gpu_bytes)
+    smallest, *larger = (
+        _size_for_step(tokens // BLOCK, options, footprint, gpu_bytes)
+        for tokens in _GPU_STEP_TOKENS
+    )
+    pool_bytes = smallest.parts["KV pool"] + smallest.parts["snapshots"] + smallest.spare_bytes
+    affordable = (
+        one
+        for one in reversed(larger)
+        if one.workspace_bytes - smallest.workspace_bytes <= pool_bytes // 4
+        if one.fits and one.max_model_len == smallest.max_model_len
+    )
+    return next(affordable, smallest)
+
+
+def _size_for_step(
+    blocks: int, options: Options, footprint: Footprint, gpu_bytes: int | None
+) -> Capacity:
     slots = options.max_num_seqs
-    blocks = blocks_per_step(options, gpu=gpu_bytes is not None)
     if gpu_bytes is None:
         available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // footprint.devices
         workspace = 0

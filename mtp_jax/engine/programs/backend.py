@@ -13,8 +13,10 @@ from jax import Array
 from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.engine.programs.state import Setup
-from mtp_jax.ops.dense import Gated, look_up, tree_sum
+from mtp_jax.ops.delta_gates import GatedNorm
+from mtp_jax.ops.dense import Gated, look_up
 from mtp_jax.ops.experts import Router
+from mtp_jax.ops.mixture import Mixed, MixtureWeights
 from mtp_jax.ops.residual import LazyResidual, Residual, SplitK
 from mtp_jax.quant import Layered, Matrix
 
@@ -25,9 +27,6 @@ class FusedBackend:
 
     setup: Setup
     live: Bool[Array, "rows width"]
-
-    def row_sum(self, x: Float32[Array, "*rows n"]) -> Float32[Array, "*rows 1"]:
-        return tree_sum(x)
 
     def look_up(self, table: Matrix, rows: Int32[Array, " T"]) -> Float32[Array, "T H"]:
         return look_up(table, rows)
@@ -41,24 +40,21 @@ class FusedBackend:
         split_k_products = self.setup.kernels.linears(x, weights, self.setup.numerics)
         return [reduce(jnp.add, parts) for parts in split_k_products]
 
-    def output_linear(
-        self, x: Float32[Array, "T n"], weight: Matrix, gate: Float32[Array, "T 1"] | None
-    ) -> LazyResidual:
+    def output_linear(self, x: Float32[Array, "T n"], weight: Matrix) -> LazyResidual:
         (parts,) = self.setup.kernels.linears(x, (weight,), self.setup.numerics)
-        return LazyResidual((SplitK(parts, gate),))
+        return LazyResidual((SplitK(parts),))
+
+    def delta_output(self, norm: GatedNorm, weight: Matrix) -> LazyResidual:
+        parts = self.setup.kernels.delta_output(norm, weight, self.setup.numerics)
+        return LazyResidual((SplitK(parts),))
 
     def mixture(
-        self,
-        x: Float32[Array, "T H"],
-        router_logits: Float32[Array, "T E"],
-        gate_up: Matrix,
-        down: Matrix,
-        router: Router,
-    ) -> LazyResidual:
-        first_expert = self.setup.collectives.first_row(down.shape[0])
+        self, stream: Residual, weights: MixtureWeights, router: Router, eps: float
+    ) -> Mixed:
+        first_expert = self.setup.collectives.first_row(weights.down.shape[0])
         live = self.live.ravel()
         return self.setup.kernels.mixture(
-            x, router_logits, live, first_expert, gate_up, down, router, self.setup.numerics
+            LazyResidual.of(stream), weights, live, first_expert, router, eps, self.setup.numerics
         )
 
     def add(self, stream: Float32[Array, "T H"], update: Residual) -> LazyResidual:

@@ -62,7 +62,6 @@ class Mixers:
                 cache.conv_history(layer, x.qkv),
                 gates,
                 by_row,
-                self.setup.numerics,
             )
         else:
             cache.recurrent_state, cache.windows, out = self.setup.kernels.delta_step(
@@ -73,9 +72,8 @@ class Mixers:
                 self._delta_rows(),
                 gates,
                 by_row,
-                self.setup.numerics,
             )
-        return out.reshape(x.z.shape)
+        return out.reshape(-1, *out.shape[2:])
 
     def commit(self, kept: Int32[Array, " B"], finite: Bool[Array, " B"]) -> None:
         """Store each DeltaNet's log, and advance its convolution's history by `kept` tokens.

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.engine.programs.cache import Cache, Rows
 from mtp_jax.engine.programs.forward import engine_context, write_mtp_kv
+from mtp_jax.engine.programs.logits import first_logits
 from mtp_jax.engine.programs.state import Setup, State
 from mtp_jax.limits import BLOCK, SCRATCH
 from mtp_jax.model.network import Weights, assemble
@@ -56,9 +57,13 @@ def prefill(
 
     ends = batch.starts + batch.lengths
     no_drafts = jnp.zeros(len(batch.slots), jnp.int32)
+    # If no prompt ends in this step, next to nothing of the output matrix is read.
+    logits = first_logits(
+        setup, model.output_matrix, last_hidden[batch.slots, 0], BLOCK, batch.last
+    )
     first = sample(
         old.sampler,
-        model.logits(last_hidden[batch.slots, 0], ctx),
+        logits,
         slots=batch.slots,
         positions=ends,
         drafts=no_drafts[:, None],

@@ -1,22 +1,22 @@
 """Split-KV paged attention: causal attention from a tile of queries to a sequence's pages.
 
-A sequence's pages are dealt out to KV splits. Each split's pages go through an online softmax, and
-the splits are then folded into one in order of their index. The grid is (row, KV head, tile of 64
-queries, KV split, slice of the values' columns), and the results are written without normalising.
+Each KV split's pages go through an online softmax, and the splits are then folded into one in order
+of their index. The grid is (work item, KV head, tile of 64 queries, part of the values' columns),
+and the results are written without normalising. There are three ways to share out the work:
 
-In decode each split has programs of its own, so that one long sequence occupies the whole GPU, and
-`attention_step` folds their results. Prefill has enough queries to occupy it, so there one program
-takes the splits one after another, and folds each as it ends.
+- In prefill an item is a row, and each split is folded as it ends.
+- In the decode of one sequence an item is a split, and `attention_step` folds their results.
+- In the decode of several, a `WorkList` treats short rows in the first way, and cuts up long ones.
 
-A query gets the same bits either way, and in any batch, for three reasons. The number of splits
-depends on the model alone. Pages are assigned to splits round-robin by position, whatever the
-sequence's length. And a page or a split that a query cannot see changes none of its bits, so its
-place in the row does not matter.
+A query gets the same bits in every way, and in any batch, for two reasons. Pages are assigned to
+splits by position, whatever the sequence's length. And a page or a split that a query cannot see
+changes none of its bits, so its place in the row does not matter.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -27,7 +27,7 @@ from mtp_jax.limits import BLOCK
 from mtp_jax.ops import SMS, Numerics
 from mtp_jax.ops.attention import MASKED, Pages
 from mtp_jax.ops.dense import no_fma
-from mtp_jax.ops.pallas import mosaic
+from mtp_jax.ops.pallas import attention_work, mosaic, pipeline, tensor_cores, tuning
 from mtp_jax.ops.pallas.attention_softmax import (
     VALUE_STRIP,
     SharedSoftmax,
@@ -37,26 +37,40 @@ from mtp_jax.ops.pallas.attention_softmax import (
     normalised,
     scaled,
 )
+from mtp_jax.ops.pallas.attention_work import WorkList, page_at, page_count, pages_before
 from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import ROWS, Ref, by_row, plgpu
+from mtp_jax.ops.pallas.tensor_cores import TensorCores
+from mtp_jax.ops.pallas.tuning import Tiling
 from mtp_jax.quant import LayerIndex
 from mtp_jax.quant.storage import unpack
 
-PAGES_PER_TURN = 2
-"""A split receives this many consecutive pages at each turn of the round-robin."""
-
 _KEY_STRIP = 32  # Columns of float32 keys in one matmul.
+_EXACT_TERMS = 3
+_LOADER_REGISTERS = 56  # It has more to do than a matmul's, to find the next page.
 
 
 class KvSplits(NamedTuple):
-    """Each split's softmax before the division, or their fold as a single split.
+    """The results: softmaxes before the division. A tile with no live query is left unwritten.
 
-    A split that had no page is left unwritten, and so is a tile that has no live query.
+    Without a work list, there is either one for each row or one for each split of a single row.
     """
 
-    maxima: Float32[Array, "rows G splits padded"]
-    denominators: Float32[Array, "rows G splits padded"]
-    numerators: Float32[Array, "rows G splits padded D"]
+    maxima: Float32[Array, "results G padded"]
+    denominators: Float32[Array, "results G padded"]
+    numerators: Float32[Array, "results G padded D"]
+    work: WorkList | None
+
+
+class _Queries(NamedTuple):
+    """A tile of queries, and the positions that they may see."""
+
+    values: Ref  # [64, D]
+    top: Array  # The tile's first row among the row's queries.
+    group: int  # The queries of one token.
+    first: int
+    start: Array
+    end: Array
 
 
 @jit("first", "numerics", "interpret")
@@ -82,52 +96,21 @@ def paged_attention(
     total = split_kv_attention(
         stacked, group, pages, layer, tables, starts, lengths, first, numerics, True, interpret
     )
-    out = normalised(total.numerators, total.denominators[..., None])[:, :, 0, :used]
+    out = normalised(total.numerators, total.denominators[..., None])[:, :, :used]
     return out.reshape(rows, kv_heads, queries, -1).swapaxes(1, 2).reshape(q.shape)
 
 
-def _split_count(pages: Pages, numerics: Numerics) -> int:
-    """Return the number of KV splits with which one sequence occupies the whole GPU."""
-    _, _, kv_heads, _, width = pages.keys.shape
-    programs_per_split = kv_heads * width // _columns_per_program(width, numerics)
-    return max(SMS // programs_per_split, 1)
-
-
-def _columns_per_program(width: int, numerics: Numerics) -> int:
-    """A wide head's output would not fit in registers, so programs divide up its columns."""
-    if numerics.exact or width % (2 * VALUE_STRIP):
-        return VALUE_STRIP
-    return 2 * VALUE_STRIP
-
-
-def _page_at(split: Int32[Array, ""], index: Int32[Array, ""], splits: int) -> Int32[Array, ""]:
-    """Return the place in the page table of a split's page number `index`."""
-    turn = lax.div(index, PAGES_PER_TURN) * splits + split
-    return turn * PAGES_PER_TURN + lax.rem(index, PAGES_PER_TURN)
-
-
-def _pages_in(
-    split: Int32[Array, ""], page_count: Int32[Array, ""], splits: int
-) -> Int32[Array, ""]:
-    """Return how many of a sequence's pages go to one split."""
-    full_rounds = lax.div(page_count, splits * PAGES_PER_TURN)
-    left_over = lax.rem(page_count, splits * PAGES_PER_TURN) - split * PAGES_PER_TURN
-    return full_rounds * PAGES_PER_TURN + jnp.minimum(jnp.maximum(left_over, 0), PAGES_PER_TURN)
-
-
-def _split_by_split(
-    step: Int32[Array, ""], page_count: Int32[Array, ""], splits: int
-) -> tuple[Int32[Array, ""], Int32[Array, ""]]:
-    """Return the split, and the page number in it, at `step` of a walk through all the splits."""
-    # The last round ends in split `edge`. Those before it are one turn longer than those after it.
-    edge = lax.div(lax.rem(page_count, splits * PAGES_PER_TURN), PAGES_PER_TURN)
-    short = lax.div(page_count, splits * PAGES_PER_TURN) * PAGES_PER_TURN
-    long = short + PAGES_PER_TURN
-    past_edge = step - edge * long - _pages_in(edge, page_count, splits)
-    first_split = jnp.where(past_edge < 0, 0, edge + 1)
-    offset = jnp.where(past_edge < 0, step, past_edge)
-    size = jnp.where(past_edge < 0, long, short)
-    return first_split + lax.div(offset, size), lax.rem(offset, size)
+def _tiling(shape: tuple[int, ...], folded: bool, numerics: Numerics, interpret: bool) -> Tiling:
+    """The registers of a warpgroup hold at most two strips of the output, or one if it is exact."""
+    if numerics.exact:
+        return Tiling(width=VALUE_STRIP)
+    rows, kv_heads, _, width = shape
+    name = "prefill_attention" if folded else "decode_attention"
+    tiling = tuning.required_tiling(name, rows, (kv_heads, width))
+    columns = math.gcd(tiling.width, width)
+    if not pipeline.can_specialise(interpret):
+        columns = min(columns, 2 * VALUE_STRIP)
+    return tiling._replace(width=columns, warpgroups=pl.cdiv(columns, 2 * VALUE_STRIP))
 
 
 def split_kv_attention(
@@ -143,7 +126,7 @@ def split_kv_attention(
     folded: bool,
     interpret: bool,
 ) -> KvSplits:
-    """Launch the kernel. If the result is `folded`, it has one split, which is the fold of all.
+    """Launch the kernel. If the result is `folded`, each row has one result.
 
     For each KV head, `q` holds the `group` query heads of one token after another. It is padded to
     whole tiles, and the padding may hold anything.
@@ -151,138 +134,160 @@ def split_kv_attention(
     keys = unpack(pages.keys)
     values = unpack(pages.values)
     rows, kv_heads, padded, width = q.shape
-    terms = 3 if numerics.exact else 1
-    columns = _columns_per_program(width, numerics)
-    turns = pl.cdiv(tables.shape[1], PAGES_PER_TURN)
-    splits = min(_split_count(pages, numerics), turns)  # Any more would get no page.
-    strips = [pl.ds(at, VALUE_STRIP) for at in range(0, columns, VALUE_STRIP)]
-    # CUDA allows the product of all but the last two axes to be at most 65,535.
-    grid = {
-        "row": rows,
-        "head": kv_heads,
-        "tile": padded // ROWS,
-        "split": 1 if folded else splits,
-        "part": width // columns,
-    }
-    product = partial(mosaic.product, interpret=interpret)
+    tiling = _tiling(q.shape, folded, numerics, interpret)
+    strips = tiling.width // tiling.warpgroups // VALUE_STRIP  # Those of one warpgroup.
+    splits = min(attention_work.split_count(kv_heads), tables.shape[1])
+    programs = {"head": kv_heads, "tile": padded // ROWS, "part": width // tiling.width}
+    work = None
+    items = results = rows if folded else splits
+    if rows > 1 and not folded:
+        workers = max(SMS // math.prod(programs.values()), 1)
+        work = WorkList.of(page_count(starts, lengths), splits, workers)
+        items = len(work.rows)
+        results = attention_work.most_results(rows, splits, workers)
+    grid = {"item": items, **programs}
+    # The registers have no room for a second softmax.
+    total = SharedSoftmax.described(tiling.warpgroups, strips) if folded or work else None
+    scratch = mosaic.shared((ROWS, width), keys.dtype), total
 
     def attention(q: Ref, keys: Ref, values: Ref, layer: LayerIndex, *rest: Ref) -> None:
-        tables, starts, lengths, maxima, denominators, numerators = rest
-        row, head, tile, split, part = map(lax.axis_index, grid)
+        tables, starts, lengths, work, maxima, denominators, numerators = rest
+        item, head, tile, part = map(lax.axis_index, grid)
+        own_queries = pl.ds(tile * ROWS, ROWS)
+        own = pipeline.warpgroup(tiling)
+        own_columns = pl.ds(own * strips * VALUE_STRIP, strips * VALUE_STRIP)
+        split_range: list[Any]
+        if work is not None:
+            row = work.rows[item]
+            split_range = [work.splits[item, 0], work.splits[item, 1]]
+        else:
+            row, *split_range = (item, 0, splits) if folded else (0, item, item + 1)
         start = starts[row]
         length = lengths[row]
-        end = start + length
-        queries = pl.ds(tile * ROWS, ROWS)
-        page_count = lax.div(end + BLOCK - 1, BLOCK)
-        steps = page_count if folded else _pages_in(split, page_count, splits)
+        count = page_count(start, length)
+        begin, end = (pages_before(split, count, splits) for split in split_range)
 
-        def place_at(step: Array) -> tuple[Array, Array]:
-            """Return the split that this program is in at `step`, and the page number in it."""
-            return _split_by_split(step, page_count, splits) if folded else (split, step)
+        def stream(pool: Ref, columns: int, part: Array | int) -> pipeline.Stream:
+            def index(step: Array) -> tuple[Any, ...]:
+                return tables[row, page_at(begin + step, count, splits)], layer.value, head, 0, part
 
-        def one_page(q: Ref, step: tuple[Array], k: Ref, v: Ref, softmax: Softmax) -> Softmax:
-            page_start = _page_at(*place_at(step[0]), splits) * BLOCK
-            shape = (ROWS, BLOCK)
+            return pipeline.Stream(pool, (None, None, None, BLOCK, columns), index)
 
-            def zero_unusable(index: Array, _: None) -> None:
-                strip = pl.ds(index * VALUE_STRIP, VALUE_STRIP)
-                positions = page_start + mosaic.indices(shape, 0)
-                loaded = mosaic.load_tile(v.at[:, strip]).astype(jnp.float32)
-                usable = (first <= positions) & (positions < end)
-                usable &= (positions <= start) | (jnp.abs(loaded) < jnp.inf)
-                v[:, strip] = jnp.where(usable, loaded, 0.0).astype(v.dtype)
+        def write(result: Array, softmax: Softmax | SharedSoftmax) -> None:
+            place = result, head, own_queries
+            left = part * tiling.width + own_columns.start
+            lefts = [left + index * VALUE_STRIP for index in range(strips)]
+            softmax.copy_numerator([numerators.at[*place, pl.ds(x, VALUE_STRIP)] for x in lefts])
 
-            # A zero weight would not hide a NaN in an unwritten value, or in that of a later token.
-            @pl.when((page_start < first) | (page_start + BLOCK > start + 1))
+            @pl.when(left == 0)
             def _() -> None:
-                lax.fori_loop(0, len(strips), zero_unusable, None)
+                maxima[place], denominators[place], _ = softmax.load()
 
-            def add_key_strip(index: Array, scores: Array) -> Array:
-                strip = pl.ds(index * _KEY_STRIP, _KEY_STRIP)
-                left = mosaic.operand(q.at[:, strip], terms)
-                right = mosaic.operand(k.at[:, strip], terms)
-                return scores + product(left, right, transposed=True)
+        def run(q_tile: Ref, totals: SharedSoftmax | None, q_arrived: Ref, spares: Ref) -> None:
+            queries = _Queries(q_tile, tile * ROWS, group, first, start, start + length)
+            cores = TensorCores.of(own, spares, interpret)
+            total = totals and totals.at(own)
 
-            if numerics.exact:
-                scores = mosaic.filled(shape, 0)
-                scores = lax.fori_loop(0, width // _KEY_STRIP, add_key_strip, scores)
-            else:
-                scores = product([q], [k], transposed=True)
-            positions = page_start + mosaic.indices(shape, 1)
-            query = tile * ROWS + mosaic.indices(shape, 0)
-            visible = (first <= positions) & (positions < end)
-            # This is the causal mask. Row `query` belongs to position `start + query // group`.
-            visible &= jnp.maximum(positions - start, 0) * group <= query
-            scores = jnp.where(visible, scores, MASKED)
+            def end_split(total: SharedSoftmax, split: Array, softmax: Softmax) -> Softmax:
+                total.store(fold(total.load(), softmax))
+                result = item
+                is_complete = split == jnp.minimum(count, splits) - 1
+                if work is not None:
+                    is_cut = work.result_counts[row] > 1
+                    result = work.first_results[row] + jnp.where(is_cut, split, 0)
+                    is_complete |= is_cut
 
-            maximum = jnp.maximum(softmax.maximum, scores.max(1))
-            weights = no_fma(jnp.exp(scores - by_row(maximum, shape)))  # `exp` ends in a product.
-            rescale = jnp.exp(softmax.maximum - maximum)
-            denominator = scaled(softmax.denominator, rescale) + weights.sum(1)
-            weight_terms = mosaic.split(weights, terms)
-            numerator = []
-            for so_far, strip in zip(softmax.numerator, strips, strict=True):
-                rescaled = scaled(so_far, rescale)
-                value_terms = mosaic.operand(v.at[:, strip], terms)
-                numerator.append(rescaled + product(weight_terms, value_terms, transposed=False))
-            return Softmax(maximum, denominator, numerator)
+                @pl.when(is_complete)
+                def _() -> None:
+                    write(result, total)
+                    total.store(empty_tile(strips))
 
-        def stream(body: Callable[..., Softmax]) -> Softmax:
-            """Pass the keys and the values of each of this program's pages to `body`."""
-            pool_layer = layer.value
+                return empty_tile(strips)
 
-            def page_block(size: int, part: Array | int) -> object:
-                def index(step: Array) -> tuple[Array | int, ...]:
-                    return tables[row, _page_at(*place_at(step), splits)], pool_layer, head, 0, part
+            def one_page(step: tuple[Array], k: Ref, v: Ref, softmax: Softmax) -> Softmax:
+                page = page_at(begin + step[0], count, splits)
+                softmax = _add_page(softmax, queries, page * BLOCK, k, v.at[:, own_columns], cores)
+                if total is None:
+                    return softmax
+                ended = partial(end_split, total, lax.rem(page, splits))
+                return lax.cond(page + splits >= count, ended, lambda same: same, softmax)
 
-                return mosaic.streamed(keys, (None, None, None, BLOCK, size), index)
+            def compute(run_pages: Callable[[Softmax], Softmax]) -> None:
+                if total is not None:
+                    total.store(empty_tile(strips))
+                plgpu.barrier_wait(q_arrived)
+                softmax = run_pages(empty_tile(strips))
+                if total is None:
+                    write(item, softmax)
 
-            return plgpu.emit_pipeline(
-                body,
-                grid=(steps,),
-                in_specs=[page_block(width, 0), page_block(columns, part)],
-                max_concurrent_steps=1 if numerics.exact else 3,
-                init_carry=empty_tile(len(strips)),
-            )(keys, values)
+            load_queries = partial(plgpu.copy_gmem_to_smem, q.at[row, head, own_queries])
+            pl.when(pipeline.is_loader(tiling))(partial(load_queries, q_tile, q_arrived))
+            streams = stream(keys, width, 0), stream(values, tiling.width, part)
+            pipeline.run(
+                one_page, end - begin, streams, tiling, scratch, compute, _LOADER_REGISTERS
+            )
 
-        def fold_splits(q: Ref, total: SharedSoftmax) -> Softmax:
-            def page_and_fold(step: tuple[Array], k: Ref, v: Ref, softmax: Softmax) -> Softmax:
-                softmax = one_page(q, step, k, v, softmax)
-
-                def end_split() -> Softmax:
-                    total.store(fold(total.load(), softmax))
-                    return empty_tile(len(strips))
-
-                current, index = place_at(step[0])
-                is_last = _page_at(current, index + 1, splits) >= page_count
-                return lax.cond(is_last, end_split, lambda: softmax)
-
-            total.store(empty_tile(len(strips)))
-            stream(page_and_fold)
-            return total.load()
-
-        def run(q_tile: Ref) -> None:
-            mosaic.fetch(q.at[row, head, queries], q_tile)
-            if folded:  # The registers have no room for a second softmax.
-                total = SharedSoftmax.described(len(strips))
-                softmax = pl.run_scoped(partial(fold_splits, q_tile), total)
-            else:
-                softmax = stream(partial(one_page, q_tile))
-            maximum, denominator, numerator = softmax
-            for index, result in enumerate(numerator):
-                strip = pl.ds(part * columns + index * VALUE_STRIP, VALUE_STRIP)
-                numerators[row, head, split, queries, strip] = result
-
-            @pl.when(part == 0)
-            def _() -> None:
-                maxima[row, head, split, queries] = maximum
-                denominators[row, head, split, queries] = denominator
-
-        @pl.when((steps > 0) & (tile * ROWS < length * group))
+        @pl.when((begin < end) & (tile * ROWS < length * group))
         def _() -> None:
-            pl.run_scoped(run, mosaic.shared((ROWS, width), q.dtype))
+            spares = tensor_cores.spare_tiles(tiling, interpret)
+            pipeline.allocate(run, (*scratch, plgpu.Barrier(), spares), tiling)
 
-    shape = rows, kv_heads, grid["split"], padded
+    shape = results, kv_heads, padded
     outputs = [mosaic.floats(*shape), mosaic.floats(*shape), mosaic.floats(*shape, width)]
-    kernel = mosaic.launch(attention, outputs, grid, interpret=interpret)
-    return KvSplits(*kernel(q.astype(keys.dtype), keys, values, layer, tables, starts, lengths))
+    threads = pipeline.threads_for(tiling)
+    kernel = mosaic.launch(attention, outputs, grid, interpret=interpret, threads=threads)
+    maxima, denominators, numerators = kernel(
+        q.astype(keys.dtype), keys, values, layer, tables, starts, lengths, work
+    )
+    return KvSplits(maxima, denominators, numerators, work)
+
+
+def _add_page(
+    softmax: Softmax, queries: _Queries, page_start: Array, k: Ref, v: Ref, cores: TensorCores
+) -> Softmax:
+    """Take one page into the online softmax."""
+    q, top, group, first, start, end = queries
+    terms = _EXACT_TERMS if k.dtype == jnp.float32 else 1
+    shape = ROWS, BLOCK
+
+    def zero_unusable(index: Array, _: None) -> None:
+        strip = pl.ds(index * VALUE_STRIP, VALUE_STRIP)
+        positions = page_start + mosaic.indices(shape, 0)
+        loaded = mosaic.load_tile(v.at[:, strip]).astype(jnp.float32)
+        usable = (first <= positions) & (positions < end)
+        usable &= (positions <= start) | (jnp.abs(loaded) < jnp.inf)
+        v[:, strip] = jnp.where(usable, loaded, 0.0).astype(v.dtype)
+
+    # A zero weight would not hide a NaN in an unwritten value, or in that of a later token.
+    @pl.when((page_start < first) | (page_start + BLOCK > start + 1))
+    def _() -> None:
+        lax.fori_loop(0, len(softmax.numerator), zero_unusable, None)
+
+    def add_key_strip(index: Array, scores: Array) -> Array:
+        strip = pl.ds(index * _KEY_STRIP, _KEY_STRIP)
+        left = tensor_cores.operand(q.at[:, strip], terms)
+        right = tensor_cores.operand(k.at[:, strip], terms)
+        return scores + cores.product(left, right, transposed=True)
+
+    if terms > 1:
+        scores = lax.fori_loop(0, k.shape[1] // _KEY_STRIP, add_key_strip, mosaic.filled(shape, 0))
+    else:
+        scores = cores.product([q], [k], transposed=True)
+    positions = page_start + mosaic.indices(shape, 1)
+    query = top + mosaic.indices(shape, 0)
+    visible = (first <= positions) & (positions < end)
+    # This is the causal mask. Row `query` belongs to position `start + query // group`.
+    visible &= jnp.maximum(positions - start, 0) * group <= query
+    scores = jnp.where(visible, scores, MASKED)
+
+    maximum = jnp.maximum(softmax.maximum, scores.max(1))
+    weights = no_fma(jnp.exp(scores - by_row(maximum, shape)))  # `exp` ends in a product.
+    rescale = jnp.exp(softmax.maximum - maximum)
+    denominator = scaled(softmax.denominator, rescale) + weights.sum(1)
+    weight_terms = tensor_cores.split(weights, terms)
+    numerator = []
+    for index, so_far in enumerate(softmax.numerator):
+        value_terms = tensor_cores.operand(v.at[:, pl.ds(index * VALUE_STRIP, VALUE_STRIP)], terms)
+        added = cores.product(weight_terms, value_terms, transposed=False)
+        numerator.append(scaled(so_far, rescale) + added)
+    return Softmax(maximum, denominator, numerator)

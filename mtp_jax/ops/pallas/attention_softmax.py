@@ -33,32 +33,51 @@ class Softmax(NamedTuple):
     denominator: Float32[Array, "*queries"]
     numerator: Sequence[Float32[Array, "*queries columns"]]  # In strips of the values' columns.
 
+    def load(self) -> "Softmax":
+        return self
+
+    def copy_numerator(self, targets: Sequence[Ref]) -> None:
+        """Copy each strip to global memory."""
+        for strip, target in zip(self.numerator, targets, strict=True):
+            target[...] = strip
+
 
 class SharedSoftmax(NamedTuple):
     """A tile's `Softmax` in shared memory."""
 
-    maximum: Ref
-    denominator: Ref
+    per_query: Ref  # The maxima, and then the denominators.
     numerator: list[Ref]
 
     @classmethod
-    def described(cls, strips: int) -> "SharedSoftmax":
-        """Describe the memory, for `pl.run_scoped` to allocate."""
-        per_query = plgpu.SMEM((ROWS,), jnp.float32)
-        return cls(per_query, per_query, [mosaic.shared((ROWS, VALUE_STRIP), jnp.float32)] * strips)
+    def described(cls, warpgroups: int, strips: int) -> "SharedSoftmax":
+        """Describe the memory of one for each warpgroup, for `pl.run_scoped` to allocate."""
+        per_query = plgpu.SMEM((warpgroups, 2, ROWS), jnp.float32)
+        strip = mosaic.shared((warpgroups, ROWS, VALUE_STRIP), jnp.float32)
+        return cls(per_query, [strip] * strips)
+
+    def at(self, warpgroup: Array | int) -> "SharedSoftmax":
+        numerator = [strip.at[warpgroup] for strip in self.numerator]
+        return SharedSoftmax(self.per_query.at[warpgroup], numerator)
 
     def load(self) -> Softmax:
         return Softmax(
-            mosaic.load(self.maximum, PER_ROW),
-            mosaic.load(self.denominator, PER_ROW),
+            mosaic.load(self.per_query.at[0], PER_ROW),
+            mosaic.load(self.per_query.at[1], PER_ROW),
             [mosaic.load_tile(strip) for strip in self.numerator],
         )
 
     def store(self, softmax: Softmax) -> None:
-        self.maximum[...] = softmax.maximum
-        self.denominator[...] = softmax.denominator
+        self.per_query[0] = softmax.maximum
+        self.per_query[1] = softmax.denominator
         for strip, values in zip(self.numerator, softmax.numerator, strict=True):
             strip[...] = values
+
+    def copy_numerator(self, targets: Sequence[Ref]) -> None:
+        """Copy each strip to global memory."""
+        plgpu.commit_smem()
+        for strip, target in zip(self.numerator, targets, strict=True):
+            plgpu.copy_smem_to_gmem(strip, target)
+        plgpu.wait_smem_to_gmem(0)
 
 
 def empty_tile(strips: int) -> Softmax:

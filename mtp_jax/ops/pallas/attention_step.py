@@ -3,14 +3,14 @@
 1. `prepare` applies the QK norm and RoPE, stacks the queries into tiles, and writes the keys and
    values to their pages. Its grid is (row, token of the row, query head or KV head).
 2. `attention`, in the module of that name, runs split-KV attention.
-3. `join` folds the KV splits and applies the output gate. Its grid is (row, token, query head).
-   In prefill `attention` has folded them already, and has left a single split.
+3. `join` folds the KV splits and applies the output gate. Its grid is (row, token, query head,
+   part). For many rows `attention` has folded them already, and has left a single split.
 
 In the first and the last a program has one head of one token, so its sums involve no other token.
 Nothing is written for a token beyond its row's length, to the pages or to the result.
 """
 
-from functools import partial
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -25,19 +25,16 @@ from mtp_jax.ops.attention import Pages
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.pallas import mosaic
-from mtp_jax.ops.pallas.attention import (
-    PAGES_PER_TURN,
-    KvSplits,
-    paged_attention,
-    split_kv_attention,
-)
+from mtp_jax.ops.pallas.attention import KvSplits, paged_attention, split_kv_attention
 from mtp_jax.ops.pallas.attention_softmax import NO_SCORE, Softmax, fold, normalised
+from mtp_jax.ops.pallas.attention_work import page_count
 from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import PER_COLUMN, ROWS, THREADS, Ref, load_strided, plgpu
 from mtp_jax.quant import Layered, LayerIndex
 from mtp_jax.quant.storage import pack, unpack
 
 _COLUMN_GROUP = 8  # The length of a vector in the layout `PER_COLUMN` must be a multiple of this.
+_SPLITS_AT_ONCE = 8  # For one sequence, `join` loads so many splits before it waits for any.
 
 
 @jit("first", "numerics", "interpret")
@@ -54,7 +51,7 @@ def attention_step(
     *,
     interpret: bool,
 ) -> tuple[Pages, Float32[Array, "T Hq D"]]:
-    if x.k.shape[2] % THREADS or gates.cos.shape[1] % _COLUMN_GROUP:  # No layout fits such a head.
+    if x.k.shape[2] % THREADS or gates.turns.shape[2] % _COLUMN_GROUP:  # No layout fits the head.
         attend = partial(paged_attention, interpret=interpret)
         return reference.attention_step(
             pages, layer, gates, x, tables, starts, lengths, first, numerics, attend
@@ -82,7 +79,7 @@ def _prepare(
     kv_heads, width = x.k.shape[1:]
     window = tokens // len(starts)
     group = heads // kv_heads
-    pairs = gates.cos.shape[1]
+    pairs = gates.turns.shape[2]
     grid = {"row": len(starts), "offset": window, "head": heads + kv_heads}
 
     def prepare(
@@ -99,8 +96,8 @@ def _prepare(
                 normed[...] = mosaic.rms_norm(load_strided(y), gain, gates.eps)
                 a = mosaic.load(normed.at[:pairs], PER_COLUMN)
                 b = mosaic.load(normed.at[pairs : 2 * pairs], PER_COLUMN)
-                cos = mosaic.load(gates.cos.at[token], PER_COLUMN)
-                sin = mosaic.load(gates.sin.at[token], PER_COLUMN)
+                cos = mosaic.load(gates.turns.at[token, 0], PER_COLUMN)
+                sin = mosaic.load(gates.turns.at[token, 1], PER_COLUMN)
                 normed[:pairs] = no_fma(a * cos) - no_fma(b * sin)
                 normed[pairs : 2 * pairs] = no_fma(b * cos) + no_fma(a * sin)
                 return load_strided(normed)
@@ -144,32 +141,47 @@ def _join(
     interpret: bool,
 ) -> Float32[Array, "T Hq D"]:
     tokens, heads, _ = q_and_gate.shape
-    rows, kv_heads, count, _, width = splits.numerators.shape
+    results, kv_heads, _, width = splits.numerators.shape
+    rows = len(starts)
+    at_once = min(results, _SPLITS_AT_ONCE) if rows == 1 else 1
     window = tokens // rows
     group = heads // kv_heads
-    grid = {"row": rows, "offset": window, "head": heads}
+    columns = THREADS if rows == 1 else width  # One sequence has too few heads to fill the card.
+    grid = {"row": rows, "offset": window, "head": heads, "part": width // columns}
 
     def join(splits: KvSplits, q_and_gate: Ref, starts: Ref, lengths: Ref, out: Ref) -> None:
-        row, offset, head = map(lax.axis_index, grid)
+        row, offset, head, part = map(lax.axis_index, grid)
+        own = pl.ds(part * columns, columns)
         token = row * window + offset
         length = lengths[row]
 
-        def add_split(split: Array, total: Softmax) -> Softmax:
-            place = row, lax.div(head, group), split, offset * group + lax.rem(head, group)
-            numerator = load_strided(splits.numerators.at[place])
-            return fold(
-                total, Softmax(splits.maxima[place], splits.denominators[place], [numerator])
-            )
+        if splits.work is None:
+            first = row
+            count = jnp.minimum(page_count(starts[row], length), results // rows)
+        else:
+            first = splits.work.first_results[row]
+            count = splits.work.result_counts[row]
+
+        def load_split(split: Array) -> Softmax:
+            """One past the last is given no weight."""
+            result = first + jnp.minimum(split, count - 1)
+            place = result, lax.div(head, group), offset * group + lax.rem(head, group)
+            maximum = jnp.where(split < count, splits.maxima[place], NO_SCORE)
+            numerator = load_strided(splits.numerators.at[*place, own])
+            return Softmax(maximum, splits.denominators[place], [numerator])
+
+        def add_splits(turn: Array, total: Softmax) -> Softmax:
+            return reduce(fold, [load_split(turn * at_once + at) for at in range(at_once)], total)
 
         @pl.when(offset < length)
         def _() -> None:
-            keys_per_turn = PAGES_PER_TURN * BLOCK
-            turns = lax.div(starts[row] + length + keys_per_turn - 1, keys_per_turn)
-            written = jnp.minimum(turns, count)  # The number of splits that had a page.
-            gate = mosaic.sigmoid(load_strided(q_and_gate.at[token, head, width:]))
+            turns = lax.div(count + at_once - 1, at_once)
+            gate = mosaic.sigmoid(
+                load_strided(q_and_gate.at[token, head, pl.ds(width + own.start, columns)])
+            )
             empty = Softmax(jnp.float32(NO_SCORE), jnp.float32(0), [jnp.zeros_like(gate)])
-            _, denominator, (numerator,) = lax.fori_loop(0, written, add_split, empty)
-            out[token, head] = (normalised(numerator, denominator) * gate).astype(out.dtype)
+            _, denominator, (numerator,) = lax.fori_loop(0, turns, add_splits, empty)
+            out[token, head, own] = (normalised(numerator, denominator) * gate).astype(out.dtype)
 
     output = mosaic.floats(tokens, heads, width, narrow=narrow)
     kernel = mosaic.launch(join, output, grid, interpret=interpret)

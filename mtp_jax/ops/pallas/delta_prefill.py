@@ -4,7 +4,6 @@
 2. `delta_scan` takes a prompt's tokens one at a time, with 32 rows of a head's state in registers.
    Its grid is (block, value head, 32 rows), but only a prompt's first block in the call does any
    work. TMA loads the inputs of the next tokens meanwhile.
-3. `delta_norm` applies the gated norm. Its grid is (block, value head).
 """
 
 from functools import partial
@@ -17,14 +16,13 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float32, Int32
 
 from mtp_jax.limits import BLOCK, SCRATCH
-from mtp_jax.ops import Numerics
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.delta_prefill import DeltaBlocks
 from mtp_jax.ops.pallas import delta_rule as rule
 from mtp_jax.ops.pallas import mosaic
-from mtp_jax.ops.pallas.delta_rule import BY_CHANNEL, HEAD_DIM, PER_KEY, PER_VALUE, STATE
+from mtp_jax.ops.pallas.delta_rule import HEAD_DIM, PER_KEY, PER_VALUE, STATE
 from mtp_jax.ops.pallas.jit import jit
-from mtp_jax.ops.pallas.mosaic import PER_ROW, Ref, load, plgpu
+from mtp_jax.ops.pallas.mosaic import BY_CHANNEL, PER_ROW, Ref, load, plgpu
 from mtp_jax.quant import LayerIndex
 
 _ROWS = 32  # With so few rows to a program, one prompt of 32 heads fills the card.
@@ -32,7 +30,7 @@ _INTERPRETED_ROWS = HEAD_DIM  # The interpreter's time goes by the number of loa
 _STAGES = 2  # A block is loaded in halves, so that three programs fit in a multiprocessor.
 
 
-@jit("numerics", "interpret")
+@jit("interpret")
 def delta_prefill(
     recurrent_state: Float32[Array, "S layers Hv V K"],
     layer: LayerIndex,
@@ -40,14 +38,12 @@ def delta_prefill(
     history: Float32[Array, "N history C"],
     gates: DeltaGates,
     x: Projections,
-    numerics: Numerics,
     *,
     interpret: bool,
 ) -> tuple[Float32[Array, "S layers Hv V K"], Float32[Array, "N L Hv V"]]:
     gates = rule.stacked(gates)
     vectors, scalars = _inputs(blocks.lengths, history, gates, x, interpret)
-    recurrent_state, outputs = _scan(recurrent_state, layer, blocks, vectors, scalars, interpret)
-    return recurrent_state, _norm(blocks.lengths, gates, outputs, x.z, numerics, interpret)
+    return _scan(recurrent_state, layer, blocks, vectors, scalars, interpret)
 
 
 def _inputs(
@@ -58,7 +54,7 @@ def _inputs(
     interpret: bool,
 ) -> tuple[Float32[Array, "N vectors L K"], Float32[Array, "N Hv 2 L"]]:
     """Return the queries, keys and values, and then each head's decay and beta."""
-    count, _, heads, _ = x.z.shape
+    count, _, heads = x.a.shape
     grid = {"block": count, "vector": x.qkv.shape[-1] // HEAD_DIM}
     key_heads = (grid["vector"] - heads) // 2
 
@@ -100,7 +96,7 @@ def _scan(
     vectors: Float32[Array, "N vectors L K"],
     scalars: Float32[Array, "N Hv 2 L"],
     interpret: bool,
-) -> tuple[Float32[Array, "S layers Hv V K"], Float32[Array, "N Hv L V"]]:
+) -> tuple[Float32[Array, "S layers Hv V K"], Float32[Array, "N L Hv V"]]:
     """Run the rule over each prompt's blocks. Padding tokens are skipped, and get no output."""
     count, heads, *_ = scalars.shape
     key_heads = (vectors.shape[1] - heads) // 2
@@ -136,7 +132,7 @@ def _scan(
             block, stage = place(step[0])
             tokens = jnp.minimum(blocks.lengths[block] - stage * height, height)
             snapshot = blocks.snapshots[block]
-            outputs = out.at[block, head, pl.ds(stage * height, height), own_rows]
+            outputs = out.at[block, pl.ds(stage * height, height), head, own_rows]
             run = partial(_run_tokens, tokens, inputs, outputs, interpret=interpret)
             state = lax.cond(tokens > 0, run, lambda state: state, state)
             plgpu.commit_smem()  # This orders our reads before TMA's next load.
@@ -172,7 +168,7 @@ def _scan(
             )(vectors, vectors, vectors, scalars)
 
     in_place = jax.new_ref(recurrent_state)
-    output = mosaic.floats(count, heads, BLOCK, HEAD_DIM)
+    output = mosaic.floats(count, BLOCK, heads, HEAD_DIM)
     kernel = mosaic.launch(delta_scan, output, grid, interpret=interpret)
     outputs = kernel(in_place, layer, blocks, *_prompts(blocks), vectors, scalars)
     return jax.freeze(in_place), outputs
@@ -220,31 +216,3 @@ def _run_tokens(
     state = lax.fori_loop(0, count, one_token, state)
     outputs[count - 1] = output(count - 1, state)
     return state
-
-
-def _norm(
-    lengths: Int32[Array, " N"],
-    gates: DeltaGates,
-    outputs: Float32[Array, "N Hv L V"],
-    z: Float32[Array, "N L Hv V"],
-    numerics: Numerics,
-    interpret: bool,
-) -> Float32[Array, "N L Hv V"]:
-    grid = {"block": len(z), "head": z.shape[2]}
-    eps = gates.eps
-
-    def delta_norm(lengths: Ref, gain: Ref, outputs: Ref, z: Ref, out: Ref) -> None:
-        block, head = map(lax.axis_index, grid)
-
-        def run(scratch: Ref) -> None:
-            own = outputs.at[block, head], z.at[block, :, head]
-            normed = rule.gated_norm(scratch, mosaic.layer_of(gain), eps, *own, interpret)
-            out[block, :, head] = normed.astype(out.dtype)
-
-        @pl.when(lengths[block] > 0)
-        def _() -> None:
-            pl.run_scoped(run, rule.norm_scratch(tokens=BLOCK))
-
-    output = mosaic.floats(*z.shape, narrow=not numerics.exact)
-    kernel = mosaic.launch(delta_norm, output, grid, interpret=interpret)
-    return kernel(lengths, gates.gain, outputs, z).astype(jnp.float32)

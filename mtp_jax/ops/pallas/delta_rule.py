@@ -1,11 +1,12 @@
 """The DeltaNet's arithmetic, for the kernels of both prefill and decode. See `ops.delta_rule`.
 
 A token must get the same bits from both. So every formula is written once, here, and no rounding is
-left to the compiler: a product that meets a sum goes through `no_fma` or `_fma`. Every sum runs
+left to the compiler: a product that meets a sum goes through `no_fma` or `fma`. Every sum runs
 along a row of a fixed layout, in an order that does not depend on the number of rows. No row spans
 two warps, so the sums need no shared memory and are safe in a program of several warpgroups.
 """
 
+from collections.abc import Sequence
 from functools import reduce
 from operator import add
 from typing import Any
@@ -14,15 +15,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxlib.mlir.dialects import math as mlir_math
 from jaxtyping import Float32
 
 from mtp_jax.ops.delta_gates import L2_NORM_EPS, DeltaGates
 from mtp_jax.ops.dense import no_fma, tree_sum
 from mtp_jax.ops.pallas import mosaic
-from mtp_jax.ops.pallas.mosaic import THREADS, Ref, load, plgpu
+from mtp_jax.ops.pallas.mosaic import BY_CHANNEL, THREADS, Ref, fma, load, plgpu, repeated, tiled
 from mtp_jax.quant import Layered
-from mtp_jax.quant.storage import unpack
 
 HEAD_DIM = THREADS
 """The width of a key head and of a value head. The convolution's channels are all of the query
@@ -31,22 +30,15 @@ heads, then the key heads, then the value heads, and a vector is any one of thos
 _WARPS = 4
 _STRIP = 32  # The columns of the state that one load of four floats by eight threads covers.
 
-
-def _tiled(*tiles: tuple[int, ...], warps: tuple[Any, ...], lanes: tuple[Any, ...]) -> Any:
-    return plgpu.Layout.TILED(plgpu.Tiling(tiles), warps, lanes, -1)
-
-
 # Eight threads hold a row of the state. With fewer, each would load more of every key and query.
 # With more, each dot product would take more shuffles.
-STATE = _tiled((16, _STRIP), (4, _STRIP), (4,), warps=(-5,), lanes=(-3, -2))
+STATE = tiled((16, _STRIP), (4, _STRIP), (4,), warps=(-5,), lanes=(-3, -2))
 PER_VALUE = STATE.reduce(1)
 PER_KEY = STATE.reduce(0)
-# A thread holds one channel of every token, so the convolution stays within threads.
-BY_CHANNEL = _tiled((1, HEAD_DIM), (32,), (1,), warps=(-3,), lanes=(-2,))
 # A warp holds every channel of a token, so a norm stays within warps.
-BY_TOKEN = _tiled((_WARPS, HEAD_DIM), (4,), warps=(-3,), lanes=(-2,))
+BY_TOKEN = tiled((_WARPS, HEAD_DIM), (4,), warps=(-3,), lanes=(-2,))
 # Every thread holds all of a short column of scalars.
-EVERYWHERE = _tiled((1, 1), warps=(plgpu.Replicated(_WARPS),), lanes=(plgpu.Replicated(32),))
+EVERYWHERE = tiled((1, 1), warps=(plgpu.Replicated(_WARPS),), lanes=(plgpu.Replicated(32),))
 
 
 def stacked(gates: DeltaGates) -> DeltaGates:
@@ -76,13 +68,13 @@ def query_key_or_value(
     """Convolve one vector's `qkv`, which follows `history`. Normalise it if it is no value."""
     products = []
     for tap, seen in enumerate(_lagged(history.at[:, channels(vector)], qkv)):
-        weight = _for_each_token(taps.at[channels(vector), 0, tap], len(qkv))
+        weight = mosaic.for_each_token(taps.at[channels(vector), 0, tap], len(qkv))
         products.append(no_fma(weight * seen))
     y = mosaic.silu(reduce(add, products))
 
     def l2_normed() -> Array:
         scale = jnp.where(vector < key_heads, HEAD_DIM**-0.5, 1.0)
-        return _normalised(scratch, y, 1, L2_NORM_EPS, interpret) * scale
+        return normalised([y], 1, L2_NORM_EPS, interpret, scratch)[0] * scale
 
     return lax.cond(vector < 2 * key_heads, l2_normed, lambda: y)
 
@@ -103,11 +95,11 @@ def read(
     state: Float32[Array, "rows K"], vector: Float32[Array, " K"], interpret: bool
 ) -> Float32[Array, " rows"]:
     """Multiply some rows of the state by a key or a query."""
-    repeated = _repeated(vector, state.shape, 1, STATE)
-    total = state[:, :_STRIP] * repeated[:, :_STRIP]
+    by_key = repeated(vector, state.shape, 1, STATE)
+    total = state[:, :_STRIP] * by_key[:, :_STRIP]
     for start in range(_STRIP, HEAD_DIM, _STRIP):
         strip = slice(start, start + _STRIP)
-        total = _fma(state[:, strip], repeated[:, strip], total, interpret)
+        total = fma(state[:, strip], by_key[:, strip], total, STATE, interpret)
     return _row_sums(total, interpret)
 
 
@@ -131,19 +123,26 @@ def updated(
     interpret: bool,
 ) -> Float32[Array, "rows K"]:
     """Return `decay state + update key^T`."""
-    by_value = _repeated(update, state.shape, 0, STATE)
-    by_key = _repeated(key, state.shape, 1, STATE)
-    return _fma(by_value, by_key, decay * state, interpret)
+    by_value = repeated(update, state.shape, 0, STATE)
+    by_key = repeated(key, state.shape, 1, STATE)
+    return fma(by_value, by_key, decay * state, STATE, interpret)
 
 
-def gated_norm(
-    scratch: Ref, gain: Ref, eps: float, outputs: Ref, z: Ref, interpret: bool
-) -> Float32[Array, "tokens V"]:
-    """Apply the gated RMS norm to one head's `outputs`."""
-    gate = mosaic.silu(load(z, BY_CHANNEL))
-    weight = _for_each_token(gain, len(gate))
-    normed = _normalised(scratch, load(outputs, BY_CHANNEL), HEAD_DIM, eps, interpret)
-    return normed * weight * gate
+def normalised(
+    parts: Sequence[Float32[Array, "_tokens n"]],
+    count: int,
+    eps: float,
+    interpret: bool,
+    scratch: Ref,
+) -> list[Float32[Array, "_tokens n"]]:
+    """Divide each row of each part by the root of `sum of squares / count + eps`."""
+    places = [pl.ds(index * len(part), len(part)) for index, part in enumerate(parts)]
+    scratch[: sum(map(len, parts))] = jnp.concatenate(parts)
+    rows = load(scratch, BY_TOKEN)  # Any rows beyond those of the parts are ignored.
+    squares = _row_sums(no_fma(rows * rows), interpret)
+    scale = lax.rsqrt(no_fma(squares * (1 / count)) + eps)
+    scratch[...] = rows * repeated(scale, rows.shape, 0, BY_TOKEN)
+    return [load(scratch.at[place], BY_CHANNEL) for place in places]
 
 
 def _lagged(history: Ref, x: Float32[Array, "tokens n"]) -> list[Float32[Array, "tokens n"]]:
@@ -155,49 +154,6 @@ def _lagged(history: Ref, x: Float32[Array, "tokens n"]) -> list[Float32[Array, 
     return [joined[at : at + len(x)] for at in range(count + 1)]
 
 
-def _normalised(
-    scratch: Ref, x: Float32[Array, "tokens n"], count: int, eps: float, interpret: bool
-) -> Float32[Array, "tokens n"]:
-    """Divide each row by the root of `sum of squares / count + eps`."""
-    scratch[: len(x)] = x
-    rows = load(scratch, BY_TOKEN)  # Any rows beyond those of `x` are ignored.
-    squares = _row_sums(no_fma(rows * rows), interpret)
-    scale = lax.rsqrt(no_fma(squares * (1 / count)) + eps)
-    scratch[...] = rows * _repeated(scale, rows.shape, 0, BY_TOKEN)
-    return load(scratch.at[: len(x)], BY_CHANNEL)
-
-
 def _row_sums(x: Float32[Array, "rows n"], interpret: bool) -> Float32[Array, " rows"]:
     """On a GPU the layout fixes the order of the sum. The interpreter would leave it to XLA."""
     return tree_sum(x)[:, 0] if interpret else x.sum(1)
-
-
-def _fma(
-    x: Float32[Array, "rows n"],
-    y: Float32[Array, "rows n"],
-    z: Float32[Array, "rows n"],
-    interpret: bool,
-) -> Float32[Array, "rows n"]:
-    """Compute `x y + z` with one rounding. The interpreter cannot, and always rounds twice."""
-    if interpret:
-        return no_fma(x * y) + no_fma(z)
-    result = plgpu.ShapeDtypeStruct(z.shape, z.dtype, layout=STATE)
-
-    @plgpu.inline_mgpu(arg_types=(STATE,) * 3, return_type=result)
-    def fma(_: Any, first: Any, *others: Any) -> Any:
-        return first._pointwise(mlir_math.fma, *others)  # noqa: SLF001
-
-    return fma(x, y, z)
-
-
-def _for_each_token(weights: Ref, tokens: int) -> Float32[Array, "tokens n"]:
-    """Load a weight for each channel, and repeat it for each token."""
-    row = unpack(load(weights, BY_CHANNEL.reduce(0))).astype(jnp.float32)
-    return _repeated(row, (tokens, HEAD_DIM), 1, BY_CHANNEL)
-
-
-def _repeated(
-    x: Float32[Array, " _n"], shape: tuple[int, ...], axis: int, layout: Any
-) -> Float32[Array, "rows n"]:
-    """Broadcast `x`, which runs along `axis`, to a matrix."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [axis]), layout)

@@ -1,8 +1,8 @@
 """The DeltaNet's kernels for decode.
 
-`delta_step` does the convolution, the gates, the replay, the window and the gated norm in one
-launch. Its grid is (row, value head). A program's two warpgroups first share out the window's
-queries, keys, values and gates. Each then holds 64 rows of the head's recurrent state in registers.
+`delta_step` does the convolution, the gates, the replay and the window in one launch. Its grid is
+(row, value head, part of the head's recurrent state). A program's two warpgroups first share out
+the window's queries, keys, values and gates. Each then holds half of the part's rows in registers.
 It replays the log on them, stores them, and runs the window on the registers alone, so the state is
 read once and written once, apart from a snapshot. A program sees one sequence and takes its tokens
 one at a time through the same code, so neither the batch nor the number of drafts affects any sum.
@@ -17,13 +17,11 @@ from jax.experimental import pallas as pl
 from jaxtyping import Float32, Int32
 
 from mtp_jax.limits import SCRATCH
-from mtp_jax.ops import Numerics
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.delta_step import DeltaRows, DeltaTail
 from mtp_jax.ops.pallas import delta_rule as rule
-from mtp_jax.ops.pallas import mosaic
+from mtp_jax.ops.pallas import mosaic, tuning
 from mtp_jax.ops.pallas.delta_rule import (
-    BY_CHANNEL,
     EVERYWHERE,
     HEAD_DIM,
     PER_KEY,
@@ -31,15 +29,14 @@ from mtp_jax.ops.pallas.delta_rule import (
     STATE,
 )
 from mtp_jax.ops.pallas.jit import jit
-from mtp_jax.ops.pallas.mosaic import Ref, load, load_strided, plgpu
+from mtp_jax.ops.pallas.mosaic import BY_CHANNEL, Ref, load, load_strided, plgpu
 from mtp_jax.quant import LayerIndex
 
 _WARPGROUPS = 2
-_ROWS = HEAD_DIM // _WARPGROUPS
 _QUERY, _KEY, _VALUE = range(3)
 
 
-@jit("numerics", "interpret")
+@jit("interpret")
 def delta_step(
     recurrent_state: Float32[Array, "S layers Hv V K"],
     tail: DeltaTail,
@@ -48,13 +45,15 @@ def delta_step(
     rows: DeltaRows,
     gates: DeltaGates,
     x: Projections,
-    numerics: Numerics,
     *,
     interpret: bool,
 ) -> tuple[Float32[Array, "S layers Hv V K"], DeltaTail, Float32[Array, "B W Hv V"]]:
-    batch, width, heads, _ = x.z.shape
+    batch, width, heads = x.a.shape
     key_heads = tail.log.key.shape[-2]
     group = heads // key_heads
+    part_rows = tuning.required_tiling("delta_step", batch * heads, (heads,)).width
+    height = part_rows // _WARPGROUPS
+    grid = {"row": batch, "head": heads, "part": HEAD_DIM // part_rows}
 
     def delta_step(
         recurrent_state: Ref,
@@ -66,7 +65,7 @@ def delta_step(
         x: Projections,
         out: Ref,
     ) -> None:
-        row, head, part = map(lax.axis_index, ("row", "head", "thread"))
+        row, head, part, warpgroup = map(lax.axis_index, (*grid, "thread"))
         layer = index.value
         slot = rows.slots[row]
         tokens = rows.widths[row]
@@ -74,7 +73,7 @@ def delta_step(
         stored = jax.tree.map(lambda ref: ref.at[slot, layer], tail)
         window = jax.tree.map(lambda ref: ref.at[row, layer], windows)
         key_head = lax.div(head, group)
-        own_rows = pl.ds(part * _ROWS, _ROWS)
+        own_rows = pl.ds(part * part_rows + warpgroup * height, height)
 
         def prepare_vector(kind: Array, scratch: Ref, vectors: Ref) -> None:
             vector = kind * key_heads + jnp.where(kind == _VALUE, head, key_head)
@@ -85,11 +84,11 @@ def delta_step(
             vectors[kind] = y
             first_of_group = lax.rem(head, group) == 0  # The group shares a query and a key.
 
-            @pl.when(first_of_group | (kind == _VALUE))
+            @pl.when((part == 0) & (first_of_group | (kind == _VALUE)))
             def _() -> None:
                 window.qkv[:, rule.channels(vector)] = qkv
 
-            @pl.when(first_of_group & (kind == _KEY))
+            @pl.when((part == 0) & first_of_group & (kind == _KEY))
             def _() -> None:
                 window.log.key[:, key_head] = y
 
@@ -102,14 +101,17 @@ def delta_step(
                 load(x.b.at[row, :, column], EVERYWHERE),
             )
             scalars[...] = jnp.concatenate([decay, beta])
-            window.log.decay[:, column] = decay
+
+            @pl.when(part == 0)
+            def _() -> None:
+                window.log.decay[:, column] = decay
 
         def replay(entry: Array, state: Array) -> Array:
             key = load(stored.log.key.at[entry, key_head], PER_KEY)
             update = load(stored.log.update.at[entry, head, own_rows], PER_VALUE)
             return rule.updated(state, stored.log.decay[entry, head], key, update, interpret)
 
-        def run(scratch: Ref, vectors: Ref, scalars: Ref, outputs: Ref, barrier: Ref) -> None:
+        def run(scratch: Ref, vectors: Ref, scalars: Ref, barrier: Ref) -> None:
             states = recurrent_state.at[:, layer, head, own_rows]
             snapshot = rows.snapshots[row]
             to_boundary = rows.to_boundary[row]
@@ -122,7 +124,7 @@ def delta_step(
                 update = rule.update_for(state, decay, key, value, beta, interpret)
                 state = rule.updated(state, decay, key, update, interpret)
                 query = load(vectors.at[_QUERY, token], PER_KEY)
-                outputs[token, own_rows] = rule.read(state, query, interpret)
+                out[row, token, head, own_rows] = rule.read(state, query, interpret)
                 window.log.update[token, head, own_rows] = update
 
                 @pl.when((snapshot != SCRATCH) & (token + 1 == to_boundary))
@@ -132,23 +134,16 @@ def delta_step(
                 return state
 
             def prepare(turn: Array, _: None) -> None:
-                prepare_vector(part + turn * _WARPGROUPS, scratch.at[part], vectors)
+                prepare_vector(warpgroup + turn * _WARPGROUPS, scratch.at[warpgroup], vectors)
 
             # One warpgroup takes the query and the value, and the other the key and the gates.
-            lax.fori_loop(0, 2 - part, prepare, None)
-            pl.when(part == 1)(lambda: prepare_gates(scalars))
+            lax.fori_loop(0, 2 - warpgroup, prepare, None)
+            pl.when(warpgroup == 1)(lambda: prepare_gates(scalars))
             state = lax.fori_loop(0, rows.pending[row], replay, load(states.at[slot], STATE))
             states[slot] = state
-            _meet(barrier)
+            plgpu.barrier_arrive(barrier)
+            plgpu.barrier_wait(barrier)
             lax.fori_loop(0, tokens, one_token, state)
-            _meet(barrier)
-
-            @pl.when(part == 0)
-            def _() -> None:
-                gain = mosaic.layer_of(gates.gain)
-                z = x.z.at[row, :, head]
-                normed = rule.gated_norm(scratch.at[0], gain, gates.eps, outputs, z, interpret)
-                out[row, :, head] = normed.astype(out.dtype)
 
         @pl.when(tokens > 0)  # Padding rows share a slot, and would race for it.
         def _() -> None:
@@ -157,23 +152,15 @@ def delta_step(
                 rule.norm_scratch(_WARPGROUPS, tokens=width),
                 plgpu.SMEM((3, width, HEAD_DIM), jnp.float32),
                 plgpu.SMEM((2 * width, 1), jnp.float32),
-                plgpu.SMEM((width, HEAD_DIM), jnp.float32),
                 plgpu.Barrier(num_arrivals=_WARPGROUPS),
                 collective_axes="thread",
             )
 
     state_ref, windows_ref = jax.tree.map(jax.new_ref, (recurrent_state, windows))
-    output = mosaic.floats(*x.z.shape, narrow=not numerics.exact)
-    grid = {"row": batch, "head": heads}
+    output = mosaic.floats(batch, width, heads, HEAD_DIM)
     kernel = mosaic.launch(delta_step, output, grid, interpret=interpret, threads=_WARPGROUPS)
     out = kernel(state_ref, tail, windows_ref, layer, rows, rule.stacked(gates), x)
-    return jax.freeze(state_ref), jax.tree.map(jax.freeze, windows_ref), out.astype(jnp.float32)
-
-
-def _meet(barrier: Ref) -> None:
-    """Wait until every warpgroup of the program is here."""
-    plgpu.barrier_arrive(barrier)
-    plgpu.barrier_wait(barrier)
+    return jax.freeze(state_ref), jax.tree.map(jax.freeze, windows_ref), out
 
 
 @jit("interpret")

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jaxtyping import Float32, Int32, UInt32
+from jaxtyping import Bool, Float32, Int32, UInt32
 
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.draw import DrawParams, first_maximum
@@ -36,13 +36,25 @@ _Gathered = tuple[Float32[Array, " runs"], Int32[Array, ""]]
 
 
 class _Params(NamedTuple):
-    """`DrawParams` as the kernels take it, with integers in place of booleans."""
+    """A row's `DrawParams` in a kernel. They come as one array, which takes XLA one launch."""
 
-    sampled: Int32[Array, " rows"]
-    top_k: Int32[Array, " rows"]
-    top_p: Float32[Array, " rows"]
-    seed: UInt32[Array, "rows 2"]
-    position: Int32[Array, " rows"]
+    sampled: Bool[Array, ""]
+    top_k: Int32[Array, ""]
+    top_p_bits: Int32[Array, ""]
+    seed: tuple[UInt32[Array, ""], UInt32[Array, ""]]
+    position: Int32[Array, ""]
+
+    @staticmethod
+    def pack(params: DrawParams) -> Int32[Array, "rows 6"]:
+        sampled = params.sampled.astype(jnp.int32)
+        fields = sampled, params.top_k, params.top_p, *params.seed.T, params.position
+        return jnp.stack([lax.bitcast_convert_type(x, jnp.int32) for x in fields], axis=1)
+
+    @staticmethod
+    def load(packed: Ref, row: Array) -> "_Params":
+        sampled, top_k, top_p, high, low, position = (packed[row, at] for at in range(6))
+        seed = high.astype(jnp.uint32), low.astype(jnp.uint32)
+        return _Params(sampled > 0, top_k, top_p, seed, position)
 
 
 @jit("interpret")
@@ -51,16 +63,18 @@ def draw(
 ) -> tuple[Float32[Array, " rows"], Int32[Array, " rows"]]:
     vocab = logits.shape[1]
     logits = padded(logits)
-    sampled = params.sampled.astype(jnp.int32)
-    kernel_params = _Params(sampled, params.top_k, params.top_p, params.seed, params.position)
-    limits = _threshold(logits, kernel_params, interpret)
-    best, tokens = _noisy_maxima(logits, kernel_params, limits, vocab, interpret)
+    packed = _Params.pack(params)
+    limits = _threshold(logits, packed, vocab, interpret)
+    best, tokens = _noisy_maxima(logits, packed, limits, vocab, interpret)
     thresholds = -lax.bitcast_convert_type(limits, jnp.float32)
     return thresholds, jax.vmap(partial(first_maximum, vocab=vocab))(best, tokens)
 
 
 def _threshold(
-    logits: Float32[Array, "rows padded"], params: _Params, interpret: bool
+    logits: Float32[Array, "rows padded"],
+    packed: Int32[Array, "rows 6"],
+    vocab: int,
+    interpret: bool,
 ) -> Int32[Array, " rows"]:
     """Return, for each row, the greatest `_magnitude` of a logit that the filters keep.
 
@@ -68,9 +82,9 @@ def _threshold(
     The threshold is then found among them by bisection, one bit at a time, as in the reference.
     """
     rows, width = logits.shape
-    all_chunks = width // CHUNK
+    all_chunks = pl.cdiv(vocab, CHUNK)
 
-    def threshold(logits: Ref, maxima: Ref, params: _Params, limits: Ref, scratch: Ref) -> None:
+    def threshold(logits: Ref, maxima: Ref, packed: Ref, limits: Ref, scratch: Ref) -> None:
         row = lax.axis_index("row")
         gathered = scratch.at[row]
 
@@ -110,10 +124,11 @@ def _threshold(
             limit = lax.fori_loop(0, jnp.where(wanted, 31, 0), try_clearing, jnp.int32(2**31 - 1))
             return so_far, jnp.minimum(limit, _INFINITY_BITS)
 
-        top_k = params.top_k[row]
-        top_p = params.top_p[row]
-        has_top_k = (params.sampled[row] > 0) & (top_k > 0)
-        has_top_p = (params.sampled[row] > 0) & (top_p < 1)
+        sampled, top_k, top_p_bits, _, _ = _Params.load(packed, row)
+        bits = jnp.where(mosaic.strided_iota(RUN) == 0, top_p_bits, 0)  # Mosaic casts no scalars.
+        top_p = lax.bitcast_convert_type(bits, jnp.float32).max()
+        has_top_k = sampled & (top_k > 0)
+        has_top_p = sampled & (top_p < 1)
         so_far: _Gathered = load_strided(maxima.at[row]), jnp.int32(0)
         so_far, top_k_limit = search(so_far, has_top_k, jnp.ones_like, top_k.astype(jnp.float32))
 
@@ -128,7 +143,7 @@ def _threshold(
 
     outputs = mosaic.integers(rows), mosaic.floats(rows, width)
     kernel = mosaic.launch(threshold, outputs, {"row": rows}, interpret=interpret)
-    limits, _scratch = kernel(logits, run_maxima(logits), params)
+    limits, _scratch = kernel(logits, run_maxima(logits), packed)
     return limits
 
 
@@ -143,25 +158,25 @@ def _mass(x: Float32[Array, " n"]) -> Float32[Array, " n"]:
 
 def _noisy_maxima(
     logits: Float32[Array, "rows padded"],
-    params: _Params,
+    packed: Int32[Array, "rows 6"],
     limits: Int32[Array, " rows"],
     vocab: int,
     interpret: bool,
 ) -> tuple[Float32[Array, "rows parts"], Int32[Array, "rows parts"]]:
     """Return the largest noisy logit in each part of a row, and the first token that has it."""
-    grid = {"row": len(logits), "part": logits.shape[1] // _PART}
+    grid = {"row": len(logits), "part": pl.cdiv(vocab, _PART)}
 
-    def draw(logits: Ref, params: _Params, limits: Ref, maxima: Ref, winners: Ref) -> None:
+    def draw(logits: Ref, packed: Ref, limits: Ref, maxima: Ref, winners: Ref) -> None:
         row, part = map(lax.axis_index, grid)
+        params = _Params.load(packed, row)
         tokens = part * _PART + mosaic.strided_iota(_PART)
         values = load_strided(logits.at[row, pl.ds(part * _PART, _PART)])
         kept = jnp.where(_magnitude(values) <= limits[row], values, -jnp.inf)
 
         def with_noise() -> Array:
-            seed = params.seed[row, 0], params.seed[row, 1]
-            return kept + gumbel(seed, params.position[row], vocab, tokens)
+            return kept + gumbel(params.seed, params.position, vocab, tokens)
 
-        wanted = (params.sampled[row] > 0) & (kept.max() > -jnp.inf)
+        wanted = params.sampled & (kept.max() > -jnp.inf)
         noisy = lax.cond(wanted, with_noise, lambda: kept)
         best = noisy.max()
         maxima[row, part] = best
@@ -169,7 +184,7 @@ def _noisy_maxima(
 
     outputs = mosaic.floats(*grid.values()), mosaic.integers(*grid.values())
     kernel = mosaic.launch(draw, outputs, grid, interpret=interpret)
-    return kernel(logits, params, limits)
+    return kernel(logits, packed, limits)
 
 
 def gumbel(

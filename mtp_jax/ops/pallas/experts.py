@@ -1,14 +1,19 @@
-"""The kernels of a mixture of experts.
+"""The experts for many tokens, which are grouped into tiles of one expert each.
 
-1. `route` finds the top-k experts and their routing weights. Its grid is (token).
+1. `route` normalises a token, and finds its experts and their routing weights. Its grid is (token).
 2. `dispatch` copies each token into a tile of each expert it chose. Its grid is (token, choice).
+   With taller tiles or more tokens, XLA does this.
 3. `expert_matmul` multiplies the tiles by their experts, and is launched once for the gate and up
-   projections and once for the down projection. Its grid is (tile, 64 outputs).
+   projections and once for the down projection. Its grid is (tile, part of the outputs). The first
+   tiles are those of the shared expert.
 
-With many tokens the tiles are taller, and XLA dispatches. The batch decides which tile a token
-lands in, and in which row, but a row of a matmul has the same bits wherever it lies. A token's
-outputs are then combined in the order of its choices, so the result is batch-invariant.
+The batch decides which tile a token lands in, and in which row, but a row of a matmul has the same
+bits wherever it lies. A token's outputs are then combined in the order of its choices.
 """
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -16,18 +21,39 @@ from jax.experimental import pallas as pl
 from jaxtyping import BFloat16, Bool, Float32, Int32
 
 from mtp_jax.ops import Numerics
-from mtp_jax.ops.dense import bfloat16_terms, no_fma
+from mtp_jax.ops.dense import bfloat16_terms
 from mtp_jax.ops.experts import Router
-from mtp_jax.ops.pallas import matmul, mosaic
+from mtp_jax.ops.mixture import MixtureWeights
+from mtp_jax.ops.pallas import matmul, mosaic, pipeline, routing, tuning
 from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, load_strided
-from mtp_jax.ops.pallas.weights import KernelWeight, kernel_weight
-from mtp_jax.ops.residual import ExpertOutputs, LazyResidual
-from mtp_jax.ops.tiles import MIN_HEIGHT, Tiles, tile_height
-from mtp_jax.quant import Matrix
+from mtp_jax.ops.pallas.multiply import (
+    MIN_TOKENS,
+    Slab,
+    Span,
+    Streamed,
+    Target,
+    fitted,
+    multiply,
+    terms_of,
+)
+from mtp_jax.ops.pallas.routing import Placement, Scored
+from mtp_jax.ops.pallas.tuning import Tiling
+from mtp_jax.ops.pallas.weights import kernel_weight
+from mtp_jax.ops.residual import ExpertOutputs, LazyResidual, SplitK
+from mtp_jax.ops.tiles import Tiles
+from mtp_jax.quant import Layered, Matrix
 
 # `dispatch` reserves a whole tile for each choice. With more choices than this, XLA packs them.
 _MAX_DISPATCHED = 1024
+
+
+class _Work(NamedTuple):
+    """Tiles of tokens, and the weights by which they are multiplied."""
+
+    x: BFloat16[Array, "terms rows n"]
+    matrices: Sequence[Any]  # One matrix, or a gate and the matrix that it gates.
+    experts: Int32[Array, " tiles"] | None = None  # Each tile's, or -1. The shared one has none.
 
 
 @jit("numerics", "interpret")
@@ -42,92 +68,107 @@ def routed_experts(
     *,
     interpret: bool,
 ) -> Float32[Array, "T H"]:
-    tiles = Tiles.of(chosen, live, down.shape[0], tile_height(chosen.size, down.shape[0]))
-    dispatched = _terms(x[tiles.tokens.ravel()], numerics)
-    results = _run_experts(dispatched, tiles.experts, gate_up, down, numerics, interpret)
+    tiling = expert_tiling(chosen.size, down.shape, numerics, interpret)
+    tiles = Tiles.of(chosen, live, down.shape[0], tiling.tokens)
+    work = _Work(_terms(x, numerics)[:, tiles.tokens.ravel()], [gate_up], tiles.experts)
+    (results,) = _run_experts([work], [down], tiling, numerics, interpret)
     return ExpertOutputs(results, tiles.places, routing_weights).materialize()
 
 
-@jit("router", "numerics", "interpret")
-def mixture(
-    x: Float32[Array, "T H"],
-    scores: Float32[Array, "T E"],
-    live: Bool[Array, " T"],
-    first: Int32[Array, ""],
-    gate_up: Matrix,
-    down: Matrix,
+def expert_tiling(
+    choices: int, shape: tuple[int, ...], numerics: Numerics, interpret: bool
+) -> Tiling:
+    """`shape` is (the experts of all devices, the hidden size, an expert's width)."""
+    return fitted(tuning.required_tiling("experts", choices / shape[0], shape), numerics, interpret)
+
+
+def run_tiles(
+    scored: Scored,
+    placement: Placement,
+    weights: MixtureWeights,
     router: Router,
+    eps: float,
     numerics: Numerics,
-    *,
     interpret: bool,
 ) -> LazyResidual:
-    chosen, routing_weights = _route(scores, live, first, down.shape[0], router, interpret)
+    x, chosen, routing_weights, shared_scale = _route(
+        scored, placement, weights, router, eps, numerics, interpret
+    )
     terms = _terms(x, numerics)
     choices = routing_weights.size
-    height = tile_height(choices, scores.shape[1])
-    if height == MIN_HEIGHT and choices <= _MAX_DISPATCHED and x.shape[1] % THREADS == 0:
+    shape = weights.router.shape[0], *weights.down.shape[1:]
+    tiling = expert_tiling(choices, shape, numerics, interpret)
+    if tiling.tokens == MIN_TOKENS and choices <= _MAX_DISPATCHED:
         dispatched, experts, places = _dispatch(terms, chosen, router.count, interpret)
     else:
         chosen = chosen[:choices].reshape(routing_weights.shape)
-        tiles = Tiles.of(chosen, chosen >= 0, down.shape[0], height)
+        tiles = Tiles.of(chosen, chosen >= 0, weights.down.shape[0], tiling.tokens)
         dispatched = terms[:, tiles.tokens.ravel()]
         experts = tiles.experts
         places = tiles.places
-    results = _run_experts(dispatched, experts, gate_up, down, numerics, interpret)
-    return LazyResidual((ExpertOutputs(results, places, routing_weights),))
+    work = [
+        _Work(_terms(matmul.pad_for_tma(x), numerics), weights.shared_gate_up),
+        _Work(dispatched, [weights.gate_up], experts),
+    ]
+    downs = weights.shared_down, weights.down
+    shared, routed = _run_experts(work, downs, tiling, numerics, interpret)
+    return LazyResidual(
+        (
+            ExpertOutputs(routed, places, routing_weights),
+            SplitK(shared[None, : len(x)], shared_scale),
+        )
+    )
 
 
 def _terms(x: Float32[Array, "T n"], numerics: Numerics) -> BFloat16[Array, "terms T n"]:
-    return bfloat16_terms(x, 3 if numerics.exact else 1)
+    return bfloat16_terms(x, terms_of(numerics))
 
 
 def _route(
-    scores: Float32[Array, "T E"],
-    live: Bool[Array, " T"],
-    first: Int32[Array, ""],
-    local_experts: int,
+    scored: Scored,
+    placement: Placement,
+    weights: MixtureWeights,
     router: Router,
+    eps: float,
+    numerics: Numerics,
     interpret: bool,
-) -> tuple[Int32[Array, " padded"], Float32[Array, "T R"]]:
-    """Return the chosen experts, flattened and padded, and their routing weights.
+) -> tuple[
+    Float32[Array, "T H"], Int32[Array, " choices"], Float32[Array, "T R"], Float32[Array, "T 1"]
+]:
+    """Return the norm, the chosen experts, their routing weights, and that of the shared expert.
 
-    An expert is given by its index among this device's. It is -1 if another device holds it, or if
-    the token is padding.
+    The chosen experts are flattened and padded.
     """
-    tokens, experts = scores.shape
+    tokens, hidden = scored.stream.shape
     count = router.count
+    local_experts = weights.down.shape[0]
 
-    def route(scores: Ref, live: Ref, first: Ref, chosen: Ref, routing_weights: Ref) -> None:
+    def route(scored: Scored, placement: Placement, norm: Layered, *outs: Ref) -> None:
+        normed, chosen, routing_weights, shared_scale = outs
         token = lax.axis_index("token")
-        all_scores = load_strided(scores.at[token])
-        ids = mosaic.strided_iota(len(all_scores))
-        remaining = all_scores
-        top_scores = []
-        for choice in range(count):
-            best = remaining.max()
-            top_scores.append(best)
-            expert = jnp.where(remaining == best, ids, experts - 1).min()  # In range even for NaN.
-            remaining = jnp.where(ids == expert, -jnp.inf, remaining)
-            local_id = expert - first[0]
-            is_local = (live[token] > 0) & (local_id >= 0) & (local_id < local_experts)
-            chosen[token * count + choice] = jnp.where(is_local, local_id, -1)
-        weights = [no_fma(jnp.exp(score - top_scores[0])) for score in top_scores]
-        if router.renormalise:
-            total = sum(weights)
-        else:
-            total = no_fma(jnp.exp(all_scores - top_scores[0])).sum()
-        for choice, weight in enumerate(weights):
-            routing_weights[token, choice] = weight / total
+        x = load_strided(scored.stream.at[token])
+        scale = mosaic.rms_scale(x, eps)
+        gain = 1 + load_strided(mosaic.layer_of(norm))
+        normed[token] = (x * scale * gain).astype(normed.dtype)
+        ids, factors = routing.choose(scored, placement, token, scale, local_experts, router)
+        for choice, expert in enumerate(ids):
+            chosen[token * count + choice] = expert
+            routing_weights[token, choice] = factors[choice]
+        shared_scale[token, 0] = factors[count]
 
-    padded_choices = pl.cdiv(tokens * count, THREADS) * THREADS
-    outputs = mosaic.integers(padded_choices), mosaic.floats(tokens, count)
-    scores = jnp.pad(scores, ((0, 0), (0, -experts % THREADS)), constant_values=-jnp.inf)
+    outputs = (
+        mosaic.floats(tokens, hidden, narrow=not numerics.exact),
+        mosaic.integers(pl.cdiv(tokens * count, THREADS) * THREADS),
+        mosaic.floats(tokens, count),
+        mosaic.floats(tokens, 1),
+    )
     kernel = mosaic.launch(route, outputs, {"token": tokens}, interpret=interpret)
-    return kernel(scores, live.astype(jnp.int32), first[None])
+    normed, chosen, routing_weights, shared = kernel(scored, placement, Layered.of(weights.norm))
+    return normed.astype(jnp.float32), chosen, routing_weights, shared
 
 
 def _dispatch(
-    x: BFloat16[Array, "terms T H"], chosen: Int32[Array, " padded"], count: int, interpret: bool
+    x: BFloat16[Array, "terms T H"], chosen: Int32[Array, " choices"], count: int, interpret: bool
 ) -> tuple[BFloat16[Array, "terms rows H"], Int32[Array, " tiles"], Int32[Array, "T R"]]:
     """Return the rows of all tiles, each tile's expert or -1, and each choice's row or -1.
 
@@ -147,52 +188,83 @@ def _dispatch(
         indices = mosaic.strided_iota(len(all_chosen))
         rank = ((all_chosen == expert) & (indices < index)).astype(jnp.int32).sum()
         tile = rank + ((all_chosen < expert) & (indices < tiles)).astype(jnp.int32).sum()
-        row = lax.rem(rank, MIN_HEIGHT)
-        place = (tile - row) * MIN_HEIGHT + row
+        row = lax.rem(rank, MIN_TOKENS)
+        place = (tile - row) * MIN_TOKENS + row
         experts[tile] = jnp.where(row == 0, expert, -1)
         places[token, choice] = jnp.where(expert >= 0, place, -1)
         for term in range(terms):
             dispatched[term, place] = load_strided(x.at[term, token])
 
-    dispatched = mosaic.floats(terms, tiles * MIN_HEIGHT, width, narrow=True)
+    dispatched = mosaic.floats(terms, tiles * MIN_TOKENS, width, narrow=True)
     outputs = dispatched, mosaic.integers(tiles), mosaic.integers(tokens, count)
     kernel = mosaic.launch(dispatch, outputs, grid, interpret=interpret)
     return kernel(x, chosen)
 
 
 def _run_experts(
-    dispatched: BFloat16[Array, "terms rows H"],
-    experts: Int32[Array, " tiles"],
-    gate_up: Matrix,
-    down: Matrix,
+    work: Sequence[_Work],
+    downs: Sequence[Matrix],
+    tiling: Tiling,
     numerics: Numerics,
     interpret: bool,
-) -> Float32[Array, "rows H"]:
-    """Run each tile through its expert's MLP."""
-    rows = dispatched.shape[1]
+) -> list[Float32[Array, "_rows H"]]:
+    """Run each tile through its expert's MLP. `work` has the gate and up projections."""
+    widths = [down.shape[-1] for down in downs]
+    inner = _multiply(work, widths, tiling, gated=True, numerics=numerics, interpret=interpret)
+    work = [
+        _Work(_terms(x, numerics), [down], one.experts)
+        for x, down, one in zip(inner, downs, work, strict=True)
+    ]
+    widths = [down.shape[-2] for down in downs]
+    return _multiply(work, widths, tiling, gated=False, numerics=numerics, interpret=interpret)
 
-    def project(x: Array, weight: Matrix, halves: int) -> Array:
-        """With two `halves`, the first half of a matrix's rows gates the second."""
-        stack = kernel_weight(weight)
-        block = (rows // len(experts), stack.step)
-        width = weight.shape[1] // halves
 
-        def expert_matmul(x: Ref, stack: KernelWeight, experts: Ref, out: Ref) -> None:
-            tile = lax.axis_index("tile")
-            top = lax.axis_index("part") * ROWS
-            expert = experts[tile]
-            matrix = stack.layer.value * weight.shape[0] + expert
-            own = [(stack, matrix, top + half * width) for half in range(halves)]
+def _multiply(
+    work: Sequence[_Work],
+    widths: Sequence[int],
+    tiling: Tiling,
+    gated: bool,
+    numerics: Numerics,
+    interpret: bool,
+) -> list[Float32[Array, "_rows _m"]]:
+    """If a single matrix is `gated`, the first half of its rows gates the second."""
+    part_width = ROWS if gated else tiling.width
+    tile_counts = [pl.cdiv(one.x.shape[1], tiling.tokens) for one in work]
+    expert_counts = [one.matrices[0].shape[0] for one in work]
 
-            @pl.when(expert >= 0)
+    def expert_matmul(work: Sequence[_Work], *outs: Ref) -> None:
+        top = lax.axis_index("part") * part_width
+        tops = [top + row for row in range(0, part_width, ROWS)]
+
+        def run(index: int, tile: Array) -> None:
+            x, stacks, experts = work[index]
+            expert = 0 if experts is None else experts[tile]
+            per_layer = 1 if experts is None else expert_counts[index]
+            rows = [top, top + widths[index]] if gated and len(stacks) == 1 else tops
+            slabs = [
+                Slab(stack, stack.layer.value * per_layer + expert, row)
+                for stack in stacks
+                for row in rows
+            ]
+
+            @pl.when((expert >= 0) & (top < widths[index]))
             def _() -> None:
-                matmul.store(matmul.multiply(x, tile, block, interpret, own), out, 0, tile, top)
+                span = Span(min(stack.step for stack in stacks))
+                target = Target(outs[index], 0, tops)
+                multiply(Streamed(x, tile), slabs, span, target, tiling, interpret)
 
-        out = mosaic.floats(1, rows, width, narrow=halves > 1 and not numerics.exact)
-        # The parts of a tile run side by side, so that its tokens come from memory once.
-        grid = {"tile": len(experts), "part": width // ROWS}
-        kernel = mosaic.launch(expert_matmul, out, grid, interpret=interpret)
-        return kernel(x, stack, experts)[0].astype(jnp.float32)
+        for index, count in enumerate(tile_counts):
+            tile = lax.axis_index("tile") - sum(tile_counts[:index])
+            pl.when((tile >= 0) & (tile < count))(partial(run, index, tile))
 
-    hidden = project(dispatched, gate_up, halves=2)
-    return project(_terms(hidden, numerics), down, halves=1)
+    narrow = gated and not numerics.exact
+    outputs = [
+        mosaic.floats(1, one.x.shape[1], width, narrow=narrow)
+        for one, width in zip(work, widths, strict=True)
+    ]
+    # The parts of a tile run side by side, so that its tokens come from memory once.
+    grid = {"tile": sum(tile_counts), "part": pl.cdiv(max(widths), part_width)}
+    threads = pipeline.threads_for(tiling)
+    kernel = mosaic.launch(expert_matmul, outputs, grid, interpret=interpret, threads=threads)
+    outs = kernel([one._replace(matrices=list(map(kernel_weight, one.matrices))) for one in work])
+    return [out[0].astype(jnp.float32) for out in outs]

@@ -1,7 +1,7 @@
 """The `score` kernel: a token's log-probability and rank, and the most likely tokens.
 
 The grid has one program for each row, which returns at once if the row is not wanted. A program
-reads only its token_logprob row, in chunks of a fixed size, so it is batch-invariant.
+reads only its own row, in chunks of a fixed size, so it is batch-invariant.
 """
 
 from functools import partial
@@ -30,16 +30,16 @@ def score(
     rows, vocab = logits.shape
     count = min(MAX_LOGPROBS, vocab)
 
-    def score(logits: Ref, maxima: Ref, tokens: Ref, wanted: Ref, *outs: Ref) -> None:
+    def score(logits: Ref, maxima: Ref, tokens: Ref, *outs: Ref) -> None:
         logprob, rank, top_tokens, top_logprobs = outs
         row = lax.axis_index("row")
         width = logits.shape[1]
 
-        @pl.when(wanted[row] > 0)
+        @pl.when(tokens[row] >= 0)
         def _() -> None:
             run_max = load_strided(maxima.at[row])
             row_max = run_max.max()
-            row_sum = partial(sum_over, logits.at[row], width // CHUNK)
+            row_sum = partial(sum_over, logits.at[row], pl.cdiv(vocab, CHUNK))
             log_mass = no_fma(jnp.log(row_sum(lambda x: no_fma(jnp.exp(x - row_max)))))
 
             def normalised(x: Array) -> Array:
@@ -77,5 +77,5 @@ def score(
     )
     padded_logits = padded(logits)
     kernel = mosaic.launch(score, outputs, {"row": rows}, interpret=interpret)
-    results = kernel(padded_logits, run_maxima(padded_logits), tokens, wanted.astype(jnp.int32))
+    results = kernel(padded_logits, run_maxima(padded_logits), jnp.where(wanted, tokens, -1))
     return Scores(tokens, jnp.isfinite(logits).all(1), *results)

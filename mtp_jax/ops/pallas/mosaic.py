@@ -3,12 +3,9 @@
 A kernel runs one program (a CUDA thread block) for each point of its grid. A program has one or
 more warpgroups of 128 threads. Every value in its registers has a layout, which says which threads
 hold each element. TMA is the hardware that copies between global and shared memory asynchronously.
-
-The tensor cores take bfloat16. A float32 operand is therefore split into terms: a few bfloat16
-arrays that add up to it.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -17,9 +14,11 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu
 from jax.typing import DTypeLike
+from jaxlib.mlir.dialects import math as mlir_math
 from jaxtyping import Float32, Int32, Shaped
 
 from mtp_jax.ops.dense import no_fma
+from mtp_jax.quant.storage import unpack
 
 plgpu: Any = mosaic_gpu  # Untyped, because mypy sees an older JAX with another interface.
 Ref = Any
@@ -30,9 +29,19 @@ ROWS = 64
 THREADS = 128
 """The threads of a warpgroup. The length of a strided vector must be a multiple of this."""
 
+_REDUCTION_BYTES = 512  # No kernel reduces more than a vector across warps, so this is plenty.
+
 TILE = plgpu.Layout.WGMMA  # The layout of a matmul's result.
 PER_ROW = TILE.reduce(1)  # The layout of a vector with a value for each row of a tile.
 PER_COLUMN = TILE.reduce(0)  # The layout of a vector with a value for each column of a tile.
+
+
+def tiled(*tiles: tuple[int, ...], warps: tuple[Any, ...], lanes: tuple[Any, ...]) -> Any:
+    return plgpu.Layout.TILED(plgpu.Tiling(tiles), warps, lanes, -1)
+
+
+BY_CHANNEL = tiled((1, THREADS), (32,), (1,), warps=(-3,), lanes=(-2,))
+"""The layout in which a thread holds the same columns of every row, and any number of rows fit."""
 
 
 def launch(
@@ -55,7 +64,10 @@ def launch(
         out_type=outputs,
         mesh=mesh,
         name=body.__name__,
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Warpgroup),
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Warpgroup,
+            reduction_scratch_bytes=_REDUCTION_BYTES,
+        ),
         interpret=interpret and plgpu.InterpretGPUParams(detect_races=True),
     )
 
@@ -73,7 +85,7 @@ def integers(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.int32)
 
 
-def _swizzled(width: int, dtype: DTypeLike) -> tuple[Any, ...]:
+def swizzled(width: int, dtype: DTypeLike) -> tuple[Any, ...]:
     size = jnp.dtype(dtype).itemsize
     span = min(128, width * size)
     return plgpu.TilingTransform((8, span // size)), plgpu.SwizzleTransform(span)
@@ -81,22 +93,7 @@ def _swizzled(width: int, dtype: DTypeLike) -> tuple[Any, ...]:
 
 def shared(shape: tuple[int, ...], dtype: DTypeLike, strip: int = 0) -> Any:
     """Describe shared memory swizzled for the tensor cores, or in strips no wider than `strip`."""
-    return plgpu.SMEM(shape, dtype, transforms=_swizzled(strip or shape[-1], dtype))
-
-
-def streamed(ref: Ref, block: tuple[Any, ...], index: Callable[[Array], tuple[Any, ...]]) -> Any:
-    """Describe the block of `ref` that each step of a pipeline loads by TMA."""
-    return plgpu.BlockSpec(block, index, transforms=_swizzled(block[-1], ref.dtype))
-
-
-def fetch(source: Ref, target: Ref) -> None:
-    """Copy from global to shared memory by TMA, and wait for the copy."""
-
-    def copy(arrived: Ref) -> None:
-        plgpu.copy_gmem_to_smem(source, target, arrived)
-        plgpu.barrier_wait(arrived)
-
-    pl.run_scoped(copy, plgpu.Barrier())
+    return plgpu.SMEM(shape, dtype, transforms=swizzled(strip or shape[-1], dtype))
 
 
 def layer_of(weight: Any) -> Ref:
@@ -128,7 +125,7 @@ def load_tile(ref: Ref) -> Array:
     return plgpu.layout_cast(ref[...], TILE)
 
 
-def filled(shape: tuple[int, ...], value: float, layout: Any = TILE) -> Array:
+def filled(shape: tuple[int, ...], value: Array | float, layout: Any = TILE) -> Array:
     return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
 
 
@@ -137,9 +134,41 @@ def indices(shape: tuple[int, int], axis: int) -> Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=TILE)
 
 
+def repeated(
+    x: Float32[Array, " _n"], shape: tuple[int, ...], axis: int, layout: Any
+) -> Float32[Array, "rows n"]:
+    """Broadcast `x`, which runs along `axis`, to a matrix."""
+    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [axis]), layout)
+
+
 def by_row(x: Float32[Array, " m"], shape: tuple[int, ...]) -> Float32[Array, "m n"]:
     """Broadcast a value for each row to a tile."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(x, shape, [0]), TILE)
+    return repeated(x, shape, 0, TILE)
+
+
+def for_each_token(weights: Ref, tokens: int) -> Float32[Array, "tokens n"]:
+    """Load a weight for each channel, and repeat it for each token, in the layout `BY_CHANNEL`."""
+    row = unpack(load(weights, BY_CHANNEL.reduce(0))).astype(jnp.float32)
+    return repeated(row, (tokens, len(row)), 1, BY_CHANNEL)
+
+
+def fma(
+    x: Float32[Array, "rows n"],
+    y: Float32[Array, "rows n"],
+    z: Float32[Array, "rows n"],
+    layout: Any,
+    interpret: bool,
+) -> Float32[Array, "rows n"]:
+    """Compute `x y + z` with one rounding. The interpreter cannot, and always rounds twice."""
+    if interpret:
+        return no_fma(x * y) + no_fma(z)
+    result = plgpu.ShapeDtypeStruct(z.shape, z.dtype, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(layout,) * 3, return_type=result)
+    def fused(_: Any, first: Any, *others: Any) -> Any:
+        return first._pointwise(mlir_math.fma, *others)  # noqa: SLF001
+
+    return fused(x, y, z)
 
 
 def select(
@@ -149,80 +178,25 @@ def select(
     return jnp.where(jnp.full(x.shape, condition.astype(jnp.int32)) > 0, x, y)
 
 
+def rms_scale(x: Float32[Array, " n"], eps: float) -> Float32[Array, ""]:
+    """Only for a kernel with one warpgroup, since several would race for the scratch of the sum."""
+    return lax.rsqrt(no_fma(no_fma(x * x).sum() / len(x)) + eps)
+
+
 def rms_norm(
     x: Float32[Array, " n"], gain: Float32[Array, " n"], eps: float
 ) -> Float32[Array, " n"]:
-    """Only for a kernel with one warpgroup, since several would race for the scratch of the sum."""
-    return x * lax.rsqrt(no_fma(no_fma(x * x).sum() / len(x)) + eps) * gain
+    return x * rms_scale(x, eps) * gain
 
 
 def sigmoid(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
-    return 1 / (1 + jnp.exp(-x))
+    return 1 / (1 + no_fma(jnp.exp(-x)))
 
 
 def silu(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
-    return x / (1 + jnp.exp(-x))
-
-
-def split(x: Float32[Array, "*shape"], count: int) -> list[Array]:
-    """Split `x` into `count` bfloat16 terms, largest first. Three terms hold all of its bits."""
-    terms = [x.astype(jnp.bfloat16)]
-    for _ in range(count - 1):
-        x -= terms[-1].astype(jnp.float32)
-        terms.append(x.astype(jnp.bfloat16))
-    return terms
-
-
-def operand(ref: Ref, count: int) -> list[Any]:
-    """Return a tile of shared memory as terms for `product`. Only float32 needs `count` of them."""
-    if ref.dtype == jnp.bfloat16:
-        return [ref]
-    return split(load_tile(ref).astype(jnp.float32), count if ref.dtype == jnp.float32 else 1)
+    return x / (1 + no_fma(jnp.exp(-x)))
 
 
 def planes(ref: Ref) -> list[Ref]:
     """Return a reference to each slice along the leading axis."""
     return [ref.at[term] for term in range(ref.shape[0])]
-
-
-def product(
-    left: Sequence[Any],
-    right: Sequence[Any],
-    *,
-    transposed: bool,
-    interpret: bool,
-) -> Float32[Array, "64 n"]:
-    """Compute `left @ right`, or `left @ right.T`, on the tensor cores.
-
-    Each operand is a list of terms, in registers or in shared memory. Products of two terms that
-    are too small to matter are left out, and the rest are added from the smallest up.
-    """
-
-    def multiply(acc: Ref, buffers: list[Ref | None]) -> Array:
-        terms = [*left, *right]
-        for at, ref in enumerate(buffers):
-            if ref is not None:
-                ref[...] = terms[at]
-                terms[at] = ref
-        # This fence shows those writes to the tensor cores, and orders our reads before any TMA.
-        plgpu.commit_smem()
-        lefts = terms[: len(left)]
-        rights = terms[len(left) :]
-        for depth in reversed(range(max(len(left), len(right)))):
-            for i, a in enumerate(lefts):
-                if 0 <= depth - i < len(rights):
-                    b = rights[depth - i]
-                    plgpu.wgmma(acc, a, b.transpose((1, 0)) if transposed else b)
-        return acc[...]
-
-    def buffer_for(term: Any, needed: bool) -> Any:
-        return shared(term.shape, term.dtype) if needed and isinstance(term, Array) else None
-
-    def with_buffers(buffers: list[Ref | None]) -> Array:
-        shape = ROWS, right[0].shape[0 if transposed else 1]
-        return pl.run_scoped(lambda acc: multiply(acc, buffers), plgpu.ACC(shape))
-
-    # Only the left operand may be in registers, and not even that in jax 0.11's interpreter.
-    left_buffers = [buffer_for(term, needed=interpret) for term in left]
-    right_buffers = [buffer_for(term, needed=True) for term in right]
-    return pl.run_scoped(with_buffers, left_buffers + right_buffers)

@@ -52,7 +52,7 @@ def _load_term(term: SplitK | ExpertOutputs, token: Array) -> Float32[Array, " H
         total = reduce(
             jnp.add, (load_strided(part.at[token]) for part in mosaic.planes(term.values))
         )
-        return total if term.gate is None else no_fma(mosaic.sigmoid(term.gate[token, 0]) * total)
+        return total if term.scale is None else no_fma(total * term.scale[token, 0])
 
     def weighted(choice: int) -> Array:
         place = term.places[token, choice]

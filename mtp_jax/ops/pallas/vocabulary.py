@@ -19,12 +19,13 @@ CHUNK = 16 * RUN
 """The number of logits that a kernel holds in its registers at once."""
 
 
-def padded(x: Float32[Array, "rows n"], multiple: int = CHUNK) -> Float32[Array, "rows padded"]:
-    return jnp.pad(x, ((0, 0), (0, -x.shape[1] % multiple)), constant_values=-jnp.inf)
+def padded(x: Float32[Array, "rows vocab"]) -> Float32[Array, "rows padded"]:
+    """Pad so far that the maxima of the runs fit the strided layout too."""
+    return jnp.pad(x, ((0, 0), (0, -x.shape[1] % (THREADS * RUN))), constant_values=-jnp.inf)
 
 
 def run_maxima(logits: Float32[Array, "rows padded"]) -> Float32[Array, "rows runs"]:
-    return padded(logits.reshape(len(logits), -1, RUN).max(2), THREADS)
+    return logits.reshape(len(logits), -1, RUN).max(2)
 
 
 def best_run(maxima: Float32[Array, " runs"], count: int) -> tuple[Array, Int32[Array, ""]]:

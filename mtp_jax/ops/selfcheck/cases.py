@@ -15,7 +15,7 @@ from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention import Pages
 from mtp_jax.ops.delta_prefill import DeltaBlocks
 from mtp_jax.ops.selfcheck import in_decode, inputs
-from mtp_jax.ops.selfcheck.case import Case, Rerun, last_tokens, rounding_tolerance
+from mtp_jax.ops.selfcheck.case import Case, Rerun, last_tokens
 from mtp_jax.ops.selfcheck.inputs import DeltaShape, layer_index, layered, matrix, noise, stacked
 from mtp_jax.quant.storage import size_in_bytes
 
@@ -141,11 +141,11 @@ def delta_prefill_case(count: int, shape: DeltaShape, numerics: Numerics, taps: 
         "delta_prefill",
         f"{count} blocks, {heads} heads of {value_dim} x {key_dim}",
         arrays,
-        (numerics,),
+        (),
         live=lambda result: [*inputs.written_and_spared(result[0][1:]), result[1][live]],
-        rerun=in_decode.delta_rerun(arrays, continuing, shape, numerics),
-        tolerance=rounding_tolerance(numerics.exact),
-        traffic=size_in_bytes(x) + x.z.nbytes + 4 * recurrent_state[0].nbytes,
+        rerun=in_decode.delta_rerun(arrays, continuing, shape),
+        tolerance=1e-4,
+        traffic=size_in_bytes(x) + x.a.nbytes * value_dim + 4 * recurrent_state[0].nbytes,
     )
 
 

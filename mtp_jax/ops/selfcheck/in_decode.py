@@ -34,9 +34,9 @@ def attention_rerun(
     tokens = _tokens_of(rows, lengths)
     windows = _windows(len(tokens))
     padded = np.tile(tokens.take(windows, mode="clip"), 2)
-    cos, sin, heads = jax.tree.map(lambda y: y[padded], (gates.cos, gates.sin, x))
+    turns, heads = jax.tree.map(lambda y: y[padded], (gates.turns, x))
     is_live = np.array([1, 0], np.int32)
-    steps = cos, sin, heads, (starts[rows[0]] + windows[:, :1]) * is_live
+    steps = turns, heads, (starts[rows[0]] + windows[:, :1]) * is_live
     positions = starts[rows[0]] + np.arange(len(tokens))
     written = tables[rows[0], positions // BLOCK], LAYER, slice(None), positions % BLOCK
     attending = np.flatnonzero(positions >= first)
@@ -57,8 +57,8 @@ def _attention_steps(first: int, numerics: Numerics, kernels: Kernels, *arrays: 
     pages, layer, gates, tables, lengths, steps = arrays
 
     def one_step(pages: Any, step: Any) -> Any:
-        cos, sin, x, starts = step
-        own_gates = gates.replace(cos=cos, sin=sin)
+        turns, x, starts = step
+        own_gates = gates.replace(turns=turns)
         pages, out = kernels.attention_step(
             pages, layer, own_gates, x, tables, starts, lengths, first, numerics
         )
@@ -68,9 +68,7 @@ def _attention_steps(first: int, numerics: Numerics, kernels: Kernels, *arrays: 
     return pages, out.reshape(-1, *out.shape[2:])
 
 
-def delta_rerun(
-    arrays: tuple[Any, ...], rows: list[int], shape: DeltaShape, numerics: Numerics
-) -> Rerun:
+def delta_rerun(arrays: tuple[Any, ...], rows: list[int], shape: DeltaShape) -> Rerun:
     """`arrays` go to `delta_prefill`, and `rows` are the consecutive blocks of one prompt.
 
     Decode runs in slot 1. It takes snapshots after the first block and after the last token, in the
@@ -106,19 +104,17 @@ def delta_rerun(
         (state, inputs.stacked(tail), unwritten, layer, gates, steps),
         in_case=partial(select, np.divmod(tokens, BLOCK)),
         in_rerun=partial(select, np.divmod(np.arange(len(tokens)), _KEPT)),
-        decode=partial(_delta_steps, numerics),
+        decode=_delta_steps,
     )
 
 
-def _delta_steps(numerics: Numerics, kernels: Kernels, *arrays: Any) -> Any:
+def _delta_steps(kernels: Kernels, *arrays: Any) -> Any:
     state, tail, windows, layer, gates, steps = arrays
 
     def one_step(carry: Any, step: Any) -> Any:
         rows, x = step
         state, tail, windows = carry
-        state, windows, out = kernels.delta_step(
-            state, tail, windows, layer, rows, gates, x, numerics
-        )
+        state, windows, out = kernels.delta_step(state, tail, windows, layer, rows, gates, x)
         tail = kernels.delta_keep(tail, windows, rows, rows.widths - (_WINDOW - _KEPT))
         return (state, tail, windows), out[0]
 

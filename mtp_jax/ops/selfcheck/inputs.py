@@ -78,17 +78,14 @@ def delta_gates(shape: DeltaShape, taps: int, numerics: Numerics) -> DeltaGates:
     _, heads, key_dim, value_dim = shape
     conv = noise((_channels(shape), 1, taps), np.float32 if numerics.exact else jnp.bfloat16)
     log_rate, dt_bias = noise((2, heads)) - 1
-    gain = noise((value_dim,))
-    return DeltaGates(
-        layered(conv), layered(log_rate), layered(dt_bias), layered(gain), key_dim, EPS
-    )
+    return DeltaGates(layered(conv), layered(log_rate), layered(dt_bias), key_dim, value_dim)
 
 
 def delta_projections(rows: int, tokens: int, shape: DeltaShape) -> Projections:
-    _, heads, _, value_dim = shape
+    _, heads, _, _ = shape
     qkv = noise((rows, tokens, _channels(shape)), spread=0.9)
     a, b = noise((2, rows, tokens, heads))
-    return Projections(qkv, noise((rows, tokens, heads, value_dim)), a, b)
+    return Projections(qkv, a, b)
 
 
 def delta_tail(rows: int, tokens: int, entries: int, shape: DeltaShape) -> Any:

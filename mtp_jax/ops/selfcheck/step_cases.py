@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
+from mtp_jax.ops.delta_gates import GatedNorm
 from mtp_jax.ops.delta_step import DeltaRows
 from mtp_jax.ops.dense import Gated
 from mtp_jax.ops.experts import Router
-from mtp_jax.ops.residual import ExpertOutputs, LazyResidual, SplitK
+from mtp_jax.ops.mixture import Mixed, MixtureWeights
+from mtp_jax.ops.residual import ExpertOutputs, LazyResidual, SplitK, materialize
 from mtp_jax.ops.selfcheck import in_decode
 from mtp_jax.ops.selfcheck.case import Case, Rerun, last_tokens, rounding_tolerance
 from mtp_jax.ops.selfcheck.cases import attention_case, experts_case
@@ -36,19 +39,19 @@ from mtp_jax.quant.storage import size_in_bytes
 
 
 def add_norm_case(tokens: int, width: int, narrow: bool) -> Case:
-    """The stream has one term of each kind: expert outputs, a gated split-K sum and a plain one."""
+    """The stream has a term of each kind: expert outputs, a scaled split-K sum and a plain one."""
     rows = noise((3 * tokens, width))
     rows[-1] = np.nan  # Indexing by the place -1 would read this row.
     places: Any = np.arange(3 * tokens, dtype=np.int32)[::-1].reshape(tokens, 3) - 1
     routing_weights = noise((tokens, 3))
     partial_sums = noise((2, tokens, width))
-    gate = noise((tokens, 1))
+    scale = noise((tokens, 1))
     plain = noise((1, tokens, width))
 
     def stream(some: slice) -> LazyResidual:
         experts = ExpertOutputs(rows, places[some], routing_weights[some])
-        gated = SplitK(partial_sums[:, some], gate[some])
-        return LazyResidual((experts, gated, SplitK(plain[:, some])))
+        scaled = SplitK(partial_sums[:, some], scale[some])
+        return LazyResidual((experts, scaled, SplitK(plain[:, some])))
 
     weight = layered(noise((width,), spread=0.3))
     about = f"{tokens} tokens of {width}"
@@ -121,28 +124,54 @@ def shortlist_case(
 def mixture_case(
     tokens: int, router: Router, shape: tuple[int, int, int], kind: str, numerics: Numerics
 ) -> Case:
-    """Extend `experts_case` with routing, among three more experts that other devices hold.
+    """Extend `experts_case` with a shared expert, and three more experts that other devices hold.
 
-    This device's experts start at id 2. The second token is padding, and the scores have ties.
+    This device's experts start at id 2, and the second token is padding. Each router logit is one
+    element of the stream, in which the logits tie or differ by more than any rounding.
     """
+    experts, hidden, width = shape
     routed = experts_case(tokens, router.count, shape, kind, numerics)
-    x, gate_up, down = routed.arrays[:3]
-    scores = np.round(noise((tokens, shape[0] + 3)) * 8) / 8
+    scores = np.round(noise((tokens, experts + 3)) * 8) / 8
     live = np.arange(tokens) != 1
     scores[live, 2] = -9  # No live token chooses the expert whose weights are NaN.
-    scores[-1, 3] = 9  # A token that is rerun chooses one of this device's experts.
+    scores[-1, 3] = 4  # A token that is rerun chooses one of this device's experts.
+    columns = np.linspace(0, hidden - 1, experts + 3).astype(int)
+    partial_sums = noise((3, tokens, hidden), spread=0.5)
+    partial_sums[:, :, columns] = np.multiply.outer([0.25, 1, -0.25], scores)
+    norm = noise((hidden,), spread=0.3)
+    norm[columns] = 0
+    up = matrix((width, hidden), kind)
+    shared = jax.tree.map(lambda x: x[::-1].copy(), up), up, matrix((hidden, width), kind)
+    weights = MixtureWeights(
+        norm=layered(norm),
+        router=layered(np.equal.outer(columns, np.arange(hidden)).astype(jnp.bfloat16)),
+        gate_up=routed.arrays[1],
+        down=routed.arrays[2],
+        shared_gate=layered(noise((1, hidden), jnp.bfloat16, spread=hidden**-0.5)),
+        shared_gate_up=Gated(layered(shared[0]), layered(shared[1])),
+        shared_down=layered(shared[2]),
+    )
+
+    def arrays(some: slice) -> tuple[Any, ...]:
+        terms = SplitK(partial_sums[:1, some]), SplitK(partial_sums[1:, some])
+        return LazyResidual(terms), weights, live[some], np.int32(2)
+
+    def finish(mixed: Mixed) -> list[Any]:
+        return [mixed.stream, materialize(mixed.update)]
+
     some = last_tokens(tokens)
-    fewer = x[some], scores[some], live[some], np.int32(2), gate_up, down
+    chosen = np.argsort(-scores[live], kind="stable")[:, : router.count] - 2
+    used = len(np.intersect1d(chosen, range(experts)))
     return Case(
         "mixture",
         routed.about,
-        (x, scores, live, np.int32(2), gate_up, down),
-        (router, numerics),
-        live=routed.live,
-        rerun=Rerun.of_tokens(some, fewer),
-        tolerance=routed.tolerance,
-        traffic=routed.traffic,
-        finish=LazyResidual.materialize,
+        arrays(slice(None)),
+        (router, EPS, numerics),
+        live=lambda results: [x[live] for x in results],
+        rerun=Rerun.of_tokens(some, arrays(some)),
+        tolerance=1e-4 if numerics.exact else 1e-2,
+        traffic=(used + 1) * size_in_bytes(shared),
+        finish=finish,
     )
 
 
@@ -161,19 +190,20 @@ def attention_step_case(
         pool[written_pages, LAYER, :, offsets] = pool[0, 0, 0, 0]  # NaN, in the pool's stored type.
     tokens = is_live.size
     angles = noise((tokens, width // 8), spread=3)
+    turns: Any = np.stack([np.cos(angles), np.sin(angles)], axis=1)
     q_weight, k_weight = map(layered, noise((2, width), spread=0.3))
     k, v = noise((2, tokens, kv_heads, width))
     x = Heads(noise((tokens, heads, 2 * width)), k, v)
     for array in jax.tree.leaves(x):
         array[~is_live.ravel()] = np.nan
-    gates = AttentionGates(q_weight, k_weight, np.cos(angles), np.sin(angles), EPS)
+    gates = AttentionGates(q_weight, k_weight, turns, EPS)
     arrays = pages, layer, gates, x, tables, starts, lengths
 
     if window == BLOCK:
         own_rows = np.flatnonzero(tables[:, 0] == tables[0, 0]).tolist()
         rerun = in_decode.attention_rerun(arrays, own_rows, first, numerics)
     else:
-        lone_gates = gates.replace(cos=gates.cos[:1], sin=gates.sin[:1])
+        lone_gates = gates.replace(turns=turns[:1])
         lone = jax.tree.map(lambda y: y[:1], (x, tables, starts, np.ones_like(lengths)))
         rerun = Rerun((pages, layer, lone_gates, *lone), _first_output, _first_output)
 
@@ -237,11 +267,31 @@ def delta_step_case(
         "delta_step",
         f"{batch} windows of {window}, {heads} heads of {value_dim} x {key_dim}",
         (*stored, windows, layer, rows, gates, x),
-        (numerics,),
+        (),
         live=live,
         rerun=Rerun(alone, first_token, first_token),
-        tolerance=rounding_tolerance(numerics.exact),
+        tolerance=1e-4,
         traffic=(2 * batch + np.count_nonzero(rows.snapshots)) * recurrent_state[0].nbytes,
+    )
+
+
+def delta_output_case(tokens: int, heads: int, outputs: int, kind: str, numerics: Numerics) -> Case:
+    """The heads are 128 wide."""
+    read, z = noise((2, tokens, heads, 128))
+    norm = GatedNorm(read, z, layered(noise((128,))), EPS)
+    own = matrix((outputs, heads * 128), kind)
+    weight = layered(own)
+    some = last_tokens(tokens)
+    return Case(
+        "delta_output",
+        f"{tokens} tokens, {outputs} x {heads * 128} {kind}",
+        (norm, weight),
+        (numerics,),
+        live=lambda out: [out],
+        rerun=Rerun.of_tokens(some, (norm.replace(read=read[some], z=z[some]), weight)),
+        tolerance=rounding_tolerance(numerics.exact),
+        traffic=size_in_bytes(own),
+        finish=lambda parts: SplitK(parts).materialize(),
     )
 
 

@@ -10,28 +10,30 @@ from mtp_jax.ops.selfcheck.case import Recipe
 from mtp_jax.quant.fp8 import FP8
 
 _BF16 = "bfloat16"
-_ROUNDED = Numerics(exact=False)
+ROUNDED = Numerics(exact=False)
 _EXACT = Numerics(exact=True)
 
 # The sizes of Qwen3-Next-80B.
-_NEXT_DELTA = (16, 32, 128, 128)  # Key heads, value heads, and the width of each.
-_NEXT_HEADS = (16, 2, 256)  # Query heads, KV heads, and their width.
-_NEXT_ROUTER = Router(10, renormalise=True)
-_NEXT_PROJECTIONS = (8192, 4096, 32, 32)  # The outputs of a DeltaNet layer's input projections.
+NEXT_DELTA = (16, 32, 128, 128)  # Key heads, value heads, and the width of each.
+NEXT_HEADS = (16, 2, 256)  # Query heads, KV heads, and their width.
+NEXT_ROUTER = Router(10, renormalise=True)
+NEXT_PROJECTIONS = (8192, 4096, 32, 32)  # The outputs of a DeltaNet layer's input projections.
 
 SMALL: list[Recipe] = [
-    partial(cases.linear_case, 3, (200, 256), _BF16, _ROUNDED, bare=True),
+    partial(cases.linear_case, 3, (200, 256), _BF16, ROUNDED, bare=True),
     partial(cases.linear_case, 70, (192, 256), FP8, _EXACT),
-    partial(step_cases.linears_case, 4, 128, (1, 48, 128), FP8, _ROUNDED, gated=64),
+    partial(step_cases.linears_case, 4, 128, (1, 48, 128), FP8, ROUNDED, gated=64),
     partial(step_cases.add_norm_case, 3, 256, narrow=True),
-    partial(cases.experts_case, 11, 2, (3, 128, 64), FP8, _ROUNDED),
-    partial(step_cases.mixture_case, 11, Router(2, renormalise=True), (3, 128, 64), FP8, _ROUNDED),
-    partial(step_cases.attention_step_case, 257, 3, (4, 2, 256), _ROUNDED, first=1),
-    partial(cases.attention_case, 140, BLOCK, (1, 1, 256), _ROUNDED),
-    partial(cases.delta_prefill_case, 2, (1, 1, 128, 128), _ROUNDED),
-    partial(step_cases.delta_step_case, 2, 3, (1, 2, 128, 128), _ROUNDED),
+    partial(cases.experts_case, 11, 2, (3, 128, 64), FP8, ROUNDED),
+    partial(step_cases.mixture_case, 11, Router(2, renormalise=True), (3, 128, 64), FP8, ROUNDED),
+    partial(step_cases.mixture_case, 2, Router(2, renormalise=True), (2, 128, 128), FP8, ROUNDED),
+    partial(step_cases.attention_step_case, 257, 3, (4, 2, 256), ROUNDED, first=1),
+    partial(cases.attention_case, 140, BLOCK, (1, 1, 256), ROUNDED),
+    partial(cases.delta_prefill_case, 2, (1, 1, 128, 128), ROUNDED),
+    partial(step_cases.delta_step_case, 2, 3, (1, 2, 128, 128), ROUNDED),
     partial(step_cases.delta_keep_case, 2, 2, 3, (1, 2, 128, 128)),
-    partial(step_cases.shortlist_case, 2, (256, 128), _BF16, _ROUNDED, whole=False),
+    partial(step_cases.delta_output_case, 3, 2, 64, FP8, ROUNDED),
+    partial(step_cases.shortlist_case, 2, (256, 128), _BF16, ROUNDED, whole=False),
     partial(sampler_cases.draw_case, 3, 2100),
     partial(sampler_cases.score_case, 2, 2100),
 ]
@@ -39,28 +41,30 @@ SMALL: list[Recipe] = [
 
 NATIVE: list[Recipe] = [
     partial(cases.linear_case, 13, (200, 2080), _BF16, _EXACT),
-    partial(step_cases.linears_case, 130, 1056, (200,), _BF16, _ROUNDED),
-    partial(step_cases.mixture_case, 130, Router(3, True), (7, 256, 96), _BF16, _ROUNDED),
-    partial(step_cases.attention_step_case, 578, BLOCK, _NEXT_HEADS, _ROUNDED),
-    partial(cases.delta_prefill_case, 2, (1, 1, 128, 128), _ROUNDED),
-    partial(step_cases.delta_step_case, 2, 3, (1, 2, 128, 128), _ROUNDED),
+    partial(step_cases.linears_case, 130, 1056, (200,), _BF16, ROUNDED),
+    partial(step_cases.mixture_case, 130, Router(3, True), (7, 256, 96), _BF16, ROUNDED),
+    partial(step_cases.attention_step_case, 578, BLOCK, NEXT_HEADS, ROUNDED),
+    partial(cases.delta_prefill_case, 2, (1, 1, 128, 128), ROUNDED),
+    partial(step_cases.delta_step_case, 2, 3, (1, 2, 128, 128), ROUNDED),
 ]
 """Cases for each of the C++ kernels."""
 
 TIMED: list[Recipe] = [
-    partial(cases.linear_case, 4, (151936, 2048), _BF16, _ROUNDED, bare=True),
-    partial(cases.linear_case, 4, (17408, 5120), FP8, _ROUNDED),
-    partial(step_cases.linears_case, 4, 2048, _NEXT_PROJECTIONS, FP8, _ROUNDED),
-    partial(step_cases.linears_case, 2048, 2048, _NEXT_PROJECTIONS, FP8, _ROUNDED),
+    partial(cases.linear_case, 4, (151936, 2048), _BF16, ROUNDED, bare=True),
+    partial(cases.linear_case, 4, (17408, 5120), FP8, ROUNDED),
+    partial(step_cases.linears_case, 4, 2048, NEXT_PROJECTIONS, FP8, ROUNDED),
+    partial(step_cases.linears_case, 2048, 2048, NEXT_PROJECTIONS, FP8, ROUNDED),
     partial(step_cases.add_norm_case, 4, 2048, narrow=True),
-    partial(step_cases.mixture_case, 4, _NEXT_ROUTER, (125, 2048, 512), FP8, _ROUNDED),
-    partial(step_cases.mixture_case, 512, _NEXT_ROUTER, (125, 2048, 512), FP8, _ROUNDED),
-    partial(step_cases.attention_step_case, 32768, 4, _NEXT_HEADS, _ROUNDED),
-    partial(step_cases.attention_step_case, 8192, BLOCK, _NEXT_HEADS, _ROUNDED),
-    partial(cases.delta_prefill_case, 32, _NEXT_DELTA, _ROUNDED),
-    partial(step_cases.delta_step_case, 32, 4, _NEXT_DELTA, _ROUNDED),
-    partial(step_cases.delta_keep_case, 12, 32, 4, _NEXT_DELTA),
-    partial(step_cases.shortlist_case, 1, (151936, 2048), _BF16, _ROUNDED, whole=False),
+    partial(step_cases.mixture_case, 4, NEXT_ROUTER, (125, 2048, 512), FP8, ROUNDED),
+    partial(step_cases.mixture_case, 512, NEXT_ROUTER, (125, 2048, 512), FP8, ROUNDED),
+    partial(step_cases.attention_step_case, 32768, 4, NEXT_HEADS, ROUNDED),
+    partial(step_cases.attention_step_case, 8192, BLOCK, NEXT_HEADS, ROUNDED),
+    partial(cases.delta_prefill_case, 32, NEXT_DELTA, ROUNDED),
+    partial(step_cases.delta_step_case, 1, 4, NEXT_DELTA, ROUNDED),
+    partial(step_cases.delta_step_case, 32, 4, NEXT_DELTA, ROUNDED),
+    partial(step_cases.delta_keep_case, 12, 32, 4, NEXT_DELTA),
+    partial(step_cases.delta_output_case, 4, 32, 2048, FP8, ROUNDED),
+    partial(step_cases.shortlist_case, 1, (151936, 2048), _BF16, ROUNDED, whole=False),
     partial(sampler_cases.draw_case, 1, 151936),
     partial(sampler_cases.score_case, 4, 151936),
 ]
@@ -69,23 +73,24 @@ more bytes than the GPU's cache holds."""
 
 REAL: list[Recipe] = [
     *TIMED,
-    partial(step_cases.linears_case, 144, 4096, (2048,), FP8, _ROUNDED),
+    partial(step_cases.linears_case, 144, 4096, (2048,), FP8, ROUNDED),
     partial(step_cases.linears_case, 2048, 4096, (2048,), FP8, _EXACT),
     partial(cases.linear_case, 130, (1, 2048), _BF16, _EXACT),
     partial(cases.experts_case, 130, 10, (32, 2048, 512), _BF16, _EXACT),
-    partial(cases.attention_case, 4099, BLOCK, _NEXT_HEADS, _EXACT),
-    partial(step_cases.linears_case, 64, 2048, (512, 1), FP8, _ROUNDED, gated=512),
-    partial(step_cases.mixture_case, 130, _NEXT_ROUTER, (32, 2048, 512), FP8, _EXACT),
+    partial(cases.attention_case, 4099, BLOCK, NEXT_HEADS, _EXACT),
+    partial(step_cases.linears_case, 64, 2048, (512, 1), FP8, ROUNDED, gated=512),
+    partial(step_cases.mixture_case, 130, NEXT_ROUTER, (32, 2048, 512), FP8, _EXACT),
     partial(step_cases.attention_step_case, 4099, 9, (24, 4, 256), _EXACT, first=1),
     partial(step_cases.attention_step_case, 4099, BLOCK, (24, 4, 256), _EXACT, first=1),
     partial(cases.delta_prefill_case, 4, (16, 48, 128, 128), _EXACT),
-    partial(step_cases.linears_case, 80, 5120, (), FP8, _ROUNDED, gated=17408),
+    partial(step_cases.linears_case, 80, 5120, (), FP8, ROUNDED, gated=17408),
+    partial(step_cases.delta_output_case, 320, 48, 5120, FP8, ROUNDED),
     partial(sampler_cases.draw_case, 24, 248320),
 ]
 """Cases that a GPU checks against the reference: the timed ones, and some awkward sizes."""
 
 LARGE: list[Recipe] = [
-    partial(step_cases.mixture_case, 4, _NEXT_ROUTER, (32, 2048, 512), FP8, _ROUNDED),
-    partial(step_cases.attention_step_case, 578, 4, _NEXT_HEADS, _ROUNDED),
+    partial(step_cases.mixture_case, 4, NEXT_ROUTER, (32, 2048, 512), FP8, ROUNDED),
+    partial(step_cases.attention_step_case, 578, 4, NEXT_HEADS, ROUNDED),
 ]
 """Cases that a GPU also runs at the far end of a stack or a pool of several gigabytes."""

@@ -18,7 +18,7 @@ from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.native import build
 from mtp_jax.ops.selfcheck.bandwidth import read_bandwidth
 from mtp_jax.ops.selfcheck.case import Case, Recipe
-from mtp_jax.ops.selfcheck.checks import bound, check
+from mtp_jax.ops.selfcheck.checks import bound, check, jitted
 from mtp_jax.tools.doctor.result import Result
 
 # A race that shows in one run of 30 escapes 200 runs about once in 900 times.
@@ -56,17 +56,10 @@ def time_against_roofline(
     bandwidth = _bandwidth()
     case = _make_case(recipe, kernels)
     yield str(case)
-    loop, iterations = timing_loop(case, kernels)
-    arrays = jax.tree.map(jnp.array, case.arrays)
-
-    def trial() -> None:
-        nonlocal arrays
-        arrays, _ = jax.block_until_ready(loop(arrays))
-
-    seconds = min(timeit.repeat(trial, number=1, repeat=4)) / iterations
+    seconds = seconds_per_call(case, kernels)
     roofline_seconds = case.traffic / bandwidth
     backend = str(kernels)
-    if kernels.native and "@mtp_jax_" not in loop.lower(arrays).as_text():
+    if kernels.native and "@mtp_jax_" not in jitted(case, kernels).lower(*case.arrays).as_text():
         backend = str(Kernels())  # No C++ kernel handles this case, so XLA ran it.
     detail = (
         f"{backend}: {seconds * 1e6:,.0f} us, "
@@ -74,6 +67,17 @@ def time_against_roofline(
     )
     figures = {"seconds": seconds, "floor": roofline_seconds}
     yield Result(check_name, str(case), "measured", detail, figures)
+
+
+def seconds_per_call(case: Case, kernels: Kernels) -> float:
+    loop, iterations = timing_loop(case, kernels)
+    arrays = jax.tree.map(jnp.array, case.arrays)
+
+    def trial() -> None:
+        nonlocal arrays
+        arrays, _ = jax.block_until_ready(loop(arrays))
+
+    return min(timeit.repeat(trial, number=1, repeat=4)) / iterations
 
 
 def timing_loop(case: Case, kernels: Kernels) -> tuple[Any, int]:

@@ -57,7 +57,9 @@ def _in_large_stacks(operation: Callable[..., Any], elements: int, *arrays: Any)
         stack = jax.tree.map(lambda x: _after(added, x[: LAYER + 1]), weight.stack)
         return Layered(stack, LayerIndex(weight.index.place + added))
 
-    return operation(*(enlarge(x) if isinstance(x, Layered) else x for x in arrays))
+    stream, weights, *rest = arrays
+    weights = weights._replace(gate_up=enlarge(weights.gate_up), down=enlarge(weights.down))
+    return operation(stream, weights, *rest)
 
 
 def _in_large_pool(operation: Callable[..., Any], elements: int, *arrays: Any) -> Any:

@@ -30,13 +30,14 @@ from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.native.build import instructions
 from mtp_jax.ops.selfcheck.case import Recipe
 from mtp_jax.ops.selfcheck.native import check_native
-from mtp_jax.tools.doctor import checkpoint, kernel_cases, kernels, large_arrays, promise
+from mtp_jax.tools.doctor import checkpoint, kernel_cases, kernels, large_arrays, promise, tune
 from mtp_jax.tools.doctor.result import Result
 from mtp_jax.tools.doctor.workers import Stage, Task, run_stage
 
-CHECKS = ("promise", "start-up", "twin", "perplexity", "acceptance", "time")
+CHECKS = ("promise", "start-up", "twin", "perplexity", "acceptance", "time", "tune")
 """The names that `--only` takes, the most important first. `twin` compares each kernel with its XLA
 reference, and `start-up` does the same on the cases that the engine checks when it starts."""
+DEFAULT_CHECKS = frozenset(CHECKS) - {"tune"}
 CHECKPOINT_CHECKS = ("perplexity", "acceptance")
 """The checks that run only with `--model`."""
 
@@ -118,6 +119,8 @@ def make_plan(settings: Settings, options: Options) -> Plan:
     if unsupported_reason:
         detail = f"they need {unsupported_reason}"
         known.append(Result("twin", "the Pallas kernels", "skipped", detail))
+    if "tune" in settings.checks and not any(x.check == "tune" for x in built_in.timings):
+        known.append(Result("tune", "the Pallas kernels", "skipped", "it needs them, on a GPU"))
 
     def chosen(items: Iterable[Any]) -> list[Any]:
         return [item for item in items if item.check in settings.checks]
@@ -195,6 +198,8 @@ def _gpu_checks(options: Options, unsupported_reason: str | None) -> _BuiltInChe
         *_reference_tasks("twin", kernel_cases.REAL, backend),
     ]
     timings = _timing_tasks(kernel_cases.TIMED, backend)
+    if backend.pallas:
+        timings += [Task("tune", x.kernel, partial(tune.tune, x, backend)) for x in tune.TARGETS]
     compare = partial(large_arrays.compare_with_small, kernels=backend, free_bytes=free_bytes)
     large = [Task("twin", "a kernel", partial(compare, recipe)) for recipe in kernel_cases.LARGE]
     return _BuiltInChecks(known, parallel, timings, workers, gpu_fraction, large)

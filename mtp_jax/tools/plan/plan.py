@@ -10,6 +10,7 @@ from mtp_jax.engine.memory.capacity import Capacity, plan_capacity
 from mtp_jax.engine.memory.footprint import Footprint
 from mtp_jax.engine.options import Options
 from mtp_jax.ops.kernels import Kernels
+from mtp_jax.ops.pallas import tuning
 from mtp_jax.tools.plan.cards import Card
 from mtp_jax.tools.plan.compiled import ProgramReport, compile_program
 from mtp_jax.tools.plan.deviceless import hopper_mesh
@@ -68,4 +69,5 @@ def compile_on(card: Card, options: Options, capacity: Capacity, name: str) -> P
     """Compile the program `name` for `card`, at the largest size that the engine would run."""
     mesh = hopper_mesh(options.tensor_parallel_size, card.memory)
     kernels = kernels_on(card, options, capacity)
-    return compile_program(name, capacity, kernels, mesh, options.most_drafts)
+    with tuning.overriding(card=card.name):
+        return compile_program(name, capacity, kernels, mesh, options.most_drafts)
