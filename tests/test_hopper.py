@@ -52,11 +52,13 @@ def copies(hlo, sizes):
 
 
 def readers_of_stacks(hlo):
-    """The kinds of instruction that read the layers' weights, or a view of them."""
+    """The kinds of instruction that read the layers' weights but one, or a view of them."""
     stacks = set()
     kinds = set()
     entry = hlo.partition("ENTRY ")[2]
     for name, kind, operands, rest in re.findall(r"%(\S+) = .*? ([\w-]+)\((.*?)\)(.*)", entry):
+        if "post_attention_layernorm" in rest:  # XLA applies this gain to the router's input.
+            continue
         reads = not stacks.isdisjoint(re.findall(r"%([\w.-]+)", operands))
         if (kind == "parameter" and "[\\'layers." in rest) or (kind == "bitcast" and reads):
             stacks.add(name)

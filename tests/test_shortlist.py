@@ -7,17 +7,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rig import Job, Rig, job
+from test_native import require_the_kernels
 from tiny import PUBLISHED
 
-from mtp_jax import MtpDrafter, Observed
+from mtp_jax import LLM, MtpDrafter, Observed
 from mtp_jax.checkpoint.folder import read_config
+from mtp_jax.drafters.drafting import ROUGH_OUTPUT
 from mtp_jax.drafters.shortlist import REMEMBERED, ShortlistDrafter
+from mtp_jax.engine.compiler import Program
 from mtp_jax.engine.options import Options
+from mtp_jax.llm import engine_of
 from mtp_jax.ops import Numerics, dense
 from mtp_jax.ops.kernels import Kernels
+from mtp_jax.ops.native.rough_logits import rough_copy, rough_logits
 from mtp_jax.ops.selfcheck import cases
 from mtp_jax.quant import dequantize, one_layer
 from mtp_jax.quant.fp8 import FP8
+from mtp_jax.quant.storage import size_in_bytes
 
 SIZE = 100
 
@@ -73,6 +79,41 @@ def test_it_is_the_default_only_where_it_saves_much():
     assert [size(tensor_parallel_size=n) for n in (1, 2, 4)] == [32768, 32768, None]
     assert size(drafter=MtpDrafter()) is size(speculative_config={"draft_vocab_size": 0}) is None
     assert size(speculative_config={"draft_vocab_size": 999}) == 999
+
+
+def test_rough_logits_are_near_and_the_largest_are_exact_in_any_batch():
+    """The rows have much in common, as trained ones do."""
+    require_the_kernels()
+    matrix = (cases.noise((3000, 128)) + 5 * cases.noise((128,))).astype(jnp.bfloat16)
+    x = cases.noise((4, 128))
+    x[3, 5] = np.nan
+    counts = np.int32([3000, 700, 3, 3000])
+    run = jax.jit(rough_logits)
+    logits = np.asarray(run(x, counts, matrix, rough_copy(matrix)))
+    exact = x @ matrix.astype(np.float32).T
+    for row, count in enumerate(counts[:3]):
+        best = exact[row, :count].argsort()[-40:]
+        np.testing.assert_allclose(logits[row, best], exact[row, best], atol=1e-3)
+        errors = logits[row, :count] - exact[row, :count]
+        assert np.sqrt(np.mean(errors**2)) < 0.12 * exact[row].std()
+        assert (logits[row, count:] == -np.inf).all()
+    assert np.isnan(logits[3]).all()
+    np.testing.assert_array_equal(
+        run(x[1:2], counts[1:2], matrix, rough_copy(matrix))[0], logits[1]
+    )
+
+
+def test_the_rough_copy_is_counted_and_follows_the_output_matrix(checkpoint):
+    require_the_kernels()
+    llm = LLM(checkpoint("for_kernels"), speculative_config={"draft_vocab_size": SIZE})
+    engine = engine_of(llm)
+    footprint = engine.capacity.footprint
+    weights = engine._runner.weights
+    assert size_in_bytes(weights) == footprint.weight_bytes
+    new = cases.noise(footprint.weights[footprint.output_path].shape, jnp.bfloat16)
+    llm.update_weights({"lm_head.weight": new})
+    np.testing.assert_array_equal(weights[ROUGH_OUTPUT].codes, rough_copy(new).codes)
+    assert "mtp_jax_rough_logits" in engine._runner.lower(Program(1, 1)).as_text()
 
 
 @pytest.mark.slow

@@ -31,6 +31,7 @@ _COLUMNS = (
     "k",
     "tokens/s",
     "tokens/step",
+    "outside shortlist",
     "roofline",
     "of roofline",
     "transformers",
@@ -76,6 +77,13 @@ def bench(
         bool,
         typer.Option("--random-weights", help="Use random weights, which need only config.json."),
     ] = False,
+    whole_vocabulary: Annotated[
+        bool,
+        typer.Option(
+            "--whole-vocabulary",
+            help="Let random prompts and weights use every token, and not only the common ones.",
+        ),
+    ] = False,
     transformers: Annotated[
         bool, typer.Option("--transformers", help="Time transformers in the same run.")
     ] = False,
@@ -106,7 +114,7 @@ def bench(
     )
     if url is not None:
         local_flags = (drafts, context, random_weights, transformers, simulate_acceptance, profiled)
-        if engine or any(local_flags):
+        if engine or whole_vocabulary or any(local_flags):
             raise InputError("--url times a server as it is, so it excludes the engine's flags")
         _bench_server(url, api_key, served_model_name, workload, json_file)
         return
@@ -119,6 +127,8 @@ def bench(
     if random_weights:
         engine["load_format"] = "dummy"
     workload = replace(workload, drafts=ks, context=context, acceptance=simulate_acceptance)
+    if whole_vocabulary:
+        workload = replace(workload, common_tokens=2**31)
     _bench_engine(engine, workload, json_file, transformers=transformers, profiled=profiled)
 
 
@@ -233,6 +243,8 @@ def _cells(row: Row, workload: Workload) -> dict[str, object]:
         cells["k"] = row.k
     if row.tokens_per_step:
         cells["tokens/step"] = f"{row.tokens_per_step:.2f}"
+    if row.outside_shortlist is not None:
+        cells["outside shortlist"] = f"{row.outside_shortlist:.0%}"
     if row.floor_speed:
         cells["roofline"] = f"{row.floor_speed:.1f}"
         cells["of roofline"] = f"{row.speed / row.floor_speed:.0%}"

@@ -18,6 +18,8 @@ from mtp_jax.errors import InputError
 
 PARAMS = "drafter"
 """The key under which the drafter's parameters are kept among the weights."""
+ROUGH_OUTPUT = "rough_output"
+"""The key of a `RoughMatrix` of the output matrix, if the built-in drafter has one."""
 
 
 class Chain(NamedTuple):

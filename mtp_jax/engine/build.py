@@ -11,6 +11,7 @@ import jax
 from mtp_jax.checkpoint.folder import find_folder, read_config
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.random_weights import RandomCheckpoint
+from mtp_jax.drafters.drafting import ROUGH_OUTPUT
 from mtp_jax.engine.engine import Engine
 from mtp_jax.engine.kernel_selection import choose_kernels
 from mtp_jax.engine.loop import StepLoop
@@ -78,8 +79,10 @@ def _load(options: Options) -> tuple[Runner, Frontend]:
         else Checkpoint.check(folder, config, dtype, options.needs_head)
     )
     drafting = options.drafting(source.config)
+    wants_native = options.kernels == "auto" and jax.default_backend() != "gpu"
+    native = wants_native and native_build.looks_possible()
     footprint = Footprint(
-        source.config, source.formats, dtype, options.tensor_parallel_size, drafting
+        source.config, source.formats, dtype, options.tensor_parallel_size, drafting, native
     )
     available = gpu_bytes(options.gpu_memory_utilization, options.tensor_parallel_size)
     capacity = plan_capacity(options, footprint, available)
@@ -90,14 +93,14 @@ def _load(options: Options) -> tuple[Runner, Frontend]:
             "prefix_cache_memory_bytes",
             stacklevel=4,
         )
-    wants_native = options.kernels == "auto" and jax.default_backend() != "gpu"
-    build = _native_build() if wants_native and native_build.looks_possible() else None
+    build = _native_build() if native else None
     kernels = Kernels(native=True) if build else choose_kernels(options.kernels, footprint)
     setup = Setup(footprint.shard, dtype, kernels, mesh, drafting)
     params = jax.device_put(
         drafting.params, mesh and jax.NamedSharding(mesh, jax.P()), may_alias=False
     )
-    weights = WeightStore(footprint.weights, kernels, mesh)
+    rough_path = footprint.output_path if ROUGH_OUTPUT in footprint.drafter_params else None
+    weights = WeightStore(footprint.weights, kernels, mesh, rough_path)
     weights.replace(footprint.weights, chain(source.weights(mesh), params.items()))
     runner = Runner(setup, weights, capacity, build)
     if available is not None:  # Taken now, so that another engine on the card counts it as in use.

@@ -11,17 +11,29 @@ from jax.sharding import Mesh
 from jaxtyping import Int32
 
 from mtp_jax.checkpoint.place import weight_specs
+from mtp_jax.drafters.drafting import ROUGH_OUTPUT
 from mtp_jax.model.network import Weights
 from mtp_jax.model.stacks import Stack, places, stacked_shapes
 from mtp_jax.ops.kernels import Kernels
+from mtp_jax.ops.native.rough_logits import rough_copy
 from mtp_jax.quant.storage import indexable
 
 
 class WeightStore:
     """Holds the weights in the form that programs take, and knows whether they are complete."""
 
-    def __init__(self, shards: Mapping[str, Any], kernels: Kernels, mesh: Mesh | None) -> None:
-        """`shards` gives the shape and dtype of one device's shard of each weight, by its path."""
+    def __init__(
+        self,
+        shards: Mapping[str, Any],
+        kernels: Kernels,
+        mesh: Mesh | None,
+        rough_path: str | None = None,
+    ) -> None:
+        """`shards` gives the shape and dtype of one device's shard of each weight, by its path.
+
+        The weight at `rough_path` also has a rough copy, for drafting.
+        """
+        self._rough_path = rough_path
         self._shapes = stacked_shapes(shards, kernels)
         self._places = places(self._shapes)
         self._mesh = mesh
@@ -41,6 +53,8 @@ class WeightStore:
                 self.arrays[key] = stack.replace(values=jax.block_until_ready(values))
             else:
                 self.arrays[path] = weight
+            if path == self._rough_path:
+                self.arrays[ROUGH_OUTPUT] = rough_copy(weight)
             self.stale.discard(path)
 
     def _allocate_missing_stacks(self) -> None:

@@ -9,12 +9,13 @@ import jax
 
 from mtp_jax.checkpoint.formats import Formats, shard_shapes
 from mtp_jax.config import Mixture, ModelConfig
-from mtp_jax.drafters.drafting import HEAD, Drafting
+from mtp_jax.drafters.drafting import HEAD, ROUGH_OUTPUT, Drafting
 from mtp_jax.drafters.shortlist import REMEMBERED, ShortlistDrafter
 from mtp_jax.engine.programs.state import State, empty_state
 from mtp_jax.limits import BLOCK
 from mtp_jax.model.sharding import shard_config
 from mtp_jax.ops import SMS
+from mtp_jax.ops.native.rough_logits import has_rough_copy, rough_copy
 from mtp_jax.quant.storage import size_in_bytes
 
 
@@ -27,6 +28,7 @@ class Footprint:
     dtype: str
     devices: int
     drafting: Drafting = HEAD
+    native: bool = False  # Whether it runs on the C++ kernels.
 
     @cached_property
     def shard(self) -> ModelConfig:
@@ -50,7 +52,16 @@ class Footprint:
         )
 
     @cached_property
+    def output_path(self) -> str:
+        return "embed_tokens.weight" if self.config.tied_embeddings else "lm_head.weight"
+
+    @cached_property
     def drafter_params(self) -> dict[str, Any]:
+        """The weights that only drafting reads, apart from the head's."""
+        output = self.weights[self.output_path]
+        has_shortlist = isinstance(self.drafting.drafter, ShortlistDrafter)
+        if self.native and has_shortlist and self.devices == 1 and has_rough_copy(output):
+            return {ROUGH_OUTPUT: jax.eval_shape(rough_copy, output)}
         return jax.eval_shape(lambda x: x, self.drafting.params)
 
     @cached_property
@@ -118,7 +129,7 @@ class Footprint:
         mixture = self.mixture
         state = self.unit_state
         unchosen = 1 - mixture.experts_per_token / mixture.experts if mixture else 0
-        output = size_in_bytes(weights.get("lm_head.weight", weights["embed_tokens.weight"]))
+        output = size_in_bytes(weights[self.output_path])
         cache = size_in_bytes(state.pages) / max(state.pages.keys.shape[1], 1) * context / BLOCK
 
         def one_pass(prefix: str, tokens: int, attention_layers: int) -> float:
@@ -134,7 +145,8 @@ class Footprint:
         drafter = self.drafting.drafter
         if isinstance(drafter, ShortlistDrafter):
             rows = self.config.vocab_size // self.devices
-            output = output * min(drafter.size + batch * REMEMBERED, rows) // rows
+            listed = size_in_bytes(self.drafter_params) or output
+            output = min(listed * drafter.size + output * batch * REMEMBERED, listed * rows) // rows
         if self.drafting.is_head:
             draft = one_pass("mtp.", batch, 1) + output
         else:

@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
-from mtp_jax.drafters.drafting import Chain, as_ids
+from mtp_jax.drafters.drafting import ROUGH_OUTPUT, Chain, as_ids
 from mtp_jax.drafters.interface import DraftContext
 from mtp_jax.engine.programs.cache import Cache, Rows, window_rows
 from mtp_jax.engine.programs.forward import engine_context, write_mtp_kv
@@ -216,7 +216,9 @@ def guess_next(
         embed=embed,
         logits=partial(model.logits, ctx=ctx),
         head=head,
-        first_logits=partial(first_logits, setup, model.output_matrix),
+        first_logits=partial(
+            first_logits, setup, model.output_matrix, rough=weights.get(ROUGH_OUTPUT)
+        ),
         logits_of=some_logits,
     )
     guess, chain = setup.drafting.draft(weights, chain, context, vocab)

@@ -10,6 +10,7 @@ from mtp_jax.engine.programs.state import Setup
 from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops.dense import look_up, tree_sum
+from mtp_jax.ops.native.rough_logits import RoughMatrix, rough_logits
 from mtp_jax.quant import Matrix
 
 
@@ -32,11 +33,18 @@ def first_logits(
     hidden: Float32[Array, "B H"],
     count: int,
     whole: Bool[Array, " B"] | None = None,
+    *,
+    rough: RoughMatrix | None = None,
 ) -> Float32[Array, "B vocab"]:
-    """The logits of the first `count` ids, and -inf for the rest. Rows marked `whole` get all."""
+    """The logits of the first `count` ids, and -inf for the rest. Rows marked `whole` get all.
+
+    With a `rough` copy of the table, all but the largest of them may be approximate.
+    """
     if whole is None:
         whole = jnp.zeros(len(hidden), bool)
     outputs = min(count, table.shape[0])
+    if rough and setup.kernels.native and isinstance(table, Array):
+        return rough_logits(hidden, jnp.where(whole, len(table), outputs), table, rough)
     shard = setup.kernels.shortlist_linear(hidden, table, whole.any(), setup.numerics, outputs)
     logits = setup.collectives.concatenate(shard)
     wanted = whole[:, None] | (jnp.arange(logits.shape[1]) < count)

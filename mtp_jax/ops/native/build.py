@@ -29,7 +29,14 @@ SOURCE = Path(__file__).with_name("library.cc")
 # Without `-ffp-contract=off`, the compiler could fuse a multiplication and an addition in one
 # kernel and not in another that must give the same bits.
 _FLAGS = "-std=c++17", "-O3", "-ffp-contract=off", "-shared", "-fPIC", "-pthread", "-w"
-_HANDLERS = "multiply", "round_and_multiply", "attention", "delta_scan", "delta_rule"
+_HANDLERS = (
+    "multiply",
+    "round_and_multiply",
+    "rough_logits",
+    "attention",
+    "delta_scan",
+    "delta_rule",
+)
 _TIMEOUT_SECONDS = 120
 _TRIVIAL_PROGRAM = "#include <optional>\nstd::optional<int> nothing;\n"
 

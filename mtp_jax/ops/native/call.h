@@ -42,6 +42,7 @@ class Call {
       : pool_(pool), arguments_(arguments), results_(results) {}
 
   Array<float> Floats(size_t rank) { return View<float>(Argument(), ffi::F32, rank); }
+  Array<uint8_t> Bytes(size_t rank) { return View<uint8_t>(Argument(), ffi::U8, rank); }
   Array<int32_t> Integers(size_t rank) { return View<int32_t>(Argument(), ffi::S32, rank); }
   int64_t Integer() { return Integers(0)[0]; }
 

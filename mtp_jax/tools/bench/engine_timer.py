@@ -7,6 +7,7 @@ from itertools import product
 from typing import Any
 
 from mtp_jax.drafters.auto import Drafts, choices
+from mtp_jax.drafters.shortlist import ShortlistDrafter
 from mtp_jax.errors import InputError
 from mtp_jax.limits import pages_for
 from mtp_jax.llm import LLM, engine_of
@@ -17,22 +18,22 @@ from mtp_jax.tools.bench.timing import Timing
 
 Prompts = Sequence[list[int]]
 COMMON_TOKENS = 8192
-"""Random text uses only ids below this. Like most real text, it then stays within the reduced
-vocabulary that drafts come from."""
+"""By default random text uses only ids below this. Like most English, it then stays within the
+shortlist that drafts come from."""
 
 
 class EngineTimer:
     """Drives an idle `LLM` through its public step loop, and leaves it idle."""
 
-    def __init__(self, llm: LLM) -> None:
+    def __init__(self, llm: LLM, common_tokens: int = COMMON_TOKENS) -> None:
         self._llm = llm
         self._engine = engine_of(llm)
         self._vocab_size = self._engine.frontend.vocab_size
         self._answers: dict[tuple[int, ...], list[int]] = {}
         self._logit_bias = None
-        if self._engine.options.load_format == "dummy":
+        if self._engine.options.load_format == "dummy" and common_tokens < self._vocab_size:
             # Random weights would choose rare tokens all the time, which no real text does.
-            self._logit_bias = dict.fromkeys(range(min(COMMON_TOKENS, self._vocab_size)), 100.0)
+            self._logit_bias = dict.fromkeys(range(common_tokens), 100.0)
 
     def compile(
         self, prefill_tokens: int, batches: Sequence[Prompts], drafts: Sequence[Drafts]
@@ -125,7 +126,7 @@ class EngineTimer:
         with self._engine.overriding(run_ahead=True):
             for _ in range(steps - 1):
                 self._llm.step()
-        self._llm.step()
+        results = self._llm.step()
         seconds = time.perf_counter() - start
         after = self._llm.stats()
         if after.running < batch:
@@ -133,7 +134,17 @@ class EngineTimer:
                 f"not all {batch} requests ran for {steps} steps: either the logits are NaN, or "
                 "--max-model-len or the KV pool is too small"
             )
-        return Timing(after.generated_tokens - before.generated_tokens, seconds)
+        tokens = [token for result in results for token in result.outputs[0].token_ids]
+        return Timing(
+            after.generated_tokens - before.generated_tokens, seconds, self._unlisted(tokens)
+        )
+
+    def _unlisted(self, tokens: list[int]) -> float | None:
+        """The share of these tokens that lie outside the drafter's shortlist, if it has one."""
+        drafter = self._engine.setup.drafting.drafter
+        if not isinstance(drafter, ShortlistDrafter):
+            return None
+        return sum(token >= drafter.size for token in tokens) / len(tokens)
 
     def _generate_answers(self, prompts: Prompts, k: int, steps: int) -> None:
         """Find the tokens that follow each prompt, as far as `steps` steps with `k` drafts go.

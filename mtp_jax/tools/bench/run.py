@@ -43,6 +43,7 @@ class Workload:
     steps: int
     repeats: int
     acceptance: float | None  # The rate to simulate. None keeps the drafter's own drafts.
+    common_tokens: int = COMMON_TOKENS  # Random prompts and random weights use only so many ids.
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Row:
     tokens_per_step: float | None = None  # For each request.
     floor_speed: float | None = None  # The roofline: the speed if only memory traffic took time.
     transformers_speed: float | None = None
+    outside_shortlist: float | None = None  # The share of the tokens, if the drafter has one.
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ def time_engine(
     llm: LLM, baseline: TransformersTimer | None, workload: Workload, bandwidth: float
 ) -> list[Row]:
     """Time one prefill, and a decode for each batch size and k. `bandwidth` is in bytes/s."""
-    timer = EngineTimer(llm)
+    timer = EngineTimer(llm, workload.common_tokens)
     prefill_prompt, decode_prompts = _prompts(llm, workload)
     batches = {batch: decode_prompts[:batch] for batch in workload.batch_sizes}
     drafts = list(workload.drafts)
@@ -113,6 +115,7 @@ def time_engine(
                 tokens_per_step=timing.tokens / batch / workload.steps,
                 floor_speed=_roofline(llm, prompts, k, workload.steps, timing, bandwidth),
                 transformers_speed=baseline_speed(batch),
+                outside_shortlist=timing.outside_shortlist if k else None,
             )
             rows.append(row)
     return rows
@@ -120,7 +123,7 @@ def time_engine(
 
 def profile_engine(llm: LLM, workload: Workload) -> list[Profile]:
     """Profile a decode step at each batch size, with the largest k of the workload."""
-    timer = EngineTimer(llm)
+    timer = EngineTimer(llm, workload.common_tokens)
     _, prompts = _prompts(llm, workload)
     k = max(max(choices(drafts)) for drafts in workload.drafts)
     profiles = []
@@ -163,7 +166,7 @@ def _prompts(llm: LLM, workload: Workload) -> tuple[list[int], list[list[int]]]:
     prefill_prompt = rng.integers(frontend.vocab_size, size=workload.prefill_tokens).tolist()
     if workload.context or frontend.tokenizer is None:
         shape = (largest_batch, workload.context or _DEFAULT_CONTEXT)
-        random_prompts = rng.integers(min(frontend.vocab_size, COMMON_TOKENS), size=shape)
+        random_prompts = rng.integers(min(frontend.vocab_size, workload.common_tokens), size=shape)
         return prefill_prompt, random_prompts.tolist()
     questions = [_question_prompt(llm, question) for question in _QUESTIONS]
     return prefill_prompt, questions * largest_batch

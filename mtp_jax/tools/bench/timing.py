@@ -10,6 +10,7 @@ from mtp_jax.utils.progress import progress_bar
 class Timing:
     tokens: int
     seconds: float
+    outside_shortlist: float | None = None  # The share of a decode's tokens.
 
     @property
     def speed(self) -> float:

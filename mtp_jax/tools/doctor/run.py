@@ -119,7 +119,7 @@ def make_plan(settings: Settings, options: Options) -> Plan:
     if unsupported_reason:
         detail = f"they need {unsupported_reason}"
         known.append(Result("twin", "the Pallas kernels", "skipped", detail))
-    if "tune" in settings.checks and not any(x.check == "tune" for x in built_in.timings):
+    if "tune" in settings.checks and not any(x.check == "tune" for x in built_in.large):
         known.append(Result("tune", "the Pallas kernels", "skipped", "it needs them, on a GPU"))
 
     def chosen(items: Iterable[Any]) -> list[Any]:
@@ -198,10 +198,10 @@ def _gpu_checks(options: Options, unsupported_reason: str | None) -> _BuiltInChe
         *_reference_tasks("twin", kernel_cases.REAL, backend),
     ]
     timings = _timing_tasks(kernel_cases.TIMED, backend)
-    if backend.pallas:
-        timings += [Task("tune", x.kernel, partial(tune.tune, x, backend)) for x in tune.TARGETS]
     compare = partial(large_arrays.compare_with_small, kernels=backend, free_bytes=free_bytes)
     large = [Task("twin", "a kernel", partial(compare, recipe)) for recipe in kernel_cases.LARGE]
+    if backend.pallas:
+        large += [Task("tune", x.kernel, partial(tune.tune, x, backend)) for x in tune.TARGETS]
     return _BuiltInChecks(known, parallel, timings, workers, gpu_fraction, large)
 
 

@@ -5,7 +5,7 @@ The search is bounded: it changes one field of a row at a time, and gives each r
 
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import inf
@@ -37,7 +37,7 @@ _MIN_GAIN = 1.03  # A smaller gain may be noise.
 _MATMUL = {"tokens": range(8, 257, 8), "width": (64, 128), "stages": range(2, 9)}
 _ATTENTION = {"width": (64, 128, 256), "stages": range(1, 5)}
 # The values that each field of a kernel's tiling may take. Its other fields are not searched.
-_RANGES: dict[str, Mapping[str, range | tuple[int, ...]]] = {
+_RANGES: dict[str, Mapping[str, Sequence[int]]] = {
     "linear": _MATMUL,
     "folded_linear": _MATMUL,
     "gated_linear": {"tokens": _MATMUL["tokens"], "stages": _MATMUL["stages"]},
