@@ -30,7 +30,7 @@ DECODES = {
     "decode, batch 1, k=3": (1, 3, 12),
     "decode, batch 8, k=0": (8, 0, 6),
 }
-_WORKER = "--worker"
+WORKER = "--worker"
 
 
 def work(checkout: Path, options: dict[str, Any]) -> None:
@@ -59,8 +59,8 @@ def work(checkout: Path, options: dict[str, Any]) -> None:
 
 
 @contextmanager
-def worker(checkout: Path, options: str) -> Iterator[subprocess.Popen]:
-    command = [sys.executable, __file__, _WORKER, str(checkout), options]
+def worker(script: str, checkout: Path, *arguments: str) -> Iterator[subprocess.Popen]:
+    command = [sys.executable, script, WORKER, str(checkout), *arguments]
     settings = os.environ | {"PYTHONPATH": str(checkout)}
     pipe = subprocess.PIPE
     with subprocess.Popen(command, env=settings, stdin=pipe, stdout=pipe, text=True) as child:
@@ -80,7 +80,7 @@ def seconds_of(child: Any, name: str) -> float:
 
 
 def compare(other: Path, options: str) -> None:
-    with worker(ROOT, options) as ours, worker(other, options) as theirs:
+    with worker(__file__, ROOT, options) as ours, worker(__file__, other, options) as theirs:
         for child in (ours, theirs):
             answer(child)  # Both have finished compiling before either is timed.
         for name in (PREFILL, *DECODES):
@@ -99,7 +99,7 @@ def compare(other: Path, options: str) -> None:
 
 def main() -> None:
     match sys.argv[1:]:
-        case [flag, checkout, options] if flag == _WORKER:
+        case [flag, checkout, options] if flag == WORKER:
             work(Path(checkout), json.loads(options))
         case [other]:
             compare(Path(other).resolve(), "{}")

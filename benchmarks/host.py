@@ -1,86 +1,76 @@
-"""Measures the host's work in a decode step, and how much of it running ahead hides.
+"""Measures the host's work in a decode step of 32 sampled requests on the demo.
 
-It decodes 32 sampled requests on the demo. To time the device alone, and the host's waits for it,
-it reaches into the engine's step loop.
+Usage: python benchmarks/host.py OTHER_CHECKOUT
+
+The work is the processor time of the thread that calls `LLM.step`, while XLA's threads run the
+model. The two checkouts take turns, as in `compare`. Then this one is timed with long answers.
 """
 
 import statistics
+import sys
 import time
-from collections import defaultdict
-from typing import Any
-from unittest import mock
+from pathlib import Path
 
-import jax
-
-from mtp_jax import LLM, SamplingParams
-from mtp_jax.llm import engine_of
+from compare import ROOT, WORKER, answer, seconds_of, worker
 
 REQUESTS = 32
 STEPS = 20
 ROUNDS = 15
-K = 2
+LONG_ANSWER = 800
 
 
-def restart_requests(llm: LLM) -> None:
-    """Replace the running requests with new ones, and step until all of them are decoding."""
-    for index in range(REQUESTS):
-        llm.abort_request(str(index))
-    for index in range(REQUESTS):
-        params = SamplingParams(
-            temperature=0.6, top_k=20, top_p=0.95, seed=index, max_tokens=256, ignore_eos=True
-        )
-        llm.add_request(str(index), f"def read_{index}(self):", params)
-    while len(llm.step()) < REQUESTS:
-        pass
+def work(checkout: Path) -> None:
+    """Answer each trial's name on standard input with the seconds of the host's work in a step."""
+    import mtp_jax
+
+    if Path(mtp_jax.__file__).resolve().parents[1] != checkout:
+        sys.exit(f"{checkout} is not a checkout of mtp-jax")
+    llm = mtp_jax.LLM(num_speculative_tokens=2, max_num_seqs=REQUESTS, max_model_len=1024)
+
+    def restart_requests(length: int) -> None:
+        """Replace the requests with new ones, and step until their answers are this long."""
+        for index in range(REQUESTS):
+            llm.abort_request(str(index))
+        for index in range(REQUESTS):
+            params = mtp_jax.SamplingParams(
+                temperature=0.6, top_k=20, top_p=0.95, seed=index, max_tokens=None, ignore_eos=True
+            )
+            llm.add_request(str(index), f"def read_{index}(self):", params)
+        lengths: list[int] = []
+        while len(lengths) < REQUESTS or max(lengths) < length:
+            lengths = [len(result.outputs[0].token_ids) for result in llm.step()]
+
+    def trial(name: str) -> float:
+        restart_requests(LONG_ANSWER if "long" in name else 1)
+        options = {"deltas": True} if "deltas" in name else {}
+        llm.step(**options)
+        start = time.thread_time()
+        for _ in range(STEPS):
+            llm.step(**options)
+        return (time.thread_time() - start) / STEPS
+
+    trial("short answers")  # This compiles.
+    print("ready", flush=True)
+    for line in sys.stdin:
+        print(trial(line), flush=True)
 
 
-def time_steps(llm: LLM, run_ahead: bool) -> tuple[float, float]:
-    """Return the seconds of `STEPS` steps, and how many of them the host spent waiting."""
-    engine = engine_of(llm)
-    read = engine._loop._read
-    waits = []
-
-    def timed_read(step: Any, results: Any) -> Any:
-        start = time.perf_counter()
-        jax.block_until_ready(results)
-        waits.append(time.perf_counter() - start)
-        return read(step, results)
-
-    with engine.overriding(run_ahead=run_ahead):
-        restart_requests(llm)
-        with mock.patch.object(engine._loop, "_read", timed_read):
-            start = time.perf_counter()
-            for _ in range(STEPS):
-                llm.step()
-            return time.perf_counter() - start, sum(waits)
-
-
-def time_device(llm: LLM) -> float:
-    """Return the seconds of `STEPS` decodes that are dispatched at once and never read."""
-    engine = engine_of(llm)
-    with engine.overriding(run_ahead=False):
-        restart_requests(llm)
-    # A window this wide makes the scheduler allocate the pages of all the steps.
-    plan = engine._loop.scheduler.schedule(window=(K + 1) * (STEPS + 2))
-    batch = engine._runner.decode_batch(plan.decoding, K, {})
-    start = time.perf_counter()
-    jax.block_until_ready([engine._runner.decode(batch) for _ in range(STEPS)])
-    return time.perf_counter() - start
-
-
-def main() -> None:
-    llm = LLM(num_speculative_tokens=K, max_num_seqs=REQUESTS, max_model_len=512)
-    timings = defaultdict(list)
-    for _ in range(ROUNDS):
-        seconds, waiting = time_steps(llm, run_ahead=False)
-        timings["without running ahead"].append(seconds)
-        timings["the host's work"].append(seconds - waiting)
-        seconds, _ = time_steps(llm, run_ahead=True)
-        timings["running ahead"].append(seconds)
-        timings["the device alone"].append(time_device(llm))
-    for name, rounds in timings.items():
-        print(f"{name}: {1000 * statistics.median(rounds) / STEPS:.2f} ms a step")
+def main(other: Path) -> None:
+    with worker(__file__, ROOT) as ours, worker(__file__, other) as theirs:
+        for child in (ours, theirs):
+            answer(child)
+        rounds = [[seconds_of(x, "short answers") for x in (ours, theirs)] for _ in range(ROUNDS)]
+        here, there = map(statistics.median, zip(*rounds, strict=True))
+        print(f"{1000 * here:.2f} ms a step here and {1000 * there:.2f} there: {here / there:.2f}x")
+        for name in ("short answers", "long answers", "short deltas", "long deltas"):
+            print(f"{name}: {1000 * min(seconds_of(ours, name) for _ in range(2)):.2f} ms a step")
 
 
 if __name__ == "__main__":
-    main()
+    match sys.argv[1:]:
+        case [flag, checkout] if flag == WORKER:
+            work(Path(checkout))
+        case [other]:
+            main(Path(other).resolve())
+        case _:
+            sys.exit(__doc__)

@@ -21,7 +21,7 @@ from mtp_jax.model.network import weight_shapes
 
 SHAPE = Path(__file__).resolve().parents[1] / "tests" / "published" / "Qwen3.5-0.8B"
 EMBEDDING = 0.02  # Small beside the first MLP's output, or a token would predict itself.
-NOISE = 0.024
+NOISE = 0.017
 _OUTPUTS = ("o_proj.weight", "out_proj.weight", "down_proj.weight")
 
 

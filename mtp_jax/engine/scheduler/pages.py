@@ -24,6 +24,8 @@ class PagePool:
         """Give it pages for its tokens so far and `window` more, if that leaves `spare` pages."""
         tokens = max(seq.num_computed_tokens, seq.num_prefill_tokens) + seq.num_in_flight + window
         needed = pages_for(tokens) - len(seq.pages)
+        if needed <= 0 and not spare:
+            return True
         if needed + spare > self.available:
             return False
         for _ in range(needed):
