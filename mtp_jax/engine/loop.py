@@ -182,7 +182,7 @@ class StepLoop:
         arrays, structure = jax.tree.flatten(results)  # `jax.device_get` takes twice as long.
         for array in arrays:
             array.copy_to_host_async()
-        results = structure.unflatten(map(np.asarray, arrays))
+        results = jax.tree.unflatten(structure, map(np.asarray, arrays))
         started = max(step.dispatched_at, self._last_read_at)
         self._last_read_at = time.perf_counter()
         return results, self._last_read_at - started
