@@ -12,11 +12,19 @@ from mtp_jax.tools.plan.plan import capacity_on
 NEXT = PUBLISHED / "Qwen3-Next-80B-A3B-Instruct"
 DENSE = PUBLISHED / "Qwen3.6-27B"
 FP8 = {"hf_overrides": FP8_CONFIG}
+_IN_GROUPS = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 128}}
+_INT4 = {"quant_method": "compressed-tensors", "config_groups": {"all": _IN_GROUPS}}
+INT4 = {"hf_overrides": {"quantization_config": _INT4 | {"ignore": ["lm_head"]}}}
+NVFP4 = {
+    "hf_overrides": {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
+}
 EIGHT_LONG = {"max_num_seqs": 8, "max_model_len": 65536}
 DEPLOYMENTS = {
     "80B-FP8-1xH200": (CARDS["h200"], {"model": NEXT, **FP8}),
     "80B-FP8-2xH100": (CARDS["h100"], {"model": NEXT, "tensor_parallel_size": 2, **FP8}),
     "80B-BF16-4xH200": (CARDS["h200"], {"model": NEXT, "tensor_parallel_size": 4}),
+    "80B-int4-1xH100": (CARDS["h100"], {"model": NEXT, **INT4}),
+    "35B-NVFP4-1xH100": (CARDS["h100"], {"model": PUBLISHED / "Qwen3.6-35B-A3B", **NVFP4}),
     "27B-FP8-1xH100": (CARDS["h100"], {"model": DENSE, **FP8}),
     "27B-FP8-2xH100": (
         CARDS["h100"],

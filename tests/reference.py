@@ -8,13 +8,15 @@ transformers = pytest.importorskip("transformers")
 
 
 class Reference:
-    def __init__(self, folder):
+    def __init__(self, folder, with_head=True):
         from transformers.modeling_layers import MtpModel
 
         self.model, report = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, output_loading_info=True
         )
         assert not report["missing_keys"]
+        if not with_head:
+            return
         # The published configs do not ask transformers for the head.
         self.model.config.num_mtp_layers = 1
         self.model.config.mtp_layer_types = ["full_attention"]

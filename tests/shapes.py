@@ -75,6 +75,8 @@ def _array_fields(kind):
 
 def _of_any_array(hint):
     """The host fills the same pytrees with NumPy arrays that the device fills with JAX's."""
+    if type(None) in get_args(hint):
+        return _of_any_array(get_args(hint)[0]) | None
     is_array = inspect.isclass(hint) and not get_args(hint) and issubclass(hint, AbstractArray)
     return hint.dtype[Any, hint.dim_str] if is_array else hint
 

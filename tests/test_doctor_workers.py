@@ -18,7 +18,7 @@ from mtp_jax.tools.doctor import kernel_cases, promise
 from mtp_jax.tools.doctor import run as doctor_run
 from mtp_jax.tools.doctor.kernels import compare_with_reference
 from mtp_jax.tools.doctor.result import ok_or_failed
-from mtp_jax.tools.doctor.run import CHECKS, Plan, Settings, make_plan
+from mtp_jax.tools.doctor.run import CHECKS, DEFAULT_CHECKS, Plan, Settings, make_plan
 from mtp_jax.tools.doctor.workers import Stage, Task, run_stage
 
 
@@ -97,7 +97,7 @@ def test_a_kernel_that_raises_keeps_its_traceback():
 @pytest.mark.parametrize(("broken", "status"), [(True, "FAILED"), (False, "skipped")])
 def test_missing_cpp_kernels_fail_only_where_they_should_have_worked(monkeypatch, broken, status):
     monkeypatch.setattr(doctor_run, "check_native", lambda: Unavailable("something", broken))
-    known = make_plan(Settings({}, frozenset(CHECKS) - {"tune"}), Options()).known
+    known = make_plan(Settings({}, DEFAULT_CHECKS), Options()).known
     assert [result.status for result in known if "C++" in result.subject] == [status]
 
 
@@ -132,7 +132,7 @@ def test_the_promise_is_checked_with_every_program_of_the_defaults():
     assert [(x.k, x.rows) for x in variants] == [
         (k, n) for k in (0, 2, 4) for n in (1, 2, 4, 8, 16)
     ]
-    assert {x.blocks for x in variants} == {1, 2, 4, 8, 16, 32}
+    assert {x.blocks for x in variants} == {1, 2, 4, 8, 16, 32, 64, 128}
     few = promise.variants(Options(max_num_seqs=1, num_speculative_tokens=3), gpu=False)
     assert ({x.k for x in few}, [x.blocks for x in few]) == ({0, 3}, [1, 2, 4, 8])
 
@@ -157,7 +157,7 @@ def test_on_a_gpu_the_workers_share_its_free_memory(monkeypatch, free, workers):
     monkeypatch.setattr(doctor_run, "_host_workers", lambda: 16)
     monkeypatch.setattr(doctor_run, "gpu_bytes", lambda fraction, devices: free * 10**9)
     monkeypatch.setattr(doctor_run, "card_bytes", lambda: 85 * 10**9)
-    settings = Settings({"model": "m"}, frozenset(CHECKS))
+    settings = Settings({"model": "m"}, DEFAULT_CHECKS)
     shared, large, checkpoint, timings = make_plan(settings, Options()).stages
     assert [x.workers for x in (shared, large, checkpoint, timings)] == [workers, 1, 1, 1]
     assert ([x.check for x in large.tasks], large.gpu_fraction) == (["twin"] * 2, 0.9)

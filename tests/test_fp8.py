@@ -148,9 +148,3 @@ def test_a_bad_scale_is_named(tmp_path, changes, message):
     tensors = {name: tensor for name, tensor in tensors.items() if tensor is not None}
     with pytest.raises(CheckpointError, match=message):
         LLM(write_checkpoint(tmp_path, CONFIGS["broad"] | FP8_CONFIG, tensors))
-
-
-@pytest.mark.parametrize("settings", [{"quant_method": "awq"}, {"weight_block_size": None}])
-def test_another_quantisation_is_refused(checkpoint, settings):
-    with pytest.raises(CheckpointError, match="fp8 in blocks of 128 x 128"):
-        LLM(checkpoint("broad.fp8"), hf_overrides={"quantization_config": settings})

@@ -191,7 +191,7 @@ def test_an_index_cannot_point_outside_its_folder(folder):
         ({"hidden_act": "gelu"}, "gelu"),
         ({"rope_scaling": {"rope_type": "llama3"}}, "llama3"),
         ({"mtp_num_hidden_layers": 2}, "mtp_num_hidden_layers"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantised"),
     ],
 )
 def test_a_bad_config_is_named(folder, change, cause):
@@ -235,7 +235,7 @@ def test_only_a_failed_download_is_blamed_on_the_hub(monkeypatch, failure, expec
 def test_a_hub_id_is_fetched_settings_first(folder, monkeypatch):
     asked = []
 
-    def download(repository, allow_patterns):
+    def download(repository, revision, allow_patterns):
         asked.append((repository, "*.safetensors" in allow_patterns))
         return str(folder)
 
@@ -244,7 +244,11 @@ def test_a_hub_id_is_fetched_settings_first(folder, monkeypatch):
     (folder / "config.json").write_text('{"model_type": "llama"}')
     with pytest.raises(CheckpointError, match="llama"):
         LLM("someone/other")
-    assert asked == [("someone/model", False), ("someone/model", True), ("someone/other", False)]
+    assert asked == [
+        *[("someone/model", False)] * 2,
+        ("someone/model", True),
+        ("someone/other", False),
+    ]
 
 
 @pytest.mark.slow

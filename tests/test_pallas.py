@@ -21,7 +21,8 @@ from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.selfcheck import cases, checks, sampler_cases, step_cases
 from mtp_jax.quant import LayerIndex
-from mtp_jax.quant.fp8 import FP8
+from mtp_jax.quant.fp8 import FP8, Fp8Format
+from mtp_jax.quant.int4 import Gptq
 from mtp_jax.quant.storage import stored_dtype
 from mtp_jax.sampling.logits import Sampler
 from mtp_jax.sampling.sample import sample
@@ -38,6 +39,10 @@ CASES = [
     partial(cases.linear_case, 130, (1, 192), "bfloat16", ROUNDED),
     partial(cases.linear_case, 9, (70, 2304), "float32", EXACT),
     partial(step_cases.linears_case, 72, 128, (3, 12), FP8, EXACT, gated=128),
+    partial(cases.linear_case, 3, (70, 256), Fp8Format("channel", "_scale"), ROUNDED),
+    partial(cases.linear_case, 3, (64, 256), "int4", EXACT),
+    partial(cases.linear_case, 3, (64, 256), Gptq(group=32, scale_dtype="float16"), ROUNDED),
+    partial(step_cases.mixture_case, 1, Router(1, True), (2, 128, 128), "NVFP4", ROUNDED),
     partial(step_cases.add_norm_case, 2, 384, narrow=False),
     partial(step_cases.mixture_case, 16, Router(3, False), (3, 128, 64), "bfloat16", EXACT),
     partial(step_cases.mixture_case, 21, Router(2, True), (3, 64, 64), "bfloat16", ROUNDED),

@@ -46,7 +46,8 @@ class Job:
 
     def model_digest(self) -> str:
         engine = Options(**self.engine)
-        return fingerprint(engine.model, weights=engine.load_format != "dummy")
+        has_weights = engine.load_format != "dummy"
+        return fingerprint(engine.folder(weights=has_weights), weights=has_weights)
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mtp_jax.checkpoint import orbax, shards
-from mtp_jax.checkpoint.folder import read_text
+from mtp_jax.checkpoint.folder import INDEX, SINGLE_FILE, read_index, read_text
 from mtp_jax.checkpoint.tensors import DTYPES, Tensor
 from mtp_jax.errors import CheckpointError
 
@@ -16,6 +16,10 @@ _IGNORED_FOLDERS = {".git", ".cache", "__pycache__"}
 def list_tensors(folder: Path) -> dict[str, Tensor]:
     """Every tensor by its published name. Only headers are read."""
     if manifest := orbax.read_manifest(folder):
+        if others := [name for name in (SINGLE_FILE, INDEX) if (folder / name).exists()]:
+            raise CheckpointError(
+                f"{folder} holds both {orbax.MANIFEST} and {others[0]}; remove the older weights"
+            )
         return orbax.orbax_tensors(folder, manifest)
     return dict(shards.shard_tensors(folder))
 
@@ -44,7 +48,9 @@ class Contents:
         for name, tensor in tensors.items():
             if tensor.dtype not in DTYPES:
                 raise CheckpointError(f"tensor {name} is {tensor.dtype}, which cannot be copied")
-        weights = {*weight_files(folder), folder / shards.INDEX}
+        # The shards of an outdated index are left behind with it.
+        indexed = (folder / name for name in (INDEX, *read_index(folder).values()))
+        weights = {*weight_files(folder), *indexed}
         other_files = [file for file in _files_under(folder) if file not in weights]
         if manifest:
             shard_names = {name: entry.shard for name, entry in manifest.tensors.items()}
@@ -53,14 +59,12 @@ class Contents:
         else:
             shard_names = {name: x.file.name for name, x in shards.shard_tensors(folder).items()}
             metadata = {x.name: shards.shard_metadata(x) for x in shards.shard_files(folder)}
-            index = _index_text(folder / shards.INDEX)
+            index = _index_text(folder / INDEX) if shards.weight_map(folder) else None
         return Contents(folder, tensors, shard_names, metadata, index, other_files)
 
 
-def _index_text(file: Path) -> str | None:
+def _index_text(file: Path) -> str:
     """The text of the index with its own line endings, so that a copy of it is the same file."""
-    if not file.exists():
-        return None
     text = read_text(file)
     return text.replace("\n", "\r\n") if b"\r\n" in file.read_bytes() else text
 

@@ -8,8 +8,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from mtp_jax.checkpoint.contents import Contents
+from mtp_jax.checkpoint.folder import INDEX
 from mtp_jax.checkpoint.orbax import write_orbax
-from mtp_jax.checkpoint.shards import INDEX, ShardTensor
+from mtp_jax.checkpoint.shards import ShardTensor
 from mtp_jax.errors import InputError
 from mtp_jax.utils.atomic import check_new, new_folder
 from mtp_jax.utils.progress import progress_bar

@@ -1,17 +1,15 @@
 """A digest of the files that decide a model's output, which does not depend on their location."""
 
 import hashlib
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from mtp_jax.checkpoint.contents import weight_files
-from mtp_jax.checkpoint.folder import SETTINGS, find_folder
+from mtp_jax.checkpoint.folder import SETTINGS
 
 
-def fingerprint(model: str | os.PathLike[str] | None, *, weights: bool = True) -> str:
+def fingerprint(folder: Path, *, weights: bool = True) -> str:
     """Hash the settings and the weights in full, as a fine-tuned copy has the same headers."""
-    folder = find_folder(model, weights=weights)
     files = [folder / name for name in SETTINGS if (folder / name).is_file()]
     if weights:
         files += weight_files(folder)

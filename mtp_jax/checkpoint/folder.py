@@ -1,15 +1,17 @@
 """Finding a checkpoint's folder, and reading the small files in it."""
 
+import glob
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mtp_jax.config import ModelConfig, parse_config
 from mtp_jax.errors import CheckpointError, InputError, first_line
-from mtp_jax.quant.registry import declared_formats
+from mtp_jax.quant.declarations import declared_formats
 from mtp_jax.utils.text_files import read_text_file
 
 _PACKAGE = Path(__file__).parents[1]
@@ -22,8 +24,8 @@ SETTINGS = (
     "chat_template.json",
 )
 """The files that are read, apart from the weights."""
-_SETTINGS_PATTERNS = ["*.json", "*.jinja"]
-_WEIGHT_PATTERNS = ["*.safetensors", "orbax/*"]
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 _MAX_BYTES = 256 << 20  # The largest published file of this kind, a shard index, has 15 MB.
 
 
@@ -34,13 +36,20 @@ def demo_folder() -> Path:
 
 
 def find_folder(
-    model: str | os.PathLike[str] | None, *, weights: bool = True, whole: bool = False
+    model: str | os.PathLike[str] | None,
+    *,
+    revision: str | None = None,
+    weights: bool = True,
+    whole: bool = False,
 ) -> Path:
     """The local folder for a path or a Hugging Face hub id. None stands for the demo.
 
     From the hub it downloads the settings, and the weights if `weights` is true. With `whole` it
-    downloads every file, as is needed to copy the checkpoint.
+    downloads every file, as is needed to copy the checkpoint. It asks for no file that it will not
+    read, so a model that another program has cached loads without a network.
     """
+    if revision is not None and (model is None or os.path.exists(os.path.expanduser(model))):
+        raise InputError(f"revision={revision!r:.60} needs a hub id as the model, not a folder")
     if model is None:
         return demo_folder()
     if not isinstance(model, str | os.PathLike) or model == "":
@@ -51,21 +60,46 @@ def find_folder(
     if os.path.isfile(path) and Path(path).name == "config.json":
         return Path(path).parent
     if os.path.exists(path):
+        refuse_gguf(Path(path))
         raise CheckpointError(f"{path} is a file; name the folder that holds config.json")
     if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise CheckpointError(f"{path} is not a folder, nor a hub id such as Qwen/Qwen3.5-0.8B")
-    folder = _download(model, _SETTINGS_PATTERNS)
+    download = partial(_download, model, revision)
+    folder = download(SETTINGS)
     read_config(folder)  # Refuse another architecture before fetching its weights.
     if whole:
-        return _download(model, ["*"])
-    return _download(model, _SETTINGS_PATTERNS + _WEIGHT_PATTERNS) if weights else folder
+        return download(["*"])
+    if not weights:
+        return folder
+    shards = {glob.escape(name) for name in read_index(download([INDEX])).values()}
+    return download([*sorted(shards or ["*.safetensors"]), SINGLE_FILE, "orbax.json", "orbax/*"])
 
 
-def _download(repository: str, patterns: list[str]) -> Path:
+def refuse_gguf(path: Path) -> None:
+    """Refuse a GGUF file, or a folder that has one, for which there is nothing else to load."""
+    if path.suffix == ".gguf" or any(path.glob("*.gguf")):
+        raise CheckpointError(f"{path} is in GGUF, which is not supported; use safetensors")
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """The file that the index names for each tensor. It is empty if there is no index."""
+    index = folder / INDEX
+    if not index.exists():
+        return {}
+    names = read_json(index).get("weight_map")
+    if not isinstance(names, dict) or not names:
+        raise CheckpointError(f"{index} has no weight_map")
+    for name in names.values():
+        if not isinstance(name, str) or Path(name).name != name:
+            raise CheckpointError(f"{index} names {name!r:.80}, which is not a file in its folder")
+    return names
+
+
+def _download(repository: str, revision: str | None, patterns: Sequence[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        folder = snapshot_download(repository, allow_patterns=patterns)
+        folder = snapshot_download(repository, revision=revision, allow_patterns=list(patterns))
     except (TypeError, AttributeError, NameError):
         raise  # A mistake in the call, which says nothing about the model.
     except Exception as error:  # The hub's errors share no base class with its HTTP library's.
@@ -108,6 +142,8 @@ def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     """The folder's config. `overrides` apply to the text model's settings, wherever those are."""
     file = folder / "config.json"
+    if not file.exists():
+        refuse_gguf(folder)
     published = _merged(read_json(file), overrides or {})
     if overrides and isinstance(published.get("text_config"), dict):
         published["text_config"] = _merged(published["text_config"], overrides)

@@ -1,15 +1,15 @@
 """Which format each of a model's weights has, and the shapes in which a device holds it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from mtp_jax.config import ModelConfig
 from mtp_jax.model.network import weight_shapes
 from mtp_jax.model.sharding import module_of, shard_indices
 from mtp_jax.quant.base import QuantizedFormat, Shape, WeightFormat
+from mtp_jax.quant.declarations import Declared, declared_formats
 from mtp_jax.quant.dense import FLOAT32, DenseFormat
-from mtp_jax.quant.registry import declared_formats
 
 Formats = Mapping[str, WeightFormat]
 """The format of each weight, by its path."""
@@ -27,6 +27,7 @@ _USUALLY_QUANTIZED = {
     "up_proj",
     "gate_up_proj",
     "down_proj",
+    "lm_head",
 }
 
 
@@ -45,17 +46,15 @@ def expected_formats(config: ModelConfig, dtype: str) -> Formats:
 
 def formats_if_quantized(config: ModelConfig, quantized: QuantizedFormat) -> Formats:
     """The formats that a typical checkpoint of this model in `quantized` would have."""
-    return _assign(config, "bfloat16", {quantized: lambda module: True})
+    return _assign(config, "bfloat16", lambda module: None if module == "lm_head" else quantized)
 
 
-def _assign(
-    config: ModelConfig, dtype: str, declared: Mapping[QuantizedFormat, Callable[[str], bool]]
-) -> Formats:
+def _assign(config: ModelConfig, dtype: str, declared: Declared) -> Formats:
     def format_of(path: str, shape: Shape) -> WeightFormat:
-        if module_of(path) in _USUALLY_QUANTIZED:
-            for candidate, applies_to in declared.items():
-                if applies_to(_published_module(path, config)):
-                    return candidate
+        if module_of(path) in _USUALLY_QUANTIZED and (
+            found := declared(_published_module(path, config))
+        ):
+            return found
         return dense_format(shape, dtype)
 
     return {path: format_of(path, shape) for path, shape in weight_shapes(config).items()}
@@ -66,7 +65,9 @@ def _published_module(path: str, config: ModelConfig) -> str:
     parent, _, module = path.removesuffix(".weight").rpartition(".")
     if config.model_type == "qwen3_next" and module.startswith("in_proj_"):
         module = "in_proj_qkvz"
-    return f"{parent}.{module}"
+    if parent.endswith(".experts"):  # Quantised experts are stored one by one.
+        module = f"0.{module.replace('gate_up_proj', 'gate_proj')}"
+    return f"{parent}.{module}".removeprefix(".")
 
 
 def shard_shapes(config: ModelConfig, formats: Formats, devices: int) -> dict[str, Any]:

@@ -19,8 +19,9 @@ from mtp_jax.checkpoint.validate import formats_of
 from mtp_jax.config import ModelConfig
 from mtp_jax.model.network import Weights, weight_shapes
 from mtp_jax.quant.base import QuantizedFormat
+from mtp_jax.quant.declarations import exempt
 from mtp_jax.quant.dense import BFLOAT16
-from mtp_jax.quant.registry import declared_formats, is_stored, stored_format
+from mtp_jax.quant.registry import is_stored, stored_format
 from mtp_jax.utils.atomic import new_folder
 
 _NEW_SHARD = "mtp.safetensors"
@@ -105,7 +106,6 @@ def _declare_head(file: Path, config: ModelConfig) -> None:
         text["mtp_num_hidden_layers"] = 1
     settings = text.get("quantization_config") or published.get("quantization_config")
     if settings:
-        for weight_format in declared_formats(config.quantization):
-            weight_format.exempt(settings, _UNQUANTIZED)
+        exempt(settings, _UNQUANTIZED)
     if published != before:
         file.write_text(json.dumps(published, indent=2) + "\n")

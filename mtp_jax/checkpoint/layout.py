@@ -9,9 +9,12 @@ import numpy as np
 from mtp_jax.config import ModelConfig
 from mtp_jax.model.network import weight_shapes
 from mtp_jax.quant.base import Shape
+from mtp_jax.quant.registry import scales_activations
 
-VISION = ("model.visual.", "visual.")
-"""The prefixes of the vision tower's tensors, which are never loaded."""
+
+def is_loaded(tensor: str) -> bool:
+    """False for the vision tower's tensors, under any prefix, and for the scales of activations."""
+    return "visual" not in tensor.split(".")[:3] and not scales_activations(tensor)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,8 @@ here, from the offsets in the header. In this module a shard is one of those fil
 
 import json
 import math
+import warnings
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +16,10 @@ from typing import IO
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from mtp_jax.checkpoint.folder import read_json
+from mtp_jax.checkpoint.folder import INDEX, SINGLE_FILE, read_index, refuse_gguf
 from mtp_jax.checkpoint.tensors import DTYPES, Tensor
 from mtp_jax.errors import CheckpointError
 
-INDEX = "model.safetensors.index.json"
 _SLICE = 4 << 20  # The most elements that are read at once.
 
 
@@ -50,31 +51,56 @@ class ShardTensor(Tensor):
 
 
 def shard_tensors(folder: Path) -> dict[str, ShardTensor]:
-    tensors: dict[str, ShardTensor] = {}
+    """If several shards hold a tensor, the index decides between them."""
+    places = weight_map(folder)
+    copies: dict[str, list[ShardTensor]] = defaultdict(list)
     for file in shard_files(folder):
         for name, tensor in _header(file):
-            if name in tensors:
-                raise CheckpointError(
-                    f"tensor {name} is in both {tensors[name].file.name} and {file}"
-                )
-            tensors[name] = tensor
+            copies[name].append(tensor)
+    tensors = {}
+    for name, found in copies.items():
+        listed = [tensor for tensor in found if tensor.file.name == places.get(name)]
+        first, *others = listed or found
+        if others:
+            raise CheckpointError(
+                f"tensor {name} is in both {first.file.name} and {others[0].file}"
+            )
+        tensors[name] = first
+    if misplaced := [
+        x for x, one in tensors.items() if places.get(x, one.file.name) != one.file.name
+    ]:
+        name = misplaced[0]
+        warnings.warn(
+            f"{folder / INDEX} puts tensor {name} in {places[name]}, but only "
+            f"{tensors[name].file.name} has it. That copy is read, though it may be an old one "
+            f"(tensors like this: {len(misplaced)})",
+            stacklevel=2,
+        )
     return tensors
 
 
 def shard_files(folder: Path) -> list[Path]:
     """The files that the index names or, if there is no index, every safetensors file."""
-    index = folder / INDEX
-    if not index.exists():
-        if files := sorted(folder.glob("[!.]*.safetensors")):
-            return files
-        raise CheckpointError(f"{folder} holds no .safetensors file")
-    names = read_json(index).get("weight_map")
-    if not isinstance(names, dict) or not names:
-        raise CheckpointError(f"{index} has no weight_map")
-    for name in names.values():
-        if not isinstance(name, str) or Path(name).name != name:
-            raise CheckpointError(f"{index} names {name!r:.80}, which is not a file in its folder")
-    return [folder / name for name in sorted(set(names.values()))]
+    if names := set(weight_map(folder).values()):
+        return [folder / name for name in sorted(names)]
+    if (folder / INDEX).exists():
+        warnings.warn(
+            f"{folder} holds {SINGLE_FILE} beside an index that does not name it; like "
+            "transformers, mtp-jax reads that file and leaves the index and its shards alone",
+            stacklevel=2,
+        )
+        return [folder / SINGLE_FILE]
+    if files := sorted(folder.glob("[!.]*.safetensors")):
+        return files
+    refuse_gguf(folder)
+    raise CheckpointError(f"{folder} holds no .safetensors file")
+
+
+def weight_map(folder: Path) -> dict[str, str]:
+    """The file of each tensor, by the index. It is empty if a single file has replaced that."""
+    names = read_index(folder)
+    is_outdated = (folder / SINGLE_FILE).exists() and SINGLE_FILE not in names.values()
+    return {} if is_outdated else names
 
 
 def shard_metadata(file: Path) -> dict[str, str] | None:

@@ -11,7 +11,7 @@ import numpy as np
 from mtp_jax.checkpoint.contents import list_tensors
 from mtp_jax.checkpoint.folder import find_folder, read_config
 from mtp_jax.checkpoint.formats import Formats
-from mtp_jax.checkpoint.layout import VISION, layout
+from mtp_jax.checkpoint.layout import is_loaded, layout
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.tensors import Tensor, array_tensor
 from mtp_jax.config import ModelConfig
@@ -38,7 +38,7 @@ def checked_update(
     """
     is_folder = isinstance(new, str | os.PathLike)
     tensors = _from_folder(new, config, overrides) if is_folder else _from_arrays(new)
-    tensors = {name: x for name, x in tensors.items() if not name.startswith(VISION)}
+    tensors = {name: x for name, x in tensors.items() if is_loaded(name)}
     has_head = any(name.startswith("mtp.") for name in tensors)
     if has_head and not config.has_head:
         warnings.warn("the engine has no MTP head, so the new one is left out", stacklevel=3)

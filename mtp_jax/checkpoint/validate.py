@@ -4,12 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from mtp_jax.checkpoint.formats import Formats, dense_format
-from mtp_jax.checkpoint.layout import VISION, Piece, layout
+from mtp_jax.checkpoint.layout import Piece, is_loaded, layout
 from mtp_jax.config import ModelConfig
 from mtp_jax.errors import CheckpointError
 from mtp_jax.model.network import weight_shapes
 from mtp_jax.quant.base import QuantizedFormat, Shape, Tensors, TensorSpec, WeightFormat
 from mtp_jax.quant.dense import BFLOAT16
+from mtp_jax.quant.four_bit import FourBitFormat
 from mtp_jax.quant.registry import is_stored, stored_format
 
 _NAMES_SHOWN = 5
@@ -23,8 +24,11 @@ def match(
     Only the tensors show whether there is an MTP head. An output matrix that is present is used
     even if the config ties it to the embedding, as transformers does.
     """
-    skipped = VISION if with_head else (*VISION, "mtp.")
-    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(skipped)}
+    tensors = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if is_loaded(name) and (with_head or not name.startswith("mtp."))
+    }
     config = replace(
         config,
         has_head=any(name.startswith("mtp.") for name in tensors),
@@ -41,6 +45,8 @@ def check_tensors(pieces: Mapping[str, list[Piece]], tensors: Tensors) -> None:
     for parts in pieces.values():
         for piece in parts:
             weight_format = stored_format(piece.tensor, tensors)
+            if isinstance(weight_format, FourBitFormat) and len(piece.tensor_shape) != 2:
+                raise CheckpointError(f"{piece.tensor} has 4 bits, but is not a single matrix")
             expected |= weight_format.tensor_specs(piece.tensor, piece.tensor_shape)
     faults = {
         "missing": [name for name in expected if name not in tensors],
@@ -48,7 +54,7 @@ def check_tensors(pieces: Mapping[str, list[Piece]], tensors: Tensors) -> None:
         "misshapen": [
             f"{name} is {list(tensors[name].shape)} where the config gives {list(spec.shape)}"
             for name, spec in expected.items()
-            if name in tensors and tensors[name].shape != spec.shape
+            if name in tensors and not spec.fits(tensors[name].shape)
         ],
     }
     messages = [f"{kind} tensors: {_first_few(names)}" for kind, names in faults.items() if names]
@@ -84,7 +90,7 @@ def _format_of(
             raise CheckpointError(f"{finding}, but only a matmul's weight may be quantised")
         for other, other_format in stored.items():
             if other_format != weight_format:
-                raise CheckpointError(f"{finding}, but {other} beside it is not")
+                raise CheckpointError(f"{finding}, but {other} beside it is not in the same format")
         return weight_format
     all_bfloat16 = all(weight_format == BFLOAT16 for weight_format in stored.values())
     return dense_format(shape, "bfloat16" if all_bfloat16 else dtype)

@@ -9,7 +9,6 @@ from typing import Annotated, Any
 import jax
 import typer
 
-from mtp_jax.checkpoint.folder import find_folder
 from mtp_jax.cli.flags import JsonFile, number_list, with_engine_flags, write_json
 from mtp_jax.cli.terminal import console, show_table
 from mtp_jax.drafters.auto import AUTO, Drafts, choices
@@ -179,7 +178,7 @@ def _bench_engine(
     }
     baseline = None
     if transformers:
-        folder = find_folder(options.get("model"), weights=not random_weights)
+        folder = engine.options.folder(weights=not random_weights)
         baseline = TransformersTimer(folder, setup.dtype, random_weights)
         about["transformers"] = baseline.version
     rows = time_engine(llm, baseline, workload, bandwidth)

@@ -8,7 +8,7 @@ from itertools import chain
 
 import jax
 
-from mtp_jax.checkpoint.folder import find_folder, read_config
+from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.random_weights import RandomCheckpoint
 from mtp_jax.drafters.drafting import ROUGH_OUTPUT
@@ -70,7 +70,7 @@ def _load(options: Options) -> tuple[Runner, Frontend]:
     random = options.load_format == "dummy"
     dtype = options.dtype
     mesh = make_mesh(options.tensor_parallel_size)
-    folder = find_folder(options.model, weights=not random)
+    folder = options.folder(weights=not random)
     config = read_config(folder, options.hf_overrides)
     frontend = Frontend(folder, config.vocab_size)
     source = (

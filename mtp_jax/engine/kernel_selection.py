@@ -147,7 +147,7 @@ def start_up_cases(footprint: Footprint) -> Iterator[Recipe]:
     checks it at a decode's size, and requires the same bits of both.
     """
     shard = footprint.shard
-    kinds = {path: weight_format.name for path, weight_format in footprint.formats.items()}
+    kinds = footprint.formats
     matrix_kinds = {kinds[path] for path, x in footprint.weights.items() if len(x.shape) == 2}
     gated_kinds = {kind for path, kind in kinds.items() if ".gate_proj." in path}
     expert_kinds = {kind for path, kind in kinds.items() if ".experts." in path}
@@ -163,18 +163,18 @@ def start_up_cases(footprint: Footprint) -> Iterator[Recipe]:
     context = (SMS // shard.kv_heads + 2) * BLOCK + 30
     yield partial(cases.linear_case, 36, output, output_kind, numerics, bare=True)
     yield partial(step_cases.shortlist_case, 3, output, output_kind, numerics, whole=False)
-    for kind in sorted(matrix_kinds):
+    for kind in sorted(matrix_kinds, key=str):
         # A decode splits a sum this long, and a prefill of five blocks folds those splits itself.
         yield partial(step_cases.linears_case, 5 * BLOCK, 4096, (512,), kind, numerics)
-    for kind in sorted(gated_kinds):
+    for kind in sorted(gated_kinds, key=str):
         narrow = (1, shard.value_heads)
         yield partial(step_cases.linears_case, 130, hidden, narrow, kind, numerics, gated=512)
-    for kind in sorted(expert_kinds):
+    for kind in sorted(expert_kinds, key=str):
         for tokens in (16, 600):  # The rerun of each takes the path for a few tokens.
             yield partial(step_cases.mixture_case, tokens, router, experts, kind, numerics)
     yield partial(step_cases.attention_step_case, context, BLOCK, heads, numerics)
     yield partial(step_cases.attention_step_case, context, 4, heads, numerics)
-    for kind in sorted({kind for path, kind in kinds.items() if ".out_proj." in path}):
+    for kind in sorted({kind for path, kind in kinds.items() if ".out_proj." in path}, key=str):
         yield partial(step_cases.delta_output_case, 36, shard.value_heads, hidden, kind, numerics)
     yield partial(step_cases.add_norm_case, 36, hidden, narrow=not numerics.exact)
     # Prefill comes last, because it is compared with decode's kernels if they have passed.

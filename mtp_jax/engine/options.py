@@ -10,8 +10,10 @@ derived from these fields. A field's `metavar` names the syntax in which its fla
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from mtp_jax.checkpoint.folder import find_folder
 from mtp_jax.config import ModelConfig
 from mtp_jax.drafters.auto import AUTO, Drafts, choices
 from mtp_jax.drafters.drafting import HEAD, Drafting
@@ -37,6 +39,12 @@ _DTYPE_NAMES = {
 def _check_model(name: str, value: object) -> object:
     if not isinstance(value, str | os.PathLike) or value == "":
         raise InputError(f"{name} must be a folder or a hub id, not {value!r:.60}")
+    return value
+
+
+def _check_revision(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise InputError(f"{name} must be a branch, a tag or a commit, not {value!r:.60}")
     return value
 
 
@@ -82,6 +90,9 @@ class Options:
 
     model: str | os.PathLike[str] | None = setting(
         None, "A checkpoint's folder or hub id. Default: the demo.", check=_check_model
+    )
+    revision: str | None = setting(
+        None, "The branch, tag or commit of a hub id. Default: main.", check=_check_revision
     )
     dtype: str = setting("bfloat16", "bfloat16 (the default) or float32.", check=_check_dtype)
     num_speculative_tokens: Drafts | None = setting(
@@ -196,6 +207,10 @@ class Options:
         if self.drafts == 0 or not Drafting.of(self._drafter).is_head:
             return False
         return True if self._drafter or self.fixed_drafts else None
+
+    def folder(self, *, weights: bool = True, whole: bool = False) -> Path:
+        """The model's local folder. See `find_folder`."""
+        return find_folder(self.model, revision=self.revision, weights=weights, whole=whole)
 
     def drafting(self, config: ModelConfig) -> Drafting:
         """How drafts are made for this model.

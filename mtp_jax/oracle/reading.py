@@ -7,7 +7,7 @@ from dataclasses import replace
 from numbers import Integral, Real
 from typing import Any
 
-from mtp_jax.checkpoint.folder import find_folder, read_config
+from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.engine.options import Options
 from mtp_jax.errors import InputError, located
 from mtp_jax.oracle.output import Output
@@ -61,7 +61,7 @@ class Reader:
         self, options: Options, flags: Mapping[str, Any], prompt: str | None = None
     ) -> None:
         check_sampling(flags)
-        folder = find_folder(options.model, weights=False)
+        folder = options.folder(weights=False)
         self.config = read_config(folder, options.hf_overrides)
         self.frontend = Frontend(folder, self.config.vocab_size)
         self.limit = options.max_model_len or self.config.context_length

@@ -1,15 +1,19 @@
 """Weight formats: how a matrix is stored in a checkpoint, and how a device holds it.
 
-    base.py      the interface that a format implements
-    registry.py  the list of formats, and how a checkpoint's format is recognised
-    dense.py     unquantised weights
-    fp8.py       Qwen's block-scaled FP8
-    layered.py   one layer's weight in a stack of all layers'
-    matrix.py    operations on a weight of any format
-    storage.py   bfloat16 arrays held as integers, which the KV cache uses too
+    base.py          the interface that a format implements
+    registry.py      how a matrix's format is recognised from its tensors
+    declarations.py  what a `quantization_config` says
+    dense.py         unquantised weights
+    fp8.py           FP8, with scales by block, by row or by matrix
+    four_bit.py      the layout that all 4-bit formats have on a device
+    int4.py          the 4-bit integers of compressed-tensors, GPTQ and AWQ
+    nvfp4.py         NVFP4
+    layered.py       one layer's weight in a stack of all layers'
+    matrix.py        operations on a weight of any format
+    storage.py       bfloat16 arrays held as integers, which the KV cache uses too
 
-On a device, a bare array is always unquantised, and a quantised weight is always an instance of its
-format's own `QuantizedWeight` class. No quantised format is ever inferred from an array's dtype.
+On a device, a bare array is always unquantised, and a quantised weight is always an instance of a
+`QuantizedWeight` class. No quantised format is ever inferred from an array's dtype.
 """
 
 from mtp_jax.quant.base import Matrix, QuantizedWeight, WeightFormat

@@ -63,6 +63,15 @@ class TensorSpec(NamedTuple):
     shape: Shape
     dtypes: tuple[str, ...]
 
+    def fits(self, shape: Shape) -> bool:
+        """Libraries differ in the axes of size 1 that they give to a scalar or to a column."""
+        is_scale = not self.shape or self.shape[1:] == (1,)
+        return shape == self.shape or (is_scale and _squeezed(shape) == _squeezed(self.shape))
+
+
+def _squeezed(shape: Shape) -> list[int]:
+    return [size for size in shape if size != 1]
+
 
 class QuantizedWeight(struct.PyTreeNode):
     """A quantised weight on a device. Its fields are the arrays that define it.
@@ -109,7 +118,7 @@ Matrix = Array | QuantizedWeight | Layered
 
 
 class WeightFormat(ABC):
-    """How weights of one format are recognised, read, sharded and written.
+    """How weights of one format are read, sharded and written.
 
     Subclasses are frozen dataclasses. Below, `name` is the name that a matrix would have in an
     unquantised checkpoint, such as `model.layers.0.mlp.up_proj.weight`.
@@ -118,11 +127,10 @@ class WeightFormat(ABC):
     @property
     @abstractmethod
     def name(self) -> str:
-        """The format's unique name."""
+        """The format's name, for messages."""
 
-    @abstractmethod
-    def stores(self, name: str, tensors: Tensors) -> bool:
-        """Whether the checkpoint's tensor names and dtypes say that `name` is in this format."""
+    def __str__(self) -> str:
+        return self.name
 
     @abstractmethod
     def tensor_specs(self, name: str, shape: Shape) -> dict[str, TensorSpec]:
@@ -164,35 +172,17 @@ class WeightFormat(ABC):
 
 
 class QuantizedFormat(WeightFormat):
-    """A format that a `quantization_config` declares, and whose weights are `QuantizedWeight`s."""
+    """A format whose weights are `QuantizedWeight`s."""
 
     @property
     @abstractmethod
     def label(self) -> str:
         """The short name that messages use, such as `FP8`."""
 
-    @property
-    @abstractmethod
-    def description(self) -> str:
-        """Completes the sentence "checkpoints quantised to ... are supported"."""
 
-    @abstractmethod
-    def read_config(self, settings: Mapping[str, Any]) -> Callable[[str], bool] | None:
-        """Interpret a `quantization_config`, or return None if it does not declare this format.
-
-        The result says whether a projection, such as `layers.0.mlp.up_proj`, is quantised. It
-        guides only what has no tensors to go by: planning, dummy weights and a new MTP head.
-        """
-
-    @abstractmethod
-    def exempt(self, settings: dict[str, Any], modules: Sequence[str]) -> None:
-        """Edit a `quantization_config` so that it declares `modules` to be unquantised."""
-
-    def example(self, shape: Shape, noise: Noise) -> Any:
-        normal = jnp.asarray(noise(shape)).ravel()
-        spread = jnp.float32(shape[-1] ** -0.5)
-        weight = self.abstract(shape).randomized(normal, spread, lambda x: x.reshape(shape))
-        return jax.tree.map(np.array, weight)
+def beside(name: str, tensor: str) -> str:
+    """The name of another tensor in the module of the matrix `name`."""
+    return f"{name.removesuffix('.weight')}.{tensor}"
 
 
 def take(array: Shaped[np.ndarray, "..."], indices: ShardIndices) -> Shaped[np.ndarray, "..."]:

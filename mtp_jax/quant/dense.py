@@ -33,9 +33,6 @@ class DenseFormat(WeightFormat):
     def name(self) -> str:
         return self.dtype
 
-    def stores(self, name: str, tensors: Tensors) -> bool:
-        return name in tensors
-
     def tensor_specs(self, name: str, shape: Shape) -> dict[str, TensorSpec]:
         return {name: TensorSpec(shape, tuple(FLOAT_TENSORS))}
 

@@ -1,11 +1,11 @@
-"""Qwen's block-scaled FP8: E4M3 values, with one scale for each block of 128 x 128.
+"""FP8: E4M3 values, with a scale for each block of 128 x 128, for each row, or for the matrix.
 
 A checkpoint stores the values under the matrix's usual name, and the scales under that name plus
-`_scale_inv`. Despite the name, a value is multiplied by its scale.
+`_scale_inv` (Qwen) or `_scale` (others). Under either name, a value is multiplied by its scale.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Float32, Int32, UInt8
 
-from mtp_jax.errors import InputError
+from mtp_jax.errors import CheckpointError
 from mtp_jax.quant.base import (
     FLOAT_TENSORS,
     Noise,
@@ -30,12 +30,12 @@ from mtp_jax.quant.base import (
 )
 
 FP8 = "float8_e4m3fn"
-"""The format's name."""
+"""The name of Qwen's own format."""
 
 _BLOCK = 128
-_LARGEST = 448.0  # The largest E4M3 value.
+BLOCK_SHAPE = [_BLOCK, _BLOCK]
+LARGEST_E4M3 = 448.0
 _TENSOR_DTYPE = "F8_E4M3"
-_SCALES = "_scale_inv"
 
 
 def as_floats(bits: UInt8[Array | np.ndarray, "*shape"]) -> Float[Array, "*shape"]:
@@ -93,53 +93,43 @@ class Fp8Weight(QuantizedWeight):
 class Fp8Format(QuantizedFormat):
     """In host memory, each row has its own copy of the scales of the blocks that it crosses."""
 
-    name = FP8
+    scaling: str = "block"  # Or "channel" for a scale in each row, or "tensor" for a single one.
+    suffix: str = "_scale_inv"
     label = "FP8"
-    description = f"fp8 in blocks of {_BLOCK} x {_BLOCK}"
 
-    def read_config(self, settings: Mapping[str, Any]) -> Callable[[str], bool] | None:
-        if settings.get("quant_method") != "fp8":
-            return None
-        if settings.get("weight_block_size") != [_BLOCK, _BLOCK]:
-            return None
-        listed = settings.get("modules_to_not_convert", [])
-        if not isinstance(listed, list) or not all(isinstance(name, str) for name in listed):
-            raise InputError(f"modules_to_not_convert must be a list of names, not {listed!r:.60}")
-        exempt = {name.removeprefix("model.").removeprefix("language_model.") for name in listed}
+    @property
+    def name(self) -> str:
+        return FP8 if self == Fp8Format() else f"{FP8} (weight{self.suffix} by {self.scaling})"
 
-        def is_quantized(module: str) -> bool:
-            """An entry exempts the module that it names, and everything inside that module."""
-            parts = [*module.split("."), "weight"]
-            return exempt.isdisjoint(".".join(parts[:count]) for count in range(len(parts) + 1))
+    def _block(self, shape: Shape) -> tuple[int, int]:
+        """The rows and columns of a published matrix that share a scale."""
+        rows, columns = shape[-2:]
+        blocks = {"block": (_BLOCK, _BLOCK), "channel": (1, columns), "tensor": (rows, columns)}
+        return blocks[self.scaling]
 
-        return is_quantized
-
-    def exempt(self, settings: dict[str, Any], modules: Sequence[str]) -> None:
-        listed = settings.get("modules_to_not_convert") or []
-        settings["modules_to_not_convert"] = listed + [x for x in modules if x not in listed]
-
-    def stores(self, name: str, tensors: Tensors) -> bool:
-        return name in tensors and tensors[name].dtype == _TENSOR_DTYPE
+    def _grid(self, shape: Shape) -> Shape:
+        blocks = zip(shape[-2:], self._block(shape), strict=True)
+        return (*shape[:-2], *(math.ceil(size / block) for size, block in blocks))
 
     def tensor_specs(self, name: str, shape: Shape) -> dict[str, TensorSpec]:
-        grid = (*shape[:-2], *(math.ceil(size / _BLOCK) for size in shape[-2:]))
+        grid = shape[:-2] if self.scaling == "tensor" else self._grid(shape)
         return {
             name: TensorSpec(shape, (_TENSOR_DTYPE,)),
-            name + _SCALES: TensorSpec(grid, tuple(FLOAT_TENSORS)),
+            name + self.suffix: TensorSpec(grid, tuple(FLOAT_TENSORS)),
         }
 
     def row_arrays(self, shape: Shape) -> dict[str, jax.ShapeDtypeStruct]:
-        across = math.ceil(shape[-1] / _BLOCK)
         return {
             "values": jax.ShapeDtypeStruct(shape, jnp.float8_e4m3fn),
-            "scales": jax.ShapeDtypeStruct((*shape[:-1], across), jnp.float32),
+            "scales": jax.ShapeDtypeStruct((*shape[:-1], self._grid(shape)[-1]), jnp.float32),
         }
 
     def read(self, name: str, tensors: Tensors) -> Iterator[tuple[str, int, np.ndarray]]:
         for start, values in tensors[name].slices():
-            yield "values", start, values
-        rows = np.arange(tensors[name].shape[-2])
-        yield "scales", 0, tensors[name + _SCALES].whole()[..., rows // _BLOCK, :]
+            yield "values", start, finite_e4m3(name, values)
+        shape = tensors[name].shape
+        scales = tensors[name + self.suffix].whole().reshape(self._grid(shape))
+        yield "scales", 0, scales[..., np.arange(shape[-2]) // self._block(shape)[0], :]
 
     def abstract(
         self, shape: Shape, *, row_run: int | None = None, experts: bool = False
@@ -147,8 +137,10 @@ class Fp8Format(QuantizedFormat):
         # A published block is cut into smaller ones, each with a copy of its scale, wherever the
         # edge of a matrix, of a shard or of a run of rows falls inside it.
         *stack, rows, columns = shape
-        height = math.gcd(_BLOCK, rows, row_run or rows)
-        width = math.gcd(_BLOCK, columns)
+        height, width = 1, columns
+        if self.scaling == "block":
+            height = math.gcd(_BLOCK, rows, row_run or rows)
+            width = math.gcd(_BLOCK, columns)
         values: Any = jax.ShapeDtypeStruct(shape, jnp.uint8)
         scales: Any = jax.ShapeDtypeStruct((*stack, rows // height, columns // width), jnp.float32)
         return Fp8Weight(values, scales)
@@ -157,27 +149,32 @@ class Fp8Format(QuantizedFormat):
         *stack, rows, columns = indices
         height, width = like.block
         values = take(arrays["values"], indices).view(np.uint8)
-        scales = arrays["scales"][np.ix_(*stack, rows[::height], columns[::width] // _BLOCK)]
+        across = columns[::width] // self._block(arrays["values"].shape)[1]
+        scales = arrays["scales"][np.ix_(*stack, rows[::height], across)]
         return like.replace(values=values, scales=scales)
 
     def decode(self, arrays: RowArrays) -> Float32[np.ndarray, "..."]:
         values = arrays["values"].astype(np.float32)
-        for block, start in enumerate(range(0, values.shape[-1], _BLOCK)):
-            values[..., start : start + _BLOCK] *= arrays["scales"][..., block, None]
+        _, width = self._block(values.shape)
+        for block, start in enumerate(range(0, values.shape[-1], width)):
+            values[..., start : start + width] *= arrays["scales"][..., block, None]
         return values
 
     def encode(
         self, name: str, values: Float32[np.ndarray, "..."], existing: Tensors
     ) -> dict[str, np.ndarray]:
+        height, width = self._block(values.shape)
         largest = np.abs(values)
-        for axis in (-1, -2):
-            largest = np.maximum.reduceat(largest, range(0, values.shape[axis], _BLOCK), axis)
-        scales = np.where(largest > 1e-30, largest / _LARGEST, 1)
-        scales = scales.astype(FLOAT_TENSORS[_scales_dtype(name, existing)])
-        each = scales.astype(np.float32).repeat(_BLOCK, -2).repeat(_BLOCK, -1)
+        for axis, size in (-1, width), (-2, height):
+            largest = np.maximum.reduceat(largest, range(0, values.shape[axis], size), axis)
+        scales = np.where(largest > 1e-30, largest / LARGEST_E4M3, 1)
+        scales = scales.astype(FLOAT_TENSORS[_scales_dtype(name, self.suffix, existing)])
+        each = scales.astype(np.float32).repeat(height, -2).repeat(width, -1)
         scaled = values / each[..., : values.shape[-2], : values.shape[-1]]
-        quantized = scaled.clip(-_LARGEST, _LARGEST).astype(jnp.float8_e4m3fn)
-        return {name: quantized, name + _SCALES: scales}
+        quantized = scaled.clip(-LARGEST_E4M3, LARGEST_E4M3).astype(jnp.float8_e4m3fn)
+        scales_name = name + self.suffix
+        like = existing.get(scales_name) or self.tensor_specs(name, values.shape)[scales_name]
+        return {name: quantized, scales_name: scales.reshape(like.shape)}
 
     def example(self, shape: Shape, noise: Noise) -> Fp8Weight:
         """Every block has a different scale, so a kernel that reads the wrong one is caught."""
@@ -187,9 +184,31 @@ class Fp8Format(QuantizedFormat):
         return like.replace(values=values, scales=scales)
 
 
-def _scales_dtype(name: str, existing: Tensors) -> str:
+def stored_fp8(name: str, tensors: Tensors) -> Fp8Format | None:
+    if name not in tensors or tensors[name].dtype != _TENSOR_DTYPE:
+        return None
+    suffix = "_scale" if f"{name}_scale" in tensors else "_scale_inv"
+    shape = tensors[name].shape
+    if len(shape) > 1 and (scales := tensors.get(name + suffix)):
+        # A small matrix's one scale fits several descriptions, so the exact shape goes first.
+        found = [Fp8Format(scaling, suffix) for scaling in ("block", "channel", "tensor")]
+        specs = {one: one.tensor_specs(name, shape)[name + suffix] for one in found}
+        exact = [one for one in found if specs[one].shape == scales.shape]
+        return next(iter(exact + [x for x in found[::-1] if specs[x].fits(scales.shape)]), found[0])
+    return Fp8Format(suffix=suffix)
+
+
+def finite_e4m3(name: str, values: np.ndarray) -> np.ndarray:
+    """Refuse NaN, which the C++ kernels would read as a number."""
+    bits = values.view(np.uint8)
+    if bits.max() == 0xFF or bits.view(np.int8).max() == 0x7F:
+        raise CheckpointError(f"tensor {name} holds NaN")
+    return values
+
+
+def _scales_dtype(name: str, suffix: str, existing: Tensors) -> str:
     """The dtype of the matrix's old scales, or else that of the checkpoint's other scales."""
-    if name + _SCALES in existing:
-        return existing[name + _SCALES].dtype
-    others = (tensor.dtype for other, tensor in existing.items() if other.endswith(_SCALES))
-    return next(others, "F32")
+    if name + suffix in existing:
+        return existing[name + suffix].dtype
+    others = (tensor.dtype for other, tensor in existing.items() if other.endswith(suffix))
+    return next((dtype for dtype in others if dtype in FLOAT_TENSORS), "F32")

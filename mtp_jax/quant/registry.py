@@ -1,20 +1,31 @@
-"""The list of weight formats, and how a checkpoint's tensors or its config select among them."""
+"""How a matrix's format is recognised from a checkpoint's tensors."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
-
-from mtp_jax.errors import InputError
 from mtp_jax.quant.base import QuantizedFormat, Tensors, WeightFormat
 from mtp_jax.quant.dense import BFLOAT16, FLOAT32
-from mtp_jax.quant.fp8 import Fp8Format
+from mtp_jax.quant.fp8 import Fp8Format, stored_fp8
+from mtp_jax.quant.int4 import CompressedTensors, stored_int4
+from mtp_jax.quant.nvfp4 import Nvfp4Format, stored_nvfp4
 
-QUANTIZED_FORMATS: list[QuantizedFormat] = [Fp8Format()]
-"""A new format is added here. One with a parameter, such as a group size, is listed per value."""
+TYPICAL_FORMATS: list[QuantizedFormat] = [
+    Fp8Format(),
+    CompressedTensors(group=128, scale_dtype="bfloat16"),
+    Nvfp4Format(),
+]
+"""One format of each label, with the most precise first."""
+
+# A new format is added here. Each returns its format if the matrix's tensors say so.
+_RECOGNISERS = stored_nvfp4, stored_int4, stored_fp8
+# These tensors are for an engine that quantises its activations or its KV cache.
+_UNUSED_SCALES = (
+    *(".input_scale", ".input_global_scale", ".input_zero_point"),
+    *(".q_scale", ".k_scale", ".v_scale", ".k_zero_point", ".v_zero_point"),
+)
 
 
 def format_named(name: str) -> WeightFormat:
-    by_name = {each.name: each for each in (BFLOAT16, FLOAT32, *QUANTIZED_FORMATS)}
-    return by_name[name]
+    """An unquantised format by its dtype, or a typical one by its name or its label."""
+    by_name = {each.name: each for each in (BFLOAT16, FLOAT32, *TYPICAL_FORMATS)}
+    return (by_name | {each.label: each for each in TYPICAL_FORMATS})[name]
 
 
 def stored_format(name: str, tensors: Tensors) -> WeightFormat:
@@ -23,33 +34,16 @@ def stored_format(name: str, tensors: Tensors) -> WeightFormat:
     A tensor that no quantised format recognises is taken to be unquantised, and the loader then
     refuses it unless its dtype is a float.
     """
-    for candidate in QUANTIZED_FORMATS:
-        if candidate.stores(name, tensors):
-            return candidate
+    for recognise in _RECOGNISERS:
+        if found := recognise(name, tensors):
+            return found
     return BFLOAT16 if name in tensors and tensors[name].dtype == "BF16" else FLOAT32
 
 
 def is_stored(name: str, tensors: Tensors) -> bool:
     """Whether a checkpoint has the matrix `name` in any format."""
-    return stored_format(name, tensors).stores(name, tensors)
+    return name in tensors or isinstance(stored_format(name, tensors), QuantizedFormat)
 
 
-def declared_formats(settings: Mapping[str, Any]) -> dict[QuantizedFormat, Callable[[str], bool]]:
-    """The formats that a `quantization_config` declares, each with a test of a module's name."""
-    if not settings:
-        return {}
-    declared = {}
-    for candidate in QUANTIZED_FORMATS:
-        applies_to = candidate.read_config(settings)
-        if applies_to is not None:
-            declared[candidate] = applies_to
-    if not declared:
-        supported = " or ".join(each.description for each in QUANTIZED_FORMATS)
-        # The method comes first, and long lists of modules are cut short.
-        shown = {"quant_method": None, **settings}
-        found = ", ".join(f"{key}={value!r:.40}" for key, value in shown.items())
-        raise InputError(
-            f"only checkpoints quantised to {supported} are supported, "
-            f"but quantization_config has {found:.300}"
-        )
-    return declared
+def scales_activations(tensor: str) -> bool:
+    return tensor.endswith(_UNUSED_SCALES)

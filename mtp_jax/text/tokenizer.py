@@ -1,6 +1,8 @@
 """A checkpoint's tokenizer, for versions of the `tokenizers` library before and after 1.0."""
 
+import json
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,6 +18,10 @@ _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special"
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _BYTE_OF = {chr(byte): byte for byte in range(256) if byte not in _UNPRINTABLE}
 _BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(_UNPRINTABLE)}
+# The part of the pre-tokenizer's pattern in which Qwen3.5 differs from Qwen2: it keeps combining
+# marks, as in Thai and Hindi, with their letters.
+_QWEN2_WORDS = r"]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+"
+_QWEN3_5_WORDS = r"]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+"
 
 
 class Tokenizer:
@@ -23,7 +29,7 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         self.settings = read_json(folder / "tokenizer_config.json", optional=True)
-        source = read_text(folder / "tokenizer.json")
+        source = _with_the_models_pattern(read_text(folder / "tokenizer.json"), folder)
         extra_tokens = _added_tokens(folder, self.settings)
         try:
             backend = _parse(source, extra_tokens)
@@ -90,6 +96,20 @@ class Tokenizer:
             return self._backend.decode_stream(skip_special_tokens=skip_special).step
         decoders: Any = tokenizers.decoders
         return partial(decoders.DecodeStream(skip_special_tokens=skip_special).step, self._backend)
+
+
+def _with_the_models_pattern(source: str, folder: Path) -> str:
+    """Some tools save Qwen3.5's tokenizer with Qwen2's pattern, which transformers overrules."""
+    wrong, right = (json.dumps(words)[1:-1] for words in (_QWEN2_WORDS, _QWEN3_5_WORDS))
+    model_type = str(read_json(folder / "config.json", optional=True).get("model_type"))
+    if wrong not in source or not model_type.startswith("qwen3_5"):
+        return source
+    warnings.warn(
+        f"{folder}: tokenizer.json splits words as Qwen2 does; like transformers, mtp-jax uses "
+        "Qwen3.5's pattern instead",
+        stacklevel=2,
+    )
+    return source.replace(wrong, right)
 
 
 def _added_tokens(folder: Path, settings: dict[str, Any]) -> list[dict[str, Any]]:

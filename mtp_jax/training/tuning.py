@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 from mtp_jax.checkpoint.contents import Contents
 from mtp_jax.checkpoint.convert import check_target
 from mtp_jax.checkpoint.fingerprint import fingerprint
-from mtp_jax.checkpoint.folder import find_folder, read_config
+from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.head import export_head, read_head
 from mtp_jax.checkpoint.place import weight_spec
 from mtp_jax.config import ModelConfig
@@ -100,7 +100,7 @@ def tune_head(
     if options.load_format == "dummy":
         raise InputError("a head cannot be trained on random weights")
     # The data is checked first, because the weights may have to be downloaded.
-    folder = find_folder(options.model, weights=False)
+    folder = options.folder(weights=False)
     check_target(folder, target)
     config = read_config(folder, options.hf_overrides)
     frontend = Frontend(folder, config.vocab_size)
@@ -111,7 +111,7 @@ def tune_head(
     corpus = Corpus(reader.read(layout), recipe.max_length)
     if recipe.temperature is None:
         recipe = replace(recipe, temperature=frontend.sampling_defaults.get("temperature", 1.0))
-    contents = Contents.of(find_folder(options.model, whole=True))
+    contents = Contents.of(options.folder(whole=True))
     config = replace(config, has_head=any(name.startswith("mtp.") for name in contents.tensors))
     stage = recipe.stage(config, options.dtype, len(corpus.training), report_every)
     say(
@@ -124,7 +124,7 @@ def tune_head(
 
     identity = {
         "data": corpus.digest,
-        "model": fingerprint(options.model),
+        "model": fingerprint(options.folder()),
         **asdict(recipe),
         "dtype": options.dtype,
         "hf_overrides": options.hf_overrides,

@@ -18,7 +18,7 @@ from mtp_jax.engine.memory.footprint import Footprint
 from mtp_jax.engine.options import MESH_SIZES, Options
 from mtp_jax.errors import InputError
 from mtp_jax.limits import BLOCK, MAX_DRAFTS, pages_for
-from mtp_jax.quant.registry import QUANTIZED_FORMATS
+from mtp_jax.quant.registry import TYPICAL_FORMATS
 
 _CPU_STEP_TOKENS = 512
 _GPU_STEP_TOKENS = 2048, 4096, 8192  # A step reads every expert, so a larger one is faster.
@@ -238,9 +238,7 @@ def _remedies(options: Options, capacity: Capacity, gpu_bytes: int | None) -> It
             if devices > footprint.devices and fits(replace(footprint, devices=devices)):
                 yield f"tensor_parallel_size={devices}"
                 break
-    for quantized in QUANTIZED_FORMATS:
-        if quantized in footprint.formats.values():
-            continue
+    for quantized in TYPICAL_FORMATS:
         if fits(replace(footprint, formats=formats_if_quantized(footprint.config, quantized))):
             yield f"an {quantized.label} checkpoint"
             break

@@ -111,7 +111,10 @@ class Footprint:
         """
         config = self.config
         experts = self.mixture.experts // self.devices if self.mixture else 0
-        prefill = 48 * tokens * self.token_width + 16 * experts * BLOCK * config.hidden_size
+        dense_width = max((mlp for mlp in config.mlps if isinstance(mlp, int)), default=0)
+        per_token = max(self.token_width, 2 * dense_width // self.devices)  # A gate and its input.
+        per_token *= 32 if self.dtype == "float32" else 12
+        prefill = tokens * per_token + 16 * experts * BLOCK * config.hidden_size
         # Eight float32 arrays of logits are alive at once, or two of attention's partial sums.
         decode = 4 * slots * max(8 * (k + 1) * config.vocab_size, 2 * self._attention_width(k))
         # The XLA backend converts a matrix before it multiplies by it, and the output's is largest.

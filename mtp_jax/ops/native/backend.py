@@ -4,10 +4,13 @@ An operation falls back to its reference for any weight format, dtype or width t
 """
 
 import math
+from collections.abc import Sequence
 from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
@@ -17,21 +20,30 @@ from mtp_jax.ops.delta_prefill import DeltaBlocks
 from mtp_jax.ops.delta_rule import DeltaInputs
 from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
 from mtp_jax.quant import Layered, LayerIndex, Matrix, QuantizedWeight
+from mtp_jax.quant.four_bit import E2M1, INT4, FourBitWeight
+from mtp_jax.quant.fp8 import FP8, Fp8Weight
 from mtp_jax.quant.storage import float_dtype
 
 _STEP = 32  # The number of inputs that the widest vector instructions take at once.
+_CODES = FP8, INT4, E2M1
+_SCALE_DTYPES = "float32", "bfloat16", "float16", "float8_e4m3fn"
+_FP8_RUN = 16  # With runs this short, the inputs are unpacked in their own order.
 _MAX_KEY_DIM = 256
 _HEAD_DIM = 128  # Of the published models' DeltaNets. Only the speed depends on it.
 
 
 def has_kernel(weight: Matrix) -> bool:
-    """The kernels read only unquantised bfloat16 arrays, in rows of whole steps."""
+    """The kernels read bfloat16, FP8 and 4-bit weights, in rows of whole steps."""
     weight = weight.stack if isinstance(weight, Layered) else weight
-    return (
-        not isinstance(weight, QuantizedWeight)
-        and float_dtype(weight.dtype) == jnp.bfloat16
-        and weight.shape[-1] % _STEP == 0
-    )
+    inputs = weight.shape[-1]
+    if isinstance(weight, Fp8Weight | FourBitWeight):
+        group = weight.group if isinstance(weight, FourBitWeight) else weight.block[1]
+        return inputs % _STEP == 0 and (group == inputs or (group >= 8 and group.bit_count() == 1))
+    return is_bfloat16(weight) and inputs % _STEP == 0
+
+
+def is_bfloat16(weight: Any) -> bool:
+    return not isinstance(weight, QuantizedWeight) and float_dtype(weight.dtype) == jnp.bfloat16
 
 
 def linear(
@@ -85,7 +97,26 @@ def _multiply(
     by_head = x.reshape(len(x), -1, math.gcd(x.shape[1], _HEAD_DIM))
     out = jax.ShapeDtypeStruct((len(x) * (outputs or weight.shape[-2]),), jnp.float32)
     name = "mtp_jax_multiply" if numerics.exact else "mtp_jax_round_and_multiply"
-    return jax.ffi.ffi_call(name, out)(by_head, stack, layer, count, chosen).reshape(len(x), -1)
+    arrays: Sequence[Any] = [stack]
+    if isinstance(stack, Fp8Weight | FourBitWeight):
+        name = "mtp_jax_multiply_quantized"
+        arrays = _quantized_arguments(stack, numerics)
+    return jax.ffi.ffi_call(name, out)(by_head, *arrays, layer, count, chosen).reshape(len(x), -1)
+
+
+def _quantized_arguments(weight: Fp8Weight | FourBitWeight, numerics: Numerics) -> list[Any]:
+    """The codes, the scales, the zeros, the factors and the settings, as the kernel takes them."""
+    no_zeros = np.zeros(0, np.uint8)
+    no_factors = np.zeros(0, np.float32)
+    if isinstance(weight, Fp8Weight):
+        arrays = [weight.values, weight.scales, no_zeros, no_factors]
+        settings = [_CODES.index(FP8), _SCALE_DTYPES.index("float32"), _FP8_RUN]
+    else:
+        zeros = no_zeros if weight.zeros is None else weight.zeros
+        factors = no_factors if weight.factors is None else weight.factors
+        arrays = [weight.codes, weight.scale_bits, zeros, factors]
+        settings = [_CODES.index(weight.code), _SCALE_DTYPES.index(weight.scale_dtype), weight.run]
+    return [*arrays, np.array([*settings, numerics.exact], np.int32)]
 
 
 def paged_attention(

@@ -32,6 +32,7 @@ _FLAGS = "-std=c++17", "-O3", "-ffp-contract=off", "-shared", "-fPIC", "-pthread
 _HANDLERS = (
     "multiply",
     "round_and_multiply",
+    "multiply_quantized",
     "rough_logits",
     "attention",
     "delta_scan",
@@ -92,7 +93,8 @@ def processor_flags() -> set[str]:
 
 
 def compiler_flags(instruction_set: tuple[str, ...]) -> list[str]:
-    return [*_FLAGS, *(f"-m{name.replace('_', '')}" for name in instruction_set)]
+    names = *instruction_set, "f16c"  # Every processor with AVX2 has that too.
+    return [*_FLAGS, *(f"-m{name.replace('_', '')}" for name in names)]
 
 
 def run_compiler(flags: list[str], source: Path, output: Path) -> None:

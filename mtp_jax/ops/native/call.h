@@ -46,6 +46,13 @@ class Call {
   Array<int32_t> Integers(size_t rank) { return View<int32_t>(Argument(), ffi::S32, rank); }
   int64_t Integer() { return Integers(0)[0]; }
 
+  // The array may have any dtype. Its shape is its own, but its size is in bytes.
+  Array<uint8_t> AsBytes() {
+    const ffi::AnyBuffer buffer = Argument();
+    return {static_cast<uint8_t*>(buffer.untyped_data()), buffer.dimensions(),
+            int64_t(buffer.size_bytes())};
+  }
+
   // The array may hold bfloat16, or its bits as uint16.
   Array<uint16_t> Bfloat16s(size_t rank) {
     const ffi::AnyBuffer buffer = Argument();

@@ -4,6 +4,7 @@
 #include "delta_scan.h"
 #include "delta_step.h"
 #include "matmul.h"
+#include "quantized_matmul.h"
 #include "rough_logits.h"
 
 // All the handlers have this signature, because each signature takes long to compile.
@@ -25,6 +26,7 @@ static auto Binding() {
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(multiply, Run<Multiply<Exact>>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(round_and_multiply, Run<Multiply<Rounded>>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(multiply_quantized, Run<quantized::Multiply>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(rough_logits, Run<RoughLogits>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(attention, Run<Attention>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(delta_scan, Run<DeltaScan>, Binding());

@@ -11,7 +11,7 @@ from flax import struct
 from jax import Array
 from jaxtyping import Float32, Int32, Shaped, UInt8
 
-from mtp_jax.ops.native.backend import has_kernel
+from mtp_jax.ops.native.backend import is_bfloat16
 from mtp_jax.quant.storage import unpack
 
 GROUP = 64
@@ -33,7 +33,7 @@ class RoughMatrix(struct.PyTreeNode):
 
 def has_rough_copy(matrix: Any) -> bool:
     """Whether the kernel can take a matrix of this type and shape."""
-    return has_kernel(matrix) and matrix.shape[1] % GROUP == 0
+    return is_bfloat16(matrix) and matrix.shape[1] % GROUP == 0
 
 
 @jax.jit

@@ -29,7 +29,6 @@ from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, load_strided
 from mtp_jax.ops.pallas.multiply import (
     MIN_TOKENS,
-    Slab,
     Span,
     Streamed,
     Target,
@@ -38,6 +37,7 @@ from mtp_jax.ops.pallas.multiply import (
     terms_of,
 )
 from mtp_jax.ops.pallas.routing import Placement, Scored
+from mtp_jax.ops.pallas.slabs import Slab
 from mtp_jax.ops.pallas.tuning import Tiling
 from mtp_jax.ops.pallas.weights import kernel_weight
 from mtp_jax.ops.residual import ExpertOutputs, LazyResidual, SplitK
@@ -68,18 +68,16 @@ def routed_experts(
     *,
     interpret: bool,
 ) -> Float32[Array, "T H"]:
-    tiling = expert_tiling(chosen.size, down.shape, numerics, interpret)
+    tiling = fitted(_tiling(chosen.size, down.shape), (gate_up, down), numerics, interpret)
     tiles = Tiles.of(chosen, live, down.shape[0], tiling.tokens)
     work = _Work(_terms(x, numerics)[:, tiles.tokens.ravel()], [gate_up], tiles.experts)
     (results,) = _run_experts([work], [down], tiling, numerics, interpret)
     return ExpertOutputs(results, tiles.places, routing_weights).materialize()
 
 
-def expert_tiling(
-    choices: int, shape: tuple[int, ...], numerics: Numerics, interpret: bool
-) -> Tiling:
+def _tiling(choices: int, shape: tuple[int, ...]) -> Tiling:
     """`shape` is (the experts of all devices, the hidden size, an expert's width)."""
-    return fitted(tuning.required_tiling("experts", choices / shape[0], shape), numerics, interpret)
+    return tuning.required_tiling("experts", choices / shape[0], shape)
 
 
 def run_tiles(
@@ -97,7 +95,7 @@ def run_tiles(
     terms = _terms(x, numerics)
     choices = routing_weights.size
     shape = weights.router.shape[0], *weights.down.shape[1:]
-    tiling = expert_tiling(choices, shape, numerics, interpret)
+    tiling = fitted(_tiling(choices, shape), weights, numerics, interpret)
     if tiling.tokens == MIN_TOKENS and choices <= _MAX_DISPATCHED:
         dispatched, experts, places = _dispatch(terms, chosen, router.count, interpret)
     else:

@@ -9,6 +9,7 @@ from functools import partial, reduce
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -22,7 +23,6 @@ from mtp_jax.ops.pallas.mosaic import ROWS, Ref
 from mtp_jax.ops.pallas.multiply import (
     MIN_TOKENS,
     Prepared,
-    Slab,
     Span,
     Streamed,
     Target,
@@ -30,9 +30,10 @@ from mtp_jax.ops.pallas.multiply import (
     multiply,
     terms_of,
 )
+from mtp_jax.ops.pallas.slabs import Slab
 from mtp_jax.ops.pallas.tuning import Tiling
 from mtp_jax.ops.pallas.weights import KernelWeight, kernel_weight
-from mtp_jax.quant import Matrix, QuantizedWeight
+from mtp_jax.quant import Matrix
 from mtp_jax.quant.layered import one_layer
 
 # A sum of this many steps takes about as long as the extra launch that would add up its splits.
@@ -119,7 +120,7 @@ def project(
     planes, folds = (count, 1) if tokens <= _MAX_SPLIT_TOKENS else (1, count)
     name = "gated_linear" if gated else "folded_linear" if folds > 1 else "linear"
     tiling = tuning.required_tiling(name, tokens, (inputs, sum(widths)))
-    tiling = fitted(tiling, numerics, interpret)
+    tiling = fitted(tiling, weights, numerics, interpret)
     if isinstance(x, Computed):
         tiling = Tiling(MIN_TOKENS, tiling.width, tiling.stages)
     # Each projection is cut into parts, which are numbered through all of them.
@@ -194,10 +195,15 @@ def pad_for_tma(x: Shaped[Array, "rows n"]) -> Shaped[Array, "padded n"]:
 
 
 def _padded_weight(weight: Matrix) -> KernelWeight:
-    """If TMA does not accept a matrix's number of rows, copy that one matrix and pad it."""
+    """Copy and pad a matrix whose rows TMA does not accept, or whose rows' scales end in a slab."""
+    stack = kernel_weight(weight)
     rows = weight.shape[0]
-    if _tma_size(rows) > rows:
-        matrix = one_layer(weight)
-        if not isinstance(matrix, QuantizedWeight):  # Which has whole blocks.
-            weight = pad_for_tma(matrix)
-    return kernel_weight(weight)
+    if stack.scales is None:
+        padding = _tma_size(rows) - rows
+    else:
+        padding = -rows % ROWS if stack.block[0] == 1 else 0
+    if not padding:
+        return stack
+    return kernel_weight(
+        jax.tree.map(lambda x: jnp.pad(x, ((0, padding), (0, 0))), one_layer(weight))
+    )

@@ -48,7 +48,7 @@ def mixture(
     width = weights.down.shape[2]
     tiling = tuning.tiling_of("expert_choices", len(live), (experts, hidden, width))
     if tiling and width % THREADS == 0 and weights.shared_down.shape[1] % THREADS == 0:
-        tiling = fitted(tiling, numerics, interpret)
+        tiling = fitted(tiling, weights, numerics, interpret)
         update = LazyResidual((run_choices(*arguments, tiling, interpret),))
     else:
         update = run_tiles(*arguments, interpret)

@@ -20,9 +20,10 @@ from mtp_jax.ops import Numerics
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.pallas import mosaic, pipeline, tensor_cores
 from mtp_jax.ops.pallas.mosaic import ROWS, Ref, plgpu
+from mtp_jax.ops.pallas.slabs import Slab, add_step
 from mtp_jax.ops.pallas.tensor_cores import TensorCores
 from mtp_jax.ops.pallas.tuning import Tiling
-from mtp_jax.ops.pallas.weights import KernelWeight
+from mtp_jax.ops.pallas.weights import tile_share
 
 MIN_TOKENS = 8
 """The fewest tokens that the tensor cores take. TMA needs an array's rows, and a result's width, to
@@ -31,14 +32,6 @@ be fewer than this or a multiple of it."""
 _MAX_STAGED = 48  # The most tokens whose results a warpgroup holds in shared memory at once.
 
 _Sums = list[Array]
-
-
-class Slab(NamedTuple):
-    """The 64 rows from `top` onwards of one matrix in a stack."""
-
-    stack: KernelWeight
-    matrix: Array
-    top: Array
 
 
 class Streamed(NamedTuple):
@@ -81,10 +74,14 @@ def terms_of(numerics: Numerics) -> int:
     return 3 if numerics.exact else 1
 
 
-def fitted(tiling: Tiling, numerics: Numerics, interpret: bool) -> Tiling:
-    """The terms of float32 leave room only for small tiles."""
+def fitted(tiling: Tiling, weights: Any, numerics: Numerics, interpret: bool) -> Tiling:
+    """The terms of float32 leave room only for small tiles, and rows' own scales take registers."""
     if numerics.exact:
         return Tiling(min(tiling.tokens, 64), ROWS, min(tiling.stages, 2))
+    if tiling.warpgroups > 1:
+        tiling = tiling._replace(
+            tokens=max(round(tiling.tokens * tile_share(weights)) // 16, 1) * 16
+        )
     return tiling if pipeline.can_specialise(interpret) else tiling._replace(warpgroups=1)
 
 
@@ -109,7 +106,7 @@ def multiply(
 
     Several warpgroups divide the tile's tokens among themselves.
     """
-    inputs = slabs[0].stack.values.shape[-1] // span.splits
+    inputs = slabs[0].stack.inputs // span.splits
     steps = inputs // span.step
     height = max(tiling.tokens, MIN_TOKENS) // tiling.warpgroups
     tile = tokens.tile if isinstance(tokens, Streamed) else 0
@@ -117,7 +114,7 @@ def multiply(
     def stream_slab(slab: Slab) -> pipeline.Stream:
         return pipeline.Stream(
             slab.stack.values,
-            (None, pl.Element(ROWS), span.step),
+            (None, pl.Element(ROWS), span.step // slab.stack.inputs_per_value),
             lambda step: (slab.matrix, slab.top, span.split * steps + step),
         )
 
@@ -139,7 +136,7 @@ def multiply(
             x = weights.pop().at[:, pl.ds(pipeline.warpgroup(tiling) * height, height)]
         first_input = (span.split * steps + step) * span.step
         sums = [
-            _add_step(total, slab, weight, x, first_input, cores)
+            add_step(total, slab, weight, x, first_input, cores)
             for total, slab, weight in zip(sums, slabs, weights, strict=True)
         ]
         if span.folds == 1:
@@ -178,26 +175,6 @@ def multiply(
 def _prepare(tokens: Prepared, tile: Ref) -> None:
     tokens.fill(tile)
     plgpu.commit_smem()  # This shows the writes to the tensor cores.
-
-
-def _add_step(
-    total: Float32[Array, "64 height"],
-    slab: Slab,
-    weight: Ref,
-    x: Ref,
-    first_input: Array,
-    cores: TensorCores,
-) -> Float32[Array, "64 height"]:
-    """Add the product of one step's inputs, which share a scale if the weight has any."""
-    terms = mosaic.planes(x)
-    if slab.stack.scales is None:
-        left = tensor_cores.operand(weight, len(terms))
-        return total + cores.product(left, terms, transposed=True)
-    term = cores.widening_product(weight, terms)
-    rows, columns = slab.stack.block
-    down = jnp.minimum(lax.div(slab.top, rows), slab.stack.scales.shape[1] - 1)
-    scale = slab.stack.scales[slab.matrix, down, lax.div(first_input, columns)]
-    return mosaic.fma(term, mosaic.filled(term.shape, scale), total, mosaic.TILE, cores.interpret)
 
 
 def _staging(out: Ref, warpgroups: int, height: int) -> Any:

@@ -4,7 +4,7 @@ They take bfloat16. A float32 operand is therefore split into terms: a few bfloa
 up to it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from jaxtyping import Float32
 from mtp_jax.ops.pallas.mosaic import ROWS, Ref, load_tile, plgpu, shared
 from mtp_jax.ops.pallas.tuning import Tiling
 
-_STRIP = 64  # The inputs that are widened at a time, while the tensor cores multiply those before.
+STRIP = 64  # The inputs that are widened at a time, while the tensor cores multiply those before.
 
 
 def split(x: Float32[Array, "*shape"], count: int) -> list[Array]:
@@ -38,7 +38,7 @@ def operand(ref: Ref, count: int) -> list[Any]:
 def spare_tiles(tiling: Tiling, interpret: bool) -> Any:
     """Describe the memory for `TensorCores.spare`, if any is needed."""
     if interpret and tiling.warpgroups > 1:
-        return shared((tiling.warpgroups, ROWS, _STRIP), jnp.bfloat16)
+        return shared((tiling.warpgroups, ROWS, STRIP), jnp.bfloat16)
     return None
 
 
@@ -88,17 +88,19 @@ class TensorCores(NamedTuple):
             return pl.run_scoped(through_memory, *(shared(x.shape, x.dtype) for x in right))
         return multiply(list(right))
 
-    def widening_product(self, left: Ref, right: Sequence[Ref]) -> Float32[Array, "64 n"]:
-        """Compute `left @ right.T` for `left` in FP8. Nothing waits until the last strip."""
+    def widening_product(
+        self, widen: Callable[[int], Array], starts: Sequence[int], right: Sequence[Ref]
+    ) -> Float32[Array, "64 n"]:
+        """Compute `left @ right.T` over the strips that begin at `starts`.
+
+        `widen` makes a strip of `left` as floats. Nothing waits until the last strip.
+        """
 
         def accumulate(acc: Ref) -> Array:
-            for start in range(0, left.shape[1], _STRIP):
-                strip = slice(start, start + _STRIP)
-                # Only the strip is really loaded. If all of the tile were loaded beforehand, the
-                # compiler would also widen all of it before the first wgmma.
-                widened = load_tile(left)[:, strip].astype(jnp.float32).astype(jnp.bfloat16)
+            for start in starts:
+                widened = widen(start).astype(jnp.bfloat16)
                 for term in reversed(right):
-                    self._start(acc, widened, term.at[:, strip].transpose((1, 0)))
+                    self._start(acc, widened, term.at[:, start : start + STRIP].transpose((1, 0)))
             plgpu.commit_smem()  # This orders our reads before any TMA.
             return acc[...]
 

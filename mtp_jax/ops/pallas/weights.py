@@ -6,8 +6,10 @@ This module does not import Pallas, so any installation can ask whether a model 
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from mtp_jax.quant import Matrix, QuantizedWeight, fp8
+from mtp_jax.quant.four_bit import INT4, FourBitWeight
 from mtp_jax.quant.layered import Layered, LayerIndex
 from mtp_jax.quant.storage import unpack
 
@@ -20,45 +22,71 @@ class KernelWeight(NamedTuple):
     The stack's layers and any experts share one axis, in which a layer's experts are adjacent.
     """
 
-    values: Any  # [matrices, m, n], of float32, bfloat16 or E4M3.
-    scales: Any  # [matrices, down, across] for FP8, and otherwise None.
     layer: LayerIndex
+    values: Any  # [matrices, m, n], of float32, bfloat16 or E4M3, or bytes of two 4-bit codes.
+    scales: Any = None  # [matrices, down, across], if the weight is quantised.
+    zeros: Any = None  # Those of a `FourBitWeight`.
+    factors: Any = None  # Those of a `FourBitWeight`. Its codes are E2M1 if it has any.
+
+    @property
+    def inputs_per_value(self) -> int:
+        return 2 if self.values.dtype == jnp.uint8 else 1
+
+    @property
+    def inputs(self) -> int:
+        return self.values.shape[-1] * self.inputs_per_value
 
     @property
     def block(self) -> tuple[int, int]:
         """The rows and columns that share a scale."""
-        _, rows, columns = self.values.shape
         _, down, across = self.scales.shape
-        return rows // down, columns // across
+        return self.values.shape[1] // down, self.inputs // across
 
     @property
     def step(self) -> int:
-        """The number of inputs in one step of the pipeline. They must share a scale."""
-        width = self.values.shape[-1] if self.scales is None else self.block[1]
-        return 64 if width % 128 else 128
+        """The number of inputs in one step of the pipeline. In FP8 they must share a scale."""
+        is_fp8 = self.values.dtype == jnp.float8_e4m3fn
+        return 64 if (self.block[1] if is_fp8 else self.inputs) % 128 else 128
 
 
 def kernel_weight(weight: Matrix) -> KernelWeight:
-    """View a weight's whole stack as floats, which is how a kernel must receive it."""
+    """View a weight's whole stack in the types in which a kernel must receive it."""
     layered = Layered.of(weight)
     stack = jax.tree.map(lambda array: array.reshape(-1, *array.shape[-2:]), layered.stack)
     if isinstance(stack, fp8.Fp8Weight):
-        return KernelWeight(fp8.as_floats(stack.values), stack.scales, layered.index)
+        return KernelWeight(layered.index, fp8.as_floats(stack.values), stack.scales)
+    if isinstance(stack, FourBitWeight):
+        return KernelWeight(layered.index, stack.codes, stack.scales, stack.zeros, stack.factors)
     if isinstance(stack, QuantizedWeight):
         raise NotImplementedError(f"there is no Pallas kernel for {type(stack).__name__}")
-    return KernelWeight(unpack(stack), None, layered.index)
+    return KernelWeight(layered.index, unpack(stack))
+
+
+def tile_share(weights: Any) -> float:
+    """How much of a large tile fits in the registers beside the scales of a pytree's weights."""
+
+    def share(weight: Any) -> float:
+        if isinstance(weight, FourBitWeight):
+            return 1 / 2 if weight.code == INT4 and weight.group < 128 else 2 / 3
+        return 2 / 3 if isinstance(weight, fp8.Fp8Weight) and weight.block[0] == 1 else 1
+
+    return min(map(share, jax.tree.leaves(weights, lambda x: isinstance(x, QuantizedWeight))))
 
 
 def unsupported_reason(path: str, weight: Any) -> str | None:
     """What the kernels need that the weight at `path` lacks. Only its type and shapes are read."""
+    *stack, rows, inputs = weight.shape
+    # The experts' kernels cannot pad a matrix whose rows have their own scales.
+    sizes = [inputs, rows] if stack and isinstance(weight, QuantizedWeight) else [inputs]
+    multiple = _MULTIPLE
     if isinstance(weight, fp8.Fp8Weight):
-        sizes: tuple[int, ...] = weight.block
+        sizes += [size for size in weight.block if size > 1]
+    elif isinstance(weight, FourBitWeight):
+        multiple = 2 * _MULTIPLE  # A step is one run of codes.
+        if weight.group % multiple and weight.group not in (16, 32, 64):
+            return f"groups of 16, 32, 64 or a multiple of 128, but {path} has {weight.group}"
     elif isinstance(weight, QuantizedWeight):
-        return f"weights that are unquantised or FP8, but {path} is {type(weight).__name__}"
-    else:
-        sizes = weight.shape[-1:]
-    if any(size % _MULTIPLE for size in sizes):
-        return (
-            f"widths that are multiples of {_MULTIPLE}, but a device has {weight.shape} of {path}"
-        )
+        return f"weights that are unquantised, FP8 or 4-bit, but {path} is {type(weight).__name__}"
+    if any(size % multiple for size in sizes):
+        return f"widths that are multiples of {multiple}, but a device has {weight.shape} of {path}"
     return None

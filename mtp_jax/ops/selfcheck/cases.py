@@ -1,7 +1,6 @@
 """Test cases for the operations that fuse little, on which their backends are compared and timed.
 
 Every case has random values, ragged edges and padding rows, and NaN wherever nothing may be read.
-A `kind` is the name of a weight format.
 """
 
 from typing import Any
@@ -16,12 +15,20 @@ from mtp_jax.ops.attention import Pages
 from mtp_jax.ops.delta_prefill import DeltaBlocks
 from mtp_jax.ops.selfcheck import in_decode, inputs
 from mtp_jax.ops.selfcheck.case import Case, Rerun, last_tokens
-from mtp_jax.ops.selfcheck.inputs import DeltaShape, layer_index, layered, matrix, noise, stacked
+from mtp_jax.ops.selfcheck.inputs import (
+    DeltaShape,
+    Kind,
+    layer_index,
+    layered,
+    matrix,
+    noise,
+    stacked,
+)
 from mtp_jax.quant.storage import size_in_bytes
 
 
 def linear_case(
-    tokens: int, shape: tuple[int, int], kind: str, numerics: Numerics, bare: bool = False
+    tokens: int, shape: tuple[int, int], kind: Kind, numerics: Numerics, bare: bool = False
 ) -> Case:
     """A `bare` weight is in no stack, like the output matrix."""
     x = noise((tokens, shape[1]))
@@ -41,7 +48,7 @@ def linear_case(
 
 
 def experts_case(
-    tokens: int, routed: int, shape: tuple[int, int, int], kind: str, numerics: Numerics
+    tokens: int, routed: int, shape: tuple[int, int, int], kind: Kind, numerics: Numerics
 ) -> Case:
     """`shape` is (experts, hidden size, an expert's width). Only dead choices name expert 0."""
     experts, hidden, width = shape
@@ -149,10 +156,9 @@ def delta_prefill_case(count: int, shape: DeltaShape, numerics: Numerics, taps: 
     )
 
 
-def _experts(shape: tuple[int, int, int], kind: str) -> Any:
+def _experts(shape: tuple[int, int, int], kind: Kind) -> Any:
     """One layer's random experts, of which expert 0 has NaN for its values or its scales."""
     experts = matrix(shape, kind)
     for array in jax.tree.leaves(experts):
-        if jnp.issubdtype(array.dtype, jnp.floating):
-            array[0] = np.nan
+        array[0].view(np.uint8).fill(0xFF)  # This is NaN in every type of float.
     return experts

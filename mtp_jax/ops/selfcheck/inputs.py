@@ -16,10 +16,13 @@ from jax.typing import DTypeLike
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.delta_step import DeltaLog, DeltaTail
+from mtp_jax.quant.base import WeightFormat
 from mtp_jax.quant.layered import Layered, LayerIndex
 from mtp_jax.quant.registry import format_named
 from mtp_jax.quant.storage import stored_dtype
 
+Kind = WeightFormat | str
+"""A weight format, or the name of one."""
 DeltaShape = tuple[int, int, int, int]
 """Key heads, value heads, key width and value width."""
 
@@ -37,9 +40,9 @@ def noise(shape: tuple[int, ...], dtype: DTypeLike = np.float32, spread: float =
     return np.resize(draws, shape)
 
 
-def matrix(shape: tuple[int, ...], kind: str) -> Any:
-    """A random weight in the format named `kind`."""
-    return format_named(kind).example(shape, noise)
+def matrix(shape: tuple[int, ...], kind: Kind) -> Any:
+    """A random weight."""
+    return (format_named(kind) if isinstance(kind, str) else kind).example(shape, noise)
 
 
 def layer_index() -> LayerIndex:

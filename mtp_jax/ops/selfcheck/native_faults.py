@@ -4,6 +4,7 @@ Each calls a kernel directly and compares it with NumPy, since the references ta
 compile. It also computes some tokens a second way, which must give the same bits.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -20,6 +21,9 @@ from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
 from mtp_jax.ops.native import backend
 from mtp_jax.ops.selfcheck.inputs import noise
 from mtp_jax.quant import Layered, LayerIndex
+from mtp_jax.quant.fp8 import Fp8Format
+from mtp_jax.quant.int4 import Gptq
+from mtp_jax.quant.nvfp4 import Nvfp4Format
 
 _LAYER = 1  # The second of two.
 _WINDOW = 5
@@ -28,7 +32,13 @@ _TOLERANCE = 1e-4  # As a fraction of the largest value.
 
 def first_fault() -> str | None:
     """Name the first kernel that is wrong, and say how."""
-    for name, run in ("linear", _linear), ("attention", _attention), ("the delta rule", _delta):
+    runs = {
+        "linear": _linear,
+        "the quantised linear": _quantized,
+        "attention": _attention,
+        "the delta rule": _delta,
+    }
+    for name, run in runs.items():
         try:
             expected, among_many, among_few = run()
         except jax.errors.JaxRuntimeError as error:
@@ -57,6 +67,31 @@ def _linear() -> _Results:
     many, few = jax.device_get(run(Layered(stack.view(np.uint16), _layer()), x, x[-1:]))
     weight = stack[_LAYER].astype(float)
     return [y.astype(float) @ weight.T for y in (x, x.astype(jnp.bfloat16))], many, few
+
+
+def _quantized() -> _Results:
+    x = noise((5, 1056))
+    values = noise((7, 1056))
+    weights = []
+    expected = []
+    for kind in (Fp8Format(), Gptq(group=32, scale_dtype="float16"), Nvfp4Format()):
+        tensors: Any = {
+            name: SimpleNamespace(shape=array.shape, whole=array.copy, slices=[(0, array)].copy)
+            for name, array in kind.encode("weight", values, {}).items()
+        }
+        arrays = {key: part for key, _, part in kind.read("weight", tensors)}
+        whole = list(map(np.arange, values.shape))
+        weights.append(kind.shard(arrays, whole, kind.abstract(values.shape)))
+        expected.append(x @ kind.decode(arrays).T)
+
+    @jax.jit
+    def run(weights: Any, *batches: Any) -> Any:
+        return [
+            [backend.linear(y, each, Numerics(exact=True)) for each in weights] for y in batches
+        ]
+
+    many, few = jax.device_get(run(weights, x, x[-1:]))
+    return expected, many, few
 
 
 def _attention() -> _Results:

@@ -23,6 +23,7 @@ from mtp_jax.ops.selfcheck.inputs import (
     EPS,
     LAYER,
     DeltaShape,
+    Kind,
     as_floats,
     delta_gates,
     delta_projections,
@@ -70,7 +71,7 @@ def add_norm_case(tokens: int, width: int, narrow: bool) -> Case:
 
 
 def linears_case(
-    tokens: int, inputs: int, widths: Sequence[int], kind: str, numerics: Numerics, gated: int = 0
+    tokens: int, inputs: int, widths: Sequence[int], kind: Kind, numerics: Numerics, gated: int = 0
 ) -> Case:
     """Make a weight for each of the `widths`, and a gate and up pair that is `gated` wide.
 
@@ -100,7 +101,7 @@ def linears_case(
 
 
 def shortlist_case(
-    tokens: int, shape: tuple[int, int], kind: str, numerics: Numerics, whole: bool
+    tokens: int, shape: tuple[int, int], kind: Kind, numerics: Numerics, whole: bool
 ) -> Case:
     """The draft vocabulary is about a quarter of the weight's rows."""
     x = noise((tokens, shape[1]))
@@ -122,7 +123,7 @@ def shortlist_case(
 
 
 def mixture_case(
-    tokens: int, router: Router, shape: tuple[int, int, int], kind: str, numerics: Numerics
+    tokens: int, router: Router, shape: tuple[int, int, int], kind: Kind, numerics: Numerics
 ) -> Case:
     """Extend `experts_case` with a shared expert, and three more experts that other devices hold.
 
@@ -275,7 +276,9 @@ def delta_step_case(
     )
 
 
-def delta_output_case(tokens: int, heads: int, outputs: int, kind: str, numerics: Numerics) -> Case:
+def delta_output_case(
+    tokens: int, heads: int, outputs: int, kind: Kind, numerics: Numerics
+) -> Case:
     """The heads are 128 wide."""
     read, z = noise((2, tokens, heads, 128))
     norm = GatedNorm(read, z, layered(noise((128,))), EPS)

@@ -57,7 +57,8 @@ def check_checkpoint(
 
 def small_engine(given: dict[str, Any]) -> dict[str, Any]:
     """Complete the user's engine options with sizes that need few programs and little memory."""
-    config = read_config(find_folder(given["model"], weights=False), given.get("hf_overrides"))
+    folder = find_folder(given["model"], revision=given.get("revision"), weights=False)
+    config = read_config(folder, given.get("hf_overrides"))
     defaults = {
         "max_num_seqs": 8,
         "max_num_batched_tokens": 256,

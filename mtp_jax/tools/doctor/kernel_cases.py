@@ -52,6 +52,7 @@ NATIVE: list[Recipe] = [
 TIMED: list[Recipe] = [
     partial(cases.linear_case, 4, (151936, 2048), _BF16, ROUNDED, bare=True),
     partial(cases.linear_case, 4, (17408, 5120), FP8, ROUNDED),
+    partial(cases.linear_case, 4, (17408, 5120), "int4", ROUNDED),
     partial(step_cases.linears_case, 4, 2048, NEXT_PROJECTIONS, FP8, ROUNDED),
     partial(step_cases.linears_case, 2048, 2048, NEXT_PROJECTIONS, FP8, ROUNDED),
     partial(step_cases.add_norm_case, 4, 2048, narrow=True),
@@ -85,6 +86,8 @@ REAL: list[Recipe] = [
     partial(cases.delta_prefill_case, 4, (16, 48, 128, 128), _EXACT),
     partial(step_cases.linears_case, 80, 5120, (), FP8, ROUNDED, gated=17408),
     partial(step_cases.delta_output_case, 320, 48, 5120, FP8, ROUNDED),
+    partial(step_cases.linears_case, 320, 5120, (48,), "int4", ROUNDED, gated=17408),
+    partial(step_cases.mixture_case, 130, NEXT_ROUTER, (32, 2048, 512), "NVFP4", ROUNDED),
     partial(sampler_cases.draw_case, 24, 248320),
 ]
 """Cases that a GPU checks against the reference: the timed ones, and some awkward sizes."""

@@ -13,7 +13,7 @@ from typing import Any
 
 import jax
 
-from mtp_jax.checkpoint.folder import find_folder, read_config
+from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.formats import expected_formats
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.config import parse_config
@@ -163,7 +163,7 @@ def _plan_or_input_error(settings: Settings) -> Iterator[Plan | InputError]:
 def _validate_checkpoint(options: Options) -> None:
     """Refuse a missing or damaged checkpoint at once. Its own checks only start minutes later."""
     has_weights = options.load_format != "dummy"
-    folder = find_folder(options.model, weights=has_weights)
+    folder = options.folder(weights=has_weights)
     config = read_config(folder, options.hf_overrides)
     if has_weights:
         Checkpoint.check(folder, config, options.dtype, options.needs_head)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mtp_jax.checkpoint.folder import find_folder, read_config
+from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.formats import expected_formats
 from mtp_jax.drafters.auto import Drafts, choices
 from mtp_jax.engine.kernel_selection import gpu_kernels
@@ -33,7 +33,7 @@ def capacity_on(card: Card, options: Options) -> Capacity:
     The weights are assumed to be as published: quantized where the config says so, and otherwise
     bfloat16.
     """
-    config = read_config(find_folder(options.model, weights=False), options.hf_overrides)
+    config = read_config(options.folder(weights=False), options.hf_overrides)
     formats = expected_formats(config, "bfloat16")
     footprint = Footprint(
         config, formats, options.dtype, options.tensor_parallel_size, options.drafting(config)
