@@ -15,7 +15,7 @@ from mtp_jax.tools.bench.engine_timer import COMMON_TOKENS, EngineTimer
 from mtp_jax.tools.bench.timing import median_timings
 
 MODEL = Path(__file__).resolve().parents[1] / "tests" / "published" / "Qwen3.5-0.8B"
-ROUNDS = 5
+ROUNDS = 3
 INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 OVERRIDES: dict[str, dict[str, Any]] = {
     "bfloat16": {},
@@ -33,7 +33,7 @@ WORK = ("prefill", 1, 8)
 def main() -> None:
     rng = np.random.default_rng(0)
     prompts = rng.integers(COMMON_TOKENS, size=(8, 32)).tolist()
-    long_prompt = rng.integers(COMMON_TOKENS, size=512).tolist()
+    long_prompt = rng.integers(COMMON_TOKENS, size=256).tolist()
     trials: dict[Any, Any] = {}
     for name, overrides in OVERRIDES.items():
         llm = LLM(
@@ -42,7 +42,7 @@ def main() -> None:
         timer = EngineTimer(llm)
         trials[name, "prefill"] = partial(timer.prefill, long_prompt)
         trials[name, 1] = partial(timer.decode, prompts[:1], 0, 16, None)
-        trials[name, 8] = partial(timer.decode, prompts, 0, 6, None)
+        trials[name, 8] = partial(timer.decode, prompts, 0, 8, None)
     timings = median_timings(trials, ROUNDS)
     print("Tokens/s in prefill, for one request and for eight:")
     for name in OVERRIDES:

@@ -27,7 +27,7 @@ DRAFTS = (0, 3)
 BATCHES = (1, 8)
 PREFILL_TOKENS = 512
 PROMPT_TOKENS = 16
-ANSWER_TOKENS = 96
+ANSWER_TOKENS = 64
 ROUNDS = 3
 # The converter refuses a tokenizer that it does not know, unless it is told the name of its kind.
 _CONVERT = """
