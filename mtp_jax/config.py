@@ -78,6 +78,9 @@ class ModelConfig:
     quantization: Mapping[str, Any] = field(compare=False)
     # Whether there is an MTP head. The loader sets it, as Qwen3-Next's config does not say.
     has_head: bool = True
+    # If the KV cache is in FP8, the scales of the keys and of the values for each layer, and then
+    # for the head. The loader sets them.
+    kv_scales: tuple[tuple[float, float], ...] | None = None
 
     @property
     def num_layers(self) -> int:

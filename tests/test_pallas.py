@@ -49,6 +49,7 @@ CASES = [
     partial(cases.experts_case, 70, 2, (3, 64, 128), FP8, EXACT),
     partial(step_cases.attention_step_case, 130, 9, (8, 1, 64), EXACT, first=1),
     partial(step_cases.attention_step_case, 130, 3, (2, 1, 128), EXACT),
+    partial(step_cases.attention_step_case, 70, 2, (1, 1, 128), ROUNDED, fp8=True),
     partial(cases.attention_case, 67, BLOCK, (1, 1, 128), EXACT, first=1),
     partial(cases.delta_prefill_case, 3, (1, 2, 128, 128), EXACT),
     partial(step_cases.delta_step_case, 1, 9, (2, 2, 128, 128), EXACT, taps=2),

@@ -53,7 +53,10 @@ class Job:
     def settings(self) -> dict[str, Any]:
         """Everything that decides the output, apart from the input and the checkpoint."""
         engine = Options(**self.engine)
+        # Older resume files lack this option, so its default is left out.
+        kv_cache = {"kv_cache_dtype": engine.kv_cache_dtype} if engine.kv_cache_dtype != "auto" else {}
         return {
+            **kv_cache,
             **self.options.sampling,
             **{name: getattr(self.options, name) for name in _ROW_SETTINGS},
             **{name: getattr(engine, name) for name in _ENGINE_SETTINGS},

@@ -11,6 +11,7 @@ import numpy as np
 from mtp_jax.checkpoint.contents import list_tensors
 from mtp_jax.checkpoint.folder import find_folder, read_config
 from mtp_jax.checkpoint.formats import Formats
+from mtp_jax.checkpoint.kv_scales import with_fp8_kv_cache
 from mtp_jax.checkpoint.layout import is_loaded, layout
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.tensors import Tensor, array_tensor
@@ -21,7 +22,7 @@ from mtp_jax.quant.registry import is_stored
 NewWeights = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 _OUTPUT = "lm_head.weight"
 # The tensors decide these fields of a config, so a new checkpoint's config may differ in them.
-_DECIDED_BY_TENSORS = ("has_head", "tied_embeddings", "quantization")
+_DECIDED_BY_TENSORS = ("has_head", "tied_embeddings", "quantization", "kv_scales")
 
 
 def checked_update(
@@ -38,6 +39,8 @@ def checked_update(
     """
     is_folder = isinstance(new, str | os.PathLike)
     tensors = _from_folder(new, config, overrides) if is_folder else _from_arrays(new)
+    if config.kv_scales:
+        _check_kv_scales(config, tensors)
     tensors = {name: x for name, x in tensors.items() if is_loaded(name)}
     has_head = any(name.startswith("mtp.") for name in tensors)
     if has_head and not config.has_head:
@@ -61,6 +64,13 @@ def checked_update(
                 f"engine was compiled for {formats[path].name}; convert it, or make a new LLM"
             )
     return replace(update, formats=formats)
+
+
+def _check_kv_scales(config: ModelConfig, tensors: Mapping[str, Tensor]) -> None:
+    """The scales are constants of the compiled programs. Those that are not given stay."""
+    given = np.array(with_fp8_kv_cache(config, tensors).kv_scales)
+    if np.any((given != 1) & (given != np.array(config.kv_scales))):
+        raise CheckpointError("the new weights have other scales for the KV cache; make a new LLM")
 
 
 def _from_folder(

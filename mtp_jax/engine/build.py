@@ -78,11 +78,13 @@ def _load(options: Options) -> tuple[Runner, Frontend]:
         if random
         else Checkpoint.check(folder, config, dtype, options.needs_head)
     )
-    drafting = options.drafting(source.config)
+    tensors = source.tensors if isinstance(source, Checkpoint) else {}
+    config = options.with_kv_cache(source.config, tensors)
+    drafting = options.drafting(config)
     wants_native = options.kernels == "auto" and jax.default_backend() != "gpu"
     native = wants_native and native_build.looks_possible()
     footprint = Footprint(
-        source.config, source.formats, dtype, options.tensor_parallel_size, drafting, native
+        config, source.formats, dtype, options.tensor_parallel_size, drafting, native
     )
     available = gpu_bytes(options.gpu_memory_utilization, options.tensor_parallel_size)
     capacity = plan_capacity(options, footprint, available)

@@ -172,8 +172,9 @@ def start_up_cases(footprint: Footprint) -> Iterator[Recipe]:
     for kind in sorted(expert_kinds, key=str):
         for tokens in (16, 600):  # The rerun of each takes the path for a few tokens.
             yield partial(step_cases.mixture_case, tokens, router, experts, kind, numerics)
-    yield partial(step_cases.attention_step_case, context, BLOCK, heads, numerics)
-    yield partial(step_cases.attention_step_case, context, 4, heads, numerics)
+    fp8 = shard.kv_scales is not None
+    for window in (BLOCK, 4):
+        yield partial(step_cases.attention_step_case, context, window, heads, numerics, fp8=fp8)
     for kind in sorted({kind for path, kind in kinds.items() if ".out_proj." in path}, key=str):
         yield partial(step_cases.delta_output_case, 36, shard.value_heads, hidden, kind, numerics)
     yield partial(step_cases.add_norm_case, 36, hidden, narrow=not numerics.exact)

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from mtp_jax.checkpoint.folder import find_folder
+from mtp_jax.checkpoint.kv_scales import with_fp8_kv_cache
 from mtp_jax.config import ModelConfig
 from mtp_jax.drafters.auto import AUTO, Drafts, choices
 from mtp_jax.drafters.drafting import HEAD, Drafting
@@ -21,6 +22,7 @@ from mtp_jax.drafters.interface import Drafter
 from mtp_jax.drafters.ngram import NgramDrafter
 from mtp_jax.errors import InputError, located, require_bool, require_choice, require_int
 from mtp_jax.limits import MAX_DRAFTS
+from mtp_jax.quant.base import Tensors
 from mtp_jax.utils.settings import check_settings, setting
 
 MAX_SEQUENCES = 4096
@@ -50,6 +52,10 @@ def _check_revision(name: str, value: object) -> str:
 
 def _check_dtype(name: str, value: object) -> str:
     return _DTYPE_NAMES[require_choice(name, value, _DTYPE_NAMES)]
+
+
+def _check_kv_cache_dtype(name: str, value: object) -> str:
+    return require_choice(name, value, ("auto", "fp8", "fp8_e4m3")).removesuffix("_e4m3")
 
 
 def _check_drafts(name: str, value: object) -> Drafts | None:
@@ -95,6 +101,9 @@ class Options:
         None, "The branch, tag or commit of a hub id. Default: main.", check=_check_revision
     )
     dtype: str = setting("bfloat16", "bfloat16 (the default) or float32.", check=_check_dtype)
+    kv_cache_dtype: str = setting(
+        "auto", "auto, which follows dtype, or fp8.", check=_check_kv_cache_dtype
+    )
     num_speculative_tokens: Drafts | None = setting(
         None,
         "Draft tokens per step: 0 to 8, or auto. Default: auto, or 0 if there is no MTP head.",
@@ -211,6 +220,10 @@ class Options:
     def folder(self, *, weights: bool = True, whole: bool = False) -> Path:
         """The model's local folder. See `find_folder`."""
         return find_folder(self.model, revision=self.revision, weights=weights, whole=whole)
+
+    def with_kv_cache(self, config: ModelConfig, tensors: Tensors) -> ModelConfig:
+        """Complete a model's config with `kv_cache_dtype`, and the scales among its tensors."""
+        return with_fp8_kv_cache(config, tensors) if self.kv_cache_dtype == "fp8" else config
 
     def drafting(self, config: ModelConfig) -> Drafting:
         """How drafts are made for this model.

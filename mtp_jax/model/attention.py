@@ -1,5 +1,7 @@
 """Gated softmax attention."""
 
+import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 from jaxtyping import Float32
@@ -10,6 +12,7 @@ from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.rotary import turns
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.residual import Residual
+from mtp_jax.quant import Layered
 
 
 class Attention(nnx.Module):
@@ -38,7 +41,8 @@ class Attention(nnx.Module):
         """Compute only the entries that these tokens leave in the KV cache."""
         k, v = ctx.backend.linears(x, self.k_proj.matrix, self.v_proj.matrix)
         k = self.k_norm(k.reshape(-1, self.config.head_dim), ctx).reshape(v.shape)
-        return self._gates(ctx).rotate(self._by_kv_head(k)), self._by_kv_head(v)
+        gates = self._gates(ctx)
+        return gates.scale_for_cache(gates.rotate(self._by_kv_head(k)), self._by_kv_head(v))
 
     def _by_kv_head(self, x: Float32[Array, "T width"]) -> Float32[Array, "T G D"]:
         return x.reshape(len(x), self.config.kv_heads, -1)
@@ -46,6 +50,9 @@ class Attention(nnx.Module):
     def _gates(self, ctx: ForwardContext) -> AttentionGates:
         q_weight = self.q_norm.weight.get_value()
         k_weight = self.k_norm.weight.get_value()
-        return AttentionGates(
-            q_weight, k_weight, turns(ctx.positions, self.config), self.config.norm_eps
-        )
+        config = self.config
+        kv_scales = None
+        if config.kv_scales and np.any(np.array(config.kv_scales) != 1):
+            place = ctx.layer.index_in(range(len(config.kv_scales)))
+            kv_scales = Layered(jnp.array(config.kv_scales, np.float32), place)
+        return AttentionGates(q_weight, k_weight, turns(ctx.positions, config), config.norm_eps, kv_scales)

@@ -48,6 +48,7 @@ class MtpHead(nnx.Module):
     ) -> tuple[Float32[Array, "T G D"], Float32[Array, "T G D"]]:
         """Compute only the head's KV cache entries, which need neither attention nor the MLP."""
         layer = self.layers[0]
+        ctx = replace(ctx, layer=LayerCursor(self.number))
         _, x = layer.input_layernorm.pre_norm(self._merge(embedded, previous, ctx), ctx)
         return layer.self_attn.keys_values(x, ctx)
 

@@ -4,26 +4,44 @@ from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float32, Int32, Shaped
+from jaxtyping import Float, Float32, Int32, Shaped
 
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.dense import no_fma, tree_sum
-from mtp_jax.quant import LayerIndex
+from mtp_jax.quant import LayerIndex, fp8
 from mtp_jax.quant.storage import pack, unpack
 
 _einsum = partial(jnp.einsum, precision="highest")
 
 _TILE = 8  # Consecutive queries that attend together.
 
+FP8_BITS = np.dtype(np.uint8)
+"""The dtype of a pool that holds E4M3."""
+
 MASKED = -1e30
 """The score of a masked key. It is finite, so that a query that sees no key gives no NaN."""
 
 Softmax = tuple[Array, Array, Array]
 """An online softmax: the largest score, the sum of the weights, and the weighted sum of values."""
+
+
+def to_cache(x: Float32[Array, "*shape"], stored: np.dtype) -> Shaped[Array, "*shape"]:
+    """Round keys or values for a pool of dtype `stored`. In FP8, finite ones saturate."""
+    if stored != FP8_BITS:
+        return pack(x, stored)
+    clipped = jnp.minimum(jnp.maximum(x, -fp8.LARGEST_E4M3), fp8.LARGEST_E4M3)
+    rounded = jnp.where(jnp.abs(x) < jnp.inf, clipped, jnp.nan).astype(jnp.float8_e4m3fn)
+    return lax.bitcast_convert_type(rounded, FP8_BITS)
+
+
+def from_cache(stored: Shaped[Array | np.ndarray, "*shape"]) -> Float[Array, "*shape"]:
+    """View a pool, or a slice of one, as the floats that it holds."""
+    return fp8.as_floats(stored) if stored.dtype == FP8_BITS else unpack(stored)
 
 
 class Pages(struct.PyTreeNode):
@@ -44,8 +62,8 @@ class Pages(struct.PyTreeNode):
         page = jnp.take_along_axis(tables, positions // BLOCK, axis=1)
         places = page, layer.value, slice(None), positions % BLOCK
         return Pages(
-            self.keys.at[places].set(pack(k, self.keys.dtype)),
-            self.values.at[places].set(pack(v, self.values.dtype)),
+            self.keys.at[places].set(to_cache(k, self.keys.dtype)),
+            self.values.at[places].set(to_cache(v, self.values.dtype)),
         )
 
 
@@ -125,8 +143,8 @@ def _attend(
     def one_page(index: Array, softmax: Softmax) -> Softmax:
         old_max, denominator, numerator = softmax
         positions = index * BLOCK + jnp.arange(BLOCK)
-        k = unpack(pages.keys[table[index], layer.value]).astype(jnp.float32)
-        v = unpack(pages.values[table[index], layer.value]).astype(jnp.float32)
+        k = from_cache(pages.keys[table[index], layer.value]).astype(jnp.float32)
+        v = from_cache(pages.values[table[index], layer.value]).astype(jnp.float32)
         visible = (first <= positions) & (positions < end) & (positions <= query_positions)
         # A zero weight would not hide NaN in an unwritten value, or in that of a later token. So
         # such a value is zeroed, and its score becomes NaN for the queries that do see it.

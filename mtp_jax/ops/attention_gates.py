@@ -8,7 +8,7 @@ from jaxtyping import Float32
 
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.residual import RowSum, rms_norm
-from mtp_jax.quant import Layered
+from mtp_jax.quant import Layered, one_layer
 
 
 class Heads(struct.PyTreeNode):
@@ -26,6 +26,9 @@ class AttentionGates(struct.PyTreeNode):
     k_weight: Float32[Array, " D"] | Layered
     turns: Float32[Array, "T 2 pairs"]  # The cosines, and then the sines.
     eps: float = struct.field(pytree_node=False)
+    # An FP8 cache holds the keys and the values divided by these two, so the queries and the output
+    # are multiplied by them.
+    kv_scales: Layered | None = None
 
     def inputs(
         self, x: Heads, row_sum: RowSum
@@ -34,10 +37,24 @@ class AttentionGates(struct.PyTreeNode):
         width = x.k.shape[-1]
         q = self.rotate(rms_norm(x.q[..., :width], self.q_weight, self.eps, row_sum))
         k = self.rotate(rms_norm(x.k, self.k_weight, self.eps, row_sum))
-        return q * width**-0.5, k, x.v
+        q *= width**-0.5
+        if self.kv_scales is not None:
+            q *= one_layer(self.kv_scales)[0]
+        return q, *self.scale_for_cache(k, x.v)
+
+    def scale_for_cache(
+        self, k: Float32[Array, "T G D"], v: Float32[Array, "T G D"]
+    ) -> tuple[Float32[Array, "T G D"], Float32[Array, "T G D"]]:
+        if self.kv_scales is None:
+            return k, v
+        # With a division, XLA would be free to make this product of it in only some programs.
+        k_factor, v_factor = 1 / one_layer(self.kv_scales)
+        return k * k_factor, v * v_factor
 
     def output(self, attended: Float32[Array, "T Hq D"], x: Heads) -> Float32[Array, "T Hq D"]:
         """Apply the output gate."""
+        if self.kv_scales is not None:
+            attended *= one_layer(self.kv_scales)[1]
         return attended * jax.nn.sigmoid(x.q[..., attended.shape[-1] :])
 
     def rotate(self, x: Float32[Array, "T heads D"]) -> Float32[Array, "T heads D"]:

@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
-from mtp_jax.ops.attention import MASKED, Pages, Softmax
+from mtp_jax.ops.attention import MASKED, Pages, Softmax, from_cache
 from mtp_jax.ops.delta_chunk import delta_chunk
 from mtp_jax.ops.delta_prefill import DeltaBlocks
 from mtp_jax.ops.delta_rule import DeltaInputs
@@ -25,7 +25,6 @@ from mtp_jax.ops.experts import fills_tall_tiles
 from mtp_jax.ops.residual import ExpertOutputs
 from mtp_jax.ops.tiles import Tiles
 from mtp_jax.quant import LayerIndex, Matrix, dequantize, select_experts
-from mtp_jax.quant.storage import unpack
 
 _TILES_AT_ONCE = 32
 _PAGES_AT_ONCE = 16
@@ -99,7 +98,7 @@ def paged_attention(
     query_positions = starts[:, None] + jnp.arange(queries)
 
     def gather(pool: Array, table: Array) -> Array:
-        entries = unpack(pool[table, layer.value]).astype(jnp.float32)
+        entries = from_cache(pool[table, layer.value]).astype(jnp.float32)
         return entries.swapaxes(2, 3).reshape(rows, span, -1, width)
 
     def some_pages(index: Array, softmax: Softmax) -> Softmax:

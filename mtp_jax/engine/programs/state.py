@@ -16,7 +16,7 @@ from mtp_jax.limits import BLOCK, MAX_DRAFTS
 from mtp_jax.model.collectives import Collectives
 from mtp_jax.model.sharding import AXIS
 from mtp_jax.ops import Numerics
-from mtp_jax.ops.attention import Pages
+from mtp_jax.ops.attention import FP8_BITS, Pages
 from mtp_jax.ops.delta_step import DeltaLog
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.quant.storage import stored_dtype
@@ -143,7 +143,7 @@ def empty_state(
 
     def pool() -> Array:
         shape = (pages, len(attention_layers(config)), config.kv_heads, BLOCK, config.head_dim)
-        return jnp.zeros(shape, stored_dtype(jnp.dtype(dtype)))
+        return jnp.zeros(shape, FP8_BITS if config.kv_scales else stored_dtype(jnp.dtype(dtype)))
 
     return State(
         Slots(

@@ -1,8 +1,9 @@
-// Causal attention over pages of bfloat16, with attention.py as its reference.
+// Causal attention over pages of bfloat16 or FP8, with attention.py as its reference.
 //
 // A query takes its pages in order, and in a page its keys in order. Keys that it may not see never
 // enter its sums, so its bits do not depend on the queries that share its reads.
 
+#include <array>
 #include <cmath>
 
 #include "call.h"
@@ -62,9 +63,35 @@ struct Queries {
   int64_t offsets[kQueries];    // Where each query is in the input, and in the output.
 };
 
+// The bfloat16 bits of each E4M3 value.
+const auto kWidened = [] {
+  std::array<uint16_t, 256> table;
+  for (int code = 0; code < 256; ++code) {
+    const float value = 256 * _cvtsh_ss(int8_t(code) * 128 & 0xbfff);
+    table[code] = code % 128 == 127 ? 0x7fc0 : __builtin_bit_cast(uint32_t, value) >> 16;
+  }
+  return table;
+}();
+
+// The keys or the values of all pages.
+struct Pool {
+  const uint8_t* data;
+  int64_t entry_bytes;  // 2 for bfloat16, and 1 for E4M3.
+
+  uintptr_t Address(int64_t offset) const { return uintptr_t(data + offset * entry_bytes); }
+
+  // Returns `count` entries as bfloat16. If they must be widened, that is done in `spare`.
+  const uint16_t* Read(int64_t offset, int64_t count, std::vector<uint16_t>& spare) const {
+    if (entry_bytes == 2) return reinterpret_cast<const uint16_t*>(data) + offset;
+    spare.resize(count);
+    for (int64_t i = 0; i < count; ++i) spare[i] = kWidened[data[offset + i]];
+    return spare.data();
+  }
+};
+
 template <typename PageOffset>
-void Attend(const Queries& queries, const float* in, const uint16_t* keys, const uint16_t* values,
-            PageOffset offset_of, float* out) {
+void Attend(const Queries& queries, const float* in, Pool keys, Pool values, PageOffset offset_of,
+            float* out) {
   const int64_t count = queries.count, width = queries.width, vectors = width / kLanes;
   const int64_t stride = Stride<Exact>(width), last = (queries.ends[count - 1] - 1) / kBlock;
   Floats *arranged = Scratch(count * (stride + vectors)), *accum = arranged + count * stride;
@@ -73,28 +100,31 @@ void Attend(const Queries& queries, const float* in, const uint16_t* keys, const
     Arrange<Exact>(in + queries.offsets[q], width, arranged + q * stride);
   Softmax softmax[kQueries];
   float scores[kQueries * kBlock];
+  std::vector<uint16_t> spare;
 
   for (int64_t page = 0; page <= last; ++page) {
     const int64_t here = offset_of(page), next = offset_of(std::min(page + 1, last));
     const int64_t from = std::max<int64_t>(queries.first - page * kBlock, 0);
     auto to = [&](int64_t q) { return std::clamp(queries.ends[q] - page * kBlock, from, kBlock); };
-    const Product product{arranged, keys + here, scores, count, width, kBlock};
-    Panel<Exact>(product, 0, kBlock, reinterpret_cast<uintptr_t>(keys + next));
+    const uint16_t* page_keys = keys.Read(here, kBlock * width, spare);
+    const Product product{arranged, page_keys, scores, count, width, kBlock};
+    Panel<Exact>(product, 0, kBlock, keys.Address(next));
     for (int64_t q = 0; q < count; ++q) {
       const float rescale = softmax[q].Take(scores + q * kBlock, from, to(q));
       for (int64_t i = 0; i < vectors; ++i) accum[q * vectors + i] *= rescale;
     }
     const int64_t tiles = (count + kTokens - 1) / kTokens;
-    Ahead ahead{reinterpret_cast<uintptr_t>(values + next), (2 * kStep + tiles - 1) / tiles};
+    const uint16_t* page_values = values.Read(here, kBlock * width, spare);
+    Ahead ahead{values.Address(next), (2 * kStep + tiles - 1) / tiles};
     for (int64_t tile = 0; tile < tiles; ++tile) {
       const int64_t top = tile * count / tiles, end = (tile + 1) * count / tiles;
       WithConstant<kTokens>(end - top, [&](auto together) {
-        Mix<together>(scores + top * kBlock, values + here, width, from, to(top),
+        Mix<together>(scores + top * kBlock, page_values, width, from, to(top),
                       accum + top * vectors, ahead);
       });
       for (int64_t q = top + 1; q < end; ++q)
         if (to(q) > to(top))
-          Mix<1>(scores + q * kBlock, values + here, width, to(top), to(q), accum + q * vectors,
+          Mix<1>(scores + q * kBlock, page_values, width, to(top), to(q), accum + q * vectors,
                  ahead);
     }
   }
@@ -109,7 +139,8 @@ void Attend(const Queries& queries, const float* in, const uint16_t* keys, const
 
 void Attention(Call& call) {
   const auto q = call.Floats(4);
-  const auto keys = call.Bfloat16s(5), values = call.Bfloat16s(5);
+  const auto keys = call.AsBytes(), values = call.AsBytes();
+  Require(keys.shape.size() == 5 && keys.size == values.size, "the pools of an attention differ");
   const int64_t layer = call.Integer();
   const auto tables = call.Integers(2), start = call.Integers(1), length = call.Integers(1);
   const int64_t first = call.Integer();
@@ -117,7 +148,9 @@ void Attention(Call& call) {
   const int64_t rows = q.shape[0], window = q.shape[1], heads = q.shape[2], width = q.shape[3];
   const int64_t layers = keys.shape[1], kv_heads = keys.shape[2];
   const int64_t group = heads / kv_heads, table_length = tables.shape[1];
-  Require(width % kStep == 0 && width == keys.shape[4] && keys.shape[3] == kBlock,
+  const int64_t entry_bytes = keys.size / (keys.shape[0] * layers * kv_heads * kBlock * width);
+  Require(width % kStep == 0 && width == keys.shape[4] && keys.shape[3] == kBlock &&
+              (entry_bytes == 1 || entry_bytes == 2),
           "the shapes of an attention do not fit");
   Require(IsIndex(layer, layers), "the layer of an attention is out of range");
   int64_t live = 0, reads = 0;
@@ -147,7 +180,9 @@ void Attention(Call& call) {
       const int64_t page = std::clamp<int64_t>(named, 0, keys.shape[0] - 1);
       return ((page * layers + layer) * kv_heads + kv_head) * kBlock * width;
     };
-    if (queries.count) Attend(queries, q.data, keys.data, values.data, offset_of, out.data);
+    if (queries.count)
+      Attend(queries, q.data, {keys.data, entry_bytes}, {values.data, entry_bytes}, offset_of,
+             out.data);
   });
 }
 

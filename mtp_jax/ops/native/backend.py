@@ -129,7 +129,7 @@ def paged_attention(
     first: int,
     numerics: Numerics,
 ) -> Float32[Array, "rows Q Hq D"]:
-    if not has_kernel(pages.keys):
+    if pages.keys.dtype == jnp.float32 or pages.keys.shape[-1] % _STEP:
         return attention.paged_attention(q, pages, layer, tables, starts, lengths, first, numerics)
     call = jax.ffi.ffi_call("mtp_jax_attention", jax.ShapeDtypeStruct(q.shape, jnp.float32))
     return call(q, pages.keys, pages.values, layer.value, tables, starts, lengths, jnp.int32(first))

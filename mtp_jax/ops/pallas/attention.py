@@ -25,7 +25,7 @@ from jaxtyping import Float, Float32, Int32
 
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import SMS, Numerics
-from mtp_jax.ops.attention import MASKED, Pages
+from mtp_jax.ops.attention import FP8_BITS, MASKED, Pages, from_cache
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.pallas import attention_work, mosaic, pipeline, tensor_cores, tuning
 from mtp_jax.ops.pallas.attention_softmax import (
@@ -43,7 +43,6 @@ from mtp_jax.ops.pallas.mosaic import ROWS, Ref, by_row, plgpu
 from mtp_jax.ops.pallas.tensor_cores import TensorCores
 from mtp_jax.ops.pallas.tuning import Tiling
 from mtp_jax.quant import LayerIndex
-from mtp_jax.quant.storage import unpack
 
 _KEY_STRIP = 32  # Columns of float32 keys in one matmul.
 _EXACT_TERMS = 3
@@ -100,15 +99,16 @@ def paged_attention(
     return out.reshape(rows, kv_heads, queries, -1).swapaxes(1, 2).reshape(q.shape)
 
 
-def _tiling(shape: tuple[int, ...], folded: bool, numerics: Numerics, interpret: bool) -> Tiling:
+def _tiling(pages: Pages, rows: int, folded: bool, numerics: Numerics, interpret: bool) -> Tiling:
     """The registers of a warpgroup hold at most two strips of the output, or one if it is exact."""
     if numerics.exact:
         return Tiling(width=VALUE_STRIP)
-    rows, kv_heads, _, width = shape
+    _, _, kv_heads, _, width = pages.keys.shape
     name = "prefill_attention" if folded else "decode_attention"
     tiling = tuning.required_tiling(name, rows, (kv_heads, width))
     columns = math.gcd(tiling.width, width)
-    if not pipeline.can_specialise(interpret):
+    # FP8 entries are widened through shared memory, which only a lone warpgroup can allocate.
+    if pages.keys.dtype == FP8_BITS or not pipeline.can_specialise(interpret):
         columns = min(columns, 2 * VALUE_STRIP)
     return tiling._replace(width=columns, warpgroups=pl.cdiv(columns, 2 * VALUE_STRIP))
 
@@ -131,10 +131,11 @@ def split_kv_attention(
     For each KV head, `q` holds the `group` query heads of one token after another. It is padded to
     whole tiles, and the padding may hold anything.
     """
-    keys = unpack(pages.keys)
-    values = unpack(pages.values)
+    keys = from_cache(pages.keys)
+    values = from_cache(pages.values)
+    q = q.astype(jnp.float32 if numerics.exact else jnp.bfloat16)
     rows, kv_heads, padded, width = q.shape
-    tiling = _tiling(q.shape, folded, numerics, interpret)
+    tiling = _tiling(pages, rows, folded, numerics, interpret)
     strips = tiling.width // tiling.warpgroups // VALUE_STRIP  # Those of one warpgroup.
     splits = min(attention_work.split_count(kv_heads), tables.shape[1])
     programs = {"head": kv_heads, "tile": padded // ROWS, "part": width // tiling.width}
@@ -148,7 +149,7 @@ def split_kv_attention(
     grid = {"item": items, **programs}
     # The registers have no room for a second softmax.
     total = SharedSoftmax.described(tiling.warpgroups, strips) if folded or work else None
-    scratch = mosaic.shared((ROWS, width), keys.dtype), total
+    scratch = mosaic.shared((ROWS, width), q.dtype), total
 
     def attention(q: Ref, keys: Ref, values: Ref, layer: LayerIndex, *rest: Ref) -> None:
         tables, starts, lengths, work, maxima, denominators, numerators = rest
@@ -206,7 +207,8 @@ def split_kv_attention(
 
             def one_page(step: tuple[Array], k: Ref, v: Ref, softmax: Softmax) -> Softmax:
                 page = page_at(begin + step[0], count, splits)
-                softmax = _add_page(softmax, queries, page * BLOCK, k, v.at[:, own_columns], cores)
+                own_values = v.at[:, own_columns] if tiling.warpgroups > 1 else v
+                softmax = _add_page(softmax, queries, page * BLOCK, k, own_values, cores)
                 if total is None:
                     return softmax
                 ended = partial(end_split, total, lax.rem(page, splits))
@@ -237,7 +239,7 @@ def split_kv_attention(
     threads = pipeline.threads_for(tiling)
     kernel = mosaic.launch(attention, outputs, grid, interpret=interpret, threads=threads)
     maxima, denominators, numerators = kernel(
-        q.astype(keys.dtype), keys, values, layer, tables, starts, lengths, work
+        q, keys, values, layer, tables, starts, lengths, work
     )
     return KvSplits(maxima, denominators, numerators, work)
 
@@ -247,21 +249,29 @@ def _add_page(
 ) -> Softmax:
     """Take one page into the online softmax."""
     q, top, group, first, start, end = queries
-    terms = _EXACT_TERMS if k.dtype == jnp.float32 else 1
+    terms = _EXACT_TERMS if q.dtype == jnp.float32 else 1
+    is_fp8 = k.dtype == jnp.float8_e4m3fn
     shape = ROWS, BLOCK
+
+    def usable(values: Array) -> Array:
+        """A zero weight would not hide a NaN in an unwritten value, or in that of a later token."""
+        positions = page_start + mosaic.indices(shape, 0)
+        keep = (first <= positions) & (positions < end)
+        keep &= (positions <= start) | (jnp.abs(values) < jnp.inf)
+        return jnp.where(keep, values, 0.0)
 
     def zero_unusable(index: Array, _: None) -> None:
         strip = pl.ds(index * VALUE_STRIP, VALUE_STRIP)
-        positions = page_start + mosaic.indices(shape, 0)
-        loaded = mosaic.load_tile(v.at[:, strip]).astype(jnp.float32)
-        usable = (first <= positions) & (positions < end)
-        usable &= (positions <= start) | (jnp.abs(loaded) < jnp.inf)
-        v[:, strip] = jnp.where(usable, loaded, 0.0).astype(v.dtype)
+        v[:, strip] = usable(mosaic.load_tile(v.at[:, strip]).astype(jnp.float32)).astype(v.dtype)
 
-    # A zero weight would not hide a NaN in an unwritten value, or in that of a later token.
-    @pl.when((page_start < first) | (page_start + BLOCK > start + 1))
-    def _() -> None:
-        lax.fori_loop(0, len(softmax.numerator), zero_unusable, None)
+    def widened(tile: Ref, index: int) -> Float32[Array, "L 64"]:
+        strip = slice(index * VALUE_STRIP, (index + 1) * VALUE_STRIP)
+        return mosaic.load_tile(tile)[:, strip].astype(jnp.float32)
+
+    def value_terms(index: int) -> list[Any]:
+        if is_fp8:
+            return [usable(widened(v, index)).astype(jnp.bfloat16)]
+        return tensor_cores.operand(v.at[:, pl.ds(index * VALUE_STRIP, VALUE_STRIP)], terms)
 
     def add_key_strip(index: Array, scores: Array) -> Array:
         strip = pl.ds(index * _KEY_STRIP, _KEY_STRIP)
@@ -269,8 +279,16 @@ def _add_page(
         right = tensor_cores.operand(k.at[:, strip], terms)
         return scores + cores.product(left, right, transposed=True)
 
-    if terms > 1:
-        scores = lax.fori_loop(0, k.shape[1] // _KEY_STRIP, add_key_strip, mosaic.filled(shape, 0))
+    if not is_fp8:
+        has_unusable = (page_start < first) | (page_start + BLOCK > start + 1)
+        pl.when(has_unusable)(lambda: lax.fori_loop(0, len(softmax.numerator), zero_unusable, None))
+    scores = mosaic.filled(shape, 0)
+    if is_fp8:
+        for index in range(k.shape[1] // VALUE_STRIP):
+            left = tensor_cores.operand(q.at[:, pl.ds(index * VALUE_STRIP, VALUE_STRIP)], terms)
+            scores += cores.product(left, [widened(k, index).astype(jnp.bfloat16)], transposed=True)
+    elif terms > 1:
+        scores = lax.fori_loop(0, k.shape[1] // _KEY_STRIP, add_key_strip, scores)
     else:
         scores = cores.product([q], [k], transposed=True)
     positions = page_start + mosaic.indices(shape, 1)
@@ -287,7 +305,6 @@ def _add_page(
     weight_terms = tensor_cores.split(weights, terms)
     numerator = []
     for index, so_far in enumerate(softmax.numerator):
-        value_terms = tensor_cores.operand(v.at[:, pl.ds(index * VALUE_STRIP, VALUE_STRIP)], terms)
-        added = cores.product(weight_terms, value_terms, transposed=False)
+        added = cores.product(weight_terms, value_terms(index), transposed=False)
         numerator.append(scaled(so_far, rescale) + added)
     return Softmax(maximum, denominator, numerator)

@@ -21,7 +21,7 @@ from jaxtyping import Float, Float32, Int32
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
 from mtp_jax.ops import attention as reference
-from mtp_jax.ops.attention import Pages
+from mtp_jax.ops.attention import Pages, to_cache
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.pallas import mosaic
@@ -31,7 +31,7 @@ from mtp_jax.ops.pallas.attention_work import page_count
 from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import PER_COLUMN, ROWS, THREADS, Ref, load_strided, plgpu
 from mtp_jax.quant import Layered, LayerIndex
-from mtp_jax.quant.storage import pack, unpack
+from mtp_jax.quant.storage import unpack
 
 _COLUMN_GROUP = 8  # The length of a vector in the layout `PER_COLUMN` must be a multiple of this.
 _SPLITS_AT_ONCE = 8  # For one sequence, `join` loads so many splits before it waits for any.
@@ -58,11 +58,11 @@ def attention_step(
         )
     group = x.q.shape[1] // x.k.shape[1]
     folded = len(x.q) // len(starts) >= BLOCK
-    pages, q = _prepare(pages, layer, gates, x, tables, starts, lengths, interpret)
+    pages, q = _prepare(pages, layer, gates, x, tables, starts, lengths, numerics, interpret)
     splits = split_kv_attention(
         q, group, pages, layer, tables, starts, lengths, first, numerics, folded, interpret
     )
-    return pages, _join(splits, x.q, starts, lengths, not numerics.exact, interpret)
+    return pages, _join(splits, x.q, gates.kv_scales, starts, lengths, not numerics.exact, interpret)
 
 
 def _prepare(
@@ -73,6 +73,7 @@ def _prepare(
     tables: Int32[Array, "rows M"],
     starts: Int32[Array, " rows"],
     lengths: Int32[Array, " rows"],
+    numerics: Numerics,
     interpret: bool,
 ) -> tuple[Pages, Float[Array, "rows G padded D"]]:
     tokens, heads, _ = x.q.shape
@@ -107,6 +108,8 @@ def _prepare(
         @pl.when(live & (head < heads))
         def _() -> None:
             q = norm_and_rotate(x.q.at[token, head, :width], gates.q_weight) * width**-0.5
+            if gates.kv_scales is not None:
+                q *= mosaic.layer_of(gates.kv_scales)[0]
             place = row, lax.div(head, group), offset * group + lax.rem(head, group)
             stacked_q[place] = q.astype(stacked_q.dtype)
 
@@ -120,12 +123,15 @@ def _prepare(
             v = load_strided(x.v.at[token, kv_head])
             # `attention` may zero a value that is not finite, so the key passes the fault on.
             k = jnp.where(jnp.abs(v) < jnp.inf, k, jnp.nan)
-            pages.keys[place] = pack(k, pages.keys.dtype)
-            pages.values[place] = pack(v, pages.values.dtype)
+            if gates.kv_scales is not None:
+                k *= 1 / mosaic.layer_of(gates.kv_scales)[0]
+                v *= 1 / mosaic.layer_of(gates.kv_scales)[1]
+            pages.keys[place] = to_cache(k, pages.keys.dtype)
+            pages.values[place] = to_cache(v, pages.values.dtype)
 
     gates = gates.replace(q_weight=Layered.of(gates.q_weight), k_weight=Layered.of(gates.k_weight))
     shape = len(starts), kv_heads, pl.cdiv(window * group, ROWS) * ROWS, width
-    output = jax.ShapeDtypeStruct(shape, jax.eval_shape(unpack, pages.keys).dtype)
+    output = mosaic.floats(*shape, narrow=not numerics.exact)
     in_place = jax.tree.map(jax.new_ref, pages)
     kernel = mosaic.launch(prepare, output, grid, interpret=interpret)
     q = kernel(in_place, layer, gates, x, tables, starts, lengths)
@@ -135,6 +141,7 @@ def _prepare(
 def _join(
     splits: KvSplits,
     q_and_gate: Float32[Array, "T Hq two_D"],
+    kv_scales: Layered | None,
     starts: Int32[Array, " rows"],
     lengths: Int32[Array, " rows"],
     narrow: bool,
@@ -149,7 +156,8 @@ def _join(
     columns = THREADS if rows == 1 else width  # One sequence has too few heads to fill the card.
     grid = {"row": rows, "offset": window, "head": heads, "part": width // columns}
 
-    def join(splits: KvSplits, q_and_gate: Ref, starts: Ref, lengths: Ref, out: Ref) -> None:
+    def join(splits: KvSplits, q_and_gate: Ref, kv_scales: Layered | None, *rest: Ref) -> None:
+        starts, lengths, out = rest
         row, offset, head, part = map(lax.axis_index, grid)
         own = pl.ds(part * columns, columns)
         token = row * window + offset
@@ -179,10 +187,12 @@ def _join(
             gate = mosaic.sigmoid(
                 load_strided(q_and_gate.at[token, head, pl.ds(width + own.start, columns)])
             )
+            if kv_scales is not None:
+                gate *= mosaic.layer_of(kv_scales)[1]
             empty = Softmax(jnp.float32(NO_SCORE), jnp.float32(0), [jnp.zeros_like(gate)])
             _, denominator, (numerator,) = lax.fori_loop(0, turns, add_splits, empty)
             out[token, head, own] = (normalised(numerator, denominator) * gate).astype(out.dtype)
 
     output = mosaic.floats(tokens, heads, width, narrow=narrow)
     kernel = mosaic.launch(join, output, grid, interpret=interpret)
-    return kernel(splits, q_and_gate, starts, lengths).astype(jnp.float32)
+    return kernel(splits, q_and_gate, kv_scales, starts, lengths).astype(jnp.float32)

@@ -11,7 +11,7 @@ import numpy as np
 
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
-from mtp_jax.ops.attention import Pages
+from mtp_jax.ops.attention import FP8_BITS, Pages
 from mtp_jax.ops.delta_prefill import DeltaBlocks
 from mtp_jax.ops.selfcheck import in_decode, inputs
 from mtp_jax.ops.selfcheck.case import Case, Rerun, last_tokens
@@ -73,7 +73,7 @@ def experts_case(
 
 
 def attention_case(
-    context: int, window: int, shape: tuple[int, int, int], numerics: Numerics, first: int = 0
+    context: int, window: int, shape: tuple[int, int, int], numerics: Numerics, first: int = 0, fp8: bool = False
 ) -> Case:
     """A sequence of `context` tokens, a short one and a padding row, sharing one pool of pages.
 
@@ -94,12 +94,12 @@ def attention_case(
     tables[0, :count] = 2 + np.random.default_rng(0).permutation(count)
     tables[1, 0] = 1
     dtype = np.float32 if numerics.exact else jnp.bfloat16
-    pools = noise((2, count + 2, kv_heads, BLOCK, width), dtype)
+    pools = noise((2, count + 2, kv_heads, BLOCK, width), jnp.float8_e4m3fn if fp8 else dtype)
     pools[:, 0] = np.nan
     pools[:, tables[:, 0], :, :first] = np.nan
     for table, end in zip(tables[:2], (context, ends[1]), strict=True):
         pools[:, table[end // BLOCK], :, end % BLOCK :] = np.nan
-    pages = Pages(stacked(pools[0]), stacked(pools[1]))
+    pages = Pages(*(stacked(pool.view(FP8_BITS) if fp8 else pool) for pool in pools))
     tables = tables[sequences]
     q = noise((len(starts), window, heads, width), spread=2 / width**0.5)
     lengths = ends - starts
@@ -107,10 +107,11 @@ def attention_case(
     layer = layer_index()
     query = slice(1), slice(lengths[0] - 1, lengths[0])
     alone = q[query], pages, layer, tables[:1], ends[:1] - 1, np.ones(1, np.int32)
+    cached = ", cached in FP8" if fp8 else ""
     queries = lengths[sequences == 0].sum()
     return Case(
         "paged_attention",
-        f"{queries} queries at {context} tokens, {heads} heads on {kv_heads} of {width}",
+        f"{queries} queries at {context} tokens, {heads} heads on {kv_heads} of {width}{cached}",
         (q, pages, layer, tables, starts.copy(), lengths),
         (first, numerics),
         live=lambda out: [out[(first <= positions) & (positions < ends[:, None])]],

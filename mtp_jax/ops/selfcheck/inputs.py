@@ -14,6 +14,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from mtp_jax.ops import Numerics
+from mtp_jax.ops.attention import from_cache
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.delta_step import DeltaLog, DeltaTail
 from mtp_jax.quant.base import WeightFormat
@@ -69,7 +70,7 @@ def stacked(layer: Any, axis: int = 1) -> Any:
 
 def as_floats(stored: np.ndarray) -> np.ndarray:
     """The values that a part of a KV pool holds."""
-    return stored.view(jnp.bfloat16).astype(np.float32) if stored.dtype == np.uint16 else stored
+    return np.asarray(from_cache(stored), np.float32)
 
 
 def written_and_spared(state: np.ndarray) -> list[np.ndarray]:

@@ -177,10 +177,10 @@ def mixture_case(
 
 
 def attention_step_case(
-    context: int, window: int, shape: tuple[int, int, int], numerics: Numerics, first: int = 0
+    context: int, window: int, shape: tuple[int, int, int], numerics: Numerics, first: int = 0, fp8: bool = False
 ) -> Case:
     """Extend `attention_case`. The places that the rows will write start out as NaN."""
-    paged = attention_case(context, window, shape, numerics, first)
+    paged = attention_case(context, window, shape, numerics, first, fp8)
     heads, kv_heads, width = shape
     _, pages, layer, tables, starts, lengths = paged.arrays
     is_live = np.arange(window) < lengths[:, None]
@@ -197,7 +197,8 @@ def attention_step_case(
     x = Heads(noise((tokens, heads, 2 * width)), k, v)
     for array in jax.tree.leaves(x):
         array[~is_live.ravel()] = np.nan
-    gates = AttentionGates(q_weight, k_weight, turns, EPS)
+    kv_scales = layered(np.array([0.7, 0.3], np.float32)) if fp8 else None
+    gates = AttentionGates(q_weight, k_weight, turns, EPS, kv_scales)
     arrays = pages, layer, gates, x, tables, starts, lengths
 
     if window == BLOCK:
@@ -221,7 +222,7 @@ def attention_step_case(
         (first, numerics),
         live=live,
         rerun=rerun,
-        tolerance=paged.tolerance,
+        tolerance=0.1 if fp8 else paged.tolerance,  # An entry may round to the next FP8 value.
         traffic=paged.traffic,
     )
 

@@ -83,6 +83,7 @@ REAL: list[Recipe] = [
     partial(step_cases.mixture_case, 130, NEXT_ROUTER, (32, 2048, 512), FP8, _EXACT),
     partial(step_cases.attention_step_case, 4099, 9, (24, 4, 256), _EXACT, first=1),
     partial(step_cases.attention_step_case, 4099, BLOCK, (24, 4, 256), _EXACT, first=1),
+    partial(step_cases.attention_step_case, 4099, BLOCK, NEXT_HEADS, ROUNDED, fp8=True),
     partial(cases.delta_prefill_case, 4, (16, 48, 128, 128), _EXACT),
     partial(step_cases.linears_case, 80, 5120, (), FP8, ROUNDED, gated=17408),
     partial(step_cases.delta_output_case, 320, 48, 5120, FP8, ROUNDED),

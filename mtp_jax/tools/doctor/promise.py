@@ -109,6 +109,7 @@ def built_in_options(options: Options, gpu: bool) -> dict[str, Any]:
     pages = len(_PROMPT_LENGTHS) * pages_for(_CONTEXT + MAX_DRAFTS)
     return {
         "dtype": options.dtype,
+        "kv_cache_dtype": options.kv_cache_dtype,
         "tensor_parallel_size": options.tensor_parallel_size,
         "num_speculative_tokens": options.drafts,
         "max_num_seqs": options.max_num_seqs,

@@ -139,7 +139,7 @@ def make_plan(settings: Settings, options: Options) -> Plan:
 def built_in_capacity(options: Options) -> Capacity:
     """Return the sizes of the engine that the built-in promise check creates on a GPU."""
     built_in = Options(**promise.built_in_options(options, gpu=True))
-    config = parse_config(promise.built_in_config())
+    config = options.with_kv_cache(parse_config(promise.built_in_config()), {})
     formats = expected_formats(config, options.dtype)
     devices = options.tensor_parallel_size
     footprint = Footprint(config, formats, options.dtype, devices, built_in.drafting(config))

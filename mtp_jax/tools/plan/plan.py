@@ -34,6 +34,7 @@ def capacity_on(card: Card, options: Options) -> Capacity:
     bfloat16.
     """
     config = read_config(options.folder(weights=False), options.hf_overrides)
+    config = options.with_kv_cache(config, {})
     formats = expected_formats(config, "bfloat16")
     footprint = Footprint(
         config, formats, options.dtype, options.tensor_parallel_size, options.drafting(config)
