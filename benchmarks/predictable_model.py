@@ -55,7 +55,8 @@ def write_checkpoint(folder: Path) -> None:
     }
     save_file(named, folder / "model.safetensors")
     # Every token is ASCII, because llama.cpp's server fails on text that is not UTF-8.
-    tokens = ["t", "0", "Ċ", *(f"t{index}" for index in range(read_config(SHAPE).vocab_size - 3))]
+    tokens = ["t", "0", "Ċ", "<|endoftext|>"]
+    tokens += [f"t{index}" for index in range(read_config(SHAPE).vocab_size - len(tokens))]
     tokenizer = Tokenizer(models.BPE({token: at for at, token in enumerate(tokens)}, [("t", "0")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
