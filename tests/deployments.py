@@ -24,7 +24,10 @@ DEPLOYMENTS = {
     "80B-FP8-2xH100": (CARDS["h100"], {"model": NEXT, "tensor_parallel_size": 2, **FP8}),
     "80B-BF16-4xH200": (CARDS["h200"], {"model": NEXT, "tensor_parallel_size": 4}),
     "80B-int4-1xH100": (CARDS["h100"], {"model": NEXT, **INT4}),
-    "35B-NVFP4-1xH100": (CARDS["h100"], {"model": PUBLISHED / "Qwen3.6-35B-A3B", "kv_cache_dtype": "fp8", **NVFP4}),
+    "35B-NVFP4-1xH100": (
+        CARDS["h100"],
+        {"model": PUBLISHED / "Qwen3.6-35B-A3B", "kv_cache_dtype": "fp8", **NVFP4},
+    ),
     "27B-FP8-1xH100": (CARDS["h100"], {"model": DENSE, **FP8}),
     "27B-FP8-2xH100": (
         CARDS["h100"],

@@ -58,7 +58,9 @@ def test_the_promise_holds_with_the_checkpoints_scales(tmp_path, rigs, dtype, ke
     for read in (LLM.logits, lambda llm, tokens: llm.draft_logits(tokens, 2)[0]):
         ours, exact = (read(one.llm, tokens) for one in (rig, plain))
         assert np.median(np.abs(ours - exact)) < 0.1 * exact.std()
-    for pool, scales in zip(jax.tree.leaves(rig.runner.state.pages), [(0.03, 0.05), (0.02, 0.07)], strict=True):
+    for pool, scales in zip(
+        jax.tree.leaves(rig.runner.state.pages), [(0.03, 0.05), (0.02, 0.07)], strict=True
+    ):
         entries = np.asarray(from_cache(pool[1:]), np.float32)
         for layer, scale in enumerate(scales):
             written = entries[:, layer][entries[:, layer] != 0]

@@ -54,7 +54,9 @@ class Job:
         """Everything that decides the output, apart from the input and the checkpoint."""
         engine = Options(**self.engine)
         # Older resume files lack this option, so its default is left out.
-        kv_cache = {"kv_cache_dtype": engine.kv_cache_dtype} if engine.kv_cache_dtype != "auto" else {}
+        kv_cache = (
+            {"kv_cache_dtype": engine.kv_cache_dtype} if engine.kv_cache_dtype != "auto" else {}
+        )
         return {
             **kv_cache,
             **self.options.sampling,

@@ -55,4 +55,6 @@ class Attention(nnx.Module):
         if config.kv_scales and np.any(np.array(config.kv_scales) != 1):
             place = ctx.layer.index_in(range(len(config.kv_scales)))
             kv_scales = Layered(jnp.array(config.kv_scales, np.float32), place)
-        return AttentionGates(q_weight, k_weight, turns(ctx.positions, config), config.norm_eps, kv_scales)
+        return AttentionGates(
+            q_weight, k_weight, turns(ctx.positions, config), config.norm_eps, kv_scales
+        )

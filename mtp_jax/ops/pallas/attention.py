@@ -44,7 +44,7 @@ from mtp_jax.ops.pallas.tensor_cores import TensorCores
 from mtp_jax.ops.pallas.tuning import Tiling
 from mtp_jax.quant import LayerIndex
 
-_KEY_STRIP = 32  # Columns of float32 keys in one matmul.
+_KEY_STRIP_BYTES = 128  # Of a key, loaded at once, if the keys or the queries must be converted.
 _EXACT_TERMS = 3
 _LOADER_REGISTERS = 56  # It has more to do than a matmul's, to find the next page.
 
@@ -238,9 +238,7 @@ def split_kv_attention(
     outputs = [mosaic.floats(*shape), mosaic.floats(*shape), mosaic.floats(*shape, width)]
     threads = pipeline.threads_for(tiling)
     kernel = mosaic.launch(attention, outputs, grid, interpret=interpret, threads=threads)
-    maxima, denominators, numerators = kernel(
-        q, keys, values, layer, tables, starts, lengths, work
-    )
+    maxima, denominators, numerators = kernel(q, keys, values, layer, tables, starts, lengths, work)
     return KvSplits(maxima, denominators, numerators, work)
 
 
@@ -251,6 +249,7 @@ def _add_page(
     q, top, group, first, start, end = queries
     terms = _EXACT_TERMS if q.dtype == jnp.float32 else 1
     is_fp8 = k.dtype == jnp.float8_e4m3fn
+    key_strip = min(_KEY_STRIP_BYTES // k.dtype.itemsize, k.shape[1])
     shape = ROWS, BLOCK
 
     def usable(values: Array) -> Array:
@@ -264,31 +263,25 @@ def _add_page(
         strip = pl.ds(index * VALUE_STRIP, VALUE_STRIP)
         v[:, strip] = usable(mosaic.load_tile(v.at[:, strip]).astype(jnp.float32)).astype(v.dtype)
 
-    def widened(tile: Ref, index: int) -> Float32[Array, "L 64"]:
-        strip = slice(index * VALUE_STRIP, (index + 1) * VALUE_STRIP)
-        return mosaic.load_tile(tile)[:, strip].astype(jnp.float32)
-
     def value_terms(index: int) -> list[Any]:
         if is_fp8:
-            return [usable(widened(v, index)).astype(jnp.bfloat16)]
+            strip = mosaic.load_tile(v)[:, index * VALUE_STRIP : (index + 1) * VALUE_STRIP]
+            return [usable(strip.astype(jnp.float32)).astype(jnp.bfloat16)]
         return tensor_cores.operand(v.at[:, pl.ds(index * VALUE_STRIP, VALUE_STRIP)], terms)
 
     def add_key_strip(index: Array, scores: Array) -> Array:
-        strip = pl.ds(index * _KEY_STRIP, _KEY_STRIP)
-        left = tensor_cores.operand(q.at[:, strip], terms)
-        right = tensor_cores.operand(k.at[:, strip], terms)
-        return scores + cores.product(left, right, transposed=True)
+        size = min(key_strip, VALUE_STRIP)  # The terms of more would not fit in the registers.
+        for at in range(0, key_strip, size):
+            left = tensor_cores.operand(q.at[:, pl.ds(index * key_strip + at, size)], terms)
+            right = tensor_cores.operand(k.at[:, pl.ds(index * key_strip, key_strip)], terms)
+            scores += cores.product(left, [x[:, at : at + size] for x in right], transposed=True)
+        return scores
 
     if not is_fp8:
         has_unusable = (page_start < first) | (page_start + BLOCK > start + 1)
         pl.when(has_unusable)(lambda: lax.fori_loop(0, len(softmax.numerator), zero_unusable, None))
-    scores = mosaic.filled(shape, 0)
-    if is_fp8:
-        for index in range(k.shape[1] // VALUE_STRIP):
-            left = tensor_cores.operand(q.at[:, pl.ds(index * VALUE_STRIP, VALUE_STRIP)], terms)
-            scores += cores.product(left, [widened(k, index).astype(jnp.bfloat16)], transposed=True)
-    elif terms > 1:
-        scores = lax.fori_loop(0, k.shape[1] // _KEY_STRIP, add_key_strip, scores)
+    if is_fp8 or terms > 1:
+        scores = lax.fori_loop(0, k.shape[1] // key_strip, add_key_strip, mosaic.filled(shape, 0))
     else:
         scores = cores.product([q], [k], transposed=True)
     positions = page_start + mosaic.indices(shape, 1)

@@ -62,7 +62,9 @@ def attention_step(
     splits = split_kv_attention(
         q, group, pages, layer, tables, starts, lengths, first, numerics, folded, interpret
     )
-    return pages, _join(splits, x.q, gates.kv_scales, starts, lengths, not numerics.exact, interpret)
+    return pages, _join(
+        splits, x.q, gates.kv_scales, starts, lengths, not numerics.exact, interpret
+    )
 
 
 def _prepare(

@@ -73,7 +73,12 @@ def experts_case(
 
 
 def attention_case(
-    context: int, window: int, shape: tuple[int, int, int], numerics: Numerics, first: int = 0, fp8: bool = False
+    context: int,
+    window: int,
+    shape: tuple[int, int, int],
+    numerics: Numerics,
+    first: int = 0,
+    fp8: bool = False,
 ) -> Case:
     """A sequence of `context` tokens, a short one and a padding row, sharing one pool of pages.
 

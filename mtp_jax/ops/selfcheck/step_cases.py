@@ -177,7 +177,12 @@ def mixture_case(
 
 
 def attention_step_case(
-    context: int, window: int, shape: tuple[int, int, int], numerics: Numerics, first: int = 0, fp8: bool = False
+    context: int,
+    window: int,
+    shape: tuple[int, int, int],
+    numerics: Numerics,
+    first: int = 0,
+    fp8: bool = False,
 ) -> Case:
     """Extend `attention_case`. The places that the rows will write start out as NaN."""
     paged = attention_case(context, window, shape, numerics, first, fp8)
