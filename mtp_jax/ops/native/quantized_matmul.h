@@ -70,7 +70,8 @@ struct RowSpan {
       second = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * scales[b];
       return;
     }
-    const __m256i both = _mm256_cvtepu8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(at)));
+    const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(at));
+    const __m256i both = _mm256_cvtepu8_epi32(bytes);
     first = Value(kCode == kInt4 ? both & _mm256_set1_epi32(15) : both, a);
     second = Value(_mm256_srli_epi32(both, 4), b);
   }
@@ -122,7 +123,8 @@ void Tile(const Product& p, const Unpacked& weights, int64_t token, int64_t top,
       __m256 value = x[t * p.stride + i];
       asm("" : "+x"(value));  // Otherwise it would be loaded again for each row.
 #pragma GCC unroll 4
-      for (int r = 0; r < kRows; ++r) sums[t][r] = _mm256_fmadd_ps(value, weights[i][r], sums[t][r]);
+      for (int r = 0; r < kRows; ++r)
+        sums[t][r] = _mm256_fmadd_ps(value, weights[i][r], sums[t][r]);
     }
 #pragma GCC unroll 4
   for (int t = 0; t < Tokens; ++t)
@@ -157,7 +159,9 @@ void SomeRows(const Weight& w, const Product& p, int64_t begin, int64_t end, int
   if (end - begin == 1) {
     const __m256* x = p.x + begin * p.stride + from / kWidth;
     __m256 sums[kRows] = {};
-    unpack([&](int64_t i, int r, __m256 value) { sums[r] = _mm256_fmadd_ps(x[i], value, sums[r]); });
+    unpack([&](int64_t i, int r, __m256 value) {
+      sums[r] = _mm256_fmadd_ps(x[i], value, sums[r]);
+    });
 #pragma GCC unroll 4
     for (int r = 0; r < kRows; ++r) p.Add(begin, top + r * apart, from, sums[r]);
     return;
@@ -228,7 +232,8 @@ void Multiply(Call& call) {
     for (int64_t i = 0; i < inputs / kWidth; ++i) {
       const float* some = &x[t * inputs + InputAt(i, half)];
       float values[kWidth];
-      for (int lane = 0; lane < kWidth; ++lane) values[lane] = exact ? some[lane] : Round(some[lane]);
+      for (int lane = 0; lane < kWidth; ++lane)
+        values[lane] = exact ? some[lane] : Round(some[lane]);
       arranged[t * stride + i] = _mm256_loadu_ps(values);
     }
   });
