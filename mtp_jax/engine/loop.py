@@ -179,10 +179,7 @@ class StepLoop:
 
     def _read(self, step: PendingStep, results: Any) -> tuple[Any, float]:
         """Wait for the results. Also return the seconds since the device could start on them."""
-        arrays, structure = jax.tree.flatten(results)  # `jax.device_get` takes twice as long.
-        for array in arrays:
-            array.copy_to_host_async()
-        results = jax.tree.unflatten(structure, map(np.asarray, arrays))
+        results = jax.tree.map(np.asarray, jax.copy_to_host_async(results))
         started = max(step.dispatched_at, self._last_read_at)
         self._last_read_at = time.perf_counter()
         return results, self._last_read_at - started
