@@ -47,8 +47,7 @@ def test_the_demo_and_this_installation_pass(run, tmp_path):
     assert check_native() or len(native) == len(kernel_cases.NATIVE)
     timed = [one for one in report["results"] if one["check"] == "time"]
     in_xla = [x["subject"].partition(":")[0] for x in timed if x["detail"].startswith("xla")]
-    without_cpp = ["linear", "add_norm", "routed_experts", "mixture", "delta_keep"]  # Three in FP8.
-    assert check_native() or in_xla == [*without_cpp, "draw", "score"]
+    assert check_native() or in_xla == ["add_norm", "delta_keep", "draw", "score"]
     passed = [one["check"] for one in report["results"] if one["status"] == "ok"]
     assert passed.count("promise") == 4
     for one in report["results"]:
