@@ -13,6 +13,7 @@ from deployments import DENSE, DEPLOYMENTS, REPORTED_KERNELS, cut, planned
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.model.stacks import stacked_shapes
 from mtp_jax.ops.pallas import tuning
+from mtp_jax.quant.nvfp4 import Nvfp4Format
 from mtp_jax.quant.storage import size_in_bytes
 from mtp_jax.tools.plan import compiled
 from mtp_jax.tools.plan.cards import CARDS
@@ -130,7 +131,8 @@ def checked(hlo, card, options, capacity, which):
     assert program.total_bytes <= capacity.available_bytes
     assert program.temporary_bytes <= capacity.workspace_bytes < capacity.parts["weights"] / 2
     assert program.state_in_place
-    assert program.buffers <= 150
+    has_nvfp4 = Nvfp4Format(modelopt=True) in footprint.formats.values()  # Three arrays a matrix.
+    assert program.buffers <= (175 if has_nvfp4 else 150)
     assert not copies(hlo[-1], large)
     assert bool(program.collectives) == (footprint.devices > 1)
     assert not re.search(rf"{footprint.config.vocab_size}\]\S*\)? sort\(|all-reduce", hlo[-1])
