@@ -54,7 +54,7 @@ def shard_tensors(folder: Path) -> dict[str, ShardTensor]:
     """If several shards hold a tensor, the index decides between them."""
     places = weight_map(folder)
     copies: dict[str, list[ShardTensor]] = defaultdict(list)
-    for file in shard_files(folder):
+    for file in _files_for(folder, places):
         for name, tensor in _header(file):
             copies[name].append(tensor)
     tensors = {}
@@ -81,7 +81,11 @@ def shard_tensors(folder: Path) -> dict[str, ShardTensor]:
 
 def shard_files(folder: Path) -> list[Path]:
     """The files that the index names or, if there is no index, every safetensors file."""
-    if names := set(weight_map(folder).values()):
+    return _files_for(folder, weight_map(folder))
+
+
+def _files_for(folder: Path, places: dict[str, str]) -> list[Path]:
+    if names := set(places.values()):
         return [folder / name for name in sorted(names)]
     if (folder / INDEX).exists():
         warnings.warn(

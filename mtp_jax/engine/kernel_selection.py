@@ -151,7 +151,7 @@ def start_up_cases(footprint: Footprint) -> Iterator[Recipe]:
     matrix_kinds = {kinds[path] for path, x in footprint.weights.items() if len(x.shape) == 2}
     gated_kinds = {kind for path, kind in kinds.items() if ".gate_proj." in path}
     expert_kinds = {kind for path, kind in kinds.items() if ".experts." in path}
-    output_kind = kinds.get("lm_head.weight", kinds["embed_tokens.weight"])
+    output_kind = kinds[footprint.output_path]
     hidden = shard.hidden_size
     output = (1024, hidden)
     heads = (shard.query_heads, shard.kv_heads, shard.head_dim)

@@ -67,7 +67,7 @@ struct Queries {
 const auto kWidened = [] {
   std::array<uint16_t, 256> table;
   for (int code = 0; code < 256; ++code) {
-    const float value = 256 * _cvtsh_ss(int8_t(code) * 128 & 0xbfff);
+    const float value = FromE4m3(code);
     table[code] = code % 128 == 127 ? 0x7fc0 : __builtin_bit_cast(uint32_t, value) >> 16;
   }
   return table;

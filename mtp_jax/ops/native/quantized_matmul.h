@@ -39,7 +39,7 @@ inline __m256i E4m3AsFloat16(__m128i codes) {
 
 inline float ScaleAt(const Weight& w, int64_t index) {
   if (w.scale_type == kFloat32) return reinterpret_cast<const float*>(w.scales)[index];
-  if (w.scale_type == kFloat8) return 256 * _cvtsh_ss(int8_t(w.scales[index]) * 128 & 0xbfff);
+  if (w.scale_type == kFloat8) return FromE4m3(w.scales[index]);
   const uint16_t bits = reinterpret_cast<const uint16_t*>(w.scales)[index];
   return w.scale_type == kFloat16 ? _cvtsh_ss(bits) : __builtin_bit_cast(float, bits * 65536u);
 }
@@ -92,11 +92,6 @@ inline int64_t InputAt(int64_t vector, int64_t half) {
   return (along & -half) * 2 + (along & (half - 1)) + vector % 2 * half;
 }
 
-inline float Total(__m256 sum) {
-  const __m128 four = _mm256_castps256_ps128(sum) + _mm256_extractf128_ps(sum, 1);
-  return (four[0] + four[2]) + (four[1] + four[3]);
-}
-
 // Consecutive tokens that are multiplied by the same matrix. `x` is in the order of `InputAt`.
 struct Product {
   const __m256* x;
@@ -106,7 +101,7 @@ struct Product {
   void Add(int64_t token, int64_t row, int64_t from, __m256 sum) const {
     if (row >= outputs) return;
     float& result = out[token * outputs + row];
-    result = from ? result + Total(sum) : Total(sum);
+    result = from ? result + AddEightLanes(sum) : AddEightLanes(sum);
   }
 };
 

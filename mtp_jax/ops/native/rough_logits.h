@@ -52,8 +52,7 @@ float RoughDot(const uint8_t* codes, const float* scales, const RoughInputs* x, 
     const __m256 centred = _mm256_cvtepi32_ps(_mm256_sub_epi32(twice, x[g].offset));
     sum = _mm256_fmadd_ps(centred, _mm256_set1_ps(scales[g] * x[g].scale), sum);
   }
-  const __m128 four = _mm256_castps256_ps128(sum) + _mm256_extractf128_ps(sum, 1);
-  return (four[0] + four[2]) + (four[1] + four[3]);
+  return AddEightLanes(sum);
 }
 
 // Replaces the largest of `count` logits by the products of `x` with their rows of `weight`.

@@ -49,6 +49,15 @@ inline float AddLanes(Floats sum) {
   return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
 }
 
+// The same for a vector of 256 bits, whatever the processor's widest is.
+inline float AddEightLanes(__m256 sum) {
+  const __m128 four = _mm256_castps256_ps128(sum) + _mm256_extractf128_ps(sum, 1);
+  return (four[0] + four[2]) + (four[1] + four[3]);
+}
+
+// The value of an E4M3 code, by way of float16. The code for NaN gives a number.
+inline float FromE4m3(uint8_t code) { return 256 * _cvtsh_ss(int8_t(code) * 128 & 0xbfff); }
+
 // A dot product. The number of `vectors` must be even. delta_scan.h sums in this order too.
 template <typename Count>
 inline float Dot(const void* left, const float* right, Count vectors) {
