@@ -109,3 +109,16 @@ def test_the_stream_equals_one_decode(rigs, pieces, skip):
         assert data.decode(errors="replace").startswith(stream.text)
     stream.close()
     assert stream.text == data.decode(errors="replace")
+
+
+@given(steps=st.lists(st.lists(PIECES, min_size=1, max_size=3), max_size=8), skip=st.booleans())
+def test_looking_tokens_up_gives_text_when_the_library_does(rigs, steps, skip):
+    tokenizer = rigs("qwen3_next", "float32").engine.frontend.tokenizer
+    quick = tokenizer.detokenizer(skip_special=skip)
+    library = tokenizer.detokenizer(skip_special=skip)
+    assert quick._texts is not None
+    library._texts = None
+    for pieces in steps:
+        tokens = [token for piece in pieces for token in piece]
+        for some in (tokens[:1], tokens[1:]):
+            assert quick.extend(some) == library.extend(some)

@@ -8,7 +8,7 @@ import numpy as np
 
 from mtp_jax.engine.programs.decode import DecodeBatch
 from mtp_jax.engine.programs.prefill import PrefillBatch
-from mtp_jax.engine.scheduler.sequence import Sequence
+from mtp_jax.engine.scheduler.sequence import Sequence, page_table
 from mtp_jax.limits import BLOCK, SCRATCH
 
 Blocks = GenericSequence[tuple[Sequence, int]]
@@ -61,9 +61,10 @@ def decode_batch(
 
 def _places(seqs: GenericSequence[Sequence], size: int, table_width: int) -> dict[str, Any]:
     """The slot and the page table of each row. Padding rows name the scratch ones."""
-    slots = np.full(size, SCRATCH, np.int32)
-    tables = np.full((size, table_width), SCRATCH, np.int32)
-    for row, seq in enumerate(seqs):
-        slots[row] = seq.slot
-        tables[row, : len(seq.pages)] = seq.pages
-    return {"slots": slots, "tables": tables}
+    padding = size - len(seqs)
+    slots = np.array([seq.slot for seq in seqs] + [SCRATCH] * padding, np.int32)
+    # Bytes are joined in one call, where NumPy would take a call for each row.
+    empty = memoryview(page_table([SCRATCH]) * table_width)
+    parts = [part for seq in seqs for part in (seq.pages, empty[len(seq.pages) :])]
+    tables = np.frombuffer(bytearray().join(parts + [empty] * padding), np.int32)
+    return {"slots": slots, "tables": tables.reshape(size, table_width)}

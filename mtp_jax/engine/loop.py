@@ -179,7 +179,9 @@ class StepLoop:
 
     def _read(self, step: PendingStep, results: Any) -> tuple[Any, float]:
         """Wait for the results. Also return the seconds since the device could start on them."""
-        results = jax.tree.map(np.asarray, jax.copy_to_host_async(results))
+        if self.runner.setup.kernels.gpu:  # The transfers then overlap.
+            jax.copy_to_host_async(results)
+        results = jax.tree.map(np.asarray, results)
         started = max(step.dispatched_at, self._last_read_at)
         self._last_read_at = time.perf_counter()
         return results, self._last_read_at - started
@@ -211,22 +213,24 @@ class StepLoop:
         seq.append_prompt_logprobs(scores, len(following))
 
     def _process_decode(self, step: PendingStep) -> list[RequestSequence]:
+        planned = step.plan.decoding
         seqs = step.unfinished
         result = step.results
-        # Each array costs a transfer, so the rest are read only if some request wants them.
-        wanted = result if any(seq.request.reads_details for seq in seqs) else None
-        arrays = result.accepted, result.scores.token, result.scores.finite
-        (arrays, details), seconds = self._read(step, (arrays, wanted))
-        accepted, tokens, finite = (array.tolist() for array in arrays)
+        arrays = [result.accepted, result.scores.token, result.scores.finite]
+        (accepted, tokens, finite), seconds = self._read(step, arrays)
+        # Each array costs a transfer, so the rest are read only if some request needs them.
+        details = None
+        if any(seq.request.reads_details for seq in seqs) or not finite[: len(planned)].all():
+            details = jax.device_get(result)
 
         accepted_counts = []
         emitted = 0
-        for row, seq in enumerate(step.plan.decoding):
+        rows = zip(planned, accepted.tolist(), tokens.tolist(), strict=False)
+        for row, (seq, count, window) in enumerate(rows):
             if seq.finish_reason is None:
-                kept = accepted[row] + 1
-                emitted += seq.append_step(tokens[row][:kept], finite[row][:kept], details, row)
+                emitted += seq.append_step(window[: count + 1], details, row)
                 self.scheduler.decode_finished(seq, window=step.k + 1)
-                accepted_counts.append(accepted[row])
+                accepted_counts.append(count)
         self._count_step(step.k, emitted, accepted_counts)
         if step.auto_size:
             self.chooser.record(
@@ -241,9 +245,10 @@ class StepLoop:
         counts.draft_tokens += k * len(accepted_counts)
         by_position = counts.accepted_by_position
         by_position += [0] * (max(accepted_counts, default=0) - len(by_position))
-        for accepted in accepted_counts:
-            for position in range(accepted):
-                by_position[position] += 1
+        passed = len(accepted_counts)
+        for position in range(len(by_position)):
+            passed -= accepted_counts.count(position)
+            by_position[position] += passed
 
     def _new_scheduler(self) -> Scheduler[RequestSequence]:
         capacity = self.runner.capacity

@@ -174,17 +174,15 @@ class RequestSequence(Sequence):
                 return
             self.prompt_logprobs.append(self.request.logprobs(scores, row, top))
 
-    def append_step(
-        self, tokens: list[int], finite: list[bool], details: Decoded | None, row: int
-    ) -> int:
+    def append_step(self, tokens: list[int], details: Decoded | None, row: int) -> int:
         """Take a decode step's tokens, up to one that ends the sequence. Return how many.
 
-        `finite` says whether each token's logits were. `details` is the step's whole result, which
-        is needed only if the request `reads_details`.
+        `details` is the step's whole result. It may be left out if all logits were finite and the
+        request does not have `reads_details`.
         """
         request = self.request
         position = len(self.token_ids)
-        if self._only_grows(tokens, finite):
+        if self._only_grows(tokens) and (details is None or details.scores.finite[row].all()):
             self._mark_changed()
             self.token_ids += tokens
             if self._stream:
@@ -194,19 +192,19 @@ class RequestSequence(Sequence):
         scores = details.scores if details else None
         for column, token in enumerate(tokens):
             if self.finish_reason is None:
-                self.append_token(token, finite[column], scores, (row, column))
+                finite = scores is None or bool(scores.finite[row, column])
+                self.append_token(token, finite, scores, (row, column))
         emitted = len(self.token_ids) - position
         if details and request.params.trace:
             drafts = details.drafts[row].tolist()
             self._steps.append(Step(position, drafts, min(len(tokens) - 1, emitted)))
         return emitted
 
-    def _only_grows(self, tokens: list[int], finite: list[bool]) -> bool:
+    def _only_grows(self, tokens: list[int]) -> bool:
         """Whether these tokens cannot end it, and nothing but they and their text is recorded."""
         request = self.request
         return (
             not (request.reads_details or request.params.stop)
-            and all(finite)
             and request.stop_tokens.isdisjoint(tokens)
             and len(self.token_ids) + len(tokens) < request.max_tokens
         )

@@ -21,7 +21,7 @@ class TextStream:
         self._stops = stops
         self._keep_stop = keep_stop
         self._skip_special = skip_special
-        self._decode_next = tokenizer.stream(skip_special=skip_special)
+        self._detokenizer = tokenizer.detokenizer(skip_special=skip_special)
         self._overlap = max(map(len, stops), default=1) - 1
         self._recent = ""  # The last `_overlap` characters, held back unless `keep_stop`.
         self._num_characters = 0  # All that have been decoded.
@@ -44,7 +44,7 @@ class TextStream:
     def extend(self, tokens: list[int]) -> None:
         """Decode several tokens. Where there are stop strings, use `add` to stop at the first."""
         self._ids += tokens
-        self._take("".join(filter(None, map(self._decode_next, tokens))))
+        self._take(self._detokenizer.extend(tokens))
 
     def close(self) -> None:
         """Release what was held back, and the bytes of an unfinished character as U+FFFD."""

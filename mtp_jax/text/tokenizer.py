@@ -3,7 +3,7 @@
 import json
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import tokenizers
 
 from mtp_jax.checkpoint.folder import read_json, read_text
 from mtp_jax.errors import CheckpointError, InputError
+from mtp_jax.text.detokenizer import Detokenizer, TokenTexts
 
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # A byte-level vocabulary spells each unprintable byte as a character from U+0100 on.
@@ -37,7 +38,13 @@ class Tokenizer:
             raise CheckpointError(
                 f"{folder}: tokenizer.json, or tokenizer_config.json's added tokens: {error}"
             ) from error
+        is_byte_level = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
         self._backend = _without_padding(backend)
+        self._texts = {
+            skip: TokenTexts(partial(self._backend.decode, skip_special_tokens=skip))
+            for skip in (False, True)
+            if is_byte_level
+        }
         added = getattr(self._backend, "added_tokens", None)
         added = self._backend.get_added_tokens_decoder() if added is None else added
         self.special_tokens: list[str] = [one.content for one in added.values() if one.special]
@@ -90,12 +97,15 @@ class Tokenizer:
             return bytes(_BYTE_OF[character] for character in spelled)
         return text.encode()
 
-    def stream(self, *, skip_special: bool) -> Callable[[int], str | None]:
-        """A function from each next id to the text it adds, or None within a character."""
+    def detokenizer(self, *, skip_special: bool) -> Detokenizer:
+        """A new incremental decoder, for one sequence."""
         if hasattr(self._backend, "decode_stream"):
-            return self._backend.decode_stream(skip_special_tokens=skip_special).step
-        decoders: Any = tokenizers.decoders
-        return partial(decoders.DecodeStream(skip_special_tokens=skip_special).step, self._backend)
+            step = self._backend.decode_stream(skip_special_tokens=skip_special).step
+        else:
+            decoders: Any = tokenizers.decoders
+            stream = decoders.DecodeStream(skip_special_tokens=skip_special)
+            step = partial(stream.step, self._backend)
+        return Detokenizer(step, self._texts.get(skip_special))
 
 
 def _with_the_models_pattern(source: str, folder: Path) -> str:
