@@ -11,6 +11,7 @@ from mtp_jax.tools.plan.plan import capacity_on
 
 NEXT = PUBLISHED / "Qwen3-Next-80B-A3B-Instruct"
 DENSE = PUBLISHED / "Qwen3.6-27B"
+MOE = PUBLISHED / "Qwen3.6-35B-A3B"
 FP8 = {"hf_overrides": FP8_CONFIG}
 _IN_GROUPS = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 128}}
 _INT4 = {"quant_method": "compressed-tensors", "config_groups": {"all": _IN_GROUPS}}
@@ -19,21 +20,26 @@ NVFP4 = {
     "hf_overrides": {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}
 }
 EIGHT_LONG = {"max_num_seqs": 8, "max_model_len": 65536}
+FOUR_AT_ONCE = {"max_num_seqs": 4}
 DEPLOYMENTS = {
     "80B-FP8-1xH200": (CARDS["h200"], {"model": NEXT, **FP8}),
     "80B-FP8-2xH100": (CARDS["h100"], {"model": NEXT, "tensor_parallel_size": 2, **FP8}),
     "80B-BF16-4xH200": (CARDS["h200"], {"model": NEXT, "tensor_parallel_size": 4}),
     "80B-int4-1xH100": (CARDS["h100"], {"model": NEXT, **INT4}),
-    "35B-NVFP4-1xH100": (
-        CARDS["h100"],
-        {"model": PUBLISHED / "Qwen3.6-35B-A3B", "kv_cache_dtype": "fp8", **NVFP4},
-    ),
+    "35B-NVFP4-1xH100": (CARDS["h100"], {"model": MOE, "kv_cache_dtype": "fp8", **NVFP4}),
     "27B-FP8-1xH100": (CARDS["h100"], {"model": DENSE, **FP8}),
     "27B-FP8-2xH100": (
         CARDS["h100"],
         {"model": DENSE, "tensor_parallel_size": 2, **FP8, **EIGHT_LONG},
     ),
-    "27B-FP8-48GB": (Card("GPU", 48 * 10**9, None, hopper=False), {"model": DENSE, **FP8}),
+    "27B-FP8-1xPRO5000": (CARDS["rtx-pro-5000"], {"model": DENSE, **FP8}),
+    "27B-int4-1x4090": (CARDS["rtx-4090"], {"model": DENSE, **INT4, **FOUR_AT_ONCE}),
+    "27B-int4-1x3090": (CARDS["rtx-3090"], {"model": DENSE, **INT4, **FOUR_AT_ONCE}),
+    "27B-int4-1xA100": (CARDS["a100"], {"model": DENSE, **INT4}),
+    "35B-FP8-1xA100": (CARDS["a100"], {"model": MOE, "kv_cache_dtype": "fp8", **FP8}),
+    "35B-NVFP4-1x5090": (CARDS["rtx-5090"], {"model": MOE, **NVFP4}),
+    "35B-NVFP4-1xB200": (CARDS["b200"], {"model": MOE, "kv_cache_dtype": "fp8", **NVFP4}),
+    "27B-FP8-48GB": (Card("GPU", 48 * 10**9, None, architecture=None), {"model": DENSE, **FP8}),
 }
 REPORTED_KERNELS = set()
 """Mosaic reports a kernel only the first time that a process compiles it, in whichever test."""

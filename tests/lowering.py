@@ -138,6 +138,8 @@ def _follow(op, pending, faults):
         return frozenset(x for x in pending if x.kind not in ("read", "written"))
     if op.name == "nvvm.cp.async.bulk.wait_group" and op.attributes["group"].value == 0:
         return frozenset(x for x in pending if x.kind != "storing")
+    if op.name == "nvvm.cp.async.wait.group":  # The loads of a card without TMA have no barrier.
+        return frozenset(x for x in pending if x.kind != "loading")
     if op.name == "nvvm.mbarrier.try_wait.parity":
         barrier = _allocation(op.operands[0]).attributes["offset"].value
         return frozenset(x for x in pending if x.barrier != barrier)
@@ -146,7 +148,7 @@ def _follow(op, pending, faults):
         met = {x.kind for x in pending if use.overlaps(x)}
         if use.kind in ("multiplying", "storing") and "written" in met:
             faults.add(UNFENCED_WRITE)
-        if use.kind == "loading" and met & {"read", "written"}:
+        if use.kind == "loading" and use.barrier is not None and met & {"read", "written"}:
             faults.add(UNFENCED_REUSE)
         if use.kind in ("loading", "written") and "storing" in met:
             faults.add(UNFINISHED_STORE)

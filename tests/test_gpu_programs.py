@@ -32,7 +32,7 @@ from mtp_jax.tools.doctor import kernel_cases, kernels, large_arrays, promise
 from mtp_jax.tools.doctor.run import built_in_capacity
 from mtp_jax.tools.plan.cards import CARDS
 from mtp_jax.tools.plan.compiled import abstract_call, compile_program
-from mtp_jax.tools.plan.deviceless import compile_and_report, hopper_mesh
+from mtp_jax.tools.plan.deviceless import compile_and_report, gpu_mesh
 
 ROOT = Path(__file__).parents[1]
 REPORT = runpy.run_path(str(ROOT / "scripts" / "gpu_report.py"))
@@ -79,7 +79,7 @@ def recipes(cases, in_ci):
 
 
 def mesh():
-    return hopper_mesh(1, CARDS["h200"].memory)
+    return gpu_mesh(1, CARDS["h200"].memory)
 
 
 def compiled(function, *arrays, **static):

@@ -17,7 +17,7 @@ from mtp_jax.quant.nvfp4 import Nvfp4Format
 from mtp_jax.quant.storage import size_in_bytes
 from mtp_jax.tools.plan import compiled
 from mtp_jax.tools.plan.cards import CARDS
-from mtp_jax.tools.plan.deviceless import hopper_mesh
+from mtp_jax.tools.plan.deviceless import gpu_mesh
 from mtp_jax.tools.plan.plan import capacity_on, compile_on, kernels_on
 from mtp_jax.training.head_loss import Row
 from mtp_jax.training.trainer import start_state, update
@@ -169,7 +169,7 @@ def grids(jaxpr):
 
 def check_that_one_request_fills_the_card(card, options, capacity):
     """At 1,024 tokens of context only 16 of attention's 33 splits have a page."""
-    mesh = hopper_mesh(1, card.memory)
+    mesh = gpu_mesh(1, card.memory)
     kernels = kernels_on(card, options, capacity)
     program, arguments = compiled.abstract_call("decode", capacity, kernels, mesh, 3)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh), tuning.overriding(card=card.name):
@@ -202,7 +202,7 @@ def test_a_training_step_for_the_27b_head_fits_an_h200_beside_its_teacher(hlo):
     config = read_config(DENSE)
     engine = capacity_on(card, recipe.engine_options({"model": DENSE}, config.context_length))
     stage = recipe.stage(config, "bfloat16", 1000, 100)
-    mesh = hopper_mesh(1, card.memory)
+    mesh = gpu_mesh(1, card.memory)
 
     def given(shape, dtype):
         return jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, jax.P()))

@@ -7,6 +7,7 @@ import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import pytest
@@ -25,7 +26,7 @@ if reason := machine_unsupported_reason():
 import lowering
 from jax._src.pallas.mosaic_gpu.interpret.gpu_callbacks import reset_gpu_interpret_mode_state
 
-from mtp_jax.ops.pallas import attention, delta_rule, delta_step, mosaic, multiply, tensor_cores
+from mtp_jax.ops.pallas import attention, delta_rule, delta_step, mosaic, results, tensor_cores
 
 pytestmark = pytest.mark.hopper
 LINEAR = partial(cases.linear_case, 3, (64, 1024), FP8, ROUNDED)
@@ -67,6 +68,7 @@ def read_unwritten(parts, count, eps, interpret, scratch):
     return [mosaic.load(scratch.at[: len(x)], delta_rule.BY_CHANNEL) for x in parts]
 
 
+UNFENCED = SimpleNamespace(**vars(mosaic) | {"fence": nothing})
 NO_BARRIERS = partial(PLGPU.CompilerParams, unsafe_no_auto_barriers=True)
 # Each entry has the patch, the case, whether the interpreter sees the fault, and what the audit of
 # the lowering reports.
@@ -78,25 +80,25 @@ PLANTED = {
         {lowering.SHARED_SCRATCH},
     ),
     "no fence before TMA refills a buffer": (
-        (tensor_cores, "plgpu", Altered(commit_smem=nothing)),
+        (tensor_cores, "mosaic", UNFENCED),
         LINEAR,
         True,
         {lowering.UNFENCED_REUSE},
     ),
     "no fence before the tensor cores read": (
-        (tensor_cores, "plgpu", Altered(commit_smem=nothing)),
+        (tensor_cores, "mosaic", UNFENCED),
         ATTENTION,
         False,
         {lowering.UNFENCED_WRITE, lowering.UNFENCED_REUSE},
     ),
     "no fence before TMA stores": (
-        (multiply, "plgpu", Altered(commit_smem=nothing)),
+        (results, "mosaic", UNFENCED),
         LINEAR,
         True,
         {lowering.UNFENCED_WRITE},
     ),
     "no wait for TMA's store": (
-        (multiply, "plgpu", Altered(wait_smem_to_gmem=nothing)),
+        (results, "plgpu", Altered(wait_smem_to_gmem=nothing)),
         LINEAR,
         True,
         {lowering.UNFINISHED_STORE},

@@ -173,15 +173,13 @@ def test_attention_that_differs_in_decode_falls_back_for_the_oracle_too(monkeypa
     assert str(kernels) == "pallas but for attention_step, paged_attention"
 
 
-@pytest.mark.parametrize(("capability", "wanted"), [("12.0", "auto"), ("9.0", "xla")])
+@pytest.mark.parametrize(("capability", "wanted"), [("7.5", "auto"), ("9.0", "xla")])
 def test_xla_on_a_gpu_comes_with_a_warning(rig, monkeypatch, capability, wanted):
-    card = SimpleNamespace(
-        platform="gpu", compute_capability=capability, device_kind="RTX PRO 5000"
-    )
+    card = SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="Tesla T4")
     monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(jax, "devices", lambda: [card])
     monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
-    cause = "Hopper GPU, not RTX PRO 5000" if wanted == "auto" else "kernels='xla'"
+    cause = "sm_120, not Tesla T4" if wanted == "auto" else "kernels='xla'"
     with pytest.warns(UserWarning, match=f"{cause}.*slower.*may vary"):
         assert kernel_selection.choose_kernels(wanted, rig.runner.capacity.footprint) == Kernels(
             gpu=True

@@ -15,7 +15,14 @@ from mtp_jax.limits import BLOCK, MAX_DRAFTS, pages_for
 from mtp_jax.text.inert import inert
 from mtp_jax.tools.plan.cards import CARDS, Card
 from mtp_jax.tools.plan.compiled import PROGRAMS, ProgramReport
-from mtp_jax.tools.plan.plan import Roofline, capacity_on, compile_on, kernels_on, rooflines
+from mtp_jax.tools.plan.plan import (
+    Roofline,
+    architecture_of,
+    capacity_on,
+    compile_on,
+    kernels_on,
+    rooflines,
+)
 from mtp_jax.utils.progress import progress_bar
 
 _TERABYTE = 1e12
@@ -24,7 +31,9 @@ _TERABYTE = 1e12
 @with_engine_flags
 def plan(
     engine: dict[str, Any],
-    gpu: Annotated[str | None, typer.Option(help="The GPU to plan for: h100 or h200.")] = None,
+    gpu: Annotated[
+        str | None, typer.Option(help=f"The GPU to plan for: {', '.join(CARDS)}.")
+    ] = None,
     gpu_memory: Annotated[
         float | None,
         typer.Option(metavar="GB", help="The memory of each GPU. It overrides that of --gpu."),
@@ -72,7 +81,7 @@ def plan(
     programs = []
     if compile_:
         programs = _compile_programs(card, options, capacity)
-        _show_programs(programs)
+        _show_programs(programs, card)
         _show_kernels(programs)
     fits = all(program.total_bytes <= capacity.available_bytes for program in programs)
     report = {
@@ -98,7 +107,7 @@ def _card(gpu: str | None, memory: float | None) -> Card:
     if gpu is None and memory is None:
         raise InputError("name the card with --gpu, or give its size with --gpu-memory")
     if gpu is None:
-        card = Card("GPU", memory=0, bandwidth=None, hopper=False)
+        card = Card("GPU", memory=0, bandwidth=None, architecture=None)
     else:
         card = CARDS[require_choice("--gpu", gpu.lower(), CARDS)]
     if memory is None:
@@ -150,10 +159,11 @@ def _show_rooflines(speeds: list[Roofline], card: Card, context: int, acceptance
     )
 
 
-def _show_programs(programs: list[ProgramReport]) -> None:
+def _show_programs(programs: list[ProgramReport], card: Card) -> None:
     columns = [_figures(program) for program in programs]
     rows = [(name, *(column[name] for column in columns)) for name in columns[0]]
-    show_table(["compiled for sm_90a", *(program.name for program in programs)], rows)
+    title = f"compiled for {architecture_of(card).name}"
+    show_table([title, *(program.name for program in programs)], rows)
 
 
 def _show_kernels(programs: list[ProgramReport]) -> None:

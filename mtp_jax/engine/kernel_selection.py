@@ -18,12 +18,14 @@ from mtp_jax.ops import SMS, Numerics
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.native import build
+from mtp_jax.ops.pallas import architecture
 from mtp_jax.ops.pallas import weights as pallas_weights
 from mtp_jax.ops.selfcheck import cases, sampler_cases, step_cases
 from mtp_jax.ops.selfcheck.case import Recipe
 from mtp_jax.ops.selfcheck.checks import UNLIKE_DECODE, check
 from mtp_jax.ops.selfcheck.native import cpu_kernels
 
+SUPPORTED_GPUS = f"a GPU that is one of {', '.join(one.name for one in architecture.SUPPORTED)}"
 _START_UP_RUNS = 10
 # On a GPU, the XLA backend of these operations sums each row in a fixed order, or only copies.
 _INVARIANT_IN_XLA = {"draw", "score", "delta_keep"}
@@ -91,9 +93,8 @@ def machine_unsupported_reason() -> str | None:
     """What the Pallas kernels need that this machine or its installation lacks, if anything."""
     if jax.__version_info__ < (0, 11, 2):
         return f"jax 0.11.2 or newer, on Python 3.12 or newer; this is jax {jax.__version__}"
-    device = jax.devices()[0]
-    if device.platform == "gpu" and not device.compute_capability.startswith("9."):
-        return f"a Hopper GPU, not {device.device_kind}"
+    if architecture.of_this_machine() is None:
+        return f"{SUPPORTED_GPUS}, not {jax.devices()[0].device_kind}"
     return None
 
 

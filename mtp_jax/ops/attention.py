@@ -31,12 +31,16 @@ Softmax = tuple[Array, Array, Array]
 
 
 def to_cache(x: Float32[Array, "*shape"], stored: np.dtype) -> Shaped[Array, "*shape"]:
-    """Round keys or values for a pool of dtype `stored`. In FP8, finite ones saturate."""
+    """Round keys or values for a pool of dtype `stored`."""
     if stored != FP8_BITS:
         return pack(x, stored)
+    return lax.bitcast_convert_type(saturated(x).astype(jnp.float8_e4m3fn), FP8_BITS)
+
+
+def saturated(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """Clip finite numbers to the range of E4M3, and make the others NaN."""
     clipped = jnp.minimum(jnp.maximum(x, -fp8.LARGEST_E4M3), fp8.LARGEST_E4M3)
-    rounded = jnp.where(jnp.abs(x) < jnp.inf, clipped, jnp.nan).astype(jnp.float8_e4m3fn)
-    return lax.bitcast_convert_type(rounded, FP8_BITS)
+    return jnp.where(jnp.abs(x) < jnp.inf, clipped, jnp.nan)
 
 
 def from_cache(stored: Shaped[Array | np.ndarray, "*shape"]) -> Float[Array, "*shape"]:

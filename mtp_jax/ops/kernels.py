@@ -4,7 +4,7 @@ There are four backends:
 
 - The reference is plain JAX. It defines each operation, and is batch-invariant on a CPU.
 - `native` is C++ for x86 processors.
-- `pallas` is Mosaic GPU kernels for Hopper. Without a GPU they run in Pallas's interpreter.
+- `pallas` is Mosaic GPU kernels. Without a GPU they run in Pallas's interpreter.
 - `xla_gpu` is plain JAX for a GPU that cannot run the Pallas kernels. It is not batch-invariant.
 
 Each method of `Kernels` is one operation. It calls every backend explicitly, so mypy checks the

@@ -25,9 +25,9 @@ from jaxtyping import Float, Float32, Int32
 
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import SMS, Numerics
-from mtp_jax.ops.attention import FP8_BITS, MASKED, Pages, from_cache
-from mtp_jax.ops.dense import no_fma
-from mtp_jax.ops.pallas import attention_work, mosaic, pipeline, tensor_cores, tuning
+from mtp_jax.ops.attention import FP8_BITS, Pages, from_cache
+from mtp_jax.ops.pallas import architecture, attention_work, mosaic, pipeline, tensor_cores, tuning
+from mtp_jax.ops.pallas.attention_page import Queries, add_page
 from mtp_jax.ops.pallas.attention_softmax import (
     VALUE_STRIP,
     SharedSoftmax,
@@ -35,17 +35,13 @@ from mtp_jax.ops.pallas.attention_softmax import (
     empty_tile,
     fold,
     normalised,
-    scaled,
 )
 from mtp_jax.ops.pallas.attention_work import WorkList, page_at, page_count, pages_before
 from mtp_jax.ops.pallas.jit import jit
-from mtp_jax.ops.pallas.mosaic import ROWS, Ref, by_row, plgpu
-from mtp_jax.ops.pallas.tensor_cores import TensorCores
+from mtp_jax.ops.pallas.mosaic import ROWS, Ref, plgpu
 from mtp_jax.ops.pallas.tuning import Tiling
 from mtp_jax.quant import LayerIndex
 
-_KEY_STRIP_BYTES = 128  # Of a key, loaded at once, if the keys or the queries must be converted.
-_EXACT_TERMS = 3
 _LOADER_REGISTERS = 56  # It has more to do than a matmul's, to find the next page.
 
 
@@ -59,17 +55,6 @@ class KvSplits(NamedTuple):
     denominators: Float32[Array, "results G padded"]
     numerators: Float32[Array, "results G padded D"]
     work: WorkList | None
-
-
-class _Queries(NamedTuple):
-    """A tile of queries, and the positions that they may see."""
-
-    values: Ref  # [64, D]
-    top: Array  # The tile's first row among the row's queries.
-    group: int  # The queries of one token.
-    first: int
-    start: Array
-    end: Array
 
 
 @jit("first", "numerics", "interpret")
@@ -110,6 +95,10 @@ def _tiling(pages: Pages, rows: int, folded: bool, numerics: Numerics, interpret
     # FP8 entries are widened through shared memory, which only a lone warpgroup can allocate.
     if pages.keys.dtype == FP8_BITS or not pipeline.can_specialise(interpret):
         columns = min(columns, 2 * VALUE_STRIP)
+    # The registers also hold mma's operands, and what it takes to convert or to copy them.
+    card = architecture.target()
+    if not card.has_wgmma and (pages.keys.dtype == FP8_BITS or not card.has_tma):
+        columns = VALUE_STRIP
     return tiling._replace(width=columns, warpgroups=pl.cdiv(columns, 2 * VALUE_STRIP))
 
 
@@ -134,6 +123,7 @@ def split_kv_attention(
     keys = from_cache(pages.keys)
     values = from_cache(pages.values)
     q = q.astype(jnp.float32 if numerics.exact else jnp.bfloat16)
+    is_fp8 = pages.keys.dtype == FP8_BITS
     rows, kv_heads, padded, width = q.shape
     tiling = _tiling(pages, rows, folded, numerics, interpret)
     strips = tiling.width // tiling.warpgroups // VALUE_STRIP  # Those of one warpgroup.
@@ -149,7 +139,11 @@ def split_kv_attention(
     grid = {"item": items, **programs}
     # The registers have no room for a second softmax.
     total = SharedSoftmax.described(tiling.warpgroups, strips) if folded or work else None
-    scratch = mosaic.shared((ROWS, width), q.dtype), total
+    # mma takes the queries in registers, so they can stay in global memory and leave room.
+    q_tile = mosaic.shared((ROWS, width), q.dtype) if architecture.target().has_wgmma else None
+    scratch = q_tile, total
+    # FP8 entries are widened through a strip of shared memory.
+    taken = *scratch, mosaic.shared((BLOCK, VALUE_STRIP), jnp.bfloat16) if is_fp8 else None
 
     def attention(q: Ref, keys: Ref, values: Ref, layer: LayerIndex, *rest: Ref) -> None:
         tables, starts, lengths, work, maxima, denominators, numerators = rest
@@ -163,6 +157,7 @@ def split_kv_attention(
             split_range = [work.splits[item, 0], work.splits[item, 1]]
         else:
             row, *split_range = (item, 0, splits) if folded else (0, item, item + 1)
+        q_ref = q.at[row, head, own_queries]
         start = starts[row]
         length = lengths[row]
         count = page_count(start, length)
@@ -185,8 +180,15 @@ def split_kv_attention(
                 maxima[place], denominators[place], _ = softmax.load()
 
         def run(q_tile: Ref, totals: SharedSoftmax | None, q_arrived: Ref, spares: Ref) -> None:
-            queries = _Queries(q_tile, tile * ROWS, group, first, start, start + length)
-            cores = TensorCores.of(own, spares, interpret)
+            queries = Queries(
+                q_ref if q_tile is None else q_tile,
+                tile * ROWS,
+                group,
+                first,
+                start,
+                start + length,
+            )
+            cores = tensor_cores.of_warpgroup(own, spares, interpret)
             total = totals and totals.at(own)
 
             def end_split(total: SharedSoftmax, split: Array, softmax: Softmax) -> Softmax:
@@ -208,7 +210,7 @@ def split_kv_attention(
             def one_page(step: tuple[Array], k: Ref, v: Ref, softmax: Softmax) -> Softmax:
                 page = page_at(begin + step[0], count, splits)
                 own_values = v.at[:, own_columns] if tiling.warpgroups > 1 else v
-                softmax = _add_page(softmax, queries, page * BLOCK, k, own_values, cores)
+                softmax = add_page(softmax, queries, page * BLOCK, k, own_values, cores)
                 if total is None:
                     return softmax
                 ended = partial(end_split, total, lax.rem(page, splits))
@@ -217,22 +219,22 @@ def split_kv_attention(
             def compute(run_pages: Callable[[Softmax], Softmax]) -> None:
                 if total is not None:
                     total.store(empty_tile(strips))
-                plgpu.barrier_wait(q_arrived)
+                if q_tile is not None:
+                    plgpu.barrier_wait(q_arrived)
                 softmax = run_pages(empty_tile(strips))
                 if total is None:
                     write(item, softmax)
 
-            load_queries = partial(plgpu.copy_gmem_to_smem, q.at[row, head, own_queries])
-            pl.when(pipeline.is_loader(tiling))(partial(load_queries, q_tile, q_arrived))
+            if q_tile is not None:
+                load_queries = partial(plgpu.copy_gmem_to_smem, q_ref, q_tile, q_arrived)
+                pl.when(pipeline.is_loader(tiling))(load_queries)
             streams = stream(keys, width, 0), stream(values, tiling.width, part)
-            pipeline.run(
-                one_page, end - begin, streams, tiling, scratch, compute, _LOADER_REGISTERS
-            )
+            pipeline.run(one_page, end - begin, streams, tiling, taken, compute, _LOADER_REGISTERS)
 
         @pl.when((begin < end) & (tile * ROWS < length * group))
         def _() -> None:
             spares = tensor_cores.spare_tiles(tiling, interpret)
-            pipeline.allocate(run, (*scratch, plgpu.Barrier(), spares), tiling)
+            pipeline.allocate(run, (*scratch, q_tile and plgpu.Barrier(), spares), tiling)
 
     shape = results, kv_heads, padded
     outputs = [mosaic.floats(*shape), mosaic.floats(*shape), mosaic.floats(*shape, width)]
@@ -240,64 +242,3 @@ def split_kv_attention(
     kernel = mosaic.launch(attention, outputs, grid, interpret=interpret, threads=threads)
     maxima, denominators, numerators = kernel(q, keys, values, layer, tables, starts, lengths, work)
     return KvSplits(maxima, denominators, numerators, work)
-
-
-def _add_page(
-    softmax: Softmax, queries: _Queries, page_start: Array, k: Ref, v: Ref, cores: TensorCores
-) -> Softmax:
-    """Take one page into the online softmax."""
-    q, top, group, first, start, end = queries
-    terms = _EXACT_TERMS if q.dtype == jnp.float32 else 1
-    is_fp8 = k.dtype == jnp.float8_e4m3fn
-    key_strip = min(_KEY_STRIP_BYTES // k.dtype.itemsize, k.shape[1])
-    shape = ROWS, BLOCK
-
-    def usable(values: Array) -> Array:
-        """A zero weight would not hide a NaN in an unwritten value, or in that of a later token."""
-        positions = page_start + mosaic.indices(shape, 0)
-        keep = (first <= positions) & (positions < end)
-        keep &= (positions <= start) | (jnp.abs(values) < jnp.inf)
-        return jnp.where(keep, values, 0.0)
-
-    def zero_unusable(index: Array, _: None) -> None:
-        strip = pl.ds(index * VALUE_STRIP, VALUE_STRIP)
-        v[:, strip] = usable(mosaic.load_tile(v.at[:, strip]).astype(jnp.float32)).astype(v.dtype)
-
-    def value_terms(index: int) -> list[Any]:
-        if is_fp8:
-            strip = mosaic.load_tile(v)[:, index * VALUE_STRIP : (index + 1) * VALUE_STRIP]
-            return [usable(strip.astype(jnp.float32)).astype(jnp.bfloat16)]
-        return tensor_cores.operand(v.at[:, pl.ds(index * VALUE_STRIP, VALUE_STRIP)], terms)
-
-    def add_key_strip(index: Array, scores: Array) -> Array:
-        size = min(key_strip, VALUE_STRIP)  # The terms of more would not fit in the registers.
-        for at in range(0, key_strip, size):
-            left = tensor_cores.operand(q.at[:, pl.ds(index * key_strip + at, size)], terms)
-            right = tensor_cores.operand(k.at[:, pl.ds(index * key_strip, key_strip)], terms)
-            scores += cores.product(left, [x[:, at : at + size] for x in right], transposed=True)
-        return scores
-
-    if not is_fp8:
-        has_unusable = (page_start < first) | (page_start + BLOCK > start + 1)
-        pl.when(has_unusable)(lambda: lax.fori_loop(0, len(softmax.numerator), zero_unusable, None))
-    if is_fp8 or terms > 1:
-        scores = lax.fori_loop(0, k.shape[1] // key_strip, add_key_strip, mosaic.filled(shape, 0))
-    else:
-        scores = cores.product([q], [k], transposed=True)
-    positions = page_start + mosaic.indices(shape, 1)
-    query = top + mosaic.indices(shape, 0)
-    visible = (first <= positions) & (positions < end)
-    # This is the causal mask. Row `query` belongs to position `start + query // group`.
-    visible &= jnp.maximum(positions - start, 0) * group <= query
-    scores = jnp.where(visible, scores, MASKED)
-
-    maximum = jnp.maximum(softmax.maximum, scores.max(1))
-    weights = no_fma(jnp.exp(scores - by_row(maximum, shape)))  # `exp` ends in a product.
-    rescale = jnp.exp(softmax.maximum - maximum)
-    denominator = scaled(softmax.denominator, rescale) + weights.sum(1)
-    weight_terms = tensor_cores.split(weights, terms)
-    numerator = []
-    for index, so_far in enumerate(softmax.numerator):
-        added = cores.product(weight_terms, value_terms(index), transposed=False)
-        numerator.append(scaled(so_far, rescale) + added)
-    return Softmax(maximum, denominator, numerator)

@@ -13,7 +13,7 @@ from jaxtyping import Float32
 
 from mtp_jax.ops.attention import MASKED
 from mtp_jax.ops.dense import no_fma
-from mtp_jax.ops.pallas import mosaic
+from mtp_jax.ops.pallas import architecture, mosaic
 from mtp_jax.ops.pallas.mosaic import PER_ROW, ROWS, Ref, by_row, plgpu
 
 VALUE_STRIP = 64
@@ -74,7 +74,10 @@ class SharedSoftmax(NamedTuple):
 
     def copy_numerator(self, targets: Sequence[Ref]) -> None:
         """Copy each strip to global memory."""
-        plgpu.commit_smem()
+        if not architecture.target().has_tma:
+            self.load().copy_numerator(targets)
+            return
+        mosaic.fence()
         for strip, target in zip(self.numerator, targets, strict=True):
             plgpu.copy_smem_to_gmem(strip, target)
         plgpu.wait_smem_to_gmem(0)

@@ -21,10 +21,10 @@ from jaxtyping import Float, Float32, Int32
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
 from mtp_jax.ops import attention as reference
-from mtp_jax.ops.attention import Pages, to_cache
+from mtp_jax.ops.attention import FP8_BITS, Pages, saturated, to_cache
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.dense import no_fma
-from mtp_jax.ops.pallas import mosaic
+from mtp_jax.ops.pallas import e4m3, mosaic
 from mtp_jax.ops.pallas.attention import KvSplits, paged_attention, split_kv_attention
 from mtp_jax.ops.pallas.attention_softmax import NO_SCORE, Softmax, fold, normalised
 from mtp_jax.ops.pallas.attention_work import page_count
@@ -128,8 +128,11 @@ def _prepare(
             if gates.kv_scales is not None:
                 k *= 1 / mosaic.layer_of(gates.kv_scales)[0]
                 v *= 1 / mosaic.layer_of(gates.kv_scales)[1]
-            pages.keys[place] = to_cache(k, pages.keys.dtype)
-            pages.values[place] = to_cache(v, pages.values.dtype)
+            for pool, entry in (pages.keys, k), (pages.values, v):
+                if pool.dtype == FP8_BITS:
+                    pool[place] = e4m3.rounded_bits(saturated(entry))
+                else:
+                    pool[place] = to_cache(entry, pool.dtype)
 
     gates = gates.replace(q_weight=Layered.of(gates.q_weight), k_weight=Layered.of(gates.k_weight))
     shape = len(starts), kv_heads, pl.cdiv(window * group, ROWS) * ROWS, width

@@ -33,9 +33,9 @@ def delta_output(
     norm = norm.replace(gain=Layered.of(norm.gain))
     outputs, inputs = weight.shape
     splits = matmul.split_count(inputs // kernel_weight(weight).step, [outputs])
-    is_small = tokens <= multiply.MIN_TOKENS and tokens * heads <= _MAX_FUSED_ROWS * splits
+    is_small = tokens <= mosaic.MIN_TOKENS and tokens * heads <= _MAX_FUSED_ROWS * splits
     x: Array | matmul.Computed
-    if is_small and heads % splits == 0:
+    if is_small and heads % splits == 0 and multiply.can_prepare(inputs // splits, numerics):
         x = matmul.Computed((tokens, inputs), norm, partial(_fill_tile, interpret=interpret))
     else:
         x = _normalise(norm, numerics, interpret).reshape(tokens, inputs)

@@ -3,7 +3,7 @@
 1. `delta_inputs` does the convolution and the gates. Its grid is (block, vector).
 2. `delta_scan` takes a prompt's tokens one at a time, with 32 rows of a head's state in registers.
    Its grid is (block, value head, 32 rows), but only a prompt's first block in the call does any
-   work. TMA loads the inputs of the next tokens meanwhile.
+   work. The inputs of the next tokens are loaded meanwhile.
 """
 
 from functools import partial
@@ -18,8 +18,8 @@ from jaxtyping import Float32, Int32
 from mtp_jax.limits import BLOCK, SCRATCH
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.delta_prefill import DeltaBlocks
+from mtp_jax.ops.pallas import architecture, mosaic
 from mtp_jax.ops.pallas import delta_rule as rule
-from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.delta_rule import HEAD_DIM, PER_KEY, PER_VALUE, STATE
 from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import BY_CHANNEL, PER_ROW, Ref, load, plgpu
@@ -103,6 +103,8 @@ def _scan(
     rows = _INTERPRETED_ROWS if interpret else _ROWS
     grid = {"block": count, "head": heads, "part": HEAD_DIM // rows}
     height = BLOCK // _STAGES
+    # Without TMA, a block must be contiguous in memory, so all of a head's values are loaded.
+    loaded = rows if architecture.target().has_tma else HEAD_DIM
 
     def delta_scan(
         recurrent_state: Ref, layer: LayerIndex, blocks: DeltaBlocks, *refs: Ref
@@ -124,18 +126,19 @@ def _scan(
             return plgpu.BlockSpec((None, None, height, width), index)
 
         def gates_index(step: Array) -> tuple[Any, ...]:
-            block, stage = place(step)
-            return block, head, 0, stage
+            return place(step)[0], head, 0, 0
 
         def one_stage(states: Ref, step: tuple[Array], *refs: Ref) -> Array:
-            *inputs, state = refs
+            queries, keys, values, gates, state = refs
             block, stage = place(step[0])
+            values = values if loaded == rows else values.at[:, own_rows]
+            inputs = [queries, keys, values, gates.at[:, pl.ds(stage * height, height)]]
             tokens = jnp.minimum(blocks.lengths[block] - stage * height, height)
             snapshot = blocks.snapshots[block]
             outputs = out.at[block, pl.ds(stage * height, height), head, own_rows]
             run = partial(_run_tokens, tokens, inputs, outputs, interpret=interpret)
             state = lax.cond(tokens > 0, run, lambda state: state, state)
-            plgpu.commit_smem()  # This orders our reads before TMA's next load.
+            mosaic.fence()  # This orders our reads before TMA's next load.
 
             @pl.when((snapshot != SCRATCH) & (stage == _STAGES - 1))
             def _() -> None:
@@ -160,8 +163,8 @@ def _scan(
                 in_specs=[
                     streamed(key_head, HEAD_DIM, 0),
                     streamed(key_heads + key_head, HEAD_DIM, 0),
-                    streamed(2 * key_heads + head, rows, part),
-                    plgpu.BlockSpec((None, None, 2, height), gates_index),
+                    streamed(2 * key_heads + head, loaded, part if loaded == rows else 0),
+                    plgpu.BlockSpec((None, None, 2, BLOCK), gates_index),
                 ],
                 max_concurrent_steps=2,
                 init_carry=state,

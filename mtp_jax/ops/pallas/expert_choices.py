@@ -19,9 +19,11 @@ from mtp_jax.ops.experts import Router
 from mtp_jax.ops.mixture import MixtureWeights
 from mtp_jax.ops.pallas import mosaic, routing
 from mtp_jax.ops.pallas.mosaic import BY_CHANNEL, ROWS, Ref, load, load_strided
-from mtp_jax.ops.pallas.multiply import Prepared, Span, Target, multiply, put, terms_of
+from mtp_jax.ops.pallas.multiply import Prepared, Span, multiply, put
+from mtp_jax.ops.pallas.results import Target
 from mtp_jax.ops.pallas.routing import Placement, Scored
 from mtp_jax.ops.pallas.slabs import Slab
+from mtp_jax.ops.pallas.tensor_cores import terms_of
 from mtp_jax.ops.pallas.tuning import Tiling
 from mtp_jax.ops.pallas.weights import KernelWeight, kernel_weight
 from mtp_jax.ops.residual import ExpertOutputs

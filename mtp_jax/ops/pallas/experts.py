@@ -26,18 +26,17 @@ from mtp_jax.ops.experts import Router
 from mtp_jax.ops.mixture import MixtureWeights
 from mtp_jax.ops.pallas import matmul, mosaic, pipeline, routing, tuning
 from mtp_jax.ops.pallas.jit import jit
-from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, load_strided
+from mtp_jax.ops.pallas.mosaic import MIN_TOKENS, ROWS, THREADS, Ref, load_strided
 from mtp_jax.ops.pallas.multiply import (
-    MIN_TOKENS,
     Span,
     Streamed,
-    Target,
     fitted,
     multiply,
-    terms_of,
 )
+from mtp_jax.ops.pallas.results import Target
 from mtp_jax.ops.pallas.routing import Placement, Scored
 from mtp_jax.ops.pallas.slabs import Slab
+from mtp_jax.ops.pallas.tensor_cores import terms_of
 from mtp_jax.ops.pallas.tuning import Tiling
 from mtp_jax.ops.pallas.weights import kernel_weight
 from mtp_jax.ops.residual import ExpertOutputs, LazyResidual, SplitK
@@ -105,7 +104,7 @@ def run_tiles(
         experts = tiles.experts
         places = tiles.places
     work = [
-        _Work(_terms(matmul.pad_for_tma(x), numerics), weights.shared_gate_up),
+        _Work(_terms(matmul.pad_tokens(x, tiling), numerics), weights.shared_gate_up),
         _Work(dispatched, [weights.gate_up], experts),
     ]
     downs = weights.shared_down, weights.down

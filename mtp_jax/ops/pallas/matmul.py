@@ -17,20 +17,19 @@ from jaxtyping import Bool, Float32, Int32, Shaped
 
 from mtp_jax.ops import SMS, Numerics
 from mtp_jax.ops.dense import Gated, bfloat16_terms
-from mtp_jax.ops.pallas import mosaic, pipeline, tuning
+from mtp_jax.ops.pallas import architecture, mosaic, pipeline, tuning
 from mtp_jax.ops.pallas.jit import jit
-from mtp_jax.ops.pallas.mosaic import ROWS, Ref
+from mtp_jax.ops.pallas.mosaic import MIN_TOKENS, ROWS, Ref
 from mtp_jax.ops.pallas.multiply import (
-    MIN_TOKENS,
     Prepared,
     Span,
     Streamed,
-    Target,
     fitted,
     multiply,
-    terms_of,
 )
+from mtp_jax.ops.pallas.results import Target
 from mtp_jax.ops.pallas.slabs import Slab
+from mtp_jax.ops.pallas.tensor_cores import terms_of
 from mtp_jax.ops.pallas.tuning import Tiling
 from mtp_jax.ops.pallas.weights import KernelWeight, kernel_weight
 from mtp_jax.quant import Matrix
@@ -158,11 +157,11 @@ def project(
     shapes = []
     for matrices, width in zip(projections, widths, strict=True):
         narrow = len(matrices) > 1 and not numerics.exact
-        shapes.append(mosaic.floats(planes, _tma_size(tokens), _tma_size(width), narrow=narrow))
+        shapes.append(mosaic.floats(planes, _tma_size(tokens), _output_width(width), narrow=narrow))
     if isinstance(x, Computed):
         operands = x.operands
     else:
-        operands = bfloat16_terms(pad_for_tma(x), terms_of(numerics))
+        operands = bfloat16_terms(pad_tokens(x, tiling), terms_of(numerics))
     threads = pipeline.threads_for(tiling)
     kernel = mosaic.launch(linear, shapes, grid, interpret=interpret, threads=threads)
     return [
@@ -190,15 +189,26 @@ def _tma_size(size: int) -> int:
     return size if size < MIN_TOKENS else size + -size % MIN_TOKENS
 
 
-def pad_for_tma(x: Shaped[Array, "rows n"]) -> Shaped[Array, "padded n"]:
-    return jnp.pad(x, ((0, _tma_size(len(x)) - len(x)), (0, 0)))
+def _output_width(width: int) -> int:
+    if width < MIN_TOKENS or architecture.target().has_tma:
+        return _tma_size(width)
+    return width + -width % ROWS
+
+
+def pad_tokens(x: Shaped[Array, "rows n"], tiling: Tiling) -> Shaped[Array, "padded n"]:
+    """Pad tokens so that they can be loaded in these tiles."""
+    has_tma = architecture.target().has_tma
+    padding = _tma_size(len(x)) - len(x) if has_tma else -len(x) % tiling.tokens
+    return jnp.pad(x, ((0, padding), (0, 0)))
 
 
 def _padded_weight(weight: Matrix) -> KernelWeight:
-    """Copy and pad a matrix whose rows TMA does not accept, or whose rows' scales end in a slab."""
+    """Copy and pad a matrix whose rows cannot be loaded, or whose rows' scales end in a slab."""
     stack = kernel_weight(weight)
     rows = weight.shape[0]
-    if stack.scales is None:
+    if not architecture.target().has_tma:
+        padding = -rows % ROWS
+    elif stack.scales is None:
         padding = _tma_size(rows) - rows
     else:
         padding = -rows % ROWS if stack.block[0] == 1 else 0

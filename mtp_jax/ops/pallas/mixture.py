@@ -20,7 +20,7 @@ from mtp_jax.ops.pallas.experts import routed_experts, run_tiles
 from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.matmul import linears
 from mtp_jax.ops.pallas.mosaic import THREADS
-from mtp_jax.ops.pallas.multiply import fitted
+from mtp_jax.ops.pallas.multiply import can_prepare, fitted
 from mtp_jax.ops.pallas.residual import add_norm
 from mtp_jax.ops.residual import LazyResidual, SplitK
 
@@ -47,7 +47,8 @@ def mixture(
     arguments = scored, placement, weights, router, eps, numerics
     width = weights.down.shape[2]
     tiling = tuning.tiling_of("expert_choices", len(live), (experts, hidden, width))
-    if tiling and width % THREADS == 0 and weights.shared_down.shape[1] % THREADS == 0:
+    inputs = hidden, width, weights.shared_down.shape[1]
+    if tiling and all(size % THREADS == 0 and can_prepare(size, numerics) for size in inputs):
         tiling = fitted(tiling, weights, numerics, interpret)
         update = LazyResidual((run_choices(*arguments, tiling, interpret),))
     else:

@@ -18,6 +18,7 @@ from jaxlib.mlir.dialects import math as mlir_math
 from jaxtyping import Float32, Int32, Shaped
 
 from mtp_jax.ops.dense import no_fma
+from mtp_jax.ops.pallas import architecture
 from mtp_jax.quant.storage import unpack
 
 plgpu: Any = mosaic_gpu  # Untyped, because mypy sees an older JAX with another interface.
@@ -25,6 +26,10 @@ Ref = Any
 
 ROWS = 64
 """The number of rows in the left operand of a tensor-core matmul (wgmma)."""
+
+MIN_TOKENS = 8
+"""The fewest tokens that the tensor cores take. TMA needs an array's rows, and a result's width, to
+be fewer than this or a multiple of it."""
 
 THREADS = 128
 """The threads of a warpgroup. The length of a strided vector must be a multiple of this."""
@@ -94,6 +99,12 @@ def swizzled(width: int, dtype: DTypeLike) -> tuple[Any, ...]:
 def shared(shape: tuple[int, ...], dtype: DTypeLike, strip: int = 0) -> Any:
     """Describe shared memory swizzled for the tensor cores, or in strips no wider than `strip`."""
     return plgpu.SMEM(shape, dtype, transforms=swizzled(strip or shape[-1], dtype))
+
+
+def fence() -> None:
+    """Order our accesses to shared memory before those of TMA and wgmma, on a card that has TMA."""
+    if architecture.target().has_tma:
+        plgpu.commit_smem()
 
 
 def layer_of(weight: Any) -> Ref:

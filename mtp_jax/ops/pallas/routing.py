@@ -48,7 +48,7 @@ def score(
     step = min(kernel_weight(matrix).step for matrix in matrices)
     splits = matmul.splits_to_fill(width // step, [matrix.shape[0] for matrix in matrices])
     is_plain = all(isinstance(term, SplitK) and term.scale is None for term in stream.terms)
-    if tokens <= multiply.MIN_TOKENS and is_plain and width // splits % THREADS == 0:
+    if tokens <= mosaic.MIN_TOKENS and is_plain and width // splits % THREADS == 0:
         written = jax.new_ref(lax.empty((tokens, width), jnp.float32))
         x = matmul.Computed((tokens, width), (stream, Layered.of(weights.norm), written), _add_up)
         logits, gate = matmul.project(x, matrices, numerics, splits=splits, interpret=interpret)

@@ -4,6 +4,7 @@ The tensor cores only ever see values that bfloat16 holds exactly. A scale that 
 multiplies the float32 sum of its own inputs instead.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 from jaxtyping import Float32, Int32
 
-from mtp_jax.ops.pallas import mosaic, tensor_cores
+from mtp_jax.ops.pallas import e4m3, mosaic
 from mtp_jax.ops.pallas.mosaic import PER_ROW, ROWS, Ref, by_row
 from mtp_jax.ops.pallas.tensor_cores import STRIP, TensorCores
 from mtp_jax.ops.pallas.weights import KernelWeight
@@ -32,25 +33,26 @@ class Slab(NamedTuple):
         """Load an entry for each row. A slab that is beyond the matrix gets the last one's."""
         rows = pl.ds(jnp.minimum(self.top, ref.shape[1] - ROWS), ROWS)
         values = mosaic.load(ref.at[self.matrix, rows, index], PER_ROW)
-        return (values.astype(jnp.int32) if ref.dtype == jnp.uint8 else values).astype(jnp.float32)
+        if ref.dtype == jnp.uint8:
+            return values.astype(jnp.int32).astype(jnp.float32)
+        return e4m3.as_float32(values)
 
 
 def add_step(
     total: Float32[Array, "64 height"],
     slab: Slab,
     weight: Ref,
-    x: Ref,
+    terms: Sequence[Ref],
     first_input: Array,
     cores: TensorCores,
 ) -> Float32[Array, "64 height"]:
-    """Add the product of one step's inputs. `weight` and `x` hold them, in shared memory."""
-    terms = mosaic.planes(x)
+    """Add the product of one step's inputs. `weight` and `terms` hold them, in shared memory."""
     stack = slab.stack
     if stack.scales is None:
-        left = tensor_cores.operand(weight, len(terms))
+        left = cores.operand(weight, len(terms))
         return total + cores.product(left, terms, transposed=True)
     rows, group = stack.block
-    step = x.shape[2]
+    step = terms[0].shape[1]
     strips = range(0, step, STRIP)
 
     def add_scaled(total: Array, product: Array, scale: Array) -> Array:
@@ -84,7 +86,7 @@ def add_step(
 def _e4m3(weight: Ref, start: int) -> Float32[Array, "64 64"]:
     # Only the strip is really loaded. If all of the tile were loaded beforehand, the compiler would
     # also widen all of it before the first wgmma.
-    return mosaic.load_tile(weight)[:, start : start + STRIP].astype(jnp.float32)
+    return e4m3.as_float32(mosaic.load_tile(weight)[:, start : start + STRIP])
 
 
 def _codes(weight: Ref, start: int) -> Int32[Array, "64 64"]:

@@ -9,10 +9,13 @@ This module does not import Pallas.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from math import inf
 from typing import NamedTuple
 
 import jax
+
+from mtp_jax.ops.pallas import architecture
 
 
 class Tiling(NamedTuple):
@@ -32,10 +35,17 @@ class Row(NamedTuple):
     tiling: Tiling | None
     card: str = ""  # A part of the device's name. The default matches every card.
     shape: tuple[int, ...] = ()  # The default matches every shape.
+    instruction: str = ""  # That of the tensor cores, "wgmma" or "mma". The default matches both.
 
+
+_for_mma = partial(Row, instruction="mma")  # Both of its operands take registers.
 
 TABLE = (
     # The size is the number of tokens, and the shape is (inputs, outputs).
+    _for_mma("linear", 8, Tiling(8, 64, stages=3)),
+    _for_mma("linear", 16, Tiling(16, 64, stages=3)),
+    _for_mma("linear", 32, Tiling(32, 64, stages=3)),
+    _for_mma("linear", inf, Tiling(64, 64, stages=2)),
     Row("linear", 8, Tiling(8, 64, stages=6)),
     Row("linear", 16, Tiling(16, 64, stages=6)),
     Row("linear", 32, Tiling(32, 64, stages=6)),
@@ -43,6 +53,11 @@ TABLE = (
     Row("linear", 256, Tiling(128, 64, stages=2)),
     Row("linear", inf, Tiling(192, 128, stages=3, warpgroups=2)),
     # These two hold a second sum for each output: that of its gate, or that of the earlier splits.
+    _for_mma("gated_linear", 8, Tiling(8, 64, stages=2)),
+    _for_mma("gated_linear", 16, Tiling(16, 64, stages=2)),
+    _for_mma("gated_linear", 32, Tiling(32, 64, stages=2)),
+    _for_mma("gated_linear", inf, Tiling(64, 64, stages=2)),
+    _for_mma("folded_linear", inf, Tiling(64, 64, stages=2)),
     Row("gated_linear", 8, Tiling(8, 64, stages=5)),
     Row("gated_linear", 16, Tiling(16, 64, stages=5)),
     Row("gated_linear", 32, Tiling(32, 64, stages=4)),
@@ -52,11 +67,16 @@ TABLE = (
     Row("folded_linear", inf, Tiling(128, 128, stages=4, warpgroups=2)),
     # The same for a mixture, whose shape is (experts, hidden size, an expert's width). With so few
     # tokens, each choice of an expert gets its own programs. None leaves the work to "experts".
+    _for_mma("expert_choices", 8, Tiling(1, 64, stages=2)),
     Row("expert_choices", 2, Tiling(1, 64, stages=6)),
     Row("expert_choices", 8, Tiling(1, 128, stages=3)),
     Row("expert_choices", inf, None),
     # The size is the average expert's tokens. If experts are chosen at random, at most about one in
     # ten has more tokens than its tile holds, and so is read twice.
+    _for_mma("experts", 5, Tiling(8, 64, stages=2)),
+    _for_mma("experts", 12, Tiling(16, 64, stages=2)),
+    _for_mma("experts", 26, Tiling(32, 64, stages=2)),
+    _for_mma("experts", inf, Tiling(64, 64, stages=2)),
     Row("experts", 5, Tiling(8, 64, stages=3)),
     Row("experts", 12, Tiling(16, 64, stages=3)),
     Row("experts", 26, Tiling(32, 64, stages=3)),
@@ -87,11 +107,12 @@ _setting = jax.make_user_context(_Setting())
 
 def row_for(kernel: str, size: float, shape: tuple[int, ...]) -> Row:
     card = _setting.value.card or jax.devices()[0].device_kind
+    instruction = "wgmma" if architecture.target().has_wgmma else "mma"
     return next(
         row
         for row in _setting.value.table
         if row.kernel == kernel and size <= row.up_to and row.card in card
-        if row.shape in ((), shape)
+        if row.shape in ((), shape) and row.instruction in ("", instruction)
     )
 
 

@@ -73,6 +73,13 @@ def tile_share(weights: Any) -> float:
     return min(map(share, jax.tree.leaves(weights, lambda x: isinstance(x, QuantizedWeight))))
 
 
+def smallest_step(weights: Any) -> int:
+    """The fewest inputs in a pipeline's step, for any of the matrices in a pytree."""
+    leaves = jax.tree.leaves(weights, lambda x: isinstance(x, QuantizedWeight | Layered))
+    matrices = [weight for weight in leaves if len(weight.shape) > 1]
+    return min(jax.eval_shape(kernel_weight, matrix).step for matrix in matrices)
+
+
 def unsupported_reason(path: str, weight: Any) -> str | None:
     """What the kernels need that the weight at `path` lacks. Only its type and shapes are read."""
     *stack, rows, inputs = weight.shape

@@ -1,4 +1,4 @@
-"""Compiles for a Hopper GPU on a machine that has none. This needs the `deviceless` extra."""
+"""Compiles for a GPU on a machine that has none. This needs the `deviceless` extra."""
 
 import os
 import re
@@ -21,9 +21,11 @@ from jax.sharding import Mesh
 from mtp_jax.errors import InputError
 from mtp_jax.model.sharding import AXIS
 from mtp_jax.ops import SMS
+from mtp_jax.ops.pallas.architecture import SM_90, Architecture, targeting
 from mtp_jax.tools.plan.thunks import LaunchCounts, count_launches
 
-# The limits that the H100 and the H200 share, under their names in XLA's GpuTargetConfigProto.
+# An H100's limits, under their names in XLA's GpuTargetConfigProto. Those that differ on other
+# cards only guide XLA's choice of fusions.
 _LIMITS = {
     "core_count": SMS,
     "fpus_per_core": 128,
@@ -34,14 +36,11 @@ _LIMITS = {
     "registers_per_block_limit": 64 << 10,
     "registers_per_core_limit": 64 << 10,
     "shared_memory_per_block": 48 << 10,
-    "shared_memory_per_block_optin": 227 << 10,
-    "shared_memory_per_core": 228 << 10,
     "l2_cache_size": 50 << 20,
     "block_dim_limit_x": 2**31 - 1,
     "block_dim_limit_y": 2**16 - 1,
     "block_dim_limit_z": 2**16 - 1,
     "memory_bandwidth": 3350 * 10**9,
-    "cuda_compute_capability": "{major: 9 feature_extension: ACCELERATED_FEATURES}",
 }
 _PTXAS_REPORT = re.compile(
     r"function '(\w+?)_mosaic_gpu.*?(\d+) bytes spill stores.*?Used (\d+) reg", re.DOTALL
@@ -57,19 +56,27 @@ class KernelResources:
     spilled_bytes: int
 
 
-def hopper_mesh(devices: int, memory: int) -> Mesh:
+def gpu_mesh(devices: int, memory: int, architecture: Architecture = SM_90) -> Mesh:
     """Return a mesh of GPUs with `memory` bytes each, which can be compiled for but not run on."""
     cuda = next((n for n in (13, 12) if find_spec(f"jax_cuda{n}_plugin")), None)
     if cuda is None or jax.__version_info__ < (0, 11, 2):
         raise InputError("compiling for a GPU needs Python 3.12 and the `deviceless` extra")
-    limits = " ".join(f"{name}: {value}" for name, value in _LIMITS.items())
+    major, minor = architecture.capability
+    features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
+    capability = f"{{major: {major} minor: {minor} feature_extension: {features}}}"
+    own = {
+        "shared_memory_per_block_optin": architecture.shared_bytes,
+        "shared_memory_per_core": architecture.shared_bytes + (1 << 10),
+        "cuda_compute_capability": capability,
+    }
+    limits = " ".join(f"{name}: {value}" for name, value in (_LIMITS | own).items())
     # XLA captures CUDA graphs only for a driver and a toolkit that it knows to support them.
     version = {12: "12.9.0", 13: "13.0.0"}[cuda]
     for part in ("driver", "runtime", "compile_time_toolkit"):
         limits += f' {part}_version: "{version}"'
     # With no device to ask, XLA allows a program only four fifths of the stated memory size.
     target = (
-        'platform_name: "CUDA" device_description_str: "NVIDIA H100" '
+        f'platform_name: "CUDA" device_description_str: "NVIDIA {architecture.name}" '
         f"runtime_version {{major: {cuda}}} dnn_version_info {{major: 9 minor: 12}} "
         f"gpu_device_info {{{limits} device_memory_size: {memory * 5 // 4}}}"
     )
@@ -77,6 +84,22 @@ def hopper_mesh(devices: int, memory: int) -> Mesh:
         "", "cuda", target_config=target, topology=f"1x1x{devices}"
     )
     return Mesh(np.array(topology.devices), (AXIS,))
+
+
+@contextmanager
+def lowering_for(architecture: Architecture) -> Iterator[None]:
+    """Trace and lower kernels for this architecture. One with too much shared memory is an error.
+
+    With no device to ask, Mosaic would assume a Hopper, and it has no public way to be told.
+    """
+    from jax.experimental.mosaic.gpu import core, utils
+
+    with (
+        targeting(architecture),
+        mock.patch.object(utils, "_infer_arch", return_value=architecture.capability),
+        mock.patch.object(core, "_SMEM_SIZE_BOUND", architecture.shared_bytes),
+    ):
+        yield
 
 
 def compile_and_report(lowered: Any) -> tuple[Any, LaunchCounts, list[KernelResources]]:

@@ -11,9 +11,10 @@ from mtp_jax.engine.memory.footprint import Footprint
 from mtp_jax.engine.options import Options
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.pallas import tuning
+from mtp_jax.ops.pallas.architecture import SM_90, Architecture
 from mtp_jax.tools.plan.cards import Card
 from mtp_jax.tools.plan.compiled import ProgramReport, compile_program
-from mtp_jax.tools.plan.deviceless import hopper_mesh
+from mtp_jax.tools.plan.deviceless import gpu_mesh, lowering_for
 
 
 @dataclass(frozen=True)
@@ -60,15 +61,20 @@ def rooflines(
 
 def kernels_on(card: Card, options: Options, capacity: Capacity) -> Kernels:
     """Return what the engine would choose on `card`, if every kernel passed its start-up check."""
-    # A card that is known only by its size counts as a Hopper if the user asks for the kernels.
-    is_hopper = card.hopper or options.kernels == "pallas"
-    machine_reason = None if is_hopper else "a Hopper GPU"
+    is_known = card.architecture or options.kernels == "pallas"
+    machine_reason = None if is_known else "a known GPU"
     return gpu_kernels(options.kernels, capacity.footprint, machine_reason)
+
+
+def architecture_of(card: Card) -> Architecture:
+    """A card that is known only by its size counts as a Hopper."""
+    return card.architecture or SM_90
 
 
 def compile_on(card: Card, options: Options, capacity: Capacity, name: str) -> ProgramReport:
     """Compile the program `name` for `card`, at the largest size that the engine would run."""
-    mesh = hopper_mesh(options.tensor_parallel_size, card.memory)
+    architecture = architecture_of(card)
+    mesh = gpu_mesh(options.tensor_parallel_size, card.memory, architecture)
     kernels = kernels_on(card, options, capacity)
-    with tuning.overriding(card=card.name):
+    with lowering_for(architecture), tuning.overriding(card=card.name):
         return compile_program(name, capacity, kernels, mesh, options.most_drafts)
