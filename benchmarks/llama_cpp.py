@@ -1,12 +1,16 @@
 """Compares mtp-jax with llama.cpp in bfloat16, with and without drafts from the MTP head.
 
-Usage: python benchmarks/llama_cpp.py LLAMA_CPP_SOURCE LLAMA_SERVER WORK_FOLDER
+Usage: python benchmarks/llama_cpp.py LLAMA_CPP_SOURCE LLAMA_SERVER WORK_FOLDER [int4]
 
 docs/performance.md says how to build the server. Its converter needs the `transformers` extra. The
 model is that of `predictable_model`, which takes 3 GB in the work folder. Each engine runs as a
 server on loopback, once for each number of drafts, and the four take turns at every trial.
+
+With `int4`, neither drafts. llama.cpp runs Q4_0, which `llama-quantize` beside the server makes,
+and mtp-jax runs random int4 weights of the same shape.
 """
 
+import json
 import os
 import socket
 import statistics
@@ -21,6 +25,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+from formats import INT4
 from predictable_model import write_checkpoint
 
 DRAFTS = (0, 3)
@@ -37,12 +42,16 @@ runpy.run_module("convert_hf_to_gguf", run_name="__main__")
 """
 
 
-def commands(server: Path, folder: Path, k: int) -> dict[str, list[object]]:
+def commands(server: Path, folder: Path, k: int, int4: bool) -> dict[str, list[object]]:
     slots = max(BATCHES)
     ours = [sys.executable, "-m", "mtp_jax", "serve", "--model", folder / "model"]
     ours += ["--max-num-seqs", slots, "--max-model-len", 1024, "--num-speculative-tokens", k]
     ours += ["--served-model-name", "model"]
-    theirs = [server, "-m", folder / "model.gguf", "-np", slots, "-c", slots * 1024]
+    if int4:
+        overrides = json.dumps({"quantization_config": INT4})
+        ours += ["--load-format", "dummy", "--hf-overrides", overrides]
+    file = folder / ("q4_0.gguf" if int4 else "model.gguf")
+    theirs = [server, "-m", file, "-np", slots, "-c", slots * 1024]
     theirs += ["-t", os.cpu_count(), "--offline", "--no-ui", "--cache-ram", 0]
     if k:
         theirs += ["--spec-type", "draft-mtp", "--spec-draft-n-max", k, "--spec-draft-p-min", 0]
@@ -106,16 +115,19 @@ def speeds(client: httpx.Client, seed: int) -> dict[str, float]:
     return found
 
 
-def main(source: Path, server: Path, folder: Path) -> None:
+def main(source: Path, server: Path, folder: Path, int4: bool) -> None:
     if not (folder / "model.gguf").exists():
         write_checkpoint(folder / "model")
         options = folder / "model", "--outtype", "bf16", "--outfile", folder / "model.gguf"
         subprocess.run([sys.executable, "-c", _CONVERT, *options], cwd=source, check=True)
+    if int4:
+        files = folder / "model.gguf", folder / "q4_0.gguf"
+        subprocess.run([server.with_name("llama-quantize"), "--pure", *files, "Q4_0"], check=True)
     with ExitStack() as stack:
         clients = {
             (name, k): stack.enter_context(serving(command, folder / f"{name}-{k}.log"))
-            for k in DRAFTS
-            for name, command in commands(server, folder, k).items()
+            for k in ((0,) if int4 else DRAFTS)
+            for name, command in commands(server, folder, k, int4).items()
         }
         for client in clients.values():  # This compiles the programs, and warms the caches.
             speeds(client, ROUNDS)
@@ -130,6 +142,6 @@ def main(source: Path, server: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 4:
+    if len(sys.argv) < 4 or sys.argv[4:] not in ([], ["int4"]):
         sys.exit(__doc__)
-    main(*(Path(argument).resolve() for argument in sys.argv[1:]))
+    main(*(Path(argument).resolve() for argument in sys.argv[1:4]), int4=len(sys.argv) > 4)

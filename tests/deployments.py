@@ -32,6 +32,9 @@ DEPLOYMENTS = {
         CARDS["h100"],
         {"model": DENSE, "tensor_parallel_size": 2, **FP8, **EIGHT_LONG},
     ),
+    "27B-FP8-48GB": (Card("GPU", 48 * 10**9, None, architecture=None), {"model": DENSE, **FP8}),
+}
+OTHER_CARDS = {
     "27B-FP8-1xPRO5000": (CARDS["rtx-pro-5000"], {"model": DENSE, **FP8}),
     "27B-int4-1x4090": (CARDS["rtx-4090"], {"model": DENSE, **INT4, **FOUR_AT_ONCE}),
     "27B-int4-1x3090": (CARDS["rtx-3090"], {"model": DENSE, **INT4, **FOUR_AT_ONCE}),
@@ -39,14 +42,13 @@ DEPLOYMENTS = {
     "35B-FP8-1xA100": (CARDS["a100"], {"model": MOE, "kv_cache_dtype": "fp8", **FP8}),
     "35B-NVFP4-1x5090": (CARDS["rtx-5090"], {"model": MOE, **NVFP4}),
     "35B-NVFP4-1xB200": (CARDS["b200"], {"model": MOE, "kv_cache_dtype": "fp8", **NVFP4}),
-    "27B-FP8-48GB": (Card("GPU", 48 * 10**9, None, architecture=None), {"model": DENSE, **FP8}),
 }
 REPORTED_KERNELS = set()
 """Mosaic reports a kernel only the first time that a process compiles it, in whichever test."""
 
 
 def planned(name, **changes):
-    card, settings = DEPLOYMENTS[name]
+    card, settings = (DEPLOYMENTS | OTHER_CARDS)[name]
     options = Options(**{"num_speculative_tokens": 3} | settings | changes)
     return card, options, capacity_on(card, options)
 

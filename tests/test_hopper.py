@@ -1,4 +1,4 @@
-"""The engine's programs for the real models, compiled to sm_90a with no device."""
+"""The engine's programs for the real models, compiled for GPUs with no device."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from functools import partial
 import jax
 import jax.extend
 import pytest
-from deployments import DENSE, DEPLOYMENTS, REPORTED_KERNELS, cut, planned
+from deployments import DENSE, DEPLOYMENTS, OTHER_CARDS, REPORTED_KERNELS, cut, planned
 
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.model.stacks import stacked_shapes
@@ -83,6 +83,7 @@ def hlo(monkeypatch, lowering_audit):
     return texts
 
 
+THOROUGH = pytest.mark.thorough
 WORK = ["defaults", "prefill", "scoring"]
 SETTINGS = {
     "defaults": {"num_speculative_tokens": None},
@@ -107,12 +108,12 @@ LAUNCHES = {  # In a step, with the head and the sampler. Lower them as launches
 CASES = [
     *(pytest.param(name, work, marks=pytest.mark.hopper) for name in IN_CI for work in IN_CI[name]),
     *(
-        pytest.param(name, work, marks=pytest.mark.thorough)
+        pytest.param(name, work, marks=THOROUGH)
         for name in DEPLOYMENTS
         for work in WORK
         if work not in IN_CI.get(name, [])
     ),
-    pytest.param("80B-FP8-1xH200", "256 requests", marks=pytest.mark.thorough),
+    pytest.param("80B-FP8-1xH200", "256 requests", marks=THOROUGH),
 ]
 
 
@@ -155,6 +156,51 @@ def test_a_program_fits_in_place_with_no_spill_and_no_copy(hlo, name, work):
         assert launches <= LAUNCHES.get((name, work), math.inf)
     if work == "one request":
         check_that_one_request_fills_the_card(card, options, capacity)
+
+
+TWO_LAYERS_IN_CI = {
+    ("27B-FP8-1xPRO5000", "defaults"),
+    ("27B-int4-1x4090", "prefill"),
+    ("27B-int4-1xA100", "defaults"),
+    ("35B-NVFP4-1x5090", "prefill"),
+    ("35B-NVFP4-1xB200", "defaults"),
+    ("80B-int4-1xH100", "defaults"),
+}
+TWO_LAYERS = TWO_LAYERS_IN_CI | {(name, work) for name in OTHER_CARDS for work in WORK}
+
+
+@pytest.mark.parametrize(
+    ("name", "work"),
+    [
+        pytest.param(*case, marks=pytest.mark.hopper if case in TWO_LAYERS_IN_CI else THOROUGH)
+        for case in sorted(TWO_LAYERS)
+    ],
+)
+def test_two_layers_compile_within_each_cards_shared_memory(hlo, name, work):
+    exact = {"max_num_seqs": 1, "max_model_len": 2048} if work == "scoring" else {}
+    card, options, capacity = planned(name, **SETTINGS.get(work, {}) | exact)
+    program = compile_on(card, options, cut(capacity), PROGRAMS.get(work, ["decode"])[0])
+    print(replace(program, kernels=[]))
+    names = {kernel.name for kernel in program.kernels}
+    REPORTED_KERNELS.update(names)
+    assert "linear" in names
+    assert not re.search(r"__cublas| dot\(", hlo[-1])
+    assert program.state_in_place
+    assert program.temporary_bytes <= capacity.workspace_bytes
+    assert work != "defaults" or (program.graphs, program.host_syncs) == (1, 0)
+    spilled = {kernel.name for kernel in program.kernels if kernel.spilled_bytes}
+    # docs/gpus.md names these two cases.
+    may_spill = work == "scoring" or (name, work) == ("35B-FP8-1xA100", "prefill")
+    assert spilled <= ({"attention"} if may_spill else set())
+
+
+@pytest.mark.hopper
+@pytest.mark.usefixtures("lowering_audit")
+def test_a_kernel_that_exceeds_a_cards_shared_memory_is_refused():
+    card, options, capacity = planned("27B-FP8-1xPRO5000")
+    small = replace(card, architecture=card.architecture._replace(shared_bytes=16 << 10))
+    with pytest.raises(ValueError, match="exceeds available shared memory"):
+        compile_on(small, options, cut(capacity), "score")
 
 
 def grids(jaxpr):

@@ -1,6 +1,7 @@
 """Checkpoints that other libraries quantised load as the models that their tensors define."""
 
 import json
+import re
 from functools import partial
 
 import jax
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 from quantised_models import CONFIG, NAMES, fixture, mixed, original, whole_model, write_quantised
 from rig import Rig, job, varied
+from safetensors.numpy import load_file
 from test_native import require_the_kernels
-from tiny import write_checkpoint
+from tiny import random_tensors, write_checkpoint
 
 from mtp_jax import LLM, CheckpointError
 from mtp_jax.checkpoint.contents import Contents
@@ -149,6 +151,28 @@ def test_a_mixture_of_formats_matches_transformers_and_keeps_the_promise(mixed_f
 @pytest.mark.parametrize("name", NAMES)
 def test_each_format_matches_transformers_and_keeps_the_promise(tmp_path, name):
     check_parity_and_the_promise(write_quantised(tmp_path / "ours", name), tmp_path / "meant")
+
+
+@pytest.mark.slow
+def test_two_devices_and_a_dump_give_the_logits_of_one(run, tmp_path):
+    """Tensor parallelism needs more heads than the fixtures have, so these are made here."""
+    config = CONFIG | {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    tensors = random_tensors(config)
+    names = [name for name in tensors if re.search(r"_proj(_qkvz)?[.]weight", name)]
+    for name in names:
+        values = tensors.pop(name).astype("f4")
+        weight_format = (
+            Nvfp4Format() if ".experts." in name else LAYOUTS[3 if "attn" in name else 2]
+        )
+        tensors |= weight_format.encode(name, values, {})
+    folder = write_checkpoint(tmp_path / "model", config, tensors)
+    tokens = job(9).prompt
+    expected = Rig(folder, dtype="float32").llm.logits(tokens)
+    sharded = Rig(folder, dtype="float32", tensor_parallel_size=2)
+    np.testing.assert_allclose(sharded.llm.logits(tokens), expected, atol=1e-3)
+    file = tmp_path / "dump"
+    assert run("dump", "--token-ids", tokens, "--out", file, "--model", folder)[0] == 0
+    np.testing.assert_array_equal(load_file(file)["logits"], expected)
 
 
 @pytest.mark.thorough

@@ -15,7 +15,7 @@ from mtp_jax.engine.programs.state import State, empty_state
 from mtp_jax.limits import BLOCK
 from mtp_jax.model.sharding import shard_config
 from mtp_jax.ops import SMS
-from mtp_jax.ops.native.rough_logits import has_rough_copy, rough_copy
+from mtp_jax.ops.native.rough_logits import has_rough_copy, rough_shapes
 from mtp_jax.quant.storage import size_in_bytes
 
 
@@ -61,7 +61,7 @@ class Footprint:
         output = self.weights[self.output_path]
         has_shortlist = isinstance(self.drafting.drafter, ShortlistDrafter)
         if self.native and has_shortlist and self.devices == 1 and has_rough_copy(output):
-            return {ROUGH_OUTPUT: jax.eval_shape(rough_copy, output)}
+            return {ROUGH_OUTPUT: rough_shapes(output)}
         return jax.eval_shape(lambda x: x, self.drafting.params)
 
     @cached_property

@@ -3,20 +3,22 @@
 It only chooses drafts, so its errors can lower the acceptance rate but cannot change an output.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
-from jax import Array
-from jaxtyping import Float32, Int32, Shaped, UInt8
+from jax import Array, lax
+from jaxtyping import BFloat16, Float32, Int32, Shaped, UInt8
 
 from mtp_jax.ops.native.backend import is_bfloat16
-from mtp_jax.quant.storage import unpack
 
 GROUP = 64
 _MIDDLE = 7.5  # Of the codes, which run from 0 to 15.
 _SAMPLED_ROWS = 4096  # The mean is taken over about so many.
+_ROWS_AT_ONCE = 1024
 
 
 class RoughMatrix(struct.PyTreeNode):
@@ -36,19 +38,40 @@ def has_rough_copy(matrix: Any) -> bool:
     return is_bfloat16(matrix) and matrix.shape[1] % GROUP == 0
 
 
-@jax.jit
-def rough_copy(matrix: Shaped[Array, "vocab H"]) -> RoughMatrix:
-    vocab = len(matrix)
-    mean = unpack(matrix[:: -(-vocab // _SAMPLED_ROWS)]).astype(jnp.float32).mean(0)
+def rough_shapes(matrix: Any) -> RoughMatrix:
+    vocab, inputs = matrix.shape
+    groups = vocab, inputs // GROUP
+    shapes: list[Any] = [
+        jax.ShapeDtypeStruct((*groups, GROUP // 2), jnp.uint8),
+        jax.ShapeDtypeStruct(groups, jnp.float32),
+        jax.ShapeDtypeStruct((inputs,), jnp.float32),
+    ]
+    return RoughMatrix(*shapes)
 
-    def one_row(row: Array) -> tuple[Array, Array]:
-        groups = (unpack(row).astype(jnp.float32) - mean).reshape(-1, GROUP)
-        scales = jnp.maximum(jnp.abs(groups).max(1), 1e-30) / _MIDDLE
-        low, high = jnp.split(jnp.round(groups / scales[:, None] + _MIDDLE).astype(jnp.uint8), 2, 1)
-        return low | high << 4, scales
 
-    codes, scales = jax.lax.map(one_row, matrix, batch_size=256)
-    return RoughMatrix(codes, scales, mean)
+def rough_copy(matrix: Shaped[Array | np.ndarray, "vocab H"]) -> RoughMatrix:
+    """The host cuts it up, since XLA would convert all of it to float32 before taking any rows."""
+    rows = np.asarray(matrix).view(jnp.bfloat16)
+    mean = rows[:: -(-len(rows) // _SAMPLED_ROWS)].astype(np.float32).mean(0)
+    shapes = rough_shapes(matrix)
+    copy = RoughMatrix(jnp.zeros_like(shapes.codes), jnp.zeros_like(shapes.scales), jnp.array(mean))
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        some = rows[start : start + _ROWS_AT_ONCE]
+        copy = jax.block_until_ready(_with_rows(copy, some, start))
+    return copy
+
+
+@partial(jax.jit, donate_argnums=0)
+def _with_rows(
+    copy: RoughMatrix, rows: BFloat16[Array, "_rows H"], start: Int32[Array, ""]
+) -> RoughMatrix:
+    groups = (rows.astype(jnp.float32) - copy.mean).reshape(len(rows), -1, GROUP)
+    scales = jnp.maximum(jnp.abs(groups).max(2), 1e-30) / _MIDDLE
+    low, high = jnp.split(jnp.round(groups / scales[..., None] + _MIDDLE).astype(jnp.uint8), 2, 2)
+    return copy.replace(
+        codes=lax.dynamic_update_slice_in_dim(copy.codes, low | high << 4, start, 0),
+        scales=lax.dynamic_update_slice_in_dim(copy.scales, scales, start, 0),
+    )
 
 
 def rough_logits(

@@ -69,6 +69,8 @@ def fitted(tiling: Tiling, weights: Any, numerics: Numerics, interpret: bool) ->
     if numerics.exact:
         most = 64 if card.has_wgmma else fewest
         return Tiling(min(tiling.tokens, most), ROWS, min(tiling.stages, 2))
+    if not card.has_tma and tile_share(weights) < 1:  # The copies' addresses take registers too.
+        tiling = tiling._replace(tokens=min(tiling.tokens, 32))
     if tiling.warpgroups > 1:
         tiling = tiling._replace(
             tokens=max(round(tiling.tokens * tile_share(weights)) // 16, 1) * 16
