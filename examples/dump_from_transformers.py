@@ -12,8 +12,8 @@ from transformers import AutoModelForCausalLM
 
 
 @torch.inference_mode()
-def dump(folder: str, ours: str, theirs: str) -> None:
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+def dump(folder: str, ours: str, theirs: str, dtype: torch.dtype = torch.float32) -> None:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
     decoder = model.get_decoder()
     tensors = {"token_ids": load_file(ours)["token_ids"]}
 
@@ -44,4 +44,5 @@ def dump(folder: str, ours: str, theirs: str) -> None:
 
 
 if __name__ == "__main__":
-    dump(*sys.argv[1:])
+    model, ours, theirs = sys.argv[1:]
+    dump(model, ours, theirs)

@@ -16,7 +16,11 @@ from rig import Rig
 from serving import Served, write_speaker
 from tiny import CONFIGS, FP8_CONFIG, quantised, random_tensors, write_checkpoint
 
+from mtp_jax import verify
 from mtp_jax.cli.main import main
+from mtp_jax.engine.options import Options
+from mtp_jax.oracle.reading import Reader
+from mtp_jax.oracle.records import read_records
 
 jax.config.update("jax_num_cpu_devices", 8)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -122,3 +126,33 @@ def pytest_collection_modifyitems(items):
             given = item.callspec.params if hasattr(item, "callspec") else {}
             rig = given.get("kind", "qwen3_next"), given.get("dtype", "float32")
             item.add_marker(pytest.mark.xdist_group("-".join(rig)))
+
+
+@pytest.fixture
+def llm(rig):
+    """The rig's model with two drafts, as an engine for the oracle to judge."""
+    rig.reset(k=2, blocks=8, snapshots=16)
+    with rig.runner.padded():
+        yield rig.llm
+
+
+@pytest.fixture
+def judge(rig):
+    def call(rows, claim="float32", **settings):
+        return verify(rows, rig.folder, engine_dtype=claim, **rig.sizes, **settings)
+
+    return call
+
+
+@pytest.fixture(scope="module")
+def reader(checkpoint):
+    return Reader(Options(checkpoint("qwen3_next")), {})
+
+
+@pytest.fixture
+def read(reader, tmp_path):
+    def call(text, encoding="utf-8"):
+        (tmp_path / "file").write_bytes(text.encode(encoding))
+        return reader.outputs(read_records(tmp_path / "file"))[0]
+
+    return call

@@ -47,8 +47,9 @@ REPORTED_KERNELS = set()
 """Mosaic reports a kernel only the first time that a process compiles it, in whichever test."""
 
 
-def planned(name, **changes):
+def planned(name, memory=None, **changes):
     card, settings = (DEPLOYMENTS | OTHER_CARDS)[name]
+    card = replace(card, memory=memory or card.memory)
     options = Options(**{"num_speculative_tokens": 3} | settings | changes)
     return card, options, capacity_on(card, options)
 

@@ -131,6 +131,15 @@ IN_DECODE = [
     "run_of_zeros",
 ]
 FAULTS = [*IN_DECODE, "stale_snapshot"]
+DIAGNOSES = {
+    "stale_state": "stale_state",
+    "rejected_drafts_kept": "rejected_drafts",
+    "slots_swapped": "swapped_requests",
+    "conv_off_by_one": "shifted_convolution",
+    "drafts_unverified": "unverified_drafts",
+    "run_of_zeros": "nan_logits",
+    "stale_snapshot": "stale_state",
+}
 
 
 def generated(llm, prompts, params, seed=0):

@@ -11,6 +11,7 @@ import pytest
 from rig import chosen_logprobs, job
 from safetensors.numpy import load_file, save_file
 
+from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.oracle.dumps import record
@@ -116,6 +117,31 @@ def test_a_dump_is_the_engines_own_and_matches_that_of_transformers(rig, run, di
     assert diff(tensors, load_file(theirs))[:2] == (1, "layers.1.mixer")
 
 
+@pytest.mark.slow
+def test_bfloat16_departs_only_where_it_is_wrong(run, tmp_path):
+    torch = pytest.importorskip("torch")
+    from_transformers = runpy.run_path(ROOT / "examples" / "dump_from_transformers.py")["dump"]
+    ours = tmp_path / "ours"
+    theirs = tmp_path / "theirs"
+
+    def first_departure(*flags):
+        run("diff", ours, theirs, "--json", tmp_path / "report", *flags)
+        return json.loads((tmp_path / "report").read_text())["first_departure"]
+
+    for prompt in ("Hi", "Close the file.", "def read(path): return open(path).read()\n" * 8):
+        assert run("dump", prompt, "--out", ours)[0] == 0
+        from_transformers(demo_folder(), ours, theirs, torch.bfloat16)
+        assert first_departure() is None
+        assert first_departure("--dtype", "float32", "--tolerance", 0.005) is not None
+    for key, value, layer in (
+        ("rope_theta", 1e6, "layers.3.mixer"),
+        ("norm_topk_prob", False, "mlp"),
+    ):
+        overrides = json.dumps({key: value})
+        assert run("dump", prompt, "--out", ours, "--hf-overrides", overrides)[0] == 0
+        assert first_departure().endswith(layer)
+
+
 def test_the_first_to_depart_is_named_in_the_order_of_computing(diff):
     names = ["embeddings", "layers.2.state", "layers.2.mixer", "layers.2.mlp", "layers.10.mixer"]
     names += ["hidden", "logits", "mtp.mixer", "mtp.logits"]
@@ -129,8 +155,8 @@ def test_the_first_to_depart_is_named_in_the_order_of_computing(diff):
         assert (code, first) == (1, name)
         assert f" {4 if name.startswith('mtp') else 3}, in 2 of 5" in shown
     narrow = {x: ours[x][None].astype(jnp.bfloat16) for x in names} | {"mine\x1b": np.zeros(1)}
-    assert diff(ours, narrow)[:2] == (1, "embeddings")
-    code, _, shown = diff(ours, narrow, "--tolerance", 0.05)
+    assert diff(ours, narrow, "--dtype", "float32")[:2] == (1, "embeddings")
+    code, _, shown = diff(ours, narrow)
     assert (code, "Not compared: mine\\x1b" in shown) == (0, True)
 
 
@@ -150,6 +176,8 @@ def test_a_mistake_is_one_line(run, diff, tmp_path):
         (diff(ours, {"other": np.ones(1)}), "share no tensor"),
         (diff(ours, ours, metadata={"format": "mtp-jax dump", "version": "2"}), "later release"),
         (run("diff", tmp_path / "text", tmp_path / "first"), "not a whole safetensors"),
+        (diff(ours, ours, "--dtype", "int4"), "--dtype must be"),
+        (diff(ours, ours, "--dtype", "fp8", metadata={"noise.fp8": '{"a": [1]}'}), "two numbers"),
         (run("dump", *out), "either a prompt"),
         (run("dump", "--token-ids", "1,x", *out), "must be integers"),
         (run("dump", "--token-ids", "1," * 1025, *out), "at most 1024"),
@@ -167,7 +195,7 @@ def test_an_internal_error_is_not_reported_as_a_mistake(run, tmp_path, monkeypat
     def broken(*arguments):
         raise error("a bug")
 
-    monkeypatch.setattr("mtp_jax.oracle.dumps.compare._relative_error", broken)
+    monkeypatch.setattr("mtp_jax.oracle.dumps.noise._relative_error", broken)
     ours = {"logits": np.ones((1, 2))}
     save_file(ours, tmp_path / "dump")
     code, _, err = run("diff", tmp_path / "dump", tmp_path / "dump")

@@ -65,7 +65,7 @@ def test_a_model_named_last_is_not_taken_for_another_key(started, checkpoint):
     [
         ("one --model two", "named twice"),
         ("--tool-call-parser llama3_json", "hermes"),
-        ("--kv-cache-dtype fp8", "--kv-cache-dtype"),
+        ("--kv-cache-dtype int8", "kv_cache_dtype"),
         ("--enable-lora", "--enable-lora"),
         ("--max-model-len lots", "32K"),
         ("--api-key ''", "empty"),

@@ -23,8 +23,9 @@ from mtp_jax import InputError
 from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.cli.main import EXIT_INTERNAL_ERROR
 from mtp_jax.llm import engine_of
+from mtp_jax.oracle.drafts import matching_drafts
 from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.sweep.acceptance import falls_short, matching_drafts, our_acceptance
+from mtp_jax.oracle.sweep.acceptance import falls_short, our_acceptance
 from mtp_jax.oracle.sweep.client import read_completion
 from mtp_jax.oracle.sweep.conditions import conditions
 from mtp_jax.oracle.sweep.metrics import Acceptance, acceptance_between
@@ -266,6 +267,14 @@ def test_a_bug_of_ours_is_not_blamed_on_the_server(sweep, where, error):
         code, report, shown = sweep(url, "--max-concurrency", 1)
     assert (code, report) == (EXIT_INTERNAL_ERROR, None)
     assert ("Traceback" in shown, f"{error.__name__}: planted" in shown) == (True, True)
+
+
+def test_a_sweep_leaves_sglang_its_margin_and_records_the_engine(sweep):
+    models = {"data": [{"id": "m", "max_model_len": 320, "owned_by": "sglang"}]}
+    with mock_server(lambda *_: completion(matched_stop=None), models) as (url, asked):
+        _, report, _ = sweep(url, "--max-concurrency", 1)
+    assert max(len(one["prompt"]) + one["max_tokens"] for one in asked) == 250
+    assert [one["engine"] for one in report["engines"]] == ["sglang"]
 
 
 REPLY = {

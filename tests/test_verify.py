@@ -7,40 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from faults import FAULTS, corrupted, first_change, generated
+from judging import GREEDY, PROMPTS, WIDE, verdicts, without
 from rig import job
 from tiny import END_OF_TEXT
 
 from mtp_jax import LLM, SamplingParams, verify
+from mtp_jax.oracle.conventions import Rules
 from mtp_jax.oracle.evidence import token_evidence
-from mtp_jax.oracle.imitation import roundings
+from mtp_jax.oracle.rounding import Precision, roundings
+from mtp_jax.oracle.their_sampler import TheirSampler
 from mtp_jax.sampling.logits import Sampler, filtered
-
-GREEDY = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True)
-WIDE = replace(GREEDY, temperature=1, top_k=20)
-PROMPTS = [job(65, salt).prompt for salt in range(4)]
-
-
-@pytest.fixture
-def llm(rig):
-    rig.reset(k=2, blocks=8, snapshots=16)
-    with rig.runner.padded():
-        yield rig.llm
-
-
-@pytest.fixture
-def judge(rig):
-    def call(rows, claim="float32", **settings):
-        return verify(rows, rig.folder, engine_dtype=claim, **rig.sizes, **settings)
-
-    return call
-
-
-def verdicts(report):
-    return [x["verdict"] for x in report["sequences"]]
-
-
-def without(rows, *keys):
-    return [{key: x for key, x in row.items() if key not in keys} for row in rows]
 
 
 def cut(row, count):
@@ -122,7 +98,9 @@ def test_a_near_tie_is_noise_and_the_same_gap_in_float32_is_not(llm, judge):
 
 def test_a_near_tie_between_experts_is_upset_whichever_way_it_fell():
     scores = np.array([[3, 1 + 1e-6, 1, 0, -1], [3, 1, 1 + 1e-6, 0, -1], [3, 2, 1, 0, -1]], "f4")
-    plain, upset = (x.route(jnp.array(scores), 2)[1].tolist() for x in roundings("float32"))
+    plain, upset = (
+        x.route(jnp.array(scores), 2)[1].tolist() for x in roundings(Precision("float32"))
+    )
     assert (plain, upset) == ([[0, 1], [0, 2], [0, 1]], [[0, 3], [0, 3], [0, 1]])
 
 
@@ -169,16 +147,17 @@ def test_the_likelihood_ratios_have_a_mean_of_one():
     logits = np.random.default_rng(0).normal(0, 2, 16).astype("f4")
 
     @jax.jit
-    def mean(sampler, logits):
+    def mean(theirs, logits):
+        sampler = theirs.sampler
         runs = np.ones((3, 1), "f4") * logits
 
         def log_ratios(token):
-            return token_evidence(sampler, runs, sampler.counts, token, jnp.int32(0)).log_ratios
+            return token_evidence(theirs, runs, sampler.counts, token, jnp.int32(0)).log_ratios
 
         ratios = jnp.exp(jax.vmap(log_ratios)(jnp.arange(16)))
         return jax.nn.softmax(filtered(logits, sampler)) @ ratios
 
-    np.testing.assert_allclose(mean(sampler, logits), 1, rtol=1e-5)
+    np.testing.assert_allclose(mean(TheirSampler.under(sampler, Rules()), logits), 1, rtol=1e-5)
 
 
 def test_wrong_settings_are_inconclusive_unless_the_row_states_them(llm, judge):

@@ -10,6 +10,7 @@ import pytest
 from faults import generated
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from judging import ROW, SCORES, lines, reply, stream
 from mutation import mutated
 from rig import job
 from serving import CHAT, COMPLETIONS, HELLO
@@ -18,23 +19,7 @@ from mtp_jax import InputError, SamplingParams, verify
 from mtp_jax.cli.main import EXIT_INTERNAL_ERROR
 from mtp_jax.engine.options import Options
 from mtp_jax.oracle.reading import Reader
-from mtp_jax.oracle.records import read_records
 from mtp_jax.oracle.replies import replies_in_stream
-
-ROW = {"id": "a", "prompt_token_ids": [1, 2], "token_ids": [3, 4]}
-SCORES = [-0.5, -0.25]
-
-
-def lines(*records):
-    return "".join(json.dumps(record) + "\n" for record in records)
-
-
-def stream(*chunks):
-    return "".join(f"data: {json.dumps(x)}\n\n" for x in chunks) + "data: [DONE]\n\n"
-
-
-def reply(**choice):
-    return {"id": "a", "choices": [{"index": 0} | choice]}
 
 
 def entries(**more):
@@ -84,20 +69,6 @@ FORMATS = {
         {"custom_id": "a", "body": {"prompt": "\x01\x02", "logprobs": 2}},
     ),
 }
-
-
-@pytest.fixture(scope="module")
-def reader(checkpoint):
-    return Reader(Options(checkpoint("qwen3_next")), {})
-
-
-@pytest.fixture
-def read(reader, tmp_path):
-    def call(text, encoding="utf-8"):
-        (tmp_path / "file").write_bytes(text.encode(encoding))
-        return reader.outputs(read_records(tmp_path / "file"))[0]
-
-    return call
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -212,7 +183,7 @@ def test_a_bug_in_a_reader_is_not_reported_as_bad_input(run, checkpoint, tmp_pat
         (lines(ROW, ROW | {"token_ids": [272]}), [], "line 2: a token id"),
         (lines(ROW | {"logprobs": [-1]}), [], "each of 2 tokens"),
         (lines(ROW | {"token_ids": [1] * 4095}), [], "more than max_model_len=4096"),
-        (lines(ROW | {"response_format": {"type": "json_object"}}), [], "response_format"),
+        (lines(ROW), ["--engine", "ollama"], "engine must be"),
         (lines(reply(text="a")), [], "return_token_ids"),
         (lines(reply(**ROW) | {"usage": {"completion_tokens": 4}}), [], "usage counts 4"),
         (lines({"choices": 3}), [], "line 1: choices must be a list"),

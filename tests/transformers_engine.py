@@ -6,15 +6,35 @@ from faults import row
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 _UNQUANTISED = ("lm_head", "gate", "shared_expert_gate", "in_proj_a", "in_proj_b", "in_proj_ba")
+MISREADINGS = {
+    "norm_topk_prob": {"norm_topk_prob": False},
+    "rope_theta": {"rope_theta": 1e6},
+    "partial_rotary_factor": {"partial_rotary_factor": 1.0},
+    "rms_norm_eps": {"rms_norm_eps": 1e-5},
+    "norm_gain": {},
+}
 
 
 class Transformers:
-    """`kind` is float32, bfloat16, or bfloat16 with "fp8" activations or "int4" weights."""
+    """`kind` is float32, bfloat16, or bfloat16 with "fp8" activations, "int4" weights or "fp8 KV".
 
-    def __init__(self, folder, kind):
+    `misread` names one of `MISREADINGS`, which makes it a faulty engine.
+    """
+
+    def __init__(self, folder, kind, misread=None):
         dtype = torch.float32 if kind == "float32" else torch.bfloat16
-        self.model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        config = transformers.AutoConfig.from_pretrained(folder)
+        for key, value in MISREADINGS[misread].items() if misread else ():
+            setattr(config, key, value)
+            if key in config.rope_parameters:
+                config.rope_parameters[key] = value
+        self.model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, config=config
+        )
+        self._fp8_cache = kind == "fp8 KV"
         for name, module in self.model.named_modules():
+            if misread == "norm_gain" and type(module).__name__.endswith("RMSNorm"):
+                module.weight.data += 1  # As if a converter had added the 1 already.
             last = name.rpartition(".")[2]
             is_linear = isinstance(module, torch.nn.Linear) and last not in _UNQUANTISED
             if not is_linear and last != "experts":
@@ -41,6 +61,8 @@ class Transformers:
         for _ in range(params.max_tokens):
             out = self.model(ids, cache=cache, use_cache=True, logits_to_keep=1)
             cache = out.cache
+            if self._fp8_cache:
+                _round_kv(cache)
             logits = out.logits[:, -1].float()
             if params.temperature:
                 filtered = transformers.LogitsProcessorList(filters)(ids, logits)
@@ -55,6 +77,13 @@ class Transformers:
             row(index, prompt, tokens[index], logprobs[index], params)
             for index, prompt in enumerate(prompts)
         ]
+
+
+def _round_kv(cache):
+    for layer in cache.layers:
+        for name in ("keys", "values"):
+            if (x := getattr(layer, name, None)) is not None:
+                setattr(layer, name, x.to(torch.float8_e4m3fn).to(x.dtype))
 
 
 def _in_fp8(x):

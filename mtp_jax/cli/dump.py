@@ -11,9 +11,10 @@ from mtp_jax.cli.flags import JsonFile, output_file, refuse_overwrite, with_engi
 from mtp_jax.cli.terminal import console, show_table
 from mtp_jax.engine.build import build_scorer, sized_for_scoring
 from mtp_jax.engine.options import Options
-from mtp_jax.errors import InputError, require_int, require_real
-from mtp_jax.oracle.dumps.compare import compare
-from mtp_jax.oracle.dumps.record import MAX_TOKENS, METADATA, activations
+from mtp_jax.errors import InputError, require_choice, require_int, require_real
+from mtp_jax.oracle.dumps.compare import DTYPES, compare
+from mtp_jax.oracle.dumps.noise import to_metadata
+from mtp_jax.oracle.dumps.record import MAX_TOKENS, METADATA, activations, measure_noise
 from mtp_jax.oracle.oracle import DEFAULT_OPTIONS
 from mtp_jax.oracle.reading import Reader
 from mtp_jax.text.inert import inert
@@ -55,7 +56,8 @@ def dump(
         require_int("--decode-from", decode_from, 1, len(tokens))
     scorer = build_scorer(sized_for_scoring(options, MAX_TOKENS, reader.limit))
     tensors = activations(scorer, tokens, decode_from)
-    save_file(tensors, out, METADATA | {"dtype": options.dtype})
+    noise = to_metadata(measure_noise(scorer, tensors))
+    save_file(tensors, out, METADATA | {"dtype": options.dtype} | noise)
     console().print(inert(f"{len(tensors)} tensors of {len(tokens)} tokens are in {out}"))
 
 
@@ -75,26 +77,39 @@ def diff(
     second: _Dump,
     tolerance: Annotated[
         float,
-        typer.Option(
-            help="The largest error allowed, relative to a row's norm. Use 0.05 for bfloat16."
-        ),
+        typer.Option(help="The error that is always allowed, relative to a row's norm."),
     ] = 1e-3,
+    dtype: Annotated[
+        str,
+        typer.Option(
+            help=f"Also allow for rounding to this type: {', '.join(DTYPES)}. "
+            "auto takes the coarser of the two dumps' own types."
+        ),
+    ] = "auto",
     json_file: JsonFile = None,
 ) -> None:
     """Name the first tensor at which two dumps differ. Exits with 1 if there is one."""
     refuse_overwrite([json_file], [first, second])
-    differences, left_out = compare(first, second, require_real("--tolerance", tolerance, 0))
+    require_choice("--dtype", dtype, ("auto", *DTYPES))
+    comparison = compare(first, second, require_real("--tolerance", tolerance, 0), dtype)
+    differences = comparison.differences
+    left_out = comparison.left_out
     cells = [(x.name, "" if x.error is None else f"{x.error:.1e}", x.detail) for x in differences]
     show_table(["tensor", "worst error", "departs"], cells, numbers=False)
     if left_out:
         console().print(inert(f"Not compared: {', '.join(left_out)}"))
     departure = next((x for x in differences if x.departs), None)
+    is_rounded = comparison.dtype != "float32"
+    if is_rounded and not comparison.noise_is_measured:
+        console().print("Neither dump has measured its noise, so all layers got one allowance.")
     if departure is None:
-        console().print(f"All {len(differences)} tensors agree within {tolerance:g}.")
+        within = f"{comparison.dtype} rounding error" if is_rounded else f"{tolerance:g}"
+        console().print(f"All {len(differences)} tensors agree within {within}.")
     else:
         console().print(f"The first to depart is {departure.name}: {departure.detail}.")
     report = {
         "first_departure": None if departure is None else departure.name,
+        "dtype": comparison.dtype,
         "not_compared": left_out,
         "tensors": [asdict(difference) for difference in differences],
     }

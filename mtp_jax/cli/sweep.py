@@ -11,7 +11,14 @@ import typer
 
 from mtp_jax.cli.flags import JsonFile, output_file, refuse_overwrite, with_engine_flags
 from mtp_jax.cli.terminal import say, show_table
-from mtp_jax.cli.verdicts import Baseline, EngineDtype, HtmlFile, conclude, show_sequences
+from mtp_jax.cli.verdicts import (
+    Baseline,
+    EngineDtype,
+    EngineName,
+    HtmlFile,
+    conclude,
+    show_sequences,
+)
 from mtp_jax.errors import InputError, require_real
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.report import Report
@@ -45,7 +52,8 @@ def sweep(
         str,
         typer.Argument(metavar="URL", help="Your server's URL, or a file from --save to score."),
     ],
-    engine_dtype: EngineDtype = "bfloat16",
+    engine_dtype: EngineDtype = "auto",
+    engine_name: EngineName = None,
     baseline: Baseline = None,
     json_file: JsonFile = None,
     html_file: HtmlFile = None,
@@ -104,7 +112,7 @@ def sweep(
     written = [json_file, html_file, save, None if replay else replay_out]
     refuse_overwrite(written, [baseline, prompts, replay, saved_file])
     sampling = NEUTRAL | {"temperature": temperature, "top_k": top_k or -1, "top_p": top_p}
-    oracle = Oracle(engine, engine_dtype, sampling)
+    oracle = Oracle(engine, engine_dtype, sampling, engine=engine_name)
     baseline_outputs = read_baseline(oracle, baseline)
 
     if saved_file:

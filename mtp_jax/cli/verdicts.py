@@ -7,16 +7,27 @@ import typer
 
 from mtp_jax.cli.flags import output_file, write_json
 from mtp_jax.cli.terminal import console, say
-from mtp_jax.oracle.imitation import PRECISIONS
+from mtp_jax.oracle.conventions import ENGINES
 from mtp_jax.oracle.judge import Judgement
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.page import write_page
 from mtp_jax.oracle.report import EXIT_CODES, Report
+from mtp_jax.oracle.rounding import PRECISIONS
 from mtp_jax.oracle.summary import describe_parameters, explain
 from mtp_jax.text.inert import inert
 
 EngineDtype = Annotated[
-    str, typer.Option(help=f"The type that the other engine computes in: {', '.join(PRECISIONS)}.")
+    str,
+    typer.Option(
+        help=f"The type that the other engine computes in: {', '.join(PRECISIONS)}. "
+        "auto is fp8 for an FP8 checkpoint, and otherwise bfloat16."
+    ),
+]
+EngineName = Annotated[
+    str | None,
+    typer.Option(
+        "--engine", help=f"The other engine, if its replies do not show it: {', '.join(ENGINES)}."
+    ),
 ]
 Baseline = Annotated[
     Path | None,
@@ -58,6 +69,8 @@ def conclude(
         say("warning", warning)
     for finding in report.get("findings", ()):
         _print_line(finding)
+    for cause in judgement.diagnosis:
+        _print_line(f"Diagnosis: {cause}")
     code = EXIT_CODES[report["verdict"]]
     _print_line(report["summary"], style=f"bold {_COLOURS[code]}")
     write_json(json_file, report)

@@ -7,7 +7,14 @@ import typer
 
 from mtp_jax.cli.flags import JsonFile, refuse_overwrite, with_engine_flags
 from mtp_jax.cli.sampling_flags import with_sampling_flags
-from mtp_jax.cli.verdicts import Baseline, EngineDtype, HtmlFile, conclude, show_sequences
+from mtp_jax.cli.verdicts import (
+    Baseline,
+    EngineDtype,
+    EngineName,
+    HtmlFile,
+    conclude,
+    show_sequences,
+)
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.verification import examine
 
@@ -29,7 +36,8 @@ def verify(
             "A dash reads standard input.",
         ),
     ],
-    engine_dtype: EngineDtype = "bfloat16",
+    engine_dtype: EngineDtype = "auto",
+    engine_name: EngineName = None,
     baseline: Baseline = None,
     requests: Annotated[
         Path | None,
@@ -47,7 +55,7 @@ def verify(
 ) -> None:
     """Check another engine's outputs. The exit code is 1 if they are corrupted, and 3 if unsure."""
     refuse_overwrite([json_file, html_file], [file, baseline, requests])
-    oracle = Oracle(engine, engine_dtype, sampling, prompt)
+    oracle = Oracle(engine, engine_dtype, sampling, prompt, engine_name)
     judgement, report = examine(oracle, file, baseline, requests, may_be_plain=prompt is not None)
     show_sequences(report, judgement, most=20, only_failed=False)
     conclude(report, judgement, oracle, json_file, html_file)

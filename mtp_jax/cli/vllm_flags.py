@@ -36,7 +36,6 @@ _IGNORED_WITH_ANY_VALUE = {
 _IGNORED_WITH_THESE_VALUES = {  # Any other value is refused.
     "data-parallel-size": ("1",),
     "generation-config": ("auto",),
-    "kv-cache-dtype": ("auto",),
     "pipeline-parallel-size": ("1",),
     "reasoning-parser": ("qwen3", "deepseek_r1"),
     "tokenizer-mode": ("auto", "hf"),

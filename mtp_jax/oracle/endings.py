@@ -10,6 +10,8 @@ from mtp_jax.oracle.output import Output
 from mtp_jax.text.frontend import Frontend
 from mtp_jax.text.stream import TextStream
 
+# An engine may cut its text at a stop string, and still list the other tokens of that step.
+_LONGEST_STEP = 16
 _MAX_PERIOD = 1024
 _MIN_REPEATS = 3
 _MIN_LOOP_TOKENS = 24
@@ -30,7 +32,8 @@ def find_overruns(output: Output, frontend: Frontend) -> Iterator[Finding]:
         reason = f"The output has {len(tokens)} tokens, more than max_tokens={limit}."
         yield Finding("limit", limit, reason)
 
-    end_tokens = set(params.stop_token_ids or ())
+    ignores_them = params.ignore_eos and output.rules.ignores_stop_tokens
+    end_tokens = set(() if ignores_them else params.stop_token_ids or ())
     if not params.ignore_eos:
         end_tokens |= frontend.end_tokens
     for count, token in enumerate(tokens[:-1], 1):
@@ -44,7 +47,7 @@ def find_overruns(output: Output, frontend: Frontend) -> Iterator[Finding]:
     if params.stop:
         tokenizer = frontend.need_tokenizer("a stop string")
         stream = TextStream(tokenizer, params.stop, keep_stop=True, skip_special=True)
-        for count, token in enumerate(tokens[:-1], 1):
+        for count, token in enumerate(tokens[:-_LONGEST_STEP], 1):
             stream.add(token, may_stop=count > params.min_tokens)
             if stream.stop:
                 reason = f"The output continues past the stop string {stream.stop!r}."

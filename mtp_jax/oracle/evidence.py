@@ -18,8 +18,9 @@ from mtp_jax.engine.programs.logits import all_logits
 from mtp_jax.engine.programs.state import Setup
 from mtp_jax.model.network import Weights
 from mtp_jax.ops.logprobs import top_k
-from mtp_jax.oracle.imitation import Rounding
-from mtp_jax.sampling.logits import Sampler, apply_penalties, filtered
+from mtp_jax.oracle.rounding import Rounding
+from mtp_jax.oracle.their_sampler import TheirSampler
+from mtp_jax.sampling.logits import apply_penalties
 
 TILTS = -1.0, -0.2, 0.05, 0.2, 0.5
 """The alternative hypotheses of the likelihood tests.
@@ -43,20 +44,17 @@ class Evidence(struct.PyTreeNode):
     top_token: Int32[np.ndarray | Array, "*T"]  # The most likely token, after penalties.
     # How far the logits must move for the sampler to allow the emitted token.
     token_margin: Float[np.ndarray | Array, "*T"]
-    noise: Float[
-        np.ndarray | Array, "*T roundings"
-    ]  # How far they moved under each simulated rounding.
-    random_margin: Float[
-        np.ndarray | Array, "*T"
-    ]  # A random token's margin: the top logit less the mean.
+    # How far they moved under each simulated rounding.
+    noise: Float[np.ndarray | Array, "*T roundings"]
+    # A random token's margin: the top logit less the mean.
+    random_margin: Float[np.ndarray | Array, "*T"]
     entropy: Float[np.ndarray | Array, "*T"]  # The entropy of the raw logits.
     raw_logprob: Float[np.ndarray | Array, "*T"]
     scaled_logprob: Float[np.ndarray | Array, "*T"]  # After temperature.
     # After penalties and filters. It is a range, because noise can change which tokens are kept.
     processed_logprob_bounds: Float[np.ndarray | Array, "*T 2"]
-    log_ratios: Float[
-        np.ndarray | Array, "*T tilts"
-    ]  # The log-likelihood ratio of each tilt to our sampler.
+    # The log-likelihood ratio of each tilt to the sampler.
+    log_ratios: Float[np.ndarray | Array, "*T tilts"]
 
 
 def _block_evidence(
@@ -64,17 +62,22 @@ def _block_evidence(
     weights: Weights,
     hidden: Float32[Array, "runs L H"],
     rounding: Rounding,
-    sampler: Sampler,
+    theirs: TheirSampler,
     tokens: Int32[Array, " L"],
+    forgotten: Int32[Array, " L"],
     positions: Int32[Array, " L"],
 ) -> Evidence:
-    """Compute the evidence for a block. `sampler.counts` covers the output before the block."""
+    """Compute the evidence for a block. The sampler's counts are those at the block's start.
+
+    As each token joins the counts, the one in `forgotten` leaves them, unless it is -1.
+    """
     rows = hidden.reshape(-1, hidden.shape[-1])
     logits = all_logits(setup, weights, rows).reshape(*hidden.shape[:2], -1)
     logits = logits.at[1:].set(rounding.as_stored(logits[1:]))
-    emitted = jax.nn.one_hot(tokens, logits.shape[-1], dtype=jnp.int32)
-    counts = sampler.counts + emitted.cumsum(0) - emitted
-    for_each_token = jax.vmap(partial(token_evidence, sampler))
+    one_hot = partial(jax.nn.one_hot, num_classes=logits.shape[-1], dtype=jnp.int32)
+    changes = one_hot(tokens) - one_hot(forgotten)
+    counts = theirs.sampler.counts + changes.cumsum(0) - changes
+    for_each_token = jax.vmap(partial(token_evidence, theirs))
     return for_each_token(logits.swapaxes(0, 1), counts, tokens, positions)
 
 
@@ -82,13 +85,14 @@ block_evidence = program(_block_evidence)
 
 
 def token_evidence(
-    sampler: Sampler,
+    theirs: TheirSampler,
     logits: Float32[Array, "runs vocab"],
     counts: Int32[Array, " vocab"],
     token: Int32[Array, ""],
     position: Int32[Array, ""],
 ) -> Evidence:
     """Compute the evidence for one token. `counts` covers the output before it."""
+    sampler = theirs.sampler
     raw = logits[0]
     is_sampled = sampler.temperature > 0
     penalised = jax.vmap(lambda run: apply_penalties(run, sampler, counts, position))(logits)
@@ -101,12 +105,12 @@ def token_evidence(
     shifts = logits[1:, watched] - raw[watched]
     bounds, log_ratios = lax.cond(
         is_sampled,
-        lambda: _sampled_statistics(sampler, penalised, unfiltered_logprobs, token),
+        lambda: _sampled_statistics(theirs, penalised, unfiltered_logprobs, token),
         lambda: (jnp.full(2, unfiltered_logprobs[token]), jnp.zeros(len(TILTS))),
     )
     token_margin = lax.cond(
         is_sampled,
-        lambda: _sampled_margin(sampler, penalised[0], token),
+        lambda: _sampled_margin(theirs, penalised[0], token),
         lambda: jnp.minimum(penalised[0].max() - penalised[0, token], _MAX_MARGIN),
     )
     return Evidence(
@@ -123,7 +127,7 @@ def token_evidence(
 
 
 def _sampled_statistics(
-    sampler: Sampler,
+    theirs: TheirSampler,
     penalised: Float32[Array, "runs vocab"],
     unfiltered_logprobs: Float32[Array, " vocab"],
     token: Int32[Array, ""],
@@ -131,9 +135,12 @@ def _sampled_statistics(
     """Return bounds on the token's log-probability after filtering, and the log-likelihood ratios.
 
     A likelihood ratio has a mean of 1 under our sampler. Each is lowered by as much as simulated
-    rounding changes that mean, so that the mean stays at most 1 under a correct engine's sampler.
+    rounding or another order of filters changes that mean, so that the mean stays at most 1 under a
+    correct engine's sampler.
     """
-    probs = jax.vmap(lambda run: jax.nn.softmax(filtered(run, sampler)))(penalised)
+    joint = theirs.joint_probs(penalised[0])
+    probs = jax.vmap(theirs.probs)(penalised)
+    probs = jnp.concatenate([probs, jnp.where(joint.any(), joint, probs[0])[None]])
     lowest_kept = jnp.where(probs[0] > 0, unfiltered_logprobs, 0).min()
     surprisal = jnp.minimum(-jnp.maximum(unfiltered_logprobs, lowest_kept), _MAX_SURPRISAL)
     tilted = jnp.array(TILTS)[:, None] * surprisal
@@ -141,22 +148,23 @@ def _sampled_statistics(
     log_ratios = tilted[:, token] - log_means[0] - jnp.abs(log_means[1:] - log_means[0]).max(0)
 
     # Noise may drop the two least likely tokens that are kept, or add two more like them.
-    kept_mass = jnp.where(probs[0] > 0, jnp.exp(unfiltered_logprobs), 0).sum()
+    kept_masses = jnp.where(probs[jnp.array([-1, 0])] > 0, jnp.exp(unfiltered_logprobs), 0).sum(1)
     edge_mass = 2 * jnp.exp(lowest_kept)
-    masses = jnp.stack([kept_mass + edge_mass, kept_mass - edge_mass])
+    masses = kept_masses + jnp.stack([edge_mass, -edge_mass])
     masses = jnp.clip(masses, jnp.exp(unfiltered_logprobs[token]) + 1e-30, 1)
     return unfiltered_logprobs[token] - jnp.log(masses), log_ratios
 
 
 def _sampled_margin(
-    sampler: Sampler, logits: Float32[Array, " vocab"], token: Int32[Array, ""]
+    theirs: TheirSampler, logits: Float32[Array, " vocab"], token: Int32[Array, ""]
 ) -> Float32[Array, ""]:
     """Find the smallest rise in logits that lets a token through top-k, top-p and min-p.
 
     The tokens that it overtakes rise with it. Engines differ on whether top-p comes before or after
     top-k, so it is taken over the whole vocabulary here, which allows the most tokens.
     """
-    temperature = sampler.temperature
+    sampler = theirs.sampler
+    temperature = theirs.filter_temperature
     probs = jax.nn.softmax(logits / temperature)
 
     def is_allowed(rise: Float32[Array, ""]) -> Bool[Array, ""]:

@@ -12,7 +12,10 @@ from mtp_jax.oracle.scored_output import ScoredOutput
 from mtp_jax.oracle.tolerance import Tolerance
 
 FALSE_ALARM_RATE = 1e-4
-"""The chance that the likelihood tests flag anything in a whole file of correct outputs."""
+"""The chance that the likelihood tests flag anything in a whole file of correct outputs.
+
+The test of pooled margins has the same chance again.
+"""
 
 # A cluster is this many tokens over the soft tolerance, within this span, and this far apart.
 _CLUSTER_SIZE = 5
@@ -30,12 +33,13 @@ class Finding:
     logprob:  A reported log-probability is wrong.
     flat:     The tokens are allowed, but are less likely than sampled ones would be.
     sharp:    They are more likely than sampled ones would be.
+    margins:  The margins of all outputs together are larger than rounding explains.
     stop:     The output continues past an end token or a stop string.
     limit:    The output continues past max_tokens.
     """
 
     kind: str
-    position: int | None  # The index of the first bad token, or None for the pooled test.
+    position: int | None  # The index of the first bad token, or None for a pooled test.
     reason: str
 
     @property

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
@@ -18,7 +16,8 @@ from mtp_jax.engine.programs.forward import engine_context
 from mtp_jax.engine.programs.jitted import program
 from mtp_jax.engine.programs.prefill import PrefillBatch
 from mtp_jax.engine.programs.state import Setup, State
-from mtp_jax.model.backend import Routing, UnfusedBackend
+from mtp_jax.model.backend import UnfusedBackend
+from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.loops import LayerCursor
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
@@ -27,58 +26,21 @@ from mtp_jax.ops.delta_prefill import DeltaBlocks
 from mtp_jax.ops.delta_rule import DeltaInputs
 from mtp_jax.ops.dense import look_up, tree_sum
 from mtp_jax.ops.residual import Residual, materialize
+from mtp_jax.oracle.rounding import Rounding
 from mtp_jax.quant import Matrix, one_layer
 
-# For each precision, the mantissa bits of what an engine stores and of what its matmuls read.
-# Float32 is given three fewer than it has, to stand for sums that are taken in another order.
-PRECISIONS = {"bfloat16": (7, 7), "float16": (10, 10), "float32": (20, 20), "fp8": (7, 3)}
-_GRIDS = 1.0, 1.37
-_NEAR_TIE = 2.0  # In standard deviations of a token's router logits, for each unit of rounding.
-_LEAST_TIE = 3e-5
 
-
-class Rounding(struct.PyTreeNode):
-    """One way to round. Its fields are arrays, so all ways share one compiled program."""
-
-    stored: Int32[Array, ""]  # Mantissa bits of stored values.
-    read: Int32[Array, ""]  # Mantissa bits of a matmul's inputs.
-    grid: Float32[Array, ""]  # Values are scaled by this to be rounded, which varies the errors.
-    tie: Float32[Array, ""]  # Experts whose router logits are closer than this are nearly tied.
-
-    def to(self, bits: Array, x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
-        """Round `x` to this many bits of mantissa."""
-        dropped = 23 - bits
-        code = lax.bitcast_convert_type(x * self.grid, jnp.int32) + (1 << (dropped - 1))
-        return lax.bitcast_convert_type(code >> dropped << dropped, jnp.float32) / self.grid
-
-    def as_stored(self, x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
-        return self.to(self.stored, x)
-
-    def as_read(self, x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
-        return self.to(self.read, x)
-
-    def route(self, router_logits: Float32[Array, "T E"], count: int) -> Routing:
-        """Choose the top-k experts, but give a nearly tied last place to a third expert.
-
-        Giving it to the runner-up would change nothing where rounding has already swapped the two.
-        """
-        experts = router_logits.shape[1]
-        best, chosen = lax.top_k(router_logits, min(count + 2, experts))
-        if count < experts:
-            tied = best[:, count - 1] - best[:, count] < self.tie * router_logits.std(1)
-            last = jnp.where(tied, chosen[:, -1], chosen[:, count - 1])
-            chosen = chosen.at[:, count - 1].set(last)
-        return best[:, :count], chosen[:, :count]
-
-
-def roundings(precision: str) -> list[Rounding]:
-    """Two ways to round: plainly, and on another grid with every near-tie between experts upset."""
-    stored, read = map(np.int32, PRECISIONS[precision])
-    ties = 0.0, max(_NEAR_TIE * 2.0 ** -int(read), _LEAST_TIE)
-    return [
-        Rounding(stored, read, np.float32(grid), np.float32(tie))  # type: ignore[arg-type]
-        for grid, tie in zip(_GRIDS, ties, strict=True)
-    ]
+def rounded_context(
+    setup: Setup, cache: Cache, rounding: Rounding, decoded: Bool[Array, "N L"]
+) -> ForwardContext:
+    """`decoded` marks the tokens that the other engine would have run in decode."""
+    mixers = _RoundedMixers(setup, cache, rounding, decoded)
+    return replace(
+        engine_context(setup, cache),
+        backend=_rounded_backend(setup, cache.rows.live, rounding),
+        attention=mixers.attention,
+        deltanet=mixers.deltanet,
+    )
 
 
 def _imitate(
@@ -92,19 +54,24 @@ def _imitate(
     """Return the hidden states under `rounding`. `prompt_lengths` has one entry for each block."""
     rows = batch.rows()
     cache = Cache(setup.config, state, rows)
-    decoded = rows.positions >= prompt_lengths[:, None] - 1
-    mixers = _RoundedMixers(setup, cache, rounding, decoded)
-    ctx = replace(
-        engine_context(setup, cache),
-        backend=_rounded_backend(setup, rows.live, rounding),
-        attention=mixers.attention,
-        deltanet=mixers.deltanet,
-    )
+    ctx = rounded_context(setup, cache, rounding, rows.positions >= prompt_lengths[:, None] - 1)
     hidden = assemble(setup.config, weights).hidden(batch.tokens.ravel(), ctx)
     return cache.state(), rows.by_row(rounding.as_stored(hidden))
 
 
 imitate = program(_imitate, stateful=True)
+
+
+def delta_token(
+    state: Float32[Array, "Hv K V"], x: DeltaInputs
+) -> tuple[Float32[Array, "Hv K V"], Float32[Array, "Hv V"]]:
+    """Apply the delta rule for one token. Return the new state, and what the token reads."""
+    group = len(x.v) // len(x.k)
+    q = jnp.repeat(x.q, group, axis=0)[:, :, None]
+    k = jnp.repeat(x.k, group, axis=0)[:, :, None]
+    state *= jnp.exp(x.log_decay)[:, None, None]
+    state += k * (x.beta[:, None] * (x.v - (state * k).sum(1)))[:, None]
+    return state, (state * q).sum(1)
 
 
 def _rounded_backend(setup: Setup, live: Bool[Array, "N L"], rounding: Rounding) -> UnfusedBackend:
@@ -146,17 +113,19 @@ class _RoundedMixers:
     setup: Setup
     cache: Cache
     rounding: Rounding
-    decoded: Bool[Array, "N L"]  # The tokens that the other engine would have run in decode.
+    decoded: Bool[Array, "N L"]
 
     def attention(
         self, layer: LayerCursor, gates: AttentionGates, x: Heads
     ) -> Float32[Array, "T Hq D"]:
         store = self.rounding.as_stored
+        cached = self.rounding.as_cached
         q, k, v = gates.inputs(x, tree_sum)
+        scale = q.shape[-1] ** -0.5
         rows = self.cache.rows
-        self.cache.write_kv(layer, store(k), v)  # `v` is a matmul's rounded output.
+        self.cache.write_kv(layer, cached(k), cached(v))
         out = self.setup.kernels.paged_attention(
-            rows.by_row(store(q)),
+            rows.by_row(cached(q / scale) * scale),  # Some kernels multiply FP8 by FP8.
             self.cache.pages,
             self.cache.kv_index(layer),
             rows.tables,
@@ -190,12 +159,8 @@ class _RoundedMixers:
 
         def one_token(state: Array, token: tuple[DeltaInputs, Array]) -> tuple[Array, Array]:
             x, decoded = token
-            group = len(x.v) // len(x.k)
-            q = jnp.repeat(x.q, group, axis=0)[:, :, None]
-            k = jnp.repeat(x.k, group, axis=0)[:, :, None]
-            state *= jnp.exp(x.log_decay)[:, None, None]
-            state += k * (x.beta[:, None] * (x.v - (state * k).sum(1)))[:, None]
-            return jnp.where(decoded, store(state), state), (state * q).sum(1)
+            state, read = delta_token(state, x)
+            return jnp.where(decoded, store(state), state), read
 
         def one_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             states, out = carry

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
+from mtp_jax.oracle.cause import Cause
 from mtp_jax.oracle.endings import find_overruns
 from mtp_jax.oracle.findings import (
     Finding,
@@ -12,10 +14,10 @@ from mtp_jax.oracle.findings import (
     find_pooled_bias,
     find_unlikely_window,
 )
-from mtp_jax.oracle.misconfiguration import wrong_model, wrong_parameters
 from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.scored_output import ScoredOutput
-from mtp_jax.oracle.tolerance import MIN_TOLERANCE, Tolerance, tolerances
+from mtp_jax.oracle.pooled_margins import excess_of, starts_wrong
+from mtp_jax.oracle.scored_output import MIN_TOLERANCE, ScoredOutput
+from mtp_jax.oracle.tolerance import Tolerance, tolerances
 from mtp_jax.text.frontend import Frontend
 
 VERDICTS = "corrupted", "inconclusive", "noise", "exact"  # From the worst to the best.
@@ -23,6 +25,13 @@ _MIN_SAMPLED_TOKENS = 16
 # Re-tokenising text would not put this many wrong tokens into a span of this length.
 _DENSE_COUNT = 12
 _DENSE_SPAN = 32
+_DOUBT = 0.7  # A log-likelihood ratio. To doubt our own prompt takes far less than to convict.
+
+
+class Failure(NamedTuple):
+    scored: ScoredOutput
+    tolerance: Tolerance
+    finding: Finding
 
 
 @dataclass(frozen=True)
@@ -31,7 +40,7 @@ class OutputVerdict:
     verdict: str  # One of VERDICTS.
     reason: str
     finding: Finding | None = None  # Only a corrupted output has one.
-    # These two are None for an output with no tokens.
+    # These two are None for an output that was not scored.
     scored: ScoredOutput | None = None
     tolerance: Tolerance | None = None
 
@@ -41,8 +50,41 @@ class Judgement:
     """The verdicts on a set of outputs."""
 
     results: list[OutputVerdict]
-    pooled: Finding | None  # The finding of the test over all sampled tokens together.
-    misconfiguration: str | None  # Why the oracle's own model or parameters look wrong.
+    pooled: Finding | None  # The finding of a test over all outputs together.
+    # Whether the outputs whose prompts we had to make ourselves fit worse than they should.
+    doubts_prompts: bool = False
+    misconfiguration: str | None = None  # Why the oracle's own model or parameters look wrong.
+    diagnosis: Sequence[Cause] = ()
+
+    @property
+    def scored(self) -> list[ScoredOutput]:
+        return [result.scored for result in self.results if result.scored]
+
+    @property
+    def failed(self) -> list[Failure]:
+        """The outputs that do not fit the model. No other model would excuse an overrun."""
+        return [
+            Failure(one.scored, one.tolerance, one.finding)
+            for one in self.results
+            if one.scored and one.tolerance and one.finding and not one.finding.is_overrun
+        ]
+
+    @property
+    def has_misfit(self) -> bool:
+        return bool(self.failed or self.pooled or self.doubts_prompts)
+
+    def excused(self, misconfiguration: str | None) -> "Judgement":
+        """If there is a misconfiguration, call every output that does not fit inconclusive."""
+        if misconfiguration is None:
+            return self
+        failed = {failure.scored for failure in self.failed}
+        results = [
+            replace(one, verdict="inconclusive", reason=misconfiguration, finding=None)
+            if one.scored in failed or (self.doubts_prompts and _rests_on_our_prompt(one))
+            else one
+            for one in self.results
+        ]
+        return replace(self, results=results, misconfiguration=misconfiguration)
 
     @property
     def verdict(self) -> str:
@@ -66,32 +108,25 @@ def judge(
     frontend: Frontend,
     is_moe: bool,
 ) -> Judgement:
-    """Judge `outputs`. `scored_outputs` has an entry for each of them that has any tokens."""
+    """Judge `outputs`. `scored_outputs` has an entry for each of them that can be scored."""
     limits = tolerances(scored_outputs, baseline, is_moe)
     results = {
-        output: OutputVerdict(output, "inconclusive", "The output has no tokens.")
+        output: OutputVerdict(output, "inconclusive", output.unknown or "The output has no tokens.")
         for output in outputs
     }
-    failed_findings = {}
-    failed_limits = {}
     for scored, tolerance in zip(scored_outputs, limits, strict=True):
         verdict, reason, finding = _judge_one(scored, tolerance, frontend, len(scored_outputs))
         output = scored.output
         results[output] = OutputVerdict(output, verdict, reason, finding, scored, tolerance)
-        if finding and not finding.is_overrun:  # No other model would excuse an overrun.
-            failed_findings[scored] = finding
-            failed_limits[scored] = tolerance
 
-    pooled = find_pooled_bias(scored_outputs, limits)
-    misconfiguration = wrong_parameters(failed_findings, scored_outputs, pooled)
-    misconfiguration = misconfiguration or wrong_model(failed_limits, len(scored_outputs))
-    if misconfiguration:
-        for scored in failed_findings:
-            result = results[scored.output]
-            results[scored.output] = replace(
-                result, verdict="inconclusive", reason=misconfiguration, finding=None
-            )
-    return Judgement([results[output] for output in outputs], pooled, misconfiguration)
+    pooled = find_pooled_bias(scored_outputs, limits) or excess_of(scored_outputs, baseline).finding
+    unconfirmed = [scored for scored in scored_outputs if not scored.output.prompt_confirmed]
+    doubts = excess_of(unconfirmed, baseline).log_ratio > _DOUBT and starts_wrong(unconfirmed)
+    return Judgement([results[output] for output in outputs], pooled, doubts)
+
+
+def _rests_on_our_prompt(result: OutputVerdict) -> bool:
+    return result.verdict == "noise" and not result.output.prompt_confirmed
 
 
 def _judge_one(
@@ -120,7 +155,7 @@ def _judge_one(
 def _verdict_without_findings(scored: ScoredOutput, tolerance: Tolerance) -> tuple[str, str]:
     output = scored.output
     largest = scored.margin.max()
-    has_logprobs = output.logprobs is not None and not np.isnan(output.logprobs).all()
+    has_logprobs = scored.has_logprobs
     matches = largest <= MIN_TOLERANCE and not scored.evidence.token_margin.any()
     if matches and output.greedy and has_logprobs:
         return "exact", "Every token is the model's top choice, with the right log-probability."

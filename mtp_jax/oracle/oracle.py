@@ -1,6 +1,7 @@
 """`Oracle` holds the checkpoint that outputs are judged against."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,15 @@ from mtp_jax.engine.build import build_scorer, sized_for_scoring
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.scoring import Scorer
 from mtp_jax.errors import CheckpointError, InputError, require_choice
-from mtp_jax.oracle.imitation import PRECISIONS
+from mtp_jax.oracle.diagnosis import diagnose
 from mtp_jax.oracle.judge import Judgement, judge
+from mtp_jax.oracle.misconfiguration import misconfiguration_of
 from mtp_jax.oracle.output import Output
 from mtp_jax.oracle.reading import Reader
 from mtp_jax.oracle.rescoring import rescore
+from mtp_jax.oracle.rounding import PRECISIONS, Precision, usual_precision
 from mtp_jax.oracle.scored_output import ScoredOutput
+from mtp_jax.oracle.unnamed_engine import other_readings
 from mtp_jax.utils.progress import progress_bar
 
 DEFAULT_OPTIONS: dict[str, Any] = {
@@ -30,10 +34,11 @@ class Oracle:
     """Reads and judges outputs. It loads the weights on first use, so bad input fails quickly.
 
     Args:
-        options: Options of `LLM`.
-        engine_dtype: The type that the engine under test computes in.
+        options: Options of `LLM`. Their `kv_cache_dtype` is that of the engine under test.
+        engine_dtype: The type that the engine under test computes in, or "auto".
         sampling: Sampling parameters for rows that do not state their own.
         prompt: The user's message, for rows that have no prompt.
+        engine: The name of the engine under test, for rows that do not show it.
     """
 
     def __init__(
@@ -42,14 +47,20 @@ class Oracle:
         engine_dtype: str,
         sampling: Mapping[str, Any],
         prompt: str | None = None,
+        engine: str | None = None,
     ) -> None:
-        self.engine_dtype = require_choice("engine_dtype", engine_dtype, PRECISIONS)
-        self.options = Options(**DEFAULT_OPTIONS | dict(options))
-        if self.options.dtype != "float32":
+        require_choice("engine_dtype", engine_dtype, ("auto", *PRECISIONS))
+        given = Options(**DEFAULT_OPTIONS | dict(options))
+        if given.dtype != "float32":
             raise InputError(
                 "the oracle always runs in float32; give the other engine's type as engine_dtype"
             )
-        self.reader = Reader(self.options, sampling, prompt)
+        self.options = replace(given, kv_cache_dtype="auto")
+        self.reader = Reader(self.options, sampling, prompt, engine)
+        is_auto = engine_dtype == "auto"
+        self.precision = usual_precision(self.reader.config) if is_auto else Precision(engine_dtype)
+        if given.kv_cache_dtype == "fp8":
+            self.precision = self.precision._replace(fp8_cache=True)
         self._scorer: Scorer | None = None
 
     def scorer(self, outputs: Sequence[Output]) -> Scorer:
@@ -62,9 +73,17 @@ class Oracle:
         return self._scorer
 
     def judge(self, outputs: Sequence[Output], baseline: Sequence[Output] = ()) -> Judgement:
+        """The results are in the order of `outputs`, which may have been read again for them."""
         scored = self.score([*outputs, *baseline])
-        count = sum(1 for output in outputs if output.tokens)
-        return self.judge_scored(outputs, scored[:count], scored[count:])
+        count = sum(output.can_be_scored for output in outputs)
+        scored_baseline = scored[count:]
+        judgement = self._judge(outputs, scored[:count], scored_baseline)
+        if judgement.has_misfit:
+            judgement = self._under_the_best_engine(judgement, scored_baseline)
+        if judgement.has_misfit:
+            causes = diagnose(self.scorer(()), self.reader, self.precision, judgement)
+            judgement = replace(judgement, diagnosis=causes)
+        return judgement.excused(misconfiguration_of(judgement))
 
     def judge_scored(
         self,
@@ -72,21 +91,44 @@ class Oracle:
         scored: Sequence[ScoredOutput],
         baseline: Sequence[ScoredOutput],
     ) -> Judgement:
-        """Judge outputs that `score` has already been run on."""
-        is_moe = any(isinstance(mlp, Mixture) for mlp in self.reader.config.mlps)
-        return judge(outputs, scored, baseline, self.reader.frontend, is_moe)
+        """Judge outputs that `score` has been run on, without running the model again."""
+        judgement = self._judge(outputs, scored, baseline)
+        return judgement.excused(misconfiguration_of(judgement))
 
     def score(self, outputs: Sequence[Output]) -> list[ScoredOutput]:
-        """Run the model over the outputs, leaving out those that have no tokens."""
-        outputs = [output for output in outputs if output.tokens]
-        mantissa_bits, _ = PRECISIONS[self.engine_dtype]
-        logprob_rtol = 2.0 ** -(1 + mantissa_bits)
+        """Run the model over the outputs, leaving out those that cannot be scored."""
+        outputs = [output for output in outputs if output.can_be_scored]
         scored = []
         with progress_bar("Scoring", sum(output.length for output in outputs)) as advance:
-            all_evidence = rescore(self.scorer(outputs), outputs, self.engine_dtype)
+            all_evidence = rescore(self.scorer(outputs), outputs, self.precision)
             for output, evidence in zip(outputs, all_evidence, strict=True):
                 if not np.isfinite(evidence.raw_logprob).all():
                     raise CheckpointError(f"our own logits for output {output.id!r} are not finite")
-                scored.append(ScoredOutput(output, evidence, logprob_rtol))
+                scored.append(ScoredOutput(output, evidence, self.precision.stored_error))
                 advance(output.length)
         return scored
+
+    def _judge(
+        self,
+        outputs: Sequence[Output],
+        scored: Sequence[ScoredOutput],
+        baseline: Sequence[ScoredOutput],
+    ) -> Judgement:
+        is_moe = any(isinstance(mlp, Mixture) for mlp in self.reader.config.mlps)
+        return judge(outputs, scored, baseline, self.reader.frontend, is_moe)
+
+    def _under_the_best_engine(
+        self, first: Judgement, baseline: Sequence[ScoredOutput]
+    ) -> Judgement:
+        """If the engine is not named, take the conventions under which the fewest outputs fail."""
+        best = first
+        known = {scored.output: scored for scored in first.scored}
+        for changed in other_readings(self.reader, first):
+            known |= {scored.output: scored for scored in self.score(list(changed.values()))}
+            outputs = [changed.get(result.output, result.output) for result in first.results]
+            other = self._judge(outputs, [known[one] for one in outputs if one in known], baseline)
+            if (len(other.failed), other.has_misfit) < (len(best.failed), best.has_misfit):
+                best = other
+            if not best.has_misfit:
+                break
+        return best

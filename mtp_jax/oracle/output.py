@@ -1,7 +1,10 @@
 """One output of the engine under test, with what is known about its request."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
+from mtp_jax.oracle.conventions import UNKNOWN, Conventions, Rules
 from mtp_jax.sampling.logits import GREEDY_BELOW
 from mtp_jax.sampling.params import SamplingParams
 
@@ -12,10 +15,20 @@ class Output:
     prompt: list[int]
     tokens: list[int]
     params: SamplingParams
-    temperature_source: str = "row"  # One of "row", "flags", "generation config" and "default".
+    # One of "row", "flags", "generation config" and "default".
+    temperature_source: str = "row"
     logprobs: list[float] | None = None  # NaN at a token for which the engine gave none.
     finish_reason: str | None = None
     retokenised: bool = False  # The engine gave only text, so the tokens are our guess.
+    engine: Conventions = UNKNOWN
+    engine_source: str = "none"  # One of "row", "flags", "best fit" and "none".
+    rules: Rules = UNKNOWN.rules  # Those of `engine`, as the request has changed them.
+    filters_stated: bool = True  # Whether the row or the flags gave both top-k and top-p.
+    # False if we made the prompt from text or messages, and the reply does not count its tokens.
+    prompt_confirmed: bool = True
+    unknown: str | None = None  # Why it cannot be judged, as a sentence.
+    padding: int = 0  # How many tokens of padding were removed.
+    row: Mapping[str, Any] = field(default_factory=dict)  # What it was read from.
 
     @property
     def greedy(self) -> bool:
@@ -25,3 +38,7 @@ class Output:
     def length(self) -> int:
         """The number of tokens in the prompt and the output together."""
         return len(self.prompt) + len(self.tokens)
+
+    @property
+    def can_be_scored(self) -> bool:
+        return bool(self.tokens) and self.unknown is None

@@ -43,6 +43,7 @@ def write_page(file: Path, report: Report, judgement: Judgement, frontend: Front
     page = templates.get_template("page.html").render(
         report=report,
         parameters=describe_parameters(judgement),
+        diagnosis=list(map(str, judgement.diagnosis)),
         positions=_histogram(judgement.results),
         shown=shown,
     )

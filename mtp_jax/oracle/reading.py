@@ -1,51 +1,31 @@
-"""Checks rows against a checkpoint and works out their sampling parameters, without its weights."""
+"""Checks rows against a checkpoint and makes outputs of them, without its weights."""
 
 import math
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from itertools import compress, dropwhile
 from numbers import Integral, Real
 from typing import Any
 
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.engine.options import Options
-from mtp_jax.errors import InputError, located
+from mtp_jax.errors import InputError, located, require_choice
+from mtp_jax.oracle.conventions import ENGINES, UNKNOWN, Conventions
 from mtp_jax.oracle.output import Output
+from mtp_jax.oracle.parameters import check_sampling, parameters_of
 from mtp_jax.oracle.records import LocatedRecord, to_rows
-from mtp_jax.sampling.params import Role, SamplingParams, parameter_names
+from mtp_jax.oracle.request_fields import unmodelled
+from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.text.frontend import Frontend
-from mtp_jax.utils.json_fields import JsonObject, optional_object
+from mtp_jax.utils.json_fields import JsonObject, optional_count, optional_object, require_list
 
-SAMPLING = parameter_names(Role.TEMPERATURE, Role.FILTER, Role.PENALTY, Role.LENGTH, Role.STOP)
-"""The sampling parameters that decide which tokens an output may hold."""
-
-# Other engines' names for our sampling parameters.
-_ALIASES = {
-    "max_completion_tokens": "max_tokens",
-    "max_new_tokens": "max_tokens",
-    "min_new_tokens": "min_tokens",
-    "repeat_penalty": "repetition_penalty",
-}
-# Other engines' features that change the output in ways that we cannot reproduce.
-_UNSUPPORTED_FEATURES = (
-    "response_format",
-    "structured_outputs",
-    "json_schema",
-    "regex",
-    "ebnf",
-    "grammar",
-    "bad_words",
-    "allowed_token_ids",
-    "use_beam_search",
-    "echo",
+_UNMODELLED = "The request has {:.200}, which may change the output and is not modelled here."
+_OTHER_PROMPT = (
+    "The engine counted {} tokens in the prompt, and ours has {}. It may have used another chat "
+    "template, or added a system prompt. Ask it for return_token_ids."
 )
-
-
-def check_sampling(given: Mapping[str, Any]) -> None:
-    """Raise an InputError unless `given` holds only valid parameters that the oracle uses."""
-    if unknown := given.keys() - set(SAMPLING):
-        raise InputError(f"there is no option or sampling parameter {min(unknown)}")
-    replace(SamplingParams(max_tokens=None), **given)
 
 
 class Reader:
@@ -55,12 +35,18 @@ class Reader:
         options: They name the checkpoint, and may limit the length of a sequence.
         flags: Sampling parameters for rows that do not state their own.
         prompt: The user's message, for rows that have no prompt.
+        engine: The engine's name, for rows that do not show which it was.
     """
 
     def __init__(
-        self, options: Options, flags: Mapping[str, Any], prompt: str | None = None
+        self,
+        options: Options,
+        flags: Mapping[str, Any],
+        prompt: str | None = None,
+        engine: str | None = None,
     ) -> None:
         check_sampling(flags)
+        self._engine = None if engine is None else require_choice("engine", engine, ENGINES)
         folder = options.folder(weights=False)
         self.config = read_config(folder, options.hf_overrides)
         self.frontend = Frontend(folder, self.config.vocab_size)
@@ -80,7 +66,10 @@ class Reader:
                 outputs.append(self.output(row, len(outputs)))
         return outputs, errors
 
-    def output(self, row: JsonObject, default_id: int) -> Output:
+    def output(
+        self, row: JsonObject, default_id: str | int, guess: Conventions | None = None
+    ) -> Output:
+        """Read a row. `guess` stands for its engine, if nothing names that."""
         name = row.get("id", default_id)
         if not isinstance(name, str | int):
             raise InputError(f"id must be text or an integer, not {name!r:.60}")
@@ -88,16 +77,50 @@ class Reader:
         if not isinstance(finish_reason, str | None):
             raise InputError(f"finish_reason must be text, not {finish_reason!r:.60}")
 
-        prompt = self.prompt(row)
+        engine, engine_source = self._engine_of(row, guess)
+        used = parameters_of(row, self._flags, engine, self.frontend)
+        output = Output(
+            name,
+            prompt=[],
+            tokens=[],
+            params=used.params,
+            temperature_source=used.temperature_source,
+            finish_reason=finish_reason,
+            engine=engine,
+            engine_source=engine_source,
+            rules=used.rules,
+            filters_stated=used.filters_stated,
+            row=row,
+        )
+        if fields := [*unmodelled(row, engine), *used.unmodelled]:
+            # Such a reply may have neither ids nor text, and its prompt may not render.
+            with suppress(InputError):
+                output = replace(output, tokens=self._tokens(row))
+            return replace(output, unknown=_UNMODELLED.format(", ".join(map(str, fields))))
+
+        prompt = self._without_left_padding(self.prompt(row), row, engine)
         retokenised = "token_ids" not in row
-        tokens = self._retokenise(row) if retokenised else self.frontend.check_ids(row["token_ids"])
+        padded = self._tokens(row)
+        may_pad = engine.pads or engine is UNKNOWN
+        tokens = self._without_padding(padded, used.params) if may_pad else padded
         length = len(prompt) + len(tokens)
         if length > self.limit:
             raise InputError(f"it has {length} tokens, more than max_model_len={self.limit}")
 
-        logprobs = None if retokenised else _read_logprobs(row.get("logprobs"), tokens)
-        params, source = self._sampling_params(row)
-        return Output(name, prompt, tokens, params, source, logprobs, finish_reason, retokenised)
+        counted = optional_count(row, "prompt_tokens")
+        logprobs = None if retokenised else _read_logprobs(row.get("logprobs"), padded)
+        given_prompt = row.get("prompt_token_ids", row.get("prompt"))
+        is_other_prompt = counted not in (None, len(prompt))
+        return replace(
+            output,
+            prompt=prompt,
+            tokens=tokens,
+            logprobs=logprobs and logprobs[: len(tokens)],
+            retokenised=retokenised,
+            prompt_confirmed=counted is not None or not isinstance(given_prompt, str | None),
+            unknown=_OTHER_PROMPT.format(counted, len(prompt)) if is_other_prompt else None,
+            padding=len(padded) - len(tokens),
+        )
 
     def prompt(self, row: JsonObject) -> list[int]:
         """Return the ids of a row's prompt, which it may give as ids, as text or as messages."""
@@ -112,7 +135,7 @@ class Reader:
                 "it has no prompt_token_ids, prompt or messages; ask the engine for "
                 "return_token_ids, or give --requests or --prompt"
             )
-        messages = row.get("messages", [{"role": "user", "content": self._prompt}])
+        messages = row.get("messages", self.messages_for(None))
         variables = {
             "add_generation_prompt": row.get("add_generation_prompt", True),
             "tools": row.get("tools"),
@@ -122,7 +145,13 @@ class Reader:
         _, ids = template.render(messages, self.limit, variables, "max_model_len")
         return ids
 
-    def _retokenise(self, row: JsonObject) -> list[int]:
+    def messages_for(self, text: str | None) -> list[JsonObject]:
+        """A conversation of this one message, or else of the one that was given for all rows."""
+        return [{"role": "user", "content": self._prompt if text is None else text}]
+
+    def _tokens(self, row: JsonObject) -> list[int]:
+        if "token_ids" in row:
+            return self.frontend.check_ids(row["token_ids"])
         text = row.get("text")
         if not isinstance(text, str):
             raise InputError(
@@ -130,27 +159,36 @@ class Reader:
             )
         return self.frontend.need_tokenizer("text").encode(text, self.limit, templated=True)
 
-    def _sampling_params(self, row: JsonObject) -> tuple[SamplingParams, str]:
-        """Return a row's sampling parameters, and where its temperature came from."""
-        for name in _UNSUPPORTED_FEATURES:
-            if row.get(name) and row[name] != {"type": "text"}:
-                raise InputError(f"output that was made with {name} cannot be verified")
+    def _engine_of(self, row: JsonObject, guess: Conventions | None) -> tuple[Conventions, str]:
+        """Return the row's engine, and how it is known. A column `engine` may hold any label."""
+        named = row.get("engine")
+        if isinstance(named, str) and named in ENGINES:
+            return ENGINES[named], "row"
+        if self._engine is None:
+            return (guess, "best fit") if guess else (UNKNOWN, "none")
+        is_chat = "messages" in row and self._engine == "sglang"
+        return ENGINES["sglang-chat" if is_chat else self._engine], "flags"
 
-        # Each source overrides those before it.
-        sources: dict[str, Mapping[str, Any]] = {
-            "default": {"temperature": 1.0},
-            "generation config": self.frontend.sampling_defaults | {"max_tokens": None},
-            "flags": self._flags,
-            "row": {_ALIASES.get(key, key): value for key, value in row.items()},
-        }
-        given: dict[str, Any] = {}
-        for source, values in sources.items():
-            given |= {key: values[key] for key in SAMPLING if key in values}
-            if "temperature" in values:
-                temperature_source = source
-        params = SamplingParams(**given)
-        self.frontend.check_ids([*(params.stop_token_ids or ()), *(params.logit_bias or ())])
-        return params, temperature_source
+    def _without_left_padding(
+        self, prompt: list[int], row: JsonObject, engine: Conventions
+    ) -> list[int]:
+        if "attention_mask" in row:
+            mask = require_list("attention_mask", row["attention_mask"])
+            if len(mask) != len(prompt) or not any(mask):
+                raise InputError("attention_mask must match the prompt, and keep some of it")
+            return list(compress(prompt, mask))
+        pads = self.frontend.pad_tokens if engine.pads else ()
+        return list(dropwhile(lambda token: token in pads, prompt)) or prompt
+
+    def _without_padding(self, tokens: list[int], params: SamplingParams) -> list[int]:
+        """Remove a run of one padding token that fills all the rest after the output's end."""
+        ends = set(params.stop_token_ids or ())
+        if not params.ignore_eos:
+            ends |= self.frontend.end_tokens
+        end = next((count for count, token in enumerate(tokens, 1) if token in ends), len(tokens))
+        rest = set(tokens[end:])
+        is_padding = len(rest) == 1 and rest <= self.frontend.pad_tokens | ends
+        return tokens[:end] if is_padding else tokens
 
 
 def _read_logprobs(given: object, tokens: list[int]) -> list[float] | None:

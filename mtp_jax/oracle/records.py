@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from mtp_jax.errors import InputError, located
-from mtp_jax.oracle.replies import Row, is_reply, is_sglang_native, replies_in_stream, rows_of
+from mtp_jax.oracle.native_replies import Row, is_llama_cpp_native, is_sglang_native
+from mtp_jax.oracle.replies import is_reply, replies_in_stream, rows_of
 from mtp_jax.records.columns import PARAMETERS
 from mtp_jax.records.layout import Layout, find_layout, head
 from mtp_jax.records.source import opened
@@ -102,6 +103,7 @@ def _batch_rows(record: JsonObject) -> Iterator[Row]:
     for number, turn in enumerate([record, *later_turns], 1):
         row = {key: turn[key] for key in _BATCH_FIELDS if key in turn}
         row["id"] = f"{name}, turn {number}" if number > 1 else name
+        row["engine"] = "mtp-jax"
         row["sampling_params"] = record["sampling_params"]
         yield row
 
@@ -109,33 +111,48 @@ def _batch_rows(record: JsonObject) -> Iterator[Row]:
 def _result_rows(record: JsonObject, request: object) -> list[Row]:
     """Convert a record that is a row, is a reply, or wraps a reply in `response` or `body`."""
     response = record.get("response")
-    reply = response if isinstance(response, Mapping) else record
+    # Given several prompts, the engines' own routes return a list of replies.
+    several = response if isinstance(response, list) and response else []
+    if not all(isinstance(one, Mapping) and is_reply(one) for one in several):
+        several = []
+    reply = several[0] if several else response if isinstance(response, Mapping) else record
     reply = optional_object(reply, "body") or reply
     name = record.get("custom_id", record.get("id"))
     if error := record.get("error") or reply.get("error"):
         return [{"id": name, "error": error}]
 
-    request = require_object("its request", request)
-    given = _flattened(request) | _flattened(record)
+    request = _flattened(require_object("its request", request))
+    request |= without_nulls(optional_object(reply, "generation_settings"))
+    requested = [*request, *_nested(record)]
     if not is_reply(reply):
-        return [given]
+        return [request | _flattened(record) | {"request_fields": requested}]
 
-    rows = rows_of(reply)
+    # What lies beside a reply's own fields is the user's. llama.cpp's `stop` is no parameter.
+    is_bare = reply is record and is_llama_cpp_native(reply)
+    beside = _nested(record) if is_bare else _flattened(record)
+    given = request | beside
+    rows = [row for one in several or [reply] for row in rows_of(one)]
     prompts = given.get("prompt")
+    if is_sglang_native(reply):
+        prompts = request.get("input_ids") or request.get("text") or prompts
     for index, row in enumerate(rows):
         if reply is not record and name is not None:
             row["id"] = f"{name}/{index}" if len(rows) > 1 else name
-        if is_sglang_native(reply):
-            row["prompt"] = request.get("input_ids") or request.get("text")
-        elif isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
+        if isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
             # A request with several prompts has the same number of choices for each.
             row["prompt"] = prompts[index * len(prompts) // len(rows)]
+        elif prompts is not None:
+            row["prompt"] = prompts
     # In a request, `logprobs` and `text` are a count and a prompt, so the rows must not get them.
-    given |= {"logprobs": None, "text": None}
+    given |= {"logprobs": None, "text": None, "request_fields": requested, "is_reply": True}
     return [given | without_nulls(row) for row in rows]
+
+
+def _nested(fields: JsonObject) -> Row:
+    extra = optional_object(fields, "extra_body")
+    return without_nulls({**optional_object(fields, "sampling_params"), **extra})
 
 
 def _flattened(fields: JsonObject) -> Row:
     """Lift nested parameters to the top level. Where both levels have a key, the outer one wins."""
-    nested = {**optional_object(fields, "sampling_params"), **optional_object(fields, "extra_body")}
-    return without_nulls(nested) | without_nulls(fields)
+    return _nested(fields) | without_nulls(fields)

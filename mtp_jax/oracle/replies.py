@@ -4,10 +4,24 @@ A reply comes from another program, so every field's type is checked before it i
 reply raises InputError, and any other exception from here is a bug of ours.
 """
 
+import re
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
 from mtp_jax.errors import InputError
+from mtp_jax.oracle.native_replies import (
+    Row,
+    check_count,
+    column,
+    is_llama_cpp_native,
+    is_sglang_native,
+    llama_cpp_row,
+    llama_cpp_tokens,
+    sglang_row,
+    with_llama_cpp_chunk,
+    with_sglang_chunk,
+)
 from mtp_jax.utils.json_fields import (
     JsonObject,
     optional_count,
@@ -20,36 +34,36 @@ from mtp_jax.utils.json_fields import (
     require_objects,
 )
 
-Row = dict[str, Any]
-"""One output in the format that `verify` documents: `prompt_token_ids`, `token_ids` and so on."""
+_TELLING_KEYS = "matched_stop", "stop_reason"  # Even as null, they show which engine it is.
 
 
 def is_reply(record: JsonObject) -> bool:
-    return "choices" in record or is_sglang_native(record)
-
-
-def is_sglang_native(reply: JsonObject) -> bool:
-    """Whether a reply is from SGLang's own `/generate` route instead of an OpenAI route."""
-    return "meta_info" in reply
+    return "choices" in record or is_sglang_native(record) or is_llama_cpp_native(record)
 
 
 def rows_of(reply: JsonObject) -> list[Row]:
     """Return a row for each choice of a reply. A field that the reply lacks is None."""
     if is_sglang_native(reply):
-        return [_sglang_row(reply)]
+        return [sglang_row(reply)]
+    if is_llama_cpp_native(reply):
+        return [llama_cpp_row(reply)]
     choices = require_objects("choices", reply.get("choices"))
     rows = [_choice_row(choice, reply) for choice in choices]
-    if len(rows) == 1:
-        _check_usage(rows[0], reply)
-    elif reply.get("id") is not None:
-        for row, choice in zip(rows, choices, strict=True):
+    usage = optional_object(reply, "usage")
+    for row, choice in zip(rows, choices, strict=True):
+        if len(rows) == 1 or "message" in choice:  # Otherwise several prompts may have been added.
+            row["prompt_tokens"] = usage.get("prompt_tokens")
+        if len(rows) > 1 and reply.get("id") is not None:
             row["id"] = f"{reply['id']}/{choice.get('index')}"
+    if len(rows) == 1 and rows[0]["token_ids"]:
+        check_count(rows[0]["token_ids"], optional_count(usage, "completion_tokens") or 0)
     return rows
 
 
 def replies_in_stream(text: str) -> list[JsonObject]:
     """Reassemble whole replies from the server-sent events of one or more streams."""
-    replies: dict[tuple[str, str | int | None], dict[str, Any]] = {}
+    replies: dict[tuple[Any, ...], dict[str, Any]] = {}
+    ended: Counter[int | None] = Counter()  # llama.cpp's own streams have no ids.
     for line in text.split("\n"):
         data = line.removeprefix("data:").strip()
         if not line.startswith("data:") or data == "[DONE]":
@@ -57,9 +71,15 @@ def replies_in_stream(text: str) -> list[JsonObject]:
         chunk = require_object("each event of a stream", parse_json(data))
         if chunk.get("error"):
             raise InputError(f"the stream ends in an error: {chunk['error']!s:.200}")
-        if is_sglang_native(chunk):  # Each of these chunks holds the whole reply so far.
-            meta_info = require_object("meta_info", chunk["meta_info"])
-            replies["sglang", optional_id(meta_info, "id")] = dict(chunk)
+        key: tuple[Any, ...]
+        if is_sglang_native(chunk):
+            key = "sglang", optional_id(require_object("meta_info", chunk["meta_info"]), "id")
+            replies[key] = with_sglang_chunk(replies.get(key, {}), chunk)
+        elif is_llama_cpp_native(chunk):
+            index = optional_count(chunk, "index")
+            key = "llama.cpp", index, ended[index]
+            replies[key] = with_llama_cpp_chunk(replies.get(key, {}), chunk)
+            ended[index] += bool(chunk.get("stop"))
         else:
             reply = replies.setdefault(("openai", optional_id(chunk, "id")), {"choices": []})
             _add_chunk(reply, chunk)
@@ -69,14 +89,16 @@ def replies_in_stream(text: str) -> list[JsonObject]:
 def _choice_row(choice: JsonObject, reply: JsonObject) -> Row:
     scores = optional_object(choice, "logprobs")
     entries = require_objects("logprobs.content", optional_list(scores, "content"))
-    logprobs = optional_list(scores, "token_logprobs") or _column(entries, "logprob") or None
     token_ids = _first_given(choice, "token_ids", "response_token_ids")
-    if token_ids is not None:
-        token_ids = require_list("token_ids", token_ids)
-    elif entries and "id" in entries[0]:
-        token_ids, logprobs = _llama_cpp_tokens(entries, reply)
+    if token_ids is None and entries and "id" in entries[0]:
+        count = optional_object(reply, "timings").get("predicted_n", len(entries))
+        token_ids, logprobs = llama_cpp_tokens(entries, count)
+    else:
+        token_ids = None if token_ids is None else require_list("token_ids", token_ids)
+        logprobs = optional_list(scores, "token_logprobs") or column(entries, "logprob") or None
     return {
         "id": reply.get("id"),
+        "engine": _engine_of(choice, reply),
         "prompt_token_ids": choice.get("prompt_token_ids") or reply.get("prompt_token_ids"),
         "token_ids": token_ids,
         "text": _whole_text(choice),
@@ -85,67 +107,22 @@ def _choice_row(choice: JsonObject, reply: JsonObject) -> Row:
     }
 
 
+def _engine_of(choice: JsonObject, reply: JsonObject) -> str | None:
+    """Recognise an engine by the fields that it adds to OpenAI's. Our own are vLLM's."""
+    fingerprint = str(reply.get("system_fingerprint"))
+    if "matched_stop" in choice or "response_token_ids" in choice:
+        return "sglang-chat" if "message" in choice else "sglang"
+    if "timings" in reply or re.match(r"b\d+-", fingerprint):
+        return "llama.cpp"
+    return "vllm" if "stop_reason" in choice or fingerprint.startswith("vllm-") else None
+
+
 def _whole_text(choice: JsonObject) -> Any:
     """Return None if the server has parsed reasoning or tool calls out of the model's text."""
     message = optional_object(choice, "message")
     if _first_given(message, "reasoning", "reasoning_content") or message.get("tool_calls"):
         return None
     return choice.get("text", message.get("content"))
-
-
-def _check_usage(row: Row, reply: JsonObject) -> None:
-    """Refuse a reply that has lost token ids. Only its end token may be left out."""
-    counted = optional_count(optional_object(reply, "usage"), "completion_tokens") or 0
-    token_ids = row["token_ids"]
-    if token_ids and counted > len(token_ids) + 1:
-        raise InputError(f"it has {len(token_ids)} token ids, but its usage counts {counted}")
-
-
-def _llama_cpp_tokens(
-    entries: list[JsonObject], reply: JsonObject
-) -> tuple[list[Any] | None, list[Any] | None]:
-    """Return the token ids and log-probabilities, or None for both if some tokens are missing.
-
-    llama.cpp gives ids only within its log-probability entries, and may leave entries out. With
-    speculation it reports a 0 with no alternatives where it has computed no log-probability.
-    """
-    if len(entries) != optional_object(reply, "timings").get("predicted_n", len(entries)):
-        return None, None
-    logprobs = [
-        logprob if logprob or entry.get("top_logprobs") else None
-        for entry, logprob in zip(entries, _column(entries, "logprob"), strict=True)
-    ]
-    return _column(entries, "id"), logprobs
-
-
-def _column(entries: list[JsonObject], key: str) -> list[Any]:
-    if not all(key in entry for entry in entries):
-        raise InputError(f"each item of logprobs.content must have the key {key!r}")
-    return [entry[key] for entry in entries]
-
-
-def _sglang_row(reply: JsonObject) -> Row:
-    meta_info = require_object("meta_info", reply["meta_info"])
-    _, prompt_ids = _sglang_tokens(meta_info, "input_token_logprobs")
-    logprobs, token_ids = _sglang_tokens(meta_info, "output_token_logprobs")
-    is_whole_prompt = len(prompt_ids) == meta_info.get("prompt_tokens", len(prompt_ids))
-    return {
-        "id": meta_info.get("id"),
-        "prompt_token_ids": prompt_ids if prompt_ids and is_whole_prompt else None,
-        "token_ids": token_ids or reply.get("output_ids"),
-        "text": reply.get("text"),
-        "logprobs": logprobs or None,
-        "finish_reason": optional_object(meta_info, "finish_reason").get("type"),
-    }
-
-
-def _sglang_tokens(meta_info: JsonObject, key: str) -> tuple[list[Any], list[Any]]:
-    """Split SGLang's [log-probability, id, text] triples into log-probabilities and ids."""
-    triples = optional_list(meta_info, key)
-    for triple in triples:
-        if not isinstance(triple, list | tuple) or len(triple) < 2:
-            raise InputError(f"each item of {key} must be [logprob, id, text], not {triple!r:.60}")
-    return [triple[0] for triple in triples], [triple[1] for triple in triples]
 
 
 def _add_chunk(reply: dict[str, Any], chunk: JsonObject) -> None:
@@ -171,7 +148,7 @@ def _append_fields(whole: dict[str, Any], piece: JsonObject) -> None:
         elif key in whole and key != "prompt_token_ids" and isinstance(value, str | list):
             _require_same_type(key, whole[key], value)
             whole[key] += value
-        elif value is not None:
+        elif value is not None or key in _TELLING_KEYS:
             whole[key] = value
 
 

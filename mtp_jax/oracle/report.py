@@ -9,7 +9,8 @@ from mtp_jax.oracle.findings import FALSE_ALARM_RATE
 from mtp_jax.oracle.judge import Judgement, OutputVerdict
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.summary import active_parameters, as_text, counted, summarise
+from mtp_jax.oracle.request_fields import unread_columns
+from mtp_jax.oracle.summary import active_parameters, as_text, counted, engines_of, summarise
 from mtp_jax.text.frontend import Frontend
 
 Report = dict[str, Any]
@@ -23,15 +24,29 @@ def build_report(oracle: Oracle, judgement: Judgement, warnings: list[str]) -> R
     )
     return {
         "verdict": judgement.verdict,
-        "summary": summarise(judgement.verdict, judgement, oracle.engine_dtype),
+        "summary": summarise(judgement.verdict, judgement, str(oracle.precision)),
         "model": str(oracle.options.model or "the demo"),
-        "engine_dtype": oracle.engine_dtype,
+        "engine_dtype": oracle.precision.dtype,
+        "kv_cache_dtype": "fp8" if oracle.precision.fp8_cache else "auto",
+        "engines": [
+            {"sequences": count, "engine": name, "source": source}
+            for (name, source), count in engines_of(judgement).items()
+        ],
         "parameters": [
             {"sequences": count, "source": source, "values": values}
             for (source, values), count in groups.items()
         ],
         "pooled": judgement.pooled.reason if judgement.pooled else None,
         "false_alarm_rate": FALSE_ALARM_RATE,
+        "diagnosis": [
+            {
+                "cause": cause.cause,
+                "confidence": cause.confidence,
+                "evidence": cause.evidence,
+                "next_step": cause.next_step,
+            }
+            for cause in judgement.diagnosis
+        ],
         "warnings": [*warnings, *_warnings(outputs)],
         "sequences": [_sequence(result, oracle.reader.frontend) for result in judgement.results],
     }
@@ -52,6 +67,10 @@ def _warnings(outputs: list[Output]) -> list[str]:
         )
     if count := sum(math.isnan(value) for output in outputs for value in output.logprobs or ()):
         warnings.append(f"The engine gave no log-probability for {counted(count, 'token')}.")
+    if count := sum(output.padding > 0 for output in outputs):
+        warnings.append(f"Padding after the end token was left out of {counted(count, 'output')}.")
+    if names := sorted({name for output in outputs for name in unread_columns(output.row)}):
+        warnings.append(f"These columns were taken to be labels: {', '.join(names):.200}.")
     return warnings
 
 

@@ -1,7 +1,6 @@
 """Runs outputs through our prefill, once in float32 and once under each simulated rounding."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -15,24 +14,25 @@ from mtp_jax.engine.programs.prefill import PrefillBatch
 from mtp_jax.engine.scoring import Scorer
 from mtp_jax.limits import BLOCK
 from mtp_jax.oracle.evidence import Evidence, block_evidence
-from mtp_jax.oracle.imitation import Rounding, imitate, roundings
+from mtp_jax.oracle.imitation import imitate
 from mtp_jax.oracle.output import Output
-from mtp_jax.sampling.logits import Sampler
+from mtp_jax.oracle.rounding import Precision, Rounding, roundings
+from mtp_jax.oracle.their_sampler import TheirSampler, forgotten_tokens, penalised_tokens
 
 Group = dict[scoring.Sequence, Output]
 """Outputs that fit in the scorer together, each under the sequence that holds its tokens."""
 
 
-def rescore(scorer: Scorer, outputs: Sequence[Output], engine_dtype: str) -> Iterator[Evidence]:
+def rescore(scorer: Scorer, outputs: Sequence[Output], precision: Precision) -> Iterator[Evidence]:
     """Yield the evidence for each output, every one of which must have a token."""
-    simulated = roundings(engine_dtype)
+    simulated = roundings(precision)
     for group in groups(scorer, outputs):
         runs = [hidden_states(scorer, group)]
         for rounding in simulated:
             prefill = partial(_rounded_prefill, scorer, group, rounding)
             runs.append(hidden_states(scorer, group, prefill))
         for output, *hidden in zip(group.values(), *runs, strict=True):
-            yield _output_evidence(scorer, output, np.stack(hidden), simulated[0])
+            yield output_evidence(scorer, output, np.stack(hidden), simulated[0])
 
 
 def groups(scorer: Scorer, outputs: Sequence[Output]) -> Iterator[Group]:
@@ -58,30 +58,30 @@ def _rounded_prefill(
     return scorer.run(imitate, batch, rounding, prompt_lengths)
 
 
-def _output_evidence(
+def output_evidence(
     scorer: Scorer, output: Output, hidden: Float32[np.ndarray, "runs T H"], rounding: Rounding
 ) -> Evidence:
     """Compute the evidence a block at a time. `rounding` applies to the simulated runs' logits."""
     vocab_size = scorer.frontend.vocab_size
-    end_tokens = scorer.frontend.end_tokens.union(output.params.stop_token_ids or ())
-    params = replace(output.params, temperature=0) if output.greedy else output.params
-    sampler = Sampler.of(params, 0, output.prompt, end_tokens, vocab_size, False)
-
+    theirs = TheirSampler.of(output, scorer.frontend)
     num_tokens = len(output.tokens)
     padding = -num_tokens % BLOCK
     tokens = np.pad(np.array(output.tokens, np.int32), (0, padding))
+    forgotten = np.pad(forgotten_tokens(output), (0, padding))
     hidden = np.pad(hidden, ((0, 0), (0, padding), (0, 0)))
     blocks = []
     for start in range(0, num_tokens, BLOCK):
-        counts = np.bincount(tokens[:start], minlength=vocab_size).astype(np.int32)
+        counted = np.array(penalised_tokens(output, start), np.int32)
+        counts = np.bincount(counted, minlength=vocab_size).astype(np.int32)
         positions = np.arange(BLOCK, dtype=np.int32) + len(output.prompt) + start
         evidence = block_evidence(
             scorer.setup,
             scorer.weights,
             hidden[:, start : start + BLOCK],
             rounding,
-            sampler.replace(counts=counts),
+            theirs.replace(sampler=theirs.sampler.replace(counts=counts)),
             tokens[start : start + BLOCK],
+            forgotten[start : start + BLOCK],
             positions,
         )
         blocks.append(jax.device_get(evidence))

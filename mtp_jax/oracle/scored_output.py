@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 from mtp_jax.oracle.evidence import Evidence
 from mtp_jax.oracle.output import Output
 
+MIN_TOLERANCE = 2e-3  # A smaller margin is ignored at every precision.
 _NGRAM = 4
 _MIN_LOGPROB = -1000.0  # vLLM reports minus infinity as -9999.
 _IMPOSSIBLE_MARGIN = 1000.0  # The margin of a log-probability above 0.
@@ -59,6 +60,15 @@ class ScoredOutput:
     def margin(self) -> Float[np.ndarray, " T"]:
         """For each token, the larger of its own margin and that of its log-probability."""
         return np.maximum(self.evidence.token_margin, self.logprob_fit.margin)
+
+    @cached_property
+    def noise(self) -> Float[np.ndarray, " T"]:
+        """For each token, the most that simulated rounding moved the logits."""
+        return np.maximum(np.asarray(self.evidence.noise).max(1), MIN_TOLERANCE)
+
+    @property
+    def has_logprobs(self) -> bool:
+        return self.output.logprobs is not None and not np.isnan(self.output.logprobs).all()
 
     @cached_property
     def ends_new_ngram(self) -> Bool[np.ndarray, " T"]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from mtp_jax.oracle.judge import VERDICTS, Judgement
 from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.reading import SAMPLING
+from mtp_jax.oracle.request_fields import SAMPLING
 from mtp_jax.sampling.params import Role, SamplingParams, parameter_names
 
 _HEADLINES = {
@@ -23,6 +23,12 @@ _TEMPERATURE_SOURCES = {
         "Assumed temperature {temperature:g} for {outputs} (from the generation config)"
     ),
     "default": "Assumed temperature {temperature:g} for {outputs} (the default)",
+}
+_ENGINE_SOURCES = {
+    "row": "Used the conventions of {name} for {outputs} (from the input).",
+    "flags": "Assumed the conventions of {name} for {outputs} (from --engine).",
+    "best fit": "Assumed the conventions of {name} for {outputs} (they fit best; see --engine).",
+    "none": "Assumed the usual conventions for {outputs} (no engine is named; see --engine).",
 }
 _ONLY_END_AN_OUTPUT = "max_tokens", "stop", "stop_token_ids"
 _DEFAULTS = SamplingParams(max_tokens=None)
@@ -65,7 +71,7 @@ def explain(sequence: Mapping[str, Any]) -> str:
 
 
 def describe_parameters(judgement: Judgement) -> list[str]:
-    """Return a sentence for each set of sampling parameters that outputs were judged under."""
+    """Return a sentence for each set of parameters and of conventions that was assumed."""
     groups: Counter[tuple[str, float, str]] = Counter()
     for result in judgement.results:
         output = result.output
@@ -78,7 +84,16 @@ def describe_parameters(judgement: Judgement) -> list[str]:
         template = _TEMPERATURE_SOURCES[source]
         start = template.format(temperature=float(temperature), outputs=counted(count, "output"))
         sentences.append(f"{start}, with {text}." if text else f"{start}.")
+    for (name, source), count in engines_of(judgement).items():
+        outputs = counted(count, "output")
+        sentences.append(_ENGINE_SOURCES[source].format(name=name, outputs=outputs))
     return sentences
+
+
+def engines_of(judgement: Judgement) -> Counter[tuple[str, str]]:
+    """Count the outputs by whose conventions they were judged under, and how those were chosen."""
+    outputs = (result.output for result in judgement.results)
+    return Counter((output.engine.name, output.engine_source) for output in outputs)
 
 
 def active_parameters(output: Output) -> dict[str, Any]:
@@ -87,14 +102,16 @@ def active_parameters(output: Output) -> dict[str, Any]:
     for name in SAMPLING:
         value = getattr(output.params, name)
         is_idle_filter = output.greedy and name in parameter_names(Role.FILTER)
-        is_off = value == getattr(_DEFAULTS, name) or (name, value) == ("top_k", -1)
+        is_off = value in (getattr(_DEFAULTS, name), {}) or (name, value) == ("top_k", -1)
         if not (name in _ONLY_END_AN_OUTPUT or is_idle_filter or is_off):
             active[name] = value
     return active
 
 
 def as_text(parameters: Mapping[str, Any]) -> str:
-    return " ".join(f"{name}={value!s:.60}" for name, value in parameters.items())
+    """llama.cpp reports its settings in float32, so only six digits of a float are shown."""
+    shown = {name: float(f"{x:g}") if isinstance(x, float) else x for name, x in parameters.items()}
+    return " ".join(f"{name}={value!s:.60}" for name, value in shown.items())
 
 
 def _tally(counts: Counter[str], engine_dtype: str) -> str:

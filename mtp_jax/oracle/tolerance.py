@@ -8,9 +8,8 @@ from jaxtyping import Float
 from numpy.lib.stride_tricks import sliding_window_view
 
 from mtp_jax.oracle.evidence import TILTS
-from mtp_jax.oracle.scored_output import ScoredOutput
+from mtp_jax.oracle.scored_output import MIN_TOLERANCE, ScoredOutput
 
-MIN_TOLERANCE = 2e-3  # A smaller margin is ignored at every precision.
 MIN_BASELINE_TOKENS = 1000
 _SAFETY_FACTOR = 2.5
 _WINDOW_RADIUS = 16

@@ -23,7 +23,8 @@ def verify(
     outputs: Source,
     model: str | os.PathLike[str] | None = None,
     *,
-    engine_dtype: str = "bfloat16",
+    engine_dtype: str = "auto",
+    engine: str | None = None,
     baseline: Source | None = None,
     requests: Source | None = None,
     prompt: str | None = None,
@@ -35,6 +36,8 @@ def verify(
         outputs: A file, or its records: rows of token ids or text, or saved replies.
         model: A folder or a hub id. The default is the demo.
         engine_dtype: What the other engine computes in: "bfloat16", "float16", "float32" or "fp8".
+            "auto" is "fp8" for an FP8 checkpoint, and otherwise "bfloat16".
+        engine: The other engine's name, such as "llama.cpp", for records that do not show it.
         baseline: The same engine's outputs with speculation off, which calibrate the tolerances
             for any other quantisation.
         requests: The input of an OpenAI batch, if `outputs` is the result of one.
@@ -44,7 +47,7 @@ def verify(
     option_names = [field.name for field in fields(Options)]
     options = {name: value for name, value in settings.items() if name in option_names}
     sampling = {name: value for name, value in settings.items() if name not in option_names}
-    oracle = Oracle(options | {"model": model}, engine_dtype, sampling, prompt)
+    oracle = Oracle(options | {"model": model}, engine_dtype, sampling, prompt, engine)
     _, report = examine(oracle, outputs, baseline, requests, may_be_plain=prompt is not None)
     return report
 

@@ -31,6 +31,7 @@ class Frontend:
         generation = read_json(folder / "generation_config.json", optional=True)
         config = text_settings(read_json(folder / "config.json"))
         self.end_tokens = self._end_tokens(config, generation)
+        self._settings = config, generation
         self.sampling_defaults = generation_config_defaults(generation)
 
     def need_tokenizer(self, purpose: str) -> Tokenizer:
@@ -45,6 +46,14 @@ class Frontend:
         if not (source := find_template(self._folder, tokenizer)):
             raise CheckpointError(f"{self._folder} has no chat template; give it a plain prompt")
         return ChatTemplate(source, tokenizer)
+
+    @cached_property
+    def pad_tokens(self) -> frozenset[int]:
+        """The ids with which transformers may pad a batch."""
+        ids = [settings.get("pad_token_id") for settings in self._settings]
+        if self.tokenizer and (token := self.tokenizer.named_token("pad_token")):
+            ids.append(self.tokenizer.token_id(token))
+        return frozenset(token for token in ids if isinstance(token, int)) or self.end_tokens
 
     def read_prompt(self, prompt: Prompt, limit: int) -> tuple[str | None, list[int]]:
         """Return a prompt's text, if it has any, and its ids, of which there are 1 to `limit`."""

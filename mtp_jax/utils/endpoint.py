@@ -21,6 +21,9 @@ QUERY_TIMEOUT = 30
 """The most seconds to wait for a request that generates nothing, such as the list of models."""
 
 _LOOPBACK = "localhost", "127.0.0.1", "::1"
+# SGLang refuses a request that does not leave room for its drafts, whose number it does not
+# publish, and a prompt within six more tokens of the context's end.
+_SGLANG_MARGIN = 6 + 64
 _MIN_CONTEXT = 64
 
 
@@ -108,4 +111,6 @@ def _with_model(endpoint: Endpoint, listing: JsonObject, name: str | None) -> En
         limit = require_int("its context length", context, _MIN_CONTEXT)
         if is_llama_cpp:
             limit -= 1  # It stops one token before its context is full.
+        elif model.get("owned_by") == "sglang":
+            limit = max(limit - _SGLANG_MARGIN, limit // 2)
     return replace(endpoint, model=model["id"], max_model_len=limit, is_llama_cpp=is_llama_cpp)

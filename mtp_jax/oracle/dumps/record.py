@@ -24,6 +24,9 @@ from mtp_jax.model.layers import mlp_of
 from mtp_jax.model.loops import LayerCursor
 from mtp_jax.model.network import Model, Weights, assemble
 from mtp_jax.ops.residual import Residual, materialize
+from mtp_jax.oracle.dumps.noise import DTYPES, Noise, noise_of
+from mtp_jax.oracle.imitation import rounded_context
+from mtp_jax.oracle.rounding import Precision, Rounding, roundings
 
 MAX_TOKENS = 1024  # With Qwen3.5's vocabulary, their logits and the MTP head's take 2 GB.
 METADATA = {"format": "mtp-jax dump", "version": "1"}
@@ -32,12 +35,15 @@ Tensors = dict[str, Array]
 
 
 def activations(
-    scorer: Scorer, tokens: list[int], decode_from: int | None = None
+    scorer: Scorer,
+    tokens: list[int],
+    decode_from: int | None = None,
+    rounding: Rounding | None = None,
 ) -> dict[str, np.ndarray]:
     """Run the model on `tokens`, and return the tensors of a dump.
 
     The first `decode_from` tokens (by default all) go through prefill, and the rest through decode,
-    one in each step.
+    one in each step. A `rounding` makes the prefill imitate a lower precision.
     """
     prefilled = len(tokens) if decode_from is None else decode_from
     seq = scorer.place(tokens)
@@ -46,7 +52,7 @@ def activations(
         length = min(prefilled - start, BLOCK)
         block = scorer.prefill_batch([(seq, start)], 1)
         block = block.replace(lengths=np.array([length], np.int32))
-        recorded = jax.device_get(scorer.run(_prefill, block))
+        recorded = jax.device_get(scorer.run(_prefill, block, rounding))
         steps.append({name: x[:length] for name, x in recorded.items()})
     if prefilled < len(tokens):
         batch = scorer.decode_batch([seq], 1)
@@ -64,6 +70,20 @@ def activations(
     for layer, state in zip(recurrent_layers(scorer.setup.config), states, strict=True):
         tensors[f"layers.{layer}.state"] = state.swapaxes(1, 2).copy()
     return tensors
+
+
+def measure_noise(scorer: Scorer, dump: dict[str, np.ndarray]) -> dict[str, dict[str, Noise]]:
+    """For each lower precision, the most that its imitations move each tensor of the dump."""
+    tokens = dump["token_ids"].tolist()
+    measured: dict[str, dict[str, Noise]] = {}
+    for dtype in DTYPES:
+        own = measured.setdefault(dtype, {})
+        for rounding in roundings(Precision(dtype)):
+            for name, rounded in activations(scorer, tokens, rounding=rounding).items():
+                if name != "token_ids":
+                    noise = noise_of(name, dump[name], rounded)
+                    own[name] = Noise(*map(max, noise, own.get(name, noise)))
+    return measured
 
 
 class _Recorder:
@@ -106,7 +126,7 @@ def _run_head(
 
 
 def _record_prefill(
-    setup: Setup, weights: Weights, state: State, batch: PrefillBatch
+    setup: Setup, weights: Weights, state: State, batch: PrefillBatch, rounding: Rounding | None
 ) -> tuple[State, Tensors]:
     """Prefill one block, with no sampling."""
     model = assemble(setup.config, weights)
@@ -114,6 +134,8 @@ def _record_prefill(
     rows = batch.rows()
     cache = Cache(setup.config, state, rows)
     ctx = engine_context(setup, cache)
+    if rounding is not None:
+        ctx = rounded_context(setup, cache, rounding, jnp.zeros_like(rows.live))
     tensors = _run_target(model, ctx, batch.tokens.ravel())
     last_hidden, hidden_before = rows.carry(old.hidden, tensors["hidden"])
     previous = rows.previous(hidden_before, tensors["hidden"])

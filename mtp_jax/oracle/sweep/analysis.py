@@ -34,7 +34,7 @@ def analyse(
     ]
     outputs = [x for replies in replies_by_trial for x in replies if isinstance(x, Output)]
     judgement = oracle.judge(outputs, baseline)
-    verdicts = {result.output: result for result in judgement.results}
+    verdicts = dict(zip(outputs, judgement.results, strict=True))
 
     rows = []
     for trial, replies in zip(trials, replies_by_trial, strict=True):
@@ -48,7 +48,7 @@ def analyse(
     report["findings"] = [f"{row['name']}: {' '.join(row['findings'])}" for row in failed]
     if failed:
         report["verdict"] = "corrupted" if judgement.verdict == "corrupted" else "faulty"
-        summary = summarise(report["verdict"], judgement, oracle.engine_dtype)
+        summary = summarise(report["verdict"], judgement, str(oracle.precision))
         report["summary"] = f"{summary} The smallest failing condition is {failed[0]['name']}."
     return judgement, report
 
@@ -129,7 +129,7 @@ def _recheck_finding(recheck: OutputVerdict | _Failure, *, after_fault: bool) ->
 def _our_acceptance(oracle: Oracle, outputs: list[Output], theirs: Acceptance) -> Acceptance | None:
     if not oracle.reader.config.has_head:
         return None
-    outputs = [output for output in outputs if output.tokens]
+    outputs = [output for output in outputs if output.can_be_scored]
     # SGLang does not report its number of drafts, so --num-speculative-tokens gives it.
     num_drafts = len(theirs.by_position or ()) or oracle.options.fixed_drafts or 1
     return our_acceptance(oracle.scorer(outputs), outputs, num_drafts)

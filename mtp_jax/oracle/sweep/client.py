@@ -14,7 +14,8 @@ from typing import Any
 import httpx
 
 from mtp_jax.errors import InputError, located, require_int
-from mtp_jax.oracle.replies import Row, replies_in_stream, rows_of
+from mtp_jax.oracle.native_replies import Row
+from mtp_jax.oracle.replies import replies_in_stream, rows_of
 from mtp_jax.oracle.sweep.conditions import Condition, Probe
 from mtp_jax.oracle.sweep.files import Trial
 from mtp_jax.oracle.sweep.metrics import acceptance_between
@@ -129,6 +130,7 @@ class _Sender:
             }
             if self.endpoint.is_llama_cpp:
                 body["cache_prompt"] = condition.warm
+                body["repeat_penalty"] = params.get("repetition_penalty", 1)
             if self.logprobs or self.endpoint.is_llama_cpp:
                 body["logprobs"] = 1  # llama.cpp gives token ids only with log-probabilities.
             row = await self._post(body)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from mtp_jax.errors import InputError, located
-from mtp_jax.oracle.reading import check_sampling
+from mtp_jax.oracle.parameters import check_sampling
 from mtp_jax.oracle.records import read_records
 from mtp_jax.oracle.replies import Row
 from mtp_jax.oracle.sweep.conditions import Condition

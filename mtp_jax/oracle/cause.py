@@ -1,0 +1,40 @@
+"""A likely cause of a failure, as the diagnosis reports it."""
+
+from dataclasses import dataclass
+
+CONFIG_KEYS = "norm_topk_prob", "rope_theta", "partial_rotary_factor", "rms_norm_eps"
+
+TITLES = {
+    **{key: f"The engine misreads {key}" for key in CONFIG_KEYS},
+    "norm_gain": "The engine's RMS norms do not scale by 1 + weight",
+    "stale_state": "The recurrent state is stale or has been reset",
+    "swapped_requests": "Two requests have swapped their recurrent states",
+    "shifted_convolution": "The window of the DeltaNet's convolution is shifted",
+    "rejected_drafts": "Rejected drafts are left in the recurrent state",
+    "unverified_drafts": "Drafts are emitted without being verified",
+    "nan_logits": "The logits were NaN",
+    "template": "The engine saw another prompt, from another chat template or a system prompt",
+    "sampling": "The engine sampled with other settings",
+    "precision": "The engine computes in a coarser precision than was stated",
+    "unknown": "The cause is unknown",
+}
+_OF_THE_SETUP = "template", "sampling", "precision", "unknown"
+
+
+@dataclass(frozen=True)
+class Cause:
+    cause: str  # A key of `TITLES`.
+    # "likely" if rescoring under it removed most of the misfit. "possible" if that removed only
+    # some, or if the misfit only has its pattern. None for the cause "unknown".
+    confidence: str | None
+    evidence: str
+    next_step: str
+    explained: float = 0  # The share of the misfit that rescoring under it removed.
+
+    @property
+    def is_engines_fault(self) -> bool:
+        return self.confidence == "likely" and self.cause not in _OF_THE_SETUP
+
+    def __str__(self) -> str:
+        confidence = f" ({self.confidence})" if self.confidence else ""
+        return f"{TITLES[self.cause]}{confidence}. {self.evidence} {self.next_step}"

@@ -1,0 +1,84 @@
+"""Names the likely causes of a failure.
+
+It scores a few stretches of the failing outputs again, under one hypothesis after another, and sees
+which of them removes the misfit. Faults that cannot be replayed are known only by their pattern.
+
+    sample          chooses the stretches, scores them again and measures their misfit
+    deviation       is the program that runs the model with a fault
+    config_faults   tries misreadings of the config
+    state_faults    tries a stale, swapped or shifted state
+    patterns        recognises drafts that were not verified or not rolled back, and NaN
+    setup           tries other prompts, sampling settings and precisions
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from mtp_jax.engine.scoring import Scorer
+from mtp_jax.oracle.cause import Cause
+from mtp_jax.oracle.diagnosis import patterns, setup
+from mtp_jax.oracle.diagnosis.config_faults import config_faults
+from mtp_jax.oracle.diagnosis.sample import MAX_TOKENS, Sample, Suspect, suspects_of
+from mtp_jax.oracle.diagnosis.state_faults import state_faults
+from mtp_jax.oracle.judge import Judgement
+from mtp_jax.oracle.pooled_margins import starts_wrong
+from mtp_jax.oracle.reading import Reader
+from mtp_jax.oracle.rounding import Precision
+from mtp_jax.utils.progress import progress_bar
+
+_MAX_SUSPECTS = 16
+_MAX_CAUSES = 3
+_NEXT_STEP = (
+    "Collect outputs with log-probabilities, with speculation off and one request at a time, and "
+    "see which of them fail. `mtp-jax diff` can find the first layer that differs."
+)
+
+
+def diagnose(
+    scorer: Scorer, reader: Reader, precision: Precision, judgement: Judgement
+) -> list[Cause]:
+    """Return the likely causes, best first, or else the one cause "unknown"."""
+    suspects = suspects_of(judgement)[:_MAX_SUSPECTS]
+    sample = Sample(scorer, precision, suspects)
+    if not sample.suspects:
+        evidence = f"No output goes wrong within {MAX_TOKENS} tokens of its prompt's start."
+        unknown = Cause("unknown", None, evidence, _NEXT_STEP)
+        return patterns.nan_logits(suspects) or [unknown]
+    causes: list[Cause] = []
+    searches = _searches(sample, suspects, reader, judgement)
+    with progress_bar("Diagnosing", len(searches)) as advance:
+        for search in searches:
+            causes += search()
+            advance(1)
+            if any(cause.confidence == "likely" for cause in causes):
+                break
+    # Among equals, the order is that of the searches.
+    causes.sort(key=lambda cause: (cause.confidence != "likely", -cause.explained))
+    unknown = Cause("unknown", None, "No hypothesis explains the misfit.", _NEXT_STEP)
+    return causes[:_MAX_CAUSES] or [unknown]
+
+
+def _searches(
+    sample: Sample, suspects: list[Suspect], reader: Reader, judgement: Judgement
+) -> list[Callable[[], list[Cause]]]:
+    """The searches that could apply, in order. The first to find a likely cause is the last."""
+    sampling = partial(setup.other_sampling, sample, judgement)
+    kinds = {one.finding.kind for one in judgement.failed} or {
+        getattr(judgement.pooled, "kind", "")
+    }
+    if kinds <= {"flat", "sharp"}:  # Every token is allowed, and has the right log-probability.
+        return [sampling]
+    nan = partial(patterns.nan_logits, suspects)
+    unverified = partial(patterns.unverified_drafts, sample, suspects)
+    state = partial(state_faults, sample, suspects)
+    if not starts_wrong([suspect.scored for suspect in suspects]):
+        return [nan, unverified, state, partial(patterns.rejected_drafts, suspects)]
+    return [
+        nan,
+        unverified,
+        partial(config_faults, sample),
+        partial(setup.other_prompts, sample, reader),
+        state,
+        sampling,
+        partial(setup.coarser_precision, sample, judgement),
+    ]

@@ -1,0 +1,132 @@
+"""Hypotheses that the engine is right, and was given another prompt, sampler or precision."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from mtp_jax.errors import InputError
+from mtp_jax.oracle.cause import Cause
+from mtp_jax.oracle.diagnosis.sample import WINDOW, Run, Sample, Suspect
+from mtp_jax.oracle.judge import Judgement
+from mtp_jax.oracle.output import Output
+from mtp_jax.oracle.reading import Reader
+from mtp_jax.oracle.rescoring import rescore
+from mtp_jax.oracle.rounding import Precision
+from mtp_jax.oracle.scored_output import ScoredOutput
+from mtp_jax.utils.json_fields import optional_object
+
+_SYSTEM_PROMPTS = (
+    "You are a helpful assistant.",
+    "You are Qwen, created by Alibaba Cloud. You are a helpful assistant.",
+)
+_TEMPERATURES = 0.1, 0.3, 0.6, 0.8, 1.0, 1.3, 2.0
+# From the finest to the coarsest.
+_PRECISIONS = (
+    *map(Precision, ("float32", "float16", "bfloat16")),
+    Precision("bfloat16", fp8_cache=True),
+    Precision("fp8"),
+    Precision("fp8", fp8_cache=True),
+)
+_ASK_FOR_IDS = "Ask the engine for return_token_ids, which gives the prompt that it really used."
+
+
+def other_prompts(sample: Sample, reader: Reader) -> list[Cause]:
+    if any(suspect.output.prompt_confirmed for suspect in sample.suspects):
+        return []
+    variants = [dict(_variants(one.output, reader, sample)) for one in sample.suspects]
+    found = []
+    for name in variants[0]:
+        if all(name in own for own in variants):
+            explained = sample.explained(sample.rescored([Run(own[name]) for own in variants]))
+            found += sample.cause("template", explained, name, _ASK_FOR_IDS)
+    evidence = (
+        "The outputs are off from their first tokens, and the engine did not give its prompt."
+    )
+    otherwise = Cause("template", "possible", evidence, _ASK_FOR_IDS)
+    return [max(found, key=lambda cause: cause.explained, default=otherwise)]
+
+
+def _variants(output: Output, reader: Reader, sample: Sample) -> Iterator[tuple[str, Output]]:
+    row: dict[str, Any] = dict(output.row)
+    text = row.pop("prompt", None)
+    messages = list(row.get("messages") or reader.messages_for(text))
+    variables = optional_object(row, "chat_template_kwargs")
+    changes: dict[str, dict[str, Any]] = {
+        "with the chat template": {},
+        "with no chat template": {"prompt": messages[-1].get("content")},
+        "with no system prompt": {"messages": [x for x in messages if x.get("role") != "system"]},
+    }
+    for thinks in (True, False):
+        changed = {**variables, "enable_thinking": thinks}
+        changes[f"with enable_thinking={thinks}"] = {"chat_template_kwargs": changed}
+    for system in _SYSTEM_PROMPTS:
+        changed_messages = [{"role": "system", "content": system}, *messages]
+        changes[f"with the system prompt {system!r}"] = {"messages": changed_messages}
+    room = sample.scorer.capacity.max_model_len - len(output.tokens)
+    for name, change in changes.items():
+        with suppress(InputError):  # The template may refuse it, or there may be none.
+            prompt = reader.prompt(row | {"messages": messages} | change)
+            if prompt != output.prompt and len(prompt) <= room:
+                yield name, replace(output, prompt=prompt)
+
+
+def other_sampling(sample: Sample, judgement: Judgement) -> list[Cause]:
+    """Find the temperature at which the tokens are likeliest, and see if it fits the rest too."""
+    fits = []
+    for temperature in _TEMPERATURES:
+        runs = [Run(_at(temperature, one.output)) for one in sample.suspects]
+        scored = sample.rescored(runs)
+        pairs = list(zip(sample.suspects, scored, strict=True))
+        is_off = [
+            new.logprob_fit.margin > old.scored.noise[: old.window.stop] for old, new in pairs
+        ]
+        likelihood = sum(float(one.evidence.scaled_logprob.sum()) for one in scored)
+        fits.append((np.concatenate(is_off).mean() < 0.1, likelihood, temperature))
+    logprobs_fit, _, temperature = max(fits)
+    if not logprobs_fit:
+        return []
+    next_step = (
+        "Pass the engine's own --temperature, --top-k and --top-p, and name it with --engine."
+    )
+    evidence = f"The tokens are likeliest at a temperature near {temperature:g}"
+    if all(one.has_logprobs for one in judgement.scored):
+        return [Cause("sampling", "likely", f"{evidence}, and their scores are right.", next_step)]
+    return [Cause("sampling", "possible", f"{evidence}.", next_step)]
+
+
+def _at(temperature: float, output: Output) -> Output:
+    params = replace(output.params, temperature=temperature, top_k=0, top_p=1.0, min_p=0.0)
+    return replace(output, params=params)
+
+
+def coarser_precision(sample: Sample, judgement: Judgement) -> list[Cause]:
+    """Rounding moves every output, from its first token on, and never by very much.
+
+    Coarser rounding would also cover a slight fault of any other kind, so it is never "likely".
+    """
+    if not judgement.pooled:
+        return []
+    # The outputs that failed are those in which rounding happened to do most.
+    typical = [Suspect(one, 0, 2 * WINDOW) for one in judgement.scored]
+    outputs = [one.output for one in Sample(sample.scorer, sample.precision, typical, 6).suspects]
+    stated = sample.precision
+    first = _PRECISIONS.index(stated if stated in _PRECISIONS else Precision("bfloat16")) + 1
+    for precision in _PRECISIONS[first:] if outputs else ():
+        evidence = rescore(sample.scorer, outputs, precision)
+        scored = [
+            ScoredOutput(*pair, precision.stored_error)
+            for pair in zip(outputs, evidence, strict=True)
+        ]
+        ratios = np.concatenate([one.margin / one.noise for one in scored])
+        if np.mean(ratios > 1) <= 0.03 and np.mean(ratios > 4) <= 0.003:
+            flags = (
+                f"--engine-dtype {precision.dtype}" + " --kv-cache-dtype fp8" * precision.fp8_cache
+            )
+            found = f"The rounding of {precision} explains a sample of the outputs."
+            return [
+                Cause("precision", "possible", found, f"If the engine uses that, pass {flags}.")
+            ]
+    return []
