@@ -11,7 +11,8 @@ from mtp_jax.errors import CheckpointError, InputError
 from mtp_jax.llm import LLM
 from mtp_jax.oracle.verification import verify
 from mtp_jax.sampling.params import SamplingParams
-from mtp_jax.text.reply import Reply, ReplyParser, ToolCall
+from mtp_jax.text.reply import Reply, ReplyParser
+from mtp_jax.text.tool_calls import ToolCall
 
 __version__ = "0.2.0"
 __all__ = [

@@ -24,7 +24,7 @@ from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.text.chat import Conversation
 from mtp_jax.text.frontend import Prompt
 from mtp_jax.text.reply import ReplyParser
-from mtp_jax.text.tool_calls import Tools
+from mtp_jax.text.tool_schemas import Tools
 from mtp_jax.utils.progress import progress_bar
 
 _Params = SamplingParams | Sequence[SamplingParams] | None

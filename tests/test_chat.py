@@ -45,16 +45,42 @@ def test_a_message_can_neither_end_its_turn_nor_run_in_the_template(rig):
         ("Hello", "must be a list"),
         ([{"content": "Hello"}], "role"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "only text"),
-        (
-            [*HELLO, {"role": "system", "content": "late"}],
-            "System message must be at the beginning",
-        ),
+        ([*HELLO, {"role": "critic", "content": "No."}], "Unexpected message role"),
         ([{"role": "user", "content": "z" * 400}], "more tokens than max_model_len"),
     ],
 )
 def test_a_bad_conversation_is_refused(rig, messages, cause):
     with pytest.raises(InputError, match=cause):
         rig.llm.chat(messages)
+
+
+def test_histories_that_agents_send_render_as_in_vllm(rig):
+    def rendered(*messages):
+        return rig.llm.chat_prompt(list(messages))["prompt"]
+
+    def called(arguments):
+        function = {"name": "f", "arguments": arguments}
+        return {"role": "assistant", "content": None, "tool_calls": [{"function": function}]}
+
+    first, late = ({"role": role, "content": role} for role in ("system", "developer"))
+    merged = {"role": "system", "content": "system\n\ndeveloper"}
+    assert rendered(first, *HELLO, late) == rendered(merged, *HELLO)
+    assert rendered(*HELLO, first) == rendered(first, *HELLO)
+    parts = [{"type": "text", "text": text} for text in ("Hel", "lo")]
+    assert rendered({"role": "user", "content": parts}) == rendered(*HELLO)
+    expected = rendered(*HELLO, called("{}"), {"role": "tool", "content": ""})
+    assert rendered(*HELLO, called(None), {"role": "tool", "content": None}) == expected
+    for broken in ('{"a": "cut', "[1]", "42"):
+        with pytest.warns(UserWarning, match="not a JSON object"):
+            assert rendered(*HELLO, called(broken), {"role": "tool", "content": ""}) == expected
+
+
+def test_a_template_that_takes_only_text_gets_lines_and_keeps_a_late_system_message(rig):
+    source = "{% for message in messages %}{{ message.role }}:{{ message.content }};{% endfor %}"
+    template = ChatTemplate(source, rig.engine.frontend.tokenizer)
+    parts = [{"type": "text", "text": text} for text in "ab"]
+    messages = [{"role": "user", "content": parts}, {"role": "system", "content": "c"}]
+    assert template.render(messages, 100, {}, "limit")[0] == "user:a\nb;system:c;"
 
 
 @pytest.fixture

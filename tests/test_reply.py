@@ -56,7 +56,20 @@ def test_reasoning_text_and_two_calls_cut_at_any_two_places():
     [
         (THINKING, "Hm.\n</think>\n\n  Yes.\n", Reply("Hm.", "  Yes.\n")),
         (THINKING, "Cut short </thi", Reply("Cut short </thi")),
-        (THINKING, f"I might {AS_JSON}", Reply(f"I might {AS_JSON}")),
+        (THINKING, f"I might {AS_JSON}, or not", Reply(f"I might {AS_JSON}, or not")),
+        (THINKING, f"I might {AS_JSON}\n</think>\nNo.", Reply(f"I might {AS_JSON}", "No.")),
+        (THINKING, f"Yes.\n{AS_JSON}\n{AS_JSON}\n", Reply("Yes.", "", [call(text="é")] * 2)),
+        ("", "<function=g>\n</function> and <function=", None),
+        ("", "Now:\n<function=f>\n</function>\n</tool_call>", Reply("", "Now:", [call()])),
+        ("", '<tool_call>{"name": "f", "args": {"count": 1}}</tool_call>', None),
+        ("", '<tool_call>{"name": "f", "arguments": {"count": 1, "count": 2}}</tool_call>', None),
+        (
+            "",
+            tagged(count=1).replace("</function>", "<parameter=count>2</parameter></function>"),
+            None,
+        ),
+        ("", tagged(text="a\n<parameter=other>\nb"), None),
+        ("", tagged(text=tagged(count=1)).rpartition("</parameter>")[0], None),
         (THINKING + "\n</think>\n\n", "Write <think> and </think>.", None),
         ("", "\n\n  def f():\n", None),
         ("", " <thi", None),
@@ -104,7 +117,70 @@ def test_a_dropped_closing_tag_loses_no_parameter():
     assert parsed(written).tool_calls == [call(count=1, flag=True)]
 
 
+def test_one_wrapper_may_hold_two_calls_and_json_may_say_parameters():
+    both = tagged(text="cellar").removesuffix("</tool_call>") + tagged(text="front")[12:]
+    assert parsed(both) == Reply(tool_calls=[call(text="cellar"), call(text="front")])
+    assert parsed(both.replace("</parameter>\n", "")) == parsed(both)
+    assert parsed(AS_JSON.replace("arguments", "parameters")) == parsed(AS_JSON)
+
+
+ZIP = {"properties": {"zip": {"type": "string"}}}
+AGE = {"properties": {"zip": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "meant"),
+    [
+        (
+            {"properties": {"zip": {"$ref": "#/$defs/Zip"}}, "$defs": {"Zip": {"type": "string"}}},
+            "21",
+        ),
+        ({"properties": {"zip": {"const": "21"}}}, "21"),
+        ({"properties": {"zip": {"allOf": [{"type": "string"}, {"title": "Zip"}]}}}, "21"),
+        ({"oneOf": [{"properties": {}}, AGE]}, 21),
+        ({"allOf": [AGE]}, 21),
+        ({"$ref": "#/$defs/A", "$defs": {"A": AGE | {"$ref": "#"}}}, 21),
+        ({"anyOf": [ZIP]}, "21"),
+        ({"properties": {"zip": {"type": "int"}}}, 21),
+        ({"additionalProperties": {"type": "number"}}, 21),
+    ],
+)
+def test_a_type_is_found_behind_references_and_combinations(schema, meant):
+    tools = [{"function": {"name": "f", "parameters": schema}}]
+    assert parsed(tagged(zip=21), tools=tools).tool_calls == [call(zip=meant)]
+
+
+# A value may quote any tag, or a whole call. Only a lone `</parameter>` before another tag is
+# beyond telling apart from the value's end, so here each piece is followed by a letter.
+QUOTED = ["</function>", "</tool_call>", "</function></tool_call>", "</parameter>", "<tool_call>"]
+QUOTED += ["<function=f>", '"', "\\", "\n", "{", tagged(count=1), AS_JSON]
+TEXTS = st.lists(st.sampled_from(QUOTED), max_size=4).map(lambda x: "a".join(["", *x, ""]))
+ARGUMENTS = st.fixed_dictionaries({}, optional={"text": TEXTS, "count": st.integers(0, 99)})
+FORMS = {
+    "tagged": lambda arguments: tagged(**arguments),
+    "bare": lambda arguments: tagged(**arguments)[12:-13],
+    "JSON": lambda x: f"<tool_call>\n{json.dumps({'name': 'f', 'arguments': x})}\n</tool_call>",
+}
+
+
+@settings(max_examples=500)
+@given(
+    calls=st.lists(st.tuples(st.sampled_from(sorted(FORMS)), ARGUMENTS), max_size=3), data=st.data()
+)
+def test_the_calls_that_are_returned_are_those_that_were_written(calls, data):
+    text = "\n".join(FORMS[form](arguments) for form, arguments in calls)
+    written = [call(**arguments) for _, arguments in calls]
+    places = st.integers(0, len(text))
+    assert parsed(text, cuts=data.draw(st.lists(places))) == Reply(tool_calls=written)
+    short = text[: data.draw(places)]
+    # Cut just after a quoted closing tag, it reads as a whole call that has left out a tag.
+    if not short.rstrip().endswith(("</function>", "</tool_call>")):
+        found = parsed(short).tool_calls
+        assert found == written[: len(found)]
+
+
 PIECES = ["<think>", "</think>", "<tool_call>", "</tool_call>", AS_JSON, tagged(count=1)]
+PIECES += ["<function=f>", "<function=", "</function>", "<parameter=text>", "</parameter>"]
 
 
 @settings(max_examples=500)
@@ -130,6 +206,6 @@ def test_a_call_that_we_parsed_goes_back_through_the_published_template(rig):
 
 
 def test_a_bug_in_the_parser_is_not_taken_for_a_malformed_call(monkeypatch):
-    monkeypatch.setattr("mtp_jax.text.tool_calls._allowed_types", lambda schema: 1 + schema)
+    monkeypatch.setattr("mtp_jax.text.tool_schemas._as_list", lambda schema: 1 + schema)
     with pytest.raises(TypeError):
         ReplyParser(tools=TOOLS).feed(tagged(count=3), last=True)

@@ -3,7 +3,9 @@
 import json
 import re
 import secrets
+import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -52,6 +54,8 @@ class ChatTemplate:
         except (TemplateError, SyntaxError, RecursionError) as error:
             raise CheckpointError(f"the chat template is not valid Jinja: {error}") from error
         self._tokenizer = tokenizer
+        # Qwen3.5's template takes a message's parts as a list, and writes nothing between them.
+        self._between_parts = "" if re.search(r"for \w+ in [\w.]*content\b", source) else "\n"
         # A mark after the first character of each special token in a message shows where to cut
         # the rendered text, so that the tokenizer never sees that token whole.
         self._mark = secrets.token_hex(16)
@@ -64,15 +68,13 @@ class ChatTemplate:
         """The prompt for a conversation, as text and as ids. Errors call the limit `name`."""
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError(f"messages must be a list that is not empty, not {messages!r:.60}")
-        given = {**variables, "messages": [_for_template(message) for message in messages]}
+        converted = [_for_template(message, self._between_parts) for message in messages]
         try:
-            marked = self._marked(given)
-        except RecursionError:
-            raise InputError("the messages or the tools are nested too deeply") from None
-        try:
-            text = self._template.render(marked)
-        except Exception as error:  # The template is the checkpoint's code, and can raise anything.
-            raise InputError(f"the chat template refused the messages: {error}") from error
+            text = self._rendered(converted, variables)
+        except InputError:
+            if all(message["role"] != "system" for message in converted[1:]):
+                raise
+            text = self._rendered(_with_one_system_message(converted), variables)
         pieces = text.split(self._mark)
         ids: list[int] = []
         for piece in pieces:
@@ -80,6 +82,16 @@ class ChatTemplate:
             if len(ids) > limit:
                 raise InputError(f"the conversation has more tokens than {name}={limit}")
         return "".join(pieces), ids
+
+    def _rendered(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+        try:
+            marked = self._marked({**variables, "messages": messages})
+        except RecursionError:
+            raise InputError("the messages or the tools are nested too deeply") from None
+        try:
+            return self._template.render(marked)
+        except Exception as error:  # The template is the checkpoint's code, and can raise anything.
+            raise InputError(f"the chat template refused the messages: {error}") from error
 
     def _marked(self, value: Any) -> Any:
         """Put the mark into every special token in `value`, at any depth."""
@@ -93,18 +105,25 @@ class ChatTemplate:
         return self._special.sub(rf"\g<0>{self._mark}", value) if isinstance(value, str) else value
 
 
-def _for_template(message: object) -> dict[str, Any]:
+def _with_one_system_message(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Merge all of them into a first one, as vLLM does for a template that allows no other."""
+    texts = [message["content"] for message in messages if message["role"] == "system"]
+    others = [message for message in messages if message["role"] != "system"]
+    return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]
+
+
+def _for_template(message: object, between_parts: str) -> dict[str, Any]:
     """Check a message in OpenAI's form, and convert it to what Qwen's templates expect."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise InputError(f"a message must be a dict with a role and content, not {message!r:.60}")
     content = message.get("content")
-    if content is None and message["role"] == "assistant":
+    if content is None and message["role"] in ("assistant", "tool"):
         content = ""
     if isinstance(content, list):
         for part in content:
             if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
                 raise InputError(f"a message can hold only text, not {part!r:.60}")
-        content = "\n".join(part["text"] for part in content)
+        content = between_parts.join(part["text"] for part in content)
     if not isinstance(content, str):
         raise InputError(f"a message's content must be text, not {content!r:.60}")
     changed: dict[str, Any] = {"content": content}
@@ -118,15 +137,25 @@ def _for_template(message: object) -> dict[str, Any]:
 
 
 def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI sends a call's arguments as JSON text, but templates expect an object."""
+    """OpenAI sends a call's arguments as JSON text, but templates expect an object.
+
+    Like vLLM, this shows the model no arguments where they are not one. Refusing a call that was
+    cut short would make every later turn of its conversation fail too.
+    """
     function = call.get("function") if isinstance(call, Mapping) else None
-    if isinstance(function, Mapping) and isinstance(function.get("arguments"), str):
-        try:
-            arguments = json.loads(function["arguments"] or "{}")
-        except (ValueError, RecursionError):
-            return call  # The template may accept any text.
-        return {**call, "function": {**function, "arguments": arguments}}
-    return call
+    if not isinstance(function, Mapping):
+        return call
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    if not isinstance(arguments, Mapping):
+        warnings.warn(
+            "an earlier tool call's arguments are not a JSON object, so they are left out",
+            stacklevel=2,
+        )
+        arguments = {}
+    return {**call, "function": {**function, "arguments": arguments}}
 
 
 def _to_json(value: Any, **options: Any) -> str:

@@ -1,23 +1,18 @@
 """Splitting an assistant's turn into reasoning, content and tool calls."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from mtp_jax.errors import InputError
-from mtp_jax.text.tool_calls import Tools, ends_inside_a_value, read_call
+from mtp_jax.text import tool_calls
+from mtp_jax.text.tool_calls import CALL_END, FUNCTION, FUNCTION_END, FUNCTION_START, ToolCall
+from mtp_jax.text.tool_schemas import Parameters, Tools
 
 _THINK_START = "<think>"
 _THINK_END = "</think>"
 _CALL_START = "<tool_call>"
-_CALL_END = "</tool_call>"
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """A call of one of the tools that the request offered."""
-
-    name: str
-    arguments: str  # A JSON object.
+_LONGEST_NAME = 256
 
 
 @dataclass
@@ -48,6 +43,7 @@ class ReplyParser:
         self._after_tag = in_reasoning  # Line breaks next to a tag are layout, and are dropped.
         self._gap = ""  # The white space before the call that is being read.
         self._searched = 0  # No closing tag of that call starts before here.
+        self._is_bare = False  # Whether that call has no `<tool_call>` around it.
 
     def feed(self, text: str, *, last: bool = False) -> Reply:
         """Return what `text` adds to the reply.
@@ -74,61 +70,144 @@ class ReplyParser:
         return self._state != self._read_opening
 
     def _read_reasoning(self) -> bool:
-        text, _, found = self._take_until(_THINK_END)
+        text, self._gap, tag = self._take_until(_THINK_END, *[_CALL_START] * bool(self._tools))
         self._reply.reasoning += text
-        if found:
+        if tag == _THINK_END:
             self._state = self._read_content
             self._after_tag = True
-        return found
+        elif tag:
+            self._text = self._gap + tag + self._text
+            self._state = self._read_call_in_reasoning
+            self._searched = 0
+        return bool(tag)
+
+    def _read_call_in_reasoning(self) -> bool:
+        """Calls count here only if the turn ends with them, and never closes its reasoning."""
+        end = self._text.find(_THINK_END, self._searched)
+        if end >= 0:
+            self._reply.reasoning += self._text[:end].rstrip("\n")
+            self._text = self._text[end:]
+            self._state = self._read_reasoning
+            return True
+        self._searched = max(len(self._text) - len(_THINK_END), 0)
+        if self._last:
+            start, calls = _final_calls(self._text, self._tools)
+            self._reply.reasoning += self._text[:start].rstrip("\n") if calls else self._text
+            self._reply.tool_calls += calls
+            self._text = ""
+        return False
 
     def _read_content(self) -> bool:
-        text, self._gap, found = self._take_until(_CALL_START if self._tools else None)
+        tags = (_CALL_START, FUNCTION_START) if self._tools else ()
+        text, self._gap, tag = self._take_until(*tags)
         self._reply.content += text
-        if found:
-            self._state = self._read_call
+        if tag:
+            self._is_bare = tag == FUNCTION_START
+            self._text = tag + self._text if self._is_bare else self._text
+            self._state = self._read_name if self._is_bare else self._read_call
             self._searched = 0
-        return found
+        return bool(tag)
+
+    def _read_name(self) -> bool:
+        """A `<function>` with nothing around it is a call only if there is such a tool."""
+        head = self._text[:_LONGEST_NAME]
+        if not (self._last or ">" in head or "\n" in head or len(head) == _LONGEST_NAME):
+            return False
+        opening = FUNCTION.match(head)
+        if opening and Parameters(opening[1].strip(), self._tools).is_offered:
+            self._state = self._read_call
+            return True
+        return self._give_up(len(FUNCTION_START))
 
     def _read_call(self) -> bool:
-        while (end := self._text.find(_CALL_END, self._searched)) >= 0:
-            self._searched = end + 1
-            if not ends_inside_a_value(self._text[:end]):
-                break
-        if end < 0 and not self._last:
-            self._searched = max(self._searched, len(self._text) - len(_CALL_END))
+        """Only the text up to a closing tag is parsed, so where it was cut cannot matter."""
+        closing = FUNCTION_END if self._is_bare else CALL_END
+        while (found := self._text.find(closing, self._searched)) >= 0:
+            self._searched = found + len(closing)
+            with suppress(tool_calls.InsideValue):
+                return self._take_calls(self._searched, last=False)
+        if not self._last:
+            self._searched = max(self._searched, len(self._text) - len(closing))
             return False
-        if end >= 0 and (call := read_call(self._text[:end], self._tools)):
-            self._reply.tool_calls.append(ToolCall(*call))
-            self._text = self._text[end + len(_CALL_END) :]
-            self._after_tag = True
-        else:
-            end = end if end >= 0 else len(self._text)
-            # The call is malformed, but a second opening tag in it may start a valid one.
-            if (again := self._text.rfind(_CALL_START, 0, end)) >= 0:
-                end = len(self._text[:again].rstrip("\n"))
-            self._reply.content += self._gap + _CALL_START + self._text[:end]
-            self._text = self._text[end:]
-            self._after_tag = False
+        try:
+            return self._take_calls(len(self._text), last=True)
+        except tool_calls.InsideValue:
+            return self._give_up(len(self._text))
+
+    def _take_calls(self, limit: int, *, last: bool) -> bool:
+        text = self._text[:limit]
+        try:
+            if self._is_bare:
+                call, end = tool_calls.read_function(text, self._tools, 0, last=last)
+                calls = [call]
+            else:
+                calls, end = tool_calls.read_wrapped(text, self._tools, last=last)
+        except tool_calls.Malformed:
+            # What is inside a broken call is no call, but a mere mention of the tag hides nothing.
+            return self._give_up(limit if tool_calls.looks_like_a_call(text) else 0)
+        self._reply.tool_calls += calls
+        self._text = self._text[end:]
+        self._after_tag = True
+        self._state = self._read_stray_end if self._is_bare else self._read_content
+        return True
+
+    def _read_stray_end(self) -> bool:
+        """A model that leaves out `<tool_call>` often still closes it."""
+        rest = self._text.lstrip("\n")
+        if not self._last and len(rest) < len(CALL_END) and CALL_END.startswith(rest):
+            return False
+        self._text = rest.removeprefix(CALL_END)
         self._state = self._read_content
         return True
 
-    def _take_until(self, tag: str | None) -> tuple[str, str, bool]:
-        """Take the text up to `tag`.
+    def _give_up(self, end: int) -> bool:
+        """Leave the opening tag, and the text up to `end`, in the content."""
+        opening = "" if self._is_bare else _CALL_START
+        self._reply.content += self._gap + opening + self._text[:end]
+        self._text = self._text[end:]
+        self._after_tag = False
+        self._state = self._read_content
+        return True
 
-        Return that text, the line breaks between it and the tag, and whether the tag was found.
+    def _take_until(self, *tags: str) -> tuple[str, str, str | None]:
+        """Take the text up to the first of the tags.
+
+        Return that text, the line breaks between it and the tag, and the tag if one was found.
         """
         if self._after_tag:
             self._text = self._text.lstrip("\n")
             self._after_tag = not self._text
-        if tag and tag in self._text:
+        if found := [tag for tag in tags if tag in self._text]:
+            tag = min(found, key=self._text.index)
             before, _, self._text = self._text.partition(tag)
             text = before.rstrip("\n")
-            return text, before[len(text) :], True
+            return text, before[len(text) :], tag
         text = self._text
-        if tag and not self._last:
-            start = text.rfind("<", -len(tag))
-            if start >= 0 and tag.startswith(text[start:]):
+        if tags and not self._last:
+            start = text.rfind("<", -max(map(len, tags)))
+            if start >= 0 and any(tag.startswith(text[start:]) for tag in tags):
                 text = text[:start]
             text = text.rstrip("\n")
         self._text = self._text[len(text) :]
-        return text, "", False
+        return text, "", None
+
+
+def _final_calls(text: str, tools: Tools) -> tuple[int, list[ToolCall]]:
+    """Return the calls that a text ends with, and where the first of them starts."""
+    first = position = 0
+    calls: list[ToolCall] = []
+    while (start := text.find(_CALL_START, position)) >= 0:
+        if text[position:start].strip() or not calls:
+            first = start
+            calls = []
+        position = start + len(_CALL_START)
+        try:
+            more, length = tool_calls.read_wrapped(text[position:], tools, last=True)
+        except (tool_calls.InsideValue, tool_calls.Malformed):
+            if tool_calls.looks_like_a_call(text[position:]):
+                return 0, []
+            calls = []
+            continue
+        calls += more
+        position += length
+    return (0, []) if text[position:].strip() else (first, calls)

@@ -3,135 +3,160 @@
     {"name": "f", "arguments": {"key": "value"}}                       Qwen3-Next
     <function=f> <parameter=key> value </parameter> </function>        Qwen3.5 and later
 
-The second form quotes nothing, so a value's type has to come from the tool's JSON schema.
+The second form quotes nothing, so a value may hold any of its tags. Text that could mean either of
+two calls is taken to be no call at all.
 """
 
-import ast
 import json
 import re
-from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-Tools = Sequence[Mapping[str, Any]]
+from mtp_jax.text.tool_schemas import Parameters, Tools
 
-_FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
+CALL_END = "</tool_call>"
+FUNCTION_START = "<function="
+FUNCTION_END = "</function>"
+FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
+
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>")
-# A value may contain a closing tag, so that ends it only if another parameter or nothing follows.
-_VALUE_END = re.compile(r"</parameter>(?=\s*(?:<parameter=|\Z))")
-_SCHEMA_TYPES: dict[type, set[str]] = {
-    type(None): {"null"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"number", "integer"},
-    str: {"string"},
-    list: {"array"},
-    dict: {"object"},
-}
-# What `json` and `ast.literal_eval` raise for text that they cannot read, or a value JSON lacks.
-_UNREADABLE = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+_FUNCTION_END = re.compile(r"\s*</function>")
+_CALL_END = re.compile(r"\s*</tool_call>")
+_JSON_START = re.compile(r"\s*(?=\{)")
+# The tags that matter within a value. Two of them do so only if the rest of a call follows.
+_MORE = r"(?=\s*(?:<parameter=|</function>))"
+_TAG = re.compile(
+    rf"(?P<closes></parameter>{_MORE})|(?P<nests><function=[^<>\n]+>{_MORE})"
+    r"|(?P<ends></function>)|(?<=\n)<parameter=(?P<key>[^<>\n]+)>"
+)
+# If any other text follows `</function>`, that may have been part of a value.
+_ONLY_TAGS = re.compile(r"</function>\s*(</tool_call>\s*)?(<tool_call>\s*)?")
+_ARGUMENT_KEYS = {"arguments", "parameters"}
 
 
-def ends_inside_a_value(body: str) -> bool:
-    """Whether a `</tool_call>` after `body` would be part of an argument, and not end the call."""
-    if body.lstrip().startswith("{"):
-        return re.sub(r"\\.", "", body).count('"') % 2 == 1
-    return "<parameter=" in body and not body.rstrip().endswith(("</function>", "</parameter>"))
+@dataclass(frozen=True)
+class ToolCall:
+    """A call of one of the tools that the request offered."""
+
+    name: str
+    arguments: str  # A JSON object.
 
 
-def read_call(body: str, tools: Tools) -> tuple[str, str] | None:
-    """Return the function's name and its arguments as a JSON object, or None if it is no call."""
-    if tagged := _FUNCTION.fullmatch(body.strip()):
-        name = tagged[1].strip()
-        arguments = _tagged_arguments(tagged[2], _parameter_schemas(name, tools))
-    else:
-        call = _parsed_json(body, strict=False)
-        name = _get(call, "name")
-        arguments = _get(call, "arguments", {})
-        if isinstance(arguments, str):
-            arguments = _parsed_json(arguments, strict=True)
-    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
-        return None
-    try:
-        return name, json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    except (ValueError, RecursionError):
-        return None
+class Malformed(Exception):
+    """The text is no call."""
 
 
-def _parsed_json(text: str, *, strict: bool) -> Any:
-    try:
-        return json.loads(text, strict=strict)
-    except (ValueError, RecursionError):
-        return None
+class InsideValue(Exception):
+    """The text ends within an argument, so more of it may yet make a call."""
 
 
-def _tagged_arguments(text: str, schemas: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Parse a run of `<parameter>` elements. Return None if there is text outside them."""
-    arguments = {}
+def read_wrapped(text: str, tools: Tools, *, last: bool) -> tuple[list[ToolCall], int]:
+    """Read what follows `<tool_call>`. Return the calls, and the end of `</tool_call>`."""
+    calls: list[ToolCall] = []
     position = 0
+    while not (calls and (end := _CALL_END.match(text, position))):
+        if start := _JSON_START.match(text, position):
+            call, position = _read_json(text, start.end())
+        else:
+            call, position = read_function(text, tools, position, last=last)
+        calls.append(call)
+    return calls, end.end()
+
+
+def looks_like_a_call(text: str) -> bool:
+    return bool(_JSON_START.match(text) or FUNCTION.match(text))
+
+
+def read_function(text: str, tools: Tools, position: int, *, last: bool) -> tuple[ToolCall, int]:
+    """Read a `<function>` element, and return its end too. If `last`, no more text will come."""
+    if not (opening := FUNCTION.match(text, position)):
+        raise Malformed
+    name = opening[1].strip()
+    parameters = Parameters(name, tools)
+    arguments = {}
+    position = opening.end()
     while opening := _PARAMETER.match(text, position):
-        start = opening.end()
-        closing = _VALUE_END.search(text, start)
-        end = closing.start() if closing else len(text)
-        position = closing.end() if closing else len(text)
-        following = text.find("\n<parameter=", start, end)
-        if following >= 0:  # The model left out the closing tag.
-            end = following + 1
-            position = end
-        name = opening[1].strip()
-        value = text[start:end].removeprefix("\n").removesuffix("\n")
-        try:
-            arguments[name] = _typed(value, _allowed_types(schemas.get(name)))
-        except RecursionError:  # The schema is nested too deeply to read.
-            return None
-    return None if text[position:].strip() else arguments
+        key = opening[1].strip()
+        end, position = _value_end(text, opening.end(), parameters, last)
+        if key in arguments:
+            raise Malformed
+        value = text[opening.end() : end].removeprefix("\n").removesuffix("\n")
+        arguments[key] = parameters.typed(key, value)
+    if not (closing := _FUNCTION_END.match(text, position)):
+        raise Malformed
+    return _call(name, arguments), closing.end()
 
 
-def _typed(text: str, allowed: set[str]) -> Any:
-    """Read a value as one of the `allowed` types other than a string, or else keep it as text."""
-    allowed = allowed - {"string"}
-    if not allowed:
-        return text
-    for parse in (json.loads, ast.literal_eval):  # Templates write Python's `True` and `None`.
-        try:
-            value = parse(text.strip())
-            json.dumps(value, allow_nan=False)
-        except _UNREADABLE:
-            continue
-        if _SCHEMA_TYPES.get(type(value), set()) & allowed:
-            return value
-    return text
+def _value_end(text: str, start: int, parameters: Parameters, last: bool) -> tuple[int, int]:
+    """Return where a value ends, and where the text goes on after its closing tag, if it has one.
 
-
-def _allowed_types(schema: Any) -> set[str]:
-    """The JSON types that a parameter's schema allows.
-
-    A schema that names no type, such as a reference, allows all. A missing schema allows none.
+    Models sometimes leave that tag out. `</function>` then ends the value, but that is known only
+    if another call begins, or the text ends, straight after it.
     """
-    if not isinstance(schema, Mapping):
-        return set()
-    types = {name for name in _as_list(schema.get("type")) if isinstance(name, str)}
-    for value in _as_list(schema.get("enum")):
-        types |= _SCHEMA_TYPES.get(type(value), set())
-    for key in ("anyOf", "oneOf", "allOf"):
-        for member in _as_list(schema.get(key)):
-            types |= _allowed_types(member)
-    return types or set().union(*_SCHEMA_TYPES.values())
+    depth = 0  # Of the whole calls that the value quotes.
+    unclosed = None
+    for tag in _TAG.finditer(text, start):
+        if (
+            tag["nests"]
+            and unclosed is not None
+            and _ONLY_TAGS.fullmatch(text, unclosed, tag.start())
+        ):
+            break
+        if tag["nests"] or (tag["ends"] and depth):
+            depth += 1 if tag["nests"] else -1
+        elif depth:
+            continue
+        elif tag["ends"]:
+            unclosed = tag.start()
+        elif tag["closes"]:
+            _require_no_open_parameter(text[start : tag.start()])
+            return tag.span()
+        elif unclosed is None and tag["key"].strip() in parameters:
+            return tag.start(), tag.start()
+    else:
+        if not last or unclosed is None or not _ONLY_TAGS.fullmatch(text, unclosed):
+            raise InsideValue
+    _require_no_open_parameter(text[start:unclosed])
+    return unclosed, unclosed
 
 
-def _parameter_schemas(name: str, tools: Tools) -> Mapping[str, Any]:
-    for tool in tools:
-        function = _get(tool, "function", tool)
-        if _get(function, "name") == name:
-            properties = _get(_get(function, "parameters"), "properties")
-            return properties if isinstance(properties, Mapping) else {}
-    return {}
+def _require_no_open_parameter(value: str) -> None:
+    """A line that opens an unlisted parameter may be part of the value, or the start of another."""
+    if value.count("\n<parameter=") > value.count("</parameter>"):
+        raise Malformed
 
 
-def _get(mapping: Any, key: str, default: Any = None) -> Any:
-    return mapping.get(key, default) if isinstance(mapping, Mapping) else None
+def _read_json(text: str, position: int) -> tuple[ToolCall, int]:
+    decoder = json.JSONDecoder(strict=False, object_pairs_hook=_without_repeats)
+    try:
+        call, end = decoder.raw_decode(text, position)
+    except (ValueError, RecursionError):
+        has_open_string = re.sub(r"\\.", "", text[position:]).count('"') % 2
+        raise (InsideValue if has_open_string else Malformed) from None
+    # With no such key, any others may be the arguments under a name that we do not know.
+    keys = call.keys() & _ARGUMENT_KEYS
+    if len(keys) > 1 or (not keys and call.keys() - {"name", "type", "id"}):
+        raise Malformed
+    arguments = call[keys.pop()] if keys else {}
+    if isinstance(arguments, str):
+        try:
+            arguments = json.loads(arguments, object_pairs_hook=_without_repeats)
+        except (ValueError, RecursionError):
+            raise Malformed from None
+    return _call(call.get("name"), arguments), end
 
 
-def _as_list(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return value if isinstance(value, list) else [value]
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        raise ValueError("a key is repeated")
+    return fields
+
+
+def _call(name: object, arguments: object) -> ToolCall:
+    if not (name and isinstance(name, str) and isinstance(arguments, dict)):
+        raise Malformed
+    try:
+        return ToolCall(name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
+    except (ValueError, RecursionError):
+        raise Malformed from None
