@@ -11,13 +11,15 @@ import pytest
 from deployments import DENSE, DEPLOYMENTS, OTHER_CARDS, REPORTED_KERNELS, cut, planned
 
 from mtp_jax.checkpoint.folder import read_config
+from mtp_jax.engine.kernel_selection import start_up_cases
 from mtp_jax.model.stacks import stacked_shapes
 from mtp_jax.ops.pallas import tuning
+from mtp_jax.ops.selfcheck.checks import jitted, jitted_rerun
 from mtp_jax.quant.nvfp4 import Nvfp4Format
 from mtp_jax.quant.storage import size_in_bytes
 from mtp_jax.tools.plan import compiled
 from mtp_jax.tools.plan.cards import CARDS
-from mtp_jax.tools.plan.deviceless import gpu_mesh
+from mtp_jax.tools.plan.deviceless import gpu_mesh, lowering_for
 from mtp_jax.tools.plan.plan import capacity_on, compile_on, kernels_on
 from mtp_jax.training.head_loss import Row
 from mtp_jax.training.trainer import start_state, update
@@ -192,6 +194,21 @@ def test_two_layers_compile_within_each_cards_shared_memory(hlo, name, work):
     # docs/gpus.md names these two cases.
     may_spill = work == "scoring" or (name, work) == ("35B-FP8-1xA100", "prefill")
     assert spilled <= ({"attention"} if may_spill else set())
+
+
+@pytest.mark.thorough
+@pytest.mark.usefixtures("lowering_audit")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("name", OTHER_CARDS)
+def test_the_start_up_checks_fit_each_cards_shared_memory(name, dtype):
+    card, options, capacity = planned(name, 80 << 30, dtype=dtype)
+    kernels = kernels_on(card, options, capacity)
+    with lowering_for(card.architecture):
+        for recipe in start_up_cases(capacity.footprint):
+            case = recipe()
+            for make, arrays in (jitted, case.arrays), (jitted_rerun, case.rerun.arrays):
+                lowered = make(case, kernels).trace(*arrays).lower(lowering_platforms=("cuda",))
+                assert "mosaic_gpu" in lowered.as_text(), case
 
 
 @pytest.mark.hopper
