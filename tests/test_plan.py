@@ -88,7 +88,7 @@ def test_two_h100s_hold_eight_64k_requests_of_the_27b():
     ("flags", "message"),
     [
         ((), "--gpu"),
-        (("--gpu", "a100"), "h100, h200"),
+        (("--gpu", "v100"), "h100, h200"),
         (("--gpu-memory", "nan"), "--gpu-memory"),
         (("--gpu", "h100", "--acceptance", 2), "--acceptance"),
         (("--gpu", "h100", "--tensor-parallel-size", 4), "does not divide"),

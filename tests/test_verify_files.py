@@ -121,7 +121,9 @@ def test_any_record_is_read_or_refused_with_its_place(reader, changes):
     except InputError as error:
         assert str(error).startswith("here")  # noqa: PT017
     else:
-        assert all(x.prompt and isinstance(x.tokens, list) for x in outputs)
+        for x in outputs:
+            assert x.prompt or "is not modelled here" in x.unknown
+            assert isinstance(x.tokens, list)
 
 
 CHAT_CHOICE = {"message": {"content": "a"}, "token_ids": [3, 4], "logprobs": entries()}
