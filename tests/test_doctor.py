@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -81,16 +82,15 @@ def one_bit_lower(scores):
 def test_one_bit_that_depends_on_the_batch_fails(rig, monkeypatch):
     rig.reset(blocks=8)
     loop = rig.engine
-    read = loop._read
+    process = loop._process_decode
 
-    def nudged(step, results):
-        result, seconds = read(step, results)
+    def nudged(step):
         if len(step.plan.decoding) > 1:
-            arrays, details = result
-            result = arrays, details.replace(scores=one_bit_lower(details.scores))
-        return result, seconds
+            scores = one_bit_lower(step.results.scores)
+            step = replace(step, results=step.results.replace(scores=scores))
+        return process(step)
 
-    monkeypatch.setattr(loop, "_read", nudged)
+    monkeypatch.setattr(loop, "_process_decode", nudged)
     results = promise.check_loaded_model(rig.llm, "the rig")
     assert [result.status for result in results] == ["ok", "FAILED"]
 
