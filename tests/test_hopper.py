@@ -1,7 +1,10 @@
 """The engine's programs for the real models, compiled for GPUs with no device."""
 
 import math
+import os
 import re
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -12,12 +15,14 @@ from deployments import DENSE, DEPLOYMENTS, OTHER_CARDS, REPORTED_KERNELS, cut, 
 
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.engine.kernel_selection import start_up_cases
+from mtp_jax.errors import InputError
 from mtp_jax.model.stacks import stacked_shapes
 from mtp_jax.ops.pallas import tuning
+from mtp_jax.ops.pallas.architecture import SM_90
 from mtp_jax.ops.selfcheck.checks import jitted, jitted_rerun
 from mtp_jax.quant.nvfp4 import Nvfp4Format
 from mtp_jax.quant.storage import size_in_bytes
-from mtp_jax.tools.plan import compiled
+from mtp_jax.tools.plan import compiled, deviceless
 from mtp_jax.tools.plan.cards import CARDS
 from mtp_jax.tools.plan.deviceless import gpu_mesh, lowering_for
 from mtp_jax.tools.plan.plan import capacity_on, compile_on, kernels_on
@@ -171,6 +176,20 @@ TWO_LAYERS_IN_CI = {
 TWO_LAYERS = TWO_LAYERS_IN_CI | {(name, work) for name in OTHER_CARDS for work in WORK}
 
 
+def run_in_its_own_process(test):
+    command = [sys.executable, "-m", "pytest", "-qs", "-m", "", f"{test.path}::{test.name}"]
+    environment = os.environ | {"IN_ITS_OWN_PROCESS": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    print(result.stdout)
+    assert "1 passed" in result.stdout, result.stderr[-2000:]
+
+
+def test_a_process_compiles_for_only_one_architecture(monkeypatch):
+    monkeypatch.setattr(deviceless, "_compiled_for", {"sm_120"})
+    with pytest.raises(InputError, match="has compiled for sm_120, so sm_90 needs a new one"):
+        deviceless.compile_and_report(jax.jit(abs).lower(1.0))
+
+
 @pytest.mark.parametrize(
     ("name", "work"),
     [
@@ -178,9 +197,12 @@ TWO_LAYERS = TWO_LAYERS_IN_CI | {(name, work) for name in OTHER_CARDS for work i
         for case in sorted(TWO_LAYERS)
     ],
 )
-def test_two_layers_compile_within_each_cards_shared_memory(hlo, name, work):
+def test_two_layers_compile_within_each_cards_shared_memory(request, hlo, name, work):
     memory = 80 << 30 if work == "scoring" else None  # Float32 needs more than some cards have.
     card, options, capacity = planned(name, memory, **SETTINGS.get(work, {}))
+    if card.architecture != SM_90 and "IN_ITS_OWN_PROCESS" not in os.environ:
+        run_in_its_own_process(request.node)
+        return
     program = compile_on(card, options, cut(capacity), PROGRAMS.get(work, ["decode"])[0])
     print(replace(program, kernels=[]))
     names = {kernel.name for kernel in program.kernels}

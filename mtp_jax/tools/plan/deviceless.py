@@ -21,7 +21,7 @@ from jax.sharding import Mesh
 from mtp_jax.errors import InputError
 from mtp_jax.model.sharding import AXIS
 from mtp_jax.ops import SMS
-from mtp_jax.ops.pallas.architecture import SM_90, Architecture, targeting
+from mtp_jax.ops.pallas.architecture import SM_90, Architecture, target, targeting
 from mtp_jax.tools.plan.thunks import LaunchCounts, count_launches
 
 # An H100's limits, under their names in XLA's GpuTargetConfigProto. Those that differ on other
@@ -45,6 +45,7 @@ _LIMITS = {
 _PTXAS_REPORT = re.compile(
     r"function '(\w+?)_mosaic_gpu.*?(\d+) bytes spill stores.*?Used (\d+) reg", re.DOTALL
 )
+_compiled_for: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -75,13 +76,13 @@ def gpu_mesh(devices: int, memory: int, architecture: Architecture = SM_90) -> M
     for part in ("driver", "runtime", "compile_time_toolkit"):
         limits += f' {part}_version: "{version}"'
     # With no device to ask, XLA allows a program only four fifths of the stated memory size.
-    target = (
+    config = (
         f'platform_name: "CUDA" device_description_str: "NVIDIA {architecture.name}" '
         f"runtime_version {{major: {cuda}}} dnn_version_info {{major: 9 minor: 12}} "
         f"gpu_device_info {{{limits} device_memory_size: {memory * 5 // 4}}}"
     )
     topology = topologies.get_topology_desc(
-        "", "cuda", target_config=target, topology=f"1x1x{devices}"
+        "", "cuda", target_config=config, topology=f"1x1x{devices}"
     )
     return Mesh(np.array(topology.devices), (AXIS,))
 
@@ -108,6 +109,7 @@ def compile_and_report(lowered: Any) -> tuple[Any, LaunchCounts, list[KernelReso
     Mosaic compiles each kernel only once in a process, so the list leaves out the kernels that an
     earlier program used.
     """
+    _keep_to_one_architecture(target().name)
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "ptxas")
         with _uncached(), _ptxas_output_to(log):
@@ -121,6 +123,16 @@ def compile_and_report(lowered: Any) -> tuple[Any, LaunchCounts, list[KernelReso
             for name, spilled_bytes, registers in _PTXAS_REPORT.findall(log.read_text())
         ]
         return compiled, counts, kernels
+
+
+def _keep_to_one_architecture(name: str) -> None:
+    """Mosaic gives `ptxas` the architecture of a process's first compilation in all later ones.
+
+    An older card's kernels would then be assembled for that one with no error.
+    """
+    if others := _compiled_for - {name}:
+        raise InputError(f"this process has compiled for {others.pop()}, so {name} needs a new one")
+    _compiled_for.add(name)
 
 
 @contextmanager
