@@ -102,12 +102,21 @@ def _at(temperature: float, output: Output) -> Output:
     return replace(output, params=params)
 
 
+def _is_rounding(scored: list[ScoredOutput]) -> bool:
+    ratios = np.concatenate([one.margin / one.noise for one in scored])
+    return bool(np.mean(ratios > 1) <= 0.03 and np.mean(ratios > 4) <= 0.003)
+
+
 def coarser_precision(sample: Sample, judgement: Judgement) -> list[Cause]:
     """Rounding moves every output, from its first token on, and never by very much.
 
     Coarser rounding would also cover a slight fault of any other kind, so it is never "likely".
     """
     if not judgement.pooled:
+        return []
+    # Only log-probabilities show rounding in an output whose tokens it has not changed.
+    fits = [_is_rounding([one]) for one in judgement.scored if one.has_logprobs]
+    if 2 * sum(fits) > len(fits):
         return []
     # The outputs that failed are those in which rounding happened to do most.
     typical = [Suspect(one, 0, 2 * WINDOW) for one in judgement.scored]
@@ -120,8 +129,7 @@ def coarser_precision(sample: Sample, judgement: Judgement) -> list[Cause]:
             ScoredOutput(*pair, precision.stored_error)
             for pair in zip(outputs, evidence, strict=True)
         ]
-        ratios = np.concatenate([one.margin / one.noise for one in scored])
-        if np.mean(ratios > 1) <= 0.03 and np.mean(ratios > 4) <= 0.003:
+        if _is_rounding(scored):
             flags = (
                 f"--engine-dtype {precision.dtype}" + " --kv-cache-dtype fp8" * precision.fp8_cache
             )
