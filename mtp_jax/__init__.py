@@ -11,6 +11,7 @@ from mtp_jax.errors import CheckpointError, InputError
 from mtp_jax.llm import LLM
 from mtp_jax.oracle.verification import verify
 from mtp_jax.sampling.params import SamplingParams
+from mtp_jax.sampling.structured import StructuredOutputsParams
 from mtp_jax.text.reply import Reply, ReplyParser
 from mtp_jax.text.tool_calls import ToolCall
 
@@ -33,6 +34,7 @@ __all__ = [
     "SamplingParams",
     "Stats",
     "Step",
+    "StructuredOutputsParams",
     "ToolCall",
     "verify",
 ]

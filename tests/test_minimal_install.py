@@ -12,7 +12,7 @@ ROOT = Path(__file__).parents[1]
 BLOCKED = [
     *("pydantic", "pydantic_core", "fastapi", "starlette", "uvicorn", "prometheus_client", "httpx"),
     *("huggingface_hub", "orbax", "matplotlib", "pyarrow", "ray", "torch", "transformers"),
-    "mtp_serve",
+    *("llguidance", "mtp_serve"),
 ]
 
 

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from mtp_jax.cli.flags import Command, with_flags
 from mtp_jax.sampling.params import PARAMETER_FIELDS, Role, parameter_names
 
-_USUAL = parameter_names(Role.LENGTH, Role.TEMPERATURE, Role.FILTER, Role.PENALTY, Role.STOP)
+_USUAL = parameter_names(
+    Role.LENGTH, Role.TEMPERATURE, Role.FILTER, Role.PENALTY, Role.CONSTRAINT, Role.STOP
+)
 
 
 def with_sampling_flags(

@@ -4,6 +4,7 @@
     scoring.py     `Scorer`, which runs given tokens through the model and generates nothing
     build.py       makes either of them from `Options`
     loop.py        the step loop, which joins the scheduler, the runner and the requests
+    constrained_step.py   drafts and writes the masks, for a step that has a constraint
     scheduler/     decides what each step runs, in plain Python
     runner.py      holds the weights and the state, and pads each step to a compiled size
     batches.py     turns the sequences of a step into padded arrays

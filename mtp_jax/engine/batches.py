@@ -1,18 +1,23 @@
 """Turns the sequences of a step into the padded arrays that its program takes."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from collections.abc import Sequence as GenericSequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import UInt32
 
 from mtp_jax.engine.programs.decode import DecodeBatch
 from mtp_jax.engine.programs.prefill import PrefillBatch
 from mtp_jax.engine.scheduler.sequence import Sequence, page_table
 from mtp_jax.limits import BLOCK, SCRATCH
+from mtp_jax.sampling.masks import Mask
 
 Blocks = GenericSequence[tuple[Sequence, int]]
 """Blocks to prefill, each given by its sequence and the position at which it starts."""
+PlacedMasks = GenericSequence[tuple[int, int, Mask]]
+"""Each is a slot, a position in its window, and the tokens that are allowed there."""
+MASK_BATCHES = (8, 96)
 
 
 def prefill_batch(
@@ -56,7 +61,20 @@ def decode_batch(
     for row, drafts in scripts.items():
         arrays["script"][row] = drafts
         arrays["scripted"][row] = True
+    arrays["drafted"] = np.bool_(False)
     return DecodeBatch(**arrays)
+
+
+def mask_batches(masks: PlacedMasks) -> Iterator[UInt32[np.ndarray, "N place_and_words"]]:
+    """The arguments of `put_masks`. Padding rows allow nothing in the scratch slot."""
+    for start in range(0, len(masks), MASK_BATCHES[-1]):
+        slots, positions, allowed = zip(*masks[start : start + MASK_BATCHES[-1]], strict=True)
+        size = next(size for size in MASK_BATCHES if size >= len(slots))
+        rows = np.full((size, 2 + len(allowed[0])), SCRATCH, np.uint32)
+        rows[: len(slots), 0] = slots
+        rows[: len(slots), 1] = positions
+        rows[: len(slots), 2:] = allowed
+        yield rows
 
 
 def _places(seqs: GenericSequence[Sequence], size: int, table_width: int) -> dict[str, Any]:

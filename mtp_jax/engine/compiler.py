@@ -42,6 +42,7 @@ class Program(NamedTuple):
 
     size: int
     k: int | None = None
+    only_drafts: bool = False  # The first part of a decode, for a step with constraints.
 
     @property
     def tokens(self) -> int:
@@ -50,7 +51,9 @@ class Program(NamedTuple):
     @property
     def function(self) -> Any:
         """The jitted function, which compiles at its first call with each size."""
-        return jitted.prefill if self.k is None else jitted.decode
+        if self.k is None:
+            return jitted.prefill
+        return jitted.draft if self.only_drafts else jitted.decode
 
     def empty_batch(self, table_width: int) -> PrefillBatch | DecodeBatch:
         """A batch of padding alone."""
@@ -105,7 +108,9 @@ class Compiler:
         if program in self._ready:
             return program
         ready = self._ready.copy()  # The background thread may add to it.
-        larger = [other for other in ready if other.k == program.k and other.size > program.size]
+        larger = [
+            other for other in ready if other[1:] == program[1:] and other.size > program.size
+        ]
         return min(larger, default=None)
 
     def choose(self, program: Program) -> Program:
@@ -123,6 +128,13 @@ class Compiler:
     def may_run(self, program: Program) -> bool:
         """With a background thread, no step may wait for a compilation."""
         return self._background is None or program in self._ready
+
+    def may_run_padded(self, program: Program) -> bool:
+        """The same if a larger program may stand in. A refusal brings its compilation forward."""
+        if self._background is None or self.smallest_ready(program):
+            return True
+        self._padding[program] += program.tokens
+        return False
 
     def compile(self, signature: Signature, programs: Iterable[Program]) -> None:
         """Compile those that are not ready. Each is traced while the ones before it compile."""

@@ -4,11 +4,12 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import chain, islice
 from typing import Any
 
 from mtp_jax.checkpoint.update import NewWeights, checked_update
+from mtp_jax.constraints.vocabulary import Vocabulary
 from mtp_jax.drafters.auto import USUAL, Drafts
 from mtp_jax.engine.compiler import Program
 from mtp_jax.engine.loop import Script, StepLoop
@@ -18,6 +19,7 @@ from mtp_jax.engine.outputs import Stats
 from mtp_jax.engine.programs.state import Setup, State
 from mtp_jax.engine.request import Request, RequestSequence
 from mtp_jax.engine.scoring import Scorer
+from mtp_jax.errors import InputError
 from mtp_jax.limits import pages_for
 from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.text.frontend import Frontend, Prompt
@@ -30,6 +32,7 @@ class Engine:
         self._options = options
         self._loop = loop
         self._runner = loop.runner
+        self._vocabulary = Vocabulary(loop.frontend)
         self._has_new_requests = False
         self.lock = threading.RLock()
 
@@ -68,7 +71,7 @@ class Engine:
 
     def new_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
         """Check a request in full, without queueing it."""
-        return Request(request_id, prompt, params, self.frontend, self.capacity.max_model_len)
+        return Request(request_id, prompt, params, self._vocabulary, self.capacity.max_model_len)
 
     def add(self, request: Request) -> None:
         self._loop.add(request)
@@ -143,11 +146,18 @@ class Engine:
 
     def warm_up(self) -> None:
         with self.exclusive():
+            self._load_vocabulary()
             self._runner.warm_up(self._loop.choices)
 
     def warm_up_in_background(self) -> Future[None]:
         with self.exclusive():
+            self._load_vocabulary()
             return self._runner.warm_up_in_background(self._ks)
+
+    def _load_vocabulary(self) -> None:
+        """If it cannot be loaded, only the requests that have a constraint need to be told."""
+        with suppress(InputError, ImportError):
+            self._vocabulary.load()
 
     def close(self) -> None:
         self._loop.clear()

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Float32
 
 from mtp_jax.drafters.auto import AUTO, USUAL, Chooser, Drafts, choices
+from mtp_jax.engine.constrained_step import draft_and_mask
 from mtp_jax.engine.outputs import Stats
 from mtp_jax.engine.pending_step import PendingStep
 from mtp_jax.engine.request import Request, RequestSequence
@@ -118,7 +119,7 @@ class StepLoop:
         self._pending = None
         if step is None:
             return []
-        if self.runs_ahead and not step.may_reach_max_tokens:
+        if self.runs_ahead and not (step.may_reach_max_tokens or step.has_constraint):
             self._pending = self._dispatch()
         seqs = self._process_prefill(step) if step.plan.blocks else self._process_decode(step)
         for seq in seqs:
@@ -146,12 +147,20 @@ class StepLoop:
             allowed = [one for one in self.choices if self.runner.may_decode(size, one)]
             k = self.chooser.choose(size, allowed)
         began = time.perf_counter()
-        scripts = {}
+        scripts: dict[int, GenericSequence[int]] = {}
         if self.script:
             scripts = {row: self.script(seq)[:k] for row, seq in enumerate(plan.decoding)}
-        results = self.runner.decode(self.runner.decode_batch(plan.decoding, k, scripts, size))
+        has_constraint = any(seq.request.is_constrained for seq in plan.decoding)
+        if has_constraint:
+            scripts = draft_and_mask(self.runner, plan.decoding, k, scripts)
+        batch = self.runner.decode_batch(plan.decoding, k, scripts, size)
+        if has_constraint and len(scripts) == len(plan.decoding):
+            batch = batch.replace(drafted=np.bool_(True))
+        results = self.runner.decode(batch)
         self.scheduler.decode_dispatched(plan, window=k + 1)
-        return PendingStep(plan, results, k, auto_size, time.perf_counter() - began)
+        # Drafting and masking are part of what this k costs, so `auto` must count them.
+        started = began if has_constraint else time.perf_counter()
+        return PendingStep(plan, results, k, auto_size, time.perf_counter() - began, started)
 
     def _transfer(self, transfer: Transfer[RequestSequence]) -> None:
         match transfer:
@@ -169,7 +178,13 @@ class StepLoop:
             seq.request.end_tokens,
             self.frontend.vocab_size,
             self._processed_logprobs,
+            seq.request.rules.bad_tokens,
         )
+        if seq.constraint:  # For the first token, which prefill samples.
+            seq.constraint.follow(seq.token_ids)
+            banned = np.array(sampler.banned)
+            banned[0] = ~seq.constraint.allowed()
+            sampler = sampler.replace(banned=banned)
         if not seq.token_ids:
             return sampler
         # The prefill that resumes a sequence counts the last token of its output.

@@ -37,3 +37,8 @@ class PendingStep:
             not seq.in_prefill and len(seq.token_ids) + self.k + 1 >= seq.request.max_tokens
             for seq in self.unfinished
         )
+
+    @property
+    def has_constraint(self) -> bool:
+        """If so the next step waits for it, since its masks follow from this one's tokens."""
+        return any(seq.request.is_constrained and not seq.in_prefill for seq in self.unfinished)

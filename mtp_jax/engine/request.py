@@ -7,14 +7,20 @@ import time
 from dataclasses import replace
 from typing import Any
 
+from mtp_jax.constraints.constraint import Constraint
+from mtp_jax.constraints.rules import Rules
+from mtp_jax.constraints.vocabulary import Vocabulary
 from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Step
 from mtp_jax.engine.programs.decode import Decoded
 from mtp_jax.engine.scheduler.sequence import Sequence
 from mtp_jax.errors import InputError
 from mtp_jax.ops.logprobs import Scores
+from mtp_jax.sampling.masks import mask_of
 from mtp_jax.sampling.params import SamplingParams
-from mtp_jax.text.frontend import Frontend, Prompt
+from mtp_jax.text.frontend import Prompt
 from mtp_jax.text.stream import TextStream
+
+_BANS = "logit_bias, min_tokens, bad_words and allowed_token_ids"
 
 
 def sample_seed(seed: int, index: int) -> int:
@@ -31,13 +37,13 @@ class Request:
         request_id: str,
         prompt: Prompt,
         params: SamplingParams,
-        frontend: Frontend,
+        vocabulary: Vocabulary,
         max_model_len: int,
     ) -> None:
         if not isinstance(params, SamplingParams):
             raise InputError(f"sampling parameters must be a SamplingParams, not {params!r:.60}")
         self.id = request_id
-        self.frontend = frontend
+        self.frontend = frontend = vocabulary.frontend
         self.params = params = replace(params)  # A checked copy: the caller may change theirs.
         self.text, self.prompt = frontend.read_prompt(prompt, max_model_len)
         self.cache_salt = frontend.read_salt(prompt)
@@ -46,16 +52,19 @@ class Request:
                 f"the prompt fills max_model_len={max_model_len}, leaving no room to answer"
             )
         self.max_tokens = min(params.max_tokens or max_model_len, max_model_len - len(self.prompt))
-        for name in ("stop_token_ids", "logit_bias"):
+        for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
             top = max(getattr(params, name) or [0])
             if top >= frontend.vocab_size:
                 raise InputError(
                     f"{name} has the id {top}, outside the vocabulary of {frontend.vocab_size}"
                 )
         self.end_tokens = frontend.end_tokens.union(params.stop_token_ids or ())
-        banned = {token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf}
-        if len(banned.union(self.end_tokens if params.min_tokens else ())) == frontend.vocab_size:
-            raise InputError("logit_bias and min_tokens leave no token to choose")
+        self.rules = Rules.of(params, self.prompt, vocabulary)
+        self.is_constrained = self.rules.depend_on_output
+        banned = self.banned_tokens(0)
+        allowed = params.allowed_token_ids or range(frontend.vocab_size)
+        if banned.issuperset(allowed):
+            raise InputError(f"{_BANS} leave no token to choose")
         if params.stop:
             frontend.need_tokenizer("a stop string")
         self.stop_tokens = frozenset(params.stop_token_ids or ())
@@ -73,6 +82,13 @@ class Request:
         self._arrived = time.monotonic()
         self._queued: float | None = None
         self._has_sent_delta = False
+
+    def banned_tokens(self, position: int) -> set[int]:
+        """What the bias, bad words of one token and `min_tokens` ban at a place in the output."""
+        biases = self.params.logit_bias or {}
+        banned = {token for token, bias in biases.items() if bias == -math.inf}
+        ends = self.end_tokens if position < self.params.min_tokens else ()
+        return banned.union(self.rules.bad_tokens, ends)
 
     def mark_finished(self) -> None:
         """Note that one of its sequences has finished."""
@@ -152,6 +168,7 @@ class RequestSequence(Sequence):
         self._error: str | None = None
         self._logprobs: list[dict[int, Logprob]] = []
         self._cumulative_logprob = 0.0
+        self._constraint: Constraint | None = None
         self._steps: list[Step] = []
         self._output: CompletionOutput | None = None
         self.has_changed = False  # Since its last delta.
@@ -164,6 +181,13 @@ class RequestSequence(Sequence):
             keep_stop=params.include_stop_str_in_output,
             skip_special=params.skip_special_tokens,
         )
+
+    @property
+    def constraint(self) -> Constraint | None:
+        """It is made at first use, so that the samples that wait for a slot hold no matcher."""
+        if self._constraint is None and self.request.is_constrained:
+            self._constraint = Constraint(self.request.rules)
+        return self._constraint
 
     def append_prompt_logprobs(self, scores: Scores, count: int) -> None:
         """Record the scores of the prompt's next `count` tokens."""
@@ -214,7 +238,11 @@ class RequestSequence(Sequence):
         request = self.request
         params = self.request.params
         if not finite:
-            self._fail_at(len(self.prompt) + len(self.token_ids))
+            if dead_end := self._dead_end():
+                self._stop_reason = "constraint"
+                self.finish("error", f"after {len(self.token_ids)} tokens, {dead_end}")
+            else:
+                self._fail_at(len(self.prompt) + len(self.token_ids))
             return
         self._mark_changed()
         self.token_ids.append(token)
@@ -232,12 +260,27 @@ class RequestSequence(Sequence):
         elif len(self.token_ids) == request.max_tokens:
             self.finish("length")
 
+    def _dead_end(self) -> str | None:
+        """Why no token can come next, if the request's own parameters are the cause."""
+        if not (constraint := self.constraint):
+            return None
+        vocab = self.request.frontend.vocab_size
+        constraint.follow(self.token_ids)
+        left = constraint.allowed()
+        if constraint.failure:
+            return f"the grammar cannot go on: {constraint.failure}"
+        left = left & ~mask_of(self.request.banned_tokens(len(self.token_ids)), vocab)
+        if allowed := self.request.params.allowed_token_ids:
+            left &= mask_of(allowed, vocab)
+        return None if left.any() else f"every token that could come next is banned; see {_BANS}"
+
     def _fail_at(self, position: int) -> None:
         self.finish("error", f"the logits for position {position} are NaN or infinite")
 
     def finish(self, reason: str, error: str | None = None) -> None:
         self.finish_reason = reason
         self._error = error
+        self._constraint = None
         self._mark_changed()
         self.request.mark_finished()
         if self._stream:

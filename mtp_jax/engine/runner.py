@@ -13,10 +13,10 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jaxtyping import Float32
+from jaxtyping import Float32, Int32
 
 from mtp_jax.engine import batches
-from mtp_jax.engine.batches import Blocks
+from mtp_jax.engine.batches import MASK_BATCHES, Blocks, PlacedMasks
 from mtp_jax.engine.compiler import Compiler, Program, Signature, padding_allowance
 from mtp_jax.engine.memory.capacity import Capacity, bucket, buckets
 from mtp_jax.engine.programs import jitted
@@ -30,6 +30,7 @@ from mtp_jax.model.network import Weights
 from mtp_jax.ops.logprobs import Scores
 from mtp_jax.ops.selfcheck.native import cpu_kernels
 from mtp_jax.sampling.logits import Sampler
+from mtp_jax.sampling.masks import mask_of
 from mtp_jax.sampling.params import SamplingParams
 
 
@@ -113,7 +114,23 @@ class Runner:
         return self._step(Program(len(batch.slots)), batch)
 
     def decode(self, batch: DecodeBatch) -> Decoded:
-        return self._step(Program(*batch.script.shape), batch)
+        return self._step(Program(len(batch.slots), batch.script.shape[1]), batch)
+
+    def draft(self, seqs: GenericSequence[Sequence], k: int) -> Int32[np.ndarray, "B k"] | None:
+        """Wait for the drafts of the next decode. None if that would mean waiting to compile."""
+        program = Program(self.decode_size(len(seqs)), k, only_drafts=True)
+        if self.borrows and not self._compiler.may_run_padded(program):
+            return None
+        program = program._replace(size=self._choose(program))
+        return np.asarray(self._step(program, self.decode_batch(seqs, k, {}, program.size)))
+
+    def put_masks(self, masks: PlacedMasks) -> None:
+        slots = self.state.slots
+        banned = slots.sampler.banned
+        for rows in batches.mask_batches(masks):
+            banned = jitted.put_masks(banned, rows)
+        sampler = slots.sampler.replace(banned=banned)
+        self._state = State(slots.replace(sampler=sampler), self.state.pages)
 
     def prefill_size(self, count: int) -> int:
         """The size of the smallest program for a prefill of `count` blocks."""
@@ -225,10 +242,14 @@ class Runner:
 
     def _every_program(self, ks: GenericSequence[int]) -> list[Program]:
         prefills = [Program(size) for size in buckets(self.capacity.blocks_per_step)]
-        return prefills + [Program(size, k) for k in ks for size in buckets(self.capacity.slots)]
+        decodes = [Program(size, k) for k in ks for size in buckets(self.capacity.slots)]
+        drafts = [decode._replace(only_drafts=True) for decode in decodes if decode.k]
+        return prefills + decodes + drafts
 
     def _warm_up_helpers(self) -> None:
         config = self.setup.config
         self.score_block(np.zeros((BLOCK, config.hidden_size), np.float32), [])
         self.start(SCRATCH, Sampler.of(SamplingParams(), 0, [], [], config.vocab_size, False))
         self.restore(SCRATCH, SCRATCH)
+        for count in MASK_BATCHES:
+            self.put_masks([(SCRATCH, 0, mask_of([], config.vocab_size))] * count)

@@ -1,8 +1,8 @@
 """A request's sampling parameters as arrays, and the rules by which they change its logits.
 
 The rules apply in this order: logit bias, the repetition penalty, the frequency and presence
-penalties, `min_tokens`, temperature, min-p, top-k and top-p. Users store seeds, so the order must
-never change, and a new rule must leave every bit as it is while it is switched off.
+penalties, `min_tokens` and the constraints, temperature, min-p, top-k and top-p. Users store seeds,
+so the order must never change, and a new rule must leave every bit as it is while it is off.
 """
 
 from collections.abc import Collection, Sequence
@@ -15,8 +15,10 @@ from flax import struct
 from jax import Array
 from jaxtyping import Bool, Float32, Int32, UInt32
 
+from mtp_jax.limits import MAX_DRAFTS
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.draw import truncated
+from mtp_jax.sampling.masks import mask_words
 from mtp_jax.sampling.params import SamplingParams
 
 GREEDY_BELOW = 1e-5
@@ -41,6 +43,8 @@ class Sampler(struct.PyTreeNode):
     is_end_token: Bool[Array, "*S vocab"]
     in_prompt: Bool[Array, "*S vocab"]
     counts: Int32[Array, "*S vocab"]  # How often each token has been generated.
+    # What a constraint rules out at each position of the next window. The host writes it.
+    banned: UInt32[Array, "*S window words"]
 
     @staticmethod
     def of(
@@ -50,15 +54,23 @@ class Sampler(struct.PyTreeNode):
         ends: Collection[int],
         vocab: int,
         processed_logprobs: bool,
+        bad_tokens: Collection[int] = (),
     ) -> "Sampler":
-        """Make one sequence's sampler, in host memory. `ends` are the tokens that end it."""
+        """Make one sequence's sampler, in host memory.
+
+        `ends` are the tokens that end it, and `bad_tokens` the `bad_words` that are one token long.
+        """
 
         def by_token(tokens: Collection[int], values: object, dtype: type) -> np.ndarray:
             dense: np.ndarray = np.zeros(vocab, dtype)
             dense[list(tokens)] = values
             return dense
 
-        bias = params.logit_bias or {}
+        biases = params.logit_bias or {}
+        bias = by_token(biases, list(biases.values()), np.float32)
+        bias[list(bad_tokens)] = -np.inf
+        if params.allowed_token_ids:
+            bias[~by_token(params.allowed_token_ids, True, bool)] = -np.inf
         temperature = params.temperature if params.temperature >= GREEDY_BELOW else 0
         fields: dict[str, Any] = {
             "seed": np.array(divmod(seed % 2**64, 2**32), np.uint32),
@@ -72,10 +84,11 @@ class Sampler(struct.PyTreeNode):
             "first_end_position": np.int32(min(len(prompt) + params.min_tokens, 2**31 - 1)),
             "wants_logprobs": np.bool_(params.logprobs is not None),
             "processed_logprobs": np.bool_(processed_logprobs),
-            "bias": by_token(bias, list(bias.values()), np.float32),
+            "bias": bias,
             "is_end_token": by_token(ends, True, bool),
             "in_prompt": by_token(prompt, True, bool),
             "counts": np.zeros(vocab, np.int32),
+            "banned": np.zeros((MAX_DRAFTS + 1, mask_words(vocab)), np.uint32),
         }
         return Sampler(**fields)
 

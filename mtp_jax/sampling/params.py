@@ -13,10 +13,13 @@ from typing import Any
 
 from mtp_jax.errors import InputError, require_int, require_real
 from mtp_jax.ops.logprobs import MAX_LOGPROBS
+from mtp_jax.sampling.structured import StructuredOutputsParams, as_structured
 from mtp_jax.utils.settings import check_settings, setting, value_type
 
 MAX_SAMPLES = 16384
 MAX_STOPS = 1024
+_MAX_ALLOWED_IDS = 1 << 20
+_MAX_WORD_CHARACTERS = 1024
 
 
 class Role(Enum):
@@ -27,6 +30,7 @@ class Role(Enum):
     TEMPERATURE = auto()
     FILTER = auto()  # Removes unlikely tokens after temperature, so greedy decoding ignores it.
     PENALTY = auto()  # Changes the logits before temperature.
+    CONSTRAINT = auto()  # Rules tokens out before temperature.
     STOP = auto()
     REPORT = auto()  # What is returned about the tokens. It never changes them.
     DEBUG = auto()  # Offered only in Python.
@@ -53,9 +57,9 @@ def _parameter(
     )
 
 
-def _check_list(name: str, values: object) -> list[Any]:
-    if not isinstance(values, list | tuple | set | frozenset | range) or len(values) > MAX_STOPS:
-        raise InputError(f"{name} must be a list of at most {MAX_STOPS}, not {values!r:.60}")
+def _check_list(name: str, values: object, most: int = MAX_STOPS) -> list[Any]:
+    if not isinstance(values, list | tuple | set | frozenset | range) or len(values) > most:
+        raise InputError(f"{name} must be a list of at most {most}, not {values!r:.60}")
     return sorted(values, key=repr) if isinstance(values, set | frozenset) else list(values)
 
 
@@ -68,6 +72,27 @@ def _check_strings(name: str, value: object) -> list[str]:
 
 def _check_token_ids(name: str, value: object) -> list[int]:
     return [require_int(f"an id in {name}", token, 0) for token in _check_list(name, value)]
+
+
+def _check_allowed_ids(name: str, value: object) -> list[int]:
+    ids = _check_list(name, value, _MAX_ALLOWED_IDS)
+    if not ids:
+        raise InputError(f"{name} is empty, which leaves no token to choose")
+    return [require_int(f"an id in {name}", token, 0) for token in ids]
+
+
+def _check_words(name: str, value: object) -> list[str]:
+    words = _check_strings(name, _check_list(name, value))
+    if any(word.isspace() or len(word) > _MAX_WORD_CHARACTERS for word in words):
+        raise InputError(
+            f"{name} must not be blank, or longer than {_MAX_WORD_CHARACTERS} characters"
+        )
+    return words
+
+
+def _check_budget(name: str, value: object) -> int | None:
+    budget = require_int(name, value, -1)
+    return None if budget == -1 else budget
 
 
 def _check_biases(name: str, value: object) -> dict[int, float]:
@@ -179,6 +204,30 @@ class SamplingParams:
         check=_check_biases,
         has_flag=False,
     )
+    structured_outputs: StructuredOutputsParams | None = _parameter(  # noqa: RUF009
+        None,
+        Role.CONSTRAINT,
+        "The form that the answer must have.",
+        check=as_structured,
+        has_flag=False,
+    )
+    thinking_token_budget: int | None = _parameter(
+        None,
+        Role.CONSTRAINT,
+        "Close the reasoning after this many tokens; -1 is no limit.",
+        ge=-1,
+        check=_check_budget,
+    )
+    bad_words: Sequence[str] | None = _parameter(
+        None, Role.CONSTRAINT, "Never write these words.", check=_check_words, has_flag=False
+    )
+    allowed_token_ids: Sequence[int] | None = _parameter(
+        None,
+        Role.CONSTRAINT,
+        "Write only these tokens.",
+        check=_check_allowed_ids,
+        has_flag=False,
+    )
     logprobs: int | None = _parameter(
         None,
         Role.REPORT,
@@ -201,6 +250,8 @@ class SamplingParams:
         check_settings(self)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise InputError(f"min_tokens={self.min_tokens} exceeds max_tokens={self.max_tokens}")
+        if self.structured_outputs and self.ignore_eos:
+            raise InputError("ignore_eos cannot be used with structured_outputs, which must end")
         self.stop = self.stop or []
         self.stop_token_ids = self.stop_token_ids or []
 

@@ -11,13 +11,14 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Bool, Float32, Int32
+from jaxtyping import Bool, Float32, Int32, UInt32
 
 from mtp_jax.limits import MAX_DRAFTS
 from mtp_jax.ops.draw import DrawParams, draw_row, greedy_row, only_if
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.logprobs import Scores, score_row
 from mtp_jax.sampling.logits import Sampler, apply_penalties, apply_temperature
+from mtp_jax.sampling.masks import unpacked
 
 _RUN = 128  # XLA finds the maxima of runs this short in the launch that computes the logits.
 
@@ -31,6 +32,7 @@ class _Row(struct.PyTreeNode):
     drafts: Int32[Array, "*rows k"]
     drafts_before: Int32[Array, "*rows"]
     live: Bool[Array, "*rows"]
+    banned: UInt32[Array, "*rows words"]
 
 
 @jax.named_scope("sample")
@@ -49,10 +51,11 @@ def sample(
     """Draw a token for each row of `logits`, with the sampler in that row's slot.
 
     A row that is not `live` is padding. The first `drafts_before` of a row's drafts come before
-    its position, so the penalties count them as generated. With `report`, the result also holds
-    the log-probabilities of the rows whose requests asked for them.
+    its position, so the penalties count them as generated, and their number selects the mask. With
+    `report`, the result also holds the log-probabilities of the rows whose requests asked for them.
     """
-    rows = _Row(logits, slots, positions, drafts, drafts_before, live)
+    banned = samplers.banned[slots, drafts_before]
+    rows = _Row(logits, slots, positions, drafts, drafts_before, live, banned)
     if kernels.gpu or kernels.pallas:
         return _sample_batched(samplers, rows, kernels, report)
     return _sample_row_by_row(samplers, rows, report)
@@ -127,6 +130,7 @@ def _penalise(
 ) -> tuple[Float32[Array, " vocab"], DrawParams]:
     """Return the penalised logits, and the parameters of the draw."""
     logits = apply_penalties(row.logits, sampler, counts, row.position)
+    logits = jnp.where(unpacked(row.banned, len(logits)), -jnp.inf, logits)
     sampled = row.live & (sampler.temperature > 0)
     params = DrawParams(sampled, sampler.top_k, sampler.top_p, sampler.seed, row.position)
     return logits, params

@@ -13,6 +13,7 @@ from mtp_jax.errors import CheckpointError, InputError, require_int
 from mtp_jax.sampling.params import generation_config_defaults
 from mtp_jax.text.chat import ChatTemplate, find_template
 from mtp_jax.text.tokenizer import Tokenizer
+from mtp_jax.text.tool_calls import FUNCTION_START
 
 Prompt = str | Mapping[str, Any]
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>")
@@ -24,8 +25,10 @@ class Frontend:
     If the checkpoint has no `tokenizer.json`, prompts must be ids and outputs have no text.
     """
 
-    def __init__(self, folder: Path, vocab_size: int) -> None:
+    def __init__(self, folder: Path, vocab_size: int, chat_template: str | None = None) -> None:
+        """`chat_template` is the source of one that replaces the checkpoint's."""
         self._folder = folder
+        self._given_template = chat_template
         self.vocab_size = vocab_size
         self.tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
         generation = read_json(folder / "generation_config.json", optional=True)
@@ -41,11 +44,19 @@ class Frontend:
         return self.tokenizer
 
     @cached_property
+    def template_source(self) -> str | None:
+        return self._given_template or find_template(self._folder, self.need_tokenizer("a chat"))
+
+    @cached_property
     def chat_template(self) -> ChatTemplate:
-        tokenizer = self.need_tokenizer("a chat")
-        if not (source := find_template(self._folder, tokenizer)):
+        if not self.template_source:
             raise CheckpointError(f"{self._folder} has no chat template; give it a plain prompt")
-        return ChatTemplate(source, tokenizer)
+        return ChatTemplate(self.template_source, self.need_tokenizer("a chat"))
+
+    @cached_property
+    def writes_xml_calls(self) -> bool:
+        """Whether the chat template teaches `<function=...>` for tool calls, and not JSON."""
+        return FUNCTION_START in (self.template_source or "")
 
     @cached_property
     def pad_tokens(self) -> frozenset[int]:

@@ -6,12 +6,19 @@ from dataclasses import dataclass, field
 
 from mtp_jax.errors import InputError
 from mtp_jax.text import tool_calls
-from mtp_jax.text.tool_calls import CALL_END, FUNCTION, FUNCTION_END, FUNCTION_START, ToolCall
+from mtp_jax.text.tool_calls import (
+    CALL_END,
+    CALL_START,
+    FUNCTION,
+    FUNCTION_END,
+    FUNCTION_START,
+    ToolCall,
+)
 from mtp_jax.text.tool_schemas import Parameters, Tools
 
-_THINK_START = "<think>"
-_THINK_END = "</think>"
-_CALL_START = "<tool_call>"
+THINK_START = "<think>"
+THINK_END = "</think>"
+TURN_START = "<|im_start|>"
 _LONGEST_NAME = 256
 
 
@@ -22,6 +29,14 @@ class Reply:
     reasoning: str = ""
     content: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+def ends_in_reasoning(prompt: str) -> bool:
+    """Whether a prompt has opened the assistant's reasoning, and has not closed it."""
+    _, has_turns, turn = prompt.rpartition(TURN_START)
+    role, _, text = turn.partition("\n")
+    has_begun = has_turns and role == "assistant" and text.lstrip().startswith(THINK_START)
+    return bool(has_begun and THINK_END not in text) or prompt.rstrip().endswith(THINK_START)
 
 
 class ReplyParser:
@@ -35,12 +50,13 @@ class ReplyParser:
         self._tools = tools or ()
         if not isinstance(self._tools, Iterable):
             raise InputError(f"tools must be a list, not {tools!r:.60}")
-        in_reasoning = (prompt or "").rstrip().endswith(_THINK_START)  # The template opened it.
+        in_reasoning = ends_in_reasoning(prompt or "")
         self._state = self._read_reasoning if in_reasoning else self._read_opening
         self._reply = Reply()
         self._last = False
         self._text = ""  # What has been fed and not yet returned.
-        self._after_tag = in_reasoning  # Line breaks next to a tag are layout, and are dropped.
+        # Line breaks next to a tag are layout, and are dropped.
+        self._after_tag = (prompt or "").rstrip().endswith(THINK_START)
         self._gap = ""  # The white space before the call that is being read.
         self._searched = 0  # No closing tag of that call starts before here.
         self._is_bare = False  # Whether that call has no `<tool_call>` around it.
@@ -61,18 +77,18 @@ class ReplyParser:
 
     def _read_opening(self) -> bool:
         start = self._text.lstrip()
-        if start.startswith(_THINK_START):
-            self._text = start.removeprefix(_THINK_START)
+        if start.startswith(THINK_START):
+            self._text = start.removeprefix(THINK_START)
             self._after_tag = True
             self._state = self._read_reasoning
-        elif self._last or not _THINK_START.startswith(start):
+        elif self._last or not THINK_START.startswith(start):
             self._state = self._read_content
         return self._state != self._read_opening
 
     def _read_reasoning(self) -> bool:
-        text, self._gap, tag = self._take_until(_THINK_END, *[_CALL_START] * bool(self._tools))
+        text, self._gap, tag = self._take_until(THINK_END, *[CALL_START] * bool(self._tools))
         self._reply.reasoning += text
-        if tag == _THINK_END:
+        if tag == THINK_END:
             self._state = self._read_content
             self._after_tag = True
         elif tag:
@@ -83,13 +99,13 @@ class ReplyParser:
 
     def _read_call_in_reasoning(self) -> bool:
         """Calls count here only if the turn ends with them, and never closes its reasoning."""
-        end = self._text.find(_THINK_END, self._searched)
+        end = self._text.find(THINK_END, self._searched)
         if end >= 0:
             self._reply.reasoning += self._text[:end].rstrip("\n")
             self._text = self._text[end:]
             self._state = self._read_reasoning
             return True
-        self._searched = max(len(self._text) - len(_THINK_END), 0)
+        self._searched = max(len(self._text) - len(THINK_END), 0)
         if self._last:
             start, calls = _final_calls(self._text, self._tools)
             self._reply.reasoning += self._text[:start].rstrip("\n") if calls else self._text
@@ -98,7 +114,7 @@ class ReplyParser:
         return False
 
     def _read_content(self) -> bool:
-        tags = (_CALL_START, FUNCTION_START) if self._tools else ()
+        tags = (CALL_START, FUNCTION_START) if self._tools else ()
         text, self._gap, tag = self._take_until(*tags)
         self._reply.content += text
         if tag:
@@ -162,7 +178,7 @@ class ReplyParser:
 
     def _give_up(self, end: int) -> bool:
         """Leave the opening tag, and the text up to `end`, in the content."""
-        opening = "" if self._is_bare else _CALL_START
+        opening = "" if self._is_bare else CALL_START
         self._reply.content += self._gap + opening + self._text[:end]
         self._text = self._text[end:]
         self._after_tag = False
@@ -196,11 +212,11 @@ def _final_calls(text: str, tools: Tools) -> tuple[int, list[ToolCall]]:
     """Return the calls that a text ends with, and where the first of them starts."""
     first = position = 0
     calls: list[ToolCall] = []
-    while (start := text.find(_CALL_START, position)) >= 0:
+    while (start := text.find(CALL_START, position)) >= 0:
         if text[position:start].strip() or not calls:
             first = start
             calls = []
-        position = start + len(_CALL_START)
+        position = start + len(CALL_START)
         try:
             more, length = tool_calls.read_wrapped(text[position:], tools, last=True)
         except (tool_calls.InsideValue, tool_calls.Malformed):

@@ -31,9 +31,10 @@ class Tokenizer:
     def __init__(self, folder: Path) -> None:
         self.settings = read_json(folder / "tokenizer_config.json", optional=True)
         source = _with_the_models_pattern(read_text(folder / "tokenizer.json"), folder)
-        extra_tokens = _added_tokens(folder, self.settings)
+        self._source = source
+        self._extra_tokens = _added_tokens(folder, self.settings)
         try:
-            backend = _parse(source, extra_tokens)
+            backend = _parse(source, self._extra_tokens)
         except Exception as error:  # The library raises the bare class.
             raise CheckpointError(
                 f"{folder}: tokenizer.json, or tokenizer_config.json's added tokens: {error}"
@@ -48,6 +49,17 @@ class Tokenizer:
         added = getattr(self._backend, "added_tokens", None)
         added = self._backend.get_added_tokens_decoder() if added is None else added
         self.special_tokens: list[str] = [one.content for one in added.values() if one.special]
+
+    def as_json(self) -> str:
+        """`tokenizer.json`, with the tokens that only `tokenizer_config.json` lists."""
+        whole = json.loads(self._source)
+        listed = whole["added_tokens"] = whole.get("added_tokens") or []
+        known = {token["content"] for token in listed}
+        for token in self._extra_tokens:
+            if token["content"] not in known:
+                flags = {flag: bool(token.get(flag)) for flag in _ADDED_TOKEN_FLAGS}
+                listed.append({"id": self.token_id(token["content"]), **token, **flags})
+        return json.dumps(whole | {"padding": None, "truncation": None})
 
     def named_token(self, name: str) -> str | None:
         """The token that `tokenizer_config.json` gives as, for example, `eos_token`."""

@@ -14,6 +14,7 @@ from typing import Any
 
 from mtp_jax.text.tool_schemas import Parameters, Tools
 
+CALL_START = "<tool_call>"
 CALL_END = "</tool_call>"
 FUNCTION_START = "<function="
 FUNCTION_END = "</function>"

@@ -77,17 +77,19 @@ class Parameters:
             if isinstance(schema, Mapping) and id(schema) not in seen:
                 seen.add(id(schema))
                 yield schema
-                pending.append(self._referred_to(schema.get("$ref")))
+                pending.append(referred_to(self._root, schema.get("$ref")))
                 for key in ("anyOf", "oneOf", "allOf"):
                     pending += _as_list(schema.get(key))
 
-    def _referred_to(self, reference: object) -> Any:
-        if not (isinstance(reference, str) and reference.startswith("#")):
-            return None
-        schema = self._root
-        for part in reference.split("/")[1:]:
-            schema = _get(schema, part.replace("~1", "/").replace("~0", "~"))
-        return schema
+
+def referred_to(root: Any, reference: object) -> Any:
+    """The part of a schema that a `$ref` within it points at, or None."""
+    if not (isinstance(reference, str) and (reference == "#" or reference.startswith("#/"))):
+        return None
+    schema = root
+    for part in reference.split("/")[1:]:
+        schema = _get(schema, part.replace("~1", "/").replace("~0", "~"))
+    return schema
 
 
 def _get(mapping: Any, key: str) -> Any:

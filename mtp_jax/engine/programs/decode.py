@@ -33,6 +33,8 @@ class DecodeBatch(struct.PyTreeNode):
     scripted: Bool[Array, " B"]  # Which rows use `script`, as tests and benchmarks do.
     # Where to save the recurrent state if the window reaches the end of a block, or scratch.
     snapshots: Int32[Array, " B"]
+    # Whether `script` holds what `draft` has just returned, so that drafting again is a waste.
+    drafted: Bool[Array, ""]
 
 
 class Decoded(struct.PyTreeNode):
@@ -54,7 +56,7 @@ def decode(
 
     # Guess the next k tokens.
     with jax.named_scope("draft"):
-        state, drafts = _draft(setup, weights, state, batch)
+        state, drafts = draft(setup, weights, state, batch)
 
     # Run the target model on the last token emitted and the drafts, and sample after each of them.
     with jax.named_scope("verify"):
@@ -135,10 +137,13 @@ def _carried(
     }
 
 
-def _draft(
+def draft(
     setup: Setup, weights: Weights, state: State, batch: DecodeBatch
 ) -> tuple[State, Int32[Array, "B k"]]:
-    """Draft k tokens for each row. Of the state, only the MTP head's KV entries change."""
+    """Draft k tokens for each row. Of the state, only the MTP head's KV entries change.
+
+    It is also a program by itself, for steps whose masks the host must compute from the drafts.
+    """
     slots = batch.slots
     k = batch.script.shape[1]
     if k == 0:
@@ -164,8 +169,11 @@ def _draft(
         drafts = jnp.where(jnp.arange(k) == depth, token[:, None], drafts)
         return after.pages, chain._replace(token=token), drafts
 
-    start = state.pages, first_link(state, slots), jnp.zeros_like(batch.script)
-    pages, _, drafts = lax.fori_loop(0, k, one_depth, start, unroll=setup.unrolls_loops)
+    start = state.pages, first_link(state, slots), batch.script
+    if setup.unrolls_loops:  # A branch would cut the CUDA graph, so a GPU drafts in any case.
+        pages, _, drafts = lax.fori_loop(0, k, one_depth, start, unroll=True)
+    else:
+        pages, _, drafts = lax.fori_loop(0, jnp.where(batch.drafted, 0, k), one_depth, start)
     if setup.mesh and not setup.drafting.is_head:
         # A user's drafter may guess differently on each device, so all take the first one's drafts.
         drafts = lax.all_gather(drafts, AXIS)[0]

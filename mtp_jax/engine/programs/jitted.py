@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float32, Int32
+from jaxtyping import Float32, Int32, UInt32
 
 from mtp_jax.checkpoint.place import weight_specs
 from mtp_jax.engine.programs import decode as decoding
@@ -71,6 +71,7 @@ def _block_scores(
 
 prefill = program(prefilling.prefill, stateful=True)
 decode = program(decoding.decode, stateful=True)
+draft = program(decoding.draft, stateful=True)
 head_step = program(decoding.head_step, stateful=True)
 block_logits = program(all_logits)
 block_scores = program(_block_scores)
@@ -97,3 +98,14 @@ def take(tree: Tree, index: Int32[Array, ""]) -> Tree:
 def put(tree: Tree, index: Int32[Array, ""], values: Tree) -> Tree:
     """Overwrite one slot, or one page, of every array in `tree`, which is donated."""
     return jax.tree.map(lambda array, value: array.at[index].set(value), tree, values)
+
+
+@partial(jax.jit, donate_argnums=0)
+def put_masks(
+    banned: UInt32[Array, "S window words"], rows: UInt32[Array, "N place_and_words"]
+) -> UInt32[Array, "S window words"]:
+    """Each row holds a slot, a position in the window, and then the tokens that it allows.
+
+    They come as one array because every transfer to the device takes time.
+    """
+    return banned.at[rows[:, 0], rows[:, 1]].set(~rows[:, 2:])

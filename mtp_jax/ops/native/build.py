@@ -93,7 +93,7 @@ def processor_flags() -> set[str]:
 
 
 def compiler_flags(instruction_set: tuple[str, ...]) -> list[str]:
-    names = *instruction_set, "f16c"  # Every processor with AVX2 has that too.
+    names = *instruction_set, "fma", "f16c"  # Every one of these processors has those too.
     return [*_FLAGS, *(f"-m{name.replace('_', '')}" for name in names)]
 
 

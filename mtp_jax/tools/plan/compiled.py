@@ -66,6 +66,7 @@ def abstract_call(
     if name == "decode":
         rows = size or capacity.slots
         decode_batch = DecodeBatch(
+            drafted=replicated(dtype=bool),
             slots=replicated(rows),
             tables=replicated(rows, capacity.table_width),
             script=replicated(rows, k),
