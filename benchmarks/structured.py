@@ -22,8 +22,15 @@ SCHEMA = {
     "required": ["function_name", "category", "description", "is_deprecated", "argument_count"],
     "additionalProperties": False,
 }
-VERBS = "Close Open Read Write Parse Return Remove Copy".split()
-THINGS = "the file.|a socket.|the header.|the next line.|a list of names.|the path.".split("|")
+VERBS = ["Close", "Open", "Read", "Write", "Parse", "Return", "Remove", "Copy"]
+THINGS = [
+    "the file.",
+    "a socket.",
+    "the header.",
+    "the next line.",
+    "a list of names.",
+    "the path.",
+]
 ROUNDS = 3
 
 
@@ -47,7 +54,9 @@ def compare(slots: int) -> None:
     chats = chats[: 12 if slots == 1 else None]
     usual = llm.get_default_sampling_params(max_tokens=256)
     schema = StructuredOutputsParams(json=SCHEMA)
-    constrained = [replace(usual, seed=seed, structured_outputs=schema) for seed in range(len(chats))]
+    constrained = [
+        replace(usual, seed=seed, structured_outputs=schema) for seed in range(len(chats))
+    ]
     answers = [result.outputs[0] for result in llm.chat(chats, constrained, use_tqdm=False)]
     assert all(json.loads(out.text) for out in answers if out.finish_reason == "stop")
     free = [

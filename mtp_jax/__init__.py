@@ -12,6 +12,7 @@ from mtp_jax.llm import LLM
 from mtp_jax.oracle.verification import verify
 from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.sampling.structured import StructuredOutputsParams
+from mtp_jax.text.frontend import TextPrompt, TokensPrompt
 from mtp_jax.text.reply import Reply, ReplyParser
 from mtp_jax.text.tool_calls import ToolCall
 
@@ -35,6 +36,8 @@ __all__ = [
     "Stats",
     "Step",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "ToolCall",
     "verify",
 ]

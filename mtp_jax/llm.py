@@ -1,7 +1,7 @@
 """`LLM`, the public class. It checks a caller's arguments and drives the engine."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,13 +17,16 @@ from mtp_jax.engine.build import build_engine
 from mtp_jax.engine.engine import Engine
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.outputs import RequestOutput, Stats
-from mtp_jax.engine.request import Request
+from mtp_jax.engine.request import Request, sample_seed
+from mtp_jax.engine.vllm_options import without_vllm_options
 from mtp_jax.errors import CheckpointError, InputError, require_bool, require_int
 from mtp_jax.limits import MAX_DRAFTS
 from mtp_jax.sampling.params import SamplingParams
-from mtp_jax.text.chat import Conversation
+from mtp_jax.sampling.structured import StructuredOutputsParams
+from mtp_jax.text.chat import Conversation, is_several
 from mtp_jax.text.frontend import Prompt
 from mtp_jax.text.reply import ReplyParser
+from mtp_jax.text.script_tokenizer import ScriptTokenizer
 from mtp_jax.text.tool_schemas import Tools
 from mtp_jax.utils.progress import progress_bar
 
@@ -31,11 +34,12 @@ _Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 def _signature_from_options() -> Signature:
-    """`LLM` takes the fields of `Options`. Only the first, the model, may be positional."""
+    """`LLM` takes the fields of `Options`, and a seed. Only the model may be positional."""
     model, *others = signature(Options).parameters.values()
     keywords = [other.replace(kind=Parameter.KEYWORD_ONLY) for other in others]
+    seed = Parameter("seed", Parameter.KEYWORD_ONLY, default=None, annotation=int | None)
     instance = Parameter("self", Parameter.POSITIONAL_OR_KEYWORD)
-    return Signature([instance, model, *keywords], return_annotation=None)
+    return Signature([instance, model, *keywords, seed], return_annotation=None)
 
 
 _SIGNATURE = _signature_from_options()
@@ -53,7 +57,11 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
-        arguments = _SIGNATURE.bind(self, model, **options).kwargs
+        given = without_vllm_options({"model": model, **options})
+        arguments = _SIGNATURE.bind(self, **given).kwargs
+        seed = arguments.pop("seed", None)
+        self._seed = None if seed is None else require_int("seed", seed, -(2**63), 2**64 - 1)
+        self._unseeded = count(1)
         engine = build_engine(Options(model, **arguments))
         self._open_engine: Engine | None = engine
         self._lock = engine.lock
@@ -83,26 +91,27 @@ class LLM:
         except InputError as error:
             raise CheckpointError(f"generation_config.json: {error}") from error
 
+    def get_tokenizer(self) -> ScriptTokenizer:
+        """The engine's tokenizer and chat template, under the names that transformers uses."""
+        return ScriptTokenizer(self._engine.frontend)
+
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt],
         sampling_params: _Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """One output per prompt, in order. If any prompt or parameter is bad, nothing runs.
 
         A prompt is a str or {"prompt_token_ids": [...]}. Give one SamplingParams, or one each.
         `use_tqdm` shows a progress bar when standard error is a terminal.
         """
+        if lora_request is not None:
+            raise InputError("lora_request is not supported")
         batch: Any = prompts if isinstance(prompts, list | tuple) else [prompts]
-        each = (
-            sampling_params
-            if isinstance(sampling_params, list | tuple)
-            else [sampling_params] * len(batch)
-        )
-        if len(each) != len(batch):
-            raise InputError(f"there are {len(batch)} prompts but {len(each)} sampling parameters")
+        each = self._params_for_each(sampling_params, len(batch))
         requests = []
         for index, (prompt, params) in enumerate(zip(batch, each, strict=True)):
             with _naming_prompt(index, len(batch)):
@@ -125,26 +134,31 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        continue_final_message: bool = False,
+        chat_template: str | None = None,
+        lora_request: None = None,
     ) -> list[RequestOutput]:
         """`generate` for one conversation, or for a list of them. Each output has a `reply`."""
-        several = (
-            isinstance(messages, list | tuple)
-            and messages
-            and isinstance(messages[0], list | tuple)
-        )
-        conversations: Any = messages if several else [messages]
+        conversations: Any = messages if is_several(messages) else [messages]
         prompts = [
             self.chat_prompt(
                 conversation,
                 add_generation_prompt=add_generation_prompt,
                 tools=tools,
                 chat_template_kwargs=chat_template_kwargs,
+                continue_final_message=continue_final_message,
+                chat_template=chat_template,
             )
             | {"cache_salt": cache_salt}
             for conversation in conversations
         ]
-        results = self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
-        return [_with_replies(result, tools) for result in results]
+        each = [
+            _with_tool_choice(params, tools, tool_choice)
+            for params in self._params_for_each(sampling_params, len(prompts))
+        ]
+        results = self.generate(prompts, each, use_tqdm=use_tqdm, lora_request=lora_request)
+        return [_with_replies(one, None if tool_choice == "none" else tools) for one in results]
 
     def chat_prompt(
         self,
@@ -154,6 +168,8 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         limit: int | None = None,
+        continue_final_message: bool = False,
+        chat_template: str | None = None,
     ) -> dict[str, Any]:
         """The prompt that the chat template makes of a conversation, for `add_request`.
 
@@ -165,11 +181,15 @@ class LLM:
             )
         variables = {
             "add_generation_prompt": require_bool("add_generation_prompt", add_generation_prompt),
+            "continue_final_message": require_bool(
+                "continue_final_message", continue_final_message
+            ),
             "tools": tools,
             **(chat_template_kwargs or {}),
         }
         most, name = self._limit(limit)
-        text, ids = self._engine.frontend.chat_template.render(messages, most, variables, name)
+        template = self._engine.frontend.template(chat_template)
+        text, ids = template.render(messages, most, variables, name)
         return {"prompt": text, "prompt_token_ids": ids}
 
     def tokenize(
@@ -185,10 +205,11 @@ class LLM:
             raise InputError(f"the prompt has {len(ids)} tokens, more than {name}={most}")
         return ids
 
-    def detokenize(self, token_ids: Sequence[int]) -> str:
-        """The text of these tokens, special tokens included."""
+    def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """The text of these tokens."""
         frontend = self._engine.frontend
-        return frontend.need_tokenizer("detokenizing").decode(frontend.check_ids(token_ids))
+        tokenizer = frontend.need_tokenizer("detokenizing")
+        return tokenizer.decode(frontend.check_ids(token_ids), skip_special=skip_special_tokens)
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's UTF-8, which may be part of a character."""
@@ -248,11 +269,27 @@ class LLM:
         self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
     ) -> None:
         """Queue a request for `step`, under an id that no unfinished request has."""
+        self.prepare_request(request_id, prompt, params)()
+
+    def prepare_request(
+        self, request_id: str, prompt: Prompt, params: SamplingParams | None = None
+    ) -> Callable[[], None]:
+        """Check a request and compile its grammar, and return a function that queues it once.
+
+        This is the slow part of `add_request`, and another thread may take steps meanwhile.
+        """
         if not isinstance(request_id, str):
             raise InputError(f"request_id must be a str, not {request_id!r:.60}")
-        request = self._request(request_id, prompt, params)
-        with self._lock:
-            self._engine.add(request)
+        unqueued = [self._request(request_id, prompt, params)]
+
+        def queue() -> None:
+            with self._lock:
+                if not unqueued:
+                    raise InputError(f"request {request_id!r} has been queued already")
+                self._engine.add(unqueued[0])
+                unqueued.clear()
+
+        return queue
 
     def step(self, *, deltas: bool = False) -> list[RequestOutput]:
         """Run one prefill or decode; return the output so far of each request that advanced.
@@ -287,11 +324,24 @@ class LLM:
     def update_weights(self, weights: NewWeights) -> None:
         """Swap in new weights with no compilation, and empty the prefix cache.
 
-        Give a checkpoint of the same model, or any of its tensors as JAX or NumPy arrays under
+        Give a checkpoint of the same model, or any of its tensors from JAX, NumPy or torch under
         their published names. They are copied, and all are checked before the first is swapped.
         """
         with self._lock:
             self._engine.update_weights(weights)
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the devices' memory until `wake_up`, as for the training phase of an RL loop.
+
+        Level 1 drops the caches and moves the weights to the host. Level 2 also drops the target
+        model's weights, so `update_weights` must then give all of them. Level 0 frees nothing.
+        """
+        self._engine.sleep(require_int("level", level, 0, 2))
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> bool:
+        """Undo `sleep`, or only its `tags`, "weights" or "kv_cache". Return whether it is awake."""
+        with self._lock:
+            return self._engine.wake_up(tags)
 
     def warm_up(self) -> None:
         """Compile every program now instead of at its first use, so that no request waits."""
@@ -319,7 +369,18 @@ class LLM:
 
     def _request(self, request_id: str, prompt: Prompt, params: Any) -> Request:
         params = self.get_default_sampling_params() if params is None else params
+        if self._seed is not None and isinstance(params, SamplingParams) and params.seed is None:
+            # Twice, so that it differs from each sample's of a request that has the same seed.
+            params = replace(
+                params, seed=sample_seed(sample_seed(self._seed, 2**63), next(self._unseeded))
+            )
         return self._engine.new_request(request_id, prompt, params)
+
+    def _params_for_each(self, given: _Params, prompts: int) -> Sequence[Any]:
+        each = given if isinstance(given, list | tuple) else [given] * prompts
+        if len(each) != prompts:
+            raise InputError(f"there are {prompts} prompts but {len(each)} sampling parameters")
+        return [self.get_default_sampling_params() if one is None else one for one in each]
 
     def _limit(self, limit: int | None) -> tuple[int, str]:
         if limit is None:
@@ -347,6 +408,15 @@ def _require_finite_logits(logprobs: Float32[np.ndarray, " T"]) -> None:
     failed = np.flatnonzero(np.isnan(logprobs[1:]))
     if failed.size:
         raise FloatingPointError(f"the logits for position {failed[0] + 1} are NaN or infinite")
+
+
+def _with_tool_choice(params: Any, tools: Tools | None, tool_choice: object) -> Any:
+    if not isinstance(params, SamplingParams):  # `generate` says what is wrong with it.
+        return params
+    form = params.structured_outputs
+    body = {"structured_outputs": form, "tools": tools, "tool_choice": tool_choice}
+    structured = StructuredOutputsParams.from_request(body)
+    return params if structured == form else replace(params, structured_outputs=structured)
 
 
 def _with_replies(result: RequestOutput, tools: Tools | None) -> RequestOutput:

@@ -196,9 +196,15 @@ def test_models_and_tokens(served):
 
 IMAGE = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
 REFUSED = [
-    (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
-    (CHAT, {"structured_outputs": {"regex": "a+"}}, "structured_outputs"),
-    (CHAT, {"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+    (CHAT, {"response_format": {"type": "yaml"}}, "response_format"),
+    (CHAT, {"structured_outputs": {"regex": "a("}}, "structured_outputs"),
+    (CHAT, {"guided_json": {"not": {"type": "null"}}}, "not"),
+    (CHAT, {"guided_regex": "a", "guided_choice": ["a"]}, "give one"),
+    (CHAT, {"guided_regex": "a", "allowed_token_ids": [98]}, "banned"),
+    (CHAT, {"tool_choice": "required"}, "no tools"),
+    (CHAT, {"tools": TOOLS, "tool_choice": {"function": {"name": "x"}}}, "not among the tools"),
+    (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "continue_final"),
+    (CHAT, {"reasoning_effort": "some"}, "reasoning_effort"),
     (CHAT, {"messages": IMAGE}, "image_url"),
     (CHAT, {"messages": []}, "messages"),
     (CHAT, {"messages": HELLO * 16385}, "at most 16384"),
@@ -210,7 +216,7 @@ REFUSED = [
     *(
         (COMPLETIONS, {name: value}, name)
         for name, value in [
-            *(("guided_json", {}), ("best_of", 2), ("suffix", "b"), ("temprature", 0)),
+            *(("guided_json", 1), ("best_of", 2), ("suffix", "b"), ("temprature", 0)),
             *(("temperature", "0"), ("temperature", float("nan")), ("n", 129), ("n", True)),
             *(("stop", ["a"] * 129), ("stop", "\udc00"), ("stop_token_ids", [VOCAB])),
             *(("logit_bias", {"a": 1}), ("logprobs", 21), ("seed", 2**64), ("max_tokens", 0)),

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from serving import COMPLETIONS, Client, Served, compiled, events, until
 
-from mtp_serve.schema import MAX_BODY_BYTES
+from mtp_serve.limits import MAX_BODY_BYTES
 
 LONG = {"prompt": "a", "max_tokens": 300, "ignore_eos": True, "seed": 1}
 SHORT = LONG | {"max_tokens": 8}
@@ -96,8 +96,8 @@ def broken(*arguments, **options):
     ("target", "stream"),
     [
         ("mtp_jax.LLM.tokenize", False),
-        ("mtp_jax.LLM.add_request", False),
-        ("mtp_jax.LLM.add_request", True),
+        ("mtp_jax.LLM.prepare_request", False),
+        ("mtp_jax.engine.engine.Engine.add", True),
         ("mtp_serve.text_answer.TextAnswer._choice", False),
         ("mtp_serve.text_answer.TextAnswer._choice", True),
     ],

@@ -53,12 +53,14 @@ class Job:
     def settings(self) -> dict[str, Any]:
         """Everything that decides the output, apart from the input and the checkpoint."""
         engine = Options(**self.engine)
-        # Older resume files lack this option, so its default is left out.
+        # Older resume files lack these options, so their defaults are left out.
+        template = {"chat_template": engine.chat_template} if engine.chat_template else {}
         kv_cache = (
             {"kv_cache_dtype": engine.kv_cache_dtype} if engine.kv_cache_dtype != "auto" else {}
         )
         return {
             **kv_cache,
+            **template,
             **self.options.sampling,
             **{name: getattr(self.options, name) for name in _ROW_SETTINGS},
             **{name: getattr(engine, name) for name in _ENGINE_SETTINGS},

@@ -93,6 +93,8 @@ def _run_on_ray(
     model = os.path.expanduser(job.engine.get("model") or "")
     if os.path.exists(model):
         job = replace(job, engine={**job.engine, "model": os.path.abspath(model)})
+    if template := job.settings.get("chat_template"):  # Its text, in place of its file.
+        job = replace(job, engine={**job.engine, "chat_template": template})
     layout = replace(layout, source=replace(layout.source, path=layout.source.path.resolve()))
     with connected(cluster.address):
         yield from run_on_ray(

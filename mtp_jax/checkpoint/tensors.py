@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtp_jax.errors import InputError
+from mtp_jax.errors import InputError, first_line
 from mtp_jax.quant.base import FLOAT_TENSORS
 
 DTYPES: dict[str, Any] = {
@@ -59,10 +59,25 @@ class ArrayTensor(Tensor):
 
 
 def array_tensor(name: str, array: Any) -> Tensor:
-    """Wrap a JAX or NumPy array, which may come from the user."""
+    """Wrap a JAX or NumPy array or a torch tensor, which may come from the user."""
     if not isinstance(array, jax.Array | np.ndarray):
-        raise InputError(f"{name} must be a JAX or NumPy array, not {type(array).__name__}")
+        array = _from_dlpack(name, array)
     if isinstance(array, jax.Array) and array.is_deleted():
         raise InputError(f"{name} has been deleted, or donated to a program")
     spellings = (spelling for spelling, dtype in DTYPES.items() if array.dtype == dtype)
     return ArrayTensor(tuple(array.shape), next(spellings, str(array.dtype)), array)
+
+
+def _from_dlpack(name: str, tensor: Any) -> jax.Array:
+    """torch exports no tensor that records gradients, and JAX imports none that has gaps."""
+    if not hasattr(tensor, "__dlpack__"):
+        raise InputError(
+            f"{name} must be a JAX or NumPy array or a torch tensor, not {type(tensor).__name__}"
+        )
+    try:
+        if hasattr(tensor, "detach"):
+            tensor = tensor.detach().contiguous()
+            tensor = tensor.cpu() if jax.default_backend() == "cpu" else tensor
+        return jax.dlpack.from_dlpack(tensor)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{name} cannot be read through DLPack: {first_line(error)}") from None

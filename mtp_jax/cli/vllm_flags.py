@@ -1,82 +1,88 @@
 """Translates the arguments of `vllm serve` into those of `mtp-jax serve`."""
 
+import json
 from collections import deque
+from contextlib import suppress
+from typing import Any
 
-from mtp_jax.errors import require_choice
+from mtp_jax.engine.vllm_options import (
+    SWITCHES,
+    WITH_ANY_VALUE,
+    WITH_THESE_VALUES,
+    require_harmless,
+)
+from mtp_jax.errors import InputError
 
-# These flags are accepted and ignored. Each one changes how vLLM works but not what it answers, or
-# asks for something that is always so here.
-_IGNORED_SWITCHES = {
-    "async-scheduling",
-    "disable-custom-all-reduce",
-    "disable-log-requests",
-    "disable-log-stats",
-    "enable-auto-tool-choice",
-    "enable-chunked-prefill",
-    "enable-expert-parallel",
-    "enable-prompt-tokens-details",
-    "enforce-eager",
-    "language-model-only",
-    "trust-remote-code",
+_SHORT_FORMS = {
+    "-ac": "attention_config",
+    "-cc": "compilation_config",
+    "-dcp": "decode_context_parallel_size",
+    "-dp": "data_parallel_size",
+    "-ep": "enable_expert_parallel",
+    "-pp": "pipeline_parallel_size",
+    "-q": "quantization",
+    "-sc": "speculative_config",
+    "-tp": "tensor_parallel_size",
 }
-_IGNORED_WITH_ANY_VALUE = {
-    "attention-backend",
-    "block-size",
-    "compilation-config",
-    "distributed-executor-backend",
-    "limit-mm-per-prompt",
-    "mamba-cache-mode",
-    "max-cudagraph-capture-size",
-    "mm-encoder-tp-mode",
-    "mm-processor-cache-type",
-    "seed",
-    "swap-space",
-    "uvicorn-log-level",
-}
-_IGNORED_WITH_THESE_VALUES = {  # Any other value is refused.
-    "data-parallel-size": ("1",),
-    "generation-config": ("auto",),
-    "pipeline-parallel-size": ("1",),
-    "reasoning-parser": ("qwen3", "deepseek_r1"),
-    "tokenizer-mode": ("auto", "hf"),
-    "tool-call-parser": ("hermes", "qwen", "qwen25", "qwen3_coder", "qwen3_xml"),
-}
-_WITH_SEVERAL_VALUES = {"served-model-name", "api-key"}
-_WITH_A_VALUE = {
-    *_IGNORED_WITH_ANY_VALUE,
-    *_IGNORED_WITH_THESE_VALUES,
-    *_WITH_SEVERAL_VALUES,
-    "max-model-len",
-}
+_WITH_ANY_VALUE = {*WITH_ANY_VALUE, "seed"}  # The server draws a seed for each request.
+_WITH_SEVERAL_VALUES = {"served_model_name", "api_key"}
+_WITH_A_VALUE = {*_WITH_ANY_VALUE, *WITH_THESE_VALUES, *_WITH_SEVERAL_VALUES, "max_model_len"}
 
 
 def from_vllm(arguments: list[str]) -> list[str]:
-    """Drop the ignored flags, and respell the rest.
+    """Drop the flags that have no effect, and respell the rest.
 
-    vLLM takes underscores in place of hyphens, and several values after one flag.
+    vLLM takes underscores in place of hyphens, several values after one flag, and the keys of a
+    JSON flag one by one, as in `--speculative-config.method mtp`.
     """
     model_named = _names_model(arguments)
     translated = []
+    objects: dict[str, dict[str, Any]] = {}
     rest = deque(arguments)
     while rest:
         argument = rest.popleft()
-        if not argument.startswith("--"):
+        dotted, equals, value = argument.partition("=")
+        flag, *keys = dotted.split(".")
+        if not (flag.startswith("--") or flag in _SHORT_FORMS):
             translated.append(argument)
             continue
-        flag, equals, value = argument.partition("=")
-        name = flag.removeprefix("--").replace("_", "-")
-        if name in _WITH_A_VALUE and not equals and rest:
+        name = _SHORT_FORMS.get(flag) or flag.removeprefix("--").replace("-", "_")
+        if (keys or name in _WITH_A_VALUE) and not equals and rest:
             equals = "="
             value = rest.popleft()
-        if name in _IGNORED_WITH_THESE_VALUES:
-            require_choice(flag, value, _IGNORED_WITH_THESE_VALUES[name])
-        elif not _is_ignored(name, value):
-            translated.append(f"--{name}{equals}{value}")
+        if name in WITH_THESE_VALUES:
+            require_harmless(name, value, flag)
+        elif _is_ignored(name, value):
+            continue
+        elif keys:
+            _set_key(objects.setdefault(name, {}), keys, value, dotted)
+        else:
+            translated.append(f"{_flag(name)}{equals}{value}")
             # If the model is not named elsewhere, the word after the first value is the model.
             if name in _WITH_SEVERAL_VALUES and model_named:
                 while rest and not rest[0].startswith("-"):
-                    translated.append(f"--{name}={rest.popleft()}")
+                    translated.append(f"{_flag(name)}={rest.popleft()}")
+    for name, whole in objects.items():
+        if any(argument.partition("=")[0] == _flag(name) for argument in translated):
+            raise InputError(f"give {_flag(name)} either as JSON or key by key")
+        translated.append(f"{_flag(name)}={json.dumps(whole)}")
     return translated
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _set_key(whole: Any, keys: list[str], text: str, dotted: str) -> None:
+    """A value that is not JSON is a string."""
+    *path, last = keys
+    for key in path:
+        whole = whole.setdefault(key, {}) if isinstance(whole, dict) else None
+    if not isinstance(whole, dict) or last in whole:
+        raise InputError(f"{dotted:.80} is given twice")
+    whole[last] = text
+    with suppress(ValueError, RecursionError):
+        whole[last] = json.loads(text)
 
 
 def _names_model(arguments: list[str]) -> bool:
@@ -87,6 +93,6 @@ def _names_model(arguments: list[str]) -> bool:
 
 
 def _is_ignored(name: str, value: str) -> bool:
-    if name == "max-model-len":
+    if name == "max_model_len":
         return value in ("auto", "-1")  # Both ask for the default.
-    return name in _IGNORED_WITH_ANY_VALUE or name.removeprefix("no-") in _IGNORED_SWITCHES
+    return name in _WITH_ANY_VALUE or name.removeprefix("no_") in SWITCHES

@@ -24,6 +24,7 @@ from mtp_jax.engine.programs.state import Setup
 from mtp_jax.engine.runner import Runner
 from mtp_jax.engine.scoring import Scorer
 from mtp_jax.engine.weights import WeightStore
+from mtp_jax.errors import InputError
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.native import build as native_build
 from mtp_jax.text.frontend import Frontend
@@ -72,7 +73,12 @@ def _load(options: Options) -> tuple[Runner, Frontend]:
     mesh = make_mesh(options.tensor_parallel_size)
     folder = options.folder(weights=not random)
     config = read_config(folder, options.hf_overrides)
-    frontend = Frontend(folder, config.vocab_size)
+    if options.quantization and not config.quantization:
+        raise InputError(
+            f"quantization is {options.quantization!r:.40}, but the checkpoint is not quantised, "
+            "and the engine does not quantise weights as it loads them"
+        )
+    frontend = Frontend(folder, config.vocab_size, options.chat_template)
     source = (
         RandomCheckpoint(config, dtype)
         if random

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import chain, islice
@@ -19,10 +19,12 @@ from mtp_jax.engine.outputs import Stats
 from mtp_jax.engine.programs.state import Setup, State
 from mtp_jax.engine.request import Request, RequestSequence
 from mtp_jax.engine.scoring import Scorer
-from mtp_jax.errors import InputError
+from mtp_jax.errors import InputError, require_choice
 from mtp_jax.limits import pages_for
 from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.text.frontend import Frontend, Prompt
+
+_PARTS = ("weights", "kv_cache", "scheduling")
 
 
 class Engine:
@@ -34,6 +36,7 @@ class Engine:
         self._runner = loop.runner
         self._vocabulary = Vocabulary(loop.frontend)
         self._has_new_requests = False
+        self._asleep: set[str] = set()  # What `wake_up` has yet to be called for.
         self.lock = threading.RLock()
 
     # What it is made of.
@@ -74,6 +77,7 @@ class Engine:
         return Request(request_id, prompt, params, self._vocabulary, self.capacity.max_model_len)
 
     def add(self, request: Request) -> None:
+        self._require_awake()
         self._loop.add(request)
         self._has_new_requests = True
 
@@ -110,9 +114,13 @@ class Engine:
         return self._loop.stats()
 
     @contextmanager
-    def exclusive(self) -> Iterator[None]:
-        """Sole use of an idle engine. If the block raises, its requests are dropped."""
+    def exclusive(self, needs: Collection[str] = _PARTS) -> Iterator[None]:
+        """Sole use of an idle engine. If the block raises, its requests are dropped.
+
+        The parts that it `needs` must be awake.
+        """
         with self.lock:
+            self._require_awake(needs)
             if self.has_unfinished_requests():
                 raise RuntimeError(
                     "requests from add_request are unfinished; step or abort them first"
@@ -123,24 +131,46 @@ class Engine:
                 self._loop.clear()
                 raise
 
+    def _require_awake(self, parts: Collection[str] = _PARTS) -> None:
+        if asleep := self._asleep.intersection(parts):
+            raise RuntimeError(f"the engine is asleep; call wake_up for {sorted(asleep)}")
+
     # Operations on an idle engine.
 
     @contextmanager
     def scoring(self) -> Iterator[Scorer]:
         """Lend the slots and pages to a scorer."""
         with self.exclusive():
+            self._runner.weight_store.require_complete()
             yield Scorer(self._runner, self.frontend, self._loop.scheduler.pool)
 
     def reset_prefix_cache(self) -> None:
-        with self.exclusive():
+        with self.exclusive(needs=()):
             self._loop.scheduler.pool.evict_idle()
+
+    def sleep(self, level: int) -> None:
+        with self.exclusive():
+            self._asleep = set(_PARTS) if level else {"scheduling"}
+            if level:
+                self._loop.clear()
+                self._runner.weight_store.offload(discard_target=level == 2)
+
+    def wake_up(self, tags: Iterable[str] | None) -> bool:
+        """The caches are allocated again at their first use."""
+        parts = {require_choice("a tag", tag, _PARTS) for tag in (_PARTS if tags is None else tags)}
+        if "weights" in parts:
+            self._runner.weight_store.reload()
+        self._asleep -= parts
+        if self._asleep == {"scheduling"} and parts:  # As in vLLM, it resumes with the memory.
+            self._asleep.clear()
+        return not self._asleep
 
     def update_weights(self, weights: NewWeights) -> None:
         model = self.capacity.footprint
         update = checked_update(
             weights, model.config, model.formats, model.dtype, self.options.hf_overrides
         )
-        with self.exclusive():
+        with self.exclusive(needs=["weights"]):
             self.reset_prefix_cache()
             self._runner.weight_store.replace(update.pieces, update.weights(self.setup.mesh))
 

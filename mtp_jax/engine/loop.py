@@ -69,6 +69,7 @@ class StepLoop:
         if request.id in self.requests:
             raise InputError(f"request {request.id!r} is already running")
         self.requests[request.id] = request
+        request.mark_queued()
         for seq in request.sequences:
             self.scheduler.add(seq)
 

@@ -23,6 +23,7 @@ from mtp_jax.drafters.ngram import NgramDrafter
 from mtp_jax.errors import InputError, located, require_bool, require_choice, require_int
 from mtp_jax.limits import MAX_DRAFTS
 from mtp_jax.quant.base import Tensors
+from mtp_jax.text.chat import template_source
 from mtp_jax.utils.settings import check_settings, setting
 
 MAX_SEQUENCES = 4096
@@ -47,6 +48,12 @@ def _check_model(name: str, value: object) -> object:
 def _check_revision(name: str, value: object) -> str:
     if not isinstance(value, str) or not value:
         raise InputError(f"{name} must be a branch, a tag or a commit, not {value!r:.60}")
+    return value
+
+
+def _check_text(name: str, value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise InputError(f"{name} must be a str that is not empty, not {value!r:.60}")
     return value
 
 
@@ -177,6 +184,16 @@ class Options:
         "Changes to config.json, such as YaRN's rope_parameters.",
         check=_check_dict,
         metavar="JSON",
+    )
+    chat_template: str | None = setting(
+        None,
+        "A Jinja file, or its text, to use in place of the checkpoint's chat template.",
+        check=template_source,
+    )
+    quantization: str | None = setting(
+        None,
+        "Refuse a checkpoint that is not quantised. Its format is always read from its tensors.",
+        check=_check_text,
     )
     drafter: Drafter | None = setting(
         None,

@@ -79,7 +79,7 @@ class Request:
         ]
         self.unfinished = params.n  # Counted, since `n` may be thousands.
         self._prompt_copy = list(self.prompt)  # For the outputs, which the caller may change.
-        self._arrived = time.monotonic()
+        self._arrived = 0.0
         self._queued: float | None = None
         self._has_sent_delta = False
 
@@ -93,6 +93,9 @@ class Request:
     def mark_finished(self) -> None:
         """Note that one of its sequences has finished."""
         self.unfinished -= 1
+
+    def mark_queued(self) -> None:
+        self._arrived = time.monotonic()
 
     def mark_scheduled(self) -> None:
         """Note that one of its sequences has a slot. The first ends its time in the queue."""

@@ -79,7 +79,7 @@ class Runner:
 
     def close(self) -> None:
         self.reset()
-        self.weights.clear()
+        self.weight_store.clear()
         self._compiler.close()
 
     @contextmanager
@@ -99,10 +99,7 @@ class Runner:
 
     def run(self, program: Callable[..., tuple[State, Any]], *inputs: Any) -> Any:
         """Dispatch a program that replaces the state. This does not wait for the device."""
-        if self.weight_store.stale:
-            raise RuntimeError(
-                "update_weights was interrupted and left a mix of old and new; call it again"
-            )
+        self.weight_store.require_complete()
         self._state, result = program(self.setup, self.weights, self.state, *inputs)
         return result
 
@@ -235,6 +232,7 @@ class Runner:
 
     def _compile(self, programs: GenericSequence[Program]) -> None:
         """Tracing needs no kernels, so it fills the wait for them. JAX caches what it traces."""
+        self.weight_store.require_complete()
         for program in programs:
             if self._build and self._build.is_alive():
                 self._signature(self._assumed_setup).lower(program)

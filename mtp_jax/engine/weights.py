@@ -39,6 +39,35 @@ class WeightStore:
         self._mesh = mesh
         self.arrays: Weights = {}
         self.stale = set(shards)  # The paths that have yet to be written.
+        self._paths = set(shards)
+        self._offloaded: tuple[Any, Any] | None = None  # Arrays in host memory, and their places.
+
+    def require_complete(self) -> None:
+        if self.stale:
+            raise RuntimeError(
+                f"{len(self.stale)} weights, such as {min(self.stale)}, are missing since "
+                "sleep(level=2), or since update_weights was interrupted; call it again"
+            )
+
+    def offload(self, *, discard_target: bool) -> None:
+        """Move the weights to host memory, or only those that draft, which trainers seldom send."""
+        if discard_target:
+            discarded = {path for path in self._paths if not path.startswith("mtp.")}
+            self.stale.update(discarded)
+            for path in [*discarded, ROUGH_OUTPUT]:
+                self.arrays.pop(path, None)
+        shardings = jax.tree.map(lambda x: x.sharding if x.committed else None, self.arrays)
+        self._offloaded = jax.device_get(self.arrays), shardings
+        self.arrays.clear()
+
+    def reload(self) -> None:
+        if self._offloaded:
+            self.arrays.update(jax.device_put(*self._offloaded))
+            self._offloaded = None
+
+    def clear(self) -> None:
+        self.arrays.clear()
+        self._offloaded = None
 
     def replace(self, paths: Iterable[str], new: Iterable[tuple[str, Any]]) -> None:
         """Replace them one at a time, since a device has no room for two sets."""

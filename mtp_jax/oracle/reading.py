@@ -49,7 +49,7 @@ class Reader:
         self._engine = None if engine is None else require_choice("engine", engine, ENGINES)
         folder = options.folder(weights=False)
         self.config = read_config(folder, options.hf_overrides)
-        self.frontend = Frontend(folder, self.config.vocab_size)
+        self.frontend = Frontend(folder, self.config.vocab_size, options.chat_template)
         self.limit = options.max_model_len or self.config.context_length
         self._flags = flags
         self._prompt = prompt

@@ -1,6 +1,7 @@
 """A checkpoint's chat template, rendered in a sandbox."""
 
 import json
+import os
 import re
 import secrets
 import warnings
@@ -16,8 +17,28 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from mtp_jax.checkpoint.folder import read_json, read_text
 from mtp_jax.errors import CheckpointError, InputError
 from mtp_jax.text.tokenizer import Tokenizer
+from mtp_jax.utils.text_files import read_text_file
 
 Conversation = Sequence[Mapping[str, Any]]
+_MAX_TEMPLATE_BYTES = 1 << 20
+
+
+def template_source(name: str, given: object) -> str:
+    """The text of a template, which a user gives either as that or as the path of a file."""
+    if isinstance(given, str) and ("{{" in given or "{%" in given):
+        return given
+    if not isinstance(given, str | os.PathLike) or not os.path.isfile(given):
+        raise InputError(f"{name} is neither a file nor a Jinja template: {given!r:.100}")
+    source = read_text_file(Path(given), _MAX_TEMPLATE_BYTES)
+    if "{{" not in source and "{%" not in source:
+        raise InputError(f"{name}: {given} holds no Jinja template")
+    return source
+
+
+def is_several(messages: object) -> bool:
+    """Whether this is a list of conversations, and not one conversation."""
+    first = messages[0] if isinstance(messages, list | tuple) and messages else None
+    return isinstance(first, list | tuple)
 
 
 def find_template(folder: Path, tokenizer: Tokenizer) -> str | None:
@@ -59,8 +80,8 @@ class ChatTemplate:
         # A mark after the first character of each special token in a message shows where to cut
         # the rendered text, so that the tokenizer never sees that token whole.
         self._mark = secrets.token_hex(16)
-        spellings = "|".join(re.escape(token) for token in tokenizer.special_tokens if token[1:])
-        self._special = re.compile(f"(?={spellings or '(?!)'}).", re.DOTALL)
+        self._end_mark = secrets.token_hex(16)
+        self._special = [token for token in tokenizer.special_tokens if token[1:]]
 
     def render(
         self, messages: Conversation, limit: int, variables: Mapping[str, Any], name: str
@@ -69,19 +90,33 @@ class ChatTemplate:
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError(f"messages must be a list that is not empty, not {messages!r:.60}")
         converted = [_for_template(message, self._between_parts) for message in messages]
+        continues = variables.get("continue_final_message")
+        if continues and variables.get("add_generation_prompt"):
+            raise InputError("continue_final_message needs add_generation_prompt to be false")
+        if continues:
+            converted[-1]["content"] += f"{self._end_mark} "
         try:
             text = self._rendered(converted, variables)
         except InputError:
             if all(message["role"] != "system" for message in converted[1:]):
                 raise
             text = self._rendered(_with_one_system_message(converted), variables)
-        pieces = text.split(self._mark)
+        pieces = (self._cut_at_end_mark(text) if continues else text).split(self._mark)
         ids: list[int] = []
         for piece in pieces:
             ids += self._tokenizer.encode(piece, limit, name, templated=True)
             if len(ids) > limit:
                 raise InputError(f"the conversation has more tokens than {name}={limit}")
         return "".join(pieces), ids
+
+    def _cut_at_end_mark(self, text: str) -> str:
+        """A template that trims the space after the mark would have trimmed the message too."""
+        before, found, after = text.rpartition(self._end_mark)
+        if not found or self._end_mark in before:
+            raise InputError(
+                "continue_final_message needs a template that writes the last message once"
+            )
+        return before if after.startswith(" ") else before.rstrip()
 
     def _rendered(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         try:
@@ -102,7 +137,11 @@ class ChatTemplate:
         return self._marked_text(value)
 
     def _marked_text(self, value: Any) -> Any:
-        return self._special.sub(rf"\g<0>{self._mark}", value) if isinstance(value, str) else value
+        """One regular expression would hold the GIL for seconds on a long text."""
+        for token in self._special if isinstance(value, str) else ():
+            for _ in range(2 if token in value else 0):  # A token may overlap itself.
+                value = value.replace(token, token[0] + self._mark + token[1:])
+        return value
 
 
 def _with_one_system_message(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,9 +1,9 @@
 """A checkpoint's conventions for text: how prompts become ids, and how an answer ends."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -11,12 +11,27 @@ from mtp_jax.checkpoint.folder import read_json
 from mtp_jax.config import text_settings
 from mtp_jax.errors import CheckpointError, InputError, require_int
 from mtp_jax.sampling.params import generation_config_defaults
-from mtp_jax.text.chat import ChatTemplate, find_template
+from mtp_jax.text.chat import ChatTemplate, find_template, template_source
 from mtp_jax.text.tokenizer import Tokenizer
 from mtp_jax.text.tool_calls import FUNCTION_START
 
 Prompt = str | Mapping[str, Any]
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>")
+
+
+class TextPrompt(TypedDict):
+    """vLLM's name for a prompt that is given as text."""
+
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    """vLLM's name for a prompt that is given as ids. Its text, if any, is only reported."""
+
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]
+    cache_salt: NotRequired[str]
 
 
 class Frontend:
@@ -29,6 +44,7 @@ class Frontend:
         """`chat_template` is the source of one that replaces the checkpoint's."""
         self._folder = folder
         self._given_template = chat_template
+        self._compiled = lru_cache(8)(self._compile)
         self.vocab_size = vocab_size
         self.tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
         generation = read_json(folder / "generation_config.json", optional=True)
@@ -51,7 +67,16 @@ class Frontend:
     def chat_template(self) -> ChatTemplate:
         if not self.template_source:
             raise CheckpointError(f"{self._folder} has no chat template; give it a plain prompt")
-        return ChatTemplate(self.template_source, self.need_tokenizer("a chat"))
+        return self._compile(self.template_source)
+
+    def template(self, given: object) -> ChatTemplate:
+        """The template that one call has asked for, or else the usual one."""
+        if given is None:
+            return self.chat_template
+        return self._compiled(template_source("chat_template", given))
+
+    def _compile(self, source: str) -> ChatTemplate:
+        return ChatTemplate(source, self.need_tokenizer("a chat"))
 
     @cached_property
     def writes_xml_calls(self) -> bool:

@@ -14,6 +14,7 @@ from mtp_jax.checkpoint.folder import read_json, read_text
 from mtp_jax.errors import CheckpointError, InputError
 from mtp_jax.text.detokenizer import Detokenizer, TokenTexts
 
+_LONG = 4096
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # A byte-level vocabulary spells each unprintable byte as a character from U+0100 on.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
@@ -99,6 +100,8 @@ class Tokenizer:
             size *= 2
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
+        if len(ids) > _LONG:  # Unlike `decode`, this lets other threads run meanwhile.
+            return self._backend.decode_batch([ids], skip_special_tokens=skip_special)[0]
         return self._backend.decode(ids, skip_special_tokens=skip_special)
 
     def token_bytes(self, token: int) -> bytes:

@@ -103,7 +103,7 @@ def tune_head(
     folder = options.folder(weights=False)
     check_target(folder, target)
     config = read_config(folder, options.hf_overrides)
-    frontend = Frontend(folder, config.vocab_size)
+    frontend = Frontend(folder, config.vocab_size, options.chat_template)
     context = config.context_length
     options = recipe.engine_options(engine, context)
     longest_example = min(recipe.max_length, options.max_model_len or context)

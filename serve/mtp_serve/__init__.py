@@ -4,12 +4,13 @@ It uses only the names that `mtp_jax` exports. In turn, `mtp_jax` uses only `run
 module `offline`. A request passes through the modules in this order:
 
     middleware  checks the API key and the size of the body
-    app         routes it
-    schema      validates the body
-    jobs        turns the body into prompts and sampling parameters
+    app         routes it, to a thread of `lanes`
+    bodies      parses the body, within `limits`
+    schema      validates it; `responses_body` and `messages_body` translate theirs into a chat
+    jobs        turns the body into prompts and sampling parameters, within a `budget`
     worker      runs them in the engine's thread
-    answers     turns the outputs into OpenAI's objects, with `chat_answer` and `text_answer`
-    responses   sends them, whole or as a stream
+    answers     turns the outputs into the API's objects, with a `*_answer` module for each route
+    responses   sends them, whole or as a stream, in the JSON that `encoding` writes
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -18,6 +18,7 @@ Scored = tuple[int, dict[int, Logprob] | None]
 """A token, and the log-probabilities at its position. The first token of a prompt has none."""
 Results = Sequence[RequestOutput | None]
 """For each prompt of a request, the output that has yet to be sent, or None until it has any."""
+_SIZE_OF_AN_ENDING = 512  # It may parse or repeat the whole text.
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ class Answer:
     prefix: str
     whole_object: str
     chunk_object: str
+    end_of_stream = "data: [DONE]\n\n"
 
     def __init__(self, body: schema.Generation, model: str) -> None:
         self.id = f"{self.prefix}-{secrets.token_hex(16)}"
@@ -48,6 +50,21 @@ class Answer:
         self._begun: set[int] = set()
         self._completion_tokens = 0
         self._stream_options = body.stream_options or schema.StreamOptions()
+
+    def size(self, results: Results) -> int:
+        """Roughly how many tokens and log-probabilities it takes to write these results."""
+        size = 0
+        for index, result, output in self._choices(results):
+            size += _entries(output.token_ids, output.logprobs)
+            if index not in self._begun:  # Its first chunk may repeat the prompt.
+                size += _entries(result.prompt_token_ids, result.prompt_logprobs)
+            if output.finish_reason:
+                size += _SIZE_OF_AN_ENDING
+        return size
+
+    def error_chunk(self, error: ApiError) -> Json:
+        """The chunk that ends a stream which has failed."""
+        return error.body
 
     def whole(self, results: Results) -> Json:
         """The body of a response that is not streamed."""
@@ -112,19 +129,21 @@ class Answer:
             return f"token_id:{token}"
         return text
 
+    def _choices(self, results: Results) -> Iterator[tuple[int, RequestOutput, CompletionOutput]]:
+        for prompt_index, result in enumerate(results):
+            if result:
+                for output in result.outputs:
+                    yield prompt_index * self._body.n + output.index, result, output
+
     def _deltas(self, results: Results) -> list[Delta]:
         deltas = []
-        for prompt_index, result in enumerate(results):
-            if result is None:
-                continue
-            for output in result.outputs:
-                if output.error:
-                    raise ApiError(500, output.error)
-                index = prompt_index * self._body.n + output.index
-                visible = self._visible(output)
-                deltas.append(Delta(index, result, visible, first=index not in self._begun))
-                self._begun.add(index)
-                self._completion_tokens += len(visible.token_ids)
+        for index, result, output in self._choices(results):
+            if output.error:
+                raise ApiError(400 if output.stop_reason == "constraint" else 500, output.error)
+            visible = self._visible(output)
+            deltas.append(Delta(index, result, visible, first=index not in self._begun))
+            self._begun.add(index)
+            self._completion_tokens += len(visible.token_ids)
         return deltas
 
     def _visible(self, output: CompletionOutput) -> CompletionOutput:
@@ -147,6 +166,13 @@ class Answer:
             "total_tokens": prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
+
+
+def _entries(tokens: list[int], logprobs: Sequence[dict[int, Logprob] | None] | None) -> int:
+    """A token alone is far less work than a log-probability."""
+    if logprobs and logprobs[-1]:
+        return len(tokens) * len(logprobs[-1])
+    return len(tokens) // 16
 
 
 def scored_prompt(result: RequestOutput) -> list[Scored]:

@@ -1,26 +1,56 @@
 """The routes, and the response to each kind of error."""
 
-import asyncio
 import time
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, get_type_hints
 
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from mtp_jax import __version__
 from mtp_serve import schema
-from mtp_serve.answers import Answer
+from mtp_serve.answers import Answer, Json
+from mtp_serve.bodies import parse_body
 from mtp_serve.chat_answer import ChatAnswer
-from mtp_serve.errors import ApiError, ErrorBody, internal_error, invalid_body
-from mtp_serve.jobs import RequestReader
+from mtp_serve.errors import ApiError, ErrorBody, internal_error
+from mtp_serve.jobs import Job, RequestReader
+from mtp_serve.lanes import READERS
+from mtp_serve.limits import BODY_BYTES_PER_ENTRY
+from mtp_serve.messages_answer import MessagesAnswer
+from mtp_serve.messages_body import Messages
 from mtp_serve.metrics import Metrics
 from mtp_serve.middleware import AuthAndSizeLimit
-from mtp_serve.responses import GenerationResponse, error_response, json_response
+from mtp_serve.responses import GenerationResponse, JsonResponse, error_response
+from mtp_serve.responses_answer import ResponsesAnswer
+from mtp_serve.responses_body import Responses
 from mtp_serve.text_answer import TextAnswer
 from mtp_serve.worker import PendingRequest, Worker
+
+
+class _Route(APIRoute):
+    """Parses a body and runs its endpoint in a thread. FastAPI would parse it on the event loop."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        model = get_type_hints(self.endpoint).get("body")
+        if model is None:
+            return super().get_route_handler()
+
+        async def handle(request: Request) -> Response:
+            raw = b"".join([chunk async for chunk in request.stream()])
+            arrived = time.monotonic()
+            content_type = request.headers.get("content-type", "")
+            response = await READERS.run(
+                len(raw), lambda: self.endpoint(parse_body(model, raw, content_type))
+            )
+            if isinstance(response, GenerationResponse):
+                response.request.arrived = arrived
+                response.request.weight += len(raw) // BODY_BYTES_PER_ENTRY
+            return response
+
+        return handle
 
 
 def build_app(
@@ -33,55 +63,77 @@ def build_app(
         redoc_url=None,
         responses={"4XX": {"model": ErrorBody}, 503: {"model": ErrorBody}},
         exception_handlers=dict.fromkeys(
-            [ApiError, RequestValidationError, HTTPException], _handle_error
+            [ApiError, HTTPException, ClientDisconnect], _handle_error
         ),
     )
+    app.router.route_class = _Route
     app.add_exception_handler(Exception, _handle_bug)
     app.add_middleware(AuthAndSizeLimit, keys=keys)
     llm = reader.llm
     name = reader.names[0]
-    started = int(time.time())
+    about: Json = {"object": "model", "created": int(time.time()), "owned_by": "mtp-jax"}
+    about["max_model_len"] = llm.max_model_len
 
-    async def read(method: Callable[[Any], Any], body: schema.Body, samples: int = 0) -> Any:
+    def read(method: Callable[[Any], Any], body: schema.Body, samples: int = 0) -> Any:
         """Run one of the reader's methods, if the engine can take `samples` more samples."""
-        reader.check_model(body)
+        reader.check_model(body.model)
         worker.check(samples)
-        return await asyncio.to_thread(method, body)  # A long text would hold up other streams.
+        return method(body)
 
-    async def generate(method: Callable[[Any], Any], body: Any, answer: Answer) -> Response:
-        arrived = time.monotonic()
-        jobs = await read(method, body, body.n)
-        request = PendingRequest(answer.id, jobs, body.stream, arrived)
+    def generate(method: Callable[[Any], Job], body: schema.Generation, answer: Answer) -> Response:
+        request = PendingRequest(llm, answer.id, read(method, body, body.n), body.stream)
         return GenerationResponse(worker, request, answer)
 
     @app.post("/v1/completions")
-    async def completions(body: schema.Completion) -> Response:
-        return await generate(reader.completion, body, TextAnswer(body, name, llm))
+    def completions(body: schema.Completion) -> Response:
+        return generate(reader.completion, body, TextAnswer(body, name, llm))
 
     @app.post("/v1/chat/completions")
-    async def chat_completions(body: schema.Chat) -> Response:
-        return await generate(reader.chat, body, ChatAnswer(body, name, llm))
+    def chat_completions(body: schema.Chat) -> Response:
+        return generate(reader.chat, body, ChatAnswer(body, name, llm))
+
+    @app.post("/v1/responses")
+    def responses(body: Responses) -> Response:
+        chat = body.as_chat()
+        return generate(reader.chat, chat, ResponsesAnswer(body, chat, name, llm))
+
+    @app.post("/v1/messages")
+    def messages(body: Messages) -> Response:
+        chat = body.as_chat()
+        return generate(reader.chat, chat, MessagesAnswer(chat, name, llm))
+
+    @app.post("/v1/messages/count_tokens")
+    def count_tokens(body: Messages) -> Response:
+        return JsonResponse({"input_tokens": read(reader.count_tokens, body.as_chat())})
 
     @app.post("/tokenize")
-    async def tokenize(body: schema.Tokenize) -> Response:
-        return json_response(await read(reader.tokenize, body))
+    def tokenize(body: schema.Tokenize) -> Response:
+        return JsonResponse(read(reader.tokenize, body))
 
     @app.post("/detokenize")
-    async def detokenize(body: schema.Detokenize) -> Response:
-        return json_response(await read(reader.detokenize, body))
+    def detokenize(body: schema.Detokenize) -> Response:
+        return JsonResponse(read(reader.detokenize, body))
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        return await READERS.run(0, lambda: JsonResponse(reader.tokenizer_info()))
 
     @app.get("/v1/models")
     async def models() -> Response:
         worker.check()
-        about = {"object": "model", "created": started, "owned_by": "mtp-jax"}
-        about["max_model_len"] = llm.max_model_len
         listed = [{"id": alias, **about} for alias in reader.names]
-        return json_response({"object": "list", "data": listed})
+        return JsonResponse({"object": "list", "data": listed})
+
+    @app.get("/v1/models/{model:path}")
+    async def one_model(model: str) -> Response:
+        worker.check()
+        reader.check_model(model)
+        return JsonResponse({"id": model, **about}) if model else await models()
 
     @app.get("/health")
     async def health() -> Response:
         worker.check()
-        return json_response({"status": "ready"})
+        return JsonResponse({"status": "ready"})
 
     @app.get("/metrics", response_class=Response)
     async def scrape() -> Response:
@@ -90,17 +142,16 @@ def build_app(
     return app
 
 
-async def _handle_bug(_: Request, error: Exception) -> Response:
+async def _handle_bug(request: Request, error: Exception) -> Response:
     """Starlette raises the error again afterwards, and Uvicorn then logs its traceback."""
-    return error_response(internal_error(error))
+    return error_response(internal_error(error), request.scope)
 
 
-async def _handle_error(_: Request, error: Any) -> Response:
-    if isinstance(error, RequestValidationError):
-        return error_response(invalid_body(error.errors()))
+async def _handle_error(request: Request, error: Any) -> Response:
+    if isinstance(error, ClientDisconnect):
+        error = ApiError(400, "the body was cut short")
     if isinstance(error, ApiError):
-        return error_response(error)
-    cause = "the body cannot be read as JSON" if error.status_code == 400 else error.detail
-    response = error_response(ApiError(error.status_code, cause))
+        return error_response(error, request.scope)
+    response = error_response(ApiError(error.status_code, error.detail), request.scope)
     response.headers.update(error.headers or {})
     return response

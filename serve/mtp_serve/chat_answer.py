@@ -52,7 +52,7 @@ class ChatAnswer(Answer):
         body = self._body
         index = delta.index
         if delta.first:
-            tools = body.tools if body.tool_choice == "auto" else None
+            tools = None if body.tool_choice == "none" else body.tools
             self._parsers[index] = ReplyParser(delta.result.prompt, tools)
         output = delta.output
         reply = self._parsers[index].feed(output.text, last=output.finish_reason is not None)

@@ -1,4 +1,4 @@
-"""Errors in the shape that OpenAI's clients read."""
+"""Errors in the shape that OpenAI's and Anthropic's clients read."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -15,6 +15,16 @@ _TYPES = {
     500: "InternalServerError",
     503: "ServiceUnavailableError",
 }
+_ANTHROPIC_TYPES = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "api_error",
+}
+CONTEXT_IS_FULL = "This model's maximum context length is"
+"""Agents look for these words, and then shorten the conversation."""
 
 
 class Error(BaseModel):
@@ -43,6 +53,13 @@ class ApiError(Exception):
         error = {"message": self.message, "type": kind, "param": self.param, "code": self.status}
         return {"error": error}
 
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        """Anthropic's clients know a full context by other words."""
+        kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
+        prefix = "prompt is too long. " if self.message.startswith(CONTEXT_IS_FULL) else ""
+        return {"type": "error", "error": {"type": kind, "message": prefix + self.message}}
+
 
 def internal_error(error: Exception) -> ApiError:
     """The 500 that a client gets for a bug of ours. The details belong in the log."""
@@ -52,23 +69,17 @@ def internal_error(error: Exception) -> ApiError:
 def invalid_body(faults: Sequence[Mapping[str, Any]]) -> ApiError:
     """Turn pydantic's list of faults in a body into a 400 about the first bad field."""
     # Pydantic reports on each member of a union. The one that got furthest says the most.
-    first_field = [fault for fault in faults if fault["loc"][:2] == faults[0]["loc"][:2]]
+    first_field = [fault for fault in faults if fault["loc"][:1] == faults[0]["loc"][:1]]
     fault = max(first_field, key=_depth)
-    _, *path = fault["loc"]
-    if fault["type"] == "json_invalid":
-        return ApiError(400, f"the body is not JSON: {fault['ctx']['error']}, at {path[0]}")
-    if not path:
-        return ApiError(400, "the body must be a JSON object, sent as application/json")
+    path = fault["loc"]
     name = f"{path[0]!s:.60}"
-    if fault["type"] == "extra_forbidden" and len(path) == 1:
-        return ApiError(400, f"{name} is not a supported parameter", name)
     place = ""
     for step in path[1:]:
         if isinstance(step, int):
             place += f"[{step}]"
         elif step.isidentifier() and step not in ("str", "int"):  # Not a union member's name.
             place += f".{step:.60}"
-    return ApiError(400, f"{name}{place}: {fault['msg']}", name)
+    return ApiError(400, f"{name}{place}: {fault['msg']:.300}", name)
 
 
 def _depth(fault: Mapping[str, Any]) -> tuple[int, bool]:

@@ -1,37 +1,53 @@
 """Turns a request's body into prompts and sampling parameters."""
 
+import re
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from mtp_jax import LLM, InputError, SamplingParams
-from mtp_serve import schema
-from mtp_serve.errors import ApiError
+from mtp_jax import LLM, InputError, SamplingParams, StructuredOutputsParams
+from mtp_serve import limits, schema
+from mtp_serve.budget import Budget
+from mtp_serve.errors import CONTEXT_IS_FULL, ApiError
 
 _SAMPLING = schema.Sampling.model_fields.keys() - schema.Body.model_fields.keys()
+_BLAMED = {*_SAMPLING, "response_format", "tool_choice", "tools", "continue_final_message"}
+_NAMES_THE_CONTEXT = re.compile(r"max_model_len=(\d+)")
 
 
 @dataclass(frozen=True)
 class Job:
-    """One prompt of a request, as `LLM.add_request` takes it."""
+    """A request's prompts, as `LLM.add_request` takes them, and the parameters of them all."""
 
-    prompt: dict[str, Any]
+    prompts: list[dict[str, Any]]
     params: SamplingParams
+    weight: int  # See `Budget`.
+
+    def __iter__(self) -> Iterator[tuple[dict[str, Any], SamplingParams]]:
+        """A seed that the request leaves open gets 53 bits, since JavaScript would round more."""
+        for prompt in self.prompts:
+            params = copy(self.params)
+            params.seed = secrets.randbits(53) if params.seed is None else params.seed
+            yield prompt, params
 
 
 @contextmanager
 def as_bad_request(param: str | None = None) -> Iterator[None]:
     """Turn an InputError into a 400. Any other error is a bug, and passes through.
 
-    The 400 blames the sampling parameter that the message starts with, or else `param`.
+    The 400 blames the parameter that the message starts with, or else `param`.
     """
     try:
         yield
     except InputError as error:
-        named = str(error).replace("=", " ").partition(" ")[0]
-        raise ApiError(400, str(error), named if named in _SAMPLING else param) from None
+        message = str(error)
+        named = re.split("[ =:']", message, maxsplit=1)[0]
+        if context := _NAMES_THE_CONTEXT.search(message):
+            message = f"{CONTEXT_IS_FULL} {context[1]} tokens. However, {message}."
+        raise ApiError(400, message, named if named in _BLAMED else param) from None
 
 
 @dataclass(frozen=True)
@@ -42,41 +58,53 @@ class RequestReader:
     names: Sequence[str]  # The names that the model is served under. Replies give the first.
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
 
-    def check_model(self, body: schema.Body) -> None:
-        if body.model and body.model not in self.names:
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.names:
             served = ", ".join(self.names)
-            raise ApiError(404, f"there is no model {body.model!r:.100}; only {served}", "model")
+            raise ApiError(404, f"there is no model {name!r:.100}; only {served}", "model")
 
-    def completion(self, body: schema.Completion) -> list[Job]:
+    def completion(self, body: schema.Completion) -> Job:
         given: Any = body.prompt
         several = isinstance(given, list) and given and not isinstance(given[0], int)
-        prompts = given if several else [given]
-        if len(prompts) * body.n > schema.MAX_SAMPLES:
-            raise ApiError(400, f"prompts times n must be at most {schema.MAX_SAMPLES}", "n")
+        budget = Budget(body, len(given) if several else 1, body.logprobs)
         overrides: dict[str, Any] = {"logprobs": body.logprobs}
         if body.echo and body.logprobs is not None:
             overrides["prompt_logprobs"] = max(body.logprobs, body.prompt_logprobs or 0)
         if body.echo and body.max_tokens == 0:
             overrides["max_tokens"] = 1  # The answer leaves it out.
         with as_bad_request("prompt"):
-            return [
-                self._job(body, self._prompt(body, one), overrides, default_max_tokens=16)
-                for one in prompts
-            ]
+            prompts = (self._prompt(body, one) for one in (given if several else [given]))
+            return self._job(body, prompts, budget, overrides, default_max_tokens=16)
 
-    def chat(self, body: schema.Chat) -> list[Job]:
+    def chat(self, body: schema.Chat) -> Job:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         overrides: dict[str, Any] = {"logprobs": body.top_logprobs} if body.logprobs else {}
         if body.max_completion_tokens is not None:
             overrides["max_tokens"] = body.max_completion_tokens
+        budget = Budget(body, 1, overrides.get("logprobs"))
         with as_bad_request("messages"):
-            return [self._job(body, self._chat_prompt(body), overrides, default_max_tokens=None)]
+            prompts = [self._chat_prompt(body)]
+            return self._job(body, prompts, budget, overrides, default_max_tokens=None)
+
+    def count_tokens(self, body: schema.Chat) -> int:
+        with as_bad_request("messages"):
+            return len(self._chat_prompt(body, self._most_tokenized)["prompt_token_ids"])
+
+    @property
+    def _most_tokenized(self) -> int:
+        """Text longer than `max_model_len` is allowed, since clients ask so as to truncate it."""
+        return max(limits.MAX_TOKENIZED, self.llm.max_model_len)
+
+    def tokenizer_info(self) -> dict[str, Any]:
+        with as_bad_request():
+            tokenizer = self.llm.get_tokenizer()
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **tokenizer.init_kwargs}
+        return settings | {"chat_template": tokenizer.chat_template}
 
     def tokenize(self, body: schema.Tokenize) -> dict[str, Any]:
-        """Text longer than `max_model_len` is allowed, since clients ask so as to truncate it."""
         llm = self.llm
-        limit = max(schema.MAX_TOKENIZED, self.llm.max_model_len)
+        limit = self._most_tokenized
         if (body.prompt is None) == (body.messages is None):
             raise ApiError(400, "give either prompt or messages", "prompt")
         if body.messages is not None and body.add_special_tokens:
@@ -87,12 +115,12 @@ class RequestReader:
             else:
                 special = body.add_special_tokens is not False
                 ids = llm.tokenize(body.prompt, add_special_tokens=special, limit=limit)
-        texts = [llm.detokenize([token]) for token in ids] if body.return_token_strs else None
+        texts = {token: llm.detokenize([token]) for token in set(ids) if body.return_token_strs}
         return {
             "count": len(ids),
             "max_model_len": llm.max_model_len,
             "tokens": ids,
-            "token_strs": texts,
+            "token_strs": [texts[token] for token in ids] if body.return_token_strs else None,
         }
 
     def detokenize(self, body: schema.Detokenize) -> dict[str, Any]:
@@ -112,35 +140,48 @@ class RequestReader:
     def _chat_prompt(
         self, body: schema.Chat | schema.Tokenize, limit: int | None = None
     ) -> dict[str, Any]:
+        variables = dict(self.template_defaults)
+        if effort := body.reasoning_effort:  # As in vLLM, it is for the template to interpret.
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        continues = body.continue_final_message
+        is_stated = "add_generation_prompt" in body.model_fields_set
         return self.llm.chat_prompt(
             body.messages or [],
-            add_generation_prompt=body.add_generation_prompt,
+            add_generation_prompt=body.add_generation_prompt if is_stated else not continues,
+            continue_final_message=continues,
             tools=body.tools,
-            chat_template_kwargs={**self.template_defaults, **(body.chat_template_kwargs or {})},
+            chat_template_kwargs=variables | (body.chat_template_kwargs or {}),
             limit=limit,
         )
 
     def _job(
         self,
         body: schema.Generation,
-        prompt: dict[str, Any],
+        prompts: Iterable[dict[str, Any]],
+        budget: Budget,
         overrides: dict[str, Any],
         default_max_tokens: int | None,
     ) -> Job:
         if body.stream_options and not body.stream:
             raise ApiError(400, "stream_options needs stream to be true", "stream_options")
-        given = {
-            name: getattr(body, name) for name in _SAMPLING & body.model_fields_set
-        } | overrides
-        given.setdefault("seed", secrets.randbits(53))  # JavaScript would round a longer one.
+        given = {name: getattr(body, name) for name in _SAMPLING & body.model_fields_set}
+        given |= overrides
+        given["structured_outputs"] = StructuredOutputsParams.from_request(dict(body))
         defaults = self.llm.get_default_sampling_params(max_tokens=default_max_tokens)
         params = replace(defaults, **given)
-        length = len(prompt["prompt_token_ids"])
+        name = "max_tokens" if "max_tokens" in given else "min_tokens"
+        wanted = getattr(params, name)
         limit = self.llm.max_model_len
-        wanted = given.get("max_tokens", params.min_tokens)
-        if wanted and length + wanted > limit:
-            name = "max_tokens" if "max_tokens" in given else "min_tokens"
-            raise InputError(
-                f"{name}={wanted} and the prompt's {length} tokens exceed max_model_len={limit}"
-            )
-        return Job(prompt | {"cache_salt": body.cache_salt}, params)
+        salted = []
+        for prompt in prompts:
+            length = len(prompt["prompt_token_ids"])
+            if wanted and length + wanted > limit:
+                raise InputError(
+                    f"{name}={wanted} and the prompt's {length} tokens exceed max_model_len={limit}"
+                )
+            budget.add_prompt(length)
+            salted.append(prompt | {"cache_salt": body.cache_salt})
+        budget.require_room(wanted)
+        if budget.most_tokens < (params.max_tokens or limit):
+            params.max_tokens = budget.most_tokens
+        return Job(salted, params, budget.weight)

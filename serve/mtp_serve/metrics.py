@@ -50,6 +50,7 @@ class Timeline:
     arrived: float
     first: float | None = None
     latest: float | None = None
+    is_corrupted: bool = False
 
     def __post_init__(self) -> None:
         self.added = time.monotonic()
@@ -102,6 +103,7 @@ class Metrics:
             timeline.lengths[out.index] += len(out.token_ids)
             if out.finish_reason:
                 timeline.endings[out.index] = out.finish_reason
+            timeline.is_corrupted |= bool(out.error) and out.stop_reason != "constraint"
         if timeline.latest is None:
             timeline.first = now
             self._observe(time_to_first_token_seconds=now - timeline.arrived)
@@ -120,7 +122,7 @@ class Metrics:
         for index, reason in timeline.endings.items():
             self._ends[reason].inc()
             self._observe(request_generation_tokens=timeline.lengths[index])
-        self._corrupted.inc("error" in timeline.endings.values())
+        self._corrupted.inc(timeline.is_corrupted)
         longest = max(timeline.lengths)
         self._observe(
             e2e_request_latency_seconds=time.monotonic() - timeline.arrived,

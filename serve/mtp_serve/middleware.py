@@ -4,14 +4,14 @@ import os
 import secrets
 from collections.abc import Sequence
 
-from fastapi import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mtp_serve.errors import ApiError
+from mtp_serve.limits import MAX_BODY_BYTES, MAX_UNREAD_BYTES
 from mtp_serve.responses import error_response
-from mtp_serve.schema import MAX_BODY_BYTES
 
 _OPEN_PATHS = "/health", "/metrics"
+_SMALL_BODY = 1 << 16  # These get in however many large ones are waiting.
 
 
 class AuthAndSizeLimit:
@@ -20,31 +20,46 @@ class AuthAndSizeLimit:
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app = app
         self._keys = [os.fsencode(key) for key in keys]
+        self._unread = 0  # The bytes of all the bodies that no endpoint has yet read.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = dict(scope["headers"])
         received = 0
+        is_whole = False
 
         async def receive_within_limit() -> Message:
-            nonlocal received
+            nonlocal received, is_whole
+            if is_whole:  # The body has been read, and its answer is watching for a disconnection.
+                self._unread -= received
+                received = 0
+                return await receive()
             _check_size(int(headers.get(b"content-length", 0)))
             message = await receive()
+            is_whole = not message.get("more_body")
             received += len(message.get("body", b""))
+            self._unread += len(message.get("body", b""))
             _check_size(received)
+            if received > _SMALL_BODY and self._unread > MAX_UNREAD_BYTES:
+                raise ApiError(429, "the queue is full: too many large bodies are waiting")
             return message
 
-        if scope["path"] in _OPEN_PATHS or self._is_authorised(headers.get(b"authorization", b"")):
-            await self._app(scope, receive_within_limit, send)
-        else:
-            refusal = error_response(ApiError(401, "the API key is missing or wrong"))
+        if scope["path"] not in _OPEN_PATHS and not self._is_authorised(headers):
+            refusal = error_response(ApiError(401, "the API key is missing or wrong"), scope)
             await refusal(scope, receive, send)
+            return
+        try:
+            await self._app(scope, receive_within_limit, send)
+        finally:
+            self._unread -= received
 
-    def _is_authorised(self, authorization: bytes) -> bool:
-        scheme, _, given = authorization.partition(b" ")
-        known = any(secrets.compare_digest(given, key) for key in self._keys)
-        return not self._keys or (known and scheme.lower() == b"bearer")
+    def _is_authorised(self, headers: dict[bytes, bytes]) -> bool:
+        """Anthropic's clients send the key in a header of its own."""
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        given = [headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b""]
+        known = any(secrets.compare_digest(one, key) for one in given for key in self._keys)
+        return known or not self._keys
 
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
-        raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+        raise ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")

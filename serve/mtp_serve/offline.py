@@ -6,13 +6,12 @@ This is the only module of `mtp_serve` that code outside the server may import.
 from collections.abc import Generator, Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
 from mtp_jax import LLM, InputError, RequestOutput, SamplingParams
 from mtp_serve import schema
 from mtp_serve.answers import Json
+from mtp_serve.bodies import validated
 from mtp_serve.chat_answer import ChatAnswer
-from mtp_serve.errors import ApiError, invalid_body
+from mtp_serve.errors import ApiError
 from mtp_serve.jobs import RequestReader, as_bad_request
 from mtp_serve.text_answer import TextAnswer
 
@@ -53,12 +52,12 @@ class OfflineServer:
         with as_bad_request():
             parsed = _parse(method, url, body, defaults)
             if isinstance(parsed, schema.Chat):
-                jobs = self._reader.chat(parsed)
+                job = self._reader.chat(parsed)
                 answer = ChatAnswer(parsed, self._model_name, self._llm)
             else:
-                jobs = self._reader.completion(parsed)
+                job = self._reader.completion(parsed)
                 answer = TextAnswer(parsed, self._model_name, self._llm)
-            results = yield [(job.prompt, job.params) for job in jobs]
+            results = yield list(job)
         response = answer.whole(results)
         response["id"] = f"{answer.prefix}-{request_id}"
         response["created"] = 0
@@ -79,9 +78,4 @@ def _parse(
         # In a chat, `logprobs` is a switch and `top_logprobs` is the count.
         fields |= {"logprobs": True, "top_logprobs": defaults["logprobs"]}
     fields |= {name: value for name, value in body.items() if value is not None}
-    model = schema.Chat if url == _CHAT else schema.Completion
-    try:
-        return model.model_validate(fields)
-    except ValidationError as error:
-        faults = [{**fault, "loc": ("body", *fault["loc"])} for fault in error.errors()]
-        raise invalid_body(faults) from None
+    return validated(schema.Chat, fields) if url == _CHAT else validated(schema.Completion, fields)

@@ -1,28 +1,41 @@
 """Sending an answer, whole or as server-sent events, until it ends or its client disconnects."""
 
 import asyncio
-import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from mtp_serve.answers import Answer
+from mtp_serve.answers import Answer, Json, Results
+from mtp_serve.encoding import encode, in_chunks, in_pieces
 from mtp_serve.errors import ApiError, internal_error, log
+from mtp_serve.lanes import WRITERS
 from mtp_serve.worker import PendingRequest, Worker
 
-# The output is ASCII, so no text can fail to encode or be taken for a line break in a stream.
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+_LIGHT = 256  # An answer's size up to which writing it takes less time than a change of thread.
 
 
-def json_response(body: Any, status: int = 200) -> Response:
-    return Response(_encode(body), status, media_type="application/json")
+class JsonResponse(Response):
+    """It is encoded when it is made, which any thread may do."""
+
+    media_type = "application/json"
+
+    def __init__(self, body: Any, status: int = 200) -> None:
+        super().__init__(status_code=status)
+        self._chunks = in_chunks(in_pieces(body))
+        self.headers["content-length"] = str(sum(map(len, self._chunks)))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        start = {"status": self.status_code, "headers": self.raw_headers}
+        await send({"type": "http.response.start", **start})
+        await _send_chunks(send, self._chunks, last=True)
 
 
-def error_response(error: ApiError) -> Response:
-    response = json_response(error.body, error.status)
+def error_response(error: ApiError, scope: Scope) -> Response:
+    is_anthropic = scope["path"].startswith("/v1/messages")
+    response = JsonResponse(error.anthropic_body if is_anthropic else error.body, error.status)
     if error.status in (429, 503):
         response.headers["retry-after"] = "1"
     return response
@@ -34,7 +47,7 @@ class GenerationResponse(Response):
     def __init__(self, worker: Worker, request: PendingRequest, answer: Answer) -> None:
         super().__init__()
         self._worker = worker
-        self._request = request
+        self.request = request
         self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,10 +60,10 @@ class GenerationResponse(Response):
         finally:
             answering.cancel()
             leaving.cancel()
-            self._worker.close(self._request)
+            self._worker.close(self.request)
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = self._request
+        request = self.request
         try:
             self._worker.submit(request)
             done = await request.wait()
@@ -60,33 +73,59 @@ class GenerationResponse(Response):
                 return
             while not done:
                 done = await request.wait()
-            whole = await asyncio.to_thread(lambda: self._answer.whole(request.take()))
-            response = json_response(whole)
+            results = request.take()
+            response: Response = await WRITERS.run(
+                self._answer.size(results), lambda: JsonResponse(self._answer.whole(results))
+            )
         except ApiError as error:
-            response = error_response(error)
+            response = error_response(error, scope)
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
+        answer = self._answer
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
-            while True:
-                done = await self._request.wait()
-                results = self._request.take()
-                if events := _events(self._answer.chunks(results)):
-                    await send({"type": "http.response.body", "body": events, "more_body": True})
-                if done:
-                    break
-            events = _events(self._answer.last_chunks(results))
+            done = False
+            while not done:
+                done = await self.request.wait()
+                results = self.request.take()
+                await _send_chunks(send, await self._events(results))
+            last = list(answer.last_chunks(results))
         except ApiError as error:
-            events = _events([error.body])
+            last = [answer.error_chunk(error)]
         except Exception as error:  # The status has been sent, so an event must report it.
             log.exception("A stream has failed")
-            events = _events([internal_error(error).body])
-        await send({"type": "http.response.body", "body": events + b"data: [DONE]\n\n"})
+            last = [answer.error_chunk(internal_error(error))]
+        pieces = [*_event_pieces(last, _in_one_piece), answer.end_of_stream]
+        await _send_chunks(send, in_chunks(pieces), last=True)
+
+    async def _events(self, results: Results) -> list[bytes]:
+        size = self._answer.size(results)
+        chunks = self._answer.chunks(results)
+        if size <= _LIGHT:
+            return in_chunks(_event_pieces(chunks, _in_one_piece))
+        return await WRITERS.run(size, lambda: in_chunks(_event_pieces(chunks, in_pieces)))
 
 
-def _events(chunks: Iterable[Any]) -> bytes:
-    return "".join(f"data: {_encode(chunk)}\n\n" for chunk in chunks).encode()
+def _in_one_piece(value: Any) -> Iterable[str]:
+    return [encode(value)]
+
+
+def _event_pieces(chunks: Iterable[Json], write: Callable[[Any], Iterable[str]]) -> Iterator[str]:
+    """A chunk that has a type is an event of that name."""
+    for chunk in chunks:
+        yield f"event: {chunk['type']}\ndata: " if "type" in chunk else "data: "
+        yield from write(chunk)
+        yield "\n\n"
+
+
+async def _send_chunks(send: Send, chunks: list[bytes], *, last: bool = False) -> None:
+    for index, chunk in enumerate(chunks, 1):
+        more = index < len(chunks)
+        if chunk or (last and not more):
+            await send({"type": "http.response.body", "body": chunk, "more_body": more or not last})
+        if more:
+            await asyncio.sleep(0)  # `send` returns at once if the client keeps up.
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -18,30 +18,37 @@ from typing_extensions import TypedDict
 
 from mtp_jax import SamplingParams
 from mtp_serve.errors import ApiError
-
-MAX_BODY_BYTES = 16 << 20
-MAX_MESSAGES = 16384
-MAX_N = 128
-MAX_SAMPLES = 1024  # In one request: its prompts times `n`.
-MAX_STOPS = 128
-MAX_TOKENIZED = 1 << 20
+from mtp_serve.limits import (
+    MAX_MESSAGES,
+    MAX_N,
+    MAX_SAMPLES,
+    MAX_STOP_CHARACTERS,
+    MAX_STOPS,
+    MAX_TOKENIZED,
+    MAX_TOOLS,
+)
 
 # These fields are ignored, since they cannot change an answer.
 _IGNORED = {
+    "cache_control",
+    "client_metadata",
     "metadata",
     "prediction",
     "priority",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
     "request_id",
     "safety_identifier",
     "service_tier",
     "store",
+    "guided_decoding_backend",
     "user",
     "spaces_between_special_tokens",  # Byte-level tokenizers put none, whatever it says.
 }
 # These fields are not supported, but are accepted with the values that switch them off.
 _NEUTRAL_VALUES: dict[str, list[Any]] = {
+    "background": [False],
     "bad_words": [[]],
     "best_of": [1],
     "continue_final_message": [False],
@@ -52,6 +59,7 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "parallel_tool_calls": [True, False],
     "response_format": [{"type": "text"}],
     "suffix": [""],
+    "truncation": ["disabled"],
     "use_beam_search": [False],
 }
 
@@ -69,11 +77,16 @@ def _keep_as_sent(value: Any, check: Any) -> Any:
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]
+AS_SENT = WrapValidator(_keep_as_sent)
 _FROM_FLOAT = BeforeValidator(_float_to_int)
 Count = Annotated[int, Field(ge=0, lt=2**31), _FROM_FLOAT]
 TopCount = Annotated[int, Field(ge=0, le=20), _FROM_FLOAT]
 Ids = Many[Annotated[int, Field(ge=0)]]
 NonEmpty = Annotated[str, Field(min_length=1)]
+Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
+Stops = Annotated[Many[Stop], Field(max_length=MAX_STOPS)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Json = dict[str, Any]
 
 
 @with_config(extra="allow")
@@ -119,6 +132,12 @@ class Body(BaseModel):
             # A body from a CSV or Parquet batch can hold things that no JSON text can.
             if not isinstance(name, str):
                 raise ApiError(400, f"the body's keys must be text, not {name!r:.60}")
+            is_known = name in cls.model_fields
+            neutral = not is_known and value in _NEUTRAL_VALUES.get(name, ())
+            if value is None or neutral or name in _IGNORED:
+                continue
+            if not is_known:
+                raise ApiError(400, f"{name:.60} is not a supported parameter", name[:60])
             try:
                 json.dumps([name, value], ensure_ascii=False).encode()
             except TypeError:
@@ -128,9 +147,7 @@ class Body(BaseModel):
             except (UnicodeError, RecursionError) as error:
                 fault = "a lone surrogate" if isinstance(error, UnicodeError) else "too many levels"
                 raise ApiError(400, f"{name:.60} holds {fault}", name[:60]) from None
-            neutral = name not in cls.model_fields and value in _NEUTRAL_VALUES.get(name, ())
-            if not (value is None or neutral or name in _IGNORED):
-                kept[name] = value
+            kept[name] = value
         return kept
 
 
@@ -143,7 +160,7 @@ def _annotation(parameter: dataclasses.Field[Any]) -> Any:
         ]
     if parameter.type in (float, float | None):
         return Annotated[float, Field(**bounds)]
-    return parameter.type
+    return Any if parameter.name == "structured_outputs" else parameter.type
 
 
 def _sampling_params_model() -> type[Body]:
@@ -170,12 +187,16 @@ class Sampling(_SamplingParams):
 
     n: Annotated[int, Field(ge=1, le=MAX_N), _FROM_FLOAT] = 1
     max_tokens: Count | None = None  # With `echo`, 0 asks only for the prompt's scores.
-    stop: NonEmpty | Annotated[Many[NonEmpty], Field(max_length=MAX_STOPS)] | None = None
+    stop: Stop | Stops | None = None
     stop_token_ids: Annotated[Ids, Field(max_length=MAX_STOPS)] | None = None
     # Outside these bounds a logit could overflow.
     repetition_penalty: Annotated[float, Field(ge=1e-6, le=1e6)] | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Annotated[dict[str, float], Field(fail_fast=True)] | None = None
+    structured_outputs: Json | None = None
+    bad_words: Many[str] | None = None
+    allowed_token_ids: Ids | None = None
     prompt_logprobs: TopCount | None = None
+    skip_special_tokens: bool | None = None
 
 
 class Generation(Sampling):
@@ -184,11 +205,21 @@ class Generation(Sampling):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: NonEmpty | None = None
+    # `StructuredOutputsParams.from_request` reads and checks these.
+    response_format: Json | None = None
+    guided_json: str | Json | None = None
+    guided_regex: str | None = None
+    guided_choice: Many[str] | None = None
+    guided_grammar: str | None = None
+    guided_json_object: bool | None = None
+    guided_whitespace_pattern: str | None = None
 
 
 class Templated(Body):
-    tools: Many[Annotated[Tool, WrapValidator(_keep_as_sent)]] | None = None
+    tools: Annotated[Many[Annotated[Tool, AS_SENT]], Field(max_length=MAX_TOOLS)] | None = None
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    reasoning_effort: Effort | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
@@ -204,10 +235,27 @@ class Chat(Generation, Templated):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopCount = 0
-    tool_choice: Literal["auto", "none"] = "auto"  # The others need a grammar.
+    tool_choice: Literal["auto", "none", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     add_special_tokens: Literal[False] = False
+
+
+class Translated(Sampling):
+    """The body of another API, which is answered as a chat. It takes the chat's extensions too."""
+
+    n: Literal[1] = 1
+    prompt_logprobs: None = None
+    stream: bool = False
+    cache_salt: NonEmpty | None = None
+    chat_template_kwargs: Json | None = None
+
+    def chat_with(self, **fields: Any) -> Chat:
+        """The fields have been validated. Those that are None stand for ones that were left out."""
+        shared = self.model_fields_set & Translated.model_fields.keys()
+        given = {name: getattr(self, name) for name in shared}
+        given |= {name: value for name, value in fields.items() if value is not None}
+        return Chat.model_construct(**given)
 
 
 class Tokenize(Templated):

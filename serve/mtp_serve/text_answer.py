@@ -1,10 +1,21 @@
 """The answer to `/v1/completions`."""
 
-from collections import Counter
+from collections import deque
+from dataclasses import dataclass, field
 
 from mtp_jax import LLM, Logprob
 from mtp_serve import schema
-from mtp_serve.answers import Answer, Delta, Json, scored_prompt, top_logprobs
+from mtp_serve.answers import Answer, Delta, Json, Scored, scored_prompt, top_logprobs
+from mtp_serve.text_offsets import TextOffsets
+
+
+@dataclass
+class _Progress:
+    """A token is held back with its text, since a stop string may yet cut that off."""
+
+    offsets: TextOffsets
+    characters: int  # Those that have been sent.
+    held: deque[tuple[Scored, int]] = field(default_factory=deque)
 
 
 class TextAnswer(Answer):
@@ -16,29 +27,56 @@ class TextAnswer(Answer):
     def __init__(self, body: schema.Completion, model: str, llm: LLM) -> None:
         super().__init__(body, model)
         self._llm = llm
-        self._offsets = Counter[int]()  # For each choice, the `text_offset` of its next token.
+        self._progress: dict[int, _Progress] = {}  # By choice.
+        self._bytes: dict[tuple[int, bool], bytes] = {}
 
     def _choice(self, delta: Delta) -> Json:
-        echo = self._body.echo and delta.first
-        prompt = (delta.result.prompt or "") if echo else ""
+        prompt = (delta.result.prompt or "") if self._body.echo and delta.first else ""
         top = self._body.logprobs
         return super()._choice(delta) | {
             "text": prompt + delta.output.text,
-            "logprobs": None if top is None else self._logprobs(delta, top, echo),
+            "logprobs": None if top is None else self._logprobs(self._placed(delta, prompt), top),
             **self._prompt_fields(delta),
         }
 
-    def _logprobs(self, delta: Delta, top: int, echo: bool) -> Json:
-        scored = scored_prompt(delta.result) + delta.scored if echo else delta.scored
+    def _placed(self, delta: Delta, prompt: str) -> list[tuple[Scored, int]]:
+        """The tokens to report with this delta, each with its offset in the choice's text."""
+        placed = []
+        if delta.first:
+            self._progress[delta.index] = _Progress(TextOffsets(len(prompt)), len(prompt))
+            offsets = TextOffsets()
+            for scored in scored_prompt(delta.result) if self._body.echo else ():
+                offset = offsets.add(self._bytes_in_text(scored, skip_special=False))
+                placed.append((scored, min(offset, len(prompt))))
+        progress = self._progress[delta.index]
+        progress.characters += len(delta.output.text)
+        skip_special = self._body.skip_special_tokens is not False
+        for scored in delta.scored:
+            offset = progress.offsets.add(self._bytes_in_text(scored, skip_special))
+            progress.held.append((scored, offset))
+        is_last = delta.output.finish_reason is not None
+        while progress.held and (is_last or progress.held[0][1] <= progress.characters):
+            scored, offset = progress.held.popleft()
+            placed.append((scored, min(offset, progress.characters)))
+        return placed
+
+    def _bytes_in_text(self, scored: Scored, skip_special: bool) -> bytes:
+        token, scores = scored
+        if scores and scores[token].decoded_token is None:  # There is no tokenizer.
+            return b""
+        if (token, skip_special) not in self._bytes:
+            is_shown = self._llm.detokenize([token], skip_special_tokens=skip_special)
+            self._bytes[token, skip_special] = self._llm.token_bytes(token) if is_shown else b""
+        return self._bytes[token, skip_special]
+
+    def _logprobs(self, placed: list[tuple[Scored, int]], top: int) -> Json:
         columns: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, scores in scored:
+        for (token, scores), offset in placed:
             decoded = scores[token].decoded_token if scores else self._llm.detokenize([token])
-            text = self._token_text(token, decoded)
-            columns["tokens"].append(text)
+            columns["tokens"].append(self._token_text(token, decoded))
             columns["token_logprobs"].append(scores[token].logprob if scores else None)
             columns["top_logprobs"].append(self._by_text(scores, top, token) if scores else None)
-            columns["text_offset"].append(self._offsets[delta.index])
-            self._offsets[delta.index] += len(text)
+            columns["text_offset"].append(offset)
         return columns
 
     def _by_text(self, scores: dict[int, Logprob], top: int, chosen: int) -> dict[str, float]:

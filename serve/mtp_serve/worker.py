@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from functools import partial
 from queue import SimpleQueue
@@ -11,20 +11,30 @@ from queue import SimpleQueue
 from mtp_jax import LLM, RequestOutput
 from mtp_serve.errors import ApiError, internal_error, log
 from mtp_serve.jobs import Job, as_bad_request
+from mtp_serve.limits import MAX_WEIGHT
 from mtp_serve.metrics import Metrics, Timeline
 from mtp_serve.unread import Unread
 
 
 class PendingRequest:
-    """An HTTP request that is in the engine, with one job for each of its prompts."""
+    """An HTTP request, with a request to the engine for each of its prompts.
 
-    def __init__(self, name: str, jobs: Sequence[Job], streamed: bool, arrived: float) -> None:
-        self.ids = [f"{name}-{index}" for index in range(len(jobs))]
-        self.jobs = jobs
+    Making one checks those and compiles their grammar, so the engine's thread never does.
+    """
+
+    def __init__(self, llm: LLM, name: str, job: Job, streamed: bool) -> None:
+        self.ids = [f"{name}-{index}" for index in range(len(job.prompts))]
+        with as_bad_request("prompt"):
+            self.queue_calls = [
+                llm.prepare_request(request_id, prompt, params)
+                for request_id, (prompt, params) in zip(self.ids, job, strict=True)
+            ]
+        self.params = job.params
+        self.weight = job.weight
         self.streamed = streamed
-        self.arrived = arrived
-        self.unread = [Unread() for _ in jobs]
-        self.unfinished = sum(job.params.n for job in jobs)  # In samples.
+        self.arrived = time.monotonic()
+        self.unread = [Unread() for _ in self.ids]
+        self.unfinished = len(self.ids) * job.params.n  # In samples.
         self.error: ApiError | None = None
         self.changed = asyncio.Event()
 
@@ -68,13 +78,19 @@ class Worker:
         self._on_warm = on_warm
         self._thread.start()
 
-    def check(self, samples: int = 0) -> None:
-        """Raise an error unless the engine can take `samples` more. If idle, it takes any."""
+    def check(self, samples: int = 0, weight: int = 0) -> None:
+        """Raise an error unless the engine can take this much more. If idle, it takes any.
+
+        Any thread may call it.
+        """
         if self.unavailable:
             raise ApiError(503, self.unavailable)
         if not samples:
             return
-        load = sum(request.unfinished for request in self._requests if not request.error)
+        requests = [request for request in self._requests.copy() if not request.error]
+        if requests and sum(request.weight for request in requests) + weight > MAX_WEIGHT:
+            raise ApiError(429, "the queue is full: its requests hold too much memory")
+        load = sum(request.unfinished for request in requests)
         if load and load + samples > self._max_samples:
             raise ApiError(
                 429, f"the queue is full: {load} of {self._max_samples} samples are unfinished"
@@ -82,7 +98,7 @@ class Worker:
 
     def submit(self, request: PendingRequest) -> None:
         """Queue a request. Its first change comes when the engine has accepted or refused it."""
-        self.check(request.unfinished)
+        self.check(request.unfinished, request.weight)
         self._requests.add(request)
         self._inbox.put(partial(self._add, request))
 
@@ -153,13 +169,9 @@ class Worker:
 
     def _add(self, request: PendingRequest) -> None:
         try:
-            for index, (name, job) in enumerate(zip(request.ids, request.jobs, strict=True)):
-                with as_bad_request("prompt"):
-                    self._llm.add_request(name, job.prompt, job.params)
-                self._running[name] = request, index, Timeline(job.params, request.arrived)
-        except ApiError as error:
-            self._abort(request, counted=False)
-            request.error = error
+            for index, name in enumerate(request.ids):
+                request.queue_calls[index]()
+                self._running[name] = request, index, Timeline(request.params, request.arrived)
         except Exception as error:  # A request that could not be added leaves the engine usable.
             log.exception("A request could not be added")
             self._abort(request, counted=False)

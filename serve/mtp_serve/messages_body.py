@@ -1,0 +1,160 @@
+"""The body of Anthropic's `/v1/messages`, and the chat that it stands for."""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Annotated, Any, Literal, NotRequired
+
+from pydantic import BaseModel, Field
+from typing_extensions import TypedDict
+
+from mtp_serve import schema
+from mtp_serve.errors import ApiError
+from mtp_serve.limits import MAX_MESSAGES, MAX_TOOLS
+from mtp_serve.schema import Json, Many
+
+# Claude Code starts its system prompt with a block that is meant for Anthropic's servers. It
+# differs in every request, so no prompt that held it would ever hit the prefix cache.
+_BILLING_HEADER = "x-anthropic-billing-header"
+_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
+
+class _TextBlock(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class _ThinkingBlock(TypedDict):
+    type: Literal["thinking"]
+    thinking: str
+
+
+class _ToolUse(TypedDict):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: Json
+
+
+class _ToolResult(TypedDict):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: NotRequired[str | Many[_TextBlock] | None]
+
+
+_Block = Annotated[
+    _TextBlock | _ThinkingBlock | _ToolUse | _ToolResult, Field(discriminator="type")
+]
+
+
+class _Turn(TypedDict):
+    role: Literal["user", "assistant", "system"]
+    content: str | Many[_Block]
+
+
+class _CustomTool(TypedDict):
+    type: NotRequired[Literal["custom"] | None]
+    name: str
+    description: NotRequired[str]
+    input_schema: Json
+    input_examples: NotRequired[Many[Json]]
+    strict: NotRequired[bool]
+
+
+class _ToolChoice(BaseModel, strict=True, extra="forbid"):
+    type: Literal["auto", "any", "none", "tool"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class _Thinking(BaseModel, strict=True, extra="forbid"):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: schema.Count | None = None
+    display: str | None = None  # The reasoning is returned whole.
+
+
+class _Format(BaseModel, strict=True, extra="forbid"):
+    type: Literal["json_schema"]
+    definition: Json = Field(alias="schema")
+
+
+class _OutputConfig(BaseModel, strict=True, extra="forbid"):
+    effort: schema.Effort | None = None
+    format: _Format | None = None
+
+
+class Messages(schema.Translated):
+    messages: Annotated[Many[_Turn], Field(max_length=MAX_MESSAGES)]
+    system: str | Many[_TextBlock] | None = None
+    stop_sequences: schema.Stops | None = None
+    tools: Annotated[Many[_CustomTool], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: _ToolChoice | None = None
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig | None = None
+    context_management: dict[Literal["edits"], Many[Json]] | None = None
+
+    def as_chat(self) -> schema.Chat:
+        for edit in (self.context_management or {}).get("edits", ()):
+            if edit.get("keep") != "all":
+                raise ApiError(400, "context_management must keep all", "context_management")
+        messages = [*_system_messages(self.system)]
+        messages += [message for turn in self.messages for message in _chat_messages(turn)]
+        choice = self.tool_choice or _ToolChoice(type="auto")
+        config = self.output_config or _OutputConfig()
+        form = config.format and {"schema": config.format.definition}
+        variables = self.chat_template_kwargs or {}
+        if self.thinking:
+            variables = {"enable_thinking": self.thinking.type != "disabled", **variables}
+        return self.chat_with(
+            messages=messages,
+            # A final message of the assistant's is the start of its answer.
+            continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
+            stop=self.stop_sequences,
+            tools=self.tools and list(map(_chat_tool, self.tools)),
+            tool_choice=_TOOL_CHOICES.get(choice.type) or {"function": {"name": choice.name}},
+            parallel_tool_calls=not choice.disable_parallel_tool_use,
+            thinking_token_budget=self.thinking and self.thinking.budget_tokens,
+            chat_template_kwargs=variables,
+            reasoning_effort=config.effort,
+            response_format=form and {"type": "json_schema", "json_schema": form},
+        )
+
+
+def _system_messages(system: Any) -> Iterator[Json]:
+    texts = [system] if isinstance(system, str) else [block["text"] for block in system or ()]
+    if kept := [text for text in texts if text and not text.startswith(_BILLING_HEADER)]:
+        yield {"role": "system", "content": "\n".join(kept)}
+
+
+def _chat_messages(turn: Any) -> Iterator[Json]:
+    """Each tool result is a message of its own in a chat."""
+    role = turn["role"]
+    if isinstance(turn["content"], str):
+        yield {"role": role, "content": turn["content"]}
+        return
+    for are_results, run in groupby(turn["content"], lambda one: one["type"] == "tool_result"):
+        if not are_results:
+            yield _chat_message(role, list(run))
+            continue
+        for block in run:
+            result = {"tool_call_id": block["tool_use_id"], "content": block.get("content")}
+            yield {"role": "tool", **result}
+
+
+def _chat_message(role: str, blocks: list[Json]) -> Json:
+    texts = [block["text"] for block in blocks if block["type"] == "text"]
+    message: Json = {"role": role, "content": "\n".join(texts)}
+    if role != "assistant" and len(texts) < len(blocks):
+        raise ApiError(400, "only the assistant's messages hold thinking or tool_use", "messages")
+    if thoughts := [block["thinking"] for block in blocks if block["type"] == "thinking"]:
+        message["reasoning"] = "\n".join(thoughts)
+    for block in blocks:
+        if block["type"] == "tool_use":
+            function = {"name": block["name"], "arguments": block["input"]}
+            call = {"id": block["id"], "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(call)
+    return message
+
+
+def _chat_tool(tool: Any) -> Json:
+    function = {key: value for key, value in tool.items() if key not in ("type", "input_schema")}
+    return {"type": "function", "function": function | {"parameters": tool["input_schema"]}}
