@@ -74,7 +74,8 @@ def compare(slots: int) -> None:
     for k in (0, 2, 4):
         (plain, plain_step), (masked, masked_step) = best[k, "free"], best[k, "schema"]
         print(
-            f"| {slots} | {k} | {plain:,.0f} ({plain_step:.2f}) | {masked:,.0f} ({masked_step:.2f}) "
+            f"| {slots} | {k} | {plain:,.0f} ({plain_step:.2f}) "
+            f"| {masked:,.0f} ({masked_step:.2f}) "
             f"| {masked / plain:.2f} | {masked / best[0, 'schema'][0]:.2f} |"
         )
 

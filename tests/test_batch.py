@@ -4,8 +4,9 @@ import json
 import sys
 from unittest.mock import Mock
 
+import pandas
 import pytest
-from serving import CHAT, COMPLETIONS, HELLO
+from serving import CHAT, COMPLETIONS, HELLO, SPEECH
 
 from mtp_jax import SamplingParams, verify
 from mtp_jax.batch import tasks
@@ -217,3 +218,40 @@ def test_a_body_that_json_could_not_hold_fails_only_its_row(speaker, run, tmp_pa
     code, _, err = run("batch", tmp_path / "in.csv", "-o", tmp_path / "out", *speaker.flags)
     assert (code, "3 rows failed" in err) == (1, True)
     assert len((tmp_path / "out").read_text().splitlines()) == 4
+
+
+def test_a_rows_limit_and_constraints_are_honoured_and_its_chat_is_parsed(batch, speaker, tmp_path):
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    rows = [
+        {"prompt": "a", "max_completion_tokens": 2, "ignore_eos": True},
+        {"prompt": "a", "guided_choice": ["yes"]},
+        {"prompt": "a", "sampling_params": {"structured_outputs": {"regex": "no"}, "top_k": 8.0}},
+        {"prompt": "a", "response_format": {"type": "yaml"}},
+        {
+            "messages": HELLO,
+            "tools": tools,
+            "tool_choice": "required",
+            "parallel_tool_calls": False,
+        },
+        {"messages": HELLO, "chat_template_kwargs": {"enable_thinking": True}, **SPEECH},
+    ]
+    _, (short, yes, no, bad, call, thought), _ = batch(rows, "--logprobs", 0)
+    assert (len(short["token_ids"]), yes["text"], no["text"]) == (2, "yes", "no")
+    assert (yes["sampling_params"]["structured_outputs"], "parsed_reply" in yes) == (
+        {"choice": ["yes"]},
+        False,
+    )
+    assert "response_format" in bad["error"]
+    assert call["parsed_reply"]["tool_calls"] == [{"name": "now", "arguments": "{}"}]
+    assert thought["parsed_reply"]["reasoning"] == "Two cities."
+    report = verify(tmp_path / "out", speaker.folder, **speaker.sizes)
+    assert [one["verdict"] for one in report["sequences"]] == ["exact"] * 5
+
+
+def test_pandas_reads_every_seed_exactly_beside_failed_rows(batch, tmp_path):
+    rows = [{"prompt": "a", "n": 3}, "{", {"prompt": "a", "seed": "x"}, {"prompt": "", "seed": 4}]
+    rows[1] += '"prompt"'
+    _, out, _ = batch(rows, "--max-tokens", 1)
+    seeds = [row["seed"] for row in out]
+    assert (max(seeds) > 2**53, out[4]["input_seed"], seeds[5]) == (True, "x", 4)
+    assert pandas.read_json(tmp_path / "out", lines=True)["seed"].tolist() == seeds

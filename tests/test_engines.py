@@ -59,14 +59,11 @@ def test_real_replies_of_llama_cpp_are_exact_even_if_nothing_names_it():
 @pytest.mark.parametrize(
     "field",
     [
-        {"tool_choice": "required", "tools": [TOOL]},
-        {"tool_choice": TOOL, "tools": [TOOL]},
-        {"tools": [{"function": TOOL["function"] | {"strict": True}}]},
-        {"thinking_token_budget": 0},
+        {"tool_choice": {"type": "allowed_tools"}, "tools": [TOOL]},
+        {"max_thinking_tokens": 0},
         {"reasoning_effort": "low"},
-        {"guided_json": {"type": "object"}},
-        {"response_format": {"type": "json_object"}},
-        {"extra_body": {"bad_words": ["a"]}},
+        {"response_format": {"type": "structural_tag"}},
+        {"extra_body": {"ebnf": 'root ::= "a"'}},
         {"logit_bias": [["Hello", 1]]},
         {"mirostat": 2},
         {"a_field_of_next_year": False},
@@ -95,9 +92,9 @@ def test_harmless_and_idle_fields_change_nothing(read):
 
 
 def test_a_rows_own_columns_are_labels_unless_they_name_a_feature(judge):
-    report = judge([ROW | {"category": "math"}, ROW | {"guided_regex": "a+"}])
+    report = judge([ROW | {"category": "math"}, ROW | {"dry_multiplier": 1}])
     assert "taken to be labels: category." in report["warnings"][0]
-    assert ["guided_regex" in one["reason"] for one in report["sequences"]] == [False, True]
+    assert ["dry_multiplier" in one["reason"] for one in report["sequences"]] == [False, True]
 
 
 def test_our_prompt_must_have_as_many_tokens_as_the_engine_counted(read, reader):

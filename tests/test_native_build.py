@@ -149,7 +149,7 @@ def test_the_command_needs_no_compiler_and_survives_a_damaged_library(tmp_path):
 @pytest.mark.parametrize("wanted", build.INSTRUCTION_SETS, ids="+".join)
 def test_the_source_compiles_for_each_instruction_set(wanted, tmp_path):
     """This needs no processor that has the instructions, so CI sees every branch of an #if."""
-    flags = [*build.compiler_flags(wanted), "-fsyntax-only"]
+    flags = [*build.compiler_flags(wanted), "-O0", "-S"]  # Inlining checks the instructions.
     try:
         build.run_compiler(flags, build.SOURCE, tmp_path / "unused")
     except subprocess.CalledProcessError as error:

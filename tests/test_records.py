@@ -1,11 +1,14 @@
 """The reader of data files: every format gives the same rows, however it was saved."""
 
+import csv
 import gzip
 import io
 import json
 from pathlib import Path
 from unittest.mock import Mock
 
+import numpy as np
+import pandas
 import pyarrow
 import pyarrow.parquet
 import pytest
@@ -15,6 +18,7 @@ from hypothesis import strategies as st
 from mtp_jax.cli.data_flags import data_file
 from mtp_jax.errors import InputError
 from mtp_jax.records import json_values, source
+from mtp_jax.records.prompts import read_prompt
 from mtp_jax.records.rows import RowOptions, read_rows, survey
 
 ROWS = [
@@ -33,7 +37,7 @@ FILES = {
     "a.csv": CSV,
     "titled.csv": "Prompt\n\n" + CSV,
     "excel.csv": EXCEL,
-    "tabs.txt": "Exported today\n" + CSV.replace(",", "\t").replace('"\t\n', '",\n'),
+    "tabs.tsv": "Exported today\n" + CSV.replace(",", "\t").replace('"\t\n', '",\n'),
     "unnamed": CSV,
 }
 
@@ -124,7 +128,13 @@ def test_a_bad_line_spoils_only_its_own_row(read, name, bad, cause):
         ("a.json", '[{"prompt": "a"}', "needs a comma or its end"),
         ("a.jsonl", '{"ask": "a"}', r"\['ask'\] with --prompt-column"),
         ("a.jsonl", '{"instruction": "a", "input": ""}', "instruction or input"),
-        ("a.csv", "ask,b\n1,2", "starts 'ask,b'.*--prompt-column"),
+        ("a.csv", "ask,b\n1,2", r"columns \['ask', 'b'\].*--prompt-column"),
+        ("a.csv", "no,type,body\n1,Query,Where is it?\n2,Praise,Well done", "'no', 'type', 'body'"),
+        ("a.csv", ",body\n0,Query\n1,Praise", "--prompt-column"),
+        ("a.csv", "body\nQuery\nPraise", "--prompt-column"),
+        ("a.txt", "id\tprompt\n1\ta", "--format text or --format csv"),
+        ("a.txt", '{"prompt": "a"}', "--format text or --format json"),
+        ("piped", "prompt\na", "--format text or --format csv"),
         ("a.csv", 'prompt,b\n"a,1\nc,2\n', "line 2 is not valid CSV"),
         ("a.csv", 'prompt,"b" c\na,1', "line 1 is not valid CSV"),
         ("a.csv", "prompt,Prompt\na,b", "two columns named"),
@@ -135,7 +145,7 @@ def test_a_bad_line_spoils_only_its_own_row(read, name, bad, cause):
         ("a.txt", "a\n" + "b" * 200_000, "line 2 is longer than"),
         ("a.jsonl", '"a"\n"' + "b" * 200_000, "line 2 is longer than"),
     ],
-    ids=range(15),
+    ids=range(21),
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(read, monkeypatch, name, data, cause):
     monkeypatch.setattr(source, "MAX_RECORD", 100_000)
@@ -191,3 +201,94 @@ def test_a_seed_follows_the_id_and_repeats_differ(read):
     assert len({a, b, again, nameless}) == 4
     assert seeds("7", "a") == [b, a]
     assert a == 1602278757458409  # Stored runs resume with these.
+
+
+@pytest.mark.parametrize("name", ["a.txt", "piped"])
+def test_sentences_with_commas_are_no_table(read, name):
+    prompts = ["Say hello.", "Pick audio, text, video", "Add one, two, three"]
+    assert [row.columns["prompt"] for row in read(name, "\n".join(prompts))] == prompts
+
+
+def test_spaces_after_a_delimiter_are_kept_unless_the_header_has_them(read):
+    assert read("a.csv", "id,prompt\n7,  return x")[0].columns["prompt"] == "  return x"
+    assert read("a.csv", 'id, prompt\n7, "a, b"')[0].columns["prompt"] == "a, b"
+
+
+def test_what_pandas_writes_for_arrays_and_integers(read):
+    cells = {"turns": [np.array(["Hi.", "it's " * 20, "Bye."])], "stop_token_ids": [np.arange(2)]}
+    (row,) = read("a.csv", pandas.DataFrame(cells).to_csv(index=False))
+    assert row.columns == {"turns": ["Hi.", "it's " * 20, "Bye."], "stop_token_ids": [0, 1]}
+    nested = {"max_tokens": 8.0, "stop_token_ids": [1.0], "temperature": 1.0}
+    (row,) = read("a.jsonl", json.dumps({"prompt": "a", "sampling_params": nested}))
+    expected = {"max_tokens": 8, "stop_token_ids": [1], "temperature": 1.0}
+    assert repr(row.columns["sampling_params"]) == repr(expected)
+
+
+def test_the_nulls_that_parquet_pads_with_are_dropped_from_known_columns(read):
+    tools = [[{"parameters": {"properties": {name: {"type": "string"}}}}] for name in "ab"]
+    table = pyarrow.table({"prompt": ["a", "b"], "tools": tools, "mine": [{"a": 1}, {"b": 2}]})
+    pyarrow.parquet.write_table(table, data := io.BytesIO())
+    rows = read("a.parquet", data.getvalue())
+    assert [row.columns["tools"] for row in rows] == tools
+    assert rows[0].columns["mine"] == {"a": 1, "b": None}
+
+
+KNOWN = st.sampled_from(["prompt", "text", "Query", "input", "question", "id", "turns", "Prompts"])
+PIECES = KNOWN | st.sampled_from([*",;|\t\"'[{ é7", ", ", "a", "Say it", '{"', "\n"])
+CELLS = KNOWN | st.lists(PIECES, min_size=1, max_size=4).map("".join).filter(str.strip)
+NAMES = st.lists(st.sampled_from(["no", "type", "body", "Note", "a b"]), max_size=3, unique=True)
+
+
+def with_csv_module(frame, delimiter, **options):
+    csv.writer(out := io.StringIO(), delimiter=delimiter, **options).writerows(
+        [frame.columns, *frame.to_numpy()]
+    )
+    return out.getvalue()
+
+
+WRITERS = [
+    ("a.csv", lambda frame: with_csv_module(frame, ",")),
+    ("a.csv", lambda frame: with_csv_module(frame, ";", quoting=csv.QUOTE_ALL)),
+    ("a.csv", lambda frame: with_csv_module(frame, "|")),
+    ("a.tsv", lambda frame: with_csv_module(frame, "\t")),
+    ("a.csv", lambda frame: frame.to_csv()),
+    ("a.csv", lambda frame: frame.to_csv(index=False, sep=";")),
+    ("a.jsonl", lambda frame: frame.to_json(orient="records", lines=True)),
+    ("a.json", lambda frame: frame.to_json(orient="records", indent=1)),
+    ("a.parquet", lambda frame: frame.to_parquet()),
+]
+
+
+def read_prompts(folder, name, data):
+    """The prompts, with None for a row that is refused. If the file is refused, None alone."""
+    (folder / name).write_bytes(data.encode() if isinstance(data, str) else data)
+    try:
+        with data_file(folder / name, None, None) as layout:
+            survey(layout, None)
+            rows = list(read_rows(layout, RowOptions()))
+    except InputError:
+        return None
+    return [None if row.fault else read_prompt(row.columns, None)[1] for row in rows]
+
+
+@settings(max_examples=600)
+@given(NAMES, st.sampled_from(["prompt", "text", None]), st.sampled_from(WRITERS), st.data())
+def test_a_table_is_read_back_exactly_or_refused(tmp_path_factory, others, column, writer, data):
+    names = data.draw(st.permutations([*others, column or "ask"]))
+    row = st.lists(CELLS, min_size=len(names), max_size=len(names))
+    frame = pandas.DataFrame(data.draw(st.lists(row, min_size=1, max_size=4)), columns=names)
+    found = read_prompts(tmp_path_factory.getbasetemp(), writer[0], writer[1](frame))
+    if found is not None:
+        assert column
+        expected = frame[column].tolist()
+        assert found == [want if got else None for want, got in zip(expected, found, strict=True)]
+    elif column and len(names) > 1:
+        pytest.fail("a table with a known column was refused")
+
+
+@settings(max_examples=300)
+@given(st.lists(CELLS.filter(lambda cell: "\n" not in cell), min_size=1, max_size=5))
+def test_a_list_of_prompts_is_read_back_exactly_or_refused(tmp_path_factory, prompts):
+    folder = tmp_path_factory.getbasetemp()
+    assert read_prompts(folder, "a.txt", "\n".join(prompts)) in (prompts, None)
+    assert read_prompts(folder, "a.json", json.dumps(prompts)) == prompts

@@ -152,7 +152,9 @@ def test_the_likelihood_ratios_have_a_mean_of_one():
         runs = np.ones((3, 1), "f4") * logits
 
         def log_ratios(token):
-            return token_evidence(theirs, runs, sampler.counts, token, jnp.int32(0)).log_ratios
+            masks = jnp.full((2, sampler.banned.shape[1]), 2**32 - 1, jnp.uint32)
+            position = jnp.int32(0)
+            return token_evidence(theirs, runs, sampler.counts, token, position, masks).log_ratios
 
         ratios = jnp.exp(jax.vmap(log_ratios)(jnp.arange(16)))
         return jax.nn.softmax(filtered(logits, sampler)) @ ratios

@@ -4,6 +4,7 @@ Users store these lines, so a field may be added but never changed.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 from mtp_jax.batch.job import Job
@@ -18,6 +19,7 @@ from mtp_jax.records.columns import PARAMETERS
 from mtp_jax.records.requests import RequestBuilder
 from mtp_jax.records.rows import Row
 from mtp_jax.sampling.params import SamplingParams
+from mtp_jax.sampling.structured import stated_fields
 from mtp_jax.utils.json_fields import nesting_depth
 
 # The input's other columns are copied to the output.
@@ -28,6 +30,7 @@ _OUTPUT_FIELDS = {
     "prompt_token_ids",
     "token_ids",
     "finish_reason",
+    "parsed_reply",
     "later_turns",
     "top_logprobs",
     "prompt_top_logprobs",
@@ -49,7 +52,7 @@ class Answerer:
         except RecursionError:
             if nesting_depth(row.columns) < _SUSPICIOUS_DEPTH:
                 raise  # The row cannot be the cause.
-            line = {"id": None, "line": row.line, "error": _TOO_DEEP}
+            line = {"id": None, "seed": row.seed, "line": row.line, "error": _TOO_DEEP}
             return Results(json_lines([line]), rows=1, failed=1)
 
     def _answer(self, row: Row) -> Task:
@@ -59,9 +62,16 @@ class Answerer:
             arguments = self._builder.parameters(row)
             params = SamplingParams(**arguments)
             samples = yield from generate_turns(self._builder, row, params)
+            samples = [[self._with_reply(row, turn) for turn in turns] for turns in samples]
         except InputError as error:
             return _refusal(row, str(error))
         return _answer_lines(row, arguments, params, samples)
+
+    def _with_reply(self, row: Row, result: RequestOutput) -> RequestOutput:
+        (output,) = result.outputs
+        parser = self._builder.parser(row, result.prompt)
+        reply = parser.feed(output.text, last=True) if parser else None
+        return replace(result, outputs=[replace(output, reply=reply)])
 
 
 def _answer_lines(
@@ -71,6 +81,8 @@ def _answer_lines(
     stated = {name: getattr(params, name) for name in sorted(set(given) - {"n", "seed"})}
     if params.logit_bias:  # JSON has no infinity, and a bias of -1e30 bans a token just as well.
         stated["logit_bias"] = {token: max(x, -1e30) for token, x in params.logit_bias.items()}
+    if params.structured_outputs:
+        stated["structured_outputs"] = stated_fields(params.structured_outputs)
     columns = {name: x for name, x in row.columns.items() if name not in _CONSUMED_COLUMNS}
     if columns.get("prompt_token_ids") in (None, samples[0][0].prompt_token_ids):
         columns.pop("prompt_token_ids", None)
@@ -95,8 +107,13 @@ def _answer_lines(
 
 
 def _refusal(row: Row, cause: str) -> Results:
+    """It has an integer seed too. Otherwise pandas reads all seeds as floats, and rounds them."""
     columns = _without_clashes({name: x for name, x in row.columns.items() if name != "id"})
-    line = {"id": row.id, **columns, "line": row.line, "error": cause}
+    seed = columns.pop("seed", None)
+    if type(seed) is not int or not -(2**63) <= seed < 2**63:
+        columns |= {} if seed is None else {"input_seed": seed}
+        seed = row.seed
+    line = {"id": row.id, **columns, "seed": seed, "line": row.line, "error": cause}
     return Results(json_lines([line]), rows=1, failed=1)
 
 
@@ -120,6 +137,7 @@ def _turn_fields(result: RequestOutput, params: SamplingParams) -> dict[str, Any
         "token_ids": output.token_ids,
         "finish_reason": output.finish_reason,
         "seed": output.seed,
+        **({"parsed_reply": asdict(output.reply)} if output.reply else {}),
         **_logprob_fields("", output.token_ids, output.logprobs, params.logprobs),
         **_logprob_fields("prompt_", prompt, result.prompt_logprobs, params.prompt_logprobs),
     }

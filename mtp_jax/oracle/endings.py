@@ -27,6 +27,10 @@ def find_overruns(output: Output, frontend: Frontend) -> Iterator[Finding]:
     """Yield a finding for each rule that the output outruns, at the first surplus token."""
     params = output.params
     tokens = output.tokens
+    if output.departure is not None:
+        reason = "The request's constraint does not allow this token."
+        yield Finding("grammar", output.departure, reason)
+
     limit = params.max_tokens
     if limit is not None and len(tokens) > limit and not output.retokenised:
         reason = f"The output has {len(tokens)} tokens, more than max_tokens={limit}."

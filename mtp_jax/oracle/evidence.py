@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Bool, Float, Float32, Int32
+from jaxtyping import Bool, Float, Float32, Int32, UInt32
 
 from mtp_jax.engine.programs.jitted import program
 from mtp_jax.engine.programs.logits import all_logits
@@ -21,6 +21,7 @@ from mtp_jax.ops.logprobs import top_k
 from mtp_jax.oracle.rounding import Rounding
 from mtp_jax.oracle.their_sampler import TheirSampler
 from mtp_jax.sampling.logits import apply_penalties
+from mtp_jax.sampling.masks import unpacked
 
 TILTS = -1.0, -0.2, 0.05, 0.2, 0.5
 """The alternative hypotheses of the likelihood tests.
@@ -33,6 +34,7 @@ _NOISE_TOP_K = 8  # Noise is measured on the emitted token and on this many of t
 _MAX_MARGIN = 100.0  # The margin of a token that no change of the logits would allow.
 _MAX_SURPRISAL = 25.0
 _BISECTION_STEPS = 14
+_MAX_DISPUTED = 1e-3  # The most probability on which engines' constraints may differ at a token.
 
 
 class Evidence(struct.PyTreeNode):
@@ -55,6 +57,10 @@ class Evidence(struct.PyTreeNode):
     processed_logprob_bounds: Float[np.ndarray | Array, "*T 2"]
     # The log-likelihood ratio of each tilt to the sampler.
     log_ratios: Float[np.ndarray | Array, "*T tilts"]
+    # Whether engines agree closely enough on what a constraint allows for the token to be judged.
+    is_judged: Bool[np.ndarray | Array, "*T"]
+    # The most that a constraint can have raised the raw and the scaled log-probability.
+    masking_gain: Float[np.ndarray | Array, "*T 2"]
 
 
 def _block_evidence(
@@ -66,6 +72,7 @@ def _block_evidence(
     tokens: Int32[Array, " L"],
     forgotten: Int32[Array, " L"],
     positions: Int32[Array, " L"],
+    masks: UInt32[Array, "L 2 words"],
 ) -> Evidence:
     """Compute the evidence for a block. The sampler's counts are those at the block's start.
 
@@ -78,7 +85,7 @@ def _block_evidence(
     changes = one_hot(tokens) - one_hot(forgotten)
     counts = theirs.sampler.counts + changes.cumsum(0) - changes
     for_each_token = jax.vmap(partial(token_evidence, theirs))
-    return for_each_token(logits.swapaxes(0, 1), counts, tokens, positions)
+    return for_each_token(logits.swapaxes(0, 1), counts, tokens, positions, masks)
 
 
 block_evidence = program(_block_evidence)
@@ -90,12 +97,18 @@ def token_evidence(
     counts: Int32[Array, " vocab"],
     token: Int32[Array, ""],
     position: Int32[Array, ""],
+    masks: UInt32[Array, "2 words"],
 ) -> Evidence:
-    """Compute the evidence for one token. `counts` covers the output before it."""
+    """Compute the evidence for one token. `counts` covers the output before it.
+
+    `masks` holds the tokens that the engine's constraint certainly allowed, and those that it may.
+    """
     sampler = theirs.sampler
     raw = logits[0]
     is_sampled = sampler.temperature > 0
     penalised = jax.vmap(lambda run: apply_penalties(run, sampler, counts, position))(logits)
+    certain, possible = (unpacked(mask, len(raw)) for mask in masks)
+    penalised = jnp.where(possible, penalised, -jnp.inf)
     temperature = jnp.where(is_sampled, sampler.temperature, 1)
     raw_logprobs = jax.nn.log_softmax(raw)
     unfiltered_logprobs = jax.nn.log_softmax(penalised[0] / temperature)
@@ -113,16 +126,27 @@ def token_evidence(
         lambda: _sampled_margin(theirs, penalised[0], token),
         lambda: jnp.minimum(penalised[0].max() - penalised[0, token], _MAX_MARGIN),
     )
+    is_judged = jnp.where(certain, 0, jnp.exp(unfiltered_logprobs)).sum() <= _MAX_DISPUTED
+    scaled_logprobs = jax.nn.log_softmax(raw / temperature)
+    both = jnp.stack([raw_logprobs, scaled_logprobs])
+    kept = jax.nn.logsumexp(both, axis=1, where=certain.at[token].set(True))
+    # Engines' masks may still differ by a little where the token is judged.
+    slack = jnp.where((certain == possible).all(), 0, 2 * _MAX_DISPUTED)
+    unknown_bounds = jnp.array([-jnp.inf, 0])
     return Evidence(
-        top_token=watched[0],
-        token_margin=token_margin,
+        is_judged=is_judged,
+        masking_gain=jnp.where(certain.all(), 0, -kept),
+        top_token=jnp.where(is_judged, watched[0], token),
+        token_margin=jnp.where(is_judged, token_margin, 0),
         noise=shifts.max(1) - shifts.min(1),
         random_margin=raw.max() - raw.mean(),
         entropy=-(jnp.exp(raw_logprobs) * raw_logprobs).sum(),
         raw_logprob=raw_logprobs[token],
-        scaled_logprob=jax.nn.log_softmax(raw / temperature)[token],
-        processed_logprob_bounds=bounds,
-        log_ratios=log_ratios,
+        scaled_logprob=scaled_logprobs[token],
+        processed_logprob_bounds=jnp.where(
+            is_judged, bounds + jnp.array([0, slack]), unknown_bounds
+        ),
+        log_ratios=jnp.where(is_judged, log_ratios, 0),
     )
 
 

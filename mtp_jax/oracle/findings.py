@@ -36,6 +36,7 @@ class Finding:
     margins:  The margins of all outputs together are larger than rounding explains.
     stop:     The output continues past an end token or a stop string.
     limit:    The output continues past max_tokens.
+    grammar:  The output breaks its request's constraint.
     """
 
     kind: str
@@ -44,7 +45,7 @@ class Finding:
 
     @property
     def is_overrun(self) -> bool:
-        return self.kind in ("stop", "limit")
+        return self.kind in ("stop", "limit", "grammar")
 
 
 def find_excess_margin(scored: ScoredOutput, tolerance: Tolerance) -> Finding | None:

@@ -146,9 +146,20 @@ def _judge_one(
     findings = [finding] if finding else []
     findings += find_overruns(scored.output, frontend)
     if findings:
+        findings.sort(key=lambda finding: finding.kind != "grammar")  # It says more about a tie.
         first = min(findings, key=lambda finding: finding.position or 0)
         return "corrupted", first.reason, first
     verdict, reason = _verdict_without_findings(scored, tolerance)
+    judged = int(scored.evidence.is_judged.sum())
+    count = len(scored.margin)
+    if judged < count:
+        caveat = (
+            f"Engines differ on whitespace and on other details of a constraint, so the choice of "
+            f"{count - judged} of the {count} tokens was not judged."
+        )
+        if not scored.has_logprobs and judged < min(count / 2, _MIN_SAMPLED_TOKENS):
+            return "inconclusive", f"{caveat} Ask the engine for log-probabilities.", None
+        reason += f" {caveat}"
     return verdict, reason, None
 
 

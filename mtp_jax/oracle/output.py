@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mtp_jax.oracle.conventions import UNKNOWN, Conventions, Rules
+from mtp_jax.oracle.their_constraint import TheirConstraint
 from mtp_jax.sampling.logits import GREEDY_BELOW
 from mtp_jax.sampling.params import SamplingParams
 
@@ -27,6 +28,8 @@ class Output:
     # False if we made the prompt from text or messages, and the reply does not count its tokens.
     prompt_confirmed: bool = True
     unknown: str | None = None  # Why it cannot be judged, as a sentence.
+    constraint: TheirConstraint | None = None
+    departure: int | None = None  # The first token that the constraint forbids in any engine.
     padding: int = 0  # How many tokens of padding were removed.
     row: Mapping[str, Any] = field(default_factory=dict)  # What it was read from.
 

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple
 
 from mtp_jax.errors import InputError, require_int
 from mtp_jax.oracle.conventions import Conventions, Rules
-from mtp_jax.oracle.request_fields import ALIASES, SAMPLING
-from mtp_jax.sampling.params import SamplingParams
+from mtp_jax.oracle.request_fields import ALIASES, CONSTRAINTS, SAMPLING, asks_for
+from mtp_jax.sampling.params import Role, SamplingParams, parameter_names
+from mtp_jax.sampling.structured import StructuredOutputsParams
 from mtp_jax.text.frontend import Frontend
 from mtp_jax.utils.json_fields import JsonObject, require_list
 
 _WHOLE_CONTEXT = 2**31
+_SGLANG_FIELDS = {"json_schema": "guided_json", "regex": "guided_regex"}
 
 
 class Parameters(NamedTuple):
@@ -54,7 +56,13 @@ def parameters_of(
         if "temperature" in values:
             temperature_source = source
     params = SamplingParams(**given)
-    frontend.check_ids([*(params.stop_token_ids or ()), *(params.logit_bias or ())])
+    constraints = [name for name in CONSTRAINTS if asks_for(name, row)]
+    try:
+        params = _with_constraints(params, {name: row[name] for name in constraints}, row)
+    except InputError:
+        unmodelled += constraints or ["tools"]
+    ids = params.stop_token_ids, params.logit_bias, params.allowed_token_ids
+    frontend.check_ids([token for some in ids for token in some or ()])
     if 0 < params.temperature < engine.least_temperature:
         params.temperature = engine.least_temperature
 
@@ -67,6 +75,14 @@ def parameters_of(
         unmodelled.append("repetition_penalty")  # SGLang combines it with those in its own order.
     filters_stated = {"top_k", "top_p"} <= {*flags, *stated}
     return Parameters(params, temperature_source, filters_stated, rules, unmodelled)
+
+
+def _with_constraints(params: SamplingParams, asked: JsonObject, row: JsonObject) -> SamplingParams:
+    body = {_SGLANG_FIELDS.get(name, name): value for name, value in asked.items()}
+    body |= {name: row.get(name) for name in ("tools", "tool_choice", "parallel_tool_calls")}
+    own = {name: body[name] for name in parameter_names(Role.CONSTRAINT) if name in body}
+    own["structured_outputs"] = StructuredOutputsParams.from_request(body)
+    return replace(params, **own)
 
 
 def _stated(row: JsonObject, engine: Conventions) -> dict[str, Any]:

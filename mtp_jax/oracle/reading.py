@@ -10,6 +10,7 @@ from numbers import Integral, Real
 from typing import Any
 
 from mtp_jax.checkpoint.folder import read_config
+from mtp_jax.constraints.vocabulary import Vocabulary
 from mtp_jax.engine.options import Options
 from mtp_jax.errors import InputError, located, require_choice
 from mtp_jax.oracle.conventions import ENGINES, UNKNOWN, Conventions
@@ -17,11 +18,17 @@ from mtp_jax.oracle.output import Output
 from mtp_jax.oracle.parameters import check_sampling, parameters_of
 from mtp_jax.oracle.records import LocatedRecord, to_rows
 from mtp_jax.oracle.request_fields import unmodelled
+from mtp_jax.oracle.their_constraint import TheirConstraint
 from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.text.frontend import Frontend
 from mtp_jax.utils.json_fields import JsonObject, optional_count, optional_object, require_list
 
 _UNMODELLED = "The request has {:.200}, which may change the output and is not modelled here."
+_NO_GRAMMAR = "The request's constraint cannot be followed here: {}"
+_OTHER_GRAMMAR = (
+    "Our reading of the request's constraint forbids token {}. The engine may ignore that field, "
+    "or read the schema in another way."
+)
 _OTHER_PROMPT = (
     "The engine counted {} tokens in the prompt, and ours has {}. It may have used another chat "
     "template, or added a system prompt. Ask it for return_token_ids."
@@ -50,6 +57,7 @@ class Reader:
         folder = options.folder(weights=False)
         self.config = read_config(folder, options.hf_overrides)
         self.frontend = Frontend(folder, self.config.vocab_size, options.chat_template)
+        self._vocabulary = Vocabulary(self.frontend)
         self.limit = options.max_model_len or self.config.context_length
         self._flags = flags
         self._prompt = prompt
@@ -111,7 +119,7 @@ class Reader:
         logprobs = None if retokenised else _read_logprobs(row.get("logprobs"), padded)
         given_prompt = row.get("prompt_token_ids", row.get("prompt"))
         is_other_prompt = counted not in (None, len(prompt))
-        return replace(
+        output = replace(
             output,
             prompt=prompt,
             tokens=tokens,
@@ -121,6 +129,21 @@ class Reader:
             unknown=_OTHER_PROMPT.format(counted, len(prompt)) if is_other_prompt else None,
             padding=len(padded) - len(tokens),
         )
+        return self._with_constraint(output) if output.unknown is None else output
+
+    def _with_constraint(self, output: Output) -> Output:
+        is_ours = output.engine.name == "mtp-jax" and not output.retokenised
+        try:
+            constraint = TheirConstraint.of(
+                output.params, output.prompt, output.tokens, self._vocabulary, is_ours=is_ours
+            )
+        except InputError as error:
+            return replace(output, unknown=_NO_GRAMMAR.format(error))
+        departure = constraint and constraint.departure(output.tokens)
+        if departure and not departure.is_proof:
+            return replace(output, unknown=_OTHER_GRAMMAR.format(departure.position))
+        position = departure.position if departure else None
+        return replace(output, constraint=constraint, departure=position)
 
     def prompt(self, row: JsonObject) -> list[int]:
         """Return the ids of a row's prompt, which it may give as ids, as text or as messages."""

@@ -12,7 +12,7 @@ from typing import Any
 from mtp_jax.errors import InputError, located
 from mtp_jax.oracle.native_replies import Row, is_llama_cpp_native, is_sglang_native
 from mtp_jax.oracle.replies import is_reply, replies_in_stream, rows_of
-from mtp_jax.records.columns import PARAMETERS
+from mtp_jax.records.columns import with_integers
 from mtp_jax.records.layout import Layout, find_layout, head
 from mtp_jax.records.source import opened
 from mtp_jax.utils.json_fields import (
@@ -35,13 +35,13 @@ _OUTPUT_COLUMNS = ("token_ids", "text")
 # These keys identify a row from `mtp-jax batch`. Only the listed fields are read from such a row,
 # because its other columns are the user's own and may have any name.
 _BATCH_KEYS = {"sample_index", "prompt_token_ids", "token_ids", "seed", "sampling_params"}
-_BATCH_FIELDS = ("prompt_token_ids", "token_ids", "logprobs", "finish_reason", "error", *PARAMETERS)
+_BATCH_FIELDS = ("prompt_token_ids", "token_ids", "logprobs", "finish_reason", "error", "seed")
 
 
 def read_records(file: Path, *, may_be_plain: bool = False) -> list[LocatedRecord]:
     """Read a table, JSON or a saved stream. With `may_be_plain`, other text is one output."""
     with opened(file, MAX_BYTES) as source:
-        layout = find_layout(source, _OUTPUT_COLUMNS)
+        layout = find_layout(source, _OUTPUT_COLUMNS, when_unsure="text")
         start = "" if layout.format == "parquet" else head(source)
         if _STARTS_AS_STREAM.match(start):
             text = source.whole()
@@ -150,9 +150,9 @@ def _result_rows(record: JsonObject, request: object) -> list[Row]:
 
 def _nested(fields: JsonObject) -> Row:
     extra = optional_object(fields, "extra_body")
-    return without_nulls({**optional_object(fields, "sampling_params"), **extra})
+    return without_nulls(with_integers({**optional_object(fields, "sampling_params"), **extra}))
 
 
 def _flattened(fields: JsonObject) -> Row:
     """Lift nested parameters to the top level. Where both levels have a key, the outer one wins."""
-    return _nested(fields) | without_nulls(fields)
+    return _nested(fields) | without_nulls(with_integers(fields))

@@ -55,23 +55,28 @@ _HARMLESS_PREFIXES = "return_", "speculative."
 
 _LLAMA_CPP_SAMPLERS = "penalties dry top_n_sigma top_k typ_p top_p min_p xtc temperature"
 _OFF: tuple[Any, ...] = False, "", [], {}
+CONSTRAINTS: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("structured_outputs", "json_schema", "regex"), _OFF),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _OFF),
+    **dict.fromkeys(("guided_json_object", "guided_whitespace_pattern"), _OFF),
+    **dict.fromkeys(("bad_words", "allowed_token_ids"), _OFF),
+    "thinking_token_budget": (-1,),
+    "response_format": (*_OFF, {"type": "text"}),
+    "tool_choice": ("auto", "none"),
+}
+"""The fields that rule tokens out, each with the values at which it does nothing."""
 # Features that we do not model, each with the values at which it does nothing. False equals 0.
 _FEATURES: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("structured_outputs", "json_schema", "regex", "ebnf", "grammar"), _OFF),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _OFF),
-    **dict.fromkeys(("structural_tag", "bad_words", "allowed_token_ids", "echo"), _OFF),
+    **dict.fromkeys(("ebnf", "grammar", "structural_tag", "echo"), _OFF),
     **dict.fromkeys(("use_beam_search", "no_repeat_ngram_size", "lora", "lora_path"), _OFF),
     **dict.fromkeys(("dynatemp_range", "xtc_probability", "dry_multiplier", "mirostat"), _OFF),
     **dict.fromkeys(("logits_processors", "custom_logit_processor", "truncated"), _OFF),
     **dict.fromkeys(("watermark", "watermarking"), _OFF),
     **dict.fromkeys(("best_of", "num_beams", "typical_p"), (1,)),
-    **dict.fromkeys(("thinking_token_budget", "max_thinking_tokens"), (-1,)),
-    **dict.fromkeys(("reasoning_budget_tokens", "adaptive_target"), (-1,)),
+    **dict.fromkeys(("max_thinking_tokens", "reasoning_budget_tokens", "adaptive_target"), (-1,)),
     "top_n_sigma": (-1, 0),
     "min_keep": (0, 1),
     "samplers": (_LLAMA_CPP_SAMPLERS.split(),),
-    "response_format": (*_OFF, {"type": "text"}),
-    "tool_choice": ("auto", "none"),
 }
 # The same for features that change only the prompt, and so do not matter if the reply gives that.
 _PROMPT_FEATURES: dict[str, tuple[Any, ...]] = {
@@ -100,8 +105,13 @@ def unmodelled(row: JsonObject, engine: Conventions) -> Iterator[str]:
             matters = name in requested and not _is_known(name)
         if matters and value is not None:
             yield name
-    if row.get("tool_choice") != "none" and _constrains_calls(row.get("tools"), engine):
+    # llama.cpp holds every tool call to a grammar of its own.
+    if engine.name == "llama.cpp" and row.get("tools") and row.get("tool_choice") != "none":
         yield "tools"
+
+
+def asks_for(constraint: str, row: JsonObject) -> bool:
+    return row.get(constraint) is not None and row[constraint] not in CONSTRAINTS[constraint]
 
 
 def unread_columns(row: JsonObject) -> Collection[str]:
@@ -113,13 +123,5 @@ def unread_columns(row: JsonObject) -> Collection[str]:
 
 
 def _is_known(name: object) -> bool:
-    return name in _MODELLED or name in _HARMLESS or str(name).startswith(_HARMLESS_PREFIXES)
-
-
-def _constrains_calls(tools: object, engine: Conventions) -> bool:
-    """llama.cpp holds every tool call to a grammar, and other engines those to strict tools."""
-    if not tools or not isinstance(tools, list):
-        return False
-    functions = [tool.get("function", tool) for tool in tools if isinstance(tool, dict)]
-    is_strict = any(isinstance(one, dict) and one.get("strict") for one in functions)
-    return is_strict or engine.name == "llama.cpp"
+    is_listed = name in _MODELLED or name in CONSTRAINTS or name in _HARMLESS
+    return is_listed or str(name).startswith(_HARMLESS_PREFIXES)

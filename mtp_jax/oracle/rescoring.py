@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import islice, repeat
 
 import jax
 import numpy as np
 from jax import Array
-from jaxtyping import Float32
+from jaxtyping import Float32, UInt32
 
 from mtp_jax.engine import scoring
 from mtp_jax.engine.programs.prefill import PrefillBatch
@@ -18,6 +18,7 @@ from mtp_jax.oracle.imitation import imitate
 from mtp_jax.oracle.output import Output
 from mtp_jax.oracle.rounding import Precision, Rounding, roundings
 from mtp_jax.oracle.their_sampler import TheirSampler, forgotten_tokens, penalised_tokens
+from mtp_jax.sampling.masks import mask_words
 
 Group = dict[scoring.Sequence, Output]
 """Outputs that fit in the scorer together, each under the sequence that holds its tokens."""
@@ -69,6 +70,7 @@ def output_evidence(
     tokens = np.pad(np.array(output.tokens, np.int32), (0, padding))
     forgotten = np.pad(forgotten_tokens(output), (0, padding))
     hidden = np.pad(hidden, ((0, 0), (0, padding), (0, 0)))
+    masks = _masks(output, vocab_size)
     blocks = []
     for start in range(0, num_tokens, BLOCK):
         counted = np.array(penalised_tokens(output, start), np.int32)
@@ -83,6 +85,17 @@ def output_evidence(
             tokens[start : start + BLOCK],
             forgotten[start : start + BLOCK],
             positions,
+            next(masks),
         )
         blocks.append(jax.device_get(evidence))
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:num_tokens], *blocks)
+
+
+def _masks(output: Output, vocab_size: int) -> Iterator[UInt32[np.ndarray, "L 2 words"]]:
+    """For each block, the tokens that its positions certainly allow, and those that they may."""
+    if output.constraint is None:
+        yield from repeat(np.full((BLOCK, 2, mask_words(vocab_size)), 2**32 - 1, np.uint32))
+        return
+    positions = output.constraint.positions(output.tokens)
+    while True:
+        yield np.array([(one.certain, one.possible) for one in islice(positions, BLOCK)])

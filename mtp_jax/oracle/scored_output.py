@@ -20,7 +20,7 @@ _LOG_SOFTMAX_ERROR = 2e-5  # The absolute error of a log-probability in float32,
 class LogprobFit:
     """How well the engine's log-probabilities agree with ours under one convention."""
 
-    convention: str  # "raw", "temperature-scaled" or "processed".
+    convention: str  # "raw", "temperature-scaled", "masked" or "processed".
     expected: Float[np.ndarray, " T"]  # Our log-probabilities under that convention.
     margin: Float[np.ndarray, " T"]  # How far the logits must move to give the engine's.
 
@@ -28,8 +28,8 @@ class LogprobFit:
     def misfit(self) -> float:
         """The total disagreement, in which no single token counts for more than 1."""
         total = np.sqrt(np.minimum(self.margin, 1)).sum()
-        # This convention allows a range of values, so it must fit much better to be believed.
-        return 4 * total + 0.1 if self.convention == "processed" else total
+        # These conventions allow a range of values, so they must fit much better to be believed.
+        return 4 * total + 0.1 if self.convention in ("masked", "processed") else total
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +54,14 @@ class ScoredOutput:
             LogprobFit("temperature-scaled", scaled, self._distance(scaled, scaled) * temperature),
             LogprobFit("processed", low, self._distance(low, high) * temperature),
         ]
+        if output.constraint:  # vLLM and SGLang mask the logits before they report them.
+            raw_gain, scaled_gain = np.asarray(evidence.masking_gain).T
+            fits += [
+                LogprobFit("masked", raw, self._distance(raw, raw + raw_gain)),
+                LogprobFit(
+                    "masked", scaled, self._distance(scaled, scaled + scaled_gain) * temperature
+                ),
+            ]
         return min(fits, key=lambda fit: fit.misfit)
 
     @cached_property

@@ -42,7 +42,8 @@ class TheirSampler(struct.PyTreeNode):
         if bans and frontend.tokenizer:
             more = map(frontend.tokenizer.token_id, LLAMA_CPP_END_TOKENS)
             ends = ends.union(token for token in more if token is not None)
-        sampler = Sampler.of(params, 0, output.prompt, ends, frontend.vocab_size, False)
+        bad = output.constraint.ours.bad_tokens if output.constraint else ()
+        sampler = Sampler.of(params, 0, output.prompt, ends, frontend.vocab_size, False, bad)
         if bans:
             sampler = sampler.replace(first_end_position=_NEVER)
         if not rules.repetition_counts_prompt or rules.penalty_window is not None:

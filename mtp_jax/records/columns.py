@@ -1,14 +1,17 @@
 """The columns that have a meaning here: how they may be spelled, and the types of their cells."""
 
 import ast
+import io
 import json
 import re
+import tokenize
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from mtp_jax.sampling.params import PARAMETER_TYPES
+from mtp_jax.sampling.structured import REQUEST_FIELDS
 
 PROMPTS = ("prompt_token_ids", "prompt", "messages", "turns")
 """The first of these columns that a row has is its prompt."""
@@ -19,9 +22,17 @@ LIKELY_PROMPTS = ("question", "instruction", "input", "query", "problem", "text"
 PARAMETERS = frozenset(PARAMETER_TYPES)
 """The sampling parameters that a row may set."""
 
+OPENAI_PARAMETERS = frozenset({"max_completion_tokens", *REQUEST_FIELDS})
+"""The other spellings that a request to OpenAI's or vLLM's API has for some of them."""
+
 # A CSV cell in one of these columns is parsed. In any other column it stays text.
 _CELL_TYPES: dict[str, Any] = {
     **PARAMETER_TYPES,
+    "max_completion_tokens": int,
+    "parallel_tool_calls": bool,
+    "guided_json_object": bool,
+    "guided_choice": list,
+    **dict.fromkeys(["response_format", "tool_choice", "guided_json"], dict),
     "prompt_token_ids": list,
     "token_ids": list,
     "messages": list,
@@ -32,7 +43,8 @@ _CELL_TYPES: dict[str, Any] = {
     "body": dict,
 }
 _LABELS = ("id", "question_id", "category", "finish_reason")
-_KNOWN = {*_CELL_TYPES, *PROMPTS, *LIKELY_PROMPTS, *_LABELS}
+_KNOWN = {*_CELL_TYPES, *OPENAI_PARAMETERS, *PROMPTS, *LIKELY_PROMPTS, *_LABELS}
+_ID_LISTS = ("prompt_token_ids", "token_ids", "stop_token_ids", "allowed_token_ids")
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -55,10 +67,26 @@ def normalize_row(row: Mapping[str, Any]) -> dict[str, Any]:
         name = canonical_name(key)
         if name in row or name in normalized:
             name = key
-        if isinstance(value, float) and (name in _CELL_TYPES or name == "id"):
-            value = _restore_from_float(name, value)
         normalized[name] = value
-    return normalized
+    return with_integers(normalized)
+
+
+def with_integers(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Undo pandas' conversions to float, in a row and in the parameters that it nests."""
+    restored = dict(row)
+    for name, value in row.items():
+        if isinstance(value, float) and (name in _CELL_TYPES or name == "id"):
+            restored[name] = _restore_from_float(name, value)
+        elif name in _ID_LISTS and isinstance(value, list) and float in set(map(type, value)):
+            restored[name] = [int(x) if type(x) is float and x.is_integer() else x for x in value]
+        elif name == "sampling_params" and isinstance(value, Mapping) and name not in value:
+            restored[name] = with_integers(value)
+    return restored
+
+
+def is_structured(name: str) -> bool:
+    """Whether a known column holds lists or objects."""
+    return _CELL_TYPES.get(name, int) not in (int, float, bool) and name != "stop"
 
 
 def parse_cell(name: str, cell: str) -> Any:
@@ -109,13 +137,34 @@ def _parse_number(text: str, kind: type) -> float | int | None:
 
 def _parse_collection(text: str) -> list[Any] | dict[Any, Any] | None:
     """Parse a list or a dict, as JSON or in Python's syntax, which is what pandas writes."""
-    for parse in (json.loads, ast.literal_eval):
+    for parse in (json.loads, _python_literal):
         # `literal_eval` is documented to raise any of these on malformed input.
         with suppress(
-            ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError
+            ValueError,
+            SyntaxError,
+            TypeError,
+            OverflowError,
+            RecursionError,
+            MemoryError,
+            tokenize.TokenError,
         ):
             value = parse(text)
             repr(value)  # It fails on a hexadecimal integer too long to show in a message.
             if isinstance(value, list | dict):
                 return value
     return None
+
+
+def _python_literal(text: str) -> Any:
+    """NumPy puts no commas between an array's items, and Python would join two such strings."""
+    words: list[str] = []
+    has_ended = False
+    for token in tokenize.generate_tokens(io.StringIO(text).readline):
+        if not token.string.strip():
+            continue
+        is_value = token.type in (tokenize.STRING, tokenize.NUMBER, tokenize.NAME)
+        if has_ended and (is_value or token.string in ("[", "{", "-")):
+            words.append(",")
+        words.append(token.string)
+        has_ended = is_value or token.string in ("]", "}")
+    return ast.literal_eval(" ".join(words))

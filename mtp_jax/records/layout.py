@@ -1,4 +1,4 @@
-"""Detects a file's format from its name and its first lines."""
+"""Detects a file's format from its suffix, or failing that from its first lines."""
 
 import re
 from collections.abc import Collection, Iterator
@@ -8,7 +8,7 @@ from mtp_jax.errors import InputError, require_choice
 from mtp_jax.records import Record
 from mtp_jax.records.json_values import json_records
 from mtp_jax.records.source import Source, encoding_fault
-from mtp_jax.records.tables import Header, csv_records, find_header, parquet_records
+from mtp_jax.records.tables import Header, csv_records, find_header, first_columns, parquet_records
 
 FORMATS = ("json", "csv", "parquet", "text")
 _SUFFIXES = {
@@ -18,6 +18,7 @@ _SUFFIXES = {
     ".csv": "csv",
     ".tsv": "csv",
     ".parquet": "parquet",
+    ".txt": "text",
 }
 _UNSUPPORTED_MAGIC = {
     b"PK\x03\x04": "a zip archive or a workbook",
@@ -29,6 +30,7 @@ _UNSUPPORTED_MAGIC = {
 }
 # The start of an object, of an array of objects or of an array of strings.
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*("|\})|\s*\[\s*("(\\.|[^"\\])*"\s*)?[,\]]\s*("|$)')
+_JSON_OBJECT_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 _HEAD_CHARACTERS = 1 << 16
 
 
@@ -48,11 +50,16 @@ class Layout:
 
 
 def find_layout(
-    source: Source, wanted: Collection[str], file_format: str | None = None, hint: str = ""
+    source: Source,
+    wanted: Collection[str],
+    file_format: str | None = None,
+    hint: str = "",
+    when_unsure: str | None = None,
 ) -> Layout:
     """Detect the format, unless `file_format` gives it.
 
     A CSV file's header is recognised by a `wanted` column. If it has none, `hint` ends the error.
+    A file that may or may not be plain text is refused, unless `when_unsure` gives a format.
     """
     with source.binary() as stream:
         magic = stream.read(8)
@@ -66,20 +73,35 @@ def find_layout(
     if named == "parquet" or (file_format is None and magic.startswith(b"PAR1\x15")):
         return Layout(source, "parquet")
     text = head(source)
-    if named == "json" or (file_format is None and _JSON_START.match(text)):
+    if named == "json" or (named is None and _JSON_START.match(text)):
         return Layout(source, "json")
-    if named == "text" or not text.strip():
+    if file_format == "text" or not text.strip():
         return Layout(source, "text")
     header = find_header(text, wanted)
-    if named == "csv" and header is None:
-        first = text.strip().partition("\n")[0]
-        raise InputError(
-            f"{source} starts {first!r:.80}, and has no header with a column named "
-            f"{' or '.join(wanted)}{hint}"
-        )
-    if header and (named or header.regular):
+    if named == "csv":
+        if header is None:
+            raise InputError(
+                f"{source} has the columns {first_columns(text)!r:.200}, and none of them is "
+                f"{' or '.join(wanted)}{hint}"
+            )
         return Layout(source, "csv", header)
+    # In a sentence, a space follows each comma.
+    is_table = header and header.regular and not (header.spaced and (named or header.titled))
+    if header and is_table and not (named or header.spaced or header.titled):
+        return Layout(source, "csv", header)
+    if when_unsure:
+        return Layout(source, when_unsure)
+    if is_table or (header and not named and len(header.names) == 1):
+        raise _ambiguous(source, "csv")
+    if _JSON_OBJECT_START.match(text) and any(f'"{name}"' in text for name in wanted):
+        raise _ambiguous(source, "json")
     return Layout(source, "text")
+
+
+def _ambiguous(source: Source, other: str) -> InputError:
+    return InputError(
+        f"{source} may be plain text or {other.upper()}; give --format text or --format {other}",
+    )
 
 
 def head(source: Source) -> str:

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mtp_jax.errors import InputError
+from mtp_jax.errors import InputError, require_int
 from mtp_jax.llm import LLM, engine_of
-from mtp_jax.records.columns import PARAMETERS
+from mtp_jax.records.columns import OPENAI_PARAMETERS, PARAMETERS
 from mtp_jax.records.prompts import read_prompt
 from mtp_jax.records.rows import Row, RowOptions
+from mtp_jax.sampling.structured import StructuredOutputsParams
 from mtp_jax.text.frontend import Prompt
+from mtp_jax.text.reply import ReplyParser
 
 DEFAULT_MAX_TOKENS = 512
 """The limit that applies unless a row, a flag or the generation config gives another."""
@@ -39,13 +41,33 @@ class RequestBuilder:
         nested = row.columns.get("sampling_params") or {}
         if not isinstance(nested, Mapping):
             raise InputError(f"sampling_params must be an object, not {nested!r:.60}")
-        if unknown := nested.keys() - PARAMETERS:
+        if unknown := nested.keys() - PARAMETERS - OPENAI_PARAMETERS:
             raise InputError(f"sampling_params has no parameter {min(unknown, key=str)!r:.60}")
-        parameters = self._defaults | {"seed": row.seed}
-        for name, value in [*nested.items(), *row.columns.items()]:
-            if name in PARAMETERS and value is not None:
-                parameters[name] = value
-        return parameters
+        given = {
+            name: value
+            for name, value in [*nested.items(), *row.columns.items()]
+            if value is not None and not (value == "" and name in OPENAI_PARAMETERS)
+        }
+        own = {name: value for name, value in given.items() if name in PARAMETERS}
+        if "max_completion_tokens" in given:  # As in OpenAI's API, it overrides `max_tokens`.
+            limit = given["max_completion_tokens"]
+            own["max_tokens"] = require_int("max_completion_tokens", limit, 1)
+        if structured := StructuredOutputsParams.from_request(given):
+            own["structured_outputs"] = structured
+        return self._defaults | {"seed": row.seed} | own
+
+    def parser(self, row: Row, prompt: str | None) -> ReplyParser | None:
+        """The parser for one answer to the row, if that is a chat."""
+        kind, _ = read_prompt(row.columns, self._options.prompt_column)
+        if kind == "prompt_token_ids" or (kind == "prompt" and not self._chats_by_default):
+            return None
+        nested = row.columns.get("sampling_params") or {}
+        choice = row.columns.get("tool_choice") or nested.get("tool_choice")
+        return ReplyParser(prompt, None if choice == "none" else row.columns.get("tools"))
+
+    @property
+    def _chats_by_default(self) -> bool:
+        return self._options.chat or self._options.system is not None
 
     def first_prompt(self, row: Row) -> tuple[Prompt, list[str]]:
         """Return the prompt of the row's first turn, and the user's message in every turn.
@@ -65,7 +87,7 @@ class RequestBuilder:
             raise InputError(f"a prompt must be text, messages or token ids, not {value!r:.60}")
         if not value:
             raise InputError("the prompt is empty")
-        if self._options.chat or self._options.system is not None:
+        if self._chats_by_default:
             return self.chat_prompt(row, [message("user", value)]), []
         return value, []
 

@@ -1,14 +1,21 @@
 """Reads Parquet, and CSV with any usual delimiter and perhaps a title above its header."""
 
 import csv
-from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass
+import warnings
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 from mtp_jax.errors import InputError, first_line, missing_extra
 from mtp_jax.records import Record
-from mtp_jax.records.columns import canonical_name, normalize_name, normalize_row, parse_cell
+from mtp_jax.records.columns import (
+    canonical_name,
+    is_structured,
+    normalize_name,
+    normalize_row,
+    parse_cell,
+)
 from mtp_jax.records.source import Source, encoding_fault
 
 _DELIMITERS = ",;\t|"
@@ -24,32 +31,75 @@ class Header:
     delimiter: str
     names: list[str]
     regular: bool  # Whether it has several columns, and the rows below it have as many.
+    spaced: bool = False  # Whether a space follows each delimiter, as when a person types a table.
+    titled: bool = False  # Whether there is any text above it.
 
 
 def find_header(head: str, wanted: Collection[str]) -> Header | None:
-    """Return the first row in `head`, the start of a file, that names a wanted column.
+    """Return the row of `head`, the start of a file, that names a wanted column.
 
-    A row of one cell may be only a title, so a regular header further down takes its place.
+    It is the first row, unless no row above it could be the header of a table.
     """
     lines = [line + "\n" for line in head.split("\n")]
     starts = [at for at, line in enumerate(lines) if line.strip(_DELIMITERS + " \n")]
-    found = []
-    for start in starts[:_ROWS_SEARCHED]:
-        for delimiter in _DELIMITERS:
-            if header := _header_at(lines, start, delimiter, wanted):
-                found.append(header)
-    first = min(found, key=lambda header: (header.line, -len(header.names)), default=None)
-    if first is None or len(first.names) > 1:
-        return first
-    one_column = Header(first.line, _NO_DELIMITER, first.names, regular=False)
-    return next((header for header in found if header.regular), one_column)
+    for count, start in enumerate(starts[:_ROWS_SEARCHED]):
+        if header := _widest_header_at(lines, start, wanted):
+            above = [lines[at] for at in starts[:count]]
+            if any(_could_be_header(line, header) for line in above):
+                return None
+            return replace(header, titled=bool(above))
+    return None
+
+
+def first_columns(head: str) -> list[str]:
+    """The cells of the first row, under the delimiter that gives the most."""
+    line = head.strip().partition("\n")[0]
+    return max((_cells(line, delimiter) for delimiter in _DELIMITERS), key=len)
+
+
+def _widest_header_at(lines: list[str], start: int, wanted: Collection[str]) -> Header | None:
+    """A title such as "Prompts" is told from a header by the empty line and the table below it."""
+    found = [_header_at(lines, start, delimiter, wanted) for delimiter in _DELIMITERS]
+    header = max(filter(None, found), key=lambda one: len(one.names), default=None)
+    if header is None or len(header.names) > 1:
+        return header
+    if start + 2 < len(lines) and not lines[start + 1].strip():
+        below = (_header_at(lines, start + 2, delimiter, wanted) for delimiter in _DELIMITERS)
+        if table := next((one for one in below if one and one.regular), None):
+            return table
+    return Header(start, _NO_DELIMITER, header.names, regular=False)
+
+
+def _could_be_header(line: str, header: Header) -> bool:
+    """A title is a phrase in the first cell, or has too few cells for the rows below it."""
+    if len(header.names) == 1:
+        return True
+    if line.startswith("sep="):  # Excel reads the delimiter from such a line.
+        return False
+    for delimiter in set(_DELIMITERS) - {header.delimiter}:
+        if len(_cells(line, delimiter)) > 1 and f"{delimiter} " not in line:
+            return True
+    first, *others = _cells(line, header.delimiter)
+    if not others:  # Under a header of one column, the delimiter would be ordinary text.
+        return len(first.split()) == 1
+    return any(map(str.strip, others)) and 1 + len(others) >= len(header.names)
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    try:
+        return next(csv.reader([line], delimiter=delimiter), [""])
+    except csv.Error:
+        return [line]
 
 
 def csv_records(source: Source, header: Header) -> Iterator[Record]:
     names = [canonical_name(name.strip()) for name in header.names]
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise InputError(f"{source}, line {header.line + 1} has two columns named {twice!r:.60}")
-    rows = _reader(islice(source.lines(), header.line, None), header.delimiter, strict=True)
+    lines = islice(source.lines(), header.line, None)
+    rows = csv.reader(
+        lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
+    )
     csv.field_size_limit(max(csv.field_size_limit(), source.longest))
     try:
         next(rows)
@@ -67,20 +117,38 @@ def csv_records(source: Source, header: Header) -> Iterator[Record]:
                 raise InputError(f"{source}, line {line} is {fault}") from None
             yield Record(line, fault=fault)
             continue
-        # Files that were concatenated repeat their header.
-        if not _is_blank(cells) and cells != header.names:
-            yield _csv_record(line, names, cells)
+        if cells != header.names:
+            if not _is_blank(cells):
+                yield _csv_record(line, names, cells)
+        elif len(cells) == 1:
+            yield Record(line, fault="the header again, or a row; delete it, or add a column")
+        else:  # Files that were concatenated repeat their header.
+            warnings.warn(f"{source} repeats its header, which is left out", stacklevel=2)
 
 
 def parquet_records(source: Source) -> Iterator[Record]:
     for line, row in enumerate(_parquet_rows(source), 1):
+        row = normalize_row(row)
+        for name in filter(is_structured, row):
+            value = row[name]  # Data sets often hold JSON as text, which needs no common type.
+            row[name] = parse_cell(name, value) if isinstance(value, str) else _unpadded(value)
         yield Record(line, normalize_row(row))
+
+
+def _unpadded(value: Any) -> Any:
+    """Parquet gives each object the keys of all the others in its column, with null as values."""
+    if isinstance(value, dict):
+        return {key: _unpadded(item) for key, item in value.items() if item is not None}
+    return list(map(_unpadded, value)) if isinstance(value, list) else value
 
 
 def _header_at(
     lines: list[str], start: int, delimiter: str, wanted: Collection[str]
 ) -> Header | None:
-    rows = (row for row in _reader(lines[start:], delimiter) if not _is_blank(row))
+    later_cells = _cells(lines[start], delimiter)[1:]
+    spaced = bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=spaced)
+    rows = (row for row in reader if not _is_blank(row))
     try:
         names: list[str] = next(rows, [])
         if not any(normalize_name(name) in wanted for name in names):
@@ -90,11 +158,7 @@ def _header_at(
         return None
     # The last row may have been cut off, so it counts only if it is the only one.
     regular = len(names) > 1 and bool(same_width) and all(same_width[:-1] or same_width)
-    return Header(start, delimiter, names, regular)
-
-
-def _reader(lines: Iterable[str], delimiter: str, *, strict: bool = False) -> Any:
-    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    return Header(start, delimiter, names, regular, spaced)
 
 
 def _is_blank(cells: list[str]) -> bool:

@@ -18,16 +18,19 @@ _BILLING_HEADER = "x-anthropic-billing-header"
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
+@schema.WITH_OTHER_FIELDS
 class _TextBlock(TypedDict):
     type: Literal["text"]
     text: str
 
 
+@schema.WITH_OTHER_FIELDS
 class _ThinkingBlock(TypedDict):
     type: Literal["thinking"]
     thinking: str
 
 
+@schema.WITH_OTHER_FIELDS
 class _ToolUse(TypedDict):
     type: Literal["tool_use"]
     id: str
@@ -35,6 +38,7 @@ class _ToolUse(TypedDict):
     input: Json
 
 
+@schema.WITH_OTHER_FIELDS
 class _ToolResult(TypedDict):
     type: Literal["tool_result"]
     tool_use_id: str
@@ -46,11 +50,13 @@ _Block = Annotated[
 ]
 
 
+@schema.WITH_OTHER_FIELDS
 class _Turn(TypedDict):
     role: Literal["user", "assistant", "system"]
     content: str | Many[_Block]
 
 
+@schema.WITH_OTHER_FIELDS
 class _CustomTool(TypedDict):
     type: NotRequired[Literal["custom"] | None]
     name: str

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import BaseModel, Discriminator, Field, Tag, with_config
+from pydantic import BaseModel, Discriminator, Field, Tag
 from typing_extensions import TypedDict
 
 from mtp_serve import schema
@@ -11,33 +11,38 @@ from mtp_serve.limits import MAX_MESSAGES, MAX_TOOLS
 from mtp_serve.schema import Json, Many
 
 
+@schema.WITH_OTHER_FIELDS
 class _Text(TypedDict):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
     text: str
 
 
+@schema.WITH_OTHER_FIELDS
 class _Message(TypedDict):
     role: Literal["user", "assistant", "system", "developer"]
     content: str | Many[_Text]
 
 
+@schema.WITH_OTHER_FIELDS
 class _Reasoning(TypedDict):
     content: NotRequired[Many[_Text] | None]
     summary: NotRequired[Many[_Text] | None]
 
 
+@schema.WITH_OTHER_FIELDS
 class _Call(TypedDict):
     call_id: str
     name: str
     arguments: str
 
 
+@schema.WITH_OTHER_FIELDS
 class _CallOutput(TypedDict):
     call_id: str
     output: str | Many[_Text]
 
 
-@with_config(extra="allow")
+@schema.WITH_OTHER_FIELDS
 class _Function(TypedDict):
     type: Literal["function"]
     name: str

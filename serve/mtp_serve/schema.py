@@ -77,6 +77,8 @@ def _keep_as_sent(value: Any, check: Any) -> Any:
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]
+WITH_OTHER_FIELDS = with_config(extra="ignore")
+"""For the items of a conversation, which clients send back with their ids, statuses and hints."""
 AS_SENT = WrapValidator(_keep_as_sent)
 _FROM_FLOAT = BeforeValidator(_float_to_int)
 Count = Annotated[int, Field(ge=0, lt=2**31), _FROM_FLOAT]
