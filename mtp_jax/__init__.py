@@ -3,6 +3,7 @@
 The names below are the public interface. Every other module is private.
 """
 
+from mtp_jax.drafters.block import BlockContext, BlockDrafter, CacheContext
 from mtp_jax.drafters.interface import Draft, DraftContext, Drafter, Observed
 from mtp_jax.drafters.mtp import MtpDrafter
 from mtp_jax.drafters.ngram import NgramDrafter
@@ -19,6 +20,9 @@ from mtp_jax.text.tool_calls import ToolCall
 __version__ = "0.2.0"
 __all__ = [
     "LLM",
+    "BlockContext",
+    "BlockDrafter",
+    "CacheContext",
     "CheckpointError",
     "CompletionOutput",
     "Draft",

@@ -39,6 +39,15 @@ class Yarn:
 
 
 @dataclass(frozen=True)
+class Rope:
+    """A rotary embedding. `ModelConfig` has the same three fields."""
+
+    rotary_dim: int
+    rope_theta: float
+    yarn: Yarn | None
+
+
+@dataclass(frozen=True)
 class Mixture:
     """The sizes of a mixture-of-experts MLP."""
 
@@ -116,13 +125,9 @@ def parse_config(published: Mapping[str, Any]) -> ModelConfig:
             raise InputError(f"{heads} must be a multiple of {groups}")
 
     layers = require_int("num_hidden_layers", text.get("num_hidden_layers"), 1, _MAX_LAYERS)
-    rope = text | _section(text, "rope_parameters") | _section(text, "rope_scaling")
-    fraction = require_real("partial_rotary_factor", rope.get("partial_rotary_factor", 0.25), 0, 1)
-    rotary_dim = int(size("head_dim") * fraction)
-    if rotary_dim % 2 or not rotary_dim:
-        raise InputError("head_dim x partial_rotary_factor must be a positive even number")
+    rope = parse_rope(text, size("head_dim"), usual_fraction=0.25)
     context = size("max_position_embeddings")
-    yarn = _yarn(rope, context)
+    yarn = rope.yarn
     tied = published.get("tie_word_embeddings", text.get("tie_word_embeddings")) or False
     return ModelConfig(
         model_type=model_type.removesuffix("_text"),
@@ -133,8 +138,8 @@ def parse_config(published: Mapping[str, Any]) -> ModelConfig:
         query_heads=size("num_attention_heads"),
         kv_heads=size("num_key_value_heads"),
         head_dim=size("head_dim"),
-        rotary_dim=rotary_dim,
-        rope_theta=require_real("rope_theta", rope.get("rope_theta"), 1, above=True),
+        rotary_dim=rope.rotary_dim,
+        rope_theta=rope.rope_theta,
         yarn=yarn,
         key_heads=size("linear_num_key_heads"),
         value_heads=size("linear_num_value_heads"),
@@ -146,6 +151,17 @@ def parse_config(published: Mapping[str, Any]) -> ModelConfig:
         tied_embeddings=require_bool("tie_word_embeddings", tied),
         quantization=_section(text, "quantization_config"),
     )
+
+
+def parse_rope(text: Mapping[str, Any], head_dim: int, usual_fraction: float) -> Rope:
+    rope = {**text, **_section(text, "rope_parameters"), **_section(text, "rope_scaling")}
+    fraction = rope.get("partial_rotary_factor", usual_fraction)
+    rotary_dim = int(head_dim * require_real("partial_rotary_factor", fraction, 0, 1))
+    if rotary_dim % 2 or not rotary_dim:
+        raise InputError("head_dim x partial_rotary_factor must be a positive even number")
+    context = require_int("max_position_embeddings", text.get("max_position_embeddings"), 1)
+    yarn = _yarn(rope, context)
+    return Rope(rotary_dim, require_real("rope_theta", rope.get("rope_theta"), 1, above=True), yarn)
 
 
 def _section(settings: Mapping[str, Any], key: str) -> dict[str, Any]:

@@ -251,10 +251,14 @@ class LLM:
     def draft_logits(
         self, token_ids: Sequence[int], depth: int
     ) -> Float32[np.ndarray, "depth vocab"]:
-        """The MTP head's chain of greedy drafts: row 0 scores the token after `token_ids`."""
+        """The logits of greedy drafts, from the block drafter or else from the MTP head.
+
+        Row 0 scores the token after `token_ids`.
+        """
         tokens = self._engine.frontend.read_ids(token_ids, self.max_model_len)
-        depth = require_int("depth", depth, 1, MAX_DRAFTS)
-        if not self._engine.setup.config.has_head:
+        block = self._engine.setup.drafting.block
+        depth = require_int("depth", depth, 1, block.max_drafts if block else MAX_DRAFTS)
+        if not (block or self._engine.setup.config.has_head):
             raise CheckpointError(
                 "the checkpoint has no MTP head (its mtp.* tensors), so it cannot draft"
             )

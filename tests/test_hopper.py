@@ -7,12 +7,14 @@ import subprocess
 import sys
 from dataclasses import replace
 from functools import partial
+from unittest.mock import Mock
 
 import jax
 import jax.extend
 import pytest
 from deployments import DENSE, DEPLOYMENTS, OTHER_CARDS, REPORTED_KERNELS, cut, planned
 
+from mtp_jax.checkpoint.contents import Contents
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.engine.kernel_selection import start_up_cases
 from mtp_jax.errors import InputError
@@ -27,6 +29,7 @@ from mtp_jax.tools.plan.cards import CARDS
 from mtp_jax.tools.plan.deviceless import gpu_mesh, lowering_for
 from mtp_jax.tools.plan.plan import capacity_on, compile_on, kernels_on
 from mtp_jax.training.head_loss import Row
+from mtp_jax.training.students import HeadStudent
 from mtp_jax.training.trainer import start_state, update
 from mtp_jax.training.tuning import Recipe
 
@@ -286,7 +289,9 @@ def test_a_training_step_for_the_27b_head_fits_an_h200_beside_its_teacher(hlo):
     recipe = Recipe()
     config = read_config(DENSE)
     engine = capacity_on(card, recipe.engine_options({"model": DENSE}, config.context_length))
-    stage = recipe.stage(config, "bfloat16", 1000, 100)
+    stage = recipe.stage(
+        HeadStudent(Mock(Contents, tensors=["mtp."]), 3), config, "bfloat16", 1000, 100
+    )
     mesh = gpu_mesh(1, card.memory)
 
     def given(shape, dtype):

@@ -4,6 +4,7 @@ import shutil
 from collections import defaultdict
 from pathlib import Path
 
+import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
@@ -54,10 +55,16 @@ def write_shards(contents: Contents, folder: Path) -> None:
                 shutil.copyfile(contents.folder / shard, folder / shard)
             else:
                 arrays = {name: contents.tensors[name].whole() for name in names}
-                try:
-                    save_file(arrays, folder / shard, contents.shard_metadata.get(shard))
-                except SafetensorError as error:
-                    raise OSError(f"cannot write {shard}: {error}") from None
+                write_safetensors(arrays, folder / shard, contents.shard_metadata.get(shard))
             advance(1)
     if contents.index is not None:
         (folder / INDEX).write_bytes(contents.index.encode())
+
+
+def write_safetensors(
+    arrays: dict[str, np.ndarray], file: Path, metadata: dict[str, str] | None
+) -> None:
+    try:
+        save_file(arrays, file, metadata)
+    except SafetensorError as error:
+        raise OSError(f"cannot write {file.name}: {error}") from None

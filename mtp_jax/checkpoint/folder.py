@@ -4,7 +4,7 @@ import glob
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,10 +29,10 @@ SINGLE_FILE = "model.safetensors"
 _MAX_BYTES = 256 << 20  # The largest published file of this kind, a shard index, has 15 MB.
 
 
-def demo_folder() -> Path:
+def demo_folder(name: str = "demo") -> Path:
     """The demo checkpoint: inside the package once installed, beside it in a checkout."""
-    installed = _PACKAGE / "_demo"
-    return installed if installed.is_dir() else _PACKAGE.parent / "checkpoints" / "demo"
+    installed = _PACKAGE / f"_{name}"
+    return installed if installed.is_dir() else _PACKAGE.parent / "checkpoints" / name
 
 
 def find_folder(
@@ -41,12 +41,14 @@ def find_folder(
     revision: str | None = None,
     weights: bool = True,
     whole: bool = False,
+    check: Callable[[Path], object] | None = None,
 ) -> Path:
     """The local folder for a path or a Hugging Face hub id. None stands for the demo.
 
     From the hub it downloads the settings, and the weights if `weights` is true. With `whole` it
     downloads every file, as is needed to copy the checkpoint. It asks for no file that it will not
-    read, so a model that another program has cached loads without a network.
+    read, so a model that another program has cached loads without a network. `check` reads the
+    settings in place of `read_config`, for a folder that holds a drafter.
     """
     if revision is not None and (model is None or os.path.exists(os.path.expanduser(model))):
         raise InputError(f"revision={revision!r:.60} needs a hub id as the model, not a folder")
@@ -66,7 +68,7 @@ def find_folder(
         raise CheckpointError(f"{path} is not a folder, nor a hub id such as Qwen/Qwen3.5-0.8B")
     download = partial(_download, model, revision)
     folder = download(SETTINGS)
-    read_config(folder)  # Refuse another architecture before fetching its weights.
+    (check or read_config)(folder)  # Refuse another architecture before fetching its weights.
     if whole:
         return download(["*"])
     if not weights:

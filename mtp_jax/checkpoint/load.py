@@ -45,6 +45,8 @@ class Checkpoint:
         out with a warning. If it is None, the head may be absent but not damaged.
         """
         tensors = list_tensors(folder)
+        if not config.has_head:
+            return _check_whole(folder, tensors, config, dtype, with_head=False)
         try:
             checked = _check_whole(folder, tensors, config, dtype, with_head=True)
         except CheckpointError as error:

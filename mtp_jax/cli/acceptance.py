@@ -1,26 +1,35 @@
 """`mtp-jax acceptance`: measure a drafter on a file of prompts."""
 
+import os
 from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import typer
 
+from mtp_jax.batch.lines import json_lines
+from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.cli import data_flags, flags
+from mtp_jax.cli.acceptance_tables import show_comparison, show_results
 from mtp_jax.cli.sampling_flags import with_sampling_flags
-from mtp_jax.cli.terminal import console, show_table
+from mtp_jax.drafters.auto import AUTO
 from mtp_jax.engine.options import Options
 from mtp_jax.errors import InputError, missing_extra, require_choice, require_real
-from mtp_jax.limits import MAX_DRAFTS
+from mtp_jax.limits import MAX_BLOCK_DRAFTS, MAX_DRAFTS
 from mtp_jax.llm import LLM, engine_of
 from mtp_jax.records.rows import RowOptions, survey
-from mtp_jax.text.inert import inert
 from mtp_jax.tools.acceptance.measure import measure
 from mtp_jax.tools.acceptance.prompts import read_examples
-from mtp_jax.tools.acceptance.summary import Estimate, summarise
+from mtp_jax.tools.acceptance.summary import differences, rows_by_prompt, summarise
 
-_OTHER_RULES = {"rejection": "rejection sampling", "greedy_drafts": "greedy drafts"}
 _DEFAULT_MAX_TOKENS = 256
+
+
+class _Entrant(NamedTuple):
+    name: str | None  # As --compare gave it.
+    options: dict[str, Any]
+    ks: list[int]
 
 
 @flags.with_engine_flags
@@ -50,6 +59,17 @@ def acceptance(
     plot_file: Annotated[
         Path | None, flags.output_file("--plot", "Draw the results in this PNG, SVG or PDF file.")
     ] = None,
+    compare: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="DRAFTER",
+            help="Also measure this drafter: mtp, ngram, a DFlash folder or hub id, MODULE:NAME, "
+            "or a speculative config as JSON; repeatable.",
+        ),
+    ] = None,
+    rows_file: Annotated[
+        Path | None, flags.output_file("--rows", "Write each prompt's counts as JSON Lines.")
+    ] = None,
     seed: data_flags.Seed = 0,
     file_format: data_flags.Format = None,
     prompt_column: data_flags.PromptColumn = None,
@@ -59,12 +79,15 @@ def acceptance(
 ) -> None:
     """Measure acceptance, tokens per step and speed-up, by k, temperature and category."""
     default_ks = str(Options(**engine).fixed_drafts or "1,2,3")
-    ks = flags.number_list("--drafts", drafts or default_ks, 1, MAX_DRAFTS)
+    ks = flags.number_list("--drafts", drafts or default_ks, 1, MAX_BLOCK_DRAFTS)
     chosen_temperatures = _parse_temperatures(temperatures, sampling.get("temperature"))
-    flags.refuse_overwrite([json_file, plot_file], [file])
+    flags.refuse_overwrite([json_file, plot_file, rows_file], [file])
     plot = _import_plot(plot_file) if plot_file else None
-    engine = _engine_options(engine, max(ks))
-    Options(**engine)  # This refuses a bad option before the file is read.
+    # A bad option or drafter is refused before the file is read.
+    entrants = [_entrant(None, engine, ks)]
+    entrants += [_entrant(name, _with_drafter(engine, name), ks) for name in compare or ()]
+    if too_many := set(ks).difference(*(entrant.ks for entrant in entrants)):
+        raise InputError(f"--drafts has {min(too_many)}, which is more than any drafter makes")
     row_options = RowOptions(
         sampling={"max_tokens": _DEFAULT_MAX_TOKENS} | sampling,
         seed=seed,
@@ -75,27 +98,76 @@ def acceptance(
     )
     with data_flags.data_file(file, file_format, prompt_column) as layout:
         total_rows = survey(layout, prompt_column).rows
-        llm = LLM(**engine)
+        llm = LLM(**entrants[0].options)
         examples = read_examples(llm, layout, row_options, total_rows, max_prompts)
     if not chosen_temperatures:
         chosen_temperatures = sorted({0.0, llm.get_default_sampling_params().temperature})
-    trials = measure(llm, examples, ks, chosen_temperatures, other_rules=other_rules)
-    results = summarise(trials)
-
     setup = engine_of(llm).setup
     about = {
         "model": engine.get("model", "demo"),
         "weights": "random" if engine.get("load_format") == "dummy" else "trained",
         "drafter": type(setup.drafting.drafter).__name__,
         "dtype": setup.dtype,
-        "batch": engine["max_num_seqs"],
+        "batch": entrants[0].options["max_num_seqs"],
         "prompts": len(examples),
     }
+    each = []
+    for entrant in entrants:  # One engine at a time, since a GPU may have no room for two.
+        with closing(LLM(**entrant.options) if each else llm) as llm:
+            each.append(
+                measure(llm, examples, entrant.ks, chosen_temperatures, other_rules=other_rules)
+            )
+    drafters: list[dict[str, Any]] = [
+        {
+            "drafter": entrant.name or about["drafter"],
+            "results": summarise(trials),
+            "differences": differences(trials, each[0]) if entrant.name else [],
+        }
+        for entrant, trials in zip(entrants, each, strict=True)
+    ]
+
+    results = drafters[0]["results"]
     title = ", ".join(f"{name}: {value}" for name, value in about.items())
-    flags.write_json(json_file, about | {"results": results})
-    _show(title, results)
+    flags.write_json(json_file, about | {"results": results, "compared": drafters[1:]})
+    if rows_file:
+        rows = (
+            {"drafter": drafter["drafter"], **row}
+            for drafter, trials in zip(drafters, each, strict=True)
+            for row in rows_by_prompt(trials)
+        )
+        rows_file.write_bytes(json_lines(rows))
+    show_results(title, results)
+    if compare:
+        show_comparison(drafters)
     if plot:
         plot(results, title, plot_file)
+
+
+def _with_drafter(engine: dict[str, Any], name: str) -> dict[str, Any]:
+    """The same engine with a drafter of --compare in place of its own."""
+    others = {key: x for key, x in engine.items() if key not in ("drafter", "speculative_config")}
+    if name.lstrip().startswith("{"):
+        return others | {"speculative_config": flags.json_object("compare", name)}
+    if name in ("mtp", "ngram", "dflash"):
+        return others | {"speculative_config": {"method": name}}
+    if ":" in name and not os.path.exists(name):
+        return others | {"drafter": flags.imported("compare", name)}
+    return others | {"speculative_config": {"method": "dflash", "model": name}}
+
+
+def _entrant(name: str | None, engine: dict[str, Any], ks: list[int]) -> _Entrant:
+    """A drafter is measured at those of the `ks` that it can make."""
+    options = Options(**_engine_options(engine, 1))
+    most = MAX_DRAFTS
+    if options.drafts_blocks:
+        config = read_config(options.folder(weights=False), options.hf_overrides)
+        most = max(options.drafting(config).choices(AUTO))
+    own = [k for k in ks if k <= most]
+    if not own:
+        raise InputError(
+            f"--drafts must have a number up to {most}, the most that {name or 'the drafter'} makes"
+        )
+    return _Entrant(name, _engine_options(engine, max(own)), own)
 
 
 def _engine_options(given: dict[str, Any], k: int) -> dict[str, Any]:
@@ -132,68 +204,3 @@ def _import_plot(file: Path) -> Callable[..., None]:
     except ImportError as error:
         raise missing_extra("--plot", "plot", error) from None
     return plot
-
-
-def _show(title: str, results: list[dict[str, Any]]) -> None:
-    other_rules = {rule: name for rule, name in _OTHER_RULES.items() if rule in results[0]}
-    console().print(inert(title))
-    _show_tokens_per_step(results, other_rules)
-    _show_acceptance(results, other_rules)
-    notes = [
-        "Conditional acceptance is the rate at which a draft was accepted, given that all earlier "
-        "drafts of its step were. Cumulative acceptance is the rate at which it and all earlier "
-        "drafts were accepted.",
-        "The speed-up compares the time of decoding with the same run without drafts. "
-        "The ranges in brackets are 95% intervals.",
-    ]
-    if other_rules:
-        notes.append(
-            "The last two columns show what those rules would give on the same text: tokens per "
-            "step in the first table, and conditional acceptance in the second."
-        )
-    console().print("\n".join(notes))
-
-
-def _show_tokens_per_step(results: list[dict[str, Any]], other_rules: dict[str, str]) -> None:
-    rows = []
-    for result in results:
-        row = [
-            result["category"] or "all",
-            f"{result['temperature']:g}",
-            result["k"],
-            _with_interval(result["coupled"]["tokens_per_step"]),
-            _with_interval(result["speed_up"]),
-        ]
-        row += [_value(result[rule]["tokens_per_step"]) for rule in other_rules]
-        rows.append(row)
-    headings = ["category", "temp.", "k", "tokens per step", "speed-up", *other_rules.values()]
-    show_table(headings, rows)
-
-
-def _show_acceptance(results: list[dict[str, Any]], other_rules: dict[str, str]) -> None:
-    """Show the acceptance at each draft position, over all prompts and for the largest k."""
-    max_k = max(result["k"] for result in results)
-    rows = []
-    for result in results:
-        if result["category"] is not None or result["k"] != max_k:
-            continue
-        for position in range(max_k):
-            row = [
-                f"{result['temperature']:g}",
-                position + 1,
-                _with_interval(result["coupled"]["conditional"][position]),
-                _with_interval(result["coupled"]["cumulative"][position]),
-            ]
-            row += [_value(result[rule]["conditional"][position]) for rule in other_rules]
-            rows.append(row)
-    show_table(["temp.", "position", "conditional", "cumulative", *other_rules.values()], rows)
-
-
-def _value(estimate: Estimate) -> str:
-    return "-" if estimate["value"] is None else f"{estimate['value']:.2f}"
-
-
-def _with_interval(estimate: Estimate) -> str:
-    if estimate["value"] is None or estimate["low"] is None:
-        return _value(estimate)
-    return f"{_value(estimate)} ({estimate['low']:.2f}-{estimate['high']:.2f})"

@@ -11,11 +11,11 @@ import typer
 
 from mtp_jax.cli.flags import JsonFile, number_list, with_engine_flags, write_json
 from mtp_jax.cli.terminal import console, show_table
-from mtp_jax.drafters.auto import AUTO, Drafts, choices
+from mtp_jax.drafters.auto import AUTO, CHOICES, Drafts
 from mtp_jax.engine.memory.devices import claim_gpu_memory
 from mtp_jax.engine.options import MAX_SEQUENCES, Options
 from mtp_jax.errors import InputError, require_int, require_real
-from mtp_jax.limits import MAX_DRAFTS
+from mtp_jax.limits import MAX_BLOCK_DRAFTS
 from mtp_jax.llm import LLM, engine_of
 from mtp_jax.ops.selfcheck.bandwidth import read_bandwidth
 from mtp_jax.text.inert import inert
@@ -136,7 +136,7 @@ def _parse_drafts(text: str) -> list[Drafts]:
     numbers = " ".join(part for part in parts if part != AUTO)
     ks: list[Drafts] = []
     if numbers or AUTO not in parts:
-        ks += number_list("--drafts", numbers, 0, MAX_DRAFTS)
+        ks += number_list("--drafts", numbers, 0, MAX_BLOCK_DRAFTS)
     if AUTO in parts:
         ks.append(AUTO)
     return ks
@@ -153,7 +153,13 @@ def _bench_engine(
     """If `workload.drafts` is empty, this times k = 0 and the engine's own k."""
     random_weights = options.get("load_format") == "dummy"
     if workload.drafts:
-        options["num_speculative_tokens"] = max(workload.drafts, key=lambda k: max(choices(k)))
+        fixed = max((k for k in workload.drafts if isinstance(k, int)), default=0)
+        # For a block drafter, `auto` goes up to the most that it can make.
+        auto_goes_higher = fixed <= max(CHOICES) or Options(**options).drafts_blocks
+        most = AUTO if AUTO in workload.drafts and auto_goes_higher else fixed
+        options["num_speculative_tokens"] = most
+        if config := options.get("speculative_config"):
+            options["speculative_config"] = config | {"num_speculative_tokens": most}
     options.setdefault("max_num_seqs", max(workload.batch_sizes))
 
     claim_gpu_memory(Options(**options).gpu_memory_utilization)

@@ -11,7 +11,7 @@ from mtp_jax.cli.terminal import console, show_table
 from mtp_jax.engine.memory.capacity import Capacity, DoesNotFit
 from mtp_jax.engine.options import Options
 from mtp_jax.errors import InputError, require_choice, require_real
-from mtp_jax.limits import BLOCK, MAX_DRAFTS, pages_for
+from mtp_jax.limits import BLOCK
 from mtp_jax.text.inert import inert
 from mtp_jax.tools.plan.cards import CARDS, Card
 from mtp_jax.tools.plan.compiled import PROGRAMS, ProgramReport
@@ -117,7 +117,7 @@ def _card(gpu: str | None, memory: float | None) -> Card:
 
 
 def _limits(capacity: Capacity) -> dict[str, int]:
-    longest_requests = capacity.pages // pages_for(capacity.max_model_len + MAX_DRAFTS)
+    longest_requests = capacity.pages // capacity.table_width
     return {
         "max_num_seqs": capacity.slots,
         "max_model_len": capacity.max_model_len,

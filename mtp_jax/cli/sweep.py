@@ -201,7 +201,7 @@ def _show_conditions(rows: Sequence[Report]) -> None:
         if row["acceptance"]
     ]
     if compared:
-        show_table(["acceptance by draft position", "the server", "our MTP head"], compared)
+        show_table(["acceptance by draft position", "the server", "our drafter"], compared)
 
 
 def _condition_cells(row: Report) -> list[object]:

@@ -1,4 +1,4 @@
-"""`mtp-jax train`: fine-tune a checkpoint's MTP head, or give it one."""
+"""`mtp-jax train`: train a checkpoint's MTP head, or a DFlash drafter for it."""
 
 import time
 from functools import partial
@@ -8,7 +8,7 @@ import typer
 
 from mtp_jax.cli import data_flags
 from mtp_jax.cli.convert import NewFolder
-from mtp_jax.cli.flags import with_engine_flags
+from mtp_jax.cli.flags import number_list, with_engine_flags
 from mtp_jax.cli.terminal import say
 
 
@@ -37,6 +37,16 @@ def train(
         float | None, _option("The one that you will sample at. Default: the generation config's.")
     ] = None,
     seed: Annotated[int, _option("Seeds the order of the rows and a new head's weights.")] = 0,
+    method: Annotated[
+        str | None, _option("dflash or dflash2: train a new block drafter, and not the MTP head.")
+    ] = None,
+    layers: Annotated[
+        int | None, _option("The new drafter's layers. Default: 5, or fewer for a small model.")
+    ] = None,
+    block_size: Annotated[int | None, _option("Its drafts, plus one. Default: 8.")] = None,
+    target_layers: Annotated[
+        str | None, _option("The layers that it reads, as in 1,8,15. Default: evenly spaced.")
+    ] = None,
     report_every: Annotated[
         int,
         typer.Option(
@@ -44,16 +54,19 @@ def train(
         ),
     ] = 100,
 ) -> None:
-    """Train the MTP head on text, chats or a batch's output. Repeat the command to resume."""
+    """Train a drafter on text, chats or a batch's output. Repeat the command to resume."""
     from mtp_jax.training.examples import COLUMNS
-    from mtp_jax.training.tuning import Recipe, tune_head  # Importing Orbax takes a second.
+    from mtp_jax.training.tuning import Recipe, tune  # Importing Orbax takes a second.
     from mtp_jax.training.work_folder import work_folder
 
-    recipe = Recipe(steps, epochs, batch_size, max_length, learning_rate, depths, temperature, seed)
+    taps = None if target_layers is None else number_list("--target-layers", target_layers, 0, 1023)
+    schedule = steps, epochs, batch_size, max_length, learning_rate
+    recipe = Recipe(*schedule, depths, temperature, seed, method, layers, block_size, taps)
     start = time.monotonic()
 
     def report(step: int, metrics: dict[str, float]) -> None:
-        rates = [metrics[f"held_out_acceptance_{depth + 1}"] for depth in range(depths)]
+        count = sum("acceptance" in name for name in metrics)
+        rates = [metrics[f"held_out_acceptance_{depth + 1}"] for depth in range(count)]
         acceptance = " ".join(f"{rate:.3f}" for rate in rates)
         loss = f"loss {metrics['loss']:.4f}, " if "loss" in metrics else ""
         print(
@@ -64,5 +77,5 @@ def train(
 
     with data_flags.data_file(file, file_format, text_column, COLUMNS, "--text-column") as layout:
         note = partial(say, "note")
-        tune_head(layout, text_column, output, engine, recipe, report_every, note, report)
+        tune(layout, text_column, output, engine, recipe, report_every, note, report)
     say("done", f"the checkpoint is {output}; {work_folder(output)} is no longer needed")

@@ -15,8 +15,7 @@ Drafts = int | Literal["auto"]
 AUTO: Final = "auto"
 CHOICES = (0, 2, 4)
 """The values that "auto" tries. Each is a program to compile for every batch size."""
-USUAL = 2
-"""The k that is tried first."""
+_BLOCK_CHOICES = (3, 7)  # With the target model's own token, they fill a power of two.
 
 # Acceptance is counted twice, with a slow and a fast exponential decay for each step. The fast
 # counts replace the slow ones when they differ by more than `_SURPRISE` standard errors.
@@ -35,9 +34,14 @@ _RETRY_FRACTION = 0.005
 _PATIENCE = 4
 
 
-def choices(drafts: Drafts) -> tuple[int, ...]:
-    """Every k that an engine with this setting may run."""
-    return CHOICES if drafts == AUTO else (int(drafts),)
+def block_choices(most: int) -> tuple[int, ...]:
+    """The values that "auto" tries for a block drafter."""
+    return (0, *(k for k in _BLOCK_CHOICES if k < most), most)
+
+
+def usual(choices: Sequence[int]) -> int:
+    """The k that is tried first."""
+    return choices[len(choices) // 2]
 
 
 @dataclass
@@ -49,12 +53,6 @@ class _Cost:
     age: int = 0  # The steps of this batch size since this k was last chosen.
 
 
-def _untimed_costs() -> dict[int, _Cost]:
-    """A cost for each k, in the order in which they are first tried."""
-    others = [k for k in CHOICES if k != USUAL]
-    return {k: _Cost() for k in (USUAL, *others)}
-
-
 class Chooser:
     """Keeps step times for each padded batch size, and acceptance for the engine as a whole.
 
@@ -62,21 +60,25 @@ class Chooser:
     gets its k chosen, and so is corrected. One that is too high is measured again now and then.
     """
 
-    def __init__(self) -> None:
-        self._costs: dict[int, dict[int, _Cost]] = defaultdict(_untimed_costs)
+    def __init__(self, choices: Sequence[int] = CHOICES) -> None:
+        self._usual = usual(choices)
+        in_order_of_trial = [self._usual, *choices]
+        self._costs: dict[int, dict[int, _Cost]] = defaultdict(
+            lambda: {k: _Cost() for k in in_order_of_trial}
+        )
         # By batch size, the seconds of steps that must still run before a new k may be compiled.
         self._compile_debts: dict[int, float] = defaultdict(float)
         # By draft position: row 0 counts the drafts that were reached, and row 1 those accepted.
-        self._slow_counts = np.zeros((2, max(CHOICES)))
-        self._fast_counts = np.zeros((2, max(CHOICES)))
+        self._slow_counts = np.zeros((2, max(choices)))
+        self._fast_counts = np.zeros((2, max(choices)))
 
-    def choose(self, size: int, allowed: Collection[int] = CHOICES) -> int:
+    def choose(self, size: int, allowed: Collection[int] | None = None) -> int:
         """Return the k for the next step, whose batch is padded to `size`.
 
-        It is one of those that are `allowed`, which always include `USUAL`.
+        It is one of those that are `allowed`, which always include the usual one.
         """
         costs = self._costs[size]
-        k = self._next_k(size, allowed)
+        k = self._next_k(size, allowed or costs)
         for other, cost in costs.items():
             cost.age = 0 if other == k else cost.age + 1
         costs[k].trials += 1
@@ -101,7 +103,7 @@ class Chooser:
 
     def _count_acceptance(self, k: int, accepted: Sequence[int]) -> None:
         counts = np.array(accepted)[:, None]
-        positions = np.arange(max(CHOICES))
+        positions = np.arange(self._slow_counts.shape[1])
         was_reached = (counts >= positions) & (positions < k)
         was_accepted = counts > positions
         new_counts = np.array([was_reached, was_accepted]).sum(1)
@@ -130,7 +132,7 @@ class Chooser:
             for k, cost in costs.items()
             if cost.seconds
         }
-        best = min(seconds_per_token, key=seconds_per_token.__getitem__, default=USUAL)
+        best = min(seconds_per_token, key=seconds_per_token.__getitem__, default=self._usual)
         for k, pace in seconds_per_token.items():
             best_pace = seconds_per_token[best]
             seconds_lost = (pace - best_pace) * self._expected_tokens(k)

@@ -1,7 +1,8 @@
 """The engine's side of a drafter. It calls the drafter, and checks whatever comes back."""
 
+from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -11,10 +12,16 @@ from jax import Array, lax
 from jaxtyping import Float32, Int32
 
 from mtp_jax.config import ModelConfig
+from mtp_jax.drafters.auto import AUTO, CHOICES, Drafts, block_choices
+from mtp_jax.drafters.block import BlockDrafter
+from mtp_jax.drafters.dflash.drafter import DFlashDrafter
+from mtp_jax.drafters.dflash.files import DFlashSource, initial_params, param_shapes
 from mtp_jax.drafters.interface import Draft, DraftContext, Drafter, Observed
 from mtp_jax.drafters.mtp import MtpDrafter
 from mtp_jax.drafters.shortlist import ShortlistDrafter
-from mtp_jax.errors import InputError
+from mtp_jax.errors import InputError, require_int
+from mtp_jax.limits import MAX_BLOCK_DRAFTS, MAX_DRAFTS
+from mtp_jax.utils.json_fields import require_list
 
 PARAMS = "drafter"
 """The key under which the drafter's parameters are kept among the weights."""
@@ -38,6 +45,7 @@ class Drafting:
     """
 
     drafter: Drafter
+    source: DFlashSource | None = None  # If it is set, `drafter.params` holds only shapes.
 
     @staticmethod
     def of(drafter: Drafter | None) -> "Drafting":
@@ -50,6 +58,60 @@ class Drafting:
     @cache
     def shortlist(size: int) -> "Drafting":
         return Drafting(ShortlistDrafter(size))
+
+    @staticmethod
+    def dflash(source: DFlashSource, target: ModelConfig, dtype: str) -> "Drafting":
+        """This reads only the drafter's config."""
+        config = source.config(target)
+        return Drafting(DFlashDrafter(config, param_shapes(config, dtype)), source)
+
+    @property
+    def block(self) -> BlockDrafter | None:
+        return self.drafter if isinstance(self.drafter, BlockDrafter) else None
+
+    @property
+    def taps(self) -> tuple[int, ...]:
+        """The target model's layers whose output the drafter reads."""
+        return tuple(self.block.target_layer_ids) if self.block else ()
+
+    @property
+    def room(self) -> int:
+        """The number of drafts for which the state and the page tables have room."""
+        return max(self.block.max_drafts, MAX_DRAFTS) if self.block else MAX_DRAFTS
+
+    def choices(self, drafts: Drafts) -> tuple[int, ...]:
+        """Every k that an engine with this setting may run."""
+        if drafts != AUTO:
+            return (int(drafts),)
+        return block_choices(self.block.max_drafts) if self.block else CHOICES
+
+    def require_fits(self, config: ModelConfig, drafts: Drafts) -> None:
+        """Check what a block drafter declares."""
+        if not (block := self.block):
+            return
+        most = require_int("the drafter's max_drafts", block.max_drafts, 1, MAX_BLOCK_DRAFTS)
+        if drafts != AUTO and drafts > most:
+            raise InputError(f"the drafter makes at most {most} drafts, not {drafts}")
+        for tap in block.target_layer_ids:
+            require_int("each of the drafter's target_layer_ids", tap, 0, config.num_layers - 1)
+        if block.cache_shape is not None:
+            sizes = require_list("the drafter's cache_shape", block.cache_shape)
+            if len([require_int("each size in cache_shape", size, 1) for size in sizes]) != 3:
+                raise InputError("the drafter's cache_shape must be its layers, heads and width")
+
+    def param_loader(self, *, random: bool) -> Callable[[Callable[[Any], Any]], dict[str, Any]]:
+        """Check the parameters now. The result loads them, given a way to put an array in place."""
+        drafter = self.drafter
+        if not (self.source and isinstance(drafter, DFlashDrafter)):
+            params = self.params
+            return lambda put: put(params)
+        if random:
+            arrays = initial_params(drafter.config, seed=0)
+        else:
+            tensors = self.source.tensors(drafter.config)
+            arrays = ((name, tensor.whole()) for name, tensor in tensors.items())
+        shapes = drafter.params
+        return lambda put: {PARAMS: {name: put(x.astype(shapes[name].dtype)) for name, x in arrays}}
 
     @property
     def is_head(self) -> bool:
@@ -79,6 +141,7 @@ class Drafting:
         hidden: Float32[Array, "B W H"],
         start: Int32[Array, " B"],
         count: Int32[Array, " B"],
+        layers: Float32[Array, "B W taps H"],
     ) -> Any:
         """Show the drafter the first `count` tokens of each row, and return its new state."""
         if not jax.tree.leaves(state):
@@ -87,6 +150,8 @@ class Drafting:
         hidden = lax.optimization_barrier(hidden)
         read = jnp.arange(tokens.shape[1]) < count[:, None]
         seen = Observed(tokens * read, jnp.where(read[..., None], hidden, 0), start, count)
+        if self.block:
+            seen = replace(seen, layers=jnp.where(read[..., None, None], layers, 0))
         new_state = self.drafter.observe(weights.get(PARAMS), state, seen)
         return _checked_like(state, new_state, "state")
 

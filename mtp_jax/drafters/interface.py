@@ -17,6 +17,8 @@ class Observed:
     hidden: Float32[Array, "B W H"]  # The target model's hidden states, after its final norm.
     start: Int32[Array, " B"]  # The position of each row's first token.
     count: Int32[Array, " B"]
+    # For a block drafter, the residual stream after each of its `target_layer_ids`.
+    layers: Float32[Array, "B W taps H"] | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import threading
 import warnings
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 
 import jax
@@ -13,7 +13,7 @@ from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.random_weights import RandomCheckpoint
 from mtp_jax.drafters.drafting import ROUGH_OUTPUT
 from mtp_jax.engine.engine import Engine
-from mtp_jax.engine.kernel_selection import choose_kernels
+from mtp_jax.engine.kernel_selection import choose_kernels, require_kernels_fit_drafter
 from mtp_jax.engine.loop import StepLoop
 from mtp_jax.engine.memory.capacity import plan_capacity
 from mtp_jax.engine.memory.devices import claim_gpu_memory, gpu_bytes, make_mesh
@@ -51,18 +51,16 @@ def build_scorer(options: Options) -> Scorer:
 
 
 def sized_for_scoring(options: Options, longest: int, context: int) -> Options:
-    """These options with no drafter, and room for `longest` tokens of the model's `context`.
+    """These options with room for `longest` tokens of the model's `context`, and no drafts.
 
+    Only a block drafter stays, whose cache a prefill must fill for its drafts to be compared.
     The room is a power of two, so that inputs of similar lengths find their programs compiled.
     """
     length = min(max(1 << (longest - 1).bit_length(), _MIN_SCORING_CONTEXT), context)
-    return replace(
-        options,
-        max_model_len=options.max_model_len or length,
-        num_speculative_tokens=0,
-        speculative_config=None,
-        drafter=None,
-    )
+    options = replace(options, max_model_len=options.max_model_len or length)
+    if options.drafts_blocks:
+        return options
+    return replace(options, num_speculative_tokens=0, speculative_config=None, drafter=None)
 
 
 def _load(options: Options) -> tuple[Runner, Frontend]:
@@ -73,6 +71,8 @@ def _load(options: Options) -> tuple[Runner, Frontend]:
     mesh = make_mesh(options.tensor_parallel_size)
     folder = options.folder(weights=not random)
     config = read_config(folder, options.hf_overrides)
+    if options.drafts_blocks:  # The MTP head would only take memory and time.
+        config = replace(config, has_head=False)
     if options.quantization and not config.quantization:
         raise InputError(
             f"quantization is {options.quantization!r:.40}, but the checkpoint is not quantised, "
@@ -87,6 +87,7 @@ def _load(options: Options) -> tuple[Runner, Frontend]:
     tensors = source.tensors if isinstance(source, Checkpoint) else {}
     config = options.with_kv_cache(source.config, tensors)
     drafting = options.drafting(config)
+    load_params = drafting.param_loader(random=random)
     wants_native = options.kernels == "auto" and jax.default_backend() != "gpu"
     native = wants_native and native_build.looks_possible()
     footprint = Footprint(
@@ -104,9 +105,9 @@ def _load(options: Options) -> tuple[Runner, Frontend]:
     build = _native_build() if native else None
     kernels = Kernels(native=True) if build else choose_kernels(options.kernels, footprint)
     setup = Setup(footprint.shard, dtype, kernels, mesh, drafting)
-    params = jax.device_put(
-        drafting.params, mesh and jax.NamedSharding(mesh, jax.P()), may_alias=False
-    )
+    require_kernels_fit_drafter(kernels, footprint)
+    everywhere = mesh and jax.NamedSharding(mesh, jax.P())
+    params = load_params(partial(jax.device_put, device=everywhere, may_alias=False))
     rough_path = footprint.output_path if ROUGH_OUTPUT in footprint.drafter_params else None
     weights = WeightStore(footprint.weights, kernels, mesh, rough_path)
     weights.replace(footprint.weights, chain(source.weights(mesh), params.items()))

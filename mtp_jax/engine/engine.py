@@ -10,7 +10,7 @@ from typing import Any
 
 from mtp_jax.checkpoint.update import NewWeights, checked_update
 from mtp_jax.constraints.vocabulary import Vocabulary
-from mtp_jax.drafters.auto import USUAL, Drafts
+from mtp_jax.drafters.auto import Drafts, usual
 from mtp_jax.engine.compiler import Program
 from mtp_jax.engine.loop import Script, StepLoop
 from mtp_jax.engine.memory.capacity import Capacity
@@ -68,7 +68,8 @@ class Engine:
     @property
     def _ks(self) -> list[int]:
         """Every k that a step may have, beginning with the one that is used first."""
-        return sorted(self._loop.choices, key=lambda k: k != USUAL)
+        choices = self._loop.choices
+        return sorted(choices, key=lambda k: k != usual(choices))
 
     # Requests. Unlike `LLM.step`, these do not build an output for every step.
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Float32
 
-from mtp_jax.drafters.auto import AUTO, USUAL, Chooser, Drafts, choices
+from mtp_jax.drafters.auto import AUTO, Chooser, Drafts, usual
 from mtp_jax.engine.constrained_step import draft_and_mask
 from mtp_jax.engine.outputs import Stats
 from mtp_jax.engine.pending_step import PendingStep
@@ -34,10 +34,11 @@ class StepLoop:
     ) -> None:
         self.runner = runner
         self.frontend = frontend
+        self._drafting = runner.capacity.footprint.drafting
         self.k = k  # Drafts per step. It may change between any two steps.
         self.script: Script | None = None
         self.runs_ahead = True
-        self.chooser = Chooser()
+        self.chooser = Chooser(self._drafting.choices(AUTO))
         self.scheduler = self._new_scheduler()
         self.requests: dict[str, Request] = {}  # Those whose last output has yet to be returned.
         self._processed_logprobs = processed_logprobs
@@ -49,7 +50,7 @@ class StepLoop:
     @property
     def choices(self) -> tuple[int, ...]:
         """The numbers of drafts that a step may have."""
-        return choices(self.k)
+        return self._drafting.choices(self.k)
 
     @contextmanager
     def overriding(
@@ -141,7 +142,7 @@ class StepLoop:
         return self._dispatch_decode(plan) if plan.decoding else None
 
     def _dispatch_decode(self, plan: Plan[RequestSequence]) -> PendingStep:
-        k = USUAL if self.k == AUTO else int(self.k)
+        k = usual(self.choices)
         size = self.runner.choose_decode_size(len(plan.decoding), k)
         auto_size = size if self.k == AUTO else 0
         if auto_size:

@@ -16,12 +16,14 @@ from typing import Any
 from mtp_jax.checkpoint.folder import find_folder
 from mtp_jax.checkpoint.kv_scales import with_fp8_kv_cache
 from mtp_jax.config import ModelConfig
-from mtp_jax.drafters.auto import AUTO, Drafts, choices
+from mtp_jax.drafters.auto import AUTO, Drafts
+from mtp_jax.drafters.block import BlockDrafter
+from mtp_jax.drafters.dflash.files import DFlashSource
 from mtp_jax.drafters.drafting import HEAD, Drafting
 from mtp_jax.drafters.interface import Drafter
 from mtp_jax.drafters.ngram import NgramDrafter
 from mtp_jax.errors import InputError, located, require_bool, require_choice, require_int
-from mtp_jax.limits import MAX_DRAFTS
+from mtp_jax.limits import MAX_BLOCK_DRAFTS, MAX_DRAFTS
 from mtp_jax.quant.base import Tensors
 from mtp_jax.text.chat import template_source
 from mtp_jax.utils.settings import check_settings, setting
@@ -29,7 +31,7 @@ from mtp_jax.utils.settings import check_settings, setting
 MAX_SEQUENCES = 4096
 MESH_SIZES = (1, 2, 4, 8)
 _DEFAULT_DRAFT_VOCAB_SIZE = 32768
-_METHODS = ("mtp", "qwen3_next_mtp", "qwen3_5_mtp", "ngram")
+_METHODS = ("mtp", "qwen3_next_mtp", "qwen3_5_mtp", "ngram", "dflash")
 _NGRAM_KEYS = {"prompt_lookup_max", "prompt_lookup_min", "window"}
 _DTYPE_NAMES = {
     "bfloat16": "bfloat16",
@@ -39,7 +41,7 @@ _DTYPE_NAMES = {
 }
 
 
-def _check_model(name: str, value: object) -> object:
+def _check_model(name: str, value: object) -> str | os.PathLike[str]:
     if not isinstance(value, str | os.PathLike) or value == "":
         raise InputError(f"{name} must be a folder or a hub id, not {value!r:.60}")
     return value
@@ -65,12 +67,12 @@ def _check_kv_cache_dtype(name: str, value: object) -> str:
     return require_choice(name, value, ("auto", "fp8", "fp8_e4m3")).removesuffix("_e4m3")
 
 
-def _check_drafts(name: str, value: object) -> Drafts | None:
+def _check_drafts(name: str, value: object, most: int = MAX_BLOCK_DRAFTS) -> Drafts | None:
     if value is None:
         return None
     if isinstance(value, str) and value == AUTO:
         return AUTO
-    return require_int(f'{name}, unless it is "auto",', value, 0, MAX_DRAFTS)
+    return require_int(f'{name}, unless it is "auto",', value, 0, most)
 
 
 def _check_dict(name: str, value: object) -> Mapping[str, Any]:
@@ -113,7 +115,7 @@ class Options:
     )
     num_speculative_tokens: Drafts | None = setting(
         None,
-        "Draft tokens per step: 0 to 8, or auto. Default: auto, or 0 if there is no MTP head.",
+        "Draft tokens per step: 0 to 8 (15 for a block drafter), or auto, which is the default.",
         check=_check_drafts,
         metavar="K",
     )
@@ -208,9 +210,16 @@ class Options:
             self.enable_prefix_caching = True
         self._drafter = self.drafter  # `speculative_config` may name another.
         self._draft_vocab_size: int | None = None
+        self.dflash: DFlashSource | None = None
         if self.speculative_config is not None:
             self._read_drafter(self.speculative_config)
             self._read_drafts(self.speculative_config)
+        if not self.drafts_blocks:
+            _check_drafts("num_speculative_tokens", self.num_speculative_tokens, MAX_DRAFTS)
+
+    @property
+    def drafts_blocks(self) -> bool:
+        return bool(self.dflash) or isinstance(self._drafter, BlockDrafter)
 
     @property
     def drafts(self) -> Drafts:
@@ -224,13 +233,9 @@ class Options:
         return given if isinstance(given, int) else None
 
     @property
-    def most_drafts(self) -> int:
-        return max(choices(self.drafts))
-
-    @property
     def needs_head(self) -> bool | None:
         """Whether the MTP head drafts. None means that it does if the checkpoint has one."""
-        if self.drafts == 0 or not Drafting.of(self._drafter).is_head:
+        if self.drafts == 0 or self.dflash or not Drafting.of(self._drafter).is_head:
             return False
         return True if self._drafter or self.fixed_drafts else None
 
@@ -248,8 +253,12 @@ class Options:
         By default the MTP head drafts from a reduced vocabulary if that at least halves the part
         of the output layer that each device reads.
         """
-        if self._drafter or not config.has_head:
-            return Drafting.of(self._drafter)
+        if self.dflash or self._drafter or not config.has_head:
+            drafting = Drafting.of(self._drafter)
+            if self.dflash:
+                drafting = Drafting.dflash(self.dflash, config, self.dtype)
+            drafting.require_fits(config, self.drafts)
+            return drafting
         size = self._draft_vocab_size
         if size is None:
             shard = config.vocab_size // self.tensor_parallel_size
@@ -265,6 +274,8 @@ class Options:
         known = {"method", "num_speculative_tokens"}
         if method == "ngram":
             known |= _NGRAM_KEYS
+        elif method == "dflash":
+            known |= {"model", "revision"}
         elif not self.drafter:
             known.add("draft_vocab_size")
         if unknown := set(config) - known:
@@ -272,6 +283,14 @@ class Options:
             raise InputError(f"speculative_config does not take {names}")
         if "draft_vocab_size" in config:
             self._draft_vocab_size = require_int("draft_vocab_size", config["draft_vocab_size"], 0)
+        if method == "dflash":
+            if config.get("model") is None and self.model is not None:
+                raise InputError("speculative_config needs a model, which is the DFlash drafter")
+            model, revision = config.get("model"), config.get("revision")
+            self.dflash = DFlashSource(
+                None if model is None else _check_model("speculative_config's model", model),
+                None if revision is None else _check_revision("its revision", revision),
+            )
         if method == "ngram":
             with located("speculative_config"):
                 self._drafter = NgramDrafter(
@@ -279,9 +298,10 @@ class Options:
                 )
 
     def _read_drafts(self, config: Mapping[str, Any]) -> None:
-        """Take the number of drafts from `speculative_config`, where it is 1 by default."""
+        """Take the number of drafts from `speculative_config`."""
         given = self.num_speculative_tokens
-        drafts = config.get("num_speculative_tokens", 1 if given is None else given)
+        default = AUTO if self.drafts_blocks else 1
+        drafts = config.get("num_speculative_tokens", default if given is None else given)
         if given not in (None, drafts):
             raise InputError(
                 f"num_speculative_tokens is {given}, but {drafts!r} in speculative_config"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from mtp_jax.limits import MAX_DRAFTS
+from mtp_jax.limits import MAX_BLOCK_DRAFTS
 from mtp_jax.text.reply import Reply
 
 
@@ -76,7 +76,7 @@ def acceptance_by_position(outputs: Iterable[CompletionOutput]) -> list[float]:
 
     A step does not count at a position past the end of an output that ended on an accepted draft.
     """
-    verdicts: list[list[bool]] = [[] for _ in range(MAX_DRAFTS)]
+    verdicts: list[list[bool]] = [[] for _ in range(MAX_BLOCK_DRAFTS)]
     for out in outputs:
         for step in out.steps or ():
             cut_short = step.position + step.accepted == len(out.token_ids)

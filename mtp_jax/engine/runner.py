@@ -127,7 +127,7 @@ class Runner:
         for rows in batches.mask_batches(masks):
             banned = jitted.put_masks(banned, rows)
         sampler = slots.sampler.replace(banned=banned)
-        self._state = State(slots.replace(sampler=sampler), self.state.pages)
+        self._state = self.state.replace(slots=slots.replace(sampler=sampler))
 
     def prefill_size(self, count: int) -> int:
         """The size of the smallest program for a prefill of `count` blocks."""
@@ -171,14 +171,15 @@ class Runner:
 
     def start(self, slot: int, sampler: Sampler) -> None:
         slots = self.state.slots
+        sampler = sampler.for_window(slots.sampler.banned.shape[1])
         samplers = jitted.put(slots.sampler, slot, sampler)
-        self._state = State(slots.replace(sampler=samplers), self.state.pages)
+        self._state = self.state.replace(slots=slots.replace(sampler=samplers))
 
     def restore(self, slot: int, snapshot: int) -> None:
         slots = self.state.slots
         saved = jitted.take(slots.recurrence, snapshot)
         recurrence = jitted.put(slots.recurrence, slot, saved)
-        self._state = State(slots.replace(**recurrence), self.state.pages)
+        self._state = self.state.replace(slots=slots.replace(**recurrence))
 
     def compile(self, programs: GenericSequence[Program]) -> None:
         """Compile these programs in parallel, and run each once on padding alone."""

@@ -55,6 +55,12 @@ class Scorer:
         return self._runner.capacity
 
     @property
+    def most_drafts(self) -> int:
+        """The longest chain that `draft_chains` can make. It is 0 if there is no drafter."""
+        block = self.setup.drafting.block
+        return block.max_drafts if block else MAX_DRAFTS * self.setup.config.has_head
+
+    @property
     def state(self) -> State:
         """The device's state as the last program left it. The next program invalidates it."""
         return self._runner.state
@@ -67,7 +73,10 @@ class Scorer:
         group: list[Sequence] = []
         used = 0
         for tokens in token_lists:
-            pages = min(pages_for(len(tokens) + 1 + MAX_DRAFTS), self.capacity.table_width)
+            pages = min(
+                pages_for(len(tokens) + 1 + self.capacity.footprint.drafting.room),
+                self.capacity.table_width,
+            )
             if len(group) == self.capacity.slots or used + pages > self._pool.available:
                 yield group
                 group = []
@@ -120,7 +129,7 @@ class Scorer:
         return result
 
     def draft_logits(self, tokens: list[int], depth: int) -> Float32[np.ndarray, "depth vocab"]:
-        """The MTP head's greedy chain when the last of `tokens` has just been emitted."""
+        """The drafter's greedy chain when the last of `tokens` has just been emitted."""
         seq = self.place(tokens[:-1])
         for _, start, hidden in self._prefill([seq]):
             previous = hidden[min(len(seq.prompt) - start, BLOCK) - 1]
@@ -136,12 +145,17 @@ class Scorer:
         previous: Float32[np.ndarray, "B H"],
         depth: int,
     ) -> Iterator[Float32[Array, "B vocab"]]:
-        """The MTP head's logits at each depth of a greedy chain, for a group that was prefilled.
+        """The logits at each depth of a greedy chain, for a group that was prefilled.
 
+        They are those of the block drafter if there is one, and otherwise the MTP head's.
         Row i drafts after `tokens[i]`, which stands `offsets[i]` positions past its sequence's
         end (0 or fewer) and follows the hidden state `previous[i]`. Rows beyond the group are
-        padding. The chain overwrites the head's KV entries from that position on.
+        padding. The chain overwrites the drafter's KV entries from that position on.
         """
+        if self.setup.drafting.block:
+            batch = self._runner.decode_batch(group, depth, {}, len(tokens))
+            yield from self.run(jitted.greedy_block, batch, offsets, tokens, previous)
+            return
         batch = self.decode_batch(group, size=len(tokens))
         for link in range(depth):
             hidden, logits = self.run(jitted.head_step, batch, offsets + link, tokens, previous)

@@ -69,8 +69,14 @@ class Layer(nnx.Module):
         return ctx.backend.add(stream, update)
 
 
-def run_layers(layers: Sequence[Layer], stream: Residual, ctx: ForwardContext) -> Residual:
-    """Run the layers in order. Those of one kind share a loop's body, if `ctx` allows loops."""
+def run_layers(
+    layers: Sequence[Layer], stream: Residual, ctx: ForwardContext, numbers: range | None = None
+) -> Residual:
+    """Run the layers in order, or only those with these numbers.
+
+    Those of one kind share a loop's body, if `ctx` allows loops.
+    """
+    numbers = range(len(layers)) if numbers is None else numbers
     kinds = [_kind(layer, number) for number, layer in enumerate(layers)]
 
     def run(first: int, end: int, loops: tuple[Any, ...], stream: Residual) -> Residual:
@@ -90,7 +96,7 @@ def run_layers(layers: Sequence[Layer], stream: Residual, ctx: ForwardContext) -
     ) -> Residual:
         return run(first, first + period, (*loops, (period, turn)), stream)
 
-    return run(0, len(layers), (), stream)
+    return run(numbers.start, numbers.stop, (), stream)
 
 
 def _is_stack(node: Any) -> bool:

@@ -1,14 +1,15 @@
 """The target model and its multi-token-prediction (MTP) head."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 from jaxtyping import Float32, Int32
 
 from mtp_jax.config import ModelConfig
@@ -17,7 +18,7 @@ from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.layers import Layer, run_layers
 from mtp_jax.model.loops import LayerCursor
 from mtp_jax.model.stacks import places
-from mtp_jax.ops.residual import Residual
+from mtp_jax.ops.residual import Residual, materialize
 from mtp_jax.quant import Matrix
 
 Weights = dict[str, Any]
@@ -92,6 +93,23 @@ class Model(nnx.Module):
         """The hidden states after the final norm. The LM head and the MTP head both read these."""
         stream = run_layers(list(self.layers), self.embed(tokens, ctx), ctx)
         return self.norm(stream, ctx)
+
+    def tapped(
+        self, tokens: Int32[Array, " T"], ctx: ForwardContext, taps: Sequence[int]
+    ) -> tuple[Float32[Array, "T H"], Float32[Array, "T taps H"]]:
+        """Return `hidden`, and the residual stream after each of the layers in `taps`."""
+        layers = list(self.layers)
+        stream: Residual = self.embed(tokens, ctx)
+        after = {}
+        for first, end in pairwise(sorted({0, *(tap + 1 for tap in taps), len(layers)})):
+            stream = run_layers(layers, stream, ctx, range(first, end))
+            if end - 1 in taps:
+                after[end - 1] = materialize(stream)
+        hidden = self.norm(stream, ctx)
+        if not taps:
+            return hidden, hidden[:, None][:, :0]
+        # The barrier keeps XLA from fusing a drafter's arithmetic into the model's.
+        return hidden, lax.optimization_barrier(jnp.stack([after[tap] for tap in taps], axis=1))
 
     @jax.named_scope("logits")
     def logits(

@@ -7,10 +7,10 @@ import numpy as np
 from jax import Array
 from jaxtyping import Float32, Int32
 
-from mtp_jax.config import ModelConfig
+from mtp_jax.config import ModelConfig, Rope
 
 
-def frequencies(config: ModelConfig) -> Float32[np.ndarray, " pairs"]:
+def frequencies(config: ModelConfig | Rope) -> Float32[np.ndarray, " pairs"]:
     """The angle, in radians per position, by which each pair of dimensions is rotated."""
     pairs = np.arange(config.rotary_dim // 2)
     plain = config.rope_theta ** (-pairs / len(pairs))
@@ -34,7 +34,7 @@ def frequencies(config: ModelConfig) -> Float32[np.ndarray, " pairs"]:
     return (plain * (1 - ramp) + plain / yarn.factor * ramp).astype(np.float32)
 
 
-def turns(positions: Int32[Array, " T"], config: ModelConfig) -> Float32[Array, "T 2 pairs"]:
+def turns(positions: Int32[Array, " T"], config: ModelConfig | Rope) -> Float32[Array, "T 2 pairs"]:
     """The cosine and the sine of each pair's angle, times YaRN's attention factor."""
     angles = positions[:, None].astype(jnp.float32) * frequencies(config)
     scale = config.yarn.attention_factor if config.yarn else 1.0

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float, Float32, Int32, Shaped
+from jaxtyping import Bool, Float, Float32, Int32, Shaped
 
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
@@ -28,6 +29,22 @@ MASKED = -1e30
 
 Softmax = tuple[Array, Array, Array]
 """An online softmax: the largest score, the sum of the weights, and the weighted sum of values."""
+
+
+class Span(NamedTuple):
+    """How many positions before and after its own a query sees. None is all of them."""
+
+    behind: int | None = None
+    ahead: int = 0
+
+    def sees(self, query: Int32[Array, "..."], key: Int32[Array, "..."]) -> Bool[Array, "..."]:
+        """Whether the queries at these positions see the keys at those."""
+        visible = key <= (query + self.ahead if self.ahead else query)
+        return visible if self.behind is None else visible & (query - self.behind <= key)
+
+
+CAUSAL = Span()
+"""The target model's. Only a block drafter has another."""
 
 
 def to_cache(x: Float32[Array, "*shape"], stored: np.dtype) -> Shaped[Array, "*shape"]:
@@ -80,6 +97,7 @@ def paged_attention(
     lengths: Int32[Array, " rows"],
     first: int,
     numerics: Numerics,
+    span: Span = CAUSAL,
 ) -> Float32[Array, "rows Q Hq D"]:
     """Attend from consecutive queries to the keys from position `first` onwards.
 
@@ -95,8 +113,8 @@ def paged_attention(
     def one_row(row: Array, out: Array) -> Array:
         def one_tile(tile: Array, out: Array) -> Array:
             start = starts[row] + tile * _TILE
-            end = jnp.minimum(start + _TILE, starts[row] + lengths[row])
-            attended = _attend(tiles[row, tile], pages, layer, tables[row], start, end, first)
+            end = jnp.minimum(start + _TILE + span.ahead, starts[row] + lengths[row])
+            attended = _attend(tiles[row, tile], pages, layer, tables[row], start, end, first, span)
             return out.at[row, tile].set(attended)
 
         return lax.fori_loop(0, (lengths[row] + _TILE - 1) // _TILE, one_tile, out)
@@ -136,6 +154,7 @@ def _attend(
     start: Int32[Array, ""],
     end: Int32[Array, ""],
     first: int,
+    span: Span,
 ) -> Float32[Array, "Q Hq D"]:
     """Run an online softmax over the pages. A page that a query cannot see changes no bit of it."""
     queries, heads, width = q.shape
@@ -149,7 +168,7 @@ def _attend(
         positions = index * BLOCK + jnp.arange(BLOCK)
         k = from_cache(pages.keys[table[index], layer.value]).astype(jnp.float32)
         v = from_cache(pages.values[table[index], layer.value]).astype(jnp.float32)
-        visible = (first <= positions) & (positions < end) & (positions <= query_positions)
+        visible = (first <= positions) & (positions < end) & span.sees(query_positions, positions)
         # A zero weight would not hide NaN in an unwritten value, or in that of a later token. So
         # such a value is zeroed, and its score becomes NaN for the queries that do see it.
         finite = jnp.isfinite(v).all(-1)

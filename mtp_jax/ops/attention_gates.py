@@ -58,10 +58,16 @@ class AttentionGates(struct.PyTreeNode):
         return attended * jax.nn.sigmoid(x.q[..., attended.shape[-1] :])
 
     def rotate(self, x: Float32[Array, "T heads D"]) -> Float32[Array, "T heads D"]:
-        """Apply partial RoPE: rotate dimension j with dimension j + pairs, and keep the rest."""
-        cos, sin = jnp.split(self.turns, 2, axis=1)
-        pairs = self.turns.shape[2]
-        a, b, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
-        rotated_a = no_fma(a * cos) - no_fma(b * sin)
-        rotated_b = no_fma(b * cos) + no_fma(a * sin)
-        return jnp.concatenate([rotated_a, rotated_b, rest], axis=-1)
+        return rotate(x, self.turns)
+
+
+def rotate(
+    x: Float32[Array, "T heads D"], turns: Float32[Array, "T 2 pairs"]
+) -> Float32[Array, "T heads D"]:
+    """Apply partial RoPE: rotate dimension j with dimension j + pairs, and keep the rest."""
+    cos, sin = jnp.split(turns, 2, axis=1)
+    pairs = turns.shape[2]
+    a, b, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+    rotated_a = no_fma(a * cos) - no_fma(b * sin)
+    rotated_b = no_fma(b * cos) + no_fma(a * sin)
+    return jnp.concatenate([rotated_a, rotated_b, rest], axis=-1)

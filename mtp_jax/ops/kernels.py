@@ -34,7 +34,7 @@ from mtp_jax.ops import (
     residual,
     xla_gpu,
 )
-from mtp_jax.ops.attention import Pages
+from mtp_jax.ops.attention import CAUSAL, Pages, Span
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.delta_gates import DeltaGates, GatedNorm, Projections
 from mtp_jax.ops.delta_prefill import DeltaBlocks
@@ -126,18 +126,28 @@ class Kernels:
         lengths: Int32[Array, " rows"],
         first: int,
         numerics: Numerics,
+        span: Span = CAUSAL,
     ) -> Float32[Array, "rows Q Hq D"]:
-        """Compute causal attention over the KV cache, ignoring keys before position `first`."""
+        """Compute attention over the KV cache, ignoring keys before position `first`."""
         if "paged_attention" in self.pallas:
             from mtp_jax.ops.pallas.attention import paged_attention as kernel
 
             return kernel(
-                q, pages, layer, tables, starts, lengths, first, numerics, interpret=not self.gpu
+                q,
+                pages,
+                layer,
+                tables,
+                starts,
+                lengths,
+                first,
+                numerics,
+                span,
+                interpret=not self.gpu,
             )
         attend = self._select(
             attention.paged_attention, xla_gpu.paged_attention, native.paged_attention
         )
-        return attend(q, pages, layer, tables, starts, lengths, first, numerics)
+        return attend(q, pages, layer, tables, starts, lengths, first, numerics, span)
 
     # Prefill and decode both run the next four, which fuse more work into each kernel launch.
 

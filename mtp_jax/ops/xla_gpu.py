@@ -15,7 +15,7 @@ from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
-from mtp_jax.ops.attention import MASKED, Pages, Softmax, from_cache
+from mtp_jax.ops.attention import CAUSAL, MASKED, Pages, Softmax, Span, from_cache
 from mtp_jax.ops.delta_chunk import delta_chunk
 from mtp_jax.ops.delta_prefill import DeltaBlocks
 from mtp_jax.ops.delta_rule import DeltaInputs
@@ -86,6 +86,7 @@ def paged_attention(
     lengths: Int32[Array, " rows"],
     first: int,
     numerics: Numerics,
+    span: Span = CAUSAL,
 ) -> Float32[Array, "rows Q Hq D"]:
     einsum = partial(jnp.einsum, precision="highest" if numerics.exact else None)
     rows, queries, _, width = q.shape
@@ -93,22 +94,24 @@ def paged_attention(
     grouped = q.reshape(rows, queries, kv_heads, -1, width)
     count = min(_PAGES_AT_ONCE, tables.shape[1])
     tables = jnp.pad(tables, ((0, 0), (0, -tables.shape[1] % count)))
-    span = count * BLOCK
+    stride = count * BLOCK
     ends = starts + lengths
     query_positions = starts[:, None] + jnp.arange(queries)
 
     def gather(pool: Array, table: Array) -> Array:
         entries = from_cache(pool[table, layer.value]).astype(jnp.float32)
-        return entries.swapaxes(2, 3).reshape(rows, span, -1, width)
+        return entries.swapaxes(2, 3).reshape(rows, stride, -1, width)
 
     def some_pages(index: Array, softmax: Softmax) -> Softmax:
         old_max, denominator, numerator = softmax
         table = lax.dynamic_slice_in_dim(tables, index * count, count, 1)
         k = gather(pages.keys, table)
         v = gather(pages.values, table)
-        positions = index * span + jnp.arange(span)
+        positions = index * stride + jnp.arange(stride)
         written = (first <= positions) & (positions < ends[:, None])
-        visible = (written[:, None] & (positions <= query_positions[..., None]))[:, :, None, None]
+        visible = (written[:, None] & span.sees(query_positions[..., None], positions))[
+            :, :, None, None
+        ]
         scores = jnp.where(visible, einsum("rqghd,rlgd->rqghl", grouped, k), MASKED)
         new_max = jnp.maximum(old_max, scores.max(-1, keepdims=True))
         weights = jnp.exp(scores - new_max)
@@ -123,7 +126,9 @@ def paged_attention(
     zeros = jnp.zeros_like(grouped[..., :1])
     # The numerator may start from anything finite, since the first visible key rescales it to zero.
     empty = zeros + MASKED, zeros, grouped
-    _, denominator, numerator = lax.fori_loop(0, (ends.max() + span - 1) // span, some_pages, empty)
+    _, denominator, numerator = lax.fori_loop(
+        0, (ends.max() + stride - 1) // stride, some_pages, empty
+    )
     return (numerator / denominator).reshape(q.shape)
 
 

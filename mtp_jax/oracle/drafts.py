@@ -1,4 +1,4 @@
-"""What our MTP head would have drafted at each token of another engine's output."""
+"""What our drafter would have drafted at each token of another engine's output."""
 
 from collections.abc import Iterator, Sequence
 
@@ -21,7 +21,7 @@ def matching_drafts(
 def _group_matches(scorer: Scorer, group: Group, k: int) -> list[Int[np.ndarray, " _"]]:
     """Draft from every position, starting at the end of each output and moving back.
 
-    In that order, a chain of drafts overwrites only entries of the head's KV cache that no later
+    In that order, a chain of drafts overwrites only entries of the drafter's KV cache that no later
     chain reads.
     """
     hidden = hidden_states(scorer, group)

@@ -93,10 +93,14 @@ class Sampler(struct.PyTreeNode):
         return Sampler(**fields)
 
     @staticmethod
-    def empty(slots: int, vocab: int) -> "Sampler":
+    def empty(slots: int, vocab: int, window: int = MAX_DRAFTS + 1) -> "Sampler":
         """Zeros in the shape of the samplers of `slots` slots."""
-        one = Sampler.of(SamplingParams(), 0, [], [], vocab, False)
+        one = Sampler.of(SamplingParams(), 0, [], [], vocab, False).for_window(window)
         return jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), one)
+
+    def for_window(self, window: int) -> "Sampler":
+        """One sequence's sampler, with masks for a wider window."""
+        return self.replace(banned=np.pad(self.banned, ((0, window - len(self.banned)), (0, 0))))
 
     def counting(
         self, slots: Int32[Array, " B"], tokens: Int32[Array, "B W"], emitted: Bool[Array, "B W"]

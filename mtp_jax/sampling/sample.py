@@ -92,13 +92,14 @@ def _sample_batched(samplers: Sampler, rows: _Row, kernels: Kernels, report: boo
 def _sample_row_by_row(samplers: Sampler, rows: _Row, report: bool) -> Scores:
     """Sample one row at a time, for a CPU. The row stays in cache, and padding costs nothing."""
     count, vocab = rows.logits.shape
-    padding = MAX_DRAFTS - rows.drafts.shape[1]
+    most = max(MAX_DRAFTS, rows.drafts.shape[1])
+    padding = most - rows.drafts.shape[1]
     rows = rows.replace(drafts=jnp.pad(rows.drafts, ((0, 0), (0, padding))))
 
     def one_row(index: Int32[Array, ""]) -> Scores:
         row = jax.tree.map(lambda x: x[index], rows)
         sampler = jax.tree.map(lambda x: x[row.slot], samplers)
-        counts = sampler.counts.at[row.drafts].add(jnp.arange(MAX_DRAFTS) < row.drafts_before)
+        counts = sampler.counts.at[row.drafts].add(jnp.arange(most) < row.drafts_before)
         logits, params = _penalise(row, sampler, counts)
         finite = jnp.isfinite(row.logits).all() & jnp.isfinite(logits.max())
         threshold, token = only_if(

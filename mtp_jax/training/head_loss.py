@@ -27,7 +27,8 @@ class Row(struct.PyTreeNode):
     tokens: Int32[Array, " T"]
     positions: Int32[Array, " T"]
     emitted: Bool[Array, " T"]  # Whether the model wrote the token, so that drafts may follow it.
-    hidden: Float32[Array, "T H"]  # The target model's hidden states.
+    # The target model's hidden states, followed by the layers that a block drafter reads.
+    hidden: Float32[Array, "T width"]
 
 
 class _ChainAttention:
@@ -121,7 +122,7 @@ class HeadLoss:
             drafted = drafted.reshape(self.depths, BLOCK, -1)
             noise = self.temperature * jax.random.gumbel(jax.random.key(start), target.shape)
             accepted = (drafted + noise).argmax(-1) == (target + noise).argmax(-1)
-            return self._distance(target, drafted), accepted
+            return distance(target, drafted, self.temperature, self.variation), accepted
 
         def mean_by_depth(x: Shaped[Array, "blocks depths L"]) -> Float32[Array, " depths"]:
             total = jnp.where(counted, x.swapaxes(0, 1).reshape(counted.shape), 0).sum(1)
@@ -129,22 +130,25 @@ class HeadLoss:
 
         blocks = predicted.reshape(self.depths, -1, BLOCK, hidden_size).swapaxes(0, 1)
         distances, accepted = lax.map(compare, (jnp.arange(0, len(row.tokens), BLOCK), blocks))
-        distance = mean_by_depth(distances)
         acceptance = mean_by_depth(accepted)
-        loss = jnp.average(distance, weights=_DEPTH_DECAY**depths)
+        loss = jnp.average(mean_by_depth(distances), weights=_DEPTH_DECAY**depths)
         metrics = {f"acceptance_{depth + 1}": acceptance[depth] for depth in range(self.depths)}
         return loss + BALANCE_WEIGHT * balancing.loss / self.depths, {"loss": loss, **metrics}
 
-    def _distance(
-        self, target: Float32[Array, "L vocab"], drafted: Float32[Array, "depths L vocab"]
-    ) -> Float32[Array, "depths L"]:
-        """Blend total variation with KL divergence.
 
-        Total variation is what lowers acceptance, but far from the target it has little gradient.
-        """
-        temperature = max(self.temperature, _MIN_TEMPERATURE)
-        log_p = jax.nn.log_softmax(target / temperature)
-        log_q = jax.nn.log_softmax(drafted / temperature)
-        divergence = (jnp.exp(log_p) * (log_p - log_q)).sum(-1)
-        variation = jnp.abs(jnp.exp(log_p) - jnp.exp(log_q)).sum(-1) / 2
-        return self.variation * variation + (1 - self.variation) * divergence
+def distance(
+    target: Float32[Array, "#*rows vocab"],
+    drafted: Float32[Array, "*rows vocab"],
+    temperature: float,
+    variation_weight: float,
+) -> Float32[Array, "*rows"]:
+    """Blend total variation with KL divergence.
+
+    Total variation is what lowers acceptance, but far from the target it has little gradient.
+    """
+    temperature = max(temperature, _MIN_TEMPERATURE)
+    log_p = jax.nn.log_softmax(target / temperature)
+    log_q = jax.nn.log_softmax(drafted / temperature)
+    divergence = (jnp.exp(log_p) * (log_p - log_q)).sum(-1)
+    variation = jnp.abs(jnp.exp(log_p) - jnp.exp(log_q)).sum(-1) / 2
+    return variation_weight * variation + (1 - variation_weight) * divergence

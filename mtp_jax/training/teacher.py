@@ -1,4 +1,4 @@
-"""Runs the frozen target model on the corpus, to get hidden states for the head to learn on."""
+"""Runs the frozen target model on the corpus, to get hidden states for a drafter to learn on."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -6,9 +6,12 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 from jaxtyping import Float32
 
-from mtp_jax.engine.scoring import Scorer
+from mtp_jax.engine.programs import jitted
+from mtp_jax.engine.programs.prefill import PrefillBatch
+from mtp_jax.engine.scoring import Blocks, Scorer
 from mtp_jax.training.corpus import Corpus, Span
 from mtp_jax.training.examples import Example
 from mtp_jax.training.head_loss import Row
@@ -21,7 +24,7 @@ class Teacher:
     def __init__(self, scorer: Scorer, corpus: Corpus) -> None:
         self._scorer = scorer
         self._corpus = corpus
-        self._hidden_size = scorer.setup.config.hidden_size
+        self._hidden_size = scorer.setup.config.hidden_size * (1 + len(scorer.setup.drafting.taps))
         row_bytes = 4 * corpus.length * self._hidden_size
         self._cached_row = lru_cache(_CACHE_BYTES // row_bytes)(self._row)
 
@@ -50,6 +53,10 @@ class Teacher:
     def _hidden_states(self, examples: list[Example]) -> list[Float32[np.ndarray, "_ H"]]:
         """Each example's states but the last, which is not needed because no token follows it."""
         states = []
+        prefill = self._tapped if self._scorer.setup.drafting.taps else None
         for group in self._scorer.groups(example.tokens[:-1] for example in examples):
-            states += self._scorer.hidden_states(group, [0] * len(group))
+            states += self._scorer.hidden_states(group, [0] * len(group), prefill)
         return states
+
+    def _tapped(self, blocks: Blocks, batch: PrefillBatch) -> Float32[Array, "N L width"]:
+        return self._scorer.run(jitted.tapped_prefill, batch)

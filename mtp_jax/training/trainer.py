@@ -17,7 +17,7 @@ from jax import Array
 from mtp_jax.checkpoint.orbax import is_storage_error, writing
 from mtp_jax.config import ModelConfig
 from mtp_jax.errors import InputError, first_line
-from mtp_jax.model.network import Model, Weights, assemble
+from mtp_jax.model.network import Weights, assemble
 from mtp_jax.training.backbone_loss import Metrics
 from mtp_jax.utils.progress import progress_bar
 
@@ -29,11 +29,12 @@ Rows = Any
 class Stage:
     """Which weights to train, on which loss, and for how long."""
 
-    loss: Callable[[Model, Any], tuple[Array, Metrics]]
+    loss: Callable[[Any, Any], tuple[Array, Metrics]]  # Of what `build` gives, and a row.
     trains: Callable[[str], bool]  # Says whether the weight with this path is trained.
     steps: int
     learning_rate: float
     report_every: int = 100  # Steps between reports, and also between checkpoints.
+    build: Callable[[ModelConfig, Weights], Any] = assemble
 
 
 def start_state(stage: Stage, trained: Weights) -> dict[str, Any]:
@@ -48,7 +49,7 @@ def update(
     count = len(jax.tree.leaves(rows)[0])
 
     def loss(trained: Weights, row: Any) -> tuple[Array, Metrics]:
-        return stage.loss(assemble(config, frozen | trained), row)
+        return stage.loss(stage.build(config, frozen | trained), row)
 
     def add_row(total: Weights, row: Any) -> tuple[Weights, Metrics]:
         grads, metrics = jax.grad(loss, has_aux=True)(state["weights"], row)
@@ -85,7 +86,7 @@ def train(
 
     @jax.jit
     def evaluate(weights: Weights, rows: Rows) -> Metrics:
-        each = jax.lax.map(lambda row: stage.loss(assemble(config, weights), row)[1], rows)
+        each = jax.lax.map(lambda row: stage.loss(stage.build(config, weights), row)[1], rows)
         return {f"held_out_{name}": values.mean() for name, values in each.items()}
 
     def held_out_metrics() -> dict[str, float]:
@@ -163,7 +164,7 @@ def _optimiser(stage: Stage) -> optax.GradientTransformation:
     def matrix_axes(weights: Weights) -> dict[str, optax.contrib.MuonDimensionNumbers | None]:
         axes = dict.fromkeys(weights)  # None selects Adam.
         for path, array in weights.items():
-            if "proj" in path or path == "mtp.fc.weight":
+            if "proj" in path or path.endswith(".fc.weight"):
                 axes[path] = optax.contrib.MuonDimensionNumbers(array.ndim - 1, array.ndim - 2)
         return axes
 

@@ -1,4 +1,4 @@
-"""Trains a checkpoint's MTP head, from reading the data file to exporting the new checkpoint."""
+"""Trains a drafter for a checkpoint, from reading the data file to exporting the result."""
 
 import math
 from collections.abc import Callable
@@ -15,19 +15,19 @@ from mtp_jax.checkpoint.contents import Contents
 from mtp_jax.checkpoint.convert import check_target
 from mtp_jax.checkpoint.fingerprint import fingerprint
 from mtp_jax.checkpoint.folder import read_config
-from mtp_jax.checkpoint.head import export_head, read_head
 from mtp_jax.checkpoint.place import weight_spec
 from mtp_jax.config import ModelConfig
+from mtp_jax.drafters.dflash.config import ARCHITECTURES
 from mtp_jax.engine.build import build_scorer
 from mtp_jax.engine.options import Options
-from mtp_jax.errors import InputError, require_int, require_real
-from mtp_jax.limits import BLOCK, MAX_DRAFTS
-from mtp_jax.model.network import Weights, initial_head
+from mtp_jax.errors import InputError, require_choice, require_int, require_real
+from mtp_jax.limits import BLOCK, MAX_BLOCK_DRAFTS, MAX_DRAFTS
+from mtp_jax.model.network import Weights
 from mtp_jax.records.layout import Layout
 from mtp_jax.text.frontend import Frontend
 from mtp_jax.training.corpus import Corpus
 from mtp_jax.training.examples import ExampleReader
-from mtp_jax.training.head_loss import HeadLoss
+from mtp_jax.training.students import DFlashStudent, HeadStudent, Student
 from mtp_jax.training.teacher import Teacher
 from mtp_jax.training.trainer import Rows, Stage, train
 from mtp_jax.training.work_folder import open_work_folder
@@ -48,12 +48,23 @@ class Recipe:
     depths: int = 3
     temperature: float | None = None
     seed: int = 0
+    # These shape a new DFlash drafter. Older work folders lack them, which reads as None.
+    method: str | None = None
+    layers: int | None = None
+    block_size: int | None = None
+    target_layers: list[int] | None = None
 
     def __post_init__(self) -> None:
         if self.steps is not None:
             require_int("--steps", self.steps, 1)
         require_real("--epochs", self.epochs, 0, 1e6, above=True)
         require_int("--batch-size", self.batch_size, 1, 4096)
+        if self.method is not None:
+            require_choice("--method", self.method, ARCHITECTURES)
+            require_int("--layers", self.layers or 1, 1, 16)
+            require_int("--block-size", self.block_size or 2, 2, MAX_BLOCK_DRAFTS + 1)
+        elif (self.layers, self.block_size, self.target_layers) != (None, None, None):
+            raise InputError("--layers, --block-size and --target-layers need --method")
         require_int("--depths", self.depths, 1, MAX_DRAFTS)
         require_int("--seed", self.seed, 0)
         require_real("--temperature", self.temperature or 0, 0)
@@ -71,21 +82,34 @@ class Recipe:
             defaults["num_gpu_blocks_override"] = self.max_length // BLOCK + 2 * _SCORING_SLOTS
         return Options(**defaults | given)
 
-    def stage(self, config: ModelConfig, dtype: str, rows: int, report_every: int) -> Stage:
+    def student(self, options: Options, config: ModelConfig) -> Student:
+        if options.dflash and self.method:
+            raise InputError("give --method for a new drafter, or --speculative-config; not both")
+        if options.dflash:
+            return DFlashStudent.existing(options.dflash, config)
+        if self.method is None:
+            return HeadStudent(Contents.of(options.folder(whole=True)), self.depths)
+        layers = self.layers or min(max(config.num_layers // 2, 1), 5)
+        block_size = self.block_size or 8
+        return DFlashStudent.new(self.method, config, layers, block_size, self.target_layers)
+
+    def stage(
+        self, student: Student, config: ModelConfig, dtype: str, rows: int, report_every: int
+    ) -> Stage:
         """Fill in the defaults for this model, and for a corpus of `rows` training rows."""
         temperature = 1.0 if self.temperature is None else self.temperature
         # Muon's updates have the same size at any width, so a wider head needs a lower rate.
-        default_rate = (0.15 if config.has_head else 1) / max(config.hidden_size, 256)
-        return Stage(
-            loss=HeadLoss(self.depths, temperature, exact=dtype == "float32"),
-            trains=lambda path: path.startswith("mtp."),
+        default_rate = (1 if student.is_new else 0.15) / max(config.hidden_size, 256)
+        return student.stage(
+            temperature,
+            exact=dtype == "float32",
             steps=self.steps or math.ceil(self.epochs * rows / self.batch_size),
             learning_rate=self.learning_rate or default_rate,
             report_every=report_every,
         )
 
 
-def tune_head(
+def tune(
     layout: Layout,
     column: str | None,
     target: Path,
@@ -95,10 +119,10 @@ def tune_head(
     say: Callable[[str], None],
     report: Callable[[int, dict[str, float]], None],
 ) -> None:
-    """Write to `target` a copy of the model with a trained head, which is new if it had none."""
+    """Write to `target` a DFlash drafter, or a copy of the model with a trained MTP head."""
     options = Options(**engine)
     if options.load_format == "dummy":
-        raise InputError("a head cannot be trained on random weights")
+        raise InputError("a drafter cannot be trained on random weights")
     # The data is checked first, because the weights may have to be downloaded.
     folder = options.folder(weights=False)
     check_target(folder, target)
@@ -111,9 +135,8 @@ def tune_head(
     corpus = Corpus(reader.read(layout), recipe.max_length)
     if recipe.temperature is None:
         recipe = replace(recipe, temperature=frontend.sampling_defaults.get("temperature", 1.0))
-    contents = Contents.of(options.folder(whole=True))
-    config = replace(config, has_head=any(name.startswith("mtp.") for name in contents.tensors))
-    stage = recipe.stage(config, options.dtype, len(corpus.training), report_every)
+    student = recipe.student(options, config)
+    stage = recipe.stage(student, config, options.dtype, len(corpus.training), report_every)
     say(
         f"{corpus.num_examples:,} examples of {corpus.num_tokens:,} tokens "
         f"({reader.truncated:,} cut short, {reader.skipped:,} left out) fill "
@@ -128,20 +151,18 @@ def tune_head(
         **asdict(recipe),
         "dtype": options.dtype,
         "hf_overrides": options.hf_overrides,
+        **student.identity,
     }
     with open_work_folder(target, identity) as state_folder:
-        scorer = build_scorer(options)
-        config = replace(scorer.capacity.footprint.config, has_head=True)
-        if scorer.setup.config.has_head:
-            head = read_head(contents, config)
-        else:
-            head = initial_head(config, recipe.seed)
-        weights = scorer.weights | _put_on_devices(head, scorer.setup.mesh)
+        scorer = build_scorer(student.teacher_options(options))
+        config = student.model_config(scorer.capacity.footprint.config)
+        trained = student.weights(config, recipe.seed)
+        weights = scorer.weights | _put_on_devices(trained, scorer.setup.mesh)
         teacher = Teacher(scorer, corpus)
         batch = _batches(teacher, corpus, recipe)
         held_out = teacher.rows(corpus.held_out)
         weights = train(config, weights, stage, batch, held_out, state_folder, report)
-        export_head(contents, config, {path: weights[path] for path in head}, target)
+        student.export(config, {path: weights[path] for path in trained}, target)
 
 
 def _batches(teacher: Teacher, corpus: Corpus, recipe: Recipe) -> Callable[[int], Rows]:

@@ -17,7 +17,7 @@ from mtp_jax.checkpoint.formats import formats_if_quantized
 from mtp_jax.engine.memory.footprint import Footprint
 from mtp_jax.engine.options import MESH_SIZES, Options
 from mtp_jax.errors import InputError
-from mtp_jax.limits import BLOCK, MAX_DRAFTS, pages_for
+from mtp_jax.limits import BLOCK, pages_for
 from mtp_jax.quant.registry import TYPICAL_FORMATS
 
 _CPU_STEP_TOKENS = 512
@@ -56,7 +56,7 @@ class Capacity:
     @property
     def table_width(self) -> int:
         """The length of a page table. It has room for drafts beyond `max_model_len`."""
-        return pages_for(self.max_model_len + MAX_DRAFTS)
+        return pages_for(self.max_model_len + self.footprint.drafting.room)
 
     @property
     def parts(self) -> dict[str, int]:
@@ -107,7 +107,7 @@ def plan_capacity(options: Options, footprint: Footprint, gpu_bytes: int | None)
     capacity = _size(options, footprint, gpu_bytes)
     if not capacity.fits:
         raise DoesNotFit(_explain_shortfall(options, capacity, gpu_bytes))
-    _refuse_overflow(capacity, options.most_drafts)
+    _refuse_overflow(capacity, footprint.most_drafts(options.drafts))
     return capacity
 
 
@@ -143,14 +143,16 @@ def _size_for_step(
         pool_bytes = max(_MIN_CPU_POOL, footprint.weight_bytes // 4)
     else:
         available = gpu_bytes
-        workspace = footprint.workspace_bytes(blocks * BLOCK, slots, options.most_drafts)
+        workspace = footprint.workspace_bytes(
+            blocks * BLOCK, slots, footprint.most_drafts(options.drafts)
+        )
         slot_bytes = footprint.slot_bytes * (slots + 1)
         pool_bytes = available - workspace - footprint.weight_bytes - slot_bytes
 
     pages = options.num_gpu_blocks_override or _pages_within(pool_bytes, options, footprint)
-    longest = min(footprint.config.context_length, pages * BLOCK - MAX_DRAFTS)
+    longest = min(footprint.config.context_length, pages * BLOCK - footprint.drafting.room)
     length = options.max_model_len or longest
-    needed = pages_for(length + MAX_DRAFTS)
+    needed = pages_for(length + footprint.drafting.room)
     if not options.num_gpu_blocks_override:
         pages = max(pages, needed)
         # Only the prefix cache can use more pages than the slots can fill. On a GPU it may have
@@ -174,9 +176,9 @@ def _size_for_step(
 
 def _pages_within(pool_bytes: int, options: Options, footprint: Footprint) -> int:
     """The pages that a pool holds beside the scratch page, or the fewest that are worth having."""
-    indexable = _MAX_INDEX // _most_rows(footprint.unit_state.pages)
+    indexable = _MAX_INDEX // _most_rows(footprint.unit_state.pools)
     pages = min(pool_bytes // footprint.page_bytes, indexable) - 1
-    fewest = 0 if options.max_model_len else pages_for(_MIN_CONTEXT + MAX_DRAFTS)
+    fewest = 0 if options.max_model_len else pages_for(_MIN_CONTEXT + footprint.drafting.room)
     return max(pages, fewest)
 
 
@@ -253,7 +255,7 @@ def _refuse_overflow(capacity: Capacity, k: int) -> None:
     """Refuse sizes at which some index could exceed `_MAX_INDEX`."""
     footprint = capacity.footprint
     per_slot = max(_most_rows(footprint.unit_state.slots), footprint.request_width(k))
-    per_page = _most_rows(footprint.unit_state.pages)
+    per_page = _most_rows(footprint.unit_state.pools)
     per_token = 8 * footprint.token_width  # This leaves room for bfloat16 terms and for padding.
     for name, value, most in (
         ("max_num_seqs", capacity.slots, _MAX_INDEX // per_slot - 1),

@@ -9,6 +9,9 @@ import jax
 
 from mtp_jax.checkpoint.formats import Formats, shard_shapes
 from mtp_jax.config import Mixture, ModelConfig
+from mtp_jax.drafters.auto import Drafts
+from mtp_jax.drafters.block import BlockDrafter
+from mtp_jax.drafters.dflash.drafter import DFlashDrafter
 from mtp_jax.drafters.drafting import HEAD, ROUGH_OUTPUT, Drafting
 from mtp_jax.drafters.shortlist import REMEMBERED, ShortlistDrafter
 from mtp_jax.engine.programs.state import State, empty_state
@@ -78,7 +81,7 @@ class Footprint:
 
     @property
     def page_bytes(self) -> int:
-        return max(size_in_bytes(self.unit_state.pages), 1)
+        return max(size_in_bytes(self.unit_state.pools), 1)
 
     @cached_property
     def mixture(self) -> Mixture | None:
@@ -91,6 +94,9 @@ class Footprint:
         routed = self.mixture.experts_per_token if self.mixture else 1
         widest = max(max(x.shape) for path, x in self.weights.items() if "layers." in path)
         return max(widest, config.hidden_size * max(routed, self.devices))
+
+    def most_drafts(self, drafts: Drafts) -> int:
+        return max(self.drafting.choices(drafts))
 
     def request_width(self, k: int) -> int:
         """The most values that a sequence has in any one array of a decode with `k` drafts."""
@@ -114,6 +120,7 @@ class Footprint:
         dense_width = max((mlp for mlp in config.mlps if isinstance(mlp, int)), default=0)
         per_token = max(self.token_width, 2 * dense_width // self.devices)  # A gate and its input.
         per_token *= 32 if self.dtype == "float32" else 12
+        per_token += 12 * len(self.drafting.taps) * config.hidden_size
         prefill = tokens * per_token + 16 * experts * BLOCK * config.hidden_size
         # Eight float32 arrays of logits are alive at once, or two of attention's partial sums.
         decode = 4 * slots * max(8 * (k + 1) * config.vocab_size, 2 * self._attention_width(k))
@@ -154,4 +161,15 @@ class Footprint:
             draft = one_pass("mtp.", batch, 1) + output
         else:
             draft = size_in_bytes(self.drafter_params)
+        if block := self.drafting.block:  # One pass makes all the drafts.
+            draft = (self._block_bytes(block, batch, context) + output) / max(k, 1)
         return verify + k * draft + 2 * batch * size_in_bytes(state.slots.recurrent_state)
+
+    def _block_bytes(self, block: BlockDrafter, batch: int, context: float) -> float:
+        """What a block drafter's pass reads of its own. DFlash only looks up in its codebooks."""
+        cache = size_in_bytes(self.unit_state.draft_pages) / BLOCK * batch
+        if not isinstance(block, DFlashDrafter):
+            return size_in_bytes(self.drafter_params) + cache * context
+        seen = [min(context, window or context) for window in block.config.windows]
+        matrices = [x for name, x in block.params.items() if "codebook" not in name]
+        return size_in_bytes(matrices) + cache * sum(seen) / len(seen)

@@ -119,6 +119,7 @@ class Cache:
         self.rows = rows
         self.initial = state.slots
         self.pages = state.pages
+        self.draft_pages = state.draft_pages
         self.recurrent_state = state.slots.recurrent_state
         self.tail = DeltaTail(state.slots.conv, state.slots.log)
         # What the DeltaNets computed for a decode's windows, until it is known how much to keep.
@@ -190,4 +191,4 @@ class Cache:
         slots = self.initial.replace(
             recurrent_state=self.recurrent_state, log=self.tail.log, conv=self.tail.qkv, **changes
         )
-        return State(slots, self.pages)
+        return State(slots, self.pages, self.draft_pages)

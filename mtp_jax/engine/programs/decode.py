@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.drafters.drafting import ROUGH_OUTPUT, Chain, as_ids
 from mtp_jax.drafters.interface import DraftContext
+from mtp_jax.engine.programs.block import draft_block, write_draft_kv
 from mtp_jax.engine.programs.cache import Cache, Rows, window_rows
 from mtp_jax.engine.programs.forward import engine_context, write_mtp_kv
 from mtp_jax.engine.programs.logits import first_logits, logits_of
@@ -64,7 +65,7 @@ def decode(
         cache = Cache(setup.config, state, rows)
         ctx = engine_context(setup, cache)
         window = jnp.concatenate([old.token[slots, None], drafts], axis=1).ravel()
-        hidden = model.hidden(window, ctx)
+        hidden, layers = model.tapped(window, ctx, setup.drafting.taps)
         scores = sample(
             old.sampler,
             model.logits(hidden, ctx),
@@ -93,9 +94,10 @@ def decode(
         finite = scores.finite[:, 0]
         hidden_before = jnp.where(finite[:, None, None], hidden_before, 0)
         write_mtp_kv(model, ctx, cache, window, hidden, hidden_before)
+        write_draft_kv(setup, weights, cache, window, hidden, layers)
         Mixers(setup, cache).commit(kept, finite)
         state = cache.state(
-            **_carried(setup, weights, old, rows, window, hidden, hidden_before, kept),
+            **_carried(setup, weights, old, rows, window, hidden, layers, hidden_before, kept),
             length=old.length.at[slots].add(kept),
             token=old.token.at[slots].set(scores.token[jnp.arange(len(slots)), accepted]),
             pending=old.pending.at[slots].set(kept),
@@ -111,6 +113,7 @@ def _carried(
     rows: Rows,
     window: Int32[Array, " T"],
     hidden: Float32[Array, "T H"],
+    layers: Float32[Array, "T taps H"],
     hidden_before: Float32[Array, "B 1 H"],
     kept: Int32[Array, " B"],
 ) -> dict[str, Any]:
@@ -128,6 +131,7 @@ def _carried(
         hidden=rows.by_row(hidden)[twice],
         start=rows.starts[twice],
         count=counts,
+        layers=rows.by_row(layers)[twice],
         state=jax.tree.map(lambda x: x[rows.slots[twice]], old.drafter),
     )
     last_hidden = jnp.concatenate([hidden_before, rows.by_row(hidden)], axis=1)[twice, counts]
@@ -140,7 +144,7 @@ def _carried(
 def draft(
     setup: Setup, weights: Weights, state: State, batch: DecodeBatch
 ) -> tuple[State, Int32[Array, "B k"]]:
-    """Draft k tokens for each row. Of the state, only the MTP head's KV entries change.
+    """Draft k tokens for each row. Of the state, only the drafter's KV entries change.
 
     It is also a program by itself, for steps whose masks the host must compute from the drafts.
     """
@@ -151,7 +155,7 @@ def draft(
 
     def one_depth(depth: Array, carry: tuple) -> tuple:
         pages, chain, drafts = carry
-        before = State(state.slots, pages)
+        before = state.replace(pages=pages)
         after, guess, chain = guess_next(setup, weights, before, batch, depth, chain)
         if guess.ndim == 2:  # Logits. They get the same noise as the target model's will.
             guess = sample(
@@ -169,21 +173,46 @@ def draft(
         drafts = jnp.where(jnp.arange(k) == depth, token[:, None], drafts)
         return after.pages, chain._replace(token=token), drafts
 
-    start = state.pages, first_link(state, slots), batch.script
+    def all_depths(state: State, depths: Array | int) -> tuple[State, Array]:
+        state, chain = first_link(setup, weights, state, batch)
+        start = state.pages, chain, batch.script
+        pages, _, drafts = lax.fori_loop(0, depths, one_depth, start, unroll=setup.unrolls_loops)
+        return state.replace(pages=pages), drafts
+
+    def one_block(_: Array, carry: tuple) -> tuple:
+        after, drafts = all_depths(State(state.slots, *carry[0]), k)
+        return after.pools, drafts
+
     if setup.unrolls_loops:  # A branch would cut the CUDA graph, so a GPU drafts in any case.
-        pages, _, drafts = lax.fori_loop(0, k, one_depth, start, unroll=True)
+        after, drafts = all_depths(state, k)
+    elif setup.drafting.block:  # It runs once or not at all. A conditional would copy the pools.
+        times = jnp.where(batch.drafted, 0, 1)
+        pools, drafts = lax.fori_loop(0, times, one_block, (state.pools, batch.script))
+        after = State(state.slots, *pools)
     else:
-        pages, _, drafts = lax.fori_loop(0, jnp.where(batch.drafted, 0, k), one_depth, start)
+        after, drafts = all_depths(state, jnp.where(batch.drafted, 0, k))
     if setup.mesh and not setup.drafting.is_head:
         # A user's drafter may guess differently on each device, so all take the first one's drafts.
         drafts = lax.all_gather(drafts, AXIS)[0]
-    return State(state.slots, pages), drafts
+    return after, drafts
 
 
-def first_link(state: State, slots: Int32[Array, " B"]) -> Chain:
-    """What a chain of drafts starts from: the last token, hidden state and drafter's state."""
-    drafter = jax.tree.map(lambda x: x[slots], state.slots.drafter)
-    return Chain(state.slots.token[slots], state.slots.hidden[slots, 0], drafter)
+def first_link(
+    setup: Setup, weights: Weights, state: State, batch: DecodeBatch
+) -> tuple[State, Chain]:
+    """What a chain of drafts starts from: the last token, hidden state and drafter's state.
+
+    A block drafter makes its one pass here, and its block takes the place of its state.
+    """
+    slots = batch.slots
+    own = jax.tree.map(lambda x: x[slots], state.slots.drafter)
+    chain = Chain(state.slots.token[slots], state.slots.hidden[slots, 0], own)
+    if not (drafter := setup.drafting.block):
+        return state, chain
+    rows = window_rows(state, slots, batch.tables, offset=0, width=batch.script.shape[1] + 1)
+    cache = Cache(setup.config, state, rows)
+    block = draft_block(setup, weights, drafter, cache, chain)
+    return cache.state(), chain._replace(state=block)
 
 
 def guess_next(
@@ -253,3 +282,31 @@ def head_step(
     ctx = engine_context(setup, cache)
     hidden = model.mtp(model.embed(token, ctx), previous, ctx)
     return cache.state(), (hidden, model.logits(hidden, ctx))
+
+
+def greedy_block(
+    setup: Setup,
+    weights: Weights,
+    state: State,
+    batch: DecodeBatch,
+    offsets: Int32[Array, " B"],
+    token: Int32[Array, " B"],
+    previous: Float32[Array, "B H"],
+) -> tuple[State, Float32[Array, "k B vocab"]]:
+    """A block drafter's logits along its greedy drafts. The arguments are as for `head_step`."""
+    old = state.slots
+    moved = old.replace(
+        length=old.length.at[batch.slots].add(offsets),
+        token=old.token.at[batch.slots].set(token),
+        hidden=old.hidden.at[batch.slots, 0].set(previous),
+    )
+    state, chain = first_link(setup, weights, state.replace(slots=moved), batch)
+
+    def one_depth(chain: Chain, depth: Array) -> tuple[Chain, Array]:
+        _, guess, chain = guess_next(setup, weights, state, batch, depth, chain)
+        if guess.ndim == 1:
+            guess = jnp.log(jax.nn.one_hot(guess, setup.config.vocab_size))
+        return chain._replace(token=guess.argmax(1)), guess
+
+    _, logits = lax.scan(one_depth, chain, jnp.arange(batch.script.shape[1]))
+    return state.replace(slots=old), logits

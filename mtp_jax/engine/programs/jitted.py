@@ -73,6 +73,8 @@ prefill = program(prefilling.prefill, stateful=True)
 decode = program(decoding.decode, stateful=True)
 draft = program(decoding.draft, stateful=True)
 head_step = program(decoding.head_step, stateful=True)
+greedy_block = program(decoding.greedy_block, stateful=True)
+tapped_prefill = program(prefilling.tapped_prefill, stateful=True)
 block_logits = program(all_logits)
 block_scores = program(_block_scores)
 

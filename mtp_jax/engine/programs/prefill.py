@@ -8,6 +8,7 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
+from mtp_jax.engine.programs.block import write_draft_kv
 from mtp_jax.engine.programs.cache import Cache, Rows
 from mtp_jax.engine.programs.forward import engine_context, write_mtp_kv
 from mtp_jax.engine.programs.logits import first_logits
@@ -44,6 +45,21 @@ def prefill(
     setup: Setup, weights: Weights, state: State, batch: PrefillBatch
 ) -> tuple[State, tuple[Scores, Float32[Array, "N L H"]]]:
     """Return the new state, the token sampled after each `last` block, and the hidden states."""
+    state, first, hidden, _ = _prefill(setup, weights, state, batch)
+    return state, (first, hidden)
+
+
+def tapped_prefill(
+    setup: Setup, weights: Weights, state: State, batch: PrefillBatch
+) -> tuple[State, Float32[Array, "N L width"]]:
+    """Return each token's hidden state, followed by the layers that the drafter reads."""
+    state, _, hidden, layers = _prefill(setup, weights, state, batch)
+    return state, jnp.concatenate([hidden, layers.reshape(*hidden.shape[:2], -1)], axis=2)
+
+
+def _prefill(
+    setup: Setup, weights: Weights, state: State, batch: PrefillBatch
+) -> tuple[State, Scores, Float32[Array, "N L H"], Float32[Array, "N L taps H"]]:
     model = assemble(setup.config, weights)
     old = state.slots
     tokens = batch.tokens.ravel()
@@ -51,9 +67,10 @@ def prefill(
     cache = Cache(setup.config, state, rows)
     ctx = engine_context(setup, cache)
 
-    hidden = model.hidden(tokens, ctx)
+    hidden, layers = model.tapped(tokens, ctx, setup.drafting.taps)
     last_hidden, hidden_before = rows.carry(old.hidden, hidden)
     write_mtp_kv(model, ctx, cache, tokens, hidden, hidden_before)
+    write_draft_kv(setup, weights, cache, tokens, hidden, layers)
 
     ends = batch.starts + batch.lengths
     no_drafts = jnp.zeros(len(batch.slots), jnp.int32)
@@ -75,14 +92,16 @@ def prefill(
 
     finished = jnp.where(batch.last, batch.slots, SCRATCH)
     state = cache.state(
-        drafter=_show_drafter(setup, weights, old.drafter, batch, rows.by_row(hidden)),
+        drafter=_show_drafter(
+            setup, weights, old.drafter, batch, rows.by_row(hidden), rows.by_row(layers)
+        ),
         length=old.length.at[finished].set(ends),
         token=old.token.at[finished].set(first.token),
         hidden=last_hidden,
         pending=old.pending.at[finished].set(0),
         sampler=old.sampler.counting(finished, first.token[:, None], batch.last[:, None]),
     )
-    return state, (first, rows.by_row(hidden))
+    return state, first, rows.by_row(hidden), rows.by_row(layers)
 
 
 def _show_drafter(
@@ -91,6 +110,7 @@ def _show_drafter(
     states: Any,
     batch: PrefillBatch,
     hidden: Float32[Array, "N L H"],
+    layers: Float32[Array, "N L taps H"],
 ) -> Any:
     """Let the drafter observe the prompts, and return its new `states` for all slots.
 
@@ -113,6 +133,7 @@ def _show_drafter(
             hidden=hidden[index, None],
             start=start,
             count=batch.lengths[index, None],
+            layers=layers[index, None],
         )
         places = jnp.append(slot, batch.snapshots[index])
         return jax.tree.map(lambda stored, new: stored.at[places].set(new), states, after)

@@ -12,7 +12,7 @@ from jaxtyping import Float32, Int32, PyTree
 
 from mtp_jax.config import ModelConfig
 from mtp_jax.drafters.drafting import HEAD, Drafting
-from mtp_jax.limits import BLOCK, MAX_DRAFTS
+from mtp_jax.limits import BLOCK
 from mtp_jax.model.collectives import Collectives
 from mtp_jax.model.sharding import AXIS
 from mtp_jax.ops import Numerics
@@ -100,6 +100,11 @@ class State(struct.PyTreeNode):
 
     slots: Slots
     pages: Pages
+    draft_pages: Pages | None = None  # A block drafter's cache, under the same page numbers.
+
+    @property
+    def pools(self) -> tuple[Pages, Pages | None]:
+        return self.pages, self.draft_pages
 
 
 def state_specs() -> PyTree[jax.P]:
@@ -122,7 +127,7 @@ def state_specs() -> PyTree[jax.P]:
         sampler=replicated,
         drafter=replicated,
     )
-    return State(slots, pages=on_axis_2)
+    return State(slots, pages=on_axis_2, draft_pages=replicated)
 
 
 def empty_state(
@@ -134,7 +139,7 @@ def empty_state(
     drafting: Drafting = HEAD,
 ) -> State:
     """One device's shard of an empty state. `slots` and `pages` include the scratch ones."""
-    entries = MAX_DRAFTS + 1
+    entries = drafting.room + 1
     rows = slots + snapshots
     layers = len(recurrent_layers(config))
 
@@ -144,6 +149,12 @@ def empty_state(
     def pool() -> Array:
         shape = (pages, len(attention_layers(config)), config.kv_heads, BLOCK, config.head_dim)
         return jnp.zeros(shape, FP8_BITS if config.kv_scales else stored_dtype(jnp.dtype(dtype)))
+
+    draft_pages = None
+    if drafting.block and drafting.block.cache_shape:
+        depth, heads, width = drafting.block.cache_shape
+        shape = (pages, depth, heads, BLOCK, width)
+        draft_pages = Pages(*(jnp.zeros(shape, stored_dtype(jnp.dtype(dtype))) for _ in "kv"))
 
     return State(
         Slots(
@@ -160,8 +171,9 @@ def empty_state(
                 floats(slots, layers, entries, config.value_heads, config.value_dim),
             ),
             conv=floats(rows, layers, config.conv_width - 1, config.conv_channels),
-            sampler=Sampler.empty(slots, config.vocab_size),
+            sampler=Sampler.empty(slots, config.vocab_size, entries),
             drafter=drafting.fresh(config, rows),
         ),
         Pages(pool(), pool()),
+        draft_pages,
     )

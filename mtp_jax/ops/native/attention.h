@@ -59,6 +59,7 @@ struct Softmax {
 // Consecutive queries of one sequence and one KV head.
 struct Queries {
   int64_t count, width, first;  // No query sees a key before position `first`.
+  int64_t begins[kQueries];     // The position at which a sliding window starts.
   int64_t ends[kQueries];       // The position after the last key that each query sees.
   int64_t offsets[kQueries];    // Where each query is in the input, and in the output.
 };
@@ -110,7 +111,9 @@ void Attend(const Queries& queries, const float* in, Pool keys, Pool values, Pag
     const Product product{arranged, page_keys, scores, count, width, kBlock};
     Panel<Exact>(product, 0, kBlock, keys.Address(next));
     for (int64_t q = 0; q < count; ++q) {
-      const float rescale = softmax[q].Take(scores + q * kBlock, from, to(q));
+      const int64_t begin = std::clamp(queries.begins[q] - page * kBlock, from, to(q));
+      std::fill(scores + q * kBlock + from, scores + q * kBlock + begin, 0.0f);
+      const float rescale = softmax[q].Take(scores + q * kBlock, begin, to(q));
       for (int64_t i = 0; i < vectors; ++i) accum[q * vectors + i] *= rescale;
     }
     const int64_t tiles = (count + kTokens - 1) / kTokens;
@@ -143,7 +146,8 @@ void Attention(Call& call) {
   Require(keys.shape.size() == 5 && keys.size == values.size, "the pools of an attention differ");
   const int64_t layer = call.Integer();
   const auto tables = call.Integers(2), start = call.Integers(1), length = call.Integers(1);
-  const int64_t first = call.Integer();
+  const auto limits = call.Integers(1);
+  const int64_t first = limits[0], behind = limits[1], ahead = limits[2];
   const auto out = call.Result(4);
   const int64_t rows = q.shape[0], window = q.shape[1], heads = q.shape[2], width = q.shape[3];
   const int64_t layers = keys.shape[1], kv_heads = keys.shape[2];
@@ -170,7 +174,9 @@ void Attention(Call& call) {
     const int64_t all = std::min<int64_t>(length[row], window) * group, chunk = item % chunks;
     Queries queries{0, width, first};
     for (int64_t i = chunk * all / chunks; i < (chunk + 1) * all / chunks; ++i, ++queries.count) {
-      queries.ends[queries.count] = start[row] + i / group + 1;
+      queries.begins[queries.count] = start[row] + i / group - behind;
+      queries.ends[queries.count] =
+          start[row] + std::min<int64_t>(i / group + 1 + ahead, length[row]);
       queries.offsets[queries.count] =
           ((row * window + i / group) * heads + kv_head * group + i % group) * width;
     }

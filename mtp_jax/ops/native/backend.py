@@ -15,7 +15,7 @@ from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.ops import Numerics, attention, delta_prefill, delta_step, dense, experts
-from mtp_jax.ops.attention import Pages
+from mtp_jax.ops.attention import CAUSAL, Pages, Span
 from mtp_jax.ops.delta_prefill import DeltaBlocks
 from mtp_jax.ops.delta_rule import DeltaInputs
 from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
@@ -128,11 +128,15 @@ def paged_attention(
     lengths: Int32[Array, " rows"],
     first: int,
     numerics: Numerics,
+    span: Span = CAUSAL,
 ) -> Float32[Array, "rows Q Hq D"]:
     if pages.keys.dtype == jnp.float32 or pages.keys.shape[-1] % _STEP:
-        return attention.paged_attention(q, pages, layer, tables, starts, lengths, first, numerics)
+        return attention.paged_attention(
+            q, pages, layer, tables, starts, lengths, first, numerics, span
+        )
     call = jax.ffi.ffi_call("mtp_jax_attention", jax.ShapeDtypeStruct(q.shape, jnp.float32))
-    return call(q, pages.keys, pages.values, layer.value, tables, starts, lengths, jnp.int32(first))
+    limits = np.array([first, 2**30 if span.behind is None else span.behind, span.ahead], np.int32)
+    return call(q, pages.keys, pages.values, layer.value, tables, starts, lengths, limits)
 
 
 def delta_scan(

@@ -25,7 +25,7 @@ from jaxtyping import Float, Float32, Int32
 
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import SMS, Numerics
-from mtp_jax.ops.attention import FP8_BITS, Pages, from_cache
+from mtp_jax.ops.attention import CAUSAL, FP8_BITS, Pages, Span, from_cache
 from mtp_jax.ops.pallas import architecture, attention_work, mosaic, pipeline, tensor_cores, tuning
 from mtp_jax.ops.pallas.attention_page import Queries, add_page
 from mtp_jax.ops.pallas.attention_softmax import (
@@ -57,7 +57,7 @@ class KvSplits(NamedTuple):
     work: WorkList | None
 
 
-@jit("first", "numerics", "interpret")
+@jit("first", "numerics", "span", "interpret")
 def paged_attention(
     q: Float32[Array, "rows Q Hq D"],
     pages: Pages,
@@ -67,6 +67,7 @@ def paged_attention(
     lengths: Int32[Array, " rows"],
     first: int,
     numerics: Numerics,
+    span: Span = CAUSAL,
     *,
     interpret: bool,
 ) -> Float32[Array, "rows Q Hq D"]:
@@ -78,7 +79,18 @@ def paged_attention(
     stacked = q.reshape(rows, queries, kv_heads, -1).swapaxes(1, 2).reshape(rows, -1, used, width)
     stacked = jnp.pad(stacked, ((0, 0), (0, 0), (0, -used % ROWS), (0, 0)))
     total = split_kv_attention(
-        stacked, group, pages, layer, tables, starts, lengths, first, numerics, True, interpret
+        stacked,
+        group,
+        pages,
+        layer,
+        tables,
+        starts,
+        lengths,
+        first,
+        numerics,
+        True,
+        interpret,
+        span,
     )
     out = normalised(total.numerators, total.denominators[..., None])[:, :, :used]
     return out.reshape(rows, kv_heads, queries, -1).swapaxes(1, 2).reshape(q.shape)
@@ -114,6 +126,7 @@ def split_kv_attention(
     numerics: Numerics,
     folded: bool,
     interpret: bool,
+    span: Span = CAUSAL,
 ) -> KvSplits:
     """Launch the kernel. If the result is `folded`, each row has one result.
 
@@ -187,6 +200,7 @@ def split_kv_attention(
                 first,
                 start,
                 start + length,
+                span,
             )
             cores = tensor_cores.of_warpgroup(own, spares, interpret)
             total = totals and totals.at(own)

@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.experimental import pallas as pl
 
 from mtp_jax.limits import BLOCK
-from mtp_jax.ops.attention import MASKED
+from mtp_jax.ops.attention import MASKED, Span
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.pallas import e4m3, mosaic, tensor_cores
 from mtp_jax.ops.pallas.attention_softmax import VALUE_STRIP, Softmax, scaled
@@ -26,13 +26,14 @@ class Queries(NamedTuple):
     first: int
     start: Array
     end: Array
+    span: Span
 
 
 def add_page(
     softmax: Softmax, queries: Queries, page_start: Array, k: Ref, v: Ref, cores: TensorCores
 ) -> Softmax:
     """Take one page into the online softmax."""
-    q, top, group, first, start, end = queries
+    q, top, group, first, start, end, span = queries
     terms = tensor_cores.EXACT_TERMS if q.dtype == jnp.float32 else 1
     is_fp8 = k.dtype == jnp.float8_e4m3fn
     key_strip = min(_KEY_STRIP_BYTES // k.dtype.itemsize, k.shape[1])
@@ -79,7 +80,9 @@ def add_page(
     query = top + mosaic.indices(shape, 0)
     visible = (first <= positions) & (positions < end)
     # This is the causal mask. Row `query` belongs to position `start + query // group`.
-    visible &= jnp.maximum(positions - start, 0) * group <= query
+    visible &= jnp.maximum(positions - (start + span.ahead), 0) * group <= query
+    if span.behind is not None:
+        visible &= query < (positions - start + (span.behind + 1)) * group
     scores = jnp.where(visible, scores, MASKED)
 
     maximum = jnp.maximum(softmax.maximum, scores.max(1))

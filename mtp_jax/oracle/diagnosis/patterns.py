@@ -44,7 +44,7 @@ def unverified_drafts(sample: Sample, suspects: Sequence[Suspect]) -> list[Cause
 def _are_drafts(sample: Sample) -> list[bool]:
     """For each wrong token in the windows, whether it is a first or a second greedy draft."""
     count = sum(one.wrong_tokens[one.window].sum() for one in sample.suspects)
-    if count < _MIN_TOKENS or not sample.scorer.setup.config.has_head:
+    if count < _MIN_TOKENS or sample.scorer.most_drafts < 2:
         return []
     found = []
     for suspect in sample.suspects:

@@ -1,6 +1,6 @@
-"""Measures our MTP head's acceptance on a server's own outputs, and compares the server's to it.
+"""Measures our drafter's acceptance on a server's own outputs, and compares the server's to it.
 
-A miswired head leaves a server's outputs correct, and shows only in how few drafts are accepted.
+A miswired drafter leaves a server's outputs correct, and shows only in how few drafts are accepted.
 """
 
 import math

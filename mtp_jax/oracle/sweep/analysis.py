@@ -88,7 +88,7 @@ def _condition_row(
         has_gap = True
         findings.append(
             f"There is an acceptance gap: the server accepts {theirs.per_step:.2f} drafts per "
-            f"step, and our MTP head gets {ours.per_step:.2f} on the same text."
+            f"step, and our drafter gets {ours.per_step:.2f} on the same text."
         )
     if finding := _recheck_finding(recheck, after_fault=bool(num_corrupted or failures)):
         findings.append(finding)
@@ -127,12 +127,11 @@ def _recheck_finding(recheck: OutputVerdict | _Failure, *, after_fault: bool) ->
 
 
 def _our_acceptance(oracle: Oracle, outputs: list[Output], theirs: Acceptance) -> Acceptance | None:
-    if not oracle.reader.config.has_head:
-        return None
     outputs = [output for output in outputs if output.can_be_scored]
     # SGLang does not report its number of drafts, so --num-speculative-tokens gives it.
     num_drafts = len(theirs.by_position or ()) or oracle.options.fixed_drafts or 1
-    return our_acceptance(oracle.scorer(outputs), outputs, num_drafts)
+    scorer = oracle.scorer(outputs)
+    return our_acceptance(scorer, outputs, num_drafts) if num_drafts <= scorer.most_drafts else None
 
 
 def _warnings(trials: Sequence[Trial]) -> list[str]:

@@ -9,7 +9,7 @@ from prometheus_client import Metric
 from prometheus_client.parser import text_string_to_metric_families
 from pydantic import Field, FiniteFloat, PositiveInt
 
-from mtp_jax.limits import MAX_DRAFTS
+from mtp_jax.limits import MAX_BLOCK_DRAFTS
 
 SampleKey = tuple[str, str | None]
 """A metric's name, and its `position` label if it has one."""
@@ -28,9 +28,9 @@ class Acceptance:
 
     per_step: FiniteFloat  # The mean number of drafts that a step accepted.
     # For each draft position, the share of steps that accepted every draft up to it.
-    by_position: Annotated[list[FiniteFloat], Field(min_length=1, max_length=MAX_DRAFTS)] | None = (
-        None
-    )
+    by_position: (
+        Annotated[list[FiniteFloat], Field(min_length=1, max_length=MAX_BLOCK_DRAFTS)] | None
+    ) = None
     steps: PositiveInt | None = None
 
 
@@ -40,7 +40,7 @@ def acceptance_between(before: str, after: str) -> Acceptance | None:
     new = _samples(after)
     steps = new[_VLLM_STEPS] - old[_VLLM_STEPS]
     if before and steps >= 1:
-        keys = [(_VLLM_ACCEPTED_BY_POSITION, str(position)) for position in range(MAX_DRAFTS)]
+        keys = [(_VLLM_ACCEPTED_BY_POSITION, str(position)) for position in range(MAX_BLOCK_DRAFTS)]
         rates = [(new[key] - old[key]) / steps for key in keys if key in new]
         if _VLLM_DRAFT_TOKENS in new:
             drafted = new[_VLLM_DRAFT_TOKENS] - old[_VLLM_DRAFT_TOKENS]

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 from mtp_jax.engine.outputs import CompletionOutput
 from mtp_jax.errors import InputError
@@ -26,6 +27,8 @@ class Trial:
     counts: dict[str, list[DraftCounts]]  # For each acceptance rule, one entry per prompt.
     seconds: float
     baseline_seconds: float  # For the same outputs with no drafts.
+    ids: Sequence[Any] = ()
+    outputs: Sequence[list[int]] = ()
 
 
 def measure(
@@ -89,9 +92,10 @@ def _measure_batch(
             for rule in RULES:
                 counts[rule] = [expected_counts(by_rule[rule][:, :k]) for by_rule in probabilities]
         first = batch[0]
-        trials.append(
-            Trial(first.category, first.params.temperature, k, counts, seconds, baseline_seconds)
-        )
+        about = first.category, first.params.temperature, k
+        ids = [example.id for example in batch]
+        texts = [out.token_ids for out in outputs]
+        trials.append(Trial(*about, counts, seconds, baseline_seconds, ids, texts))
     return trials
 
 

@@ -1,6 +1,7 @@
 """Reads the prompts on which a drafter is measured."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from mtp_jax.errors import InputError, located
 from mtp_jax.llm import LLM, engine_of
@@ -18,6 +19,7 @@ class Example:
     category: str | None
     prompt: Prompt
     params: SamplingParams
+    id: Any = None
 
     def at_temperature(self, temperature: float) -> "Example":
         return replace(self, params=replace(self.params, temperature=temperature))
@@ -56,4 +58,4 @@ def _example(builder: RequestBuilder, row: Row) -> Example:
     params = replace(params, n=1, trace=True, logprobs=None, prompt_logprobs=None)
     prompt, _ = builder.first_prompt(row)
     category = row.columns.get("category")
-    return Example(None if category in (None, "") else str(category), prompt, params)
+    return Example(None if category in (None, "") else str(category), prompt, params, row.id)

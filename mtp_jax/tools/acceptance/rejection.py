@@ -84,7 +84,9 @@ def _score_drafts(
     def score_draft(carry: tuple, depth: Int32[Array, ""]) -> tuple[tuple, Float32[Array, " 2"]]:
         pages, chain, counts = carry
         token = tokens[depth]
-        after, guess, chain = guess_next(setup, weights, State(slots, pages), batch, depth, chain)
+        after, guess, chain = guess_next(
+            setup, weights, state.replace(pages=pages), batch, depth, chain
+        )
         if guess.ndim == 1:  # The drafter returned a token id, and no logits.
             is_argmax = guess[0] == token
             log_q = jnp.where(is_argmax, 0, -jnp.inf)
@@ -98,9 +100,10 @@ def _score_drafts(
         counts = counts.at[token].add(1)
         return (after.pages, chain, counts), jnp.stack([log_q, is_argmax])
 
-    start = (state.pages, first_link(state, batch.slots), sampler.counts)
+    state, chain = first_link(setup, weights, state, batch)
+    start = (state.pages, chain, sampler.counts)
     (pages, _, _), scores = lax.scan(score_draft, start, jnp.arange(len(tokens)))
-    return State(slots, pages), scores.T
+    return state.replace(pages=pages), scores.T
 
 
 _score_drafts_program = program(_score_drafts, stateful=True)

@@ -7,7 +7,7 @@ from independent, so resampling tokens would give intervals that are too narrow.
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,16 +27,57 @@ def summarise(trials: Sequence[Trial]) -> list[dict[str, Any]]:
 
     A result over all prompts has the category None.
     """
+    return [about | _summarise_group(group) for about, group in _groups(trials).values()]
+
+
+def differences(trials: Sequence[Trial], reference: Sequence[Trial]) -> list[dict[str, Any]]:
+    """How many more tokens a step one drafter gives than another, wherever both were measured.
+
+    Both are resampled on the same prompts, so the prompts' own difficulty cancels out.
+    """
+    theirs = _groups(reference)
+    results = []
+    for key, (about, group) in _groups(trials).items():
+        if key not in theirs:
+            continue
+        _, other = theirs[key]
+        if [one.outputs for one in group] != [one.outputs for one in other]:
+            warnings.warn(
+                "the output changed with the drafter; run `mtp-jax doctor` to see why", stacklevel=2
+            )
+        own, base = (_stacked_counts(one, "coupled") for one in (group, other))
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+            gain = _estimate(_tokens_per_step(own) - _tokens_per_step(base), len(own.steps))
+        results.append(about | {"tokens_per_step": gain})
+    return results
+
+
+def rows_by_prompt(trials: Sequence[Trial]) -> Iterator[dict[str, Any]]:
+    """The counts behind the estimates. Those of the other rules are expectations."""
+    for trial in trials:
+        for index, name in enumerate(trial.ids):
+            row = {"id": name, "category": trial.category, "temperature": trial.temperature}
+            row |= {"k": trial.k, "tokens": int(trial.counts["coupled"][index].tokens)}
+            for rule, each in trial.counts.items():
+                fields = "steps", "tried", "accepted"
+                row[rule] = {field: getattr(each[index], field).tolist() for field in fields}
+            yield row
+
+
+def _groups(trials: Sequence[Trial]) -> dict[Any, tuple[dict[str, Any], list[Trial]]]:
     groups: dict[tuple[str | None, float, int], list[Trial]] = defaultdict(list)
     for trial in trials:
         groups[None, trial.temperature, trial.k].append(trial)
     for trial in trials:
         if trial.category is not None:
             groups[trial.category, trial.temperature, trial.k].append(trial)
-    return [
-        {"category": category, "temperature": temperature, "k": k, **_summarise_group(group)}
-        for (category, temperature, k), group in groups.items()
-    ]
+    names = "category", "temperature", "k"
+    return {key: (dict(zip(names, key, strict=True)), group) for key, group in groups.items()}
+
+
+def _tokens_per_step(counts: DraftCounts) -> Float[np.ndarray, " resamples"]:
+    weights = _bootstrap_weights(len(counts.steps))
+    return (weights @ counts.tokens) / (weights @ counts.steps)
 
 
 def _summarise_group(trials: list[Trial]) -> dict[str, Any]:
@@ -54,6 +95,9 @@ def _summarise_group(trials: list[Trial]) -> dict[str, Any]:
         }
         for rule, rule_counts in counts.items():
             result[rule] = _acceptance(rule_counts)
+        if "rejection" in counts:
+            kept = _tokens_per_step(counts["coupled"]) / _tokens_per_step(counts["rejection"])
+            result["cost_of_coupling"] = _estimate(1 - kept, len(tokens))
     return result
 
 
@@ -67,12 +111,12 @@ def _stacked_counts(trials: list[Trial], rule: str) -> DraftCounts:
 def _acceptance(counts: DraftCounts) -> dict[str, Any]:
     prompts = len(counts.steps)
     weights = _bootstrap_weights(prompts)
-    tried, accepted, steps, tokens = (weights @ field for field in counts)
+    tried, accepted = (weights @ field for field in (counts.tried, counts.accepted))
     conditional = accepted / tried
     # If no step reached a position because earlier drafts were rejected, its cumulative rate is 0.
     cumulative = np.where(tried[:, :1] > 0, np.nan_to_num(conditional).cumprod(1), np.nan)
     return {
-        "tokens_per_step": _estimate(tokens / steps, prompts),
+        "tokens_per_step": _estimate(_tokens_per_step(counts), prompts),
         "conditional": [_estimate(values, prompts) for values in conditional.T],
         "cumulative": [_estimate(values, prompts) for values in cumulative.T],
     }

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import product
 from typing import Any
 
-from mtp_jax.drafters.auto import Drafts, choices
+from mtp_jax.drafters.auto import Drafts
 from mtp_jax.drafters.shortlist import ShortlistDrafter
 from mtp_jax.errors import InputError
 from mtp_jax.limits import pages_for
@@ -45,7 +45,7 @@ class EngineTimer:
         prefill_sizes = {self._engine.prefill_size(count) for count in (blocks, last_step_blocks)}
         prefill_sizes.update(self._prefill_size(prompts) for prompts in batches)
         decode_sizes = {self._decode_size(prompts) for prompts in batches}
-        ks = {k for setting in drafts for k in choices(setting)}
+        ks = {k for setting in drafts for k in self._engine.setup.drafting.choices(setting)}
         self._engine.compile(sorted(prefill_sizes), product(sorted(decode_sizes), sorted(ks)))
 
     def prefill(self, prompt: list[int]) -> Timing:
@@ -72,7 +72,9 @@ class EngineTimer:
         with self._engine.padded(self._decode_size(prompts), self._prefill_size(prompts)):
             script = None
             if acceptance is not None and k:
-                self._generate_answers(prompts, max(choices(k)), steps)
+                self._generate_answers(
+                    prompts, self._engine.capacity.footprint.most_drafts(k), steps
+                )
                 script = SimulatedDrafts(self._answers, acceptance, steps, self._vocab_size)
             # Without running ahead, no step is in flight when the clock starts or when it stops.
             with self._engine.overriding(k=k, script=script, run_ahead=False):

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mtp_jax.drafters.auto import AUTO, Drafts, choices
+from mtp_jax.drafters.auto import AUTO, Drafts
 from mtp_jax.errors import CheckpointError
 from mtp_jax.llm import LLM, engine_of
 from mtp_jax.tools.bench.engine_timer import COMMON_TOKENS, EngineTimer, Prompts
@@ -125,7 +125,7 @@ def profile_engine(llm: LLM, workload: Workload) -> list[Profile]:
     """Profile a decode step at each batch size, with the largest k of the workload."""
     timer = EngineTimer(llm, workload.common_tokens)
     _, prompts = _prompts(llm, workload)
-    k = max(max(choices(drafts)) for drafts in workload.drafts)
+    k = max(map(engine_of(llm).capacity.footprint.most_drafts, workload.drafts))
     profiles = []
     for batch in workload.batch_sizes:
         kernels = timer.profile(prompts[:batch], k, _PROFILED_STEPS, workload.acceptance)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from itertools import cycle, islice
 
 from mtp_jax.engine.request import RequestSequence
-from mtp_jax.limits import MAX_DRAFTS
+from mtp_jax.limits import MAX_BLOCK_DRAFTS
 
 _GOLDEN_RATIO = 0.618034  # Its multiples, modulo 1, shuffle a range evenly.
 
@@ -24,7 +24,7 @@ def correct_draft_counts(acceptance: float, steps: int, skip: int) -> Iterator[i
     order = sorted(range(steps), key=lambda step: step * _GOLDEN_RATIO % 1)
     for index in islice(cycle(order), skip, None):
         quantile = (index + 0.5) / steps
-        yield sum(quantile < acceptance**depth for depth in range(1, MAX_DRAFTS + 1))
+        yield sum(quantile < acceptance**depth for depth in range(1, MAX_BLOCK_DRAFTS + 1))
 
 
 class SimulatedDrafts:
@@ -55,8 +55,8 @@ class SimulatedDrafts:
         self._last_count[sequence] = correct
 
         start = len(sequence.token_ids) + pending
-        drafts = self._answers[tuple(sequence.prompt)][start : start + MAX_DRAFTS]
-        drafts += [0] * (MAX_DRAFTS - len(drafts))
-        for depth in range(correct, MAX_DRAFTS):
+        drafts = self._answers[tuple(sequence.prompt)][start : start + MAX_BLOCK_DRAFTS]
+        drafts += [0] * (MAX_BLOCK_DRAFTS - len(drafts))
+        for depth in range(correct, MAX_BLOCK_DRAFTS):
             drafts[depth] = (drafts[depth] + 1) % self._vocab_size
         return drafts

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from mtp_jax.checkpoint.folder import find_folder, read_config
-from mtp_jax.limits import MAX_DRAFTS, pages_for
+from mtp_jax.limits import MAX_BLOCK_DRAFTS, pages_for
 from mtp_jax.llm import LLM, engine_of
 from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.tools.doctor import promise
@@ -66,7 +66,7 @@ def small_engine(given: dict[str, Any]) -> dict[str, Any]:
         "prefix_cache_memory_bytes": _SNAPSHOT_BYTES,
     }
     options = defaults | given
-    pages = options["max_num_seqs"] * pages_for(options["max_model_len"] + MAX_DRAFTS)
+    pages = options["max_num_seqs"] * pages_for(options["max_model_len"] + MAX_BLOCK_DRAFTS)
     return {"num_gpu_blocks_override": pages} | options
 
 

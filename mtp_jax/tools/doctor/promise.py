@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 
 from mtp_jax.checkpoint.folder import demo_folder, read_json
-from mtp_jax.drafters.auto import choices
+from mtp_jax.drafters.auto import Drafts
+from mtp_jax.drafters.drafting import HEAD
 from mtp_jax.engine.memory.capacity import blocks_per_step, buckets
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.outputs import CompletionOutput, RequestOutput
@@ -90,12 +91,17 @@ class Outputs:
 
 def variants(options: Options, gpu: bool) -> list[Variant]:
     """Return the fewest variants that run every decode and prefill program of such an engine."""
-    ks = sorted({0, *choices(options.drafts)})
+    ks = sorted({0, *HEAD.choices(_head_drafts(options))})
     decodes = list(product(ks, buckets(options.max_num_seqs)))
     prefills = buckets(blocks_per_step(options, gpu))
     count = max(len(decodes), len(prefills))
     pairs = islice(zip(cycle(decodes), cycle(prefills)), count)
     return [Variant(k, rows, blocks) for (k, rows), blocks in pairs]
+
+
+def _head_drafts(options: Options) -> Drafts:
+    """The built-in model drafts with its MTP head, which makes fewer than a block drafter may."""
+    return min(options.drafts, MAX_DRAFTS) if isinstance(options.drafts, int) else options.drafts
 
 
 def built_in_config() -> dict[str, Any]:
@@ -111,7 +117,7 @@ def built_in_options(options: Options, gpu: bool) -> dict[str, Any]:
         "dtype": options.dtype,
         "kv_cache_dtype": options.kv_cache_dtype,
         "tensor_parallel_size": options.tensor_parallel_size,
-        "num_speculative_tokens": options.drafts,
+        "num_speculative_tokens": _head_drafts(options),
         "max_num_seqs": options.max_num_seqs,
         "max_num_batched_tokens": blocks * BLOCK,
         "max_model_len": _CONTEXT,
@@ -143,7 +149,8 @@ def check_loaded_model(llm: LLM, model_name: str) -> Iterator[Result]:
     """
     engine = engine_of(llm)
     reference = replace(REFERENCE, blocks=engine.capacity.blocks_per_step)
-    batched = [replace(reference, k=k, rows=engine.capacity.slots) for k in choices(engine.k)]
+    ks = engine.setup.drafting.choices(engine.k)
+    batched = [replace(reference, k=k, rows=engine.capacity.slots) for k in ks]
     outputs = (run_variant(llm, model_name, variant) for variant in [reference, *batched])
     return compare_outputs(outputs, reference)
 

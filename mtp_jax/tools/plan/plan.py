@@ -1,10 +1,10 @@
 """Sizes an engine for a given GPU and bounds its decoding speed, from the model's config alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.formats import expected_formats
-from mtp_jax.drafters.auto import Drafts, choices
+from mtp_jax.drafters.auto import Drafts
 from mtp_jax.engine.kernel_selection import gpu_kernels
 from mtp_jax.engine.memory.capacity import Capacity, plan_capacity
 from mtp_jax.engine.memory.footprint import Footprint
@@ -35,7 +35,7 @@ def capacity_on(card: Card, options: Options) -> Capacity:
     bfloat16.
     """
     config = read_config(options.folder(weights=False), options.hf_overrides)
-    config = options.with_kv_cache(config, {})
+    config = options.with_kv_cache(replace(config, has_head=not options.drafts_blocks), {})
     formats = expected_formats(config, "bfloat16")
     footprint = Footprint(
         config, formats, options.dtype, options.tensor_parallel_size, options.drafting(config)
@@ -55,7 +55,7 @@ def rooflines(
         return Roofline(batch, k, int(step_bytes), tokens_per_step, tokens_per_second)
 
     batch_sizes = sorted({1, capacity.slots})
-    ks = sorted({0, *choices(drafts)})
+    ks = sorted({0, *capacity.footprint.drafting.choices(drafts)})
     return [roofline(batch, k) for batch in batch_sizes for k in ks]
 
 
@@ -77,4 +77,6 @@ def compile_on(card: Card, options: Options, capacity: Capacity, name: str) -> P
     mesh = gpu_mesh(options.tensor_parallel_size, card.memory, architecture)
     kernels = kernels_on(card, options, capacity)
     with lowering_for(architecture), tuning.overriding(card=card.name):
-        return compile_program(name, capacity, kernels, mesh, options.most_drafts)
+        return compile_program(
+            name, capacity, kernels, mesh, capacity.footprint.most_drafts(options.drafts)
+        )

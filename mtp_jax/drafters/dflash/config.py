@@ -1,0 +1,170 @@
+"""A DFlash drafter's settings, and the tensors that they imply."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mtp_jax.config import ModelConfig, Rope, parse_rope
+from mtp_jax.errors import InputError, require_bool, require_choice, require_int, require_real
+from mtp_jax.utils.json_fields import optional_object, require_list, without_nulls
+
+ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}
+_FIXED = {"attention_bias": False, "hidden_act": "silu", "quantization_config": None}
+_MAX_LAYERS = 64
+
+
+@dataclass(frozen=True)
+class Additions:
+    """What DFlash 2 adds: a short convolution along the block, and a selector of candidates."""
+
+    conv_taps: int
+    conv_group: int
+    selector_rank: int
+    selector_top_k: int
+
+
+@dataclass(frozen=True)
+class DFlashConfig:
+    vocab_size: int
+    hidden_size: int
+    mlp_width: int
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope
+    norm_eps: float
+    windows: tuple[int | None, ...]  # For each layer, its sliding window, or None if it has none.
+    causal: tuple[bool, ...]  # For each layer, whether a block's tokens see only earlier ones.
+    target_layers: int
+    target_layer_ids: tuple[int, ...]
+    block_size: int  # The last token emitted, and the drafts.
+    mask_token_id: int
+    embedding_scale: float
+    logit_scale: float
+    logit_cap: float
+    additions: Additions | None
+    is_float32: bool
+
+    def require_fits(self, target: ModelConfig) -> None:
+        for name, ours, theirs in (
+            ("hidden_size", self.hidden_size, target.hidden_size),
+            ("vocab_size", self.vocab_size, target.vocab_size),
+            ("num_target_layers", self.target_layers, target.num_layers),
+        ):
+            if ours != theirs:
+                raise InputError(
+                    f"it was made for another target: its {name} is {ours}, not {theirs}"
+                )
+
+    @property
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        hidden = self.hidden_size
+        queries = self.query_heads * self.head_dim
+        keys = self.kv_heads * self.head_dim
+        layer: dict[str, tuple[int, ...]] = {
+            "input_layernorm.weight": (hidden,),
+            "self_attn.q_proj.weight": (queries, hidden),
+            "self_attn.k_proj.weight": (keys, hidden),
+            "self_attn.v_proj.weight": (keys, hidden),
+            "self_attn.o_proj.weight": (hidden, queries),
+            "self_attn.q_norm.weight": (self.head_dim,),
+            "self_attn.k_norm.weight": (self.head_dim,),
+            "post_attention_layernorm.weight": (hidden,),
+            "mlp.gate_proj.weight": (self.mlp_width, hidden),
+            "mlp.up_proj.weight": (self.mlp_width, hidden),
+            "mlp.down_proj.weight": (hidden, self.mlp_width),
+        }
+        shapes: dict[str, tuple[int, ...]] = {
+            "fc.weight": (hidden, len(self.target_layer_ids) * hidden),
+            "hidden_norm.weight": (hidden,),
+            "norm.weight": (hidden,),
+        }
+        if more := self.additions:
+            terms = 2 * more.conv_taps * hidden // more.conv_group
+            for conv in ("attention_conv", "mlp_conv"):
+                layer[f"{conv}.base_kernel"] = (2, more.conv_taps, hidden)
+                layer[f"{conv}.kernel_projection.weight"] = (terms, hidden)
+            codebook = (self.vocab_size, more.selector_rank)
+            shapes["candidate_selector.predecessor_codebook"] = codebook
+            shapes["candidate_selector.successor_codebook"] = codebook
+            shapes["candidate_selector.hidden_projection.weight"] = (more.selector_rank, hidden)
+        for number in range(len(self.windows)):
+            shapes |= {f"layers.{number}.{name}": shape for name, shape in layer.items()}
+        return shapes
+
+
+def usual_target_layer_ids(target_layers: int, count: int) -> list[int]:
+    """The authors' default: evenly spaced from the second layer to the third from the end."""
+    if count == 1:
+        return [target_layers // 2]
+    return [round(1 + index * (target_layers - 4) / (count - 1)) for index in range(count)]
+
+
+def parse_dflash_config(published: Mapping[str, Any]) -> DFlashConfig:
+    """A setting may stand in `dflash_config` or at the top."""
+    settings = without_nulls(published) | without_nulls(optional_object(published, "dflash_config"))
+    named = settings.get("architectures")
+    architecture = named[0] if isinstance(named, list) and named else named
+    require_choice("architectures", architecture, list(ARCHITECTURES.values()))
+    for key, value in _FIXED.items():
+        if settings.get(key, value) != value:
+            raise InputError(f"{key}={settings[key]!r:.60} is not supported")
+
+    def size(key: str, default: int | None = None, most: int = 2**31 - 1) -> int:
+        return require_int(key, settings.get(key, default), 1, most)
+
+    def number(key: str, default: float) -> float:
+        return require_real(key, settings.get(key, default), 0)
+
+    layers = size("num_hidden_layers", most=_MAX_LAYERS)
+    kinds = require_list("layer_types", settings.get("layer_types") or ["full_attention"] * layers)
+    if len(kinds) != layers:
+        raise InputError(f"layer_types must list num_hidden_layers={layers} layers")
+    known = "full_attention", "sliding_attention"
+    sliding = [require_choice("layer_types", kind, known) == known[1] for kind in kinds]
+    # As in Qwen3's config, the window counts only if it is switched on.
+    has_window = any(sliding) and settings.get("use_sliding_window", False)
+    causal = sliding
+    if "is_causal" in settings:
+        causal = [require_bool("is_causal", settings["is_causal"])] * layers
+    target_layers = size("num_target_layers")
+    taps = settings.get("target_layer_ids") or usual_target_layer_ids(target_layers, layers)
+    if size("num_attention_heads") % size("num_key_value_heads"):
+        raise InputError("num_attention_heads must be a multiple of num_key_value_heads")
+    additions = None
+    if architecture == ARCHITECTURES["dflash2"]:
+        additions = Additions(
+            size("conv_kernel_size", most=64),
+            size("conv_group_size"),
+            size("selector_rank"),
+            size("selector_top_k", most=size("vocab_size")),
+        )
+        if size("hidden_size") % additions.conv_group:
+            raise InputError("hidden_size must be a multiple of conv_group_size")
+    head_dim = size("head_dim", 128)
+    return DFlashConfig(
+        vocab_size=size("vocab_size"),
+        hidden_size=size("hidden_size"),
+        mlp_width=size("intermediate_size"),
+        query_heads=size("num_attention_heads"),
+        kv_heads=size("num_key_value_heads"),
+        head_dim=head_dim,
+        rope=parse_rope(settings, head_dim, usual_fraction=1.0),
+        norm_eps=number("rms_norm_eps", 1e-6),
+        windows=tuple(size("sliding_window") if one and has_window else None for one in sliding),
+        causal=tuple(causal),
+        target_layers=target_layers,
+        target_layer_ids=tuple(
+            require_int("each of target_layer_ids", tap, 0, target_layers - 1)
+            for tap in require_list("target_layer_ids", taps)
+        ),
+        block_size=require_int("block_size", settings.get("block_size", 16), 2),
+        mask_token_id=require_int(
+            "mask_token_id", settings.get("mask_token_id"), 0, size("vocab_size") - 1
+        ),
+        embedding_scale=number("input_embedding_scale", 1.0),
+        logit_scale=number("output_multiplier", 1.0),
+        logit_cap=number("final_logit_softcapping", 0.0),
+        additions=additions,
+        is_float32=settings.get("dtype", settings.get("torch_dtype")) == "float32",
+    )

@@ -1,0 +1,49 @@
+"""Random DFlash drafters for the tiny models."""
+
+import numpy as np
+from tiny import VOCAB
+
+from mtp_jax.drafters.dflash.config import ARCHITECTURES, parse_dflash_config
+from mtp_jax.drafters.dflash.files import save_dflash
+
+SLIDING = {"use_sliding_window": True, "sliding_window": 70}
+MIXED = SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}
+SECOND = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 32, "selector_top_k": 16}
+
+
+def settings(method, target_layers=2, taps=(0, 1), block_size=8, **more):
+    own = {"block_size": block_size, "mask_token_id": 270, "target_layer_ids": list(taps)}
+    return {
+        "architectures": [ARCHITECTURES[method]],
+        "model_type": "qwen3",
+        "vocab_size": VOCAB,
+        "hidden_size": 96,
+        "intermediate_size": 64,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "max_position_embeddings": 4096,
+        "rope_theta": 1000.0,
+        "num_target_layers": target_layers,
+        "dflash_config": own | (SECOND if method == "dflash2" else {}),
+        **more,
+    }
+
+
+def random_values(name, shape, rng):
+    if len(shape) == 1:
+        return rng.normal(1, 0.3, shape)
+    return rng.normal(
+        0, 0.6 if "base_kernel" in name or "codebook" in name else shape[-1] ** -0.5, shape
+    )
+
+
+def write_drafter(folder, published):
+    """Return the `speculative_config` that names it."""
+    rng = np.random.default_rng(0)
+    shapes = parse_dflash_config(published).tensor_shapes
+    save_dflash(
+        folder, published, {name: random_values(name, x, rng) for name, x in shapes.items()}
+    )
+    return {"method": "dflash", "model": str(folder)}
