@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from inspect import Parameter, Signature, signature
 from itertools import count
@@ -28,6 +28,7 @@ from mtp_jax.text.frontend import Prompt
 from mtp_jax.text.reply import ReplyParser
 from mtp_jax.text.script_tokenizer import ScriptTokenizer
 from mtp_jax.text.tool_schemas import Tools
+from mtp_jax.utils.forking import require_not_forked
 from mtp_jax.utils.progress import progress_bar
 
 _Params = SamplingParams | Sequence[SamplingParams] | None
@@ -64,7 +65,7 @@ class LLM:
         self._unseeded = count(1)
         engine = build_engine(Options(model, **arguments))
         self._open_engine: Engine | None = engine
-        self._lock = engine.lock
+        self._engine_lock = engine.lock
         self._serial = count()
 
     __init__.__signature__ = _SIGNATURE  # type: ignore[attr-defined]
@@ -74,6 +75,12 @@ class LLM:
         if self._open_engine is None:
             raise RuntimeError("this LLM has been closed")
         return self._open_engine
+
+    @property
+    def _lock(self) -> AbstractContextManager[Any]:
+        """Whatever uses the devices holds this."""
+        require_not_forked()
+        return self._engine_lock
 
     @property
     def max_model_len(self) -> int:
@@ -106,7 +113,7 @@ class LLM:
         """One output per prompt, in order. If any prompt or parameter is bad, nothing runs.
 
         A prompt is a str or {"prompt_token_ids": [...]}. Give one SamplingParams, or one each.
-        `use_tqdm` shows a progress bar when standard error is a terminal.
+        `use_tqdm` shows progress on standard error.
         """
         if lora_request is not None:
             raise InputError("lora_request is not supported")
@@ -340,7 +347,8 @@ class LLM:
         Level 1 drops the caches and moves the weights to the host. Level 2 also drops the target
         model's weights, so `update_weights` must then give all of them. Level 0 frees nothing.
         """
-        self._engine.sleep(require_int("level", level, 0, 2))
+        with self._lock:
+            self._engine.sleep(require_int("level", level, 0, 2))
 
     def wake_up(self, tags: Sequence[str] | None = None) -> bool:
         """Undo `sleep`, or only its `tags`, "weights" or "kv_cache". Return whether it is awake."""

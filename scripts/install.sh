@@ -7,5 +7,10 @@ if ! cmp -s pyproject.toml "$installed"; then
     "${PYTHON:-python3}" -m venv "$VENV"
     "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
         --editable ".${EXTRAS:+[$EXTRAS]}"
+    case ${EXTRAS:-} in *test*transformers*)
+        # The reference for DFlash. Its model needs none of the packages that it pins.
+        "$VENV/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile \
+            --no-deps dflash==0.1.0
+    esac
     cp pyproject.toml "$installed"
 fi

@@ -21,8 +21,10 @@ from mtp_jax.cli.main import main
 from mtp_jax.engine.options import Options
 from mtp_jax.oracle.reading import Reader
 from mtp_jax.oracle.records import read_records
+from mtp_jax.utils import progress
 
 jax.config.update("jax_num_cpu_devices", 8)
+progress.SECONDS_BETWEEN_LINES = 1e6  # How long a command takes must not change what it writes.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -31,6 +31,24 @@ def settings(method, target_layers=2, taps=(0, 1), block_size=8, **more):
     }
 
 
+_FOR_THE_27B = {
+    "vocab_size": 248320,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 5,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "use_sliding_window": True,
+    "sliding_window": 2048,
+}
+DFLASH_27B = settings("dflash", 64, (1, 16, 31, 46, 61), 16, **_FOR_THE_27B)
+DFLASH_27B["layer_types"] = ["sliding_attention"] * 4 + ["full_attention"]
+DFLASH2_27B = settings("dflash2", 64, (5, 19, 33, 47, 61), 8, is_causal=False, **_FOR_THE_27B)
+DFLASH2_27B["layer_types"] = ["sliding_attention"] * 5
+DFLASH2_27B["dflash_config"]["selector_rank"] = 256
+
+
 def random_values(name, shape, rng):
     if len(shape) == 1:
         return rng.normal(1, 0.3, shape)

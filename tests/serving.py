@@ -138,7 +138,7 @@ class Served(Client):
 
 
 @contextmanager
-def process(log, *arguments, program=("-m", "mtp_jax")):
+def process(log, *arguments, program=("-m", "mtp_jax"), code=0):
     """The real command. Gives a client once the server is ready, and then sends SIGTERM.
 
     The server may still be compiling its smaller programs, until `client.wait_until_compiled()`.
@@ -161,7 +161,7 @@ def process(log, *arguments, program=("-m", "mtp_jax")):
                 client.wait_until_compiled = partial(wait_for, "Every program is compiled")
                 yield client
             child.terminate()
-            assert child.wait(60) == 0
+            assert child.wait(60) == code
             assert "Traceback" not in log.read_text()
         finally:
             child.kill()

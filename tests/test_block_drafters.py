@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from dflash_models import MIXED, settings, write_drafter
-from rig import Job, Rig, job
+from rig import Job, Rig, job, varied
 
 from mtp_jax import LLM, BlockDrafter, InputError
 from mtp_jax.drafters.auto import block_choices
@@ -27,7 +27,7 @@ from mtp_jax.training.block_loss import BlockLoss, Models
 from mtp_jax.training.head_loss import Row
 
 pytestmark = pytest.mark.usefixtures("padded")
-FEW = dict.fromkeys(range(2), 30.0)  # A bias under which a random drafter is often right.
+FEW = dict.fromkeys(range(2), 30.0)  # A bias under which a random drafter is sometimes right.
 SHARED = job(140).prompt
 JOBS = [
     Job(SHARED, job(1, max_tokens=60, logit_bias=FEW, trace=True).params),
@@ -70,13 +70,14 @@ def test_the_output_is_that_with_no_drafter(
         plain.reference(one)
     rig.references = plain.references
     cold = rig.check(JOBS, k=k, blocks=8)
-    assert max(step.accepted for step in cold[0].steps) >= 2
+    scripted = rig.check(JOBS, varied(k), k=k, blocks=8)  # A random drafter is seldom right.
+    assert max(step.accepted for out in scripted[:3] for step in out.steps) >= k - 1
 
     cached = rig.llm.stats().cached_tokens
     warm = rig.check(JOBS, k=k, blocks=8, slots=1, snapshots=8)
     assert rig.llm.stats().cached_tokens > cached
     assert [out.steps for out in warm] == [out.steps for out in cold]
-    crowded = rig.check(JOBS, k=k, blocks=8, pages=7)
+    crowded = rig.check(JOBS, k=k, blocks=8, pages=4)
     assert rig.preemptions
     assert [out.steps for out in crowded] == [out.steps for out in cold]
 
@@ -99,7 +100,8 @@ class Wild(BlockDrafter):
     def draft_block(self, params, state, context):
         x = jnp.ones((len(context.token), context.k + 1, 1, 32))
         attended = context.attend(0, x, x, x * jnp.inf, causal=False, window=3)[:, 1:, 0, 0]
-        return jnp.where(jnp.arange(context.k) % 2, attended, jnp.sign(state[:, None]) * 1e9)
+        far = jnp.sign(state[:, None]) * 1e9
+        return jnp.where(jnp.arange(context.k) % 2, attended, far).astype(int)
 
 
 @pytest.mark.slow

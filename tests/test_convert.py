@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -168,5 +169,12 @@ def test_a_failed_write_to_orbax_is_not_an_internal_error(checkpoint, tmp_path):
     # Under the limit Python would cache truncated bytecode, and break every later import of it.
     python = sys.executable, "-B", "-m", "mtp_jax"
     done = subprocess.run([*small_files, *python, *command], capture_output=True, text=True)
-    assert (done.returncode, "mtp-jax: error: cannot write" in done.stderr) == (2, True)
-    assert not (tmp_path / "out").exists()
+    assert done.stderr == f"mtp-jax: error: cannot write {tmp_path / 'out'}: File too large\n"
+    assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
+
+
+def test_a_save_that_cannot_fit_is_not_begun(pair, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=99))
+    code, _, err = run("convert", "--model", pair[0], "-o", tmp_path / "out", "--to", "orbax")
+    assert err == f"mtp-jax: error: cannot write {tmp_path / 'out'}: No space left on device\n"
+    assert (code, list(tmp_path.iterdir())) == (2, [])

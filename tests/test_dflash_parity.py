@@ -65,7 +65,8 @@ def compare(llm, drafter, folder, prompt, k):
     theirs = their_drafts(drafter, target, prompt, k)
     if hasattr(drafter, "propose"):
         ours -= np.logaddexp.reduce(ours, axis=1, keepdims=True)
-    print("largest difference:", np.abs(ours - theirs, where=theirs > -np.inf, out=0 * ours).max())
+    listed = theirs > -np.inf
+    print("largest difference:", np.abs(ours[listed] - theirs[listed]).max())
     np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=0)
 
     params = SamplingParams(temperature=0, max_tokens=14, ignore_eos=True, trace=True)

@@ -1,5 +1,6 @@
 """The engine's programs for the real models, compiled for GPUs with no device."""
 
+import json
 import math
 import os
 import re
@@ -13,9 +14,11 @@ import jax
 import jax.extend
 import pytest
 from deployments import DENSE, DEPLOYMENTS, OTHER_CARDS, REPORTED_KERNELS, cut, planned
+from dflash_models import DFLASH2_27B, DFLASH_27B
 
 from mtp_jax.checkpoint.contents import Contents
 from mtp_jax.checkpoint.folder import read_config
+from mtp_jax.drafters.dflash.config import parse_dflash_config
 from mtp_jax.engine.kernel_selection import start_up_cases
 from mtp_jax.errors import InputError
 from mtp_jax.model.stacks import stacked_shapes
@@ -70,6 +73,8 @@ def readers_of_stacks(hlo):
     for name, kind, operands, rest in re.findall(r"%(\S+) = .*? ([\w-]+)\((.*?)\)(.*)", entry):
         if "post_attention_layernorm" in rest:  # XLA applies this gain to the router's input.
             continue
+        if kind == "parameter" and re.search(r"'drafter.*(norm.weight|base_kernel)", rest):
+            continue  # These are a block drafter's vectors, which are in no stack.
         reads = not stacks.isdisjoint(re.findall(r"%([\w.-]+)", operands))
         if (kind == "parameter" and "[\\'layers." in rest) or (kind == "bitcast" and reads):
             stacks.add(name)
@@ -143,7 +148,8 @@ def checked(hlo, card, options, capacity, which):
     assert program.temporary_bytes <= capacity.workspace_bytes < capacity.parts["weights"] / 2
     assert program.state_in_place
     has_nvfp4 = Nvfp4Format(modelopt=True) in footprint.formats.values()  # Three arrays a matrix.
-    assert program.buffers <= (175 if has_nvfp4 else 150)
+    unstacked = len(jax.tree.leaves(footprint.drafting.params))
+    assert program.buffers - unstacked <= (175 if has_nvfp4 else 150)
     assert not copies(hlo[-1], large)
     assert bool(program.collectives) == (footprint.devices > 1)
     assert not re.search(rf"{footprint.config.vocab_size}\]\S*\)? sort\(|all-reduce", hlo[-1])
@@ -166,6 +172,26 @@ def test_a_program_fits_in_place_with_no_spill_and_no_copy(hlo, name, work):
         assert launches <= LAUNCHES.get((name, work), math.inf)
     if work == "one request":
         check_that_one_request_fills_the_card(card, options, capacity)
+
+
+@pytest.mark.parametrize(
+    ("drafter", "k", "which"),
+    [
+        pytest.param(DFLASH2_27B, 7, "decode", marks=pytest.mark.hopper, id="DFlash 2"),
+        pytest.param(DFLASH2_27B, 7, "prefill", marks=THOROUGH, id="DFlash 2, prefill"),
+        pytest.param(DFLASH_27B, 15, "decode", marks=THOROUGH, id="DFlash"),
+    ],
+)
+def test_the_27b_with_a_block_drafter_has_no_spill_and_no_copy(hlo, tmp_path, drafter, k, which):
+    (tmp_path / "config.json").write_text(json.dumps(drafter))
+    config = {"method": "dflash", "model": str(tmp_path)}
+    plan = planned("27B-FP8-1xH100", speculative_config=config, num_speculative_tokens=k)
+    checked(hlo, *plan, which)
+
+
+def test_that_drafter_has_the_published_number_of_parameters():
+    shapes = parse_dflash_config(DFLASH2_27B).tensor_shapes.values()
+    assert round(sum(map(math.prod, shapes)) / 1e9, 2) == 1.92
 
 
 TWO_LAYERS_IN_CI = {

@@ -30,6 +30,7 @@ def unloaded(monkeypatch):
     """The process acts as if it had neither loaded nor checked the kernels."""
     monkeypatch.setattr(build, "load", build.load.__wrapped__)
     monkeypatch.setattr(native, "check_native", native.check_native.__wrapped__)
+    native._warn_once.cache_clear()
 
 
 @pytest.fixture
@@ -39,12 +40,13 @@ def xla_rig(rigs):
 
 @pytest.mark.usefixtures("unloaded")
 @pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "'"])
-def test_without_a_compiler_xla_takes_over_quietly(monkeypatch, tmp_path, compiler):
+def test_without_a_compiler_xla_takes_over_with_one_warning(monkeypatch, tmp_path, compiler):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("CXX", compiler)
     assert "C++17 compiler" in build.load().reason
-    with warnings.catch_warnings(action="error"):
-        assert native.cpu_kernels() == Kernels()
+    with pytest.warns(UserWarning, match=r"kernels need a C\+\+17 compiler.*rounds diff") as caught:
+        assert native.cpu_kernels() == native.cpu_kernels() == Kernels()
+    assert len(caught) == 1
     assert not list(tmp_path.glob("*/*"))
     with pytest.raises(pytest.skip.Exception):
         require_the_kernels()

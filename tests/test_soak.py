@@ -4,6 +4,7 @@ import asyncio
 import json
 from collections import Counter
 
+import dflash_models
 import httpx
 import numpy as np
 import pytest
@@ -19,18 +20,45 @@ STYLES = [
     {"n": 2, "presence_penalty": 1},
     {"prompt_logprobs": 1},
     {"cache_salt": "other", "min_tokens": 2},
+    {"guided_json": {"properties": {"a": {"type": "boolean"}}, "required": ["a"]}},
+    {"guided_regex": "[a-f]{3}, then more", "bad_words": ["ab"]},
 ]
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 EVERY_SLOT = {"prompt": "a", "n": 8, "max_tokens": 100, "ignore_eos": True, "stream": True}
 SEEN = "num_preemptions_total", "prefix_cache_hits_total", "request_success_total:abort"
 
 
 def body(index):
+    if index % 4 == 3:
+        asked = {"seed": index, "max_tokens": 2 + index % 13}
+        asked |= {"structured_outputs": {"regex": "[a-z ]+"}} if index % 3 else {}
+        turns = [{"role": "user", "content": f"{index} " * (index % 40)}]
+        return (
+            (RESPONSES, asked | {"input": turns})
+            if index % 8 == 3
+            else (MESSAGES, asked | {"messages": turns})
+        )
     usual = {"seed": index, "max_tokens": 2 + index % 13, "return_token_ids": True}
-    usual |= STYLES[index % 5]
+    usual |= STYLES[index % len(STYLES)]
     if index % 3:
         prompt = [*job(200, salt=index % 4).prompt[: index * 7 % 200], index]
         return COMPLETIONS, usual | {"prompt": prompt, "logprobs": 1}
     return CHAT, usual | {"messages": [{"role": "user", "content": f"{index} " * (index % 40)}]}
+
+
+def answer_in(path, response, stream=False):
+    """What must be the same every time, whether or not it was streamed."""
+    if path in (CHAT, COMPLETIONS):
+        return joined(events(response.text)) if stream else response.json()["choices"]
+    if not stream:
+        whole = response.json()
+        parts = [part for item in whole.get("output", [whole]) for part in item["content"]]
+        return "".join(part["text"] for part in parts)
+    sent = [json.loads(line[6:]) for line in response.text.split("\n") if line.startswith("data: ")]
+    assert sent[-1]["type"] in ("message_stop", "response.completed", "response.incomplete")
+    deltas = [event["delta"] for event in sent if "delta" in event]
+    return "".join(one if path == RESPONSES else one.get("text", "") for one in deltas)
 
 
 async def flood(url, expected, count, tally):
@@ -40,7 +68,8 @@ async def flood(url, expected, count, tally):
     async def one(client, index, stream, cancel):
         path, asked = body(index)
         if cancel is not None:
-            asked |= {"max_tokens": 100, "ignore_eos": True}
+            is_constrained = "guided" in str(asked) or "structured_outputs" in asked
+            asked |= {"max_tokens": 100, "ignore_eos": not is_constrained}
         posting = asyncio.ensure_future(client.post(path, json=asked | {"stream": stream}))
         if cancel is not None:
             await asyncio.sleep(cancel)
@@ -50,8 +79,7 @@ async def flood(url, expected, count, tally):
             return "cancelled"
         response = await posting
         assert response.status_code == 200, response.text
-        choices = joined(events(response.text)) if stream else response.json()["choices"]
-        assert choices == expected[index]
+        assert answer_in(path, response, stream) == expected[index]
         return "checked"
 
     async def one_client(serials):
@@ -69,24 +97,31 @@ async def flood(url, expected, count, tally):
     await asyncio.gather(*(one_client(serials) for _ in range(clients)))
 
 
+@pytest.mark.parametrize("drafter", ["mtp", "dflash2"])
 @pytest.mark.parametrize(
     ("per_round", "bodies", "slots", "pages", "more_flags"),
     [
         pytest.param(
-            150, 60, 4, 7, ("--max-num-batched-tokens", 64), marks=pytest.mark.slow, id="750"
+            100, 56, 4, 7, ("--max-num-batched-tokens", 64), marks=pytest.mark.slow, id="500"
         ),
         pytest.param(1000, 200, 8, 16, (), marks=pytest.mark.thorough, id="5000"),
     ],
 )
 def test_five_rounds_of_requests_with_a_tenth_cancelled(
-    checkpoint, tmp_path, per_round, bodies, slots, pages, more_flags
+    checkpoint, tmp_path, per_round, bodies, slots, pages, more_flags, drafter
 ):
     """The pool is small, so that requests are preempted and the cache is evicted from."""
     flags = "--max-num-seqs", slots, "--max-model-len", 320, "--num-gpu-blocks-override", pages
     flags += "--num-speculative-tokens", 2, *more_flags
+    if drafter != "mtp":
+        config = dflash_models.write_drafter(
+            tmp_path / "drafter", dflash_models.settings(drafter, **dflash_models.MIXED)
+        )
+        flags += "--speculative-config", json.dumps(config)
     with process(tmp_path / "log", checkpoint("qwen3_next"), *flags) as server:
         expected = [
-            server.ask(path, **asked)["choices"] for path, asked in map(body, range(bodies))
+            answer_in(path, server.post(path, json=asked))
+            for path, asked in map(body, range(bodies))
         ]
         server.wait_until_compiled()
         tally = Counter()
@@ -107,12 +142,15 @@ def test_five_rounds_of_requests_with_a_tenth_cancelled(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
-@pytest.mark.parametrize("path", [COMPLETIONS, CHAT, "/tokenize", "/detokenize"])
+@pytest.mark.parametrize(
+    "path", [COMPLETIONS, CHAT, RESPONSES, MESSAGES, "/tokenize", "/detokenize"]
+)
 def test_no_body_made_from_the_schema_gets_a_500(served, path, mode):
     """Most bodies that fit the schema name another model or ask too much; half are reined in."""
     operation = schemathesis.openapi.from_dict(served.get("/openapi.json").json())[path]
     statuses = Counter()
-    valid = {COMPLETIONS: {"prompt": "a"}, CHAT: {"messages": HELLO}}.get(path, {})
+    chats = {CHAT: {"messages": HELLO}, MESSAGES: {"messages": HELLO}, RESPONSES: {"input": "a"}}
+    valid = (chats | {COMPLETIONS: {"prompt": "a"}}).get(path, {})
 
     @settings(max_examples=60, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
     @given(case=operation["POST"].as_strategy(generation_mode=mode), keep=st.integers(0, 5))

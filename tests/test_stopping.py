@@ -1,6 +1,7 @@
 """Where an answer ends, and what its text is, cannot depend on where a step ended."""
 
 from itertools import pairwise, product
+from unittest import mock
 
 import pytest
 from hypothesis import given
@@ -9,6 +10,7 @@ from rig import job
 from tiny import END_OF_TEXT, TURN_END, TURN_START, VOCAB, WORDS
 
 from mtp_jax.text.stream import TextStream
+from mtp_jax.text.tokenizer import Tokenizer
 
 LETTERS = dict.fromkeys([*b"abcdefghxy", *range(256, 256 + len(WORDS))], 30)
 WIDE_BYTES = dict.fromkeys("語🙂".encode(), 30)
@@ -115,10 +117,23 @@ def test_the_stream_equals_one_decode(rigs, pieces, skip):
 def test_looking_tokens_up_gives_text_when_the_library_does(rigs, steps, skip):
     tokenizer = rigs("qwen3_next", "float32").engine.frontend.tokenizer
     quick = tokenizer.detokenizer(skip_special=skip)
-    library = tokenizer.detokenizer(skip_special=skip)
-    assert quick._texts is not None
-    library._texts = None
+    with mock.patch.object(tokenizer, "_bytes", {}):
+        library = tokenizer.detokenizer(skip_special=skip)
+    assert type(quick) is not type(library)
     for pieces in steps:
         tokens = [token for piece in pieces for token in piece]
         for some in (tokens[:1], tokens[1:]):
             assert quick.extend(some) == library.extend(some)
+    assert quick.rest() == library.rest()
+
+
+@pytest.mark.parametrize("stops", [(), ["stop"]])
+@pytest.mark.parametrize("byte", [0x80, 0xE8, ord("a")])
+def test_no_token_is_decoded_twice_however_long_the_text(rigs, byte, stops):
+    tokenizer = Tokenizer(rigs("qwen3_next", "float32").folder)
+    stream = TextStream(tokenizer, stops, keep_stop=False, skip_special=True)
+    tokenizer._backend = None  # Only what is cached for each token can be used.
+    for _ in range(100_000):
+        stream.add(byte, may_stop=True)
+    stream.close()
+    assert stream.text == bytes([byte] * 100_000).decode(errors="replace")

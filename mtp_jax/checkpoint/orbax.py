@@ -4,11 +4,9 @@
 one layer, so that neither writing nor reading holds more than a layer in host memory.
 """
 
-import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -16,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from mtp_jax.checkpoint.orbax_errors import writing
 from mtp_jax.checkpoint.tensors import DTYPES, Tensor
 from mtp_jax.errors import CheckpointError, first_line
 from mtp_jax.utils.progress import progress_bar
@@ -25,10 +24,6 @@ if TYPE_CHECKING:
 
 MANIFEST = "orbax.json"
 PARTS = "orbax"
-# TensorStore, with which Orbax reads and writes, raises ValueErrors that start with a status.
-_STORAGE_STATUS = re.compile(
-    "(DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|PERMISSION_DENIED|RESOURCE_EXHAUSTED): "
-)
 
 
 @dataclass(frozen=True)
@@ -90,30 +85,13 @@ def write_orbax(
     with ocp.PyTreeCheckpointer() as writer, progress_bar("Writing", total) as advance:
         for part, names in enumerate(layers.values()):
             arrays = {name: tensors[name].whole() for name in names if tensors[name].nbytes}
-            with writing(folder):
+            size = sum(array.nbytes for array in arrays.values())
+            with writing(folder, size):
                 writer.save(folder.resolve() / PARTS / str(part), arrays)
             for name in names:
                 entries[name] = Entry(tensors[name].dtype, tensors[name].shape, part, shards[name])
-            advance(sum(array.nbytes for array in arrays.values()))
+            advance(size)
     write_manifest(folder / MANIFEST, Manifest(1, entries, shard_metadata, index))
-
-
-@contextmanager
-def writing(folder: object) -> Iterator[None]:
-    """TensorStore reports a failed write as a ValueError. Raise it as the OSError that it is."""
-    try:
-        yield
-    except ValueError as error:
-        if not is_storage_error(error):
-            raise
-        raise OSError(f"cannot write {folder}: {first_line(error):.300}") from None
-
-
-def is_storage_error(error: BaseException) -> bool:
-    """Tell a full disk or a damaged file from a bug, such as a state of the wrong structure."""
-    if isinstance(error, json.JSONDecodeError) or _STORAGE_STATUS.match(str(error)):
-        return True
-    return error.__cause__ is not None and is_storage_error(error.__cause__)
 
 
 def _restore(part: Path) -> Mapping[str, np.ndarray]:

@@ -19,7 +19,7 @@ from mtp_jax.errors import InputError, missing_extra, require_choice, require_re
 from mtp_jax.limits import MAX_BLOCK_DRAFTS, MAX_DRAFTS
 from mtp_jax.llm import LLM, engine_of
 from mtp_jax.records.rows import RowOptions, survey
-from mtp_jax.tools.acceptance.measure import measure
+from mtp_jax.tools.acceptance.measure import Trial, measure
 from mtp_jax.tools.acceptance.prompts import read_examples
 from mtp_jax.tools.acceptance.summary import differences, rows_by_prompt, summarise
 
@@ -111,7 +111,7 @@ def acceptance(
         "batch": entrants[0].options["max_num_seqs"],
         "prompts": len(examples),
     }
-    each = []
+    each: list[list[Trial]] = []
     for entrant in entrants:  # One engine at a time, since a GPU may have no room for two.
         with closing(LLM(**entrant.options) if each else llm) as llm:
             each.append(

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from safetensors.numpy import save_file
 
+from mtp_jax.checkpoint.convert import write_safetensors
 from mtp_jax.cli.flags import JsonFile, output_file, refuse_overwrite, with_engine_flags, write_json
 from mtp_jax.cli.terminal import console, show_table
 from mtp_jax.engine.build import build_scorer, sized_for_scoring
@@ -57,7 +57,7 @@ def dump(
     scorer = build_scorer(sized_for_scoring(options, MAX_TOKENS, reader.limit))
     tensors = activations(scorer, tokens, decode_from)
     noise = to_metadata(measure_noise(scorer, tensors))
-    save_file(tensors, out, METADATA | {"dtype": options.dtype} | noise)
+    write_safetensors(tensors, out, METADATA | {"dtype": options.dtype} | noise)
     console().print(inert(f"{len(tensors)} tensors of {len(tokens)} tokens are in {out}"))
 
 

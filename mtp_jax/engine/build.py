@@ -19,7 +19,7 @@ from mtp_jax.engine.memory.capacity import plan_capacity
 from mtp_jax.engine.memory.devices import claim_gpu_memory, gpu_bytes, make_mesh
 from mtp_jax.engine.memory.footprint import Footprint
 from mtp_jax.engine.options import Options
-from mtp_jax.engine.programs.jitted import use_compilation_cache
+from mtp_jax.engine.programs.disk_cache import use_compilation_cache
 from mtp_jax.engine.programs.state import Setup
 from mtp_jax.engine.runner import Runner
 from mtp_jax.engine.scoring import Scorer
@@ -28,6 +28,7 @@ from mtp_jax.errors import InputError
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.native import build as native_build
 from mtp_jax.text.frontend import Frontend
+from mtp_jax.utils.forking import require_not_forked
 
 _MIN_SCORING_CONTEXT = 512
 
@@ -64,6 +65,7 @@ def sized_for_scoring(options: Options, longest: int, context: int) -> Options:
 
 
 def _load(options: Options) -> tuple[Runner, Frontend]:
+    require_not_forked()
     claim_gpu_memory(options.gpu_memory_utilization)
     use_compilation_cache()
     random = options.load_format == "dummy"

@@ -25,6 +25,7 @@ from mtp_jax.engine.programs.prefill import PrefillBatch
 from mtp_jax.engine.programs.state import Setup, State
 from mtp_jax.limits import BLOCK
 from mtp_jax.model.network import Weights
+from mtp_jax.utils.progress import progress_lines
 
 Runnable = Callable[..., tuple[State, Any]]
 """Takes a setup, the weights, the state and a batch, as a jitted program does."""
@@ -141,9 +142,11 @@ class Compiler:
         missing = [program for program in programs if program not in self._ready]
         pool = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
         try:
-            jobs = [pool.submit(self._add, one, signature.lower(one)) for one in missing]
-            for job in jobs:
-                job.result()
+            with progress_lines("Compiling", len(missing), shown=bool(missing)) as advance:
+                jobs = [pool.submit(self._add, one, signature.lower(one)) for one in missing]
+                for job in jobs:
+                    job.result()
+                    advance(1)
         finally:
             pool.shutdown(cancel_futures=True)
 

@@ -17,15 +17,11 @@ class TextStream:
     ) -> None:
         self.stop: str | None = None  # The stop string that ended the text.
         self.pieces: list[str] = []  # They add up to the text.
-        self._tokenizer = tokenizer
         self._stops = stops
         self._keep_stop = keep_stop
-        self._skip_special = skip_special
         self._detokenizer = tokenizer.detokenizer(skip_special=skip_special)
         self._overlap = max(map(len, stops), default=1) - 1
         self._recent = ""  # The last `_overlap` characters, held back unless `keep_stop`.
-        self._num_characters = 0  # All that have been decoded.
-        self._ids: list[int] = []
         self._may_stop = False
         self._text = ""
         self._num_joined = 0  # The pieces that `_text` holds.
@@ -43,20 +39,17 @@ class TextStream:
 
     def extend(self, tokens: list[int]) -> None:
         """Decode several tokens. Where there are stop strings, use `add` to stop at the first."""
-        self._ids += tokens
         self._take(self._detokenizer.extend(tokens))
 
     def close(self) -> None:
         """Release what was held back, and the bytes of an unfinished character as U+FFFD."""
         if self.stop is None:
-            whole = self._tokenizer.decode(self._ids, skip_special=self._skip_special)
-            self._take(whole[self._num_characters :])
+            self._take(self._detokenizer.rest())
         if not self._keep_stop:
             self.pieces.append(self._recent)
         self._recent = ""
 
     def _take(self, more: str) -> None:
-        self._num_characters += len(more)
         if not self._stops:
             self.pieces.append(more)
             return

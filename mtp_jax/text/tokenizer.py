@@ -12,7 +12,7 @@ import tokenizers
 
 from mtp_jax.checkpoint.folder import read_json, read_text
 from mtp_jax.errors import CheckpointError, InputError
-from mtp_jax.text.detokenizer import Detokenizer, TokenTexts
+from mtp_jax.text.detokenizer import ByteDetokenizer, ByToken, Detokenizer, LibraryDetokenizer
 
 _LONG = 4096
 _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -42,8 +42,8 @@ class Tokenizer:
             ) from error
         is_byte_level = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
         self._backend = _without_padding(backend)
-        self._texts = {
-            skip: TokenTexts(partial(self._backend.decode, skip_special_tokens=skip))
+        self._bytes = {
+            skip: ByToken(partial(_token_bytes, self._backend, skip_special=skip))
             for skip in (False, True)
             if is_byte_level
         }
@@ -106,21 +106,27 @@ class Tokenizer:
 
     def token_bytes(self, token: int) -> bytes:
         """A token's UTF-8. In a byte-level vocabulary it is exact even for part of a character."""
-        text = self.decode([token])
-        spelled = self._backend.id_to_token(token) if "\ufffd" in text else None
-        if spelled and set(spelled) <= _BYTE_OF.keys():
-            return bytes(_BYTE_OF[character] for character in spelled)
-        return text.encode()
+        return _token_bytes(self._backend, token, skip_special=False)
 
     def detokenizer(self, *, skip_special: bool) -> Detokenizer:
         """A new incremental decoder, for one sequence."""
+        if self._bytes:
+            return ByteDetokenizer(self._bytes[skip_special])
         if hasattr(self._backend, "decode_stream"):
             step = self._backend.decode_stream(skip_special_tokens=skip_special).step
         else:
             decoders: Any = tokenizers.decoders
             stream = decoders.DecodeStream(skip_special_tokens=skip_special)
             step = partial(stream.step, self._backend)
-        return Detokenizer(step, self._texts.get(skip_special))
+        return LibraryDetokenizer(step, partial(self.decode, skip_special=skip_special))
+
+
+def _token_bytes(backend: Any, token: int, *, skip_special: bool) -> bytes:
+    text = backend.decode([token], skip_special_tokens=skip_special)
+    spelled = backend.id_to_token(token) if "\ufffd" in text else None
+    if spelled and set(spelled) <= _BYTE_OF.keys():
+        return bytes(_BYTE_OF[character] for character in spelled)
+    return text.encode()
 
 
 def _with_the_models_pattern(source: str, folder: Path) -> str:

@@ -1,6 +1,7 @@
 """The training loop, which saves checkpoints as it goes and resumes from the latest."""
 
 import math
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,10 +15,11 @@ import optax
 import orbax.checkpoint as ocp
 from jax import Array
 
-from mtp_jax.checkpoint.orbax import is_storage_error, writing
+from mtp_jax.checkpoint.orbax_errors import is_storage_error, writing
 from mtp_jax.config import ModelConfig
 from mtp_jax.errors import InputError, first_line
 from mtp_jax.model.network import Weights, assemble
+from mtp_jax.quant.storage import size_in_bytes
 from mtp_jax.training.backbone_loss import Metrics
 from mtp_jax.utils.progress import progress_bar
 
@@ -119,8 +121,17 @@ def train(
 
 
 def _save(manager: ocp.CheckpointManager, step: int, state: dict[str, Any]) -> None:
-    with writing(manager.directory):
-        manager.save(step, args=ocp.args.StandardSave(state))
+    folder = Path(manager.directory)
+    try:
+        with writing(folder, size_in_bytes(state)):
+            manager.save(step, args=ocp.args.StandardSave(state))
+    except OSError as error:
+        for unfinished in folder.glob(f"{step}.*"):
+            shutil.rmtree(unfinished, ignore_errors=True)
+        raise OSError(
+            f"cannot write {folder}: {error.strerror or error}; "
+            "the same command resumes from the last checkpoint"
+        ) from None
 
 
 def _restore(manager: ocp.CheckpointManager, step: int, like: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Writes that a kill, a full disk or a power cut leaves either whole or undone."""
 
+import errno
 import fcntl
 import os
 import shutil
@@ -8,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from mtp_jax.errors import InputError
+
+_NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
 
 
 def write_atomically(file: Path, data: bytes) -> None:
@@ -46,6 +49,10 @@ def new_folder(folder: Path) -> Iterator[Path]:
                 _sync(path)
             inner.rename(folder)  # It fails if the folder has gained a file meanwhile.
             _sync(folder.parent)
+        except OSError as error:
+            if error.errno in _NO_ROOM:  # Its own message would name the temporary folder.
+                raise OSError(f"cannot write {folder}: {error.strerror}") from None
+            raise
         finally:
             shutil.rmtree(temporary, ignore_errors=True)
 

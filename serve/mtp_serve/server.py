@@ -1,22 +1,30 @@
 """The process: it binds its port, warms up, serves, and drains when told to stop."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
 import socket
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from types import FrameType
 
 import uvicorn
 
 from mtp_serve.app import build_app
 from mtp_serve.errors import log
 from mtp_serve.jobs import RequestReader
+from mtp_serve.lanes import READERS, WRITERS
 from mtp_serve.metrics import Metrics
 from mtp_serve.worker import Worker
 
 _GRACE_SECONDS = 5  # After the shutdown timeout, for sending the last errors.
+_TICKS_BETWEEN_LINES = 300  # Uvicorn ticks ten times a second.
+# A step needs the GIL dozens of times, and by default waits 5 ms for it each time that a reader or
+# a writer is busy.
+_SWITCH_SECONDS = 2e-4
 
 
 @dataclass(frozen=True)
@@ -76,7 +84,15 @@ class Server(uvicorn.Server):
 
     async def on_tick(self, counter: int) -> bool:
         """Exit if the warm-up failed. After a later failure, stay up so that `/health` says why."""
+        if counter and not counter % _TICKS_BETWEEN_LINES and not self._warm:
+            log.info("Still warming up, after %d seconds", counter // 10)
         return await super().on_tick(counter) or (self.worker.failed and not self._warm)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """If all else hangs, the system's alarm ends the process. It does not need the GIL."""
+        if not self.should_exit:
+            signal.alarm(int(self._settings.shutdown_timeout) + 2 * _GRACE_SECONDS)
+        super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         reason = "the server is shutting down"
@@ -98,8 +114,11 @@ def serve(reader: RequestReader, settings: Settings, listener: socket.socket) ->
     server = Server(reader, settings)
     for number in (signal.SIGINT, signal.SIGTERM):  # Uvicorn raises it again once it has drained.
         signal.signal(number, server.handle_exit)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # A collection stops every thread, and need not go through what has been loaded.
     server.run([listener])
     code = 1 if server.worker.failed else 0
-    if not server.worker.ended(1):  # Python's own exit can crash while a thread is inside XLA.
+    # Python's own exit can crash while a thread is inside XLA, and waits for readers and writers.
+    if not server.worker.ended(1) or READERS.unfinished or WRITERS.unfinished:
         os._exit(code)
     return code

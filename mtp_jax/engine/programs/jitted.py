@@ -1,4 +1,4 @@
-"""The jitted form of every program that the engine runs. Compiled programs are kept on disk."""
+"""The jitted form of every program that the engine runs."""
 
 from collections.abc import Callable
 from functools import partial, wraps
@@ -17,15 +17,8 @@ from mtp_jax.engine.programs.state import Setup, State, empty_state, state_specs
 from mtp_jax.model.network import Weights
 from mtp_jax.ops import COMPILER_OPTIONS
 from mtp_jax.ops.logprobs import Scores
-from mtp_jax.utils.cache_folder import cache_folder
 
 Tree = TypeVar("Tree")
-
-
-def use_compilation_cache() -> None:
-    """Keep compiled programs in the user's cache folder, unless JAX was given another."""
-    if jax.config.values["jax_compilation_cache_dir"] is None and (folder := cache_folder()):
-        jax.config.update("jax_compilation_cache_dir", str(folder))
 
 
 def program(function: Callable[..., Any], *, stateful: bool = False) -> Any:

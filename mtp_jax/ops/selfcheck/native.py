@@ -21,13 +21,18 @@ def check_native() -> build.Unavailable | None:
 def cpu_kernels() -> Kernels:
     """Choose the C++ kernels if they work, and otherwise the references.
 
-    A machine without a compiler or the instructions falls back quietly. One that has both is
-    warned, since there the kernels should have worked.
+    Only a processor that lacks the instructions falls back quietly, since it has no other choice.
     """
     unavailable = check_native()
-    if unavailable and unavailable.broken:
-        warnings.warn(
-            f"the C++ kernels need {unavailable.reason}; the slower XLA backend runs instead",
-            stacklevel=2,
-        )
+    if unavailable and build.instructions():
+        _warn_once(unavailable.reason)
     return Kernels(native=unavailable is None)
+
+
+@cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(
+        f"the C++ kernels need {reason}; the XLA backend runs instead, which is slower and rounds "
+        "differently",
+        stacklevel=3,
+    )

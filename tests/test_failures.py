@@ -1,0 +1,82 @@
+"""A fork, a full disk or a damaged cache gives a clear error or is repaired, and long jobs talk."""
+
+import os
+import queue
+import re
+import resource
+import signal
+import warnings
+from contextlib import contextmanager
+
+import pytest
+from jax._src import compilation_cache
+from jax._src.lru_cache import LRUCache
+
+from mtp_jax import LLM
+from mtp_jax.engine.programs.disk_cache import AtomicCache, use_compilation_cache
+from mtp_jax.utils import progress
+from mtp_jax.utils.cache_folder import cache_folder
+
+
+@pytest.mark.parametrize("use", ["generate", "step", "make another"])
+def test_using_an_llm_after_fork_names_spawn(rig, use):
+    uses = {"generate": lambda: rig.llm.generate("a"), "step": rig.llm.step, "make another": LLM}
+    with warnings.catch_warnings(action="ignore"):
+        child = os.fork()
+    if not child:
+        try:
+            signal.alarm(20)
+            uses[use]()
+        except RuntimeError as error:
+            os._exit(7 if "spawn" in str(error) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+def test_jax_uses_our_cache_in_our_folder(rig):
+    cache, _ = compilation_cache.get_file_cache(str(cache_folder()))
+    assert isinstance(cache, AtomicCache)
+
+
+@pytest.mark.hopper
+def test_the_newer_jax_does_too():
+    use_compilation_cache()
+    test_jax_uses_our_cache_in_our_folder(None)
+
+
+@pytest.mark.parametrize("kept", [0, 0.5, 0.999])
+def test_an_entry_that_was_cut_short_is_replaced(tmp_path, kept):
+    entry = compilation_cache.compress_executable(os.urandom(9999))
+    LRUCache(str(tmp_path), max_size=-1).put("key", entry[: int(kept * len(entry))])
+    cache = AtomicCache(str(tmp_path), max_size=-1)
+    assert cache.get("key") is None
+    cache.put("key", entry)
+    assert cache.get("key") == LRUCache(str(tmp_path), max_size=-1).get("key") == entry
+
+
+def test_an_entry_that_cannot_be_written_leaves_nothing(tmp_path):
+    with files_limited_to(100), pytest.raises(OSError, match="too large"):
+        AtomicCache(str(tmp_path), max_size=-1).put("key", bytes(1000))
+    assert not list(tmp_path.iterdir())
+
+
+@contextmanager
+def files_limited_to(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def test_a_long_job_writes_plain_lines_to_a_log(monkeypatch):
+    lines = queue.SimpleQueue()
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.01)
+    monkeypatch.setattr(progress, "print", lambda line, **_: lines.put(line), raising=False)
+    with progress.progress_bar("Working", 4) as advance:
+        advance(1)
+        while "0%" in (line := lines.get(timeout=30)):
+            pass
+    assert re.fullmatch(r"mtp-jax: Working: 25% after 0:00:\d\d", line)
