@@ -31,6 +31,7 @@ THINGS = [
     "a list of names.",
     "the path.",
 ]
+KS = 0, 2, 4
 ROUNDS = 3
 
 
@@ -47,13 +48,12 @@ def tokens_per_second(llm: LLM, chats: list, params: list[SamplingParams]) -> tu
     return (after.generated_tokens - before.generated_tokens) / seconds, per_step
 
 
-def compare(slots: int) -> None:
+def compare(llm: LLM, slots: int, *, compact: bool) -> None:
     """Each free answer is made as long as its constrained twin, so that prefill weighs the same."""
-    llm = LLM(max_num_seqs=slots, max_model_len=512)
     chats = [[{"role": "user", "content": f"{verb} {thing}"}] for verb in VERBS for thing in THINGS]
     chats = chats[: 12 if slots == 1 else None]
     usual = llm.get_default_sampling_params(max_tokens=256)
-    schema = StructuredOutputsParams(json=SCHEMA)
+    schema = StructuredOutputsParams(json=SCHEMA, disable_any_whitespace=compact)
     constrained = [
         replace(usual, seed=seed, structured_outputs=schema) for seed in range(len(chats))
     ]
@@ -66,21 +66,25 @@ def compare(slots: int) -> None:
     settings = {"free": free, "schema": constrained}
     best: dict[tuple[int, str], tuple[float, float]] = {}
     for _ in range(1 + ROUNDS):
-        for k in (0, 2, 4):
+        for k in KS:
             for name, params in settings.items():
                 with engine_of(llm).overriding(k=k):
                     measured = tokens_per_second(llm, chats, params)
                 best[k, name] = max(best.get((k, name), measured), measured)
-    for k in (0, 2, 4):
-        (plain, plain_step), (masked, masked_step) = best[k, "free"], best[k, "schema"]
+    for k in KS:
+        plain, plain_step = best[k, "free"]
+        masked, masked_step = best[k, "schema"]
         print(
-            f"| {slots} | {k} | {plain:,.0f} ({plain_step:.2f}) "
+            f"| {slots} | {'none' if compact else 'free'} | {k} | {plain:,.0f} ({plain_step:.2f}) "
             f"| {masked:,.0f} ({masked_step:.2f}) "
-            f"| {masked / plain:.2f} | {masked / best[0, 'schema'][0]:.2f} |"
+            f"| {masked / plain:.2f} | {masked / best[0, 'schema'][0]:.2f} |",
+            flush=True,
         )
 
 
 if __name__ == "__main__":
-    print("| Sequences | k | Free | With the schema | Schema / free | Drafts / none |")
+    print("| Sequences | Whitespace | k | Free | With the schema | Schema / free | Drafts / none |")
     for count in (1, 16):
-        compare(count)
+        engine = LLM(max_num_seqs=count, max_model_len=512)
+        compare(engine, count, compact=False)
+        compare(engine, count, compact=True)

@@ -275,3 +275,14 @@ def test_train_makes_a_drafter_that_acceptance_compares_with_others(run, rig, tm
         (result,) = drafter["results"]
         rejection = result["rejection"]["tokens_per_step"]["value"]
         assert result["cost_of_coupling"]["value"] == pytest.approx(1 - rate / rejection)
+
+
+@pytest.mark.slow
+def test_coupling_costs_a_greedy_block_nothing_at_any_length(run, tmp_path):
+    (tmp_path / "prompts.txt").write_text("Close the file.\nOpen a socket.\nRead a line.\n")
+    flags = "--speculative-config", '{"method": "dflash"}', "--max-model-len", 512, "--chat"
+    flags += "-k", "2,7", "--temperatures", 0, "--rows", tmp_path / "rows.jsonl"
+    code, _, err = run("acceptance", tmp_path / "prompts.txt", *flags)
+    assert code == 0, err
+    rows = list(map(json.loads, (tmp_path / "rows.jsonl").read_text().splitlines()))
+    assert [row["rejection"] for row in rows] == [row["coupled"] for row in rows] != []

@@ -17,6 +17,7 @@ PAGES = [
     ROOT / "README.md",
     *sorted((ROOT / "docs").glob("*.md")),
     ROOT / "checkpoints" / "demo" / "README.md",
+    ROOT / "checkpoints" / "demo_dflash" / "README.md",
     ROOT / "tests" / "published" / "README.md",
 ]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```", re.S | re.M)
@@ -91,7 +92,8 @@ def test_an_example_runs(code, capsys):
 
 
 def test_every_field_of_a_request_is_described():
-    pages = "".join((ROOT / "docs" / name).read_text() for name in ("usage.md", "server.md"))
+    names = "usage.md", "server.md", "structured-output.md"
+    pages = "".join((ROOT / "docs" / name).read_text() for name in names)
     bodies = schema.Completion, schema.Chat, schema.Tokenize, schema.Detokenize
     assert {
         name for body in bodies for name in body.model_fields if f"`{name}`" not in pages

@@ -60,6 +60,8 @@ def draft_and_mask(
         # The masks are known up to the first free choice, and they steer the drafter that far.
         for window in windows.values():
             window.extend([None] * k, may_force=True)
+    all_forced = sum(len(window.drafts) == k for window in windows.values()) == len(seqs)
+    if k and not scripts and not all_forced:
         written = {row: len(window.masks) for row, window in windows.items()}
         everything = seqs[0].request.rules.vocabulary.everything
         runner.put_masks(

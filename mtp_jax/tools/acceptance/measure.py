@@ -5,8 +5,11 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from typing import Any
+
+import numpy as np
 
 from mtp_jax.engine.outputs import CompletionOutput
 from mtp_jax.errors import InputError
@@ -72,11 +75,14 @@ def _measure_batch(
     llm: LLM, batch: list[Example], ks: Sequence[int], other_rules: bool
 ) -> list[Trial]:
     baseline, baseline_seconds = _generate_timed(llm, batch, k=0)
-    probabilities = []
-    if other_rules:
-        for example, output in zip(batch, baseline, strict=True):
-            by_rule = acceptance_probabilities(llm, example.prompt, example.params, output, max(ks))
-            probabilities.append(by_rule)
+    drafts_blocks = engine_of(llm).setup.drafting.block is not None
+
+    @cache
+    def probabilities(k: int) -> list[dict[str, np.ndarray]]:
+        return [
+            acceptance_probabilities(llm, example.prompt, example.params, output, k)
+            for example, output in zip(batch, baseline, strict=True)
+        ]
 
     trials = []
     for k in ks:
@@ -89,8 +95,10 @@ def _measure_batch(
         observed = [observed_counts(out.steps or (), len(out.token_ids), k) for out in outputs]
         counts = {"coupled": observed}
         if other_rules:
+            # A chain's first drafts are the same at any k, but a block's depend on its length.
+            each = probabilities(k if drafts_blocks else max(ks))
             for rule in RULES:
-                counts[rule] = [expected_counts(by_rule[rule][:, :k]) for by_rule in probabilities]
+                counts[rule] = [expected_counts(by_rule[rule][:, :k]) for by_rule in each]
         first = batch[0]
         about = first.category, first.params.temperature, k
         ids = [example.id for example in batch]
