@@ -44,6 +44,9 @@ def class_surface(name, cls):
             if base not in (Exception, BaseException, object):
                 yield f"{name}: subclass of {base.__name__}"
         return
+    if issubclass(cls, dict):  # A TypedDict.
+        yield from (f"{name}[{key!r}]: key" for key in cls.__annotations__)
+        return
     if not getattr(cls, "_is_protocol", False):
         yield from parameters(name, cls)
     fields = [x.name for x in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []

@@ -66,7 +66,8 @@ def test_a_half_done_batch_keeps_its_rows_and_is_finished(run, hybrid, tmp_path)
     assert resumed[count:] == fresh[count:] != []
     generated = {"text", "token_ids", "logprobs", "finish_reason", "later_turns"}
     for old, new in zip(resumed[:count], fresh[:count], strict=True):
-        assert list(old) == [field for field in new if field != "parsed_reply"]
+        added = "seed" if "error" in old else "parsed_reply"
+        assert list(old) == [field for field in new if field != added]
         for field in old.keys() - generated:
             assert old[field] == new[field]
 
