@@ -39,8 +39,8 @@ def bodies() -> Iterator[tuple[str, str, dict[str, Any]]]:
     brief = {"max_tokens": 1}
     chat = {"messages": HELLO, **brief}
     biases = dict.fromkeys(range(1024), 0.1)
-    echo = {"echo": True, "max_tokens": 0, "n": 128, "prompt": [5] * 780, "logprobs": 20}
-    wide = {"properties": {f"name{n}": {"type": "string"} for n in range(20_000)}}
+    echo = {"echo": True, "max_tokens": 0, "n": 128, "prompt": [5] * 778, "logprobs": 20}
+    wide = {"properties": {f"name{n}": {"type": "string"} for n in range(5000)}}
     tools = [{"name": f"f{n}", "input_schema": {}} for n in range(limits.MAX_TOOLS)]
     tangled = (
         "(" + "|".join(f".*{letter}.{{{20 + at}}}" for at, letter in enumerate("aeiost")) + ")"
@@ -54,6 +54,7 @@ def bodies() -> Iterator[tuple[str, str, dict[str, Any]]]:
     yield "prompts times biases", TEXT, {"prompt": ["a"] * 1024, "logit_bias": biases, **brief}
     yield "allowed ids", CHAT, chat | {"allowed_token_ids": [5] * (1 << 20), "n": 16}
     yield "special tokens", CHAT, {"messages": [{"role": "user", "content": text}]}
+    yield "a long message", CHAT, {"messages": [{"role": "user", "content": "a b " * 4_000_000}]}
     yield "messages", "/v1/responses", {"input": HELLO * limits.MAX_MESSAGES}
     yield "token ids", TEXT, {"prompt": [[5] * 2000] * 1023 + [[10**6]], **brief}
     yield "tokenize", "/tokenize", {"prompt": "é" * 500_000, "return_token_strs": True}
@@ -69,8 +70,12 @@ def bodies() -> Iterator[tuple[str, str, dict[str, Any]]]:
     yield "a wide schema", CHAT, chat | {"guided_json": wide, "max_tokens": 32}
     yield "many tools", "/v1/messages", chat | {"tools": tools, "tool_choice": {"type": "any"}}
     yield "a tangled regex", CHAT, chat | {"guided_regex": tangled, "max_tokens": 64, "n": 4}
-    grammar = 'start: x\nx: x x | /./ | x "a" x'
-    yield "an ambiguous grammar", CHAT, chat | {"guided_grammar": grammar, "max_tokens": 64, "n": 4}
+    grammar = "start: x\nx: x x | /[a-z]/"
+    yield (
+        "an ambiguous grammar",
+        CHAT,
+        chat | {"guided_grammar": grammar, "max_tokens": 200, "n": 4},
+    )
 
 
 class Watch(threading.Thread):

@@ -138,3 +138,9 @@ def test_sigterm_ends_a_server_that_is_stuck(checkpoint, tmp_path, loop_too, cod
         with pytest.raises(Exception, match="timed out"):
             server.post("/tokenize", json={"prompt": "a"}, timeout=0.3)
         assert server.get("/health").status_code == 200
+
+
+def test_a_flood_of_special_tokens_is_refused_before_it_is_marked(served):
+    messages = [{"role": "user", "content": "<|im_end|>" * 70_000}] * 2
+    response = served.post("/v1/chat/completions", json={"messages": messages})
+    assert (response.status_code, "special tokens" in response.text) == (400, True)

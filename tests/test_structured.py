@@ -212,3 +212,21 @@ def test_a_prepared_request_is_queued_once_and_keeps_its_schema(rig):
     assert rig.latest["a"].outputs[0].text == "1"
     with pytest.raises(InputError, match="queued already"):
         queue()
+
+
+def test_a_grammar_with_too_many_open_parses_fails_only_its_own_request(rig):
+    form = {"grammar": 'start: x\nx: x x | "a"'}
+    params = job(
+        1, max_tokens=250, min_tokens=250, ignore_eos=False, structured_outputs=form
+    ).params
+    tangled, other = rig.llm.generate(["a", "b"], [params, job(1).params])
+    assert "max is 400" in tangled.outputs[0].error
+    assert other.outputs[0].finish_reason == "length"
+
+
+def test_a_long_list_of_choices(rig):
+    choices = [f"label {number}" for number in range(20_000)]
+    params = job(1, max_tokens=20, ignore_eos=False, structured_outputs={"choice": choices}).params
+    assert rig.llm.generate("a", params)[0].outputs[0].text in choices
+    params = replace(params, structured_outputs={"choice": ["", "a", "ab"]}, n=40, temperature=50)
+    assert {out.text for out in rig.llm.generate("a", params)[0].outputs} == {"", "a", "ab"}

@@ -25,8 +25,10 @@ def grammar_of(
         choices.append("@content")
         nested.append({"name": "content", "lark_grammar": _as_lark(params.grammar)})
     elif content := _content_rule(params):
-        choices.append("content")
-        rules.append(f"content: {content}")
+        # As a terminal, a list of choices costs the parser one item however long it is.
+        name = "CONTENT" if params.choice else "content"
+        choices.append(name)
+        rules.append(f"{name}: {content}")
     if params.tools:
         rules += ToolGrammar(params, frontend).rules
         choices.append("calls" if choices or params.require_tool_call else "prose_or_calls")

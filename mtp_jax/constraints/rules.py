@@ -70,7 +70,7 @@ def compiled(
             after_reasoning=first_phase is Phase.REASONING,
             any_spelling=any_spelling,
         )
-        return vocabulary.matcher(grammar)
+        return vocabulary.matcher(grammar, may_be_ambiguous=bool(params.grammar))
     except CheckpointError:
         raise
     except (InputError, RecursionError) as error:

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 _CACHED_GRAMMARS = 128
+# A mask's time grows with the square of the parses that are open, and every request waits for it.
+_AMBIGUOUS_ROW_ITEMS = 400
 _CLOSING = THINK_END.encode()
 
 
@@ -89,12 +91,13 @@ class Vocabulary:
                 f"llguidance cannot use this tokenizer: {first_line(error)}"
             ) from None
 
-    def _compile(self, grammar: str) -> "LLMatcher":
+    def _compile(self, grammar: str, may_be_ambiguous: bool = False) -> "LLMatcher":
         """llguidance releases the GIL meanwhile."""
         from llguidance import LLMatcher, LLParserLimits
 
         self.load()
-        limits = LLParserLimits(verbose_errors=False)
+        most_items = _AMBIGUOUS_ROW_ITEMS if may_be_ambiguous else None
+        limits = LLParserLimits(max_items_in_row=most_items, verbose_errors=False)
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
         # One step there and back finds a grammar that allows nothing, or cannot undo a draft.
         first = np.unpackbits(self.mask(matcher).view(np.uint8), bitorder="little").nonzero()[0]

@@ -21,6 +21,7 @@ from mtp_jax.utils.text_files import read_text_file
 
 Conversation = Sequence[Mapping[str, Any]]
 _MAX_TEMPLATE_BYTES = 1 << 20
+_MAX_SPELLED_TOKENS = 1 << 17
 
 
 def template_source(name: str, given: object) -> str:
@@ -101,7 +102,8 @@ class ChatTemplate:
             if all(message["role"] != "system" for message in converted[1:]):
                 raise
             text = self._rendered(_with_one_system_message(converted), variables)
-        pieces = (self._cut_at_end_mark(text) if continues else text).split(self._mark)
+        text = self._cut_at_end_mark(text) if continues else text
+        pieces = text.split(self._mark, limit + 1)  # Each has a token, so more cannot fit.
         ids: list[int] = []
         for piece in pieces:
             ids += self._tokenizer.encode(piece, limit, name, templated=True)
@@ -120,7 +122,7 @@ class ChatTemplate:
 
     def _rendered(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
         try:
-            marked = self._marked({**variables, "messages": messages})
+            marked = _Marker(self._special, self._mark).marked({**variables, "messages": messages})
         except RecursionError:
             raise InputError("the messages or the tools are nested too deeply") from None
         try:
@@ -128,18 +130,30 @@ class ChatTemplate:
         except Exception as error:  # The template is the checkpoint's code, and can raise anything.
             raise InputError(f"the chat template refused the messages: {error}") from error
 
-    def _marked(self, value: Any) -> Any:
-        """Put the mark into every special token in `value`, at any depth."""
+
+class _Marker:
+    """Puts a mark into every special token that one conversation spells."""
+
+    def __init__(self, special: list[str], mark: str) -> None:
+        self._special = special
+        self._mark = mark
+        self._count = 0
+
+    def marked(self, value: Any) -> Any:
         if isinstance(value, Mapping):
-            return {self._marked_text(key): self._marked(item) for key, item in value.items()}
+            return {self._marked_text(key): self.marked(item) for key, item in value.items()}
         if isinstance(value, list | tuple):
-            return [self._marked(item) for item in value]
+            return [self.marked(item) for item in value]
         return self._marked_text(value)
 
     def _marked_text(self, value: Any) -> Any:
         """One regular expression would hold the GIL for seconds on a long text."""
         for token in self._special if isinstance(value, str) else ():
-            for _ in range(2 if token in value else 0):  # A token may overlap itself.
+            found = value.count(token)
+            self._count += found
+            if self._count > _MAX_SPELLED_TOKENS:
+                raise InputError(f"the messages spell over {_MAX_SPELLED_TOKENS:,} special tokens")
+            for _ in range(2 if found else 0):  # A token may overlap itself.
                 value = value.replace(token, token[0] + self._mark + token[1:])
         return value
 
