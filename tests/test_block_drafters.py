@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from dflash_models import MIXED, settings, write_drafter
-from rig import Job, Rig, job, varied
+from rig import Job, Rig, job
 
 from mtp_jax import LLM, BlockDrafter, InputError
 from mtp_jax.drafters.auto import block_choices
@@ -30,8 +30,8 @@ pytestmark = pytest.mark.usefixtures("padded")
 FEW = dict.fromkeys(range(2), 30.0)  # A bias under which a random drafter is sometimes right.
 SHARED = job(140).prompt
 JOBS = [
-    Job(SHARED, job(1, max_tokens=60, logit_bias=FEW, trace=True).params),
-    Job(SHARED[:130], job(2, max_tokens=60, temperature=0, trace=True).params),
+    Job(SHARED, job(1, max_tokens=80, logit_bias=FEW, trace=True).params),
+    Job(SHARED[:130], job(2, max_tokens=90, temperature=0, trace=True).params),
     job(61, max_tokens=40, logit_bias=FEW, frequency_penalty=0.1, trace=True),
     job(9, max_tokens=30, structured_outputs={"regex": "[ab]{20}"}, ignore_eos=False),
 ]
@@ -70,14 +70,17 @@ def test_the_output_is_that_with_no_drafter(
         plain.reference(one)
     rig.references = plain.references
     cold = rig.check(JOBS, k=k, blocks=8)
-    scripted = rig.check(JOBS, varied(k), k=k, blocks=8)  # A random drafter is seldom right.
-    assert max(step.accepted for out in scripted[:3] for step in out.steps) >= k - 1
+    scripted = rig.check(
+        JOBS, lambda done: k if done < 2 else done % (k + 1), k=k, blocks=8
+    )  # A random drafter is seldom right.
+    assert max(step.accepted for out in scripted[:3] for step in out.steps) == k
 
     cached = rig.llm.stats().cached_tokens
     warm = rig.check(JOBS, k=k, blocks=8, slots=1, snapshots=8)
     assert rig.llm.stats().cached_tokens > cached
     assert [out.steps for out in warm] == [out.steps for out in cold]
-    crowded = rig.check(JOBS, k=k, blocks=8, pages=4)
+    # Each starts with three pages, and the first soon needs a fourth.
+    crowded = rig.check(JOBS, k=k, blocks=8, pages=6)
     assert rig.preemptions
     assert [out.steps for out in crowded] == [out.steps for out in cold]
 

@@ -7,7 +7,7 @@ import pytest
 from tiny import TURN_END, TURN_START, VOCAB
 
 from mtp_jax import LLM, CheckpointError, InputError, SamplingParams
-from mtp_jax.text.chat import ChatTemplate
+from mtp_jax.text.chat import ChatTemplate, _Marker
 from mtp_jax.text.frontend import Frontend
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -127,6 +127,6 @@ def test_a_malformed_tokenizer_config_is_the_checkpoints_fault(folder, settings,
 
 
 def test_a_bug_in_preparing_the_messages_is_not_blamed_on_them(rig, monkeypatch):
-    monkeypatch.setattr(ChatTemplate, "_marked_text", lambda self, value: 1 + value)
+    monkeypatch.setattr(_Marker, "_marked_text", lambda self, value: 1 + value)
     with pytest.raises(TypeError):
         rig.llm.chat_prompt(HELLO)

@@ -2,8 +2,6 @@
 
 import json
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -11,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 from shipped import files_in, tensors_in, write_shipped
+from test_failures import run_with_small_files
 
 from mtp_jax import LLM, CheckpointError
 from mtp_jax.checkpoint import convert
@@ -165,10 +164,7 @@ def test_transformers_loads_an_exported_head(checkpoint, tmp_path):
 @pytest.mark.slow
 def test_a_failed_write_to_orbax_is_not_an_internal_error(checkpoint, tmp_path):
     command = "convert", "--model", checkpoint("qwen3_5"), "-o", tmp_path / "out", "--to", "orbax"
-    small_files = "sh", "-c", 'ulimit -f 40; exec "$@"', "sh"
-    # Under the limit Python would cache truncated bytecode, and break every later import of it.
-    python = sys.executable, "-B", "-m", "mtp_jax"
-    done = subprocess.run([*small_files, *python, *command], capture_output=True, text=True)
+    done = run_with_small_files(*command)
     assert done.stderr == f"mtp-jax: error: cannot write {tmp_path / 'out'}: File too large\n"
     assert (done.returncode, list(tmp_path.iterdir())) == (2, [])
 

@@ -5,6 +5,8 @@ import queue
 import re
 import resource
 import signal
+import subprocess
+import sys
 import warnings
 from contextlib import contextmanager
 
@@ -69,6 +71,13 @@ def files_limited_to(size):
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+def run_with_small_files(*arguments):
+    small_files = "sh", "-c", 'ulimit -f 40; exec "$@"', "sh"
+    # Under the limit Python would cache truncated bytecode, and break every later import of it.
+    command = *small_files, sys.executable, "-B", "-m", "mtp_jax", *map(str, arguments)
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 def test_a_long_job_writes_plain_lines_to_a_log(monkeypatch):

@@ -11,7 +11,7 @@ import pytest
 from rig import job
 from serving import HELLO
 from shipped import tensors_in, write_shipped
-from test_failures import files_limited_to
+from test_failures import run_with_small_files
 from tiny import CONFIGS, write_checkpoint
 
 from mtp_jax.cli.data_flags import data_file
@@ -167,10 +167,10 @@ def test_a_killed_run_resumes_to_the_same_weights(run, text, tmp_path, monkeypat
     assert (code, "begun with another seed" in err) == (2, True)
     state = tmp_path / "broken.training" / "state"
     last_good = {step for step in state.iterdir() if step.name.isdigit()}
-    with files_limited_to(1000):
-        code, _, err = run(*flags, tmp_path / "broken")
-    assert (code, set(state.iterdir())) == (2, last_good)
-    assert err.startswith(f"mtp-jax: error: cannot write {state}: File too large; the same")
+    failed = run_with_small_files(*flags, tmp_path / "broken")
+    assert (failed.returncode, set(state.iterdir())) == (2, last_good)
+    _, error = failed.stderr.splitlines()  # The first line describes the data.
+    assert error.startswith(f"mtp-jax: error: cannot write {state}: File too large; the same")
     code, out, _ = run(*flags, tmp_path / "broken")
     assert (code, out.startswith("step 0"), held_out_losses(out)[-1]) == (0, False, losses[-1])
     assert tensors_in(tmp_path / "broken") == tensors_in(tmp_path / "unbroken") != tensors_in(model)

@@ -1,5 +1,6 @@
 """The checks that come before a body is parsed: the API key, and the size of the body."""
 
+import asyncio
 import os
 import secrets
 from collections.abc import Sequence
@@ -26,6 +27,12 @@ class AuthAndSizeLimit:
         headers = dict(scope["headers"])
         received = 0
         is_whole = False
+        has_answered = False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal has_answered
+            has_answered = True
+            await send(message)
 
         async def receive_within_limit() -> Message:
             nonlocal received, is_whole
@@ -48,7 +55,11 @@ class AuthAndSizeLimit:
             await refusal(scope, receive, send)
             return
         try:
-            await self._app(scope, receive_within_limit, send)
+            await self._app(scope, receive_within_limit, send_and_note)
+        except asyncio.CancelledError:  # Uvicorn has given up waiting, and would log a traceback.
+            if not has_answered:
+                refusal = error_response(ApiError(503, "the server is shutting down"), scope)
+                await refusal(scope, receive, send)
         finally:
             self._unread -= received
 
