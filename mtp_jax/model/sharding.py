@@ -82,7 +82,7 @@ def shard_indices(
     """For each axis of a weight, the indices that a device holds."""
     indices = list(map(np.arange, shape))
     axis = sharded_axis(path)
-    if axis is None:
+    if axis is None or devices == 1:
         return indices
     module = module_of(path)
     sections = [indices[axis]]
