@@ -169,6 +169,7 @@ def test_a_killed_run_resumes_to_the_same_weights(run, text, tmp_path, monkeypat
     last_good = {step for step in state.iterdir() if step.name.isdigit()}
     failed = run_with_small_files(*flags, tmp_path / "broken")
     assert (failed.returncode, set(state.iterdir())) == (2, last_good)
+    assert failed.stderr.count("\n") == 2, failed.stderr
     _, error = failed.stderr.splitlines()  # The first line describes the data.
     assert error.startswith(f"mtp-jax: error: cannot write {state}: File too large; the same")
     code, out, _ = run(*flags, tmp_path / "broken")

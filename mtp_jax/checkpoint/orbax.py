@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from mtp_jax.checkpoint.orbax_errors import writing
+from mtp_jax.checkpoint.orbax_errors import fail_cleanly, writing
 from mtp_jax.checkpoint.tensors import DTYPES, Tensor
 from mtp_jax.errors import CheckpointError, first_line
 from mtp_jax.utils.progress import progress_bar
@@ -97,6 +97,7 @@ def write_orbax(
 def _restore(part: Path) -> Mapping[str, np.ndarray]:
     import orbax.checkpoint as ocp
 
+    fail_cleanly()
     with ocp.PyTreeCheckpointer() as reader:
         try:
             return reader.restore(part)

@@ -1,13 +1,13 @@
 """Turns the ways in which Orbax reports a full disk or a damaged file into one error."""
 
+import asyncio
 import errno
 import json
 import logging
 import os
 import re
 import shutil
-import sys
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -26,12 +26,11 @@ _ERRNO = re.compile(r"os_error_code='(\d+)'")
 def writing(folder: Path, size: int) -> Iterator[None]:
     """Wrap a save of `size` bytes, so that a failure is an OSError and prints nothing.
 
-    A save that cannot fit is not begun, because Orbax does not wait for the rest of its writes
-    after one of them has failed.
+    A save that cannot fit is not begun, so that it does not fill the disk for other programs.
     """
     if shutil.disk_usage(folder).free < size:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    _silence_failed_writes()
+    fail_cleanly()
     try:
         yield
     except ValueError as error:
@@ -50,20 +49,30 @@ def is_storage_error(error: BaseException) -> bool:
 
 
 @cache
-def _silence_failed_writes() -> None:
-    """Each of Orbax's threads logs the error, and each late write finds its event loop closed.
+def fail_cleanly() -> None:
+    """Make a failed read or write wait for the others, and leave the reporting to its caller.
 
-    Both may happen after the save has raised, so the filters stay.
+    Orbax closes its event loop at the first error. The tasks that it abandons print tracebacks, and
+    go on writing into a folder that we are deleting. It has no setting for this, so we wrap the
+    function that runs all of its loops.
     """
-    report_unraisable = sys.unraisablehook
+    from orbax.checkpoint._src import asyncio_utils  # Importing Orbax takes a second.
 
-    def unless_late_write(unraisable: Any) -> None:
-        if str(unraisable.exc_value) != "Event loop is closed":
-            report_unraisable(unraisable)
+    run_sync = asyncio_utils.run_sync
+    asyncio_utils.run_sync = lambda work: run_sync(_without_abandoning_tasks(work))
+    logging.getLogger("absl").addFilter(_is_news)
 
-    def is_news(record: logging.LogRecord) -> bool:
-        error = record.exc_info and record.exc_info[1]
-        return not (error and is_storage_error(error))
 
-    sys.unraisablehook = unless_late_write
-    logging.getLogger("absl").addFilter(is_news)
+async def _without_abandoning_tasks(work: Awaitable[Any]) -> Any:
+    try:
+        return await work
+    except Exception:
+        while others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.gather(*others, return_exceptions=True)
+        raise
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Each of Orbax's threads logs the error that the caller is about to get."""
+    error = record.exc_info and record.exc_info[1]
+    return not (error and is_storage_error(error))

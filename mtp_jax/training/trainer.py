@@ -15,7 +15,7 @@ import optax
 import orbax.checkpoint as ocp
 from jax import Array
 
-from mtp_jax.checkpoint.orbax_errors import is_storage_error, writing
+from mtp_jax.checkpoint.orbax_errors import fail_cleanly, is_storage_error, writing
 from mtp_jax.config import ModelConfig
 from mtp_jax.errors import InputError, first_line
 from mtp_jax.model.network import Weights, assemble
@@ -135,6 +135,7 @@ def _save(manager: ocp.CheckpointManager, step: int, state: dict[str, Any]) -> N
 
 
 def _restore(manager: ocp.CheckpointManager, step: int, like: dict[str, Any]) -> dict[str, Any]:
+    fail_cleanly()
     try:
         return manager.restore(step, args=ocp.args.StandardRestore(like))
     except Exception as error:  # Orbax wraps some of TensorStore's errors in a bare Exception.
