@@ -1,6 +1,7 @@
 """Conversion to Orbax and back, and the export of a head: nothing else changes by a bit."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -146,6 +147,19 @@ def test_an_export_changes_only_the_head(tmp_path, fp8, head, sharded):
         np.testing.assert_allclose(
             dequantize(loaded[path]).astype("f4"), values, rtol=0.07, atol=1e-5
         )
+
+
+@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o077, 0o600)])
+def test_exported_weights_are_as_readable_as_any_new_file(checkpoint, tmp_path, umask, mode):
+    source = checkpoint("qwen3_next")
+    config = read_config(source)
+    before = os.umask(umask)
+    try:
+        export_head(Contents.of(source), config, random_head(config), tmp_path / "out")
+    finally:
+        after = os.umask(before)
+    assert {file.stat().st_mode & 0o777 for file in (tmp_path / "out").iterdir()} == {mode}
+    assert after == umask
 
 
 def test_transformers_loads_an_exported_head(checkpoint, tmp_path):

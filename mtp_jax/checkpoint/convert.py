@@ -1,5 +1,6 @@
 """Copying a checkpoint as safetensors or as Orbax, keeping every bit and every other file."""
 
+import os
 import shutil
 from collections import defaultdict
 from pathlib import Path
@@ -68,3 +69,7 @@ def write_safetensors(
         save_file(arrays, file, metadata)
     except SafetensorError as error:
         raise OSError(f"cannot write {file.name}: {error}") from None
+    # The library lets only the owner read the file, so a server run as another user could not.
+    umask = os.umask(0o077)  # It can be read only by setting it.
+    os.umask(umask)
+    file.chmod(0o666 & ~umask)

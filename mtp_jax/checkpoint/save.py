@@ -6,8 +6,8 @@ from pathlib import Path
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float32
-from safetensors.numpy import save_file
 
+from mtp_jax.checkpoint.convert import write_safetensors
 from mtp_jax.checkpoint.layout import Piece, layout
 from mtp_jax.config import ModelConfig
 from mtp_jax.model.network import Weights
@@ -31,4 +31,4 @@ def save_weights(folder: Path, config: ModelConfig, weights: Weights) -> None:
     """Write `model.safetensors` in bfloat16, with separate tensors for each expert."""
     tensors = as_tensors(layout(config), weights)
     tensors = {name: tensor.astype(jnp.bfloat16) for name, tensor in tensors.items()}
-    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    write_safetensors(tensors, folder / "model.safetensors", {"format": "pt"})
