@@ -3,6 +3,7 @@
 import os
 import shutil
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -72,4 +73,5 @@ def write_safetensors(
     # The library lets only the owner read the file, so a server run as another user could not.
     umask = os.umask(0o077)  # It can be read only by setting it.
     os.umask(umask)
-    file.chmod(0o666 & ~umask)
+    with suppress(OSError):  # Some network mounts have one mode for all files, and refuse this.
+        file.chmod(0o666 & ~umask)
