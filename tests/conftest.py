@@ -1,4 +1,6 @@
 import os
+import random
+import secrets
 from functools import cache
 from pathlib import Path
 
@@ -27,6 +29,12 @@ jax.config.update("jax_num_cpu_devices", 8)
 progress.SECONDS_BETWEEN_LINES = 1e6  # How long a command takes must not change what it writes.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """A request with no seed is given a random one. Each test gets the same ones in every run."""
+    secrets.randbits = random.Random(item.name).getrandbits
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,7 @@ from pydantic import BaseModel
 from vllm import LLM, SamplingParams, StructuredOutputsParams
 
 
-class Review(BaseModel):
+class Review(BaseModel, extra="forbid"):  # Or the demo may add keys until it runs out of tokens.
     approved: bool
 
 
@@ -11,5 +11,6 @@ llm = LLM(
     speculative_config={"method": "qwen3_next_mtp", "num_speculative_tokens": 2},
 )
 form = StructuredOutputsParams(json=Review.model_json_schema())
-(output,) = llm.generate("Review:", SamplingParams(structured_outputs=form, max_tokens=200))
+params = SamplingParams(structured_outputs=form, max_tokens=200, seed=0)
+(output,) = llm.generate("Review:", params)
 print(Review.model_validate_json(output.outputs[0].text))
