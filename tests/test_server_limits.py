@@ -3,13 +3,14 @@
 import json
 import signal
 import threading
+import time
 from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from rig import LIMIT
-from serving import CHAT, COMPLETIONS, HELLO, process
+from serving import CHAT, COMPLETIONS, HELLO, process, until
 
 from mtp_jax import LLM
 from mtp_serve import encoding, limits, middleware, schema, worker
@@ -75,6 +76,7 @@ def test_requests_that_together_hold_too_much_get_a_429(served, monkeypatch):
     heavy = {"prompt": "a", "logit_bias": dict.fromkeys(range(200), 0), "stream": True}
     with served.held(), served.stream("POST", COMPLETIONS, json=heavy):
         assert served.post(COMPLETIONS, json=heavy).status_code == 429
+    until(lambda: not served.server.worker._requests)  # The server has seen the client leave.
 
     monkeypatch.setattr(middleware, "MAX_UNREAD_BYTES", 150_000)
     statuses = [
@@ -82,6 +84,19 @@ def test_requests_that_together_hold_too_much_get_a_429(served, monkeypatch):
         for size in (100_000, 100_000, 200_000, 100_000)
     ]
     assert statuses == [200, 200, 429, 200]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answered_request_does_not_count_against_the_next(served, monkeypatch, stream):
+    close = worker.Worker.close
+
+    def close_late(self, request):
+        time.sleep(0.2)  # A client that has its whole answer by now would win the race.
+        close(self, request)
+
+    monkeypatch.setattr(worker.Worker, "close", close_late)
+    served.ask(COMPLETIONS, prompt="a", max_tokens=2, stream=stream)
+    assert not served.server.worker._requests
 
 
 @pytest.mark.parametrize("stream", [False, True])

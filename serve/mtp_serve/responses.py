@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from fastapi import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from mtp_serve.answers import Answer, Json, Results
 from mtp_serve.encoding import encode, in_chunks, in_pieces
@@ -51,7 +51,13 @@ class GenerationResponse(Response):
         self._answer = answer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._respond(scope, receive, send))
+        async def close_and_send(message: Message) -> None:
+            # Once the client has the last byte, its next request must not find this one counted.
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                self._worker.close(self.request)
+            await send(message)
+
+        answering = asyncio.create_task(self._respond(scope, receive, close_and_send))
         leaving = asyncio.create_task(_disconnection(receive))
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
