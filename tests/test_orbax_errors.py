@@ -1,7 +1,7 @@
 """When one of Orbax's reads or writes fails, none of the others is left running.
 
 An abandoned one prints a traceback if it fails before the process ends, which is a race. These
-tests look for the abandoned task itself, which is always there.
+tests hold one array back, and look for the abandoned task itself.
 """
 
 import asyncio
@@ -24,7 +24,24 @@ ARRAYS = {f"w{at}": np.random.default_rng(at).random(9999, np.float32) for at in
 
 
 @pytest.fixture
-def abandoned(monkeypatch, caplog):
+def straggler(monkeypatch):
+    """The last array starts late. Otherwise all might fail before Orbax sees the first error."""
+    gather = asyncio.gather
+
+    async def late(work):
+        await asyncio.sleep(0.3)
+        return await work
+
+    def gather_with_one_late(*work, **options):
+        if len(work) == len(ARRAYS):
+            work = *work[:-1], late(work[-1])
+        return gather(*work, **options)
+
+    monkeypatch.setattr(asyncio, "gather", gather_with_one_late)
+
+
+@pytest.fixture
+def abandoned(monkeypatch, caplog, straggler):
     """Gives a function that lists the tasks left on closed event loops, and what was logged."""
     tasks = []
     close = asyncio.SelectorEventLoop.close
