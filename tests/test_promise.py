@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from rig import job, varied
 
+pytestmark = pytest.mark.newest
 MODELS = ["qwen3_next", "qwen3_5"]  # MoE and dense.
 DTYPES = ["float32", "bfloat16"]
 DRAFTS = [0, 1, 2, 3, 5]
