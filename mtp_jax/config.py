@@ -11,16 +11,33 @@ from typing import Any
 from mtp_jax.errors import InputError, require_bool, require_choice, require_int, require_real
 from mtp_jax.utils.json_fields import optional_object, without_nulls
 
-MODEL_TYPES = ("qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
+_HYBRID_TYPES = "qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"
+# The same model with parts left out, and the class that transformers has for each.
+_ATTENTION_ONLY_TYPES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+MODEL_TYPES = (*_HYBRID_TYPES, *_ATTENTION_ONLY_TYPES)
 
 # Settings that would change the maths, with the values that this implementation follows.
-_FIXED = {
+_FIXED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu",),
     "attention_bias": (False,),
-    "attn_output_gate": (True,),
-    "output_gate_type": ("swish", "silu"),
     "mtp_use_dedicated_embeddings": (False,),
     "mtp_num_hidden_layers": (0, 1),
+}
+_FIXED_IN_HYBRIDS = {"attn_output_gate": (True,), "output_gate_type": ("swish", "silu")}
+_FIXED_IN_ATTENTION_ONLY = {
+    "attn_output_gate": (False,),
+    "mlp_bias": (False,),
+    "use_sliding_window": (False,),
+    "rope_interleaved": (False,),
+    "is_causal": (True,),
+    "dual_chunk_attention_config": (None,),
+}
+_NO_DELTANET: dict[str, Any] = {
+    "key_heads": 0,
+    "value_heads": 0,
+    "key_dim": 0,
+    "value_dim": 0,
+    "conv_width": 1,
 }
 _MAX_LAYERS = 1024
 _MAX_EXPERTS = 4096
@@ -39,12 +56,22 @@ class Yarn:
 
 
 @dataclass(frozen=True)
+class Llama3Scaling:
+    """Llama 3.1's context extension. The last two count turns over the original context."""
+
+    factor: float
+    original_length: int
+    slow_turns: float
+    fast_turns: float
+
+
+@dataclass(frozen=True)
 class Rope:
     """A rotary embedding. `ModelConfig` has the same three fields."""
 
     rotary_dim: int
     rope_theta: float
-    yarn: Yarn | None
+    rope_scaling: Yarn | Llama3Scaling | None
 
 
 @dataclass(frozen=True)
@@ -56,6 +83,10 @@ class Mixture:
     expert_width: int
     shared_width: int
     renormalise: bool  # Whether the chosen experts' routing weights are scaled to add up to 1.
+
+    def share_chosen(self, tokens: int) -> float:
+        """The share of the experts that so many tokens choose, if each chooses at random."""
+        return 1 - (1 - self.experts_per_token / self.experts) ** tokens
 
 
 @dataclass(frozen=True)
@@ -72,7 +103,12 @@ class ModelConfig:
     head_dim: int
     rotary_dim: int
     rope_theta: float
-    yarn: Yarn | None
+    rope_scaling: Yarn | Llama3Scaling | None
+    output_gate: bool  # Whether attention has one.
+    qk_norm: bool  # Whether it normalises each query and key.
+    plain_gains: (
+        bool  # Whether a checkpoint stores each RMS norm's gain itself, or the gain less 1.
+    )
     # The next five describe the Gated DeltaNet layers.
     key_heads: int
     value_heads: int
@@ -85,7 +121,9 @@ class ModelConfig:
     # The `quantization_config` as published, which `mtp_jax.quant` interprets. It is left out of
     # comparisons, because a program is keyed by the formats that its weights really have.
     quantization: Mapping[str, Any] = field(compare=False)
-    # Whether there is an MTP head. The loader sets it, as Qwen3-Next's config does not say.
+    # Whether a checkpoint with this config usually has an MTP head.
+    expects_head: bool = field(compare=False)
+    # Whether there is one. The loader sets it, as Qwen3-Next's config does not say.
     has_head: bool = True
     # If the KV cache is in FP8, the scales of the keys and of the values for each layer, and then
     # for the head. The loader sets them.
@@ -94,6 +132,11 @@ class ModelConfig:
     @property
     def num_layers(self) -> int:
         return len(self.full_attention)
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any layer is a DeltaNet."""
+        return not all(self.full_attention)
 
     @property
     def conv_channels(self) -> int:
@@ -110,46 +153,41 @@ def parse_config(published: Mapping[str, Any]) -> ModelConfig:
     """Read the contents of a `config.json`; an InputError names whatever is wrong."""
     model_type = require_choice("model_type", published.get("model_type"), MODEL_TYPES)
     text = text_settings(published)
-    for key, allowed in _FIXED.items():
-        if text.get(key, allowed[0]) not in allowed:
-            raise InputError(f"{key}={text[key]!r:.60} is not supported")
-
-    def size(key: str) -> int:
-        return require_int(key, text.get(key), 1)
-
-    for heads, groups in [
-        ("num_attention_heads", "num_key_value_heads"),
-        ("linear_num_value_heads", "linear_num_key_heads"),
-    ]:
-        if size(heads) % size(groups):
-            raise InputError(f"{heads} must be a multiple of {groups}")
-
+    hybrid = model_type in _HYBRID_TYPES
+    _require_fixed(text, _FIXED | (_FIXED_IN_HYBRIDS if hybrid else _FIXED_IN_ATTENTION_ONLY))
+    if not hybrid:
+        text = _attention_only_settings(text, model_type)
+    query_heads, kv_heads = _grouped_heads(text, "num_attention_heads", "num_key_value_heads")
+    head_dim = _size(text, "head_dim")
     layers = require_int("num_hidden_layers", text.get("num_hidden_layers"), 1, _MAX_LAYERS)
-    rope = parse_rope(text, size("head_dim"), usual_fraction=0.25)
-    context = size("max_position_embeddings")
-    yarn = rope.yarn
+    rope = parse_rope(text, head_dim, usual_fraction=0.25 if hybrid else 1)
+    if not hybrid and rope.rotary_dim != head_dim:
+        raise InputError(f"partial_rotary_factor is not supported with model_type={model_type!r}")
+    context = _size(text, "max_position_embeddings")
+    if isinstance(yarn := rope.rope_scaling, Yarn):
+        context = max(context, int(yarn.factor * yarn.original_length))
     tied = published.get("tie_word_embeddings", text.get("tie_word_embeddings")) or False
     return ModelConfig(
         model_type=model_type.removesuffix("_text"),
-        vocab_size=size("vocab_size"),
-        hidden_size=size("hidden_size"),
-        full_attention=_full_attention(text, layers),
+        vocab_size=_size(text, "vocab_size"),
+        hidden_size=_size(text, "hidden_size"),
+        full_attention=_full_attention(text, layers, hybrid),
         mlps=tuple(_mlp(text, model_type, layer) for layer in range(layers)),
-        query_heads=size("num_attention_heads"),
-        kv_heads=size("num_key_value_heads"),
-        head_dim=size("head_dim"),
+        query_heads=query_heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
         rotary_dim=rope.rotary_dim,
         rope_theta=rope.rope_theta,
-        yarn=yarn,
-        key_heads=size("linear_num_key_heads"),
-        value_heads=size("linear_num_value_heads"),
-        key_dim=size("linear_key_head_dim"),
-        value_dim=size("linear_value_head_dim"),
-        conv_width=require_int("linear_conv_kernel_dim", text.get("linear_conv_kernel_dim"), 2, 64),
+        rope_scaling=rope.rope_scaling,
+        output_gate=hybrid,
+        qk_norm=model_type != "llama",
+        plain_gains=not hybrid,
+        **(_deltanet_sizes(text) if hybrid else _NO_DELTANET),
         norm_eps=require_real("rms_norm_eps", text.get("rms_norm_eps", 1e-6), 0),
-        context_length=max(context, int(yarn.factor * yarn.original_length)) if yarn else context,
+        context_length=context,
         tied_embeddings=require_bool("tie_word_embeddings", tied),
         quantization=_section(text, "quantization_config"),
+        expects_head=hybrid or bool(text.get("mtp_num_hidden_layers")),
     )
 
 
@@ -159,21 +197,64 @@ def parse_rope(text: Mapping[str, Any], head_dim: int, usual_fraction: float) ->
     rotary_dim = int(head_dim * require_real("partial_rotary_factor", fraction, 0, 1))
     if rotary_dim % 2 or not rotary_dim:
         raise InputError("head_dim x partial_rotary_factor must be a positive even number")
-    context = require_int("max_position_embeddings", text.get("max_position_embeddings"), 1)
-    yarn = _yarn(rope, context)
-    return Rope(rotary_dim, require_real("rope_theta", rope.get("rope_theta"), 1, above=True), yarn)
+    scaling = _rope_scaling(rope, _size(text, "max_position_embeddings"))
+    theta = require_real("rope_theta", rope.get("rope_theta"), 1, above=True)
+    return Rope(rotary_dim, theta, scaling)
 
 
 def _section(settings: Mapping[str, Any], key: str) -> dict[str, Any]:
     return without_nulls(optional_object(settings, key))
 
 
-def _full_attention(text: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
+def _size(text: Mapping[str, Any], key: str) -> int:
+    return require_int(key, text.get(key), 1)
+
+
+def _require_fixed(text: Mapping[str, Any], fixed: Mapping[str, tuple[Any, ...]]) -> None:
+    for key, allowed in fixed.items():
+        if text.get(key, allowed[0]) not in allowed:
+            raise InputError(f"{key}={text[key]!r:.60} is not supported")
+
+
+def _attention_only_settings(text: dict[str, Any], model_type: str) -> dict[str, Any]:
+    """Add transformers' defaults for the settings that older configs leave out."""
+    # Drafters and classifiers have these model types too.
+    _require_fixed(text, {"architectures": ([_ATTENTION_ONLY_TYPES[model_type]],)})
+    defaults = {"rope_theta": 10_000, "head_dim": 128}
+    if model_type == "llama":
+        # In `qwen3` a window counts only with `use_sliding_window`.
+        _require_fixed(text, {"sliding_window": (None,)})
+        heads = _size(text, "num_attention_heads")
+        defaults["num_key_value_heads"] = heads
+        defaults["head_dim"] = _size(text, "hidden_size") // heads
+    return defaults | text
+
+
+def _grouped_heads(text: Mapping[str, Any], heads: str, groups: str) -> tuple[int, int]:
+    if _size(text, heads) % _size(text, groups):
+        raise InputError(f"{heads} must be a multiple of {groups}")
+    return _size(text, heads), _size(text, groups)
+
+
+def _deltanet_sizes(text: Mapping[str, Any]) -> dict[str, Any]:
+    value_heads, key_heads = _grouped_heads(text, "linear_num_value_heads", "linear_num_key_heads")
+    conv_width = require_int("linear_conv_kernel_dim", text.get("linear_conv_kernel_dim"), 2, 64)
+    return {
+        "key_heads": key_heads,
+        "value_heads": value_heads,
+        "key_dim": _size(text, "linear_key_head_dim"),
+        "value_dim": _size(text, "linear_value_head_dim"),
+        "conv_width": conv_width,
+    }
+
+
+def _full_attention(text: Mapping[str, Any], layers: int, hybrid: bool) -> tuple[bool, ...]:
     if "layer_types" not in text:
-        every = require_int("full_attention_interval", text.get("full_attention_interval", 4), 1)
+        interval = text.get("full_attention_interval", 4) if hybrid else 1
+        every = require_int("full_attention_interval", interval, 1)
         return tuple((layer + 1) % every == 0 for layer in range(layers))
     kinds = text["layer_types"]
-    known = ("linear_attention", "full_attention")
+    known = ("linear_attention", "full_attention") if hybrid else ("full_attention",)
     if not isinstance(kinds, list) or len(kinds) != layers:
         raise InputError(f"layer_types must list num_hidden_layers={layers} layers")
     return tuple(require_choice("layer_types", kind, known) == "full_attention" for kind in kinds)
@@ -199,9 +280,10 @@ def _mlp(text: Mapping[str, Any], model_type: str, layer: int) -> Mixture | int:
     return Mixture(experts, routed, width, shared_width, renormalise)
 
 
-def _yarn(rope: Mapping[str, Any], context: int) -> Yarn | None:
+def _rope_scaling(rope: Mapping[str, Any], context: int) -> Yarn | Llama3Scaling | None:
     kind = rope.get("type", rope.get("rope_type", "default"))
-    if require_choice("rope_type", kind, ("default", "mrope", "yarn")) != "yarn":
+    unscaled = "default", "mrope"
+    if require_choice("rope_type", kind, (*unscaled, "yarn", "llama3")) in unscaled:
         return None
 
     def positive(key: str, default: float | None) -> float:
@@ -209,6 +291,10 @@ def _yarn(rope: Mapping[str, Any], context: int) -> Yarn | None:
 
     key = "original_max_position_embeddings"
     original = require_int(key, rope.get(key, context), 1)
+    if kind == "llama3":
+        slow = positive("low_freq_factor", None)
+        fast = require_real("high_freq_factor", rope.get("high_freq_factor"), slow, above=True)
+        return Llama3Scaling(positive("factor", None), original, slow, fast)
     factor = require_real("factor", rope.get("factor", context / original), 1, 2**31 / original)
     scale = 1 + 0.1 * math.log(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):

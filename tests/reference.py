@@ -20,6 +20,7 @@ class Reference:
         # The published configs do not ask transformers for the head.
         self.model.config.num_mtp_layers = 1
         self.model.config.mtp_layer_types = ["full_attention"]
+        self.model._keys_to_ignore_on_load_unexpected = ["^mtp.*"]  # It finds the head by these.
         self.head = MtpModel.from_pretrained(self.model)
 
     @torch.inference_mode()

@@ -85,7 +85,11 @@ class Rig:
         self.engine.script = None
         self.engine.runs_ahead = True
         self.engine.scheduler = Scheduler(
-            slots, pages or self.runner.capacity.pages, snapshots, blocks
+            slots,
+            pages or self.runner.capacity.pages,
+            snapshots,
+            blocks,
+            self.runner.setup.config.is_recurrent,
         )
         self._preemptions = self.llm.stats().preemptions
         self.latest = {}

@@ -7,7 +7,8 @@ input break them on purpose.
 import dataclasses
 import inspect
 import sys
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -76,7 +77,7 @@ def _array_fields(kind):
 def _of_any_array(hint):
     """The host fills the same pytrees with NumPy arrays that the device fills with JAX's."""
     if type(None) in get_args(hint):
-        return _of_any_array(get_args(hint)[0]) | None
+        return reduce(or_, map(_of_any_array, get_args(hint)))
     is_array = inspect.isclass(hint) and not get_args(hint) and issubclass(hint, AbstractArray)
     return hint.dtype[Any, hint.dim_str] if is_array else hint
 

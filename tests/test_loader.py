@@ -189,7 +189,7 @@ def test_an_index_cannot_point_outside_its_folder(folder):
         ({"linear_num_value_heads": 3}, "multiple of linear_num_key_heads"),
         ({"num_experts_per_tok": 9}, "num_experts_per_tok"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"rope_scaling": {"rope_type": "llama3"}}, "llama3"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ({"mtp_num_hidden_layers": 2}, "mtp_num_hidden_layers"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantised"),
     ],
@@ -217,7 +217,7 @@ def test_a_config_as_an_editor_saved_it(folder, encoding):
 
 @pytest.mark.parametrize("bug", [TypeError, ValueError])
 def test_a_bug_in_reading_a_config_is_not_blamed_on_the_checkpoint(folder, monkeypatch, bug):
-    monkeypatch.setattr("mtp_jax.config._yarn", Mock(side_effect=bug("planted")))
+    monkeypatch.setattr("mtp_jax.config._rope_scaling", Mock(side_effect=bug("planted")))
     with pytest.raises(bug, match="planted") as raised:
         read_config(folder)
     assert raised.type is bug
@@ -241,11 +241,11 @@ def test_a_hub_id_is_fetched_settings_first(folder, monkeypatch):
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     LLM("someone/model")
-    (folder / "config.json").write_text('{"model_type": "llama"}')
-    with pytest.raises(CheckpointError, match="llama"):
+    (folder / "config.json").write_text('{"model_type": "gemma"}')
+    with pytest.raises(CheckpointError, match="gemma"):
         LLM("someone/other")
     assert asked == [
-        *[("someone/model", False)] * 2,
+        ("someone/model", False),
         ("someone/model", True),
         ("someone/other", False),
     ]

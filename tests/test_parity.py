@@ -13,13 +13,17 @@ from mtp_jax import LLM, CheckpointError, SamplingParams
 from mtp_jax.checkpoint.folder import demo_folder, find_folder
 from mtp_jax.model.network import assemble
 
+pytestmark = pytest.mark.newest
 reference = cache(Reference)
-every_model_type = pytest.mark.parametrize("kind", ["qwen3_next", "qwen3_5", "qwen3_5_moe"])
+every_model_type = pytest.mark.parametrize(
+    "kind", ["qwen3_next", "qwen3_5", "qwen3_5_moe", "llama", "qwen3"]
+)
 when_decoding = pytest.mark.parametrize(
     "kind",
     [
         "qwen3_next",
         pytest.param("qwen3_5", marks=pytest.mark.slow),
+        pytest.param("qwen3", marks=pytest.mark.slow),
         pytest.param("qwen3_5_moe", marks=pytest.mark.thorough),  # It has twice as many layers.
     ],
 )

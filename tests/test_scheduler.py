@@ -31,8 +31,8 @@ class Device:
     As in the engine, a step's result is read only after the next step has run.
     """
 
-    def __init__(self, slots=4, pages=100, snapshots=0, blocks=2, kept=(WINDOW,)):
-        self.scheduler = Scheduler(slots, pages, snapshots, blocks)
+    def __init__(self, slots=4, pages=100, snapshots=0, blocks=2, kept=(WINDOW,), recurrent=True):
+        self.scheduler = Scheduler(slots, pages, snapshots, blocks, recurrent)
         self.kept = cycle(kept)
         self.pages = {}
         self.rows = {}
@@ -171,9 +171,12 @@ UPSETS = st.tuples(st.sampled_from(["preempt", "preempt", "abort", "fail"]), st.
     sizes=st.tuples(st.integers(1, 5), st.integers(8, 16), st.integers(0, 6), st.integers(1, 5)),
     kept=st.lists(st.integers(1, WINDOW), min_size=1, max_size=3).map(lambda x: [*x, WINDOW]),
     upsets=st.dictionaries(st.integers(0, 60), UPSETS),
+    recurrent=st.booleans(),
 )
-def test_each_sequence_reads_only_its_own_state_and_nothing_is_lost(requests, sizes, kept, upsets):
-    device = Device(*sizes, kept)
+def test_each_sequence_reads_only_its_own_state_and_nothing_is_lost(
+    requests, sizes, kept, upsets, recurrent
+):
+    device = Device(*sizes, kept, recurrent)
     slots, pages, snapshots, blocks = sizes
     scheduler = device.scheduler
     for tokens, length, letter, how in requests:
@@ -222,6 +225,13 @@ def test_an_answer_keeps_its_last_two_snapshots_and_those_that_another_wants():
     assert snapshot_lengths(device) == [1, 4, 5]
     device.run(prompt("b"), length=8 * BLOCK + 9)  # The same answer again, but a longer one.
     assert snapshot_lengths(device) == [1, 4, 5, 8, 9]
+
+
+@pytest.mark.parametrize("kept", [[1], [WINDOW], [2, WINDOW, 5]])
+def test_with_no_recurrent_state_every_block_of_a_prompt_and_its_answer_has_a_snapshot(kept):
+    device = Device(pages=20, snapshots=20, kept=kept, recurrent=False)
+    device.run(prompt("a" * 9), length=6 * BLOCK + 9)
+    assert snapshot_lengths(device) == list(range(1, 16))
 
 
 def test_no_snapshot_is_filed_for_a_step_that_had_no_row():

@@ -1,5 +1,7 @@
 """Drafting from a part of the vocabulary."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -79,6 +81,8 @@ def test_it_is_the_default_only_where_it_saves_much():
     assert [size(tensor_parallel_size=n) for n in (1, 2, 4)] == [32768, 32768, None]
     assert size(drafter=MtpDrafter()) is size(speculative_config={"draft_vocab_size": 0}) is None
     assert size(speculative_config={"draft_vocab_size": 999}) == 999
+    config = replace(config, vocab_size=49152)
+    assert [size(tensor_parallel_size=n) for n in (1, 2)] == [16384, None]
 
 
 def test_rough_logits_are_near_and_the_largest_are_exact_in_any_batch():

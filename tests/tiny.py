@@ -80,6 +80,21 @@ CONFIGS = {
     },
 }
 
+_ATTENTION_ONLY = {key: value for key, value in _COMMON.items() if "linear" not in key} | {
+    "intermediate_size": 160,
+    "mtp_num_hidden_layers": 1,
+}
+CONFIGS["qwen3"] = _ATTENTION_ONLY | {"model_type": "qwen3", "rope_theta": 1e6}
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+# It leaves head_dim and rope_theta to their defaults.
+CONFIGS["llama"] = {key: value for key, value in _ATTENTION_ONLY.items() if key != "head_dim"} | {
+    "model_type": "llama",
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "rope_scaling": _LLAMA3 | {"original_max_position_embeddings": 64},
+    "tie_word_embeddings": True,
+}
+
 FP8_CONFIG = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 # Eight devices divide it, and its matrices end in partial FP8 blocks.
 CONFIGS["broad"] = CONFIGS["qwen3_next"] | {
@@ -109,6 +124,8 @@ CONFIGS["for_kernels"] = CONFIGS["qwen3_next"] | {
     "linear_key_head_dim": 128,
     "linear_value_head_dim": 128,
 }
+# As in SmolLM2, the heads and the residual stream are no multiples of 128.
+CONFIGS["llama_for_kernels"] = CONFIGS["llama"] | {"hidden_size": 192, "intermediate_size": 64}
 
 
 def quantised(tensors):
@@ -142,13 +159,14 @@ def random_tensors(published):
         hints = [f"{prefix}.{layer}.mlp.experts.down_proj" for layer in range(config.num_layers)]
     pieces = [piece for parts in layout(config, hints).values() for piece in parts]
     rng = np.random.default_rng(0)
-    return {piece.tensor: _random(rng, piece.tensor, piece.tensor_shape) for piece in pieces}
+    return {piece.tensor: _random(rng, piece) for piece in pieces}
 
 
-def _random(rng, name, shape):
+def _random(rng, piece):
+    name, shape = piece.tensor, piece.tensor_shape
     if name.endswith("A_log"):  # States last 10 to 1,000 tokens, so old faults stay visible.
         return np.linspace(np.log(1e-3), np.log(0.1), shape[0], dtype=np.float32)
-    if name.endswith("linear_attn.norm.weight"):
+    if piece.is_gain or name.endswith("linear_attn.norm.weight"):
         return rng.normal(1, 0.3, shape).astype(np.float32)
     spread = 0.3 if len(shape) == 1 else shape[-1] ** -0.5
     output = "embed_tokens" in name or "lm_head" in name

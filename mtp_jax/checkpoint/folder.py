@@ -67,13 +67,13 @@ def find_folder(
     if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise CheckpointError(f"{path} is not a folder, nor a hub id such as Qwen/Qwen3.5-0.8B")
     download = partial(_download, model, revision)
-    folder = download(SETTINGS)
+    folder = download([*SETTINGS, INDEX] if weights else SETTINGS)
     (check or read_config)(folder)  # Refuse another architecture before fetching its weights.
     if whole:
         return download(["*"])
     if not weights:
         return folder
-    shards = {glob.escape(name) for name in read_index(download([INDEX])).values()}
+    shards = {glob.escape(name) for name in read_index(folder).values()}
     return download([*sorted(shards or ["*.safetensors"]), SINGLE_FILE, "orbax.json", "orbax/*"])
 
 

@@ -13,8 +13,9 @@ from mtp_jax.quant.registry import scales_activations
 
 
 def is_loaded(tensor: str) -> bool:
-    """False for the vision tower's tensors, under any prefix, and for the scales of activations."""
-    return "visual" not in tensor.split(".")[:3] and not scales_activations(tensor)
+    """False for the vision tower, the scales of activations, and RoPE's table in an old Llama."""
+    is_vision = "visual" in tensor.split(".")[:3]
+    return not (is_vision or scales_activations(tensor) or tensor.endswith("rotary_emb.inv_freq"))
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class Piece:
     tensor_shape: Shape
     index: tuple[int | slice, ...] | EllipsisType = ...
     rows: np.ndarray | None = None
+    # The model's norms scale by 1 + weight, so the weight is 1 less than a tensor that is a gain.
+    # In float32 that keeps every bit of a bfloat16 gain from 2^-16 up, and any other within 2^-24.
+    is_gain: bool = False
 
 
 def layout(config: ModelConfig, names: Collection[str] = ()) -> dict[str, list[Piece]]:
@@ -56,7 +60,7 @@ def _pieces(
     elif module.startswith("in_proj_") and config.model_type == "qwen3_next":
         yield _interleaved(parent, module.removeprefix("in_proj_"), config)
     else:
-        yield Piece(name, shape)
+        yield Piece(name, shape, is_gain=config.plain_gains and "norm" in module)
 
 
 def _separate_experts(parent: str, module: str, shape: Shape) -> Iterator[Piece]:

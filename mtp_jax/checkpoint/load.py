@@ -107,6 +107,8 @@ def read_weight(
         for key, start, data in weight_format.read(piece.tensor, tensors):
             target = arrays[key][piece.index]
             end = start + len(data)
+            if piece.is_gain:
+                data = data.astype(np.float32) - 1
             if piece.rows is None:
                 target[start:end] = data
             else:

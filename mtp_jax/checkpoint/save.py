@@ -23,7 +23,8 @@ def as_tensors(
         values = weight if isinstance(weight, np.ndarray) else np.asarray(dequantize(weight))
         for piece in pieces[path]:
             tensor = tensors.setdefault(piece.tensor, np.empty(piece.tensor_shape, np.float32))
-            tensor[... if piece.rows is None else piece.rows] = values[piece.index]
+            part = values[piece.index]
+            tensor[... if piece.rows is None else piece.rows] = part + 1 if piece.is_gain else part
     return tensors
 
 

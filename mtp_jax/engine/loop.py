@@ -269,9 +269,8 @@ class StepLoop:
 
     def _new_scheduler(self) -> Scheduler[RequestSequence]:
         capacity = self.runner.capacity
-        return Scheduler(
-            capacity.slots, capacity.pages, capacity.snapshots, capacity.blocks_per_step
-        )
+        sizes = capacity.slots, capacity.pages, capacity.snapshots, capacity.blocks_per_step
+        return Scheduler(*sizes, recurrent=capacity.footprint.config.is_recurrent)
 
     def _recover(self, error: BaseException) -> None:
         """After an interrupted step the host and the device may disagree.

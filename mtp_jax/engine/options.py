@@ -9,7 +9,7 @@ derived from these fields. A field's `metavar` names the syntax in which its fla
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -173,7 +173,7 @@ class Options:
     )
     kernels: str = setting(
         "auto",
-        "auto (the default), xla, or pallas, which never falls back to xla.",
+        "auto (the default), xla, which on a GPU gives up bit-identical output, or pallas.",
         choices=("auto", "xla", "pallas"),
     )
     load_format: str = setting(
@@ -243,6 +243,11 @@ class Options:
         """The model's local folder. See `find_folder`."""
         return find_folder(self.model, revision=self.revision, weights=weights, whole=whole)
 
+    def with_expected_head(self, config: ModelConfig) -> ModelConfig:
+        """Complete a model's config with its MTP head, where there are no tensors to show it."""
+        is_wanted = config.expects_head or bool(self.needs_head)
+        return replace(config, has_head=is_wanted and not self.drafts_blocks)
+
     def with_kv_cache(self, config: ModelConfig, tensors: Tensors) -> ModelConfig:
         """Complete a model's config with `kv_cache_dtype`, and the scales among its tensors."""
         return with_fp8_kv_cache(config, tensors) if self.kv_cache_dtype == "fp8" else config
@@ -261,8 +266,9 @@ class Options:
             return drafting
         size = self._draft_vocab_size
         if size is None:
-            shard = config.vocab_size // self.tensor_parallel_size
-            size = _DEFAULT_DRAFT_VOCAB_SIZE if shard >= 2 * _DEFAULT_DRAFT_VOCAB_SIZE else 0
+            is_large = config.vocab_size >= 2 * _DEFAULT_DRAFT_VOCAB_SIZE
+            usual = _DEFAULT_DRAFT_VOCAB_SIZE if is_large else _DEFAULT_DRAFT_VOCAB_SIZE // 2
+            size = usual if config.vocab_size // self.tensor_parallel_size >= 2 * usual else 0
         return Drafting.shortlist(size) if 0 < size < config.vocab_size else HEAD
 
     def _read_drafter(self, config: Mapping[str, Any]) -> None:

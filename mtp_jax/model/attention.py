@@ -1,4 +1,4 @@
-"""Gated softmax attention."""
+"""Softmax attention. The config says whether it has an output gate and a QK norm."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,12 +20,14 @@ class Attention(nnx.Module):
         self.config = config
         hidden = config.hidden_size
         width = config.head_dim
-        self.q_proj = Linear(hidden, 2 * config.query_heads * width, rngs)  # Queries and gates.
+        query_and_gate = 2 * width if config.output_gate else width
+        self.q_proj = Linear(hidden, config.query_heads * query_and_gate, rngs)
         self.k_proj = Linear(hidden, config.kv_heads * width, rngs)
         self.v_proj = Linear(hidden, config.kv_heads * width, rngs)
         self.o_proj = Linear(config.query_heads * width, hidden, rngs)
-        self.q_norm = RmsNorm(width, config.norm_eps)
-        self.k_norm = RmsNorm(width, config.norm_eps)
+        if config.qk_norm:
+            self.q_norm = RmsNorm(width, config.norm_eps)
+            self.k_norm = RmsNorm(width, config.norm_eps)
 
     def __call__(self, x: Float32[Array, "T H"], ctx: ForwardContext) -> Residual:
         q, k, v = ctx.backend.linears(x, self.q_proj.matrix, self.k_proj.matrix, self.v_proj.matrix)
@@ -40,7 +42,8 @@ class Attention(nnx.Module):
     ) -> tuple[Float32[Array, "T G D"], Float32[Array, "T G D"]]:
         """Compute only the entries that these tokens leave in the KV cache."""
         k, v = ctx.backend.linears(x, self.k_proj.matrix, self.v_proj.matrix)
-        k = self.k_norm(k.reshape(-1, self.config.head_dim), ctx).reshape(v.shape)
+        if self.config.qk_norm:
+            k = self.k_norm(k.reshape(-1, self.config.head_dim), ctx).reshape(v.shape)
         gates = self._gates(ctx)
         return gates.scale_for_cache(gates.rotate(self._by_kv_head(k)), self._by_kv_head(v))
 
@@ -48,9 +51,9 @@ class Attention(nnx.Module):
         return x.reshape(len(x), self.config.kv_heads, -1)
 
     def _gates(self, ctx: ForwardContext) -> AttentionGates:
-        q_weight = self.q_norm.weight.get_value()
-        k_weight = self.k_norm.weight.get_value()
         config = self.config
+        q_weight = self.q_norm.weight.get_value() if config.qk_norm else None
+        k_weight = self.k_norm.weight.get_value() if config.qk_norm else None
         kv_scales = None
         if config.kv_scales and np.any(np.array(config.kv_scales) != 1):
             place = ctx.layer.index_in(range(len(config.kv_scales)))

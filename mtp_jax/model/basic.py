@@ -36,7 +36,7 @@ class Linear(nnx.Module):
 
 
 class RmsNorm(nnx.Module):
-    """RMS norm with a gain of 1 + weight."""
+    """RMS norm with a gain of 1 + weight. The loader takes 1 from a gain that is stored whole."""
 
     def __init__(self, width: int, eps: float) -> None:
         self.weight = nnx.Param(jnp.zeros(width, jnp.float32))

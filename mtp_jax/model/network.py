@@ -66,7 +66,7 @@ class MtpHead(nnx.Module):
 
 
 class Model(nnx.Module):
-    """Qwen3-Next or Qwen3.5, text only. `model(tokens)` is the reference forward pass."""
+    """A model of any supported type, text only. `model(tokens)` is the reference forward pass."""
 
     def __init__(self, config: ModelConfig, rngs: nnx.Rngs) -> None:
         self.config = config
@@ -144,8 +144,14 @@ def initial_weights(config: ModelConfig, seed: int) -> Weights:
 
 
 def initial_head(config: ModelConfig, seed: int) -> Weights:
-    """The same for the MTP head alone."""
-    return {f"mtp.{path}": x for path, x in _by_path(MtpHead(config, nnx.Rngs(seed))).items()}
+    """A new MTP head for a trained model. It starts out by mostly passing on the hidden state."""
+    head = _by_path(MtpHead(config, nnx.Rngs(seed)))
+    hidden = config.hidden_size
+    head["fc.weight"] = 0.3 * (head["fc.weight"] + jnp.eye(hidden, 2 * hidden, hidden))
+    return {
+        f"mtp.{path}": 0.01 * x if "o_proj" in path or "down_proj" in path else x
+        for path, x in head.items()
+    }
 
 
 def assemble(config: ModelConfig, weights: Mapping[str, Any]) -> Model:

@@ -67,7 +67,7 @@ BACKEND = backend("highest")
 
 
 def attention(layer: LayerCursor, gates: AttentionGates, x: Heads) -> Float32[Array, "T Hq D"]:
-    """Gated causal softmax attention."""
+    """Causal softmax attention."""
     q, k, v = gates.inputs(x, row_sum)
     group = q.shape[1] // k.shape[1]
     k = jnp.repeat(k, group, axis=1)

@@ -27,7 +27,7 @@ One axis legend serves the whole package:
     splits partial sums, over K or over KV   terms  bfloat16 terms that add up to a float32
     tiles  tiles of one expert's tokens      height tokens in such a tile
     runs   runs of 128 logits                top    top log-probabilities that are reported
-    two_D  a query and its gate: 2 D         down   rows of a weight's grid of scales
+    Dq     a query and any gate: D or 2 D    down   rows of a weight's grid of scales
     across columns of that grid              entries  entries in a replay log
     layers layers of one kind, in a stack
 

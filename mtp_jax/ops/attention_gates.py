@@ -1,4 +1,4 @@
-"""The per-token work around the softmax of gated attention: QK norm, RoPE and the output gate."""
+"""The per-token work around the softmax of attention: QK norm, RoPE and the output gate."""
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,22 @@ from mtp_jax.quant import Layered, one_layer
 
 
 class Heads(struct.PyTreeNode):
-    """Each token's three projections. A head of `q` holds the query and then its output gate."""
+    """Each token's three projections. A head of `q` holds the query and then any output gate."""
 
-    q: Float32[Array, "T Hq two_D"]
+    q: Float32[Array, "T Hq Dq"]
     k: Float32[Array, "T G D"]
     v: Float32[Array, "T G D"]
 
+    @property
+    def has_gate(self) -> bool:
+        return self.q.shape[-1] > self.k.shape[-1]
+
 
 class AttentionGates(struct.PyTreeNode):
-    """The weights of a layer's query and key norms, and each token's RoPE angles."""
+    """The weights of a layer's query and key norms, if it has any, and each token's RoPE angles."""
 
-    q_weight: Float32[Array, " D"] | Layered
-    k_weight: Float32[Array, " D"] | Layered
+    q_weight: Float32[Array, " D"] | Layered | None
+    k_weight: Float32[Array, " D"] | Layered | None
     turns: Float32[Array, "T 2 pairs"]  # The cosines, and then the sines.
     eps: float = struct.field(pytree_node=False)
     # An FP8 cache holds the keys and the values divided by these two, so the queries and the output
@@ -35,8 +39,12 @@ class AttentionGates(struct.PyTreeNode):
     ) -> tuple[Float32[Array, "T Hq D"], Float32[Array, "T G D"], Float32[Array, "T G D"]]:
         """Return the queries, which are already scaled for the softmax, the keys and the values."""
         width = x.k.shape[-1]
-        q = self.rotate(rms_norm(x.q[..., :width], self.q_weight, self.eps, row_sum))
-        k = self.rotate(rms_norm(x.k, self.k_weight, self.eps, row_sum))
+
+        def norm_and_rotate(y: Array, weight: Array | Layered | None) -> Array:
+            return self.rotate(y if weight is None else rms_norm(y, weight, self.eps, row_sum))
+
+        q = norm_and_rotate(x.q[..., :width], self.q_weight)
+        k = norm_and_rotate(x.k, self.k_weight)
         q *= width**-0.5
         if self.kv_scales is not None:
             q *= one_layer(self.kv_scales)[0]
@@ -52,9 +60,11 @@ class AttentionGates(struct.PyTreeNode):
         return k * k_factor, v * v_factor
 
     def output(self, attended: Float32[Array, "T Hq D"], x: Heads) -> Float32[Array, "T Hq D"]:
-        """Apply the output gate."""
+        """Apply the output gate, if there is one."""
         if self.kv_scales is not None:
             attended *= one_layer(self.kv_scales)[1]
+        if not x.has_gate:
+            return attended
         return attended * jax.nn.sigmoid(x.q[..., attended.shape[-1] :])
 
     def rotate(self, x: Float32[Array, "T heads D"]) -> Float32[Array, "T heads D"]:

@@ -6,7 +6,7 @@ CONFIG_KEYS = "norm_topk_prob", "rope_theta", "partial_rotary_factor", "rms_norm
 
 TITLES = {
     **{key: f"The engine misreads {key}" for key in CONFIG_KEYS},
-    "norm_gain": "The engine's RMS norms do not scale by 1 + weight",
+    "norm_gain": "The engine's RMS norms scale by a wrong gain",
     "stale_state": "The recurrent state is stale or has been reset",
     "swapped_requests": "Two requests have swapped their recurrent states",
     "shifted_convolution": "The window of the DeltaNet's convolution is shifted",

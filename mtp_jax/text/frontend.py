@@ -16,7 +16,7 @@ from mtp_jax.text.tokenizer import Tokenizer
 from mtp_jax.text.tool_calls import FUNCTION_START
 
 Prompt = str | Mapping[str, Any]
-_END_TOKENS = ("<|im_end|>", "<|endoftext|>")
+_QWEN_END_TOKENS = ("<|im_end|>", "<|endoftext|>")
 
 
 class TextPrompt(TypedDict):
@@ -138,14 +138,17 @@ class Frontend:
             require_int("a token id in this vocabulary", i, 0, self.vocab_size - 1) for i in ids
         ]
 
-    def _end_tokens(self, *settings: Mapping[str, Any]) -> frozenset[int]:
-        """Every end token that any file names, since Qwen3.5-0.8B's config omits <|im_end|>."""
+    def _end_tokens(
+        self, config: Mapping[str, Any], generation: Mapping[str, Any]
+    ) -> frozenset[int]:
+        """Those that any file names, and Qwen's, as Qwen3.5-0.8B's config omits <|im_end|>."""
         ends: list[Any] = []
-        for one in settings:
+        for one in (config, generation):
             given = one.get("eos_token_id")
             ends += given if isinstance(given, list) else [given]
         if tokenizer := self.tokenizer:
-            spelled = filter(None, (tokenizer.named_token("eos_token"), *_END_TOKENS))
+            usual = () if config.get("model_type") == "llama" else _QWEN_END_TOKENS
+            spelled = filter(None, (tokenizer.named_token("eos_token"), *usual))
             ends += map(tokenizer.token_id, spelled)
         name = f"{self._folder}: eos_token_id"
         checked = (require_int(name, end, 0) for end in ends if end is not None)

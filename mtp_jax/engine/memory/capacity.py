@@ -23,6 +23,7 @@ from mtp_jax.quant.registry import TYPICAL_FORMATS
 _CPU_STEP_TOKENS = 512
 _GPU_STEP_TOKENS = 2048, 4096, 8192  # A step reads every expert, so a larger one is faster.
 _MIN_CPU_POOL = 256 << 20
+_CPU_PAGES_PER_SLOT = 8  # With fewer, a full batch of short chats would keep being preempted.
 # Unless the user sets max_model_len, a model with room for less context than this does not fit.
 _MIN_CONTEXT = 2048
 # XLA and Mosaic compute addresses in 64 bits, but an index along one axis has only 32. TMA merges
@@ -140,7 +141,8 @@ def _size_for_step(
     if gpu_bytes is None:
         available = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // footprint.devices
         workspace = 0
-        pool_bytes = max(_MIN_CPU_POOL, footprint.weight_bytes // 4)
+        for_the_slots = min(slots * _CPU_PAGES_PER_SLOT * footprint.page_bytes, available // 4)
+        pool_bytes = max(_MIN_CPU_POOL, footprint.weight_bytes // 4, for_the_slots)
     else:
         available = gpu_bytes
         workspace = footprint.workspace_bytes(

@@ -95,8 +95,16 @@ class Footprint:
         widest = max(max(x.shape) for path, x in self.weights.items() if "layers." in path)
         return max(widest, config.hidden_size * max(routed, self.devices))
 
+    @property
+    def can_draft(self) -> bool:
+        return self.config.has_head or not self.drafting.is_head
+
+    def choices(self, drafts: Drafts) -> tuple[int, ...]:
+        """Every k that this model may run with this setting."""
+        return self.drafting.choices(drafts if self.can_draft else 0)
+
     def most_drafts(self, drafts: Drafts) -> int:
-        return max(self.drafting.choices(drafts))
+        return max(self.choices(drafts))
 
     def request_width(self, k: int) -> int:
         """The most values that a sequence has in any one array of a decode with `k` drafts."""
@@ -138,12 +146,11 @@ class Footprint:
         weights = self.weights
         mixture = self.mixture
         state = self.unit_state
-        unchosen = 1 - mixture.experts_per_token / mixture.experts if mixture else 0
         output = size_in_bytes(weights[self.output_path])
         cache = size_in_bytes(state.pages) / max(state.pages.keys.shape[1], 1) * context / BLOCK
 
         def one_pass(prefix: str, tokens: int, attention_layers: int) -> float:
-            expert_fraction = 1 - unchosen**tokens
+            expert_fraction = mixture.share_chosen(tokens) if mixture else 1
             layers = sum(
                 size_in_bytes(weight) * (expert_fraction if ".experts." in path else 1)
                 for path, weight in weights.items()

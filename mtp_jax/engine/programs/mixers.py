@@ -8,7 +8,7 @@ from jax import Array
 from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.engine.programs.cache import Cache
-from mtp_jax.engine.programs.state import Setup, recurrent_layers
+from mtp_jax.engine.programs.state import Setup
 from mtp_jax.limits import SCRATCH
 from mtp_jax.model.loops import LayerCursor
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
@@ -81,7 +81,7 @@ class Mixers:
         Only rows whose logits were `finite` are stored. Depending on the logits also shows XLA that
         these writes follow every read of the same arrays, which it would otherwise copy whole.
         """
-        if not recurrent_layers(self.setup.config):
+        if not self.setup.config.is_recurrent:
             return
         cache = self.cache
         rows = self._delta_rows().replace(slots=jnp.where(finite, cache.rows.slots, SCRATCH))

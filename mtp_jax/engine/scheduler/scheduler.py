@@ -22,9 +22,14 @@ class Scheduler(Generic[S]):
 
     The pool must hold the longest sequence and one decode window, so that the oldest can always
     finish. With no snapshots there is no prefix cache.
+
+    Without a `recurrent` state, a snapshot holds only what the drafter needs. That is small beside
+    a page, so every block gets one, and a prompt can resume at any block.
     """
 
-    def __init__(self, slots: int, pages: int, snapshots: int, blocks_per_step: int) -> None:
+    def __init__(
+        self, slots: int, pages: int, snapshots: int, blocks_per_step: int, recurrent: bool = True
+    ) -> None:
         # Snapshots are further rows of the arrays that hold the slots' recurrent state.
         rows = range(SCRATCH + 1, SCRATCH + 1 + slots + snapshots)
         self.free_slots = deque(rows[:slots])
@@ -33,6 +38,7 @@ class Scheduler(Generic[S]):
         self.waiting: deque[S] = deque()
         self.running: list[S] = []  # Oldest first, and all older than any that wait.
         self._blocks_per_step = blocks_per_step
+        self._recurrent = recurrent
         self._last_was_prefill = False
         self._plan: Plan[S] = Plan()  # The next one.
         # A follower waits until its leader has computed so many blocks of their common prefix.
@@ -184,10 +190,14 @@ class Scheduler(Generic[S]):
     def _claim_snapshots(self, blocks: list[tuple[S, int]]) -> list[int]:
         """Later blocks claim first, since they save more work if there are too few rows."""
         rows = [
-            self.cache.claim_snapshot() if start // BLOCK + 1 in seq.snapshot_after else SCRATCH
+            self.cache.claim_snapshot() if self._wants_snapshot(seq, start) else SCRATCH
             for seq, start in reversed(blocks)
         ]
         return rows[::-1]
+
+    def _wants_snapshot(self, seq: S, start: int) -> bool:
+        count = start // BLOCK + 1
+        return count in seq.snapshot_after if self._recurrent else count <= len(seq.block_tokens)
 
     def _claim_answer_snapshots(self, decoding: list[S], window: int) -> None:
         """Claim a row for each sequence whose next window may reach the end of its block.
@@ -208,7 +218,7 @@ class Scheduler(Generic[S]):
         self.cache.attach_snapshot(seq.cached_blocks[-1], seq.claimed_snapshot)
         seq.claimed_snapshot = SCRATCH
         seq.answer_snapshots.append(seq.cached_blocks[-1])
-        if len(seq.answer_snapshots) > _ANSWER_SNAPSHOTS:
+        if self._recurrent and len(seq.answer_snapshots) > _ANSWER_SNAPSHOTS:
             self.cache.retire_snapshot(seq.answer_snapshots.pop(0))
 
     def _reserve_windows(self, window: int) -> list[S]:

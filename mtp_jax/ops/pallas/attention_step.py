@@ -1,4 +1,4 @@
-"""Gated attention for the windows of a decode or the blocks of a prefill, as three kernels.
+"""Attention for the windows of a decode or the blocks of a prefill, as three kernels.
 
 1. `prepare` applies the QK norm and RoPE, stacks the queries into tiles, and writes the keys and
    values to their pages. Its grid is (row, token of the row, query head or KV head).
@@ -11,6 +11,7 @@ Nothing is written for a token beyond its row's length, to the pages or to the r
 """
 
 from functools import partial, reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -62,9 +63,7 @@ def attention_step(
     splits = split_kv_attention(
         q, group, pages, layer, tables, starts, lengths, first, numerics, folded, interpret
     )
-    return pages, _join(
-        splits, x.q, gates.kv_scales, starts, lengths, not numerics.exact, interpret
-    )
+    return pages, _join(splits, x, gates.kv_scales, starts, lengths, not numerics.exact, interpret)
 
 
 def _prepare(
@@ -93,10 +92,13 @@ def _prepare(
         token = row * window + offset
         live = offset < lengths[row]
 
-        def norm_and_rotate(y: Ref, weight: Ref) -> Array:
+        def norm_and_rotate(y: Ref, weight: Any) -> Array:
             def run(normed: Ref) -> Array:
-                gain = 1 + unpack(load_strided(mosaic.layer_of(weight))).astype(jnp.float32)
-                normed[...] = mosaic.rms_norm(load_strided(y), gain, gates.eps)
+                if weight is None:
+                    normed[...] = load_strided(y)
+                else:
+                    gain = 1 + unpack(load_strided(mosaic.layer_of(weight))).astype(jnp.float32)
+                    normed[...] = mosaic.rms_norm(load_strided(y), gain, gates.eps)
                 a = mosaic.load(normed.at[:pairs], PER_COLUMN)
                 b = mosaic.load(normed.at[pairs : 2 * pairs], PER_COLUMN)
                 cos = mosaic.load(gates.turns.at[token, 0], PER_COLUMN)
@@ -134,7 +136,11 @@ def _prepare(
                 else:
                     pool[place] = to_cache(entry, pool.dtype)
 
-    gates = gates.replace(q_weight=Layered.of(gates.q_weight), k_weight=Layered.of(gates.k_weight))
+    q_weight, k_weight = (
+        None if weight is None else Layered.of(weight)
+        for weight in (gates.q_weight, gates.k_weight)
+    )
+    gates = gates.replace(q_weight=q_weight, k_weight=k_weight)
     shape = len(starts), kv_heads, pl.cdiv(window * group, ROWS) * ROWS, width
     output = mosaic.floats(*shape, narrow=not numerics.exact)
     in_place = jax.tree.map(jax.new_ref, pages)
@@ -145,14 +151,14 @@ def _prepare(
 
 def _join(
     splits: KvSplits,
-    q_and_gate: Float32[Array, "T Hq two_D"],
+    x: Heads,
     kv_scales: Layered | None,
     starts: Int32[Array, " rows"],
     lengths: Int32[Array, " rows"],
     narrow: bool,
     interpret: bool,
 ) -> Float32[Array, "T Hq D"]:
-    tokens, heads, _ = q_and_gate.shape
+    tokens, heads, _ = x.q.shape
     results, kv_heads, _, width = splits.numerators.shape
     rows = len(starts)
     at_once = min(results, _SPLITS_AT_ONCE) if rows == 1 else 1
@@ -189,9 +195,11 @@ def _join(
         @pl.when(offset < length)
         def _() -> None:
             turns = lax.div(count + at_once - 1, at_once)
-            gate = mosaic.sigmoid(
-                load_strided(q_and_gate.at[token, head, pl.ds(width + own.start, columns)])
-            )
+            if q_and_gate is None:
+                gate = mosaic.filled((columns,), 1, mosaic.strided(columns))
+            else:
+                after_query = pl.ds(width + own.start, columns)
+                gate = mosaic.sigmoid(load_strided(q_and_gate.at[token, head, after_query]))
             if kv_scales is not None:
                 gate *= mosaic.layer_of(kv_scales)[1]
             empty = Softmax(jnp.float32(NO_SCORE), jnp.float32(0), [jnp.zeros_like(gate)])
@@ -200,4 +208,5 @@ def _join(
 
     output = mosaic.floats(tokens, heads, width, narrow=narrow)
     kernel = mosaic.launch(join, output, grid, interpret=interpret)
+    q_and_gate = x.q if x.has_gate else None
     return kernel(splits, q_and_gate, kv_scales, starts, lengths).astype(jnp.float32)

@@ -70,15 +70,17 @@ def _searches(
         return [sampling]
     nan = partial(patterns.nan_logits, suspects)
     unverified = partial(patterns.unverified_drafts, sample, suspects)
-    state = partial(state_faults, sample, suspects)
+    is_recurrent = sample.scorer.setup.config.is_recurrent
+    state = [partial(state_faults, sample, suspects)] if is_recurrent else []
     if not starts_wrong([suspect.scored for suspect in suspects]):
-        return [nan, unverified, state, partial(patterns.rejected_drafts, suspects)]
+        rejected = [partial(patterns.rejected_drafts, suspects)] if is_recurrent else []
+        return [nan, unverified, *state, *rejected]
     return [
         nan,
         unverified,
         partial(config_faults, sample),
         partial(setup.other_prompts, sample, reader),
-        state,
+        *state,
         sampling,
         partial(setup.coarser_precision, sample, judgement),
     ]

@@ -22,7 +22,7 @@ from mtp_jax.limits import SCRATCH
 from mtp_jax.model.backend import UnfusedBackend
 from mtp_jax.model.loops import LayerCursor
 from mtp_jax.model.network import Weights, assemble
-from mtp_jax.model.rotary import frequencies
+from mtp_jax.model.rotary import amplitude, frequencies
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.delta_gates import DeltaGates, GatedNorm, Projections
 from mtp_jax.ops.delta_prefill import DeltaBlocks
@@ -55,7 +55,7 @@ class Misreading(struct.PyTreeNode):
         unturned = np.arange(read.rotary_dim, read.head_dim).reshape(2, -1)
         halves = np.hstack([np.arange(read.rotary_dim).reshape(2, -1), unturned])
         amplitudes = np.ones(read.head_dim // 2, np.float32)
-        amplitudes[:pairs] = read.yarn.attention_factor if read.yarn else 1
+        amplitudes[:pairs] = amplitude(read)
         scale = 1 if read.norm_eps == right.norm_eps else (right.norm_eps / read.norm_eps) ** 0.5
         values: list[Any] = [
             np.bool_(any(isinstance(mlp, Mixture) and mlp.renormalise for mlp in read.mlps)),
@@ -149,16 +149,21 @@ def _misread_attention(
 ) -> tuple[AttentionGates, Heads]:
     """Reordering the dimensions of both the queries and the keys changes no score."""
     order = misreading.dimensions
-    scale = misreading.norm_input_scale
     angles = positions[:, None].astype(jnp.float32) * misreading.frequencies
-    gates = gates.replace(
-        q_weight=one_layer(gates.q_weight)[order] + misreading.gain_offset,
-        k_weight=one_layer(gates.k_weight)[order] + misreading.gain_offset,
-        turns=misreading.amplitudes * jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1),
-    )
-    q, output_gate = jnp.split(x.q, 2, axis=-1)
-    q = jnp.concatenate([q[..., order] * scale, output_gate], axis=-1)
-    return gates, Heads(q, x.k[..., order] * scale, x.v)
+    turns = misreading.amplitudes * jnp.stack([jnp.cos(angles), jnp.sin(angles)], axis=1)
+
+    def misread(y: Array, weight: Any) -> tuple[Array, Array | None]:
+        """Return the queries or the keys, and the weight of their norm."""
+        if weight is None:
+            return y[..., order], None
+        scaled = y[..., order] * misreading.norm_input_scale
+        return scaled, one_layer(weight)[order] + misreading.gain_offset
+
+    q, output_gate = jnp.split(x.q, [len(order)], axis=-1)
+    q, q_weight = misread(q, gates.q_weight)
+    k, k_weight = misread(x.k, gates.k_weight)
+    gates = gates.replace(q_weight=q_weight, k_weight=k_weight, turns=turns)
+    return gates, Heads(jnp.concatenate([q, output_gate], axis=-1), k, x.v)
 
 
 def _delta_inputs(
