@@ -6,6 +6,7 @@ from tiny import FP8_CONFIG, PUBLISHED
 
 from mtp_jax.checkpoint.formats import expected_formats
 from mtp_jax.engine.options import Options
+from mtp_jax.ops.pallas.architecture import Architecture
 from mtp_jax.tools.plan.cards import CARDS, Card
 from mtp_jax.tools.plan.plan import capacity_on
 
@@ -42,21 +43,32 @@ OTHER_CARDS = {
     "35B-FP8-1xA100": (CARDS["a100"], {"model": MOE, "kv_cache_dtype": "fp8", **FP8}),
     "35B-NVFP4-1x5090": (CARDS["rtx-5090"], {"model": MOE, **NVFP4}),
     "35B-NVFP4-1xB200": (CARDS["b200"], {"model": MOE, "kv_cache_dtype": "fp8", **NVFP4}),
+    # The kernels do not know these two architectures by name.
+    "27B-FP8-sm_103": (
+        replace(CARDS["b200"], architecture=Architecture((10, 3), 227 << 10)),
+        {"model": DENSE, **FP8},
+    ),
+    "27B-int4-sm_121": (
+        replace(CARDS["rtx-pro-6000"], architecture=Architecture((12, 1), 99 << 10)),
+        {"model": DENSE, **INT4},
+    ),
 }
+ATTENTION_ONLY = {"Qwen3-8B-1xH100": (CARDS["h100"], {"model": PUBLISHED / "Qwen3-8B-Base"})}
 REPORTED_KERNELS = set()
 """Mosaic reports a kernel only the first time that a process compiles it, in whichever test."""
 
 
 def planned(name, memory=None, **changes):
-    card, settings = (DEPLOYMENTS | OTHER_CARDS)[name]
+    card, settings = (DEPLOYMENTS | OTHER_CARDS | ATTENTION_ONLY)[name]
     card = replace(card, memory=memory or card.memory)
     options = Options(**{"num_speculative_tokens": 3} | settings | changes)
     return card, options, capacity_on(card, options)
 
 
-def cut(capacity, full_attention=(False, True)):
-    """Keep only these layers, by default one of each kind. Widths, slots and pool stay."""
+def cut(capacity, full_attention=None):
+    """Keep only these layers, by default two that cover both kinds. Widths, slots and pool stay."""
     whole = capacity.footprint
+    full_attention = full_attention or (not whole.config.is_recurrent, True)
     mlps = whole.config.mlps[: len(full_attention)]
     config = replace(whole.config, full_attention=full_attention, mlps=mlps)
     formats = expected_formats(config, "bfloat16")

@@ -15,7 +15,7 @@ from mtp_jax.engine.kernel_selection import machine_unsupported_reason
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
-from mtp_jax.ops.selfcheck import step_cases
+from mtp_jax.ops.selfcheck import cases, step_cases
 from mtp_jax.ops.selfcheck.native import check_native
 from mtp_jax.quant import LayerIndex
 from mtp_jax.tools.doctor import kernel_cases, large_arrays, promise
@@ -138,8 +138,10 @@ def test_an_answer_that_changes_when_it_is_read_again_fails(rig, monkeypatch, pl
     [
         partial(step_cases.mixture_case, 4, Router(2, True), (3, 64, 64), "bfloat16", ROUNDED),
         partial(step_cases.attention_step_case, 70, 2, (1, 1, 16), ROUNDED),
+        partial(cases.delta_prefill_case, 3, (1, 1, 16, 16), ROUNDED),
+        partial(step_cases.delta_step_case, 2, 2, (1, 1, 16, 16), ROUNDED),
     ],
-    ids=["stack", "pool"],
+    ids=["stack", "pool", "state in prefill", "state in decode"],
 )
 def test_an_offset_that_wraps_around_fails(monkeypatch, recipe):
     """The arrays are small here, and the planted fault keeps only four bits of an index."""
@@ -154,6 +156,15 @@ def test_an_offset_that_wraps_around_fails(monkeypatch, recipe):
     def wrapping(kernels, pages, layer, gates, x, tables, *rest):
         return attend(kernels, pages, layer, gates, x, tables % 16, *rest)
 
+    def wrapping_rows(place, operation):
+        def run(*arguments):
+            rows = arguments[place].replace(slots=arguments[place].slots % 16)
+            return operation(*arguments[:place], rows, *arguments[place + 1 :])
+
+        return run
+
     monkeypatch.setattr(Kernels, "attention_step", wrapping)
+    monkeypatch.setattr(Kernels, "delta_prefill", wrapping_rows(3, Kernels.delta_prefill))
+    monkeypatch.setattr(Kernels, "delta_step", wrapping_rows(5, Kernels.delta_step))
     monkeypatch.setattr(LayerIndex, "value", property(lambda index: index.place[0] % 16))
     assert status() == "FAILED"

@@ -147,16 +147,21 @@ def test_doctors_timings(recipe):
 @IN_CI
 @pytest.mark.parametrize("recipe", kernel_cases.LARGE, ids=lambda recipe: recipe.func.__name__)
 def test_doctors_arrays_of_more_than_32_bits(recipe):
-    """Both stacks of experts, or both pools, are that large. The stacks can share their memory."""
+    """Both stacks of experts, both pools or the state are that large. Stacks can share memory."""
     case = recipe()
     program = compiled(large_arrays.enlarged(case, KERNELS), *case.arrays)
     assert has_kernel(program)
     entry = program.as_text().partition("ENTRY ")[2]
     made = re.findall(r" = \w+\[([\d,]+)\]\S* (?:fusion|pad)\(", entry)
     sizes = [math.prod(map(int, shape.split(","))) for shape in made]
-    assert sum(size > 2**32 for size in sizes) == 2
+    is_state = case.operation.startswith("delta")
+    assert sum(size > 2**32 for size in sizes) == (1 if is_state else 2)
     live_at_once = 1 if case.operation == "mixture" else 2
-    assert live_at_once * 2**32 < program.memory_analysis().temp_size_in_bytes < 4.1 * 2**32
+    assert (
+        live_at_once * 2**32
+        < program.memory_analysis().temp_size_in_bytes
+        < (4.6 if is_state else 4.1) * 2**32
+    )
 
 
 @pytest.mark.parametrize("blocks", [tiered(blocks, in_ci=blocks == 1) for blocks in PREFILLS])

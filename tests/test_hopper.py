@@ -201,8 +201,11 @@ TWO_LAYERS_IN_CI = {
     ("35B-NVFP4-1x5090", "prefill"),
     ("35B-NVFP4-1xB200", "defaults"),
     ("80B-int4-1xH100", "defaults"),
+    ("Qwen3-8B-1xH100", "defaults"),
+    ("Qwen3-8B-1xH100", "prefill"),
 }
 TWO_LAYERS = TWO_LAYERS_IN_CI | {(name, work) for name in OTHER_CARDS for work in WORK}
+TWO_LAYERS.add(("Qwen3-8B-1xH100", "one request"))  # With an MTP head and three drafts.
 
 
 def run_in_its_own_process(test):
@@ -211,6 +214,21 @@ def run_in_its_own_process(test):
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     print(result.stdout)
     assert "1 passed" in result.stdout, result.stderr[-2000:]
+
+
+@pytest.mark.hopper
+@pytest.mark.usefixtures("lowering_audit")
+def test_plan_finds_the_compiler_with_no_variable_set():
+    code = (
+        "from mtp_jax.cli import main, plan; from mtp_jax.tools.plan.deviceless import gpu_mesh\n"
+        "plan._compile_programs = lambda *_: exit(gpu_mesh(1, 2**30).devices[0].platform)\n"
+        "main.main(['plan', '--gpu', 'h100', '--compile'])"
+    )
+    settings = {name: value for name, value in os.environ.items() if name != "JAX_PLATFORMS"}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=settings, capture_output=True, text=True
+    )
+    assert done.stderr == "gpu\n"
 
 
 def test_a_process_compiles_for_only_one_architecture(monkeypatch):

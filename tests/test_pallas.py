@@ -10,7 +10,7 @@ import pytest
 from rig import Rig, chosen_logprobs, job, varied
 from tiny import CONFIGS, write_checkpoint
 
-from mtp_jax import LLM, SamplingParams
+from mtp_jax import LLM, InputError, SamplingParams
 from mtp_jax.engine.kernel_selection import machine_unsupported_reason, start_up_cases, vetted
 from mtp_jax.limits import BLOCK
 from mtp_jax.llm import engine_of
@@ -50,6 +50,16 @@ CASES = [
     partial(step_cases.attention_step_case, 130, 9, (8, 1, 64), EXACT, first=1),
     partial(step_cases.attention_step_case, 130, 3, (2, 1, 128), EXACT),
     partial(step_cases.attention_step_case, 70, 2, (1, 1, 128), ROUNDED, fp8=True),
+    partial(step_cases.attention_step_case, 70, 2, (2, 1, 128), ROUNDED, style=step_cases.QWEN3),
+    partial(
+        step_cases.attention_step_case,
+        70,
+        2,
+        (1, 1, 128),
+        ROUNDED,
+        fp8=True,
+        style=step_cases.LLAMA,
+    ),
     partial(cases.attention_case, 67, BLOCK, (1, 1, 128), EXACT, first=1),
     partial(cases.delta_prefill_case, 3, (1, 2, 128, 128), EXACT),
     partial(step_cases.delta_step_case, 1, 9, (2, 2, 128, 128), EXACT, taps=2),
@@ -243,14 +253,23 @@ def generated_and_rescored(folder, jobs, k, **options):
 
 
 @pytest.mark.usefixtures("ordered_sums")
-def test_generating_through_the_kernels_keeps_the_promise(checkpoint, capsys):
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        ("for_kernels.fp8", "bfloat16"),
+        pytest.param("for_kernels.fp8", "float32", marks=pytest.mark.thorough),
+        pytest.param("llama_for_kernels", "bfloat16", marks=pytest.mark.thorough),
+    ],
+)
+def test_generating_through_the_kernels_keeps_the_promise(checkpoint, capsys, kind, dtype):
     """The edge of the first block is that of a KV split too."""
     jobs = [job(3, max_tokens=6, top_k=9), job(62, max_tokens=6, temperature=0)]
-    outs, expected = generated_and_rescored(checkpoint("for_kernels.fp8"), jobs, 2, dtype="float32")
+    outs, expected = generated_and_rescored(checkpoint(kind), jobs, 2, dtype=dtype)
     assert checks.RACE not in capsys.readouterr().out
     assert [out.token_ids for out in outs] == [out.token_ids for out in expected]
     totals = [out.cumulative_logprob for out in expected]
-    assert [out.cumulative_logprob for out in outs] == pytest.approx(totals, abs=1e-3)
+    rounding = 1e-3 if dtype == "float32" else 0.1
+    assert [out.cumulative_logprob for out in outs] == pytest.approx(totals, abs=rounding)
     assert [out.cumulative_logprob for out in outs] != totals  # The kernels sum in their own order.
 
 
@@ -291,12 +310,12 @@ def test_the_commands_run_through_the_kernels(run, checkpoint, monkeypatch, comm
 
 
 @pytest.mark.skipif(GPU, reason="on a GPU they would compile")
-def test_a_kernel_that_does_not_compile_is_replaced_with_a_warning(checkpoint):
+def test_kernels_that_do_not_compile_are_refused_unless_the_model_only_scores(checkpoint):
     footprint = engine_of(LLM(checkpoint("for_kernels.fp8"))).capacity.footprint
+    compiled = replace(KERNELS, gpu=True)
+    with pytest.raises(InputError, match=r"failed to compile.*kernels='xla'"):
+        vetted(compiled, start_up_cases(footprint))
     with pytest.warns(UserWarning, match="failed to compile.*slower") as warnings:
-        kernels = vetted(replace(KERNELS, gpu=True), start_up_cases(footprint))
+        kernels = vetted(compiled, start_up_cases(footprint), promise=False)
     warned_of = OPERATIONS - {"routed_experts", "paged_attention"}  # Only the oracle runs these.
     assert (kernels, len(warnings)) == (Kernels(gpu=True), len(warned_of))
-    messages = [str(warning.message) for warning in warnings]
-    invariant_in_xla = {message.split()[1] for message in messages if "may vary" not in message}
-    assert invariant_in_xla == {"draw", "score", "delta_keep"}

@@ -93,9 +93,9 @@ def test_that_path_is_batch_invariant_and_can_look_rows_up(weight):
 def test_the_pallas_kernels_refuse_a_format_by_name(weight):
     config = parse_config(CONFIGS["for_kernels"])
     footprint = SimpleNamespace(config=config, weights={"lm_head.weight": weight})
-    with pytest.raises(InputError, match=r"lm_head\.weight is PackedWeight"):
-        kernel_selection.gpu_kernels("pallas", footprint, None)
-    assert kernel_selection.gpu_kernels("auto", footprint, None) == Kernels(gpu=True)
+    for wanted in ("pallas", "auto"):
+        with pytest.raises(InputError, match=r"lm_head\.weight is PackedWeight"):
+            kernel_selection.gpu_kernels(wanted, footprint, None)
     with pytest.raises(NotImplementedError, match="no Pallas kernel for PackedWeight"):
         kernel_weight(weight)
 
@@ -103,7 +103,7 @@ def test_the_pallas_kernels_refuse_a_format_by_name(weight):
 def test_a_failed_sampler_kernel_is_said_to_cost_only_speed(monkeypatch):
     monkeypatch.setattr(kernel_selection, "check", lambda *_: SimpleNamespace(fault="has a race"))
     recipes = [lambda: sampler_cases.draw_case(3, 2100), lambda: sampler_cases.score_case(2, 2100)]
-    with pytest.warns(UserWarning, match="slower, but still does not depend on the batch") as seen:
+    with pytest.warns(UserWarning, match="slower XLA backend runs instead") as seen:
         kernels = kernel_selection.vetted(Kernels(OPERATIONS, gpu=True), recipes)
     assert OPERATIONS - kernels.pallas == {"draw", "score"}
     assert not any("may vary" in str(warning.message) for warning in seen)

@@ -1,4 +1,4 @@
-"""The `xla_gpu` backend, and the fallback to it from a faulty kernel. These tests need no GPU."""
+"""The `xla_gpu` backend, and when it may stand in for the kernels. These tests need no GPU."""
 
 import os
 import subprocess
@@ -11,22 +11,28 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+from faults import generated
 from jax.experimental import io_callback
 from rig import Rig, job, varied
 
-from mtp_jax import LLM, SamplingParams
+from mtp_jax import LLM, InputError, SamplingParams
 from mtp_jax.engine import kernel_selection
+from mtp_jax.engine.build import build_scorer
+from mtp_jax.engine.options import Options
 from mtp_jax.limits import BLOCK
+from mtp_jax.llm import engine_of
 from mtp_jax.ops import Numerics, dense
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.logprobs import top_k
+from mtp_jax.ops.pallas import architecture
 from mtp_jax.ops.selfcheck import cases, checks, sampler_cases, step_cases
 from mtp_jax.quant.fp8 import FP8
 from mtp_jax.sampling.logits import Sampler
 from mtp_jax.sampling.sample import sample
 
 EXACT = Numerics(exact=True)
+OFFER = "pass kernels='xla'"
 DELTA = (1, 2, 16, 8)
 CASES = [
     partial(cases.linear_case, 5, (200, 256), FP8, Numerics(exact=False)),
@@ -103,16 +109,15 @@ def test_top_k_gives_the_tokens_of_a_full_sort(vocab):
         (lambda out: 1 / 0, "failed to compile or run .ZeroDivisionError"),
     ],
 )
-def test_a_kernel_that_fails_its_check_is_replaced_with_a_warning(monkeypatch, fault, message):
+def test_a_kernel_that_fails_its_check_is_refused(monkeypatch, fault, message):
     def linear(kernels, x, weight, numerics):
         out = dense.linear(x, weight, numerics)
         return fault(out) if kernels.pallas else out
 
     monkeypatch.setattr(Kernels, "linear", linear)
     work = [partial(cases.linear_case, 3, (64, 64), "bfloat16", EXACT)]
-    with pytest.warns(UserWarning, match=f"linear kernel.*{message}.*slower.*may vary"):
-        kernels = kernel_selection.vetted(Kernels(OPERATIONS, gpu=True), work)
-    assert str(kernels) == "pallas but for linear"
+    with pytest.raises(InputError, match=f"linear kernel.*{message}.*{OFFER}"):
+        kernel_selection.vetted(Kernels(OPERATIONS, gpu=True), work)
 
 
 def plant(monkeypatch, operation, fault):
@@ -145,45 +150,97 @@ def with_a_wrong_snapshot(result):
 
 
 @pytest.mark.parametrize(
-    ("operation", "fault", "message", "in_use"),
+    ("operation", "fault", "message"),
     [
-        ("delta_prefill", nudged, "in prefill than in decode; it stays in use", True),
-        ("delta_prefill", in_the_layer_before, "does not round as decode does", False),
+        ("delta_prefill", nudged, "different bits in prefill than in decode"),
+        ("delta_prefill", in_the_layer_before, "differs from its reference"),
         pytest.param(
-            *("delta_step", with_a_wrong_snapshot, "not batch-invariant", False),
+            *("delta_step", with_a_wrong_snapshot, "differs from its reference"),
             marks=pytest.mark.thorough,
         ),
     ],
 )
-def test_the_warning_says_if_prefill_and_decode_may_differ(
-    monkeypatch, operation, fault, message, in_use
+def test_a_deltanet_whose_prefill_and_decode_may_differ_is_refused(
+    monkeypatch, operation, fault, message
 ):
     plant(monkeypatch, operation, fault)
     work = [recipe for recipe in CASES if recipe.func.__name__ == f"{operation}_case"]
-    with pytest.warns(UserWarning, match=f"{message}.*preemption, and scoring an answer"):
-        kernels = kernel_selection.vetted(Kernels(OPERATIONS, gpu=True), work)
-    assert OPERATIONS - kernels.pallas == (set() if in_use else {operation})
+    with pytest.raises(InputError, match=f"{operation} kernel.*{message}.*{OFFER}"):
+        kernel_selection.vetted(Kernels(OPERATIONS, gpu=True), work)
 
 
-def test_attention_that_differs_in_decode_falls_back_for_the_oracle_too(monkeypatch):
+def test_attention_that_differs_in_decode_falls_back_for_the_oracle(monkeypatch):
     plant(monkeypatch, "attention_step", lambda x: nudged(x) if len(x[1]) < BLOCK else x)
     work = [partial(step_cases.attention_step_case, 140, BLOCK, (2, 1, 16), EXACT)]
-    with pytest.warns(UserWarning, match="different bits in prefill than in decode.*may vary"):
-        kernels = kernel_selection.vetted(Kernels(OPERATIONS, gpu=True), work)
+    with pytest.warns(UserWarning, match="different bits in prefill than in decode.*slower"):
+        kernels = kernel_selection.vetted(Kernels(OPERATIONS, gpu=True), work, promise=False)
     assert str(kernels) == "pallas but for attention_step, paged_attention"
 
 
-@pytest.mark.parametrize(("capability", "wanted"), [("7.5", "auto"), ("9.0", "xla")])
-def test_xla_on_a_gpu_comes_with_a_warning(rig, monkeypatch, capability, wanted):
-    card = SimpleNamespace(platform="gpu", compute_capability=capability, device_kind="Tesla T4")
-    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
-    monkeypatch.setattr(jax, "devices", lambda: [card])
-    monkeypatch.setattr(jax, "__version_info__", (0, 11, 2))
-    cause = "sm_120, not Tesla T4" if wanted == "auto" else "kernels='xla'"
-    with pytest.warns(UserWarning, match=f"{cause}.*slower.*may vary"):
-        assert kernel_selection.choose_kernels(wanted, rig.runner.capacity.footprint) == Kernels(
-            gpu=True
+@pytest.fixture
+def on_a_card(monkeypatch):
+    """Only the choice of kernels sees the card, so whatever is chosen runs on the CPU."""
+
+    def pretend(capability="9.0", version="0.11.2", **more):
+        card = SimpleNamespace(
+            platform="gpu", compute_capability=capability, device_kind="the card", **more
         )
+        seen = SimpleNamespace(
+            __version__=version, default_backend=lambda: "gpu", devices=lambda: [card]
+        )
+        monkeypatch.setattr(kernel_selection, "jax", seen)
+        monkeypatch.setattr(architecture, "jax", seen)
+        monkeypatch.setattr("mtp_jax.ops.native.build.looks_possible", lambda: False)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("machine", "kind", "cause"),
+    [
+        ({"version": "0.10.2"}, "for_kernels", "jax 0.11.2.*this is jax 0.10.2"),
+        ({"version": "0.12.2"}, "for_kernels", "jax 0.11.2.*this is jax 0.12.2"),
+        ({"capability": "7.5"}, "for_kernels", "sm_80 or later, not the card"),
+        ({"capability": "gfx942"}, "for_kernels", "an NVIDIA GPU"),
+        ({}, "qwen3_next", "DeltaNet heads of 128 x 128"),
+        ({}, "qwen3", "a head_dim that is a multiple of 64"),
+    ],
+)
+def test_a_card_that_cannot_keep_the_promise_scores_but_generates_only_if_told_to(
+    on_a_card, checkpoint, run, machine, kind, cause
+):
+    on_a_card(**machine)
+    with pytest.raises(InputError, match=f"{cause}.*{OFFER}"):
+        LLM(checkpoint(kind))
+    code, _, err = run("serve", checkpoint(kind), "--port", 0)
+    assert (code, "--kernels xla" in err, err.count("\n")) == (2, True, 1)
+    with pytest.warns(UserWarning, match="kernels='xla'.*may vary"):
+        assert engine_of(LLM(checkpoint(kind), kernels="xla")).setup.kernels == Kernels(gpu=True)
+    with pytest.warns(UserWarning, match=f"{cause}.*slower"):
+        assert build_scorer(Options(checkpoint(kind))).setup.kernels == Kernels(gpu=True)
+
+
+def test_an_engine_whose_start_up_check_fails_is_refused(on_a_card, checkpoint, monkeypatch):
+    on_a_card()
+    monkeypatch.setattr(kernel_selection, "check", lambda *_: SimpleNamespace(fault="has a race"))
+    with pytest.raises(InputError, match=f"linear kernel has a race.*{OFFER}"):
+        LLM(checkpoint("for_kernels"))
+
+
+def test_verify_runs_on_a_card_that_has_no_kernels(on_a_card, rig, judge):
+    rows = generated(rig.llm, [job(9).prompt], SamplingParams(temperature=0, max_tokens=8))
+    on_a_card("7.5")
+    with pytest.warns(UserWarning, match="slower XLA backend"):
+        assert judge(rows)["verdict"] == "consistent"
+
+
+@pytest.mark.parametrize(("capability", "kibibytes"), [("8.7", 163), ("10.3", 227), ("12.1", 99)])
+def test_a_card_is_known_by_what_it_can_do(on_a_card, capability, kibibytes):
+    on_a_card(capability, shared_memory_per_block_optin=kibibytes << 10)
+    assert kernel_selection.machine_unsupported_reason() is None
+    card = architecture.target()
+    assert (card.name, card.shared_bytes) == (f"sm_{capability.replace('.', '')}", kibibytes << 10)
+    assert (card.has_wgmma, card.has_tma) == (False, capability != "8.7")
 
 
 def test_pallas_never_falls_back(checkpoint):
@@ -207,7 +264,22 @@ def test_a_kernel_whose_bits_change_from_run_to_run_has_a_race(monkeypatch):
 
     monkeypatch.setattr(Kernels, "linear", linear)
     case = cases.linear_case(3, (64, 64), "bfloat16", EXACT)
-    assert "in 1 of 20 runs" in checks.check(case, Kernels(OPERATIONS, gpu=True), runs=20).fault
+    assert (
+        "20 runs, so it has a race"
+        in checks.check(case, Kernels(OPERATIONS, gpu=True), runs=20).fault
+    )
+
+
+def test_repeated_runs_are_compared_on_the_device_and_only_where_they_are_live(monkeypatch):
+    fetched = []
+    turns = count()
+    monkeypatch.setattr(
+        jax, "device_get", lambda x, get=jax.device_get: fetched.append(x) or get(x)
+    )
+    _, differs = checks._repeat(
+        lambda: jax.numpy.array([1.0, np.nan, next(turns)]), (), lambda x: [x[:2]], runs=200
+    )
+    assert (differs, next(turns), len(jax.tree.leaves(fetched))) == (False, 200, 2)
 
 
 def test_a_reference_that_fails_is_reported_with_its_traceback(monkeypatch):

@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import asdict, replace
 from typing import Annotated, Any
 
+import jax
 import typer
 
 from mtp_jax.cli.flags import JsonFile, with_engine_flags, write_json
@@ -50,6 +51,8 @@ def plan(
     json_file: JsonFile = None,
 ) -> None:
     """Say from its config alone whether a model fits a GPU. The exit code is 1 if it does not."""
+    if compile_:  # Otherwise the CUDA plugin looks for a driver, and withdraws if it finds none.
+        jax.config.update("jax_platforms", "cpu")
     options = Options(**engine)
     card = _card(gpu, gpu_memory)
     require_real("--acceptance", acceptance, 0, 1)

@@ -34,21 +34,19 @@ _MIN_SCORING_CONTEXT = 512
 
 
 def build_engine(options: Options) -> Engine:
-    runner, frontend = _load(options)
-    footprint = runner.capacity.footprint
-    can_draft = footprint.config.has_head or not footprint.drafting.is_head
+    runner, frontend = _load(options, promise=True)
     loop = StepLoop(
         runner,
         frontend,
-        k=options.drafts if can_draft else 0,
+        k=options.drafts if runner.capacity.footprint.can_draft else 0,
         processed_logprobs=options.logprobs_mode == "processed_logprobs",
     )
     return Engine(options, loop)
 
 
 def build_scorer(options: Options) -> Scorer:
-    """A model that only scores given tokens, and has no loop."""
-    return Scorer(*_load(options))
+    """A model that only scores given tokens, and has no loop. It runs on any GPU."""
+    return Scorer(*_load(options, promise=False))
 
 
 def sized_for_scoring(options: Options, longest: int, context: int) -> Options:
@@ -64,7 +62,7 @@ def sized_for_scoring(options: Options, longest: int, context: int) -> Options:
     return replace(options, num_speculative_tokens=0, speculative_config=None, drafter=None)
 
 
-def _load(options: Options) -> tuple[Runner, Frontend]:
+def _load(options: Options, *, promise: bool) -> tuple[Runner, Frontend]:
     require_not_forked()
     claim_gpu_memory(options.gpu_memory_utilization)
     use_compilation_cache()
@@ -82,7 +80,7 @@ def _load(options: Options) -> tuple[Runner, Frontend]:
         )
     frontend = Frontend(folder, config.vocab_size, options.chat_template)
     source = (
-        RandomCheckpoint(config, dtype)
+        RandomCheckpoint(options.with_expected_head(config), dtype)
         if random
         else Checkpoint.check(folder, config, dtype, options.needs_head)
     )
@@ -105,7 +103,11 @@ def _load(options: Options) -> tuple[Runner, Frontend]:
             stacklevel=4,
         )
     build = _native_build() if native else None
-    kernels = Kernels(native=True) if build else choose_kernels(options.kernels, footprint)
+    kernels = (
+        Kernels(native=True)
+        if build
+        else choose_kernels(options.kernels, footprint, promise=promise)
+    )
     setup = Setup(footprint.shard, dtype, kernels, mesh, drafting)
     require_kernels_fit_drafter(kernels, footprint)
     everywhere = mesh and jax.NamedSharding(mesh, jax.P())

@@ -1,7 +1,8 @@
 """Choosing the backend of each operation.
 
 With `kernels="auto"`, a GPU runs a Pallas kernel only after the kernel has passed a start-up check
-on that GPU, at the model's own widths.
+on that GPU, at the model's own widths. Most operations are not batch-invariant in XLA on a GPU, so
+an engine that would need XLA for one of them is refused. A model that only scores falls back.
 """
 
 import warnings
@@ -22,23 +23,16 @@ from mtp_jax.ops.pallas import architecture
 from mtp_jax.ops.pallas import weights as pallas_weights
 from mtp_jax.ops.selfcheck import cases, sampler_cases, step_cases
 from mtp_jax.ops.selfcheck.case import Recipe
-from mtp_jax.ops.selfcheck.checks import UNLIKE_DECODE, check
+from mtp_jax.ops.selfcheck.checks import check
 from mtp_jax.ops.selfcheck.native import cpu_kernels
 
-SUPPORTED_GPUS = f"a GPU that is one of {', '.join(one.name for one in architecture.SUPPORTED)}"
+PALLAS_JAX = "0.11.2"  # The kernels do not lower on the releases before or after it.
 _START_UP_RUNS = 10
 # On a GPU, the XLA backend of these operations sums each row in a fixed order, or only copies.
 _INVARIANT_IN_XLA = {"draw", "score", "delta_keep"}
-_SLOWER_ONLY = "which is slower, but still does not depend on the batch"
 _VARYING = (
     "the output may vary with the batch, the number of drafts, the prefix cache and preemption, "
     "and scoring an answer may not give its own log-probabilities"
-)
-_SLOWER_AND_VARYING = f"which is slower and is not batch-invariant, so {_VARYING}"
-# What is lost if only the DeltaNet's prefill rounds in its own way. Decode keeps its invariance.
-_PREFILL_DIFFERS = (
-    "the output may vary with the prefix cache and preemption, and scoring an answer may not give "
-    "its own log-probabilities"
 )
 # The oracle's imitation runs these operations' kernels through a second operation too. The start-up
 # check of the first stands for both, so they fall back together.
@@ -49,35 +43,43 @@ _SHARING_KERNELS = {
 }
 
 
-def choose_kernels(wanted: str, footprint: Footprint) -> Kernels:
-    """Apply the option `kernels`. `auto` falls back where it must, and `pallas` never does."""
+def choose_kernels(wanted: str, footprint: Footprint, *, promise: bool = True) -> Kernels:
+    """Apply the option `kernels`. On a GPU, `auto` keeps the `promise` or raises an InputError."""
     gpu = jax.default_backend() == "gpu"
     if not gpu and wanted != "pallas":
         return cpu_kernels() if wanted == "auto" else Kernels()
-    machine_reason = machine_unsupported_reason()
-    kernels = gpu_kernels(wanted, footprint, machine_reason)
+    kernels = gpu_kernels(wanted, footprint, machine_unsupported_reason(), promise=promise)
     if wanted == "pallas":
         return replace(kernels, gpu=gpu)
-    if kernels.pallas:
-        return vetted(kernels, start_up_cases(footprint))
-    if wanted == "xla":
-        cause = "kernels='xla'"
-    else:
-        cause = f"the Pallas kernels need {machine_reason or model_unsupported_reason(footprint)}"
-    warnings.warn(
-        f"{cause}; every operation runs on the XLA backend, {_SLOWER_AND_VARYING}", stacklevel=2
+    if wanted == "xla" and promise:
+        warnings.warn(f"with kernels='xla' a GPU is slower, and {_VARYING}", stacklevel=2)
+    return (
+        vetted(kernels, start_up_cases(footprint), promise=promise) if kernels.pallas else kernels
     )
-    return kernels
 
 
-def gpu_kernels(wanted: str, footprint: Footprint, machine_reason: str | None) -> Kernels:
+def gpu_kernels(
+    wanted: str, footprint: Footprint, machine_reason: str | None, *, promise: bool = True
+) -> Kernels:
     """What a GPU runs if every kernel passes its start-up check. This needs no device."""
-    reason = machine_reason or model_unsupported_reason(footprint)
-    if wanted == "pallas" and reason:
-        raise InputError(f"kernels='pallas' needs {reason}")
-    if wanted == "xla" or reason:
+    if wanted == "xla":
         return Kernels(gpu=True)
-    return Kernels(OPERATIONS, gpu=True)
+    reason = machine_reason or model_unsupported_reason(footprint)
+    if not reason:
+        return Kernels(OPERATIONS, gpu=True)
+    if wanted == "pallas":
+        raise InputError(f"kernels='pallas' needs {reason}")
+    _fall_back(f"the Pallas kernels need {reason}", breaks_promise=promise)
+    return Kernels(gpu=True)
+
+
+def _fall_back(cause: str, breaks_promise: bool) -> None:
+    """Refuse, or else say that the slower backend is about to be used."""
+    if breaks_promise:
+        raise InputError(
+            f"{cause}. To run all the same, pass kernels='xla' (--kernels xla); then {_VARYING}"
+        )
+    warnings.warn(f"{cause}; the slower XLA backend runs instead", stacklevel=3)
 
 
 def describe_kernels(kernels: Kernels) -> str:
@@ -91,17 +93,18 @@ def describe_kernels(kernels: Kernels) -> str:
 
 def machine_unsupported_reason() -> str | None:
     """What the Pallas kernels need that this machine or its installation lacks, if anything."""
-    if jax.__version_info__ < (0, 11, 2):
-        return f"jax 0.11.2 or newer, on Python 3.12 or newer; this is jax {jax.__version__}"
+    if jax.__version__ != PALLAS_JAX:
+        return f"jax {PALLAS_JAX}, on Python 3.12 or newer; this is jax {jax.__version__}"
     if architecture.of_this_machine() is None:
-        return f"{SUPPORTED_GPUS}, not {jax.devices()[0].device_kind}"
+        oldest = architecture.OLDEST.name
+        return f"an NVIDIA GPU of {oldest} or later, not {jax.devices()[0].device_kind}"
     return None
 
 
 def model_unsupported_reason(footprint: Footprint) -> str | None:
     """What the Pallas kernels need that the model's sizes or weight formats lack, if anything."""
     config = footprint.config
-    if (config.key_dim, config.value_dim) != (128, 128):
+    if config.is_recurrent and (config.key_dim, config.value_dim) != (128, 128):
         return f"DeltaNet heads of 128 x 128, not {config.value_dim} x {config.key_dim}"
     if config.head_dim % 64 or config.head_dim > 256:
         return f"a head_dim that is a multiple of 64, up to 256, not {config.head_dim}"
@@ -127,33 +130,17 @@ def require_kernels_fit_drafter(kernels: Kernels, footprint: Footprint) -> None:
         raise InputError(f"to run the drafter, the Pallas kernels need {reason}")
 
 
-def vetted(kernels: Kernels, recipes: Iterable[Recipe]) -> Kernels:
-    """Run the cases, and hand each operation whose kernel fails one to the XLA backend."""
+def vetted(kernels: Kernels, recipes: Iterable[Recipe], *, promise: bool = True) -> Kernels:
+    """Run the cases. An operation whose kernel fails one goes to XLA, if the `promise` allows."""
     for recipe in recipes:
         case = recipe()
         operation = case.operation
-        if operation not in kernels.pallas:
-            continue
-        fault = check(case, kernels, _START_UP_RUNS).fault
-        if not fault:
-            continue
-        if fault == UNLIKE_DECODE and operation == "delta_prefill":
-            remedy = f"it stays in use, as XLA would differ from decode too, so {_PREFILL_DIFFERS}"
-        else:
+        if operation in kernels.pallas and (fault := check(case, kernels, _START_UP_RUNS).fault):
+            cause = f"the {operation} kernel {fault} (`mtp-jax doctor` has details)"
+            _fall_back(cause, breaks_promise=promise and operation not in _INVARIANT_IN_XLA)
             failed = {operation, _SHARING_KERNELS.get(operation, operation)}
             kernels = replace(kernels, pallas=kernels.pallas - failed)
-            remedy = f"the XLA backend runs in its place, {_cost_of_falling_back(operation)}"
-        warnings.warn(
-            f"the {operation} kernel {fault}; {remedy}. Run `mtp-jax doctor` for details",
-            stacklevel=2,
-        )
     return kernels
-
-
-def _cost_of_falling_back(operation: str) -> str:
-    if operation == "delta_prefill":
-        return f"which is slower and does not round as decode does, so {_PREFILL_DIFFERS}"
-    return _SLOWER_ONLY if operation in _INVARIANT_IN_XLA else _SLOWER_AND_VARYING
 
 
 def start_up_cases(footprint: Footprint) -> Iterator[Recipe]:
@@ -183,20 +170,25 @@ def start_up_cases(footprint: Footprint) -> Iterator[Recipe]:
         # A decode splits a sum this long, and a prefill of five blocks folds those splits itself.
         yield partial(step_cases.linears_case, 5 * BLOCK, 4096, (512,), kind, numerics)
     for kind in sorted(gated_kinds, key=str):
-        narrow = (1, shard.value_heads)
+        narrow = (1, shard.value_heads) if shard.is_recurrent else ()
         yield partial(step_cases.linears_case, 130, hidden, narrow, kind, numerics, gated=512)
     for kind in sorted(expert_kinds, key=str):
         for tokens in (16, 600):  # The rerun of each takes the path for a few tokens.
             yield partial(step_cases.mixture_case, tokens, router, experts, kind, numerics)
     fp8 = shard.kv_scales is not None
+    style = step_cases.AttentionStyle(
+        shard.output_gate, shard.qk_norm, shard.rotary_dim / shard.head_dim
+    )
+    attention = partial(step_cases.attention_step_case, fp8=fp8, style=style)
     for window in (BLOCK, 4):
-        yield partial(step_cases.attention_step_case, context, window, heads, numerics, fp8=fp8)
+        yield partial(attention, context, window, heads, numerics)
     for kind in sorted({kind for path, kind in kinds.items() if ".out_proj." in path}, key=str):
         yield partial(step_cases.delta_output_case, 36, shard.value_heads, hidden, kind, numerics)
     yield partial(step_cases.add_norm_case, 36, hidden, narrow=not numerics.exact)
-    # Prefill comes last, because it is compared with decode's kernels if they have passed.
-    yield partial(step_cases.delta_keep_case, 2, 3, 4, delta, shard.conv_width)
-    yield partial(step_cases.delta_step_case, 3, 4, delta, numerics, shard.conv_width)
-    yield partial(cases.delta_prefill_case, 4, delta, numerics, shard.conv_width)
+    if shard.is_recurrent:
+        # Prefill comes last, because it is compared with decode's kernels if they have passed.
+        yield partial(step_cases.delta_keep_case, 2, 3, 4, delta, shard.conv_width)
+        yield partial(step_cases.delta_step_case, 3, 4, delta, numerics, shard.conv_width)
+        yield partial(cases.delta_prefill_case, 4, delta, numerics, shard.conv_width)
     yield partial(sampler_cases.draw_case, 6, shard.vocab_size)
     yield partial(sampler_cases.score_case, 3, shard.vocab_size)

@@ -1,5 +1,6 @@
 """What the kernels may use on each generation of GPU. This module does not import Pallas."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -36,19 +37,23 @@ SM_89 = Architecture((8, 9), 99 << 10)
 SM_90 = Architecture((9, 0), 227 << 10)
 SM_100 = Architecture((10, 0), 227 << 10)
 SM_120 = Architecture((12, 0), 99 << 10)
-SUPPORTED = SM_80, SM_86, SM_89, SM_90, SM_100, SM_120
+OLDEST = SM_80  # Earlier cards have neither bfloat16 tensor cores nor `cp.async`.
+_LEAST_SHARED_BYTES = 99 << 10  # No card from `OLDEST` on has less.
 
 # JAX keeps what it traces under different values of this apart.
 _target = jax.make_user_context(None)
 
 
 def of_this_machine() -> Architecture | None:
-    """None for a GPU that is not supported. With no GPU, the interpreter acts as a Hopper."""
+    """None for a GPU that is too old, or not NVIDIA's. With no GPU the interpreter is a Hopper."""
     device = jax.devices()[0]
     if device.platform != "gpu":
         return SM_90
-    by_capability = {"{}.{}".format(*one.capability): one for one in SUPPORTED}
-    return by_capability.get(device.compute_capability)
+    found = re.fullmatch(r"(\d+)\.(\d+)", device.compute_capability)
+    if not found or (capability := (int(found[1]), int(found[2]))) < OLDEST.capability:
+        return None
+    shared_bytes = getattr(device, "shared_memory_per_block_optin", _LEAST_SHARED_BYTES)
+    return Architecture(capability, shared_bytes)
 
 
 def target() -> Architecture:

@@ -9,7 +9,9 @@ from traceback import format_exception
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from mtp_jax.errors import first_line
 from mtp_jax.ops import COMPILER_OPTIONS
@@ -18,9 +20,6 @@ from mtp_jax.ops.selfcheck.case import Case, Selection
 
 RACE = "RACE DETECTED"
 """The Pallas interpreter of jax 0.11 prints this when it finds a race. Later versions raise."""
-
-UNLIKE_DECODE = "gives a token different bits in prefill than in decode"
-"""The fault if a prefill matches its reference, but decode steps do not reproduce its bits."""
 
 # The `xla_gpu` backend rounds more than a kernel does. For example, it dequantizes to bfloat16.
 _XLA_GPU_TOLERANCE = 2e-2
@@ -84,8 +83,7 @@ def check(case: Case, kernels: Kernels, runs: int = 1) -> Finding:
     if not np.isfinite(error):
         return Finding(None, "gave NaN or infinity")
     if differing:
-        fault = f"gave different bits in {differing} of {runs} runs, so it has a race"
-        return Finding(error, fault)
+        return Finding(error, f"did not give the same bits in all of {runs} runs, so it has a race")
     tolerance = case.tolerance if is_kernel or case.exact else _XLA_GPU_TOLERANCE
     if error > tolerance:
         return Finding(error, f"differs from its reference by {error:.1e}, above {tolerance:.0e}")
@@ -94,7 +92,7 @@ def check(case: Case, kernels: Kernels, runs: int = 1) -> Finding:
     if rerun is None or _same_bits(case.rerun.in_case(result), case.rerun.in_rerun(rerun)):
         return Finding(error, None)
     if case.rerun.decode:
-        return Finding(error, UNLIKE_DECODE)
+        return Finding(error, "gives a token different bits in prefill than in decode")
     return Finding(error, "gives a token different bits alone than in a batch")
 
 
@@ -105,13 +103,29 @@ def reruns_alike(case: Case, kernels: Kernels) -> bool:
     return _same_bits(case.rerun.in_case(result), case.rerun.in_rerun(rerun))
 
 
-def _repeat(run: Any, arrays: tuple[Any, ...], select: Selection, runs: int) -> tuple[Any, int]:
-    """Return the first run's result, and in how many later runs the selected parts differ."""
+def _repeat(run: Any, arrays: tuple[Any, ...], select: Selection, runs: int) -> tuple[Any, bool]:
+    """Return the first run's result, and whether the selected parts differ in any later run.
+
+    Results hold whole pools and states, so the device gathers the changes, and two are fetched.
+    """
     arrays = jax.device_put(arrays)
-    result = jax.device_get(run(*arrays))
-    first = select(result)
-    later = (select(jax.device_get(run(*arrays))) for _ in range(runs - 1))
-    return result, sum(not _same_bits(first, parts, equal_nan=True) for parts in later)
+    first = changed = run(*arrays)
+    for _ in range(runs - 1):
+        changed = jax.block_until_ready(_with_changes(changed, first, run(*arrays)))
+    first, changed = jax.device_get((first, changed))
+    return first, not _same_bits(select(first), select(changed), equal_nan=True)
+
+
+@jax.jit
+def _with_changes(changed: Any, first: Any, latest: Any) -> Any:
+    """Copy into `changed` each element whose bits in `latest` are not those in `first`."""
+
+    def bits(x: Array) -> Array:
+        return x.view(f"uint{8 * x.dtype.itemsize}")
+
+    return jax.tree.map(
+        lambda old, a, b: jnp.where(bits(a) == bits(b), old, b), changed, first, latest
+    )
 
 
 def _failed(fault: str, failure: Exception) -> Finding:

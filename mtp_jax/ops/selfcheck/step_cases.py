@@ -1,7 +1,7 @@
 """Test cases for the fused operations of a step. They follow the conventions of `cases`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -176,6 +176,19 @@ def mixture_case(
     )
 
 
+class AttentionStyle(NamedTuple):
+    """The parts of attention in which the model types differ."""
+
+    output_gate: bool
+    qk_norm: bool
+    rotary_fraction: float
+
+
+QWEN3_NEXT = AttentionStyle(output_gate=True, qk_norm=True, rotary_fraction=0.25)
+QWEN3 = AttentionStyle(output_gate=False, qk_norm=True, rotary_fraction=1)
+LLAMA = AttentionStyle(output_gate=False, qk_norm=False, rotary_fraction=1)
+
+
 def attention_step_case(
     context: int,
     window: int,
@@ -183,6 +196,7 @@ def attention_step_case(
     numerics: Numerics,
     first: int = 0,
     fp8: bool = False,
+    style: AttentionStyle = QWEN3_NEXT,
 ) -> Case:
     """Extend `attention_case`. The places that the rows will write start out as NaN."""
     paged = attention_case(context, window, shape, numerics, first, fp8)
@@ -195,11 +209,13 @@ def attention_step_case(
     for pool in (pages.keys, pages.values):
         pool[written_pages, LAYER, :, offsets] = pool[0, 0, 0, 0]  # NaN, in the pool's stored type.
     tokens = is_live.size
-    angles = noise((tokens, width // 8), spread=3)
+    angles = noise((tokens, round(width * style.rotary_fraction) // 2), spread=3)
     turns: Any = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-    q_weight, k_weight = map(layered, noise((2, width), spread=0.3))
+    q_weight, k_weight = (
+        layered(x) if style.qk_norm else None for x in noise((2, width), spread=0.3)
+    )
     k, v = noise((2, tokens, kv_heads, width))
-    x = Heads(noise((tokens, heads, 2 * width)), k, v)
+    x = Heads(noise((tokens, heads, 2 * width if style.output_gate else width)), k, v)
     for array in jax.tree.leaves(x):
         array[~is_live.ravel()] = np.nan
     kv_scales = layered(np.array([0.7, 0.3], np.float32)) if fp8 else None

@@ -84,6 +84,10 @@ REAL: list[Recipe] = [
     partial(step_cases.attention_step_case, 4099, 9, (24, 4, 256), _EXACT, first=1),
     partial(step_cases.attention_step_case, 4099, BLOCK, (24, 4, 256), _EXACT, first=1),
     partial(step_cases.attention_step_case, 4099, BLOCK, NEXT_HEADS, ROUNDED, fp8=True),
+    partial(step_cases.attention_step_case, 4099, 4, (32, 8, 128), ROUNDED, style=step_cases.QWEN3),
+    partial(
+        step_cases.attention_step_case, 578, BLOCK, (9, 3, 64), ROUNDED, style=step_cases.LLAMA
+    ),
     partial(cases.delta_prefill_case, 4, (16, 48, 128, 128), _EXACT),
     partial(step_cases.linears_case, 80, 5120, (), FP8, ROUNDED, gated=17408),
     partial(step_cases.delta_output_case, 320, 48, 5120, FP8, ROUNDED),
@@ -96,5 +100,7 @@ REAL: list[Recipe] = [
 LARGE: list[Recipe] = [
     partial(step_cases.mixture_case, 4, NEXT_ROUTER, (32, 2048, 512), FP8, ROUNDED),
     partial(step_cases.attention_step_case, 578, 4, NEXT_HEADS, ROUNDED),
+    partial(cases.delta_prefill_case, 4, NEXT_DELTA, ROUNDED),
+    partial(step_cases.delta_step_case, 3, 4, NEXT_DELTA, ROUNDED),
 ]
-"""Cases that a GPU also runs at the far end of a stack or a pool of several gigabytes."""
+"""Cases that a GPU also runs at the far end of a stack, a pool or a state of many gigabytes."""

@@ -181,7 +181,7 @@ def _gpu_checks(options: Options, unsupported_reason: str | None) -> _BuiltInChe
         backend = Kernels(gpu=True)
         engine_options["kernels"] = "xla"
         detail = (
-            f"they need {unsupported_reason}, so the XLA backend would run instead, "
+            f"they need {unsupported_reason}, so the engine generates only with --kernels xla, "
             "which does not keep the promise on a GPU"
         )
         known.append(Result("start-up", "the Pallas kernels", "FAILED", detail))

@@ -61,7 +61,9 @@ def gpu_mesh(devices: int, memory: int, architecture: Architecture = SM_90) -> M
     """Return a mesh of GPUs with `memory` bytes each, which can be compiled for but not run on."""
     cuda = next((n for n in (13, 12) if find_spec(f"jax_cuda{n}_plugin")), None)
     if cuda is None or jax.__version_info__ < (0, 11, 2):
-        raise InputError("compiling for a GPU needs Python 3.12 and the `deviceless` extra")
+        raise InputError(
+            "compiling for a GPU needs Python 3.12 or newer and the `deviceless` extra"
+        )
     major, minor = architecture.capability
     features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"
     capability = f"{{major: {major} minor: {minor} feature_extension: {features}}}"

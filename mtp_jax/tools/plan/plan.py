@@ -1,6 +1,6 @@
 """Sizes an engine for a given GPU and bounds its decoding speed, from the model's config alone."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.formats import expected_formats
@@ -35,7 +35,7 @@ def capacity_on(card: Card, options: Options) -> Capacity:
     bfloat16.
     """
     config = read_config(options.folder(weights=False), options.hf_overrides)
-    config = options.with_kv_cache(replace(config, has_head=not options.drafts_blocks), {})
+    config = options.with_kv_cache(options.with_expected_head(config), {})
     formats = expected_formats(config, "bfloat16")
     footprint = Footprint(
         config, formats, options.dtype, options.tensor_parallel_size, options.drafting(config)
@@ -55,15 +55,14 @@ def rooflines(
         return Roofline(batch, k, int(step_bytes), tokens_per_step, tokens_per_second)
 
     batch_sizes = sorted({1, capacity.slots})
-    ks = sorted({0, *capacity.footprint.drafting.choices(drafts)})
+    ks = sorted({0, *capacity.footprint.choices(drafts)})
     return [roofline(batch, k) for batch in batch_sizes for k in ks]
 
 
 def kernels_on(card: Card, options: Options, capacity: Capacity) -> Kernels:
     """Return what the engine would choose on `card`, if every kernel passed its start-up check."""
     is_known = card.architecture or options.kernels == "pallas"
-    machine_reason = None if is_known else "a known GPU"
-    return gpu_kernels(options.kernels, capacity.footprint, machine_reason)
+    return gpu_kernels(options.kernels if is_known else "xla", capacity.footprint, None)
 
 
 def architecture_of(card: Card) -> Architecture:
