@@ -6,9 +6,11 @@ import shutil
 from functools import partial
 from itertools import cycle
 from types import SimpleNamespace
+from unittest import mock
 
 import httpx
 import pytest
+from rig import job
 from tiny import CONFIGS
 
 from mtp_jax.errors import InputError
@@ -160,6 +162,19 @@ def test_the_roofline_counts_only_the_experts_that_are_read(rig):
     cache = 2 * 2 * 32 * 4
     expected = sum(sizes.values()) - experts * 5 / 8 + output + 2 * recurrent_state + 100 * cache
     assert rig.runner.capacity.footprint.step_bytes(batch=1, k=0, context=100) == expected
+
+
+def test_the_experts_that_a_step_reads_are_counted_and_the_output_stays(rig):
+    one = job(9, temperature=0, logprobs=None, max_tokens=4)
+    expected = rig.reference(one).outputs[0].token_ids
+    timer = EngineTimer(rig.llm)
+    seen = []
+    with mock.patch.object(
+        rig.llm, "step", lambda step=rig.llm.step: seen.append(step()) or seen[-1]
+    ):
+        assert timer.experts_read([one.prompt] * 2, 0, 3, None) == 3  # Equal tokens share theirs.
+    assert seen[-1][0].outputs[0].token_ids[:4] == expected
+    assert 3 < timer.experts_read([one.prompt, job(8).prompt], 0, 3, None) <= 6
 
 
 def test_a_gpus_trace_is_summed_by_scope_and_kernel():

@@ -2,11 +2,17 @@
 
 import json
 import os
+import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
+from deployments import NEXT
+
+from mtp_jax.tools.plan.cards import CARDS
 
 ROOT = Path(__file__).parents[1]
 BLOCKED = [
@@ -63,12 +69,55 @@ def test_the_report_runs_doctor_and_bench_in_stages(python, tmp_path):
     page = (folder / "report.md").read_text()
     assert page.count("It passed after") == 2
     assert "verify/mlp/mixture" in page
+    assert 2 <= profile["experts_read"] <= 8
+    assert "distinct experts in each layer, and the roofline assumes 5.5" in page
 
 
 def test_a_stage_that_takes_too_long_is_stopped_and_the_next_runs(python, tmp_path):
     flags = "--small", "--seconds", 0.2, "--stages", "doctor", "80b-one"
     assert python(ROOT / "scripts" / "gpu_report.py", tmp_path, *flags).returncode == 1
     assert (tmp_path / "report.md").read_text().count("was stopped at its time limit") == 2
+
+
+def test_no_stage_starts_once_the_whole_runs_time_is_up(python, tmp_path):
+    flags = "--small", "--minutes", 0.005, "--stages", "doctor", "generate"
+    done = python(ROOT / "scripts" / "gpu_report.py", tmp_path, *flags)
+    assert (done.returncode, "add --stages generate" in done.stdout) == (1, True)
+    assert list(json.loads((tmp_path / "report.json").read_text())["stages"]) == ["doctor"]
+
+
+def test_a_killed_report_keeps_what_it_had_and_leaves_no_process(tmp_path):
+    """The stand-in for mtp-jax starts a worker, as `doctor` does, and both would run for long."""
+    script = shutil.copytree(ROOT / "scripts", tmp_path / "scripts") / "gpu_report.py"
+    (tmp_path / "mtp_jax.py").write_text(
+        "import os, sys\nopen(sys.argv[-1], 'w').write('[1]')\n"
+        "os.system('echo the first line; sleep 60')"
+    )
+    command = [sys.executable, script, tmp_path / "report", "--stages", "doctor"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as report:
+        assert any(line == "the first line\n" for line in report.stdout)
+        children = psutil.Process(report.pid).children(recursive=True)
+        report.kill()
+    _, alive = psutil.wait_procs(children, timeout=5)
+    assert len(children) >= 3
+    assert [one for one in alive if one.status() != psutil.STATUS_ZOMBIE] == []
+    (stage,) = json.loads((tmp_path / "report" / "report.json").read_text())["stages"].values()
+    assert stage["outcome"] == "was interrupted"
+    assert (stage["output"], stage["figures"]) == (["the first line"], [1])
+
+
+@pytest.mark.parametrize(
+    ("card", "devices", "quant"),
+    [("h100", 1, "compressed-tensors"), ("h100", 2, "fp8"), ("h200", 1, "fp8")],
+)
+def test_the_reports_80b_fits_the_cards(run, card, devices, quant):
+    command_of = runpy.run_path(str(ROOT / "scripts" / "gpu_report.py"))["command_of"]
+    command_of.__globals__["card_mebibytes"] = lambda: CARDS[card].memory >> 20
+    command = command_of("80b-many", False, devices, True)
+    flags = command[2 : command.index("--batch-sizes")]
+    flags[flags.index("--model") + 1] = NEXT
+    assert f'"quant_method": "{quant}"' in flags[flags.index("--hf-overrides") + 1]
+    assert run("plan", "--gpu", card, *flags)[0] == 0
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"stages": 1}', '{"stages": {"doctor": {}}}'])

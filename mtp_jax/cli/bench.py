@@ -277,3 +277,8 @@ def _show_profile(profile: Profile) -> None:
         for kernel in profile.kernels
     ]
     show_table(["scope", "kernel", "launches", "us", "of the step"], rows)
+    if profile.experts_read is not None:
+        console().print(
+            f"It reads {profile.experts_read:.1f} distinct experts in each layer, and the roofline "
+            f"assumes {profile.experts_assumed:.1f}."
+        )

@@ -247,3 +247,12 @@ class Engine:
         """
         batch = self._runner.decode_batch([seq], len(drafts), {0: drafts}, size=1)
         return self._runner.run(program, batch)
+
+    def probe_running(self, program: Callable[..., tuple[State, Any]], k: int) -> Any:
+        """With no step in flight, run a program on a `DecodeBatch` of all the running sequences.
+
+        The program must leave a state from which the next step gives the same results.
+        """
+        seqs, script = self._loop.scheduler.running, self._loop.script
+        scripts = {row: script(seq)[:k] for row, seq in enumerate(seqs)} if script else {}
+        return self._runner.run(program, self._runner.decode_batch(seqs, k, scripts, len(seqs)))

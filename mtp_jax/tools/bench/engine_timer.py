@@ -1,8 +1,8 @@
 """Times the engine's prefill and its greedy decoding."""
 
 import time
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import product
 from typing import Any
 
@@ -12,6 +12,7 @@ from mtp_jax.errors import InputError
 from mtp_jax.limits import pages_for
 from mtp_jax.llm import LLM, engine_of
 from mtp_jax.sampling.params import SamplingParams
+from mtp_jax.tools.bench.experts_read import ExpertCounter
 from mtp_jax.tools.bench.profile import KernelTime, time_by_kernel, tracing
 from mtp_jax.tools.bench.simulated_acceptance import SimulatedDrafts
 from mtp_jax.tools.bench.timing import Timing
@@ -68,6 +69,28 @@ class EngineTimer:
         With `acceptance`, the drafter runs but its drafts are replaced by simulated ones.
         `around_steps` is a context that encloses just the timed steps.
         """
+        with self._decoding(prompts, k, steps, acceptance), around_steps or nullcontext():
+            return self._time_steps(len(prompts), steps)
+
+    def experts_read(
+        self, prompts: Prompts, k: int, steps: int, acceptance: float | None
+    ) -> float | None:
+        """The mean number of a layer's experts that a step of `decode` reads, if there are any."""
+        mixture = self._engine.capacity.footprint.mixture
+        if mixture is None:
+            return None
+        counter = ExpertCounter(mixture)
+        with self._decoding(prompts, k, steps, acceptance):
+            for _ in range(steps):
+                self._engine.probe_running(counter.program, k)
+                self._llm.step()
+        return counter.mean()
+
+    @contextmanager
+    def _decoding(
+        self, prompts: Prompts, k: Drafts, steps: int, acceptance: float | None
+    ) -> Iterator[None]:
+        """Inside the block every prompt has been prefilled, and is ready to take `steps` steps."""
         request_ids = [str(index) for index in range(len(prompts))]
         with self._engine.padded(self._decode_size(prompts), self._prefill_size(prompts)):
             script = None
@@ -80,8 +103,7 @@ class EngineTimer:
             with self._engine.overriding(k=k, script=script, run_ahead=False):
                 try:
                     self._start_requests(request_ids, prompts)
-                    with around_steps or nullcontext():
-                        return self._time_steps(len(prompts), steps)
+                    yield
                 finally:
                     for request_id in request_ids:
                         self._llm.abort_request(request_id)

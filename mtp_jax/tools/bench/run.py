@@ -66,6 +66,9 @@ class Profile:
     batch: int
     k: int
     kernels: list[KernelTime]
+    # The distinct experts of one layer in one step, and what the roofline takes that to be.
+    experts_read: float | None = None
+    experts_assumed: float | None = None
 
 
 def time_engine(
@@ -125,11 +128,15 @@ def profile_engine(llm: LLM, workload: Workload) -> list[Profile]:
     """Profile a decode step at each batch size, with the largest k of the workload."""
     timer = EngineTimer(llm, workload.common_tokens)
     _, prompts = _prompts(llm, workload)
-    k = max(map(engine_of(llm).capacity.footprint.most_drafts, workload.drafts))
+    footprint = engine_of(llm).capacity.footprint
+    k = max(map(footprint.most_drafts, workload.drafts))
     profiles = []
     for batch in workload.batch_sizes:
         kernels = timer.profile(prompts[:batch], k, _PROFILED_STEPS, workload.acceptance)
-        profiles.append(Profile(batch, k, kernels))
+        read = timer.experts_read(prompts[:batch], k, workload.steps, workload.acceptance)
+        mixture = footprint.mixture
+        assumed = mixture.experts * mixture.share_chosen(batch * (k + 1)) if mixture else None
+        profiles.append(Profile(batch, k, kernels, read, assumed))
     return profiles
 
 
