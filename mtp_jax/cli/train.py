@@ -33,6 +33,9 @@ def train(
         float | None, _option("Default: 0.15 / hidden size; for a new head, 1 / that size.")
     ] = None,
     depths: Annotated[int, _option("The number of drafts in each chain.")] = 3,
+    loss_vocab_size: Annotated[
+        int | None, _option("Train on only each row's likeliest tokens, which is faster.")
+    ] = None,
     temperature: Annotated[
         float | None, _option("The one that you will sample at. Default: the generation config's.")
     ] = None,
@@ -61,7 +64,8 @@ def train(
 
     taps = None if target_layers is None else number_list("--target-layers", target_layers, 0, 1023)
     schedule = steps, epochs, batch_size, max_length, learning_rate
-    recipe = Recipe(*schedule, depths, temperature, seed, method, layers, block_size, taps)
+    dflash = method, layers, block_size, taps
+    recipe = Recipe(*schedule, depths, temperature, seed, *dflash, loss_vocab_size)
     start = time.monotonic()
 
     def report(step: int, metrics: dict[str, float]) -> None:

@@ -1,6 +1,8 @@
 """The loss on which the MTP head is trained: how far its drafts are from the target model."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -77,6 +79,8 @@ class HeadLoss:
     temperature: float = 1.0  # The temperature at which the model will be sampled.
     variation: float = 0.9  # The weight of total variation in the loss. The rest is KL divergence.
     exact: bool = True  # Otherwise a GPU may round the inputs of matmuls, as decode does.
+    vocab_size: int | None = None  # If it is set, only so many tokens are compared in each row.
+    regression: float = 0  # The weight of the hidden states' relative squared error.
 
     def chains(
         self, model: Model, row: Row, route: Route = route_top_k
@@ -113,27 +117,50 @@ class HeadLoss:
         started = jnp.stack([jnp.roll(row.emitted, depth) for depth in range(self.depths)])
         counted = started & (row.positions > depths[:, None]) & (jnp.roll(row.positions, -1) > 0)
 
+        logits = self._logits(model, row, ctx)
+
         # Logits are large, so they are computed a block at a time, and again for the gradient.
         @jax.checkpoint
         def compare(block: tuple[Array, Array]) -> tuple[Array, Array]:
             start, block_predicted = block
-            target = model.logits(lax.dynamic_slice_in_dim(row.hidden, start, BLOCK), ctx)
-            drafted = model.logits(block_predicted.reshape(-1, hidden_size), ctx)
+            target = logits(lax.dynamic_slice_in_dim(row.hidden, start, BLOCK))
+            drafted = logits(block_predicted.reshape(-1, hidden_size))
             drafted = drafted.reshape(self.depths, BLOCK, -1)
             noise = self.temperature * jax.random.gumbel(jax.random.key(start), target.shape)
             accepted = (drafted + noise).argmax(-1) == (target + noise).argmax(-1)
             return distance(target, drafted, self.temperature, self.variation), accepted
 
-        def mean_by_depth(x: Shaped[Array, "blocks depths L"]) -> Float32[Array, " depths"]:
-            total = jnp.where(counted, x.swapaxes(0, 1).reshape(counted.shape), 0).sum(1)
+        def mean_by_depth(x: Shaped[Array, "depths *tokens"]) -> Float32[Array, " depths"]:
+            total = jnp.where(counted, x.reshape(counted.shape), 0).sum(1)
             return total / jnp.maximum(counted.sum(1), 1)
+
+        def weighted(x: Float32[Array, "depths *tokens"]) -> Float32[Array, ""]:
+            return jnp.average(mean_by_depth(x), weights=_DEPTH_DECAY**depths)
 
         blocks = predicted.reshape(self.depths, -1, BLOCK, hidden_size).swapaxes(0, 1)
         distances, accepted = lax.map(compare, (jnp.arange(0, len(row.tokens), BLOCK), blocks))
-        acceptance = mean_by_depth(accepted)
-        loss = jnp.average(mean_by_depth(distances), weights=_DEPTH_DECAY**depths)
+        acceptance = mean_by_depth(accepted.swapaxes(0, 1))
+        loss = weighted(distances.swapaxes(0, 1))
         metrics = {f"acceptance_{depth + 1}": acceptance[depth] for depth in range(self.depths)}
-        return loss + BALANCE_WEIGHT * balancing.loss / self.depths, {"loss": loss, **metrics}
+        total = loss + BALANCE_WEIGHT * balancing.loss / self.depths
+        if self.regression:
+            energy = jnp.square(row.hidden).sum(1)  # It is 0 for padding.
+            errors = jnp.square(predicted - row.hidden).sum(2) / jnp.where(energy > 0, energy, 1)
+            total += self.regression * weighted(errors)
+        return total, {"loss": loss, **metrics}
+
+    def _logits(self, model: Model, row: Row, ctx: ForwardContext) -> Callable[[Array], Array]:
+        """From hidden states to the logits of all tokens, or of the row's likeliest ones."""
+        if self.vocab_size is None or self.vocab_size >= model.config.vocab_size:
+            return partial(model.logits, ctx=ctx)
+
+        def mass(hidden: Float32[Array, "L H"]) -> Float32[Array, " vocab"]:
+            return jax.nn.softmax(model.logits(hidden, ctx)).sum(0)
+
+        blocks = row.hidden.reshape(-1, BLOCK, row.hidden.shape[1])
+        _, likeliest = lax.top_k(lax.map(mass, blocks).sum(0), self.vocab_size)
+        table = ctx.backend.look_up(model.output_matrix, likeliest)
+        return lambda hidden: ctx.backend.linear(hidden, table)
 
 
 def distance(

@@ -26,6 +26,8 @@ from mtp_jax.training.block_loss import PREFIX, BlockLoss, Models
 from mtp_jax.training.head_loss import HeadLoss
 from mtp_jax.training.trainer import Stage
 
+# Far from the target model, its hidden states teach much more than its distribution does.
+_NEW_HEAD_REGRESSION = 2.0
 _HEAD_DIM = 128
 _QWEN_MASK_TOKEN = 248070
 _QWEN_VOCAB_SIZE = 248320
@@ -35,6 +37,7 @@ _QWEN_VOCAB_SIZE = 248320
 class HeadStudent:
     contents: Contents
     depths: int
+    loss_vocab_size: int | None = None
 
     @property
     def is_new(self) -> bool:
@@ -52,8 +55,10 @@ class HeadStudent:
         return replace(loaded, has_head=True)
 
     def stage(self, temperature: float, exact: bool, **schedule: Any) -> Stage:
-        loss = HeadLoss(self.depths, temperature, exact=exact)
-        return Stage(loss, trains=lambda path: path.startswith("mtp."), **schedule)
+        regression = _NEW_HEAD_REGRESSION if self.is_new else 0
+        whole = HeadLoss(self.depths, temperature, exact=exact, regression=regression)
+        loss = replace(whole, vocab_size=self.loss_vocab_size)
+        return Stage(loss, lambda path: path.startswith("mtp."), held_out_loss=whole, **schedule)
 
     def weights(self, config: ModelConfig, seed: int) -> Weights:
         return initial_head(config, seed) if self.is_new else read_head(self.contents, config)

@@ -37,6 +37,7 @@ class Stage:
     learning_rate: float
     report_every: int = 100  # Steps between reports, and also between checkpoints.
     build: Callable[[ModelConfig, Weights], Any] = assemble
+    held_out_loss: Callable[[Any, Any], tuple[Array, Metrics]] | None = None  # Default: `loss`.
 
 
 def start_state(stage: Stage, trained: Weights) -> dict[str, Any]:
@@ -88,7 +89,8 @@ def train(
 
     @jax.jit
     def evaluate(weights: Weights, rows: Rows) -> Metrics:
-        each = jax.lax.map(lambda row: stage.loss(stage.build(config, weights), row)[1], rows)
+        loss = stage.held_out_loss or stage.loss
+        each = jax.lax.map(lambda row: loss(stage.build(config, weights), row)[1], rows)
         return {f"held_out_{name}": values.mean() for name, values in each.items()}
 
     def held_out_metrics() -> dict[str, float]:

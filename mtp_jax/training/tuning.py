@@ -53,6 +53,7 @@ class Recipe:
     layers: int | None = None
     block_size: int | None = None
     target_layers: list[int] | None = None
+    loss_vocab_size: int | None = None  # For the MTP head. Older work folders lack it too.
 
     def __post_init__(self) -> None:
         if self.steps is not None:
@@ -66,6 +67,8 @@ class Recipe:
         elif (self.layers, self.block_size, self.target_layers) != (None, None, None):
             raise InputError("--layers, --block-size and --target-layers need --method")
         require_int("--depths", self.depths, 1, MAX_DRAFTS)
+        if self.loss_vocab_size is not None:
+            require_int("--loss-vocab-size", self.loss_vocab_size, 2)
         require_int("--seed", self.seed, 0)
         require_real("--temperature", self.temperature or 0, 0)
         if self.learning_rate is not None:
@@ -85,10 +88,14 @@ class Recipe:
     def student(self, options: Options, config: ModelConfig) -> Student:
         if options.dflash and self.method:
             raise InputError("give --method for a new drafter, or --speculative-config; not both")
+        if self.loss_vocab_size and (options.dflash or self.method):
+            raise InputError("--loss-vocab-size is only for the MTP head")
         if options.dflash:
             return DFlashStudent.existing(options.dflash, config)
         if self.method is None:
-            return HeadStudent(Contents.of(options.folder(whole=True)), self.depths)
+            return HeadStudent(
+                Contents.of(options.folder(whole=True)), self.depths, self.loss_vocab_size
+            )
         layers = self.layers or min(max(config.num_layers // 2, 1), 5)
         block_size = self.block_size or 8
         return DFlashStudent.new(self.method, config, layers, block_size, self.target_layers)
