@@ -4,7 +4,6 @@
 // logits are then computed again from the matrix itself. No token's logits depend on another's.
 
 #include <cmath>
-#include <queue>
 
 #include "call.h"
 
@@ -57,24 +56,31 @@ float RoughDot(const uint8_t* codes, const float* scales, const RoughInputs* x, 
 
 // Replaces the largest of `count` logits by the products of `x` with their rows of `weight`.
 void Rescore(const float* x, const uint16_t* weight, int64_t inputs, float* logits, int64_t count) {
-  std::priority_queue<std::pair<float, int64_t>> negated;  // The least of the best is on top.
+  // Candidates pile up, and whenever there are twice too many the better half is kept.
+  std::vector<std::pair<float, int64_t>> negated;
+  float least = -INFINITY;
+  auto keep_the_best = [&] {
+    if (negated.size() <= kRescored) return;
+    std::nth_element(negated.begin(), negated.begin() + kRescored - 1, negated.end());
+    negated.resize(kRescored);
+    least = -negated.back().first;
+  };
   for (int64_t id = 0; id < count; ++id) {
-    if (negated.size() < kRescored ? std::isnan(logits[id]) : !(-logits[id] < negated.top().first))
-      continue;
-    negated.emplace(-logits[id], id);
-    if (negated.size() > kRescored) negated.pop();
+    if (!(logits[id] > least)) continue;
+    negated.emplace_back(-logits[id], id);
+    if (negated.size() == 2 * kRescored) keep_the_best();
   }
-  for (; !negated.empty(); negated.pop()) {
-    const int64_t id = negated.top().second;
-    float sums[8] = {};
-    for (int64_t i = 0; i < inputs; ++i) {
-      const uint32_t bits = uint32_t(weight[id * inputs + i]) << 16;
-      float value;
-      std::memcpy(&value, &bits, sizeof(value));
-      sums[i % 8] += x[i] * value;
+  keep_the_best();
+  for (size_t at = 0; at < negated.size(); ++at) {
+    const uint16_t* row = weight + negated[at].second * inputs;
+    const uint16_t* coming = weight + negated[std::min(at + 4, negated.size() - 1)].second * inputs;
+    __m256 sums = {};
+    for (int64_t i = 0; i < inputs; i += 8) {
+      if (i % 32 == 0) __builtin_prefetch(coming + i);
+      const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(row + i));
+      sums += _mm256_loadu_ps(x + i) * (__m256)_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16);
     }
-    logits[id] = 0;
-    for (float sum : sums) logits[id] += sum;
+    logits[negated[at].second] = AddEightLanes(sums);
   }
 }
 
