@@ -84,8 +84,23 @@ def test_its_tokenizer_follows_a_schema(llm):
     jsonschema.validate(json.loads(result.outputs[0].text), schema)
 
 
+def test_verify_allows_for_a_softmax_that_is_summed_term_by_term_and_for_no_more(llm, folder):
+    """llama.cpp sums in that way, which with a real vocabulary raises log-probabilities by 1e-4."""
+    prompt = llm.chat_prompt(CHATS[0])["prompt_token_ids"]
+    params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
+    (row,) = Transformers(folder, "float32").generated([prompt], params)
+    logits = Reference(folder, with_head=False).logits(prompt + row["token_ids"][:-1])[-24:]
+    terms = np.exp(logits - logits.max(1, keepdims=True))
+    summed = -np.log(np.sort(terms)[:, ::-1].cumsum(1)[:, -1])
+    rows = [
+        row | {"logprobs": x.tolist()} for x in (summed, 2 * np.array(row["logprobs"]) - summed)
+    ]
+    report = verify(rows, folder, engine_dtype="float32", **SIZES)
+    assert [one["verdict"] for one in report["sequences"]] == ["exact", "corrupted"]
+
+
 def test_verify_passes_transformers_in_bfloat16(llm, folder):
     prompt = llm.chat_prompt(CHATS[1])["prompt_token_ids"]
     params = SamplingParams(temperature=1, top_k=20, max_tokens=32, ignore_eos=True)
     rows = Transformers(folder, "bfloat16").generated([prompt] * 4, params)
-    assert verify(rows, folder, **SIZES)["verdict"] == "consistent"
+    assert verify(rows, folder, **SIZES)["verdict"] == "noise"

@@ -231,7 +231,7 @@ def test_verify_runs_on_a_card_that_has_no_kernels(on_a_card, rig, judge):
     rows = generated(rig.llm, [job(9).prompt], SamplingParams(temperature=0, max_tokens=8))
     on_a_card("7.5")
     with pytest.warns(UserWarning, match="slower XLA backend"):
-        assert judge(rows)["verdict"] == "consistent"
+        assert judge(rows)["verdict"] == "exact"
 
 
 @pytest.mark.parametrize(("capability", "kibibytes"), [("8.7", 163), ("10.3", 227), ("12.1", 99)])

@@ -33,6 +33,7 @@ and a positive one flatter.
 _NOISE_TOP_K = 8  # Noise is measured on the emitted token and on this many of the top tokens.
 _MAX_MARGIN = 100.0  # The margin of a token that no change of the logits would allow.
 _MAX_SURPRISAL = 25.0
+_HALF_ULP = 2.0**-24  # Of a float32, relative to its value.
 _BISECTION_STEPS = 14
 _MAX_DISPUTED = 1e-3  # The most probability on which engines' constraints may differ at a token.
 
@@ -61,6 +62,9 @@ class Evidence(struct.PyTreeNode):
     is_judged: Bool[np.ndarray | Array, "*T"]
     # The most that a constraint can have raised the raw and the scaled log-probability.
     masking_gain: Float[np.ndarray | Array, "*T 2"]
+    # The most that the raw one rises if the softmax is summed term by term in float32, as in
+    # llama.cpp. Once the sum holds the top token, it drops whatever is too small to change it.
+    summing_gain: Float[np.ndarray | Array, "*T"]
 
 
 def _block_evidence(
@@ -136,6 +140,7 @@ def token_evidence(
     return Evidence(
         is_judged=is_judged,
         masking_gain=jnp.where(certain.all(), 0, -kept),
+        summing_gain=jnp.minimum(jnp.exp(raw_logprobs), _HALF_ULP).sum(),
         top_token=jnp.where(is_judged, watched[0], token),
         token_margin=jnp.where(is_judged, token_margin, 0),
         noise=shifts.max(1) - shifts.min(1),

@@ -49,15 +49,16 @@ class ScoredOutput:
         temperature = 1 if output.greedy else output.params.temperature
         scaled = np.asarray(evidence.scaled_logprob)
         low, high = np.asarray(evidence.processed_logprob_bounds).T
+        highest_raw = raw + np.asarray(evidence.summing_gain)
         fits = [
-            LogprobFit("raw", raw, self._distance(raw, raw)),
+            LogprobFit("raw", raw, self._distance(raw, highest_raw)),
             LogprobFit("temperature-scaled", scaled, self._distance(scaled, scaled) * temperature),
             LogprobFit("processed", low, self._distance(low, high) * temperature),
         ]
         if output.constraint:  # vLLM and SGLang mask the logits before they report them.
             raw_gain, scaled_gain = np.asarray(evidence.masking_gain).T
             fits += [
-                LogprobFit("masked", raw, self._distance(raw, raw + raw_gain)),
+                LogprobFit("masked", raw, self._distance(raw, highest_raw + raw_gain)),
                 LogprobFit(
                     "masked", scaled, self._distance(scaled, scaled + scaled_gain) * temperature
                 ),
