@@ -61,6 +61,11 @@ def test_qwen3_8b_has_its_published_size_and_a_head_only_if_one_is_asked_for():
     )
 
 
+def test_plan_says_if_the_kernels_cannot_run_a_model(run, checkpoint):
+    code, out, err = run("plan", "--model", checkpoint("qwen3"), "--gpu", "h100")
+    assert (code, "Kernels: xla" in out, "only with --kernels xla" in err) == (0, True, True)
+
+
 def test_gains_are_loaded_and_saved_exactly_and_an_old_table_of_rope_is_passed_over(tmp_path):
     tensors = random_tensors(LLAMA)
     tensors["model.norm.weight"] = np.geomspace(2**-16, 300, 96).astype("bfloat16")
@@ -145,7 +150,7 @@ def test_verify_passes_its_output_and_names_a_gain_to_which_1_was_added(rigs, ki
         faulty = generated(rig.llm, prompts, params)
         rig.llm.update_weights(rig.folder)
     reports = [verify(x, rig.folder, engine_dtype="float32", **rig.sizes) for x in (honest, faulty)]
-    assert [report["verdict"] for report in reports] == ["consistent", "corrupted"]
+    assert [report["verdict"] for report in reports] == ["exact", "corrupted"]
     assert "with a gain of 1 + weight" in reports[1]["diagnosis"][0]["evidence"]
 
 

@@ -167,6 +167,7 @@ def test_the_roofline_counts_only_the_experts_that_are_read(rig):
 def test_the_experts_that_a_step_reads_are_counted_and_the_output_stays(rig):
     one = job(9, temperature=0, logprobs=None, max_tokens=4)
     expected = rig.reference(one).outputs[0].token_ids
+    rig.reset(blocks=2)
     timer = EngineTimer(rig.llm)
     seen = []
     with mock.patch.object(

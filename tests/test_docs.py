@@ -15,6 +15,7 @@ from mtp_serve import schema
 ROOT = Path(__file__).parents[1]
 PAGES = [
     ROOT / "README.md",
+    ROOT / "CHANGELOG.md",
     *sorted((ROOT / "docs").glob("*.md")),
     ROOT / "checkpoints" / "demo" / "README.md",
     ROOT / "checkpoints" / "demo_dflash" / "README.md",

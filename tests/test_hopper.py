@@ -113,7 +113,7 @@ PROGRAMS = {
     "score alone": ["score"],
 }
 IN_CI = {
-    "80B-FP8-1xH200": ["defaults", "one request", "prefill"],
+    "80B-FP8-1xH200": ["one request", "prefill"],
     "80B-FP8-2xH100": ["defaults"],
     "27B-FP8-1xH100": ["score alone"],
 }

@@ -1,11 +1,12 @@
 """Sizes an engine for a given GPU and bounds its decoding speed, from the model's config alone."""
 
+import warnings
 from dataclasses import dataclass
 
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.formats import expected_formats
 from mtp_jax.drafters.auto import Drafts
-from mtp_jax.engine.kernel_selection import gpu_kernels
+from mtp_jax.engine.kernel_selection import gpu_kernels, model_unsupported_reason
 from mtp_jax.engine.memory.capacity import Capacity, plan_capacity
 from mtp_jax.engine.memory.footprint import Footprint
 from mtp_jax.engine.options import Options
@@ -60,9 +61,18 @@ def rooflines(
 
 
 def kernels_on(card: Card, options: Options, capacity: Capacity) -> Kernels:
-    """Return what the engine would choose on `card`, if every kernel passed its start-up check."""
-    is_known = card.architecture or options.kernels == "pallas"
-    return gpu_kernels(options.kernels if is_known else "xla", capacity.footprint, None)
+    """Return what the engine would choose on `card`, if every kernel passed its start-up check.
+
+    Where `auto` would refuse the model, the plan is for the XLA backend.
+    """
+    wanted = options.kernels
+    if wanted == "auto" and card.architecture is None:
+        wanted = "xla"
+    if wanted == "auto" and (reason := model_unsupported_reason(capacity.footprint)):
+        message = f"this model generates only with --kernels xla, as the kernels need {reason}"
+        warnings.warn(message, stacklevel=2)
+        wanted = "xla"
+    return gpu_kernels(wanted, capacity.footprint, machine_reason=None)
 
 
 def architecture_of(card: Card) -> Architecture:
