@@ -60,17 +60,22 @@ def honest(llm: LLM, prompts: Iterator[list[int]], seed: int, url: str | None) -
     if url:
         engines["llama.cpp"] = "float32", partial(from_llama_cpp, url)
     for name, (dtype, generate) in engines.items():
-        oracle = Oracle({}, dtype, {})
-        verdicts: Counter[str] = Counter()
-        for params in (GREEDY, TOP_K, BOTH_FILTERS):
-            short = replace(params, max_tokens=HONEST_TOKENS)
-            rows = iter(generate(list(islice(prompts, sum(FILE_SIZES))), short, seed))
-            for index, size in enumerate(FILE_SIZES):
-                outputs, _ = oracle.reader.outputs(("", row) for row in islice(rows, size))
-                if index % 3 == 2:
-                    outputs = [replace(output, logprobs=None) for output in outputs]
-                verdicts[oracle.judge(outputs).verdict] += 1
-        print(f"{name}: {dict(verdicts)}", flush=True)
+        judgements = honest_judgements(Oracle({}, dtype, {}), generate, prompts, seed)
+        print(f"{name}: {dict(Counter(one.verdict for one in judgements))}", flush=True)
+
+
+def honest_judgements(
+    oracle: Oracle, generate: Generate, prompts: Iterator[list[int]], seed: int
+) -> Iterator[Judgement]:
+    """Judge 60 files of one engine, which are 20 for each sampler."""
+    for params in (GREEDY, TOP_K, BOTH_FILTERS):
+        short = replace(params, max_tokens=HONEST_TOKENS)
+        rows = iter(generate(list(islice(prompts, sum(FILE_SIZES))), short, seed))
+        for index, size in enumerate(FILE_SIZES):
+            outputs, _ = oracle.reader.outputs(("", row) for row in islice(rows, size))
+            if index % 3 == 2:
+                outputs = [replace(output, logprobs=None) for output in outputs]
+            yield oracle.judge(outputs)
 
 
 def faulty_files(llm: LLM, prompts: Iterator[list[int]], seed: int) -> Iterator[tuple[str, Rows]]:
