@@ -160,7 +160,7 @@ def test_on_a_gpu_the_workers_share_its_free_memory(monkeypatch, free, workers):
     settings = Settings({"model": "m"}, DEFAULT_CHECKS)
     shared, large, checkpoint, timings = make_plan(settings, Options()).stages
     assert [x.workers for x in (shared, large, checkpoint, timings)] == [workers, 1, 1, 1]
-    assert ([x.check for x in large.tasks], large.gpu_fraction) == (["twin"] * 2, 0.9)
+    assert ([x.check for x in large.tasks], large.gpu_fraction) == (["twin"] * 4, 0.9)
     assert list(dict.fromkeys(x.check for x in shared.tasks)) == ["promise", "start-up", "twin"]
     needed = sum(doctor_run.built_in_capacity(Options()).parts.values())
     assert needed < shared.gpu_fraction * 85e9 < free * 1e9 / workers
