@@ -160,7 +160,18 @@ def test_a_new_head_is_trained_declared_and_drafts(run, tmp_path):
     tensors = {name: x for name, x in random_tensors(LLAMA).items() if "mtp" not in name}
     model = write_checkpoint(tmp_path / "model", config, tensors)
     (tmp_path / "data.txt").write_text("".join(f"{x} + {x * x}\n" for x in range(200)))
-    flags = "--max-length", 64, "--batch-size", 2, "--steps", 10, "--depths", 1
+    flags = (
+        "--max-length",
+        64,
+        "--batch-size",
+        2,
+        "--steps",
+        10,
+        "--depths",
+        1,
+        "--loss-vocab-size",
+        64,
+    )
     code, _, err = run(
         "train", tmp_path / "data.txt", "--model", model, *flags, "-o", tmp_path / "new"
     )

@@ -13,7 +13,15 @@ from unittest.mock import Mock
 import jax
 import jax.extend
 import pytest
-from deployments import DENSE, DEPLOYMENTS, OTHER_CARDS, REPORTED_KERNELS, cut, planned
+from deployments import (
+    ATTENTION_ONLY,
+    DENSE,
+    DEPLOYMENTS,
+    OTHER_CARDS,
+    REPORTED_KERNELS,
+    cut,
+    planned,
+)
 from dflash_models import DFLASH2_27B, DFLASH_27B
 
 from mtp_jax.checkpoint.contents import Contents
@@ -268,7 +276,7 @@ def test_two_layers_compile_within_each_cards_shared_memory(request, hlo, name, 
 @pytest.mark.thorough
 @pytest.mark.usefixtures("lowering_audit")
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("name", OTHER_CARDS)
+@pytest.mark.parametrize("name", OTHER_CARDS | ATTENTION_ONLY)
 def test_the_start_up_checks_fit_each_cards_shared_memory(name, dtype):
     card, options, capacity = planned(name, 80 << 30, dtype=dtype)
     kernels = kernels_on(card, options, capacity)

@@ -3,12 +3,14 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from unittest.mock import Mock
 
 import jax
 import numpy as np
 import pytest
 from rig import job
+from scipy.special import softmax
 from serving import HELLO
 from shipped import tensors_in, write_shipped
 from test_failures import run_with_small_files
@@ -20,7 +22,7 @@ from mtp_jax.llm import LLM, engine_of
 from mtp_jax.model.network import assemble
 from mtp_jax.training.corpus import Corpus, Span
 from mtp_jax.training.examples import COLUMNS, Example, ExampleReader
-from mtp_jax.training.head_loss import HeadLoss
+from mtp_jax.training.head_loss import HeadLoss, Row
 from mtp_jax.training.teacher import Teacher
 
 
@@ -58,6 +60,27 @@ def test_its_logits_at_every_depth_are_those_of_drafting(rig):
         for depth in range(3)
     ]  # fmt: skip
     assert metrics["loss"] == pytest.approx(np.average(by_depth, weights=[1, 0.6, 0.36]), 1e-3)
+
+
+def test_a_part_of_the_vocabulary_and_the_hidden_states_enter_the_loss_as_stated(rig):
+    rng = np.random.default_rng(0)
+    hidden = rng.standard_normal((64, 96), np.float32)
+    row = Row(np.int32(job(64).prompt), np.arange(64, dtype=np.int32), np.ones(64, bool), hidden)
+    loss = HeadLoss(depths=1, variation=1, vocab_size=20)
+
+    @jax.jit
+    def run(weights, row):
+        model = assemble(rig.runner.setup.config, weights)
+        (predicted,), ctx = loss.chains(model, row)
+        logits = [model.logits(x, ctx) for x in (row.hidden, predicted)]
+        return predicted, logits, loss(model, row), replace(loss, regression=2)(model, row)[0]
+
+    predicted, logits, (total, metrics), regressed = jax.device_get(run(rig.runner.weights, row))
+    kept = np.argsort(-softmax(logits[0], axis=1).sum(0))[:20]
+    p, q = (softmax(x[1:-1, kept], axis=1) for x in logits)
+    assert metrics["loss"] == pytest.approx(np.abs(p - q).sum(1).mean() / 2, 1e-4)
+    errors = np.square(predicted - hidden).sum(1) / np.square(hidden).sum(1)
+    assert regressed - total == pytest.approx(2 * errors[1:-1].mean(), 1e-4)
 
 
 def test_text_chats_and_a_batchs_output_are_read(speaker, tmp_path):
@@ -206,6 +229,10 @@ def test_a_new_head_for_an_fp8_checkpoint_trains_alike_on_a_mesh(
     [
         (["--max-length", 100], "multiple of 64"),
         (["--max-length", 4096], "two different examples"),
+        (
+            ["--loss-vocab-size", 9, "--method", "dflash", "--max-length", 64],
+            "only for the MTP head",
+        ),
         (["--learning-rate", "nan"], "--learning-rate"),
         (["--text-column", "body"], "no header with the column"),
         (["-o", "."], "exists already"),

@@ -74,8 +74,8 @@ def plan(
         f"It fits {cards}. Up to {capacity.slots} requests run at once. The KV cache holds "
         f"{limits['pool_tokens']:,} tokens, which is enough for "
         f"{limits['requests_at_max_model_len']} at the maximum length of "
-        f"{capacity.max_model_len:,} tokens. The prefix cache holds {capacity.snapshots} snapshots "
-        f"of the recurrent state. Kernels: {kernels}."
+        f"{capacity.max_model_len:,} tokens. The prefix cache holds {capacity.snapshots} "
+        f"snapshots. Kernels: {kernels}."
     )
     memory_rows = [(name, _gigabytes(size)) for name, size in memory.items()]
     show_table(["on each GPU", "GB"], memory_rows)

@@ -26,7 +26,7 @@ from mtp_jax.ops.selfcheck.case import Recipe
 from mtp_jax.ops.selfcheck.checks import check
 from mtp_jax.ops.selfcheck.native import cpu_kernels
 
-PALLAS_JAX = "0.11.2"  # The kernels do not lower on the releases before or after it.
+PALLAS_JAX = "0.11.2"  # The only release on which the kernels are known to lower.
 _START_UP_RUNS = 10
 # On a GPU, the XLA backend of these operations sums each row in a fixed order, or only copies.
 _INVARIANT_IN_XLA = {"draw", "score", "delta_keep"}
@@ -51,11 +51,11 @@ def choose_kernels(wanted: str, footprint: Footprint, *, promise: bool = True) -
     kernels = gpu_kernels(wanted, footprint, machine_unsupported_reason(), promise=promise)
     if wanted == "pallas":
         return replace(kernels, gpu=gpu)
-    if wanted == "xla" and promise:
+    if kernels.pallas:
+        return vetted(kernels, start_up_cases(footprint), promise=promise)
+    if promise:  # Then the user has asked for XLA.
         warnings.warn(f"with kernels='xla' a GPU is slower, and {_VARYING}", stacklevel=2)
-    return (
-        vetted(kernels, start_up_cases(footprint), promise=promise) if kernels.pallas else kernels
-    )
+    return kernels
 
 
 def gpu_kernels(
