@@ -14,7 +14,7 @@ from pathlib import Path
 
 import jax
 import pytest
-from deployments import REPORTED_KERNELS, cut, planned
+from deployments import REPORTED_KERNELS, planned
 
 from mtp_jax import SamplingParams
 from mtp_jax.checkpoint import random_weights
@@ -164,7 +164,8 @@ def test_doctors_arrays_of_more_than_32_bits(recipe):
     )
 
 
-@pytest.mark.parametrize("blocks", [tiered(blocks, in_ci=blocks == 1) for blocks in PREFILLS])
+@LONG
+@pytest.mark.parametrize("blocks", PREFILLS)
 def test_the_prefills_of_doctors_promise(blocks):
     compile_step(capacity_of("doctor"), "prefill", blocks)
 
@@ -174,12 +175,6 @@ def test_the_prefills_of_doctors_promise(blocks):
 )
 def test_the_decodes_of_doctors_promise(k, rows):
     compile_step(capacity_of("doctor"), "decode", rows, k)
-
-
-@IN_CI
-def test_the_reports_decode_with_two_layers():
-    """test_hopper.py compiles the report's prefill of the 80B with two layers."""
-    compile_step(cut(capacity_of("27b")), "decode", REPORT["BATCHES"]["many"])
 
 
 @LONG

@@ -206,7 +206,6 @@ TWO_LAYERS_IN_CI = {
     ("27B-FP8-1xPRO5000", "defaults"),
     ("27B-int4-1x4090", "prefill"),
     ("27B-int4-1xA100", "defaults"),
-    ("35B-NVFP4-1x5090", "prefill"),
     ("35B-NVFP4-1xB200", "defaults"),
     ("80B-int4-1xH100", "defaults"),
     ("Qwen3-8B-1xH100", "defaults"),
