@@ -144,7 +144,7 @@ def _could_be_sampled(scored: ScoredOutput) -> bool:
     loop = final_loop(scored.output.tokens)
     if loop and surprisal[loop.start :].mean() > entropy[loop.start :].mean() + 1:
         return False
-    excess = np.cumsum(np.append(0, surprisal - 1.25 * entropy - 0.5))
+    excess = np.cumsum(np.concatenate([[0.0], surprisal - 1.25 * entropy - 0.5]))
     worst_window = (excess - np.minimum.accumulate(excess)).max()
     return bool(worst_window < 20)
 
