@@ -106,9 +106,7 @@ class ModelConfig:
     rope_scaling: Yarn | Llama3Scaling | None
     output_gate: bool  # Whether attention has one.
     qk_norm: bool  # Whether it normalises each query and key.
-    plain_gains: (
-        bool  # Whether a checkpoint stores each RMS norm's gain itself, or the gain less 1.
-    )
+    plain_gains: bool  # Whether a checkpoint stores each norm's gain, and not the gain less 1.
     # The next five describe the Gated DeltaNet layers.
     key_heads: int
     value_heads: int
