@@ -333,10 +333,11 @@ class LLM:
             self._engine.reset_prefix_cache()
 
     def update_weights(self, weights: NewWeights) -> None:
-        """Swap in new weights with no compilation, and empty the prefix cache.
+        """Swap in new weights, and empty the prefix cache.
 
         Give a checkpoint of the same model, or any of its tensors from JAX, NumPy or torch under
         their published names. They are copied, and all are checked before the first is swapped.
+        Nothing is compiled, unless a float32 engine gets a matrix of another float type.
         """
         with self._lock:
             self._engine.update_weights(weights)
@@ -370,9 +371,9 @@ class LLM:
             return self._engine.warm_up_in_background()
 
     def close(self) -> None:
-        """Free the weights and the caches now, and drop any unfinished requests.
+        """Free the weights, the caches and the programs now, and drop any unfinished requests.
 
-        Dropping the last reference to the LLM does the same. Closing it again does nothing.
+        Programs that another engine uses stay. Closing it again does nothing.
         """
         with self._lock:
             if self._open_engine is not None:

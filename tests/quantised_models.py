@@ -1,6 +1,7 @@
 """Checkpoints in every quantised format. tests/quantised/README.md says how they were made.
 
-`python tests/quantised_models.py FOLDER` writes the unquantised model that they come from.
+`python tests/quantised_models.py FOLDER` writes the unquantised model that they come from to
+`FOLDER/original`, and the quantised tensors of each format to `FOLDER/formats`.
 """
 
 import json
@@ -10,6 +11,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import save_file
 from tiny import CONFIGS, random_tensors, write_checkpoint
 
 from mtp_jax.checkpoint.shards import shard_tensors
@@ -99,4 +101,7 @@ def mixed():
 
 if __name__ == "__main__":
     headless = {name: x for name, x in original().items() if not name.startswith("mtp.")}
-    write_checkpoint(Path(sys.argv[1]), CONFIG, headless)
+    write_checkpoint(Path(sys.argv[1], "original"), CONFIG, headless)
+    for name in NAMES:
+        folder = write_quantised(Path(sys.argv[1], "formats", name), name)
+        save_file(fixture(name)[0], folder / "quantised.safetensors")

@@ -2,16 +2,18 @@
 
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from dflash_models import MIXED, settings, write_drafter
-from rig import Job, Rig, job
+from dflash_models import MIXED, SLIDING, settings, write_drafter
+from rig import Job, Rig, compilations, job
 
 from mtp_jax import LLM, BlockDrafter, InputError
 from mtp_jax.drafters.auto import block_choices
+from mtp_jax.drafters.dflash.config import parse_dflash_config
 from mtp_jax.engine.build import build_scorer
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.programs import jitted
@@ -199,6 +201,59 @@ def test_auto_tries_blocks_of_several_lengths():
     ]
 
 
+def own(**keys):
+    return {"dflash_config": settings("dflash")["dflash_config"] | keys}
+
+
+@pytest.mark.parametrize(
+    ("change", "windows", "causal"),
+    [
+        (own(sample_from_anchor=False), (None, None), (False, False)),
+        (own(causal=True), (None, None), (True, True)),
+        (own(causal=False) | MIXED, (70, None), (False, False)),
+        (own(use_swa=True, swa_window_size=9), (9, 9), (False, False)),
+        (own(use_swa=True) | SLIDING, (70, 70), (False, False)),
+        (own(use_swa=True, swa_window_size=9) | MIXED, (9, None), (True, False)),
+        ({"use_sliding_window": True, "max_window_layers": 1}, (None, 4096), (False, True)),
+    ],
+    ids=range(7),
+)
+def test_windows_and_causality_are_those_of_vllm_and_of_the_authors(change, windows, causal):
+    config = parse_dflash_config(settings("dflash") | change)
+    assert (config.windows, config.causal) == (windows, causal)
+
+
+def test_a_mask_embedding_in_a_file_of_its_own_is_refused(rig, tmp_path):
+    config = write_drafter(tmp_path / "drafter", settings("dflash"))
+    (tmp_path / "drafter" / "mask_embedding.pt").touch()
+    with pytest.raises(InputError, match=r"mask_embedding\.pt"):
+        LLM(rig.folder, speculative_config=config)
+
+
+@pytest.mark.slow
+def test_closing_an_engine_unloads_the_programs_that_no_other_uses(rig, tmp_path):
+    config = write_drafter(tmp_path / "drafter", settings("dflash"))
+    one = job(9, max_tokens=4)
+
+    def memory_maps():
+        return Path("/proc/self/maps").read_bytes().count(b"\n")
+
+    def use_and_close(**options):
+        llm = LLM(rig.folder, num_speculative_tokens=2, max_num_seqs=2, **options)
+        llm.generate(one.ids, one.params)
+        used = memory_maps()
+        llm.close()
+        return used - memory_maps(), memory_maps()
+
+    (_, first), (freed, second) = (use_and_close(speculative_config=config) for _ in range(2))
+    assert second - first < 100 < freed
+    stays = LLM(rig.folder, num_speculative_tokens=2, max_num_seqs=2)
+    use_and_close()
+    with compilations() as events:
+        stays.generate(one.ids, one.params)
+    assert events == []
+
+
 @pytest.mark.parametrize(
     ("change", "k", "cause"),
     [
@@ -212,8 +267,19 @@ def test_auto_tries_blocks_of_several_lengths():
         ({"num_hidden_layers": 1}, 1, "layers.1.*does not use"),
         ({}, 8, "at most 7 drafts"),
         ({}, 16, "from 0 to 15"),
+        ({"sample_from_anchor": True}, 1, "sample_from_anchor=True is not supported"),
+        (own(sample_from_anchor=True), 1, "sample_from_anchor=True is not supported"),
+        (own(attention_value_scale=0.5), 1, "attention_value_scale=0.5 is not supported"),
+        (own(causal_head=True), 1, "causal_head=True is not supported"),
+        (own(markov_rank=8), 1, "unknown key 'markov_rank'"),
+        (own(target_layer_ids=[]), 1, "target_layer_ids must name a layer"),
+        (own(causal=True) | {"is_causal": False}, 1, "contradict"),
+        ({"is_neox_style": False}, 1, "is_neox_style"),
+        ({"draft_vocab_size": 128}, 1, "draft_vocab_size"),
+        ({"speculators_model_type": "dflash", "num_hidden_layers": None}, 1, "speculators"),
+        (MIXED | {"use_sliding_window": None}, 1, "engines differ"),
     ],
-    ids=range(10),
+    ids=range(21),
 )
 def test_a_drafter_that_does_not_fit_is_refused_with_the_cause(rig, tmp_path, change, k, cause):
     config = write_drafter(tmp_path / "drafter", settings("dflash"))

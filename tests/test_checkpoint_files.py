@@ -37,12 +37,13 @@ def has_the_new_norm(folder):
     return (list_tensors(folder)[NORM].whole() == NEW_NORM).all()
 
 
-def test_a_model_saved_again_as_one_file_replaces_its_old_shards(sharded, tmp_path):
+def test_a_model_saved_again_as_one_file_must_lose_its_old_shards(sharded, tmp_path):
     save_file(OLD | {NORM: NEW_NORM}, sharded / "model.safetensors")
-    with pytest.warns(UserWarning, match="like transformers, mtp-jax reads that file"):
-        assert has_the_new_norm(sharded)
-    with pytest.warns(UserWarning, match="beside an index"):
-        convert(Contents.of(sharded), tmp_path / "copy", "safetensors")
+    with pytest.raises(CheckpointError, match="remove the older weights"):
+        LLM(sharded)  # transformers would read the one file, and vLLM the shards.
+    (sharded / "old.safetensors").unlink()
+    assert has_the_new_norm(sharded)
+    convert(Contents.of(sharded), tmp_path / "copy", "safetensors")
     assert [file.name for file in (tmp_path / "copy").glob("*safetensors*")] == [
         "model.safetensors"
     ]
@@ -55,11 +56,11 @@ def test_the_index_decides_between_two_copies_of_a_tensor(sharded, shard):
     assert has_the_new_norm(sharded)
 
 
-def test_a_tensor_that_is_not_where_the_index_says_is_reported(sharded):
+def test_a_tensor_that_is_not_where_the_index_says_is_refused(sharded):
     save_file({"model.visual.weight": NEW_NORM}, sharded / "new.safetensors")
     write_index(sharded, {NORM: "new.safetensors"})
-    with pytest.warns(UserWarning, match=f"{NORM} in new.safetensors, but only old.safetensors"):
-        assert not has_the_new_norm(sharded)
+    with pytest.raises(CheckpointError, match=f"{NORM} in new.safetensors, which lacks it"):
+        LLM(sharded)
 
 
 def test_safetensors_beside_orbax_are_refused(sharded, tmp_path):

@@ -47,14 +47,20 @@ def test_the_newer_jax_does_too():
     test_jax_uses_our_cache_in_our_folder(None)
 
 
-@pytest.mark.parametrize("kept", [0, 0.5, 0.999])
-def test_an_entry_that_was_cut_short_is_replaced(tmp_path, kept):
-    entry = compilation_cache.compress_executable(os.urandom(9999))
-    LRUCache(str(tmp_path), max_size=-1).put("key", entry[: int(kept * len(entry))])
+def test_an_entry_that_is_cut_short_or_has_a_flipped_bit_is_replaced(tmp_path):
+    """The entry is not compressed, since zstandard would not notice the damage either."""
+    entry = bytes(range(40))
     cache = AtomicCache(str(tmp_path), max_size=-1)
-    assert cache.get("key") is None
     cache.put("key", entry)
-    assert cache.get("key") == LRUCache(str(tmp_path), max_size=-1).get("key") == entry
+    (file,) = tmp_path.iterdir()
+    whole = file.read_bytes()
+    flipped = [whole[:at] + bytes([byte ^ 1]) + whole[at + 1 :] for at, byte in enumerate(whole)]
+    for damaged in [*flipped, *(whole[:size] for size in range(len(whole)))]:
+        assert cache.get("key") == entry
+        file.write_bytes(damaged)
+        assert cache.get("key") is None
+        cache.put("key", entry)
+    assert LRUCache(str(tmp_path), max_size=-1).get("key") is None
 
 
 def test_an_entry_that_cannot_be_written_leaves_nothing(tmp_path):

@@ -73,6 +73,21 @@ def test_the_promise_holds_with_the_checkpoints_scales(tmp_path, rigs, dtype, ke
         rig.llm.update_weights(norm | {name: 2 * SCALES[name]})
 
 
+def test_new_weights_cannot_keep_scales_that_a_new_engine_would_not_have(tmp_path):
+    tensors = random_tensors(NEXT)
+    scaled = write_checkpoint(tmp_path / "scaled", NEXT, tensors | SCALES)
+    llm = LLM(scaled, kv_cache_dtype="fp8")
+    llm.update_weights(scaled)
+    llm.update_weights(tensors)  # Arrays replace only themselves.
+    name = "model.layers.1.self_attn.k_scale"
+    for new in (
+        write_checkpoint(tmp_path / "bare", NEXT, tensors),
+        tensors | {name: np.ones(1, "f4")},
+    ):
+        with pytest.raises(CheckpointError, match=r"other scales for the KV cache \(1 for 0.03 "):
+            llm.update_weights(new)
+
+
 @pytest.mark.parametrize("kernels", [Kernels(native=True), Kernels(gpu=True)], ids=str)
 def test_a_backend_matches_the_reference(kernels):
     require_the_kernels()

@@ -1,5 +1,6 @@
 """Checkpoints that other libraries quantised load as the models that their tensors define."""
 
+import hashlib
 import json
 import re
 from functools import partial
@@ -7,7 +8,17 @@ from functools import partial
 import jax
 import numpy as np
 import pytest
-from quantised_models import CONFIG, NAMES, fixture, mixed, original, whole_model, write_quantised
+from quantised_models import (
+    CONFIG,
+    FIXTURES,
+    NAMES,
+    fixture,
+    mixed,
+    module_of,
+    original,
+    whole_model,
+    write_quantised,
+)
 from rig import Rig, job, varied
 from safetensors.numpy import load_file
 from test_native import require_the_kernels
@@ -18,6 +29,7 @@ from mtp_jax.checkpoint.contents import Contents
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.formats import expected_formats, shard_shapes
 from mtp_jax.checkpoint.head import export_head, read_head
+from mtp_jax.checkpoint.layout import Piece
 from mtp_jax.checkpoint.load import Checkpoint, read_weight
 from mtp_jax.checkpoint.random_weights import RandomCheckpoint
 from mtp_jax.checkpoint.save import as_tensors
@@ -29,9 +41,11 @@ from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.selfcheck import cases, checks
 from mtp_jax.quant import dequantize
 from mtp_jax.quant.base import QuantizedFormat
+from mtp_jax.quant.four_bit import nibbles
 from mtp_jax.quant.fp8 import FP8, Fp8Format
 from mtp_jax.quant.int4 import Awq, CompressedTensors, Gptq
 from mtp_jax.quant.nvfp4 import Nvfp4Format
+from mtp_jax.quant.registry import stored_format
 from mtp_jax.quant.storage import size_in_bytes
 
 DOWN = "model.layers.0.mlp.down_proj"
@@ -79,6 +93,53 @@ def test_a_format_decodes_to_the_weights_that_were_quantised(tmp_path, name):
         like = [x.abstract(shape) for x in (expected[path], checkpoint.formats[path])]
         assert size_in_bytes(like[0]) == size_in_bytes(like[1])
     assert not isinstance(expected["lm_head.weight"], QuantizedFormat)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_format_decodes_to_exactly_the_values_that_its_library_reads(tmp_path, name):
+    """The libraries round their results to 16 bits."""
+    theirs = json.loads((FIXTURES / "dequantised.json").read_text())[name]
+    checkpoint = checked(write_quantised(tmp_path, name))
+    tensors = as_tensors(checkpoint.pieces, decoded(checkpoint))
+    digest = hashlib.sha256()
+    for module in sorted(set(map(module_of, fixture(name)[0]))):
+        values = tensors[f"{module}.weight"].astype(jax.numpy.dtype(theirs["dtype"]))
+        digest.update((values.astype("f4") + 0).tobytes())
+    assert digest.hexdigest() == theirs["sha256"]
+
+
+def test_asymmetric_gptq_with_zero_points_of_0_is_read_as_gptqmodel_reads_it():
+    arrays = load_file(FIXTURES / "gptqmodel.safetensors")
+    tensors = {key: array_tensor(key, array) for key, array in arrays.items()}
+    weight_format = stored_format("matrix.weight", tensors)
+    read = read_weight(weight_format, (32, 128), [Piece("matrix.weight", (32, 128))], tensors)
+    assert set(read["zeros"].ravel()) == set(range(16))
+    np.testing.assert_array_equal(weight_format.decode(read).astype("f2"), arrays["values"])
+    packed = weight_format.pack(
+        "matrix.weight", nibbles(read["codes"]), read["scales"], read["zeros"]
+    )
+    np.testing.assert_array_equal(packed["matrix.qzeros"], arrays["matrix.qzeros"])
+
+
+def gptq_with_zeros(folder, word):
+    tensors, settings = fixture("gptq")
+    stored = np.array(word, np.uint32).view(np.int32)
+    tensors |= {key: np.full_like(x, stored) for key, x in tensors.items() if "qzeros" in key}
+    return write_checkpoint(
+        folder, CONFIG | {"quantization_config": settings}, whole_model(tensors)
+    )
+
+
+def test_symmetric_gptq_may_store_its_zero_point_as_it_is_as_qwen_does(tmp_path):
+    usual = checked(write_quantised(tmp_path / "usual", "gptq"))
+    qwens = checked(gptq_with_zeros(tmp_path / "qwen", 0x88888888))
+    np.testing.assert_equal(decoded(qwens), decoded(usual))
+    weight_format = usual.formats["layers.0.mlp.down_proj.weight"]
+    for checkpoint, word in [(usual, 0x77777777), (qwens, 0x88888888)]:
+        written = weight_format.encode("new.weight", np.ones((8, 64), "f4"), checkpoint.tensors)
+        assert written["new.qzeros"].view(np.uint32).tolist() == [[word]]
+    with pytest.raises(CheckpointError, match=r"declares symmetric weights, but .*qzeros holds"):
+        LLM(gptq_with_zeros(tmp_path / "neither", 0x77787777))
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -1,5 +1,7 @@
 """After `update_weights` an engine is a fresh one on the new weights, with nothing compiled."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -50,6 +52,39 @@ def test_output_and_drafts_equal_a_fresh_engines(tmp_path, given):
         assert (behaviour(rig), events) == (expected, [])
 
 
+def in_float32(tensors, part=""):
+    """These values do not fit in bfloat16."""
+    return {name: x.astype("f4") * np.float32(1.001) for name, x in tensors.items() if part in name}
+
+
+@pytest.mark.parametrize(
+    ("part", "devices"),
+    [("", 1), ("layers.1.mlp", 1), pytest.param("layers.0.mlp", 2, marks=pytest.mark.slow)],
+)
+def test_a_float32_engine_takes_float32_arrays_without_rounding_them(tmp_path, part, devices):
+    wide = in_float32(NEW, part)
+    expected = behaviour(fresh(tmp_path / "new", OLD | wide, tensor_parallel_size=devices))
+    rig = fresh(tmp_path / "old", OLD, tensor_parallel_size=devices)
+    before = behaviour(rig)
+    rig.llm.update_weights(wide)
+    assert behaviour(rig) == expected != before
+    with compilations() as events:
+        rig.llm.update_weights(wide)
+        assert (behaviour(rig), events) == (expected, [])
+    rig.llm.update_weights(OLD)
+    assert behaviour(rig) == before
+
+
+def test_float32_arrays_that_do_not_fit_are_refused(tmp_path):
+    rig = fresh(tmp_path, OLD)
+    capacity = rig.runner.capacity
+    rig.runner.capacity = replace(capacity, available_bytes=sum(capacity.parts.values()))
+    before = behaviour(rig)
+    with pytest.raises(InputError, match="convert them to bfloat16"):
+        rig.llm.update_weights(in_float32(NEW))
+    assert behaviour(rig) == before
+
+
 @pytest.mark.slow
 def test_fp8_on_a_mesh(tmp_path):
     old, _ = quantised(random_tensors(CONFIGS["broad"]))
@@ -69,7 +104,7 @@ def test_a_bad_update_changes_nothing(tmp_path, checkpoint):
     before = behaviour(rig)
     for bad, cause in [
         (NEW | {name: NEW[name].T}, "misshapen"),
-        (NEW | {"lm_head.weight": NEW["lm_head.weight"].astype("f4")}, "compiled for bfloat16"),
+        (quantised(NEW)[0], "compiled for bfloat16"),
         (NEW | {"optimizer.step": np.zeros(1)}, "unused tensors: optimizer.step"),
         (NEW | {name: [1.0]}, "JAX or NumPy array"),
         ({name: NEW[name]}, "missing tensors"),

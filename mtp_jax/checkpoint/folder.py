@@ -42,13 +42,15 @@ def find_folder(
     weights: bool = True,
     whole: bool = False,
     check: Callable[[Path], object] | None = None,
+    also: Sequence[str] = (),
 ) -> Path:
     """The local folder for a path or a Hugging Face hub id. None stands for the demo.
 
     From the hub it downloads the settings, and the weights if `weights` is true. With `whole` it
     downloads every file, as is needed to copy the checkpoint. It asks for no file that it will not
     read, so a model that another program has cached loads without a network. `check` reads the
-    settings in place of `read_config`, for a folder that holds a drafter.
+    settings in place of `read_config`, for a folder that holds a drafter. `also` names further
+    files to download with the settings.
     """
     if revision is not None and (model is None or os.path.exists(os.path.expanduser(model))):
         raise InputError(f"revision={revision!r:.60} needs a hub id as the model, not a folder")
@@ -67,7 +69,7 @@ def find_folder(
     if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
         raise CheckpointError(f"{path} is not a folder, nor a hub id such as Qwen/Qwen3.5-0.8B")
     download = partial(_download, model, revision)
-    folder = download([*SETTINGS, INDEX] if weights else SETTINGS)
+    folder = download([*SETTINGS, *also, *[INDEX] * weights])
     (check or read_config)(folder)  # Refuse another architecture before fetching its weights.
     if whole:
         return download(["*"])

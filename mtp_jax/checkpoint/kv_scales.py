@@ -14,6 +14,14 @@ _NAME = re.compile(r"(.*)layers\.(\d+)\.self_attn\.(?:[kv]_proj\.|attn\.)?([kv])
 
 def with_fp8_kv_cache(config: ModelConfig, tensors: Tensors) -> ModelConfig:
     """The config with the `kv_scales` among these tensors. Any that is not there is 1."""
+    scales = stored_kv_scales(config, tensors)
+    layers = range(config.num_layers + 1)
+    pairs = tuple((scales.get((at, 0), 1.0), scales.get((at, 1), 1.0)) for at in layers)
+    return replace(config, kv_scales=pairs)
+
+
+def stored_kv_scales(config: ModelConfig, tensors: Tensors) -> dict[tuple[int, int], float]:
+    """Each scale under its layer, and under 0 for the keys or 1 for the values."""
     scales = {}
     for name, tensor in tensors.items():
         if found := _NAME.fullmatch(name):
@@ -26,7 +34,5 @@ def with_fp8_kv_cache(config: ModelConfig, tensors: Tensors) -> ModelConfig:
             if not 0 < scale < math.inf:
                 raise CheckpointError(f"tensor {name} is {scale}, which is not a positive scale")
             layer = config.num_layers if found[1] == "mtp." else int(found[2])
-            scales[layer, found[3]] = scale
-    layers = range(config.num_layers + 1)
-    pairs = tuple((scales.get((at, "k"), 1.0), scales.get((at, "v"), 1.0)) for at in layers)
-    return replace(config, kv_scales=pairs)
+            scales[layer, "kv".index(found[3])] = scale
+    return scales

@@ -6,7 +6,6 @@ here, from the offsets in the header. In this module a shard is one of those fil
 
 import json
 import math
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -60,22 +59,18 @@ def shard_tensors(folder: Path) -> dict[str, ShardTensor]:
     tensors = {}
     for name, found in copies.items():
         listed = [tensor for tensor in found if tensor.file.name == places.get(name)]
+        if name in places and not listed:
+            raise CheckpointError(
+                f"{folder / INDEX} puts tensor {name} in {places[name]}, which lacks it. The copy "
+                f"in {found[0].file.name} may be an old one; fetch the files again, or mend the "
+                "index"
+            )
         first, *others = listed or found
         if others:
             raise CheckpointError(
                 f"tensor {name} is in both {first.file.name} and {others[0].file}"
             )
         tensors[name] = first
-    if misplaced := [
-        x for x, one in tensors.items() if places.get(x, one.file.name) != one.file.name
-    ]:
-        name = misplaced[0]
-        warnings.warn(
-            f"{folder / INDEX} puts tensor {name} in {places[name]}, but only "
-            f"{tensors[name].file.name} has it. That copy is read, though it may be an old one "
-            f"(tensors like this: {len(misplaced)})",
-            stacklevel=2,
-        )
     return tensors
 
 
@@ -88,11 +83,6 @@ def _files_for(folder: Path, places: dict[str, str]) -> list[Path]:
     if names := set(places.values()):
         return [folder / name for name in sorted(names)]
     if (folder / INDEX).exists():
-        warnings.warn(
-            f"{folder} holds {SINGLE_FILE} beside an index that does not name it; like "
-            "transformers, mtp-jax reads that file and leaves the index and its shards alone",
-            stacklevel=2,
-        )
         return [folder / SINGLE_FILE]
     if files := sorted(folder.glob("[!.]*.safetensors")):
         return files
@@ -103,8 +93,14 @@ def _files_for(folder: Path, places: dict[str, str]) -> list[Path]:
 def weight_map(folder: Path) -> dict[str, str]:
     """The file of each tensor, by the index. It is empty if a single file has replaced that."""
     names = read_index(folder)
-    is_outdated = (folder / SINGLE_FILE).exists() and SINGLE_FILE not in names.values()
-    return {} if is_outdated else names
+    if not (folder / SINGLE_FILE).exists() or SINGLE_FILE in names.values():
+        return names
+    if names and all((folder / name).exists() for name in set(names.values())):
+        raise CheckpointError(
+            f"{folder} holds both {SINGLE_FILE} and all the shards of an index that does not name "
+            "it; remove the older weights"
+        )
+    return {}
 
 
 def shard_metadata(file: Path) -> dict[str, str] | None:

@@ -1,4 +1,4 @@
-"""Checking new values for a running engine's weights, which must keep their shapes and formats."""
+"""Checking new values for a running engine's weights, which must keep their shapes."""
 
 import os
 import warnings
@@ -11,12 +11,13 @@ import numpy as np
 from mtp_jax.checkpoint.contents import list_tensors
 from mtp_jax.checkpoint.folder import find_folder, read_config
 from mtp_jax.checkpoint.formats import Formats
-from mtp_jax.checkpoint.kv_scales import with_fp8_kv_cache
+from mtp_jax.checkpoint.kv_scales import stored_kv_scales
 from mtp_jax.checkpoint.layout import is_loaded, layout
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.tensors import Tensor, array_tensor
 from mtp_jax.config import ModelConfig
 from mtp_jax.errors import CheckpointError, InputError
+from mtp_jax.quant.dense import DenseFormat
 from mtp_jax.quant.registry import is_stored
 
 NewWeights = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
@@ -35,14 +36,17 @@ def checked_update(
     """Check what the user gave as `NewWeights`. The result loads only the weights to replace.
 
     A folder must hold the whole model, with or without the MTP head. Arrays may cover any weights,
-    provided that they cover each of those completely.
+    provided that they cover each of those completely. The result has the formats of all the
+    weights, which differ from `formats` only where a float32 engine gets another float type.
     """
     is_folder = isinstance(new, str | os.PathLike)
-    tensors = _from_folder(new, config, overrides) if is_folder else _from_arrays(new)
-    if config.kv_scales:
-        _check_kv_scales(config, tensors)
-    tensors = {name: x for name, x in tensors.items() if is_loaded(name)}
+    if is_folder:
+        config, given = _from_folder(new, config, overrides)
+    else:
+        given = _from_arrays(new)
+    tensors = {name: x for name, x in given.items() if is_loaded(name)}
     has_head = any(name.startswith("mtp.") for name in tensors)
+    _check_kv_scales(config, given, config.num_layers + has_head if is_folder else 0)
     if has_head and not config.has_head:
         warnings.warn("the engine has no MTP head, so the new one is left out", stacklevel=3)
         tensors = {name: x for name, x in tensors.items() if not name.startswith("mtp.")}
@@ -58,24 +62,37 @@ def checked_update(
             paths.add(path)
     update = Checkpoint.check_part(tensors, config, dtype, paths)
     for path, new_format in update.formats.items():
-        if new_format != formats[path]:
+        are_dense = isinstance(new_format, DenseFormat) and isinstance(formats[path], DenseFormat)
+        if new_format != formats[path] and not are_dense:
             raise CheckpointError(
                 f"{update.pieces[path][0].tensor} would be held as {new_format.name}, but the "
                 f"engine was compiled for {formats[path].name}; convert it, or make a new LLM"
             )
-    return replace(update, formats=formats)
+    return replace(update, formats={**formats, **update.formats})
 
 
-def _check_kv_scales(config: ModelConfig, tensors: Mapping[str, Tensor]) -> None:
-    """The scales are constants of the compiled programs. Those that are not given stay."""
-    given = np.array(with_fp8_kv_cache(config, tensors).kv_scales)
-    if np.any((given != 1) & (given != np.array(config.kv_scales))):
-        raise CheckpointError("the new weights have other scales for the KV cache; make a new LLM")
+def _check_kv_scales(config: ModelConfig, tensors: Mapping[str, Tensor], whole_layers: int) -> None:
+    """The scales are constants of the compiled programs, and so cannot change.
+
+    The first `whole_layers` are given whole, so a scale that they lack is 1, as in a new engine.
+    """
+    if not config.kv_scales:
+        return
+    given = stored_kv_scales(config, tensors)
+    for layer, pair in enumerate(config.kv_scales[: config.num_layers + config.has_head]):
+        for index, ours in enumerate(pair):
+            theirs = given.get((layer, index), 1.0 if layer < whole_layers else ours)
+            if theirs != ours:
+                raise CheckpointError(
+                    f"the new weights have other scales for the KV cache ({theirs:g} for {ours:g} "
+                    f"in layer {layer}, where a missing one is 1); make a new LLM"
+                )
 
 
 def _from_folder(
     model: Any, config: ModelConfig, overrides: Mapping[str, Any] | None
-) -> dict[str, Tensor]:
+) -> tuple[ModelConfig, dict[str, Tensor]]:
+    """The engine's config with the folder's declaration of formats, and the folder's tensors."""
     folder = find_folder(model)
     new_config = read_config(folder, overrides)
     for field in fields(config):
@@ -86,7 +103,7 @@ def _from_folder(
                 f"{folder} holds another model: its {field.name} is {theirs!s:.80}, "
                 f"not {ours!s:.80}"
             )
-    return list_tensors(folder)
+    return replace(config, quantization=new_config.quantization), list_tensors(folder)
 
 
 def _from_arrays(arrays: Any) -> dict[str, Tensor]:

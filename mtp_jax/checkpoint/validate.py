@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from mtp_jax.checkpoint.formats import Formats, dense_format
+from mtp_jax.checkpoint.formats import Formats, dense_format, expected_formats
 from mtp_jax.checkpoint.layout import Piece, is_loaded, layout
 from mtp_jax.config import ModelConfig
 from mtp_jax.errors import CheckpointError
@@ -11,6 +11,7 @@ from mtp_jax.model.network import weight_shapes
 from mtp_jax.quant.base import QuantizedFormat, Shape, Tensors, TensorSpec, WeightFormat
 from mtp_jax.quant.dense import BFLOAT16
 from mtp_jax.quant.four_bit import FourBitFormat
+from mtp_jax.quant.int4 import Gptq
 from mtp_jax.quant.registry import is_stored, stored_format
 
 _NAMES_SHOWN = 5
@@ -71,10 +72,14 @@ def formats_of(
 ) -> Formats:
     """The format in which the devices will hold each weight of `pieces`."""
     shapes = weight_shapes(config)
+    declared = expected_formats(config, dtype)
     formats = {}
     for path, parts in pieces.items():
         stored = {piece.tensor: stored_format(piece.tensor, tensors) for piece in parts}
-        formats[path] = _format_of(path, shapes[path], stored, dtype)
+        found = _format_of(path, shapes[path], stored, dtype)
+        if isinstance(found, Gptq) and isinstance(expected := declared[path], Gptq):
+            found = replace(found, declared_symmetric=expected.declared_symmetric)
+        formats[path] = found
     return formats
 
 

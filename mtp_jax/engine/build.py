@@ -11,7 +11,6 @@ import jax
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.random_weights import RandomCheckpoint
-from mtp_jax.drafters.drafting import ROUGH_OUTPUT
 from mtp_jax.engine.engine import Engine
 from mtp_jax.engine.kernel_selection import choose_kernels, require_kernels_fit_drafter
 from mtp_jax.engine.loop import StepLoop
@@ -112,8 +111,7 @@ def _load(options: Options, *, promise: bool) -> tuple[Runner, Frontend]:
     require_kernels_fit_drafter(kernels, footprint)
     everywhere = mesh and jax.NamedSharding(mesh, jax.P())
     params = load_params(partial(jax.device_put, device=everywhere, may_alias=False))
-    rough_path = footprint.output_path if ROUGH_OUTPUT in footprint.drafter_params else None
-    weights = WeightStore(footprint.weights, kernels, mesh, rough_path)
+    weights = WeightStore(footprint.weights, kernels, mesh, footprint.rough_path)
     weights.replace(footprint.weights, chain(source.weights(mesh), params.items()))
     runner = Runner(setup, weights, capacity, build)
     if available is not None:  # Taken now, so that another engine on the card counts it as in use.

@@ -5,15 +5,18 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
+from mtp_jax.checkpoint.formats import Formats
 from mtp_jax.checkpoint.update import NewWeights, checked_update
 from mtp_jax.constraints.vocabulary import Vocabulary
 from mtp_jax.drafters.auto import Drafts, usual
 from mtp_jax.engine.compiler import Program
+from mtp_jax.engine.kernel_selection import choose_kernels
 from mtp_jax.engine.loop import Script, StepLoop
-from mtp_jax.engine.memory.capacity import Capacity
+from mtp_jax.engine.memory.capacity import Capacity, DoesNotFit
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.outputs import Stats
 from mtp_jax.engine.programs.state import Setup, State
@@ -172,8 +175,23 @@ class Engine:
             weights, model.config, model.formats, model.dtype, self.options.hf_overrides
         )
         with self.exclusive(needs=["weights"]):
+            if update.formats != model.formats:
+                self._change_formats(update.formats)
             self.reset_prefix_cache()
             self._runner.weight_store.replace(update.pieces, update.weights(self.setup.mesh))
+
+    def _change_formats(self, formats: Formats) -> None:
+        footprint = replace(self.capacity.footprint, formats=formats)
+        capacity = replace(self.capacity, footprint=footprint)
+        if not capacity.fits:
+            raise DoesNotFit(
+                f"in float32 the new weights need {-capacity.spare_bytes:,} bytes more than the "
+                "engine has left; convert them to bfloat16, or make an LLM with a lower "
+                "num_gpu_blocks_override"
+            )
+        if self.setup.kernels.gpu:  # This refuses weights for which the kernels fail their check.
+            choose_kernels(self.options.kernels, footprint, promise=True)
+        self._runner.change_formats(capacity)
 
     def warm_up(self) -> None:
         with self.exclusive():

@@ -49,8 +49,8 @@ class Runner:
         self.borrows = True  # Whether a step may run in a larger program, to spare a compilation.
         self._assumed_setup = setup
         self._build = build
-        self._compiler = Compiler(padding_allowance(capacity.footprint, setup.kernels.gpu))
-        weakref.finalize(self, self._compiler.close)
+        self._programs = [jitted.programs_of(setup)]  # They stay loaded while they are held.
+        self._compiler = self._new_compiler()
         self._state: State | None = None
         self._min_rows = 1
         self._min_blocks = 1
@@ -61,7 +61,9 @@ class Runner:
         if self._build is None:
             return self._assumed_setup
         self._build.join()
-        return replace(self._assumed_setup, kernels=cpu_kernels())
+        setup = replace(self._assumed_setup, kernels=cpu_kernels())
+        self._programs.append(jitted.programs_of(setup))
+        return setup
 
     @property
     def weights(self) -> Weights:
@@ -81,6 +83,22 @@ class Runner:
         self.reset()
         self.weight_store.clear()
         self._compiler.close()
+        jitted.release(self._programs)
+
+    def change_formats(self, capacity: Capacity) -> None:
+        """Take a capacity that differs only in some weights' dtypes. Programs compile again."""
+        old, new = self.capacity.footprint, capacity.footprint
+        changed = [path for path in new.formats if new.formats[path] != old.formats[path]]
+        self._compiler.close()
+        self.capacity = capacity
+        self._compiler = self._new_compiler()
+        self.weight_store.change_dtypes(new.weights, changed, new.rough_path)
+
+    def _new_compiler(self) -> Compiler:
+        gpu = self._assumed_setup.kernels.gpu
+        compiler = Compiler(padding_allowance(self.capacity.footprint, gpu))
+        weakref.finalize(self, compiler.close)
+        return compiler
 
     @contextmanager
     def padded(self, rows: int | None = None, blocks: int | None = None) -> Iterator[None]:

@@ -1,7 +1,8 @@
 """The engine's weights on the devices. They arrive one at a time, and are written into stacks."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -34,6 +35,7 @@ class WeightStore:
         The weight at `rough_path` also has a rough copy, for drafting.
         """
         self._rough_path = rough_path
+        self._kernels = kernels
         self._shapes = stacked_shapes(shards, kernels)
         self._places = places(self._shapes)
         self._mesh = mesh
@@ -85,6 +87,33 @@ class WeightStore:
             if path == self._rough_path:
                 self.arrays[ROUGH_OUTPUT] = rough_copy(weight)
             self.stale.discard(path)
+
+    def change_dtypes(
+        self, shards: Mapping[str, Any], changed: Collection[str], rough_path: str | None
+    ) -> None:
+        """Make room for the `changed` weights in their new dtypes. They must then be replaced.
+
+        A stack holds one dtype, so the other layers of theirs move to new stacks.
+        """
+        old_shapes, old_places = self._shapes, self._places
+        self._shapes = stacked_shapes(shards, self._kernels)
+        self._places = places(self._shapes)
+        self._rough_path = rough_path
+        if rough_path is None:
+            self.arrays.pop(ROUGH_OUTPUT, None)
+        self.stale.update(changed)
+        broken = {
+            key: self.arrays.pop(key)
+            for key, shape in old_shapes.items()
+            if key in self.arrays and self._shapes.get(key) != shape
+        }
+        moving = {
+            path: (broken[key], index)
+            for path, (key, index) in old_places.items()
+            if key in broken and path not in self.stale
+        }
+        layers = (jax.tree.map(itemgetter(at), stack.values) for stack, at in moving.values())
+        self.replace(moving, zip(moving, layers, strict=True))
 
     def _allocate_missing_stacks(self) -> None:
         missing = {key for key, _ in self._places.values()} - set(self.arrays)

@@ -34,6 +34,13 @@ def exempt(settings: dict[str, Any], modules: Sequence[str]) -> None:
     _method(settings).exempt(settings, modules)
 
 
+def quantises_activations(settings: Settings) -> bool:
+    """Whether compressed-tensors' or ModelOpt's settings ask that of an engine."""
+    groups, layers = (_section(settings, key) for key in ("config_groups", "quantized_layers"))
+    parts = [settings, *(_section(each, name) for each in (groups, layers) for name in each)]
+    return any(part.get("input_activations") or part.get("quant_algo") == "NVFP4" for part in parts)
+
+
 def _fp8(settings: Settings) -> Declared:
     block = settings.get("weight_block_size")
     _require(block in (None, BLOCK_SHAPE), f"FP8 in blocks of {block!r:.30}")
@@ -94,7 +101,7 @@ def _gptq(settings: Settings) -> Declared:
         in_order = not own.get("desc_act") or own.get("static_groups") or not _group(own)
         _require(bool(in_order), "activation order by group (desc_act)")
         _require_four_bits(own)
-        return Gptq(group=_group(own), scale_dtype="float16")
+        return _gptq_format(own, has_group_index=True)
 
     dynamic = _section(settings, "dynamic")
     rules = [
@@ -113,19 +120,29 @@ def _gptq(settings: Settings) -> Declared:
     return format_of
 
 
+def _gptq_format(settings: Settings, *, has_group_index: bool) -> Gptq:
+    return Gptq(
+        group=_group(settings),
+        scale_dtype="float16",
+        has_group_index=has_group_index,
+        declared_symmetric=bool(settings.get("sym")),
+    )
+
+
 def _auto_round(settings: Settings) -> Declared:
     packing = settings.get("packing_format", "auto_round:auto_gptq")
     supported = "auto_round:auto_gptq", "auto_round:auto_awq"
     _require(packing in supported, f"AutoRound's packing_format {packing!r:.40}")
     _require(not settings.get("rotation_config"), "rotations (rotation_config)")
-    make = partial(Gptq, has_group_index=False) if packing == supported[0] else Awq
 
     def format_with(changes: Settings) -> QuantizedFormat | None:
         own = {**settings, **changes}
         if own.get("bits") in (16, 32):
             return None
         _require_four_bits(own)
-        return make(group=_group(own), scale_dtype="float16")
+        if packing == supported[0]:
+            return _gptq_format(own, has_group_index=False)
+        return Awq(group=_group(own), scale_dtype="float16")
 
     extra = _section(settings, "extra_config")
     rules = [(_pattern(key), format_with(_section(extra, key))) for key in extra]

@@ -5,7 +5,7 @@ All three put eight codes in a 32-bit word, and differ in the axis and the order
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 import numpy as np
@@ -17,6 +17,7 @@ from mtp_jax.quant.four_bit import INT4, SYMMETRIC_ZERO, FourBitFormat, nibbles,
 
 _WORD = 8
 _AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # The outputs that a word holds, from its lowest bits up.
+_ONES = np.uint32(0x11111111)  # A word with a 1 in each field.
 _Part = tuple[str, int, np.ndarray]
 
 
@@ -91,10 +92,15 @@ class CompressedTensors(Int4Format):
 
 @dataclass(frozen=True, kw_only=True)
 class Gptq(Int4Format):
-    """Transposed, with the codes packed along the inputs. It stores each zero less 1."""
+    """Transposed, with the codes packed along the inputs.
+
+    Libraries subtract `_ONES` from each whole word of zeros, so a zero of 0 borrows from the next.
+    Qwen's own checkpoints are symmetric, and store every zero as it is without declaring that.
+    """
 
     has_zeros: bool = True
     has_group_index: bool = True  # AutoRound's own format leaves it out.
+    declared_symmetric: bool = field(default=False, compare=False)
 
     def tensor_specs(self, name: str, shape: Shape) -> dict[str, TensorSpec]:
         rows, inputs = shape
@@ -114,7 +120,27 @@ class Gptq(Int4Format):
                 )
         yield "codes", 0, np.ascontiguousarray(words.T).view(np.uint8)
         yield "scales", 0, tensors[beside(name, "scales")].whole().T
-        yield "zeros", 0, nibbles(tensors[beside(name, "qzeros")].whole()).T[: words.shape[1]] + 1
+        yield "zeros", 0, self._zeros(beside(name, "qzeros"), tensors, words.shape[1])
+
+    def _zeros(self, tensor: str, tensors: Tensors, rows: int) -> UInt8[np.ndarray, "m groups"]:
+        words = tensors[tensor].whole().view(np.uint32)
+        zeros = nibbles(words if _holds_zeros_as_they_are(words) else words + _ONES).T[:rows]
+        if self.declared_symmetric and (zeros != SYMMETRIC_ZERO).any():
+            raise CheckpointError(
+                f"the config declares symmetric weights, but tensor {tensor} holds other zero "
+                "points than theirs; if it is asymmetric, set sym to false in quantization_config"
+            )
+        return zeros
+
+    def encode(
+        self, name: str, values: Float32[np.ndarray, "..."], existing: Tensors
+    ) -> dict[str, np.ndarray]:
+        """The zeros are stored as the checkpoint's others are."""
+        tensors = super().encode(name, values, existing)
+        other = next((existing[key] for key in existing if key.endswith(".qzeros")), None)
+        if other and _holds_zeros_as_they_are(other.whole()):
+            tensors[beside(name, "qzeros")].view(np.uint32)[...] += _ONES
+        return tensors
 
     def pack(
         self, name: str, codes: np.ndarray, scales: np.ndarray, zeros: np.ndarray
@@ -122,7 +148,7 @@ class Gptq(Int4Format):
         tensors = {
             beside(name, "qweight"): _words(codes).T.copy(),
             beside(name, "scales"): scales.T.copy(),
-            beside(name, "qzeros"): _words(zeros.T - 1),
+            beside(name, "qzeros"): (_words(zeros.T).view(np.uint32) - _ONES).view(np.int32),
         }
         if self.has_group_index:
             tensors[beside(name, "g_idx")] = self._group_index(codes.shape[1])
@@ -195,6 +221,11 @@ def stored_int4(name: str, tensors: Tensors) -> Int4Format | None:
     return Awq(group=_group(down, groups), scale_dtype=dtype)
 
 
+def _holds_zeros_as_they_are(words: np.ndarray) -> bool:
+    """Read in the usual way, such words would give a zero of 9 to every group of a matrix."""
+    return bool((words.view(np.uint32) == SYMMETRIC_ZERO * _ONES).all())
+
+
 def _group(inputs: int, groups: int) -> int:
     """A matrix whose rows are single groups gets the same format whatever its width."""
     return 0 if groups == 1 else max(inputs // groups, 1)
@@ -224,4 +255,4 @@ def _transposed_specs(name: str, words: Shape, groups: int, rows: int) -> dict[s
 
 
 def _words(codes: UInt8[np.ndarray, "rows n"]) -> Int32[np.ndarray, "rows words"]:
-    return paired(np.pad(codes, ((0, 0), (0, -codes.shape[1] % _WORD)))).view(np.int32)
+    return paired(np.pad(codes, ((0, 0), (0, -codes.shape[1] % _WORD)), "edge")).view(np.int32)

@@ -9,7 +9,28 @@ from mtp_jax.errors import InputError, require_bool, require_choice, require_int
 from mtp_jax.utils.json_fields import optional_object, require_list, without_nulls
 
 ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}
-_FIXED = {"attention_bias": False, "hidden_act": "silu", "quantization_config": None}
+# Settings with which the authors' package or vLLM would build another network than ours.
+_FIXED = {
+    **dict.fromkeys(
+        ("attention_bias", "attention_sink_bias", "add_swa_attention_sink_bias"), False
+    ),
+    **dict.fromkeys(("sample_from_anchor", "causal_head", "has_own_lm_head"), False),
+    **dict.fromkeys(("is_neox_style", "use_aux_hidden_state"), True),
+    **dict.fromkeys(("attention_value_scale", "logit_scale"), 1),
+    **dict.fromkeys(("quantization_config", "speculators_model_type"), None),
+    "hidden_act": "silu",
+}
+_SAME_SIZES = {"draft_vocab_size": "vocab_size", "target_hidden_size": "hidden_size"}
+_OWN_KEYS = {
+    *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers"),
+    *("causal", "is_causal", "use_swa", "swa_window_size"),
+    *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
+    *("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
+}
+"""The keys of `dflash_config` that are followed."""
+_LAYER_TYPES = "full_attention", "sliding_attention"
+_USUAL_WINDOW = 4096  # This and the next are the defaults of transformers' Qwen3Config.
+_USUAL_FULL_LAYERS = 28
 _MAX_LAYERS = 64
 
 
@@ -101,14 +122,11 @@ def usual_target_layer_ids(target_layers: int, count: int) -> list[int]:
 
 
 def parse_dflash_config(published: Mapping[str, Any]) -> DFlashConfig:
-    """A setting may stand in `dflash_config` or at the top."""
-    settings = without_nulls(published) | without_nulls(optional_object(published, "dflash_config"))
+    """A missing setting has the value that the authors' package gives it, or is an error."""
+    settings = _settings(published)
     named = settings.get("architectures")
     architecture = named[0] if isinstance(named, list) and named else named
     require_choice("architectures", architecture, list(ARCHITECTURES.values()))
-    for key, value in _FIXED.items():
-        if settings.get(key, value) != value:
-            raise InputError(f"{key}={settings[key]!r:.60} is not supported")
 
     def size(key: str, default: int | None = None, most: int = 2**31 - 1) -> int:
         return require_int(key, settings.get(key, default), 1, most)
@@ -117,18 +135,11 @@ def parse_dflash_config(published: Mapping[str, Any]) -> DFlashConfig:
         return require_real(key, settings.get(key, default), 0)
 
     layers = size("num_hidden_layers", most=_MAX_LAYERS)
-    kinds = require_list("layer_types", settings.get("layer_types") or ["full_attention"] * layers)
-    if len(kinds) != layers:
-        raise InputError(f"layer_types must list num_hidden_layers={layers} layers")
-    known = "full_attention", "sliding_attention"
-    sliding = [require_choice("layer_types", kind, known) == known[1] for kind in kinds]
-    # As in Qwen3's config, the window counts only if it is switched on.
-    has_window = any(sliding) and settings.get("use_sliding_window", False)
-    causal = sliding
-    if "is_causal" in settings:
-        causal = [require_bool("is_causal", settings["is_causal"])] * layers
+    sliding = _sliding_layers(settings, layers)
     target_layers = size("num_target_layers")
-    taps = settings.get("target_layer_ids") or usual_target_layer_ids(target_layers, layers)
+    taps = settings.get("target_layer_ids", usual_target_layer_ids(target_layers, layers))
+    if not taps:
+        raise InputError("target_layer_ids must name a layer")
     if size("num_attention_heads") % size("num_key_value_heads"):
         raise InputError("num_attention_heads must be a multiple of num_key_value_heads")
     additions = None
@@ -151,8 +162,8 @@ def parse_dflash_config(published: Mapping[str, Any]) -> DFlashConfig:
         head_dim=head_dim,
         rope=parse_rope(settings, head_dim, usual_fraction=1.0),
         norm_eps=number("rms_norm_eps", 1e-6),
-        windows=tuple(size("sliding_window") if one and has_window else None for one in sliding),
-        causal=tuple(causal),
+        windows=_windows(settings, sliding),
+        causal=_causality(settings, sliding),
         target_layers=target_layers,
         target_layer_ids=tuple(
             require_int("each of target_layer_ids", tap, 0, target_layers - 1)
@@ -168,3 +179,61 @@ def parse_dflash_config(published: Mapping[str, Any]) -> DFlashConfig:
         additions=additions,
         is_float32=settings.get("dtype", settings.get("torch_dtype")) == "float32",
     )
+
+
+def _settings(published: Mapping[str, Any]) -> dict[str, Any]:
+    """The top level and `dflash_config` together, if they ask for nothing that we would ignore."""
+    top = without_nulls(published)
+    own = without_nulls(optional_object(published, "dflash_config"))
+    settings = top | own
+    same_sizes = {key: settings.get(other) for key, other in _SAME_SIZES.items()}
+    fixed = _FIXED | same_sizes
+    for level in (top, own):
+        for key, value in fixed.items():
+            if level.get(key, value) != value:
+                raise InputError(f"{key}={level[key]!r:.60} is not supported")
+    if unknown := own.keys() - _OWN_KEYS - fixed.keys():
+        raise InputError(
+            f"dflash_config has the unknown key {min(unknown)!r:.60}, which may change the network"
+        )
+    return settings
+
+
+def _switch(settings: Mapping[str, Any], key: str) -> bool:
+    return require_bool(key, settings.get(key, False))
+
+
+def _sliding_layers(settings: Mapping[str, Any], layers: int) -> list[bool]:
+    """Whether each layer is of the type `sliding_attention`."""
+    if "layer_types" not in settings:
+        full = settings.get("max_window_layers", _USUAL_FULL_LAYERS)
+        first = require_int("max_window_layers", full, 0)
+        return [_switch(settings, "use_sliding_window") and at >= first for at in range(layers)]
+    kinds = require_list("layer_types", settings["layer_types"])
+    if len(kinds) != layers:
+        raise InputError(f"layer_types must list num_hidden_layers={layers} layers")
+    return [require_choice("layer_types", kind, _LAYER_TYPES) == _LAYER_TYPES[1] for kind in kinds]
+
+
+def _windows(settings: Mapping[str, Any], sliding: list[bool]) -> tuple[int | None, ...]:
+    """As in vLLM, `use_swa` gives every layer a window unless the types single some out."""
+    if not any(sliding):
+        sliding = [_switch(settings, "use_swa")] * len(sliding)
+    if not any(sliding):
+        return (None,) * len(sliding)
+    if "swa_window_size" not in settings and not _switch(settings, "use_sliding_window"):
+        raise InputError(
+            "some layers have a sliding window, but use_sliding_window is not true and there is no "
+            "swa_window_size; engines differ on what that means, so set one of them"
+        )
+    key = "swa_window_size" if "swa_window_size" in settings else "sliding_window"
+    window = require_int(key, settings.get(key, _USUAL_WINDOW), 1, 2**31 - 1)
+    return tuple(window if one else None for one in sliding)
+
+
+def _causality(settings: Mapping[str, Any], sliding: list[bool]) -> tuple[bool, ...]:
+    """Unless the config says otherwise, the layers of the sliding type are the causal ones."""
+    stated = {_switch(settings, key) for key in ("is_causal", "causal") if key in settings}
+    if len(stated) > 1:
+        raise InputError("is_causal and causal contradict each other")
+    return tuple(stated) * len(sliding) or tuple(sliding)

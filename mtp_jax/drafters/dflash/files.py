@@ -22,6 +22,8 @@ from mtp_jax.errors import CheckpointError, InputError
 from mtp_jax.quant.base import FLOAT_TENSORS
 from mtp_jax.utils.atomic import new_folder
 
+_MASK_EMBEDDING = "mask_embedding.pt"  # vLLM reads this in place of the mask token's embedding.
+
 
 @dataclass(frozen=True)
 class DFlashSource:
@@ -32,7 +34,13 @@ class DFlashSource:
 
     def folder(self, *, weights: bool) -> Path:
         model = demo_folder("demo_dflash") if self.model is None else self.model
-        return find_folder(model, revision=self.revision, weights=weights, check=_read_config)
+        return find_folder(
+            model,
+            revision=self.revision,
+            weights=weights,
+            check=_read_config,
+            also=[_MASK_EMBEDDING],
+        )
 
     def config(self, target: ModelConfig) -> DFlashConfig:
         return _read_config(self.folder(weights=False), target)
@@ -98,6 +106,8 @@ def save_dflash(target: Path, published: Mapping[str, Any], params: Mapping[str,
 def _read_config(folder: Path, target: ModelConfig | None = None) -> DFlashConfig:
     published = read_json(folder / "config.json")
     try:
+        if (folder / _MASK_EMBEDDING).exists():
+            raise InputError(f"a mask embedding of its own ({_MASK_EMBEDDING}) is not supported")
         config = parse_dflash_config(published)
         if target:
             config.require_fits(target)

@@ -67,6 +67,11 @@ class Footprint:
             return {ROUGH_OUTPUT: rough_shapes(output)}
         return jax.eval_shape(lambda x: x, self.drafting.params)
 
+    @property
+    def rough_path(self) -> str | None:
+        """The weight of which drafting has a rough copy, if there is one."""
+        return self.output_path if ROUGH_OUTPUT in self.drafter_params else None
+
     @cached_property
     def weight_bytes(self) -> int:
         return size_in_bytes([self.weights, self.drafter_params])

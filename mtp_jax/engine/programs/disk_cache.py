@@ -1,9 +1,11 @@
 """Keeps compiled programs in the user's cache folder.
 
 JAX writes an entry in place, and never replaces one. A kill or a full disk would leave a part of
-one there for good. JAX has no public way to supply a cache, so this takes the place of its factory.
+one there for good. Nor does JAX check an entry, and loading a damaged one can end the process. JAX
+has no public way to supply a cache, so this takes the place of its factory.
 """
 
+import hashlib
 import os
 import tempfile
 from functools import cache
@@ -15,6 +17,8 @@ from jax._src import compilation_cache
 from jax._src.lru_cache import LRUCache
 
 from mtp_jax.utils.cache_folder import cache_folder
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 @cache
@@ -34,24 +38,25 @@ def use_compilation_cache() -> None:
 
 
 class AtomicCache(LRUCache):
-    """An entry appears whole or not at all, and a damaged one is dropped when it is read."""
+    """An entry appears whole or not at all, after its digest. A damaged one is dropped."""
 
     def get(self, key: str) -> bytes | None:
         try:
-            entry = self._file(key).read_bytes()
-            compilation_cache.decompress_executable(entry)
+            stored = self._file(key).read_bytes()
         except FileNotFoundError:
             return None
-        except Exception:  # JAX compresses with any of three libraries, each with its own errors.
-            self._file(key).unlink(missing_ok=True)
-            return None
-        return entry
+        entry = stored[_DIGEST_BYTES:]
+        if stored[:_DIGEST_BYTES] == hashlib.sha256(entry).digest():
+            return entry
+        self._file(key).unlink(missing_ok=True)
+        return None
 
     def put(self, key: str, value: bytes) -> None:
         with tempfile.TemporaryDirectory(dir=self.path) as work:
             written = Path(work, "entry")
-            written.write_bytes(value)
+            written.write_bytes(hashlib.sha256(value).digest() + value)
             os.replace(written, self._file(key))
 
     def _file(self, key: str) -> Path:
-        return Path(self.path, f"{key}-cache")
+        """The name differs from JAX's own, so that JAX never reads the digest as a program."""
+        return Path(self.path, f"{key}-program")

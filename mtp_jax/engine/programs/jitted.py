@@ -1,8 +1,18 @@
-"""The jitted form of every program that the engine runs."""
+"""The jitted form of every program that the engine runs.
 
+JAX keeps whatever a jitted function has compiled for as long as the function lives. A program takes
+up to 1,000 of the 65,530 memory maps that Linux usually allows a process, so each `Setup` has
+jitted functions of its own, which go when its engines do.
+"""
+
+import gc
+import threading
+from collections import deque
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +29,62 @@ from mtp_jax.ops import COMPILER_OPTIONS
 from mtp_jax.ops.logprobs import Scores
 
 Tree = TypeVar("Tree")
+
+
+@dataclass(eq=False)
+class Programs:
+    """The jitted functions of one setup, which equal setups share."""
+
+    jitted: dict["PerSetup", Any] = field(default_factory=dict)
+
+
+_held: WeakValueDictionary[Setup, Programs] = WeakValueDictionary()
+# A program that makes one engine after another, and closes none, need not trace them all again.
+_latest: deque[Programs] = deque(maxlen=4)
+_lock = threading.RLock()
+
+
+def programs_of(setup: Setup) -> Programs:
+    with _lock:
+        programs = _held.get(setup)
+        if programs is None:
+            programs = _held[setup] = Programs()
+            _latest.append(programs)
+        return programs
+
+
+def release(held: list[Programs]) -> None:
+    """Empty the list, and unload those of its programs that nothing else holds."""
+    with _lock:
+        while held:
+            if held[-1] in _latest:
+                _latest.remove(held[-1])
+            held.pop()
+    gc.collect()
+
+
+@dataclass(frozen=True, eq=False)
+class PerSetup:
+    """`jax.jit(function, **options)`, for a function whose first argument is a setup."""
+
+    function: Callable[..., Any]
+    options: dict[str, Any]
+
+    def __call__(self, setup: Setup, *arguments: Any) -> Any:
+        return self._for(setup)(setup, *arguments)
+
+    def trace(self, setup: Setup, *arguments: Any) -> jax.stages.Traced:
+        return self._for(setup).trace(setup, *arguments)
+
+    def lower(self, setup: Setup, *arguments: Any) -> jax.stages.Lowered:
+        return self._for(setup).lower(setup, *arguments)
+
+    def _for(self, setup: Setup) -> Any:
+        jitted = programs_of(setup).jitted
+        if self not in jitted:
+            own = wraps(self.function)(partial(self.function))  # JAX's caches go by its identity.
+            jitted.setdefault(self, jax.jit(own, **self.options))
+        return jitted[self]
 
 
 def program(function: Callable[..., Any], *, stateful: bool = False) -> Any:
@@ -46,12 +112,9 @@ def program(function: Callable[..., Any], *, stateful: bool = False) -> Any:
             check_vma=False,
         )(weights, *inputs)
 
-    return jax.jit(
-        on_devices,
-        static_argnums=0,
-        donate_argnums=(2,) if stateful else (),
-        compiler_options=COMPILER_OPTIONS,
-    )
+    donated = (2,) if stateful else ()
+    options = {"donate_argnums": donated, "compiler_options": COMPILER_OPTIONS}
+    return PerSetup(on_devices, {"static_argnums": 0, **options})
 
 
 def _block_scores(
@@ -72,8 +135,7 @@ block_logits = program(all_logits)
 block_scores = program(_block_scores)
 
 
-@partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def new_state(setup: Setup, slots: int, pages: int, snapshots: int) -> State:
+def _new_state(setup: Setup, slots: int, pages: int, snapshots: int) -> State:
     """Allocate an empty state, sharded over the mesh if there is one."""
     shard = partial(empty_state, setup.config, setup.dtype, slots, pages, snapshots, setup.drafting)
     if setup.mesh is None:
@@ -81,6 +143,9 @@ def new_state(setup: Setup, slots: int, pages: int, snapshots: int) -> State:
     return jax.shard_map(
         shard, mesh=setup.mesh, in_specs=(), out_specs=state_specs(), check_vma=False
     )()
+
+
+new_state = PerSetup(_new_state, {"static_argnums": (0, 1, 2, 3)})
 
 
 @jax.jit
