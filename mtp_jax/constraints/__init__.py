@@ -7,6 +7,7 @@ equal the target model's sample, so speculation needs no rule of its own to keep
     rules.py          what a request's parameters ask for, compiled once for all of its samples
     reasoning.py      knows whether a sequence is still inside `<think>`
     vocabulary.py     the tokenizer as llguidance sees it, and the compiled grammars
+    trial.py          tries each new grammar in another process, which it may crash or hang
     grammars.py       writes the grammar for a `StructuredOutputsParams`
     tool_grammar.py   writes the part of it for tool calls, with `xml_arguments.py`
     schemas.py        rewrites JSON schemas

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from mtp_jax.constraints.grammars import failure_of
 from mtp_jax.constraints.reasoning import Phase, Progress
 from mtp_jax.constraints.rules import Rules
-from mtp_jax.constraints.vocabulary import failure_of
 from mtp_jax.sampling.masks import Mask, mask_of
 
 if TYPE_CHECKING:

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from mtp_jax.constraints.grammars import grammar_of
+from mtp_jax.constraints.grammars import GrammarRequest
 from mtp_jax.constraints.reasoning import Phase, prompt_ends_in_reasoning
+from mtp_jax.constraints.tool_grammar import CallSyntax
 from mtp_jax.constraints.vocabulary import Vocabulary
 from mtp_jax.errors import CheckpointError, InputError
 from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.sampling.structured import StructuredOutputsParams
+from mtp_jax.text.tool_calls import CALL_END, CALL_START
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -63,14 +65,15 @@ def compiled(
     *,
     any_spelling: bool = False,
 ) -> "LLMatcher":
+    frontend = vocabulary.frontend
+    calls = None
+    if params.tools:
+        tokenizer = frontend.need_tokenizer("a tool call")
+        tag_ids = {tag: tokenizer.token_id(tag) for tag in (CALL_START, CALL_END)}
+        calls = CallSyntax(frontend.writes_xml_calls, tag_ids)
     try:
-        grammar = grammar_of(
-            params,
-            vocabulary.frontend,
-            after_reasoning=first_phase is Phase.REASONING,
-            any_spelling=any_spelling,
-        )
-        return vocabulary.matcher(grammar, may_be_ambiguous=bool(params.grammar))
+        after_reasoning = first_phase is Phase.REASONING
+        return vocabulary.matcher(GrammarRequest(params, calls, after_reasoning, any_spelling))
     except CheckpointError:
         raise
     except (InputError, RecursionError) as error:

@@ -3,13 +3,12 @@
 import json
 import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from mtp_jax.constraints.schemas import JsonStyle, closed, literal
 from mtp_jax.constraints.xml_arguments import BARE_TEXT, XmlArguments
 from mtp_jax.errors import InputError, located
 from mtp_jax.sampling.structured import MAX_CHARACTERS, StructuredOutputsParams, function_of
-from mtp_jax.text.frontend import Frontend
 from mtp_jax.text.tool_calls import CALL_END, CALL_START, FUNCTION_END, FUNCTION_START
 
 _MAX_RULE_CHARACTERS = 4 * MAX_CHARACTERS  # Each parameter with a `$ref` repeats its whole schema.
@@ -17,12 +16,19 @@ _MAX_RULE_CHARACTERS = 4 * MAX_CHARACTERS  # Each parameter with a `$ref` repeat
 _PROSE = f"/(?s:.*)/ & ~/(?s:.*)({CALL_START}|{FUNCTION_START})(?s:.*)/"
 
 
+class CallSyntax(NamedTuple):
+    """How a checkpoint writes its calls."""
+
+    is_xml: bool
+    tag_ids: dict[str, int | None]  # For `CALL_START` and `CALL_END`, if they are single tokens.
+
+
 class ToolGrammar:
     """`rules` defines `calls`, and `prose_or_calls`, which is text that may end with calls."""
 
-    def __init__(self, params: StructuredOutputsParams, frontend: Frontend) -> None:
+    def __init__(self, params: StructuredOutputsParams, syntax: CallSyntax) -> None:
         self._params = params
-        self._frontend = frontend
+        self._syntax = syntax
         self._size = 0
         self.rules = [f"BARE_TEXT: {BARE_TEXT}", f"PROSE: {_PROSE}"]
         functions = [self._function(function_of(tool)) for tool in params.tools or ()]
@@ -44,7 +50,7 @@ class ToolGrammar:
         with located(f"the tool {name:.60}"):
             if not isinstance(schema, dict):
                 raise InputError(f"its parameters must be a JSON schema, not {schema!r:.60}")
-            if not self._frontend.writes_xml_calls:
+            if not self._syntax.is_xml:
                 opening = f'\n{{"name": {json.dumps(name, ensure_ascii=False)}, "arguments": '
                 arguments = self._define("arguments", style.rule(_as_object(schema)))
                 return " ".join([literal(opening), arguments, literal("}\n")])
@@ -64,7 +70,7 @@ class ToolGrammar:
 
     def _tag(self, text: str) -> str:
         """llguidance matches an added token only by its id, and never as text."""
-        token = self._frontend.need_tokenizer("a tool call").token_id(text)
+        token = self._syntax.tag_ids[text]
         return literal(text) if token is None else f"<[{token}]>"
 
 

@@ -1,12 +1,14 @@
 """A checkpoint's tokens as llguidance sees them, and the grammars that are compiled for them."""
 
-import re
 import threading
-from functools import cached_property, lru_cache
+from collections import OrderedDict
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from mtp_jax.constraints.grammars import GrammarRequest, failure_of, new_matcher
+from mtp_jax.constraints.trial import Outline, tried
 from mtp_jax.errors import CheckpointError, InputError, first_line
 from mtp_jax.sampling.masks import Mask, mask_of, mask_words
 from mtp_jax.text.frontend import Frontend
@@ -16,8 +18,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 _CACHED_GRAMMARS = 128
-# A mask's time grows with the square of the parses that are open, and every request waits for it.
-_AMBIGUOUS_ROW_ITEMS = 400
+_CACHED_BYTES = 1 << 30
 _CLOSING = THINK_END.encode()
 
 
@@ -27,14 +28,15 @@ class Vocabulary:
     def __init__(self, frontend: Frontend) -> None:
         self.frontend = frontend
         self.size = frontend.vocab_size
-        self.matcher = lru_cache(_CACHED_GRAMMARS)(self._compile)
-        """A grammar's matcher at its start. It is shared, so copy it before you advance it."""
+        # From the least recently used on, each with the memory that it took to compile.
+        self._matchers: OrderedDict[str, tuple[LLMatcher, int]] = OrderedDict()
+        self._caching = threading.Lock()
         self._loading = threading.Lock()
 
     def load(self) -> None:
         """Do now what the first constraint would do, which takes seconds for a large tokenizer."""
         with self._loading:
-            _ = self.reasoning_masks
+            _ = self.reasoning_masks, self._outline
 
     @cached_property
     def everything(self) -> Mask:
@@ -91,14 +93,33 @@ class Vocabulary:
                 f"llguidance cannot use this tokenizer: {first_line(error)}"
             ) from None
 
-    def _compile(self, grammar: str, may_be_ambiguous: bool = False) -> "LLMatcher":
-        """llguidance releases the GIL meanwhile."""
-        from llguidance import LLMatcher, LLParserLimits
+    @cached_property
+    def _outline(self) -> Outline:
+        tokens = list(enumerate(self.token_bytes))
+        special = {token: text for token, text in tokens if self._tokenizer.is_special_token(token)}
+        single = [pair for pair in tokens if len(pair[1]) == 1 and pair[0] not in special]
+        end_token = min(self.frontend.end_tokens)
+        return Outline(self.size, tuple(single), tuple(special.items()), end_token)
 
+    def matcher(self, request: GrammarRequest) -> "LLMatcher":
+        """A grammar's matcher at its start. It is shared, so copy it before you advance it."""
+        key = repr(request)
+        with self._caching:
+            if key in self._matchers:
+                self._matchers.move_to_end(key)
+                return self._matchers[key][0]
         self.load()
-        most_items = _AMBIGUOUS_ROW_ITEMS if may_be_ambiguous else None
-        limits = LLParserLimits(max_items_in_row=most_items, verbose_errors=False)
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+        grammar, peak_bytes = tried(request, self._outline)
+        matcher = self._compile(grammar, request)
+        with self._caching:
+            kept = self._matchers
+            kept[key] = matcher, peak_bytes
+            while len(kept) > _CACHED_GRAMMARS or sum(x for _, x in kept.values()) > _CACHED_BYTES:
+                kept.popitem(last=False)
+        return matcher
+
+    def _compile(self, grammar: str, request: GrammarRequest) -> "LLMatcher":
+        matcher = new_matcher(self._tokenizer, grammar, request)
         # One step there and back finds a grammar that allows nothing, or cannot undo a draft.
         first = np.unpackbits(self.mask(matcher).view(np.uint8), bitorder="little").nonzero()[0]
         trial = matcher.deep_copy()
@@ -108,10 +129,3 @@ class Vocabulary:
         if trial.is_error():
             raise InputError(failure_of(trial))
         return matcher
-
-
-def failure_of(matcher: "LLMatcher") -> str:
-    """llguidance's message, less its quotations from a grammar that the user did not write."""
-    lines = matcher.get_error().partition("<state>")[0].splitlines()
-    said = [line.strip() for line in lines if not re.match(r"\s*(\d+ \||\^|$)", line)]
-    return re.sub(r"at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(said))[:400]
