@@ -178,6 +178,7 @@ def test_an_openai_batch_is_answered_as_the_server_answers(batch, served, tmp_pa
     for line, (row, cause) in enumerate(zip(out[3:], bad, strict=True), 4):
         assert (row["error"]["line"], cause in row["error"]["message"]) == (line, True), row
     assert (code, out[2]["response"]["body"]["usage"]["completion_tokens"]) == (1, 5)
+    unseeded["body"]["seed"] = -1  # That asks for no particular seed, so the row's own applies.
     assert batch([*rows, unseeded, *bad.values()], *flags, name="again")[1] == out
 
 

@@ -188,9 +188,9 @@ _SETTINGS = os.environ | _LOOPBACK | {"JAX_NUM_CPU_DEVICES": "8"}
 
 
 @contextmanager
-def started(*arguments, code=_PADDED):
+def started(*arguments, code=_PADDED, settings=_SETTINGS):
     command = [sys.executable, "-c", code, *map(str, arguments)]
-    with subprocess.Popen(command, env=_SETTINGS, stdin=subprocess.PIPE) as child:
+    with subprocess.Popen(command, env=settings, stdin=subprocess.PIPE) as child:
         try:
             yield child
         finally:
@@ -238,14 +238,12 @@ def test_a_run_killed_at_random_moments_gives_the_same_bytes(rig, unbroken, tmp_
     assert out.read_bytes() == whole
 
 
-# Even with usage reporting off, Ray's API server queries the cloud providers' metadata services.
-# This head node therefore starts without it.
 _HEAD = """
 import os, pathlib, sys, ray
-from ray._private.node import Node
-Node.start_api_server = lambda *_, **__: None
+from mtp_jax.batch.cluster import alone_on_loopback
 os.environ["RAY_worker_niceness"] = "0"  # Or they starve beside the other tests.
-about = ray.init("local", num_cpus=2, num_gpus=0, object_store_memory=200 << 20)
+with alone_on_loopback():
+    about = ray.init("local", num_cpus=2, num_gpus=0, object_store_memory=200 << 20)
 pathlib.Path(sys.argv[1]).write_text(about.address_info["address"])
 sys.stdin.read()
 """
@@ -277,3 +275,37 @@ def test_ray_gives_the_same_bytes_with_a_worker_killed(rig, unbroken, tmp_path):
             head.stdin.close()
             head.wait(60)
     assert out.read_bytes() == whole
+
+
+# Every Python process that starts with this on its path notes, and refuses, any other host.
+_GUARD = """
+import os, sys
+def guard(event, arguments):
+    if event == "socket.connect" and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event == "socket.getaddrinfo":
+        host = arguments[0]
+    else:
+        return
+    if host not in (None, "localhost", "127.0.0.1", "::1", os.uname().nodename):
+        with open(os.environ["OTHER_HOSTS"], "a") as log:
+            print(host, file=log)
+        raise OSError("the test allows only loopback")
+sys.addaudithook(guard)
+open(os.environ["OTHER_HOSTS"], "a").close()
+"""
+
+
+@pytest.mark.slow
+def test_a_local_ray_asks_for_no_other_host_and_gives_the_same_bytes(rig, run, tmp_path, padded):
+    pytest.importorskip("ray", reason="needs the `ray` extra")
+    (tmp_path / "sitecustomize.py").write_text(_GUARD)
+    (tmp_path / "in.txt").write_text("a\nb\n")
+    batch = "batch", tmp_path / "in.txt", "--max-tokens", 4, *rig.flags
+    guarded = {"PYTHONPATH": str(tmp_path), "OTHER_HOSTS": str(tmp_path / "hosts")}
+    settings = os.environ | guarded | {"JAX_NUM_CPU_DEVICES": "8", "RAY_worker_niceness": "0"}
+    with started(*batch, "-o", tmp_path / "ray", "--ray", "local", settings=settings) as child:
+        assert child.wait(600) == 0
+    assert (tmp_path / "hosts").read_text() == ""
+    assert run(*batch, "-o", tmp_path / "here")[0] == 0
+    assert (tmp_path / "ray").read_bytes() == (tmp_path / "here").read_bytes()

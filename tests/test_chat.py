@@ -1,6 +1,7 @@
 """Chat templates: the published one renders as it should, and a message's text stays text."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -20,6 +21,29 @@ def test_the_published_template(rig):
     assert prompt["prompt_token_ids"][:12] == [TURN_START, *b"user\nHello", TURN_END]
     thinking = rig.llm.chat_prompt(HELLO, chat_template_kwargs={"enable_thinking": True})
     assert thinking["prompt"] == opening
+
+
+def results_shown(rig, ids, answered):
+    calls = [{"id": one, "function": {"name": "f", "arguments": "{}"}} for one in ids]
+    results = [{"role": "tool", "tool_call_id": one, "content": f"[{one}]"} for one in answered]
+    messages = [*HELLO, {"role": "assistant", "tool_calls": calls}, *results]
+    prompt = rig.llm.chat_prompt(messages, limit=1000)
+    return re.findall(r"<tool_response>\n\[?(\w*)", prompt["prompt"])
+
+
+@pytest.mark.parametrize(
+    ("ids", "answered", "shown"),
+    [
+        ("abc", "cab", ["a", "b", "c"]),
+        ("abc", "ca", ["a", "", "c"]),
+        ("abc", "b", ["", "b"]),
+        ("abc", "ab", ["a", "b"]),
+        ("ab", "yx", ["y", "x"]),
+        ("aab", "aba", ["a", "b", "a"]),
+    ],
+)
+def test_the_results_of_tool_calls_are_shown_in_the_order_of_the_calls(rig, ids, answered, shown):
+    assert results_shown(rig, ids, answered) == shown
 
 
 def test_one_conversation_or_a_list(rig):

@@ -254,6 +254,47 @@ def test_fields_that_ask_for_nothing_are_accepted(served):
     assert served.ask(COMPLETIONS, **body | idle, top_k=50.0, stop=[])["choices"] == plain
 
 
+def test_a_seed_of_minus_one_asks_for_a_random_seed(served):
+    replies = [served.ask(COMPLETIONS, prompt="a", max_tokens=1, seed=-1) for _ in range(2)]
+    assert len({-1, *(reply["choices"][0]["seed"] for reply in replies)}) == 3
+
+
+@pytest.mark.parametrize("number", ["1e999", "NaN", "-Infinity"])
+def test_a_number_that_a_reply_could_not_repeat_is_refused(served, number):
+    tool = {"type": "function", "name": "f", "parameters": {"maximum": "NUMBER"}}
+    for name, value in [
+        ("tools", [tool]),
+        ("temperature", "NUMBER"),
+        ("tool_choice", {"name": "f", "more": "NUMBER"}),
+    ]:
+        body = {"input": "a", "max_output_tokens": 1, "tools": [tool | {"parameters": {}}]}
+        text = json.dumps(body | {name: value}).replace('"NUMBER"', number)
+        headers = {"content-type": "application/json"}
+        response = served.post("/v1/responses", content=text, headers=headers)
+        assert (response.status_code, response.json()["error"]["param"]) == (400, name)
+
+
+def test_api_keys_share_no_cached_prefix(speaker):
+    text = "a secret " * 20
+    bodies = {
+        COMPLETIONS: {"prompt": text},
+        CHAT: {"messages": [{"role": "user", "content": f"1{text}"}]},
+        "/v1/messages": {"messages": [{"role": "user", "content": f"2{text}"}]},
+        "/v1/responses": {"input": f"3{text}"},
+    }
+    with Served(speaker, keys=["one", "two"]) as served:
+
+        def hits(path, key, **more):
+            before = speaker.llm.stats().cached_tokens
+            body = bodies[path] | {"max_tokens": 1} | more
+            assert served.post(path, json=body, headers={"x-api-key": key}).is_success
+            return speaker.llm.stats().cached_tokens > before
+
+        for path in bodies:
+            assert [hits(path, key) for key in ("one", "one", "two")] == [False, True, False]
+        assert not hits(COMPLETIONS, "two", cache_salt="0/")
+
+
 def test_an_api_key_guards_all_but_health_and_metrics(speaker):
     with Served(speaker, keys=["one", "two"]) as served:
 

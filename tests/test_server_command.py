@@ -11,7 +11,7 @@ import pytest
 import mtp_jax
 import mtp_serve
 from mtp_jax.llm import engine_of
-from mtp_serve import server
+from mtp_serve import schema, server
 
 
 @pytest.fixture
@@ -36,6 +36,16 @@ def test_with_no_flags_it_serves_the_demo_on_loopback_with_the_cache_on(started)
     reader, _, host = started("")
     assert (reader.names, host) == (["demo"], "127.0.0.1")
     assert reader.llm.stats().snapshots
+
+
+def test_a_seed_gives_requests_the_seeds_that_it_would_in_python(started, rig, padded):
+    reader, _, _ = started(f"{shlex.join(map(str, rig.flags))} --seed 5")
+    job = reader.completion(schema.Completion(prompt=["a", "b"], max_tokens=1))
+    prompts, params = map(list, zip(*job, strict=True))
+    in_python = mtp_jax.LLM(rig.folder, dtype="float32", seed=5, **rig.sizes)
+    ours = reader.llm.generate(prompts, params)
+    theirs = in_python.generate(prompts, mtp_jax.SamplingParams(max_tokens=1))
+    assert [x.outputs[0].seed for x in ours] == [x.outputs[0].seed for x in theirs]
 
 
 def test_a_pasted_vllm_command_line_starts(started, checkpoint):

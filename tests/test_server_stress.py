@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from serving import COMPLETIONS, Client, Served, compiled, events, until
 
+from mtp_serve import limits
 from mtp_serve.limits import MAX_BODY_BYTES
 
 LONG = {"prompt": "a", "max_tokens": 300, "ignore_eos": True, "seed": 1}
@@ -61,6 +62,29 @@ def test_a_slow_reader_holds_up_no_one_and_loses_nothing(served):
             text += slow.recv(1 << 16)
     chunks = [json.loads(x[6:]) for x in text.splitlines() if x.startswith(b"data: {")]
     assert sum(len(x["choices"][0]["logprobs"]["tokens"]) for x in chunks) == 4 * 300
+
+
+def test_a_client_that_stops_reading_is_dropped(served, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_STALL_SECONDS", 0.3)
+    monkeypatch.setattr("mtp_serve.worker.MAX_WEIGHT", 1)
+    body = LONG | {"stream": True, "n": 4, "logprobs": 20, "logit_bias": {"1": 0, "2": 0}}
+    served._listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1024)
+    with send(served, body):
+        until(lambda: pending(served))
+        until(lambda: not pending(served))
+        assert served.post(COMPLETIONS, json=SHORT).status_code == 200
+        until(lambda: len(served.server.server_state.connections) == 1)  # That of `served`.
+
+
+@pytest.mark.parametrize("limit", ["MAX_STALL_SECONDS", "MAX_UPLOAD_SECONDS"])
+def test_an_upload_that_stalls_gets_a_408_and_gives_its_room_back(served, monkeypatch, limit):
+    monkeypatch.setattr(limits, limit, 0.5)
+    monkeypatch.setattr("mtp_serve.middleware.MAX_UNREAD_BYTES", 150_000)
+    large = SHORT | {"user": "a" * 100_000}
+    with send(served, large, length=200_000) as client:
+        client.settimeout(20)
+        assert b" 408 " in client.recv(100)
+        assert served.post(COMPLETIONS, json=large).status_code == 200
 
 
 def test_a_full_queue_gets_a_429_while_the_engine_is_busy(speaker):

@@ -4,10 +4,11 @@ import logging
 import os
 import pickle
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import islice
 from typing import Any
+from unittest.mock import patch
 
 import pyarrow
 import ray
@@ -85,14 +86,29 @@ class Replica:
 
 
 @contextmanager
+def alone_on_loopback() -> Iterator[None]:
+    """A Ray that starts in this block queries no other host, and listens on loopback.
+
+    Even with its dashboard and its usage reports off, Ray's API server asks the cloud providers'
+    metadata addresses where it is running. Ray has no setting that leaves that server out.
+    """
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # For the processes that it starts.
+    with (
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
+
+
+@contextmanager
 def connected(address: str) -> Iterator[None]:
     """Connect to the Ray cluster at `address` for the length of the block."""
     if address.startswith("ray://"):
         raise InputError("--ray takes auto or HOST:PORT; run the command on a node of the cluster")
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    settings: dict[str, Any] = {"include_dashboard": False} if address == "local" else {}
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **settings)
+        with alone_on_loopback() if address == "local" else nullcontext():
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError, ValueError) as error:
         raise InputError(f"cannot reach Ray at {address}: {error}") from None
     try:

@@ -34,6 +34,9 @@ def serve(
             metavar="JSON", help="Variables for the chat template. A request may override them."
         ),
     ] = "{}",
+    seed: Annotated[
+        int | None, typer.Option(help="Derive the seed of each request that has none from this.")
+    ] = None,
     max_queued_samples: Annotated[
         int, typer.Option(min=0, help="The most samples that may wait for a slot; more get a 429.")
     ] = 1024,
@@ -53,7 +56,8 @@ def serve(
     import mtp_serve  # Imported here, so that `--help` works without the server.
 
     code = mtp_serve.run(
-        partial(LLM, **engine),
+        partial(LLM, **engine, seed=seed),
+        is_seeded=seed is not None,
         host=host,
         port=port,
         model_names=served_model_name or [engine.get("model", "demo")],

@@ -24,9 +24,8 @@ _SHORT_FORMS = {
     "-sc": "speculative_config",
     "-tp": "tensor_parallel_size",
 }
-_WITH_ANY_VALUE = {*WITH_ANY_VALUE, "seed"}  # The server draws a seed for each request.
 _WITH_SEVERAL_VALUES = {"served_model_name", "api_key"}
-_WITH_A_VALUE = {*_WITH_ANY_VALUE, *WITH_THESE_VALUES, *_WITH_SEVERAL_VALUES, "max_model_len"}
+_WITH_A_VALUE = {*WITH_ANY_VALUE, *WITH_THESE_VALUES, *_WITH_SEVERAL_VALUES, "max_model_len"}
 
 
 def from_vllm(arguments: list[str]) -> list[str]:
@@ -95,4 +94,4 @@ def _names_model(arguments: list[str]) -> bool:
 def _is_ignored(name: str, value: str) -> bool:
     if name == "max_model_len":
         return value in ("auto", "-1")  # Both ask for the default.
-    return name in _WITH_ANY_VALUE or name.removeprefix("no_") in SWITCHES
+    return name in WITH_ANY_VALUE or name.removeprefix("no_") in SWITCHES

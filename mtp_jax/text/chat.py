@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -91,6 +92,7 @@ class ChatTemplate:
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError(f"messages must be a list that is not empty, not {messages!r:.60}")
         converted = [_for_template(message, self._between_parts) for message in messages]
+        converted = with_results_in_order(converted)
         continues = variables.get("continue_final_message")
         if continues and variables.get("add_generation_prompt"):
             raise InputError("continue_final_message needs add_generation_prompt to be false")
@@ -156,6 +158,38 @@ class _Marker:
             for _ in range(2 if found else 0):  # A token may overlap itself.
                 value = value.replace(token, token[0] + self._mark + token[1:])
         return value
+
+
+def with_results_in_order(messages: Conversation) -> list[Any]:
+    """Put the results of tool calls in the order of the calls, since templates write no ids."""
+    ordered: list[Any] = []
+    ids: list[Any] = []
+    for is_assistant, run in groupby(messages, lambda message: message["role"] == "assistant"):
+        turn = list(run)
+        if is_assistant:
+            listed = (message.get("tool_calls") for message in turn)
+            calls = [call for one in listed if isinstance(one, list) for call in one]
+            ids = [call.get("id") if isinstance(call, Mapping) else None for call in calls]
+        ordered += turn if is_assistant else _answering(ids, turn)
+    return ordered
+
+
+def _answering(ids: list[Any], turn: list[Any]) -> list[Any]:
+    """A call that has no result gets an empty one, if a later call's would take its place."""
+    results = [message for message in turn if message["role"] == "tool"]
+    given = [result.get("tool_call_id") for result in results]
+    if not all(isinstance(one, str) for one in (*ids, *given)) or given == ids[: len(given)]:
+        return turn
+    by_id: dict[str, list[Any]] = {one: [] for one in ids}
+    if len(by_id) < len(ids) or not by_id.keys() >= set(given):
+        return turn  # Such ids do not say which call a result answers.
+    for one, result in zip(given, results, strict=True):
+        by_id[one].append(result)
+    while not by_id[next(reversed(by_id))]:
+        by_id.popitem()
+    empty = {"role": "tool", "content": ""}
+    filled = (own or [empty | {"tool_call_id": one}] for one, own in by_id.items())
+    return [*chain(*filled), *(message for message in turn if message["role"] != "tool")]
 
 
 def _with_one_system_message(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:

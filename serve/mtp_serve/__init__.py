@@ -3,7 +3,7 @@
 It uses only the names that `mtp_jax` exports. In turn, `mtp_jax` uses only `run` below and the
 module `offline`. A request passes through the modules in this order:
 
-    middleware  checks the API key and the size of the body
+    middleware  checks the API key, and the size and pace of the body
     app         routes it, to a thread of `lanes`
     bodies      parses the body, within `limits`
     schema      validates it; `responses_body` and `messages_body` translate theirs into a chat
@@ -22,6 +22,7 @@ from mtp_jax import LLM
 def run(
     load_model: Callable[[], LLM],
     *,
+    is_seeded: bool,
     host: str,
     port: int,
     model_names: Sequence[str],
@@ -36,5 +37,5 @@ def run(
 
     settings = server.Settings(api_keys, queue_limit, shutdown_timeout, access_log)
     with server.bind(host, port) as listener:  # First, so that a port in use is reported at once.
-        reader = jobs.RequestReader(load_model(), model_names, template_defaults)
+        reader = jobs.RequestReader(load_model(), model_names, template_defaults, is_seeded)
         return server.serve(reader, settings, listener)

@@ -22,7 +22,7 @@ from mtp_serve.limits import BODY_BYTES_PER_ENTRY
 from mtp_serve.messages_answer import MessagesAnswer
 from mtp_serve.messages_body import Messages
 from mtp_serve.metrics import Metrics
-from mtp_serve.middleware import AuthAndSizeLimit
+from mtp_serve.middleware import KEY_NUMBER, AuthAndSizeLimit
 from mtp_serve.responses import GenerationResponse, JsonResponse, error_response
 from mtp_serve.responses_answer import ResponsesAnswer
 from mtp_serve.responses_body import Responses
@@ -42,9 +42,15 @@ class _Route(APIRoute):
             raw = b"".join([chunk async for chunk in request.stream()])
             arrived = time.monotonic()
             content_type = request.headers.get("content-type", "")
-            response = await READERS.run(
-                len(raw), lambda: self.endpoint(parse_body(model, raw, content_type))
-            )
+
+            def respond() -> Any:
+                body = parse_body(model, raw, content_type)
+                if isinstance(body, schema.Generation | schema.Translated):
+                    # Cache hits would show the holder of one key what another has sent.
+                    body.cache_salt = f"{request.scope[KEY_NUMBER]}/{body.cache_salt or ''}"
+                return self.endpoint(body)
+
+            response = await READERS.run(len(raw), respond)
             if isinstance(response, GenerationResponse):
                 response.request.arrived = arrived
                 response.request.weight += len(raw) // BODY_BYTES_PER_ENTRY

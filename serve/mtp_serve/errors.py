@@ -11,6 +11,7 @@ log = logging.getLogger("mtp_serve")
 _TYPES = {
     401: "AuthenticationError",
     404: "NotFoundError",
+    408: "RequestTimeoutError",
     429: "RateLimitError",
     500: "InternalServerError",
     503: "ServiceUnavailableError",

@@ -25,12 +25,14 @@ class Job:
     prompts: list[dict[str, Any]]
     params: SamplingParams
     weight: int  # See `Budget`.
+    engine_is_seeded: bool
 
     def __iter__(self) -> Iterator[tuple[dict[str, Any], SamplingParams]]:
-        """A seed that the request leaves open gets 53 bits, since JavaScript would round more."""
+        """A random seed gets 53 bits, since JavaScript would round more."""
         for prompt in self.prompts:
             params = copy(self.params)
-            params.seed = secrets.randbits(53) if params.seed is None else params.seed
+            if params.seed is None and not self.engine_is_seeded:
+                params.seed = secrets.randbits(53)
             yield prompt, params
 
 
@@ -57,6 +59,7 @@ class RequestReader:
     llm: LLM
     names: Sequence[str]  # The names that the model is served under. Replies give the first.
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
+    engine_is_seeded: bool = False  # Whether `llm` gives a seed to each request that has none.
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -184,4 +187,4 @@ class RequestReader:
         budget.require_room(wanted)
         if budget.most_tokens < (params.max_tokens or limit):
             params.max_tokens = budget.most_tokens
-        return Job(salted, params, budget.weight)
+        return Job(salted, params, budget.weight, self.engine_is_seeded)

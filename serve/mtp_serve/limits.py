@@ -23,6 +23,10 @@ MAX_PROMPT_TOKENS = 1 << 22  # Counted for each sample if the answer repeats the
 MAX_OUTPUT_TOKENS = 1 << 25
 MAX_LOGPROBS = 1 << 21
 
+# A client that stalls holds memory, for lack of which others would get a 429.
+MAX_STALL_SECONDS = 30
+MAX_UPLOAD_SECONDS = 300
+
 # For all requests together.
 MAX_UNREAD_BYTES = 256 << 20
 MAX_WEIGHT = 1 << 23  # In entries, each of which takes a few hundred bytes of memory.

@@ -1,15 +1,20 @@
-"""The checks that come before a body is parsed: the API key, and the size of the body."""
+"""The checks that come before a body is parsed: the API key, and the body's size and pace."""
 
 import asyncio
 import os
 import secrets
+import time
 from collections.abc import Sequence
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mtp_serve import limits
 from mtp_serve.errors import ApiError
 from mtp_serve.limits import MAX_BODY_BYTES, MAX_UNREAD_BYTES
 from mtp_serve.responses import error_response
+
+KEY_NUMBER = "mtp_serve.key_number"
+"""Under this name, a request's scope says which of the keys it has."""
 
 _OPEN_PATHS = "/health", "/metrics"
 _SMALL_BODY = 1 << 16  # These get in however many large ones are waiting.
@@ -28,6 +33,7 @@ class AuthAndSizeLimit:
         received = 0
         is_whole = False
         has_answered = False
+        deadline = time.monotonic() + limits.MAX_UPLOAD_SECONDS
 
         async def send_and_note(message: Message) -> None:
             nonlocal has_answered
@@ -41,7 +47,7 @@ class AuthAndSizeLimit:
                 received = 0
                 return await receive()
             _check_size(int(headers.get(b"content-length", 0)))
-            message = await receive()
+            message = await _in_time(receive, deadline)
             is_whole = not message.get("more_body")
             received += len(message.get("body", b""))
             self._unread += len(message.get("body", b""))
@@ -50,7 +56,8 @@ class AuthAndSizeLimit:
                 raise ApiError(429, "the queue is full: too many large bodies are waiting")
             return message
 
-        if scope["path"] not in _OPEN_PATHS and not self._is_authorised(headers):
+        scope[KEY_NUMBER] = self._key_number(headers)
+        if scope["path"] not in _OPEN_PATHS and scope[KEY_NUMBER] is None:
             refusal = error_response(ApiError(401, "the API key is missing or wrong"), scope)
             await refusal(scope, receive, send)
             return
@@ -63,12 +70,26 @@ class AuthAndSizeLimit:
         finally:
             self._unread -= received
 
-    def _is_authorised(self, headers: dict[bytes, bytes]) -> bool:
+    def _key_number(self, headers: dict[bytes, bytes]) -> int | None:
         """Anthropic's clients send the key in a header of its own."""
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
         given = [headers.get(b"x-api-key", b""), token if scheme.lower() == b"bearer" else b""]
-        known = any(secrets.compare_digest(one, key) for one in given for key in self._keys)
-        return known or not self._keys
+        for number, key in enumerate(self._keys):
+            if any(secrets.compare_digest(one, key) for one in given):
+                return number
+        return None if self._keys else 0
+
+
+async def _in_time(receive: Receive, deadline: float) -> Message:
+    try:
+        async with asyncio.timeout(min(limits.MAX_STALL_SECONDS, deadline - time.monotonic())):
+            return await receive()
+    except TimeoutError:
+        raise ApiError(
+            408,
+            f"the body must arrive within {limits.MAX_UPLOAD_SECONDS} s, with no pause of "
+            f"{limits.MAX_STALL_SECONDS} s",
+        ) from None
 
 
 def _check_size(size: int) -> None:

@@ -77,5 +77,5 @@ def _parse(
     if url == _CHAT and "logprobs" in defaults and body.get("logprobs") is not False:
         # In a chat, `logprobs` is a switch and `top_logprobs` is the count.
         fields |= {"logprobs": True, "top_logprobs": defaults["logprobs"]}
-    fields |= {name: value for name, value in body.items() if value is not None}
+    fields |= {name: value for name, value in body.items() if not schema.is_unset(name, value)}
     return validated(schema.Chat, fields) if url == _CHAT else validated(schema.Completion, fields)

@@ -3,11 +3,13 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import count
+from typing import Any
 
 from mtp_jax import LLM
 from mtp_serve import schema
 from mtp_serve.answers import Delta, Json
 from mtp_serve.block_answer import Block, BlockAnswer
+from mtp_serve.encoding import encode
 from mtp_serve.errors import ApiError
 from mtp_serve.responses_body import Responses
 
@@ -17,6 +19,16 @@ _EVENTS = {
     "content": "output_text",
     "call": "function_call_arguments",
 }
+
+
+def _repeated(asked: Responses, name: str) -> Any:
+    """Python reads `NaN`, `Infinity` and `1e999` as numbers, which no reply could hold."""
+    value = getattr(asked, name)
+    try:
+        encode(value)
+    except ValueError:
+        raise ApiError(400, f"{name} holds a number that is not finite", name) from None
+    return value
 
 
 class ResponsesAnswer(BlockAnswer):
@@ -37,9 +49,8 @@ class ResponsesAnswer(BlockAnswer):
             "output": [],
             "usage": None,
             "store": False,
-            "tool_choice": asked.tool_choice,
             "parallel_tool_calls": asked.parallel_tool_calls,
-            **{name: getattr(asked, name) for name in repeated},
+            **{name: _repeated(asked, name) for name in (*repeated, "tool_choice")},
         }
 
     def error_chunk(self, error: ApiError) -> Json:

@@ -64,6 +64,11 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
 }
 
 
+def is_unset(name: object, value: object) -> bool:
+    """Clients send a seed of -1 for a random one, which is how vLLM and llama.cpp read it."""
+    return value is None or (name == "seed" and isinstance(value, int | float) and value == -1)
+
+
 def _float_to_int(value: Any) -> Any:
     """Some clients write every number as a float, as in 20.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
@@ -119,7 +124,7 @@ class StreamOptions(BaseModel, strict=True):
 
 
 class Body(BaseModel):
-    """A null stands for a field that was left out."""
+    """A field that `is_unset` counts as left out."""
 
     model_config = ConfigDict(strict=True, extra="forbid")
     model: str | None = None
@@ -136,7 +141,7 @@ class Body(BaseModel):
                 raise ApiError(400, f"the body's keys must be text, not {name!r:.60}")
             is_known = name in cls.model_fields
             neutral = not is_known and value in _NEUTRAL_VALUES.get(name, ())
-            if value is None or neutral or name in _IGNORED:
+            if is_unset(name, value) or neutral or name in _IGNORED:
                 continue
             if not is_known:
                 raise ApiError(400, f"{name:.60} is not a supported parameter", name[:60])

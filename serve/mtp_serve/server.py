@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import math
 import os
 import signal
 import socket
@@ -10,9 +11,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import FrameType
+from typing import Any
 
 import uvicorn
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
+from mtp_serve import limits
 from mtp_serve.app import build_app
 from mtp_serve.errors import log
 from mtp_serve.jobs import RequestReader
@@ -49,6 +53,32 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+_Protocol: Any = AutoHTTPProtocol
+
+
+class _Connection(_Protocol):
+    """Drops a client that has stopped reading. Uvicorn would hold its answer for ever."""
+
+    _watch: asyncio.TimerHandle | None = None
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._check_progress(math.inf)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        if self._watch:
+            self._watch.cancel()
+
+    def _check_progress(self, before: float) -> None:
+        unsent = self.transport.get_write_buffer_size()
+        if unsent >= before:
+            self.transport.abort()
+        elif unsent:
+            loop = asyncio.get_running_loop()
+            self._watch = loop.call_later(limits.MAX_STALL_SECONDS, self._check_progress, unsent)
+
+
 class Server(uvicorn.Server):
     """Uvicorn's server, which also starts and stops the engine's thread."""
 
@@ -60,6 +90,7 @@ class Server(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 build_app(reader, self.worker, metrics, settings.keys),
+                http=_Connection,
                 lifespan="off",
                 ws="none",
                 log_config=None,
