@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import json
+import re
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -58,10 +59,70 @@ def read(tmp_path):
 @pytest.mark.parametrize("name", FILES)
 def test_every_way_to_save_gives_the_same_rows_and_seeds(read, name):
     expected = [(row.id, row.seed, ROWS[at]) for at, row in enumerate(read("clean.jsonl", JSONL))]
-    for encoding, newline in [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]:
-        data = FILES[name].replace("\n", newline).encode(encoding)
+    for encoding, newline in [
+        ("utf-8", "\n"),
+        ("utf-8-sig", "\r\n"),
+        ("utf-16", "\r\n"),
+        ("utf-8", "\r"),
+    ]:
+        data = re.sub("\n(?!then stop)", newline, FILES[name]).encode(encoding)
         for found in read(name, data), read(name + ".gz", gzip.compress(data)):
             assert [(row.id, row.seed, row.columns) for row in found] == expected
+
+
+def chat(*texts, system=None):
+    turns = [{"role": ("user", "assistant")[at % 2], "content": x} for at, x in enumerate(texts)]
+    return [{"role": "system", "content": system}] * bool(system) + turns
+
+
+SHARED = [{"from": ("human", "gpt")[at % 2], "value": x} for at, x in enumerate("abcd")]
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        ({"prompt": chat("a", "b", "c")}, chat("a", "b", "c")),
+        ({"question": chat("a")}, chat("a")),
+        ({"prompt": '[{"a": 1}]', "context": "b"}, '[{"a": 1}]'),
+        ({"instruction": "When?", "context": "In May.", "response": "x"}, "When?\n\nIn May."),
+        ({"instruction": "Add.", "input": "1, 2", "output": "3", "text": "x"}, "Add.\n\n1, 2"),
+        ({"instruction": "Sing.", "input": "", "history": []}, "Sing."),
+        ({"question": "When?", "Passage": "In May."}, "In May.\n\nWhen?"),
+        ({"system_prompt": "Be brief.", "question": "a"}, chat("a", system="Be brief.")),
+        ({"conversations": SHARED}, chat("a", "b", "c")),
+        ({"messages": SHARED[:1]}, chat("a")),
+        ({"conversations": SHARED[:2], "system": "s"}, chat("a", system="s")),
+        ({"prompt": "a\r\nb\rc\nd"}, "a\r\nb\rc\nd"),
+    ],
+    ids=range(12),
+)
+def test_a_well_known_data_set_gives_its_whole_prompt_in_every_format(read, row, prompt):
+    table = pandas.DataFrame([row])
+    as_json = table.map(lambda x: x if isinstance(x, str) else json.dumps(x))
+    files = {
+        "a.jsonl": json.dumps(row),
+        "a.parquet": table.to_parquet(),
+        "python.csv": table.to_csv(index=False),
+        "json.csv": as_json.to_csv(index=False, lineterminator="\r\n"),
+    }
+    kind = "prompt" if isinstance(prompt, str) else "messages"
+    for name, data in files.items():
+        (found,) = read(name, data)
+        assert read_prompt(found.columns, None) == (kind, prompt), name
+
+
+def test_a_named_column_is_sent_alone(read):
+    (row,) = read("a.jsonl", '{"instruction": "a", "input": "b"}', "instruction")
+    assert read_prompt(row.columns, "instruction") == ("prompt", "a")
+
+
+def test_an_empty_prompt_keeps_its_row_and_so_the_ids_after_it(read):
+    table = pandas.DataFrame({"prompt": ["a", "", "b"]})
+    from_json = read("a.jsonl", table.to_json(orient="records", lines=True))
+    from_csv = read("a.csv", table.to_csv(index=False) + "\n")
+    assert [(x.id, x.seed, x.columns) for x in from_csv] == [
+        (x.id, x.seed, x.columns) for x in from_json
+    ]
 
 
 def test_parquet_and_standard_input(read, monkeypatch):
@@ -127,7 +188,11 @@ def test_a_bad_line_spoils_only_its_own_row(read, name, bad, cause):
         ("a.json", '[{"prompt": "a"},\n{"prompt" "b"}]', "line 2 is not valid JSON"),
         ("a.json", '[{"prompt": "a"}', "needs a comma or its end"),
         ("a.jsonl", '{"ask": "a"}', r"\['ask'\] with --prompt-column"),
-        ("a.jsonl", '{"instruction": "a", "input": ""}', "instruction or input"),
+        ("a.jsonl", '{"question": "a", "text": ""}', "question or text"),
+        ("a.jsonl", '{"question": "a", "choices": ["b"]}', "choices seems to be a part of the"),
+        ("a.jsonl", '{"question": "a", "context": ["b"]}', "context seems to be a part of the"),
+        ("a.jsonl", '{"conversations": [{"from": "Bob", "value": "a"}]}', "a turn's from"),
+        ("a.csv", 'prompt\n"[1, 2]"', "may be text or token ids"),
         ("a.csv", "ask,b\n1,2", r"columns \['ask', 'b'\].*--prompt-column"),
         ("a.csv", "no,type,body\n1,Query,Where is it?\n2,Praise,Well done", "'no', 'type', 'body'"),
         ("a.csv", ",body\n0,Query\n1,Praise", "--prompt-column"),
@@ -145,7 +210,7 @@ def test_a_bad_line_spoils_only_its_own_row(read, name, bad, cause):
         ("a.txt", "a\n" + "b" * 200_000, "line 2 is longer than"),
         ("a.jsonl", '"a"\n"' + "b" * 200_000, "line 2 is longer than"),
     ],
-    ids=range(21),
+    ids=range(25),
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(read, monkeypatch, name, data, cause):
     monkeypatch.setattr(source, "MAX_RECORD", 100_000)
@@ -162,7 +227,7 @@ def test_a_parquet_value_that_python_cannot_hold_is_refused(read):
 
 
 @pytest.mark.parametrize("error", [TypeError, ValueError])
-@pytest.mark.parametrize("place", ["as_row", "prompt_column"])
+@pytest.mark.parametrize("place", ["as_row", "read_prompt"])
 def test_a_bug_is_not_reported_as_a_bad_row(read, monkeypatch, place, error):
     monkeypatch.setattr(f"mtp_jax.records.rows.{place}", Mock(side_effect=error("planted")))
     with pytest.raises(error, match=r"^planted$"):

@@ -16,7 +16,10 @@ from mtp_jax.sampling.structured import REQUEST_FIELDS
 PROMPTS = ("prompt_token_ids", "prompt", "messages", "turns")
 """The first of these columns that a row has is its prompt."""
 
-LIKELY_PROMPTS = ("question", "instruction", "input", "query", "problem", "text", "prompts")
+LIKELY_PROMPTS = (
+    *("question", "instruction", "input", "query", "problem", "text", "prompts"),
+    "conversations",
+)
 """In a row with none of `PROMPTS`, one of these is the prompt, if the row has only one."""
 
 PARAMETERS = frozenset(PARAMETER_TYPES)
@@ -36,6 +39,7 @@ _CELL_TYPES: dict[str, Any] = {
     "prompt_token_ids": list,
     "token_ids": list,
     "messages": list,
+    "conversations": list,
     "turns": list,
     "tools": list,
     "chat_template_kwargs": dict,
@@ -46,6 +50,14 @@ _LABELS = ("id", "question_id", "category", "finish_reason")
 _KNOWN = {*_CELL_TYPES, *OPENAI_PARAMETERS, *PROMPTS, *LIKELY_PROMPTS, *_LABELS}
 _ID_LISTS = ("prompt_token_ids", "token_ids", "stop_token_ids", "allowed_token_ids")
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+
+class ListLike(str):
+    """The text of a CSV cell that may stand for a list, in a column that has no fixed type."""
+
+    def parsed(self) -> Any:
+        """The list, or else the text."""
+        return _parse_collection(self.strip()) or str(self)
 
 
 @lru_cache(1024)
@@ -98,7 +110,7 @@ def parse_cell(name: str, cell: str) -> Any:
     if name == "stop" and not text.startswith("["):
         return cell or None
     if name not in _CELL_TYPES:
-        return cell
+        return ListLike(cell) if text.startswith("[") else cell
     if not text:
         return None
     kind = _CELL_TYPES[name]

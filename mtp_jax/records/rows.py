@@ -11,7 +11,7 @@ from typing import Any
 from mtp_jax.errors import InputError, require_int
 from mtp_jax.records import Record
 from mtp_jax.records.layout import Layout
-from mtp_jax.records.prompts import as_row, prompt_column
+from mtp_jax.records.prompts import as_row, read_prompt
 from mtp_jax.sampling.params import SamplingParams
 
 _ID_COLUMNS = ("id", "question_id")
@@ -133,7 +133,7 @@ def _prompt_fault(columns: Mapping[str, Any], column: str | None) -> str | None:
     if _is_openai(columns):
         return None
     try:
-        prompt_column(columns, column)
+        read_prompt(columns, column)
     except InputError as error:
         return str(error)
     return None

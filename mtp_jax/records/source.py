@@ -47,8 +47,8 @@ class Source:
             yield stream
 
     @contextmanager
-    def text(self) -> Iterator[IO[str]]:
-        """Open the file's text, with every line ending turned into a line feed.
+    def text(self, newline: str | None = None) -> Iterator[IO[str]]:
+        """Open the file's text. Every line ending becomes a line feed, unless `newline` is empty.
 
         Bytes that are not UTF-8 become surrogates, so that they spoil only their own record.
         `encoding_fault` finds them.
@@ -56,14 +56,14 @@ class Source:
         with self.binary() as stream:
             encoding = json.detect_encoding(stream.peek(4)[:4])
             try:
-                with io.TextIOWrapper(stream, encoding, "surrogateescape") as text:
+                with io.TextIOWrapper(stream, encoding, "surrogateescape", newline) as text:
                     yield text
             except UnicodeError as error:
                 raise InputError(f"{self} is not UTF-8 or UTF-16 text: {error}") from None
 
-    def lines(self) -> Iterator[str]:
+    def lines(self, newline: str | None = None) -> Iterator[str]:
         """Yield each line, less the byte-order marks that concatenated files have inside."""
-        with self.text() as text:
+        with self.text(newline) as text:
             number = 0
             while line := text.readline(self.longest + 1):
                 number += 1

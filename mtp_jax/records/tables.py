@@ -96,9 +96,16 @@ def csv_records(source: Source, header: Header) -> Iterator[Record]:
     names = [canonical_name(name.strip()) for name in header.names]
     if twice := next((name for name in names if name and names.count(name) > 1), None):
         raise InputError(f"{source}, line {header.line + 1} has two columns named {twice!r:.60}")
-    lines = islice(source.lines(), header.line, None)
+    last_line = ""
+
+    def lines() -> Iterator[str]:
+        """A line break inside a quoted cell is a part of its text, so it is left as it is."""
+        nonlocal last_line
+        for last_line in islice(source.lines(newline=""), header.line, None):  # noqa: UP028
+            yield last_line
+
     rows = csv.reader(
-        lines, delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
+        lines(), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True
     )
     csv.field_size_limit(max(csv.field_size_limit(), source.longest))
     try:
@@ -118,7 +125,7 @@ def csv_records(source: Source, header: Header) -> Iterator[Record]:
             yield Record(line, fault=fault)
             continue
         if cells != header.names:
-            if not _is_blank(cells):
+            if not _is_blank(cells) or '"' in last_line:  # Quotes mark an empty cell as meant.
                 yield _csv_record(line, names, cells)
         elif len(cells) == 1:
             yield Record(line, fault="the header again, or a row; delete it, or add a column")

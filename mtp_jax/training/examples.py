@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtp_jax.errors import InputError, located
-from mtp_jax.records.columns import normalize_name
+from mtp_jax.records.columns import ListLike, normalize_name
 from mtp_jax.records.layout import Layout
-from mtp_jax.records.prompts import as_row
+from mtp_jax.records.prompts import as_row, chat_in
 from mtp_jax.records.source import encoding_fault
 from mtp_jax.text.frontend import Frontend
 from mtp_jax.utils.json_fields import optional_object, require_objects
 
-COLUMNS = ("token_ids", "messages", "text", "completion")
+COLUMNS = ("token_ids", "messages", "conversations", "text", "completion")
 """A CSV file's header is recognised by one of these columns."""
 
 _MAX_RECORD_TOKENS = 1 << 24
@@ -62,6 +62,7 @@ class ExampleReader:
         if self._column:
             wanted = normalize_name(self._column)
             value = next((row[name] for name in row if normalize_name(name) == wanted), None)
+            value = chat_in(value, answered=True)
             if isinstance(value, str):
                 return self._from_text(value)
             return [self._from_chat(value, row)]
@@ -71,8 +72,10 @@ class ExampleReader:
         if row.get("token_ids") is not None:
             later_turns = require_objects("later_turns", row.get("later_turns") or [])
             return [self._from_token_ids(turn) for turn in [row, *later_turns]]
-        if row.get("messages"):
-            return [self._from_chat(row["messages"], row)]
+        if chat := row.get("messages") or row.get("conversations"):
+            return [self._from_chat(chat_in(chat, answered=True), row)]
+        if isinstance(row.get("prompt"), ListLike):  # It may be a chat, which is no text.
+            row = {**row, "prompt": chat_in(row["prompt"], answered=True)}
         if isinstance(row.get("prompt"), str) and isinstance(row.get("completion"), str):
             prompt = self._encode(row["prompt"])
             return [Example(prompt + self._encode(row["completion"], templated=True), len(prompt))]
