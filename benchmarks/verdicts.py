@@ -1,6 +1,7 @@
 """How often `verify` convicts whole files of the demo's outputs, and names the right cause.
 
     python benchmarks/verdicts.py honest [SEED] [URL OF A LLAMA.CPP SERVER]
+    python benchmarks/verdicts.py quantised SEED URL_OF_A_LLAMA_CPP_SERVER
     python benchmarks/verdicts.py faulty [SEED]
 
 It needs the `test` and `transformers` extras.
@@ -121,11 +122,16 @@ def main(kind: str, seed: str = "7", url: str | None = None) -> None:
     with engine_of(llm).padded():
         if kind == "honest":
             honest(llm, prompts, int(seed), url)
+        elif kind == "quantised" and url:
+            generate = partial(from_llama_cpp, url)
+            judgements = honest_judgements(Oracle({}, "auto", {}), generate, prompts, int(seed))
+            print(dict(Counter(one.verdict for one in judgements)))
         else:
             faulty(llm, prompts, int(seed))
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] not in (["honest"], ["faulty"]):
+    is_quantised = sys.argv[1:2] == ["quantised"] and len(sys.argv) == 4
+    if sys.argv[1:2] not in (["honest"], ["faulty"]) and not is_quantised:
         sys.exit(__doc__)
     main(*sys.argv[1:])

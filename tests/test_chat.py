@@ -95,8 +95,9 @@ def test_histories_that_agents_send_render_as_in_vllm(rig):
     expected = rendered(*HELLO, called("{}"), {"role": "tool", "content": ""})
     assert rendered(*HELLO, called(None), {"role": "tool", "content": None}) == expected
     for broken in ('{"a": "cut', "[1]", "42"):
-        with pytest.warns(UserWarning, match="not a JSON object"):
-            assert rendered(*HELLO, called(broken), {"role": "tool", "content": ""}) == expected
+        assert rendered(*HELLO, called(broken)) == rendered(
+            *HELLO, called({"INVALID_JSON": broken})
+        )
 
 
 def test_a_template_that_takes_only_text_gets_lines_and_keeps_a_late_system_message(rig):

@@ -76,7 +76,7 @@ def synthetic(share, rng, name):
     noise = np.full((64, 2), 0.1)
     bounds = np.stack([truth] * 2, 1)
     margins = zeros.astype(int), zeros, noise, zeros, zeros
-    evidence = Evidence(*margins, truth, truth, bounds, noise, zeros == 0, 0 * noise, zeros)
+    evidence = Evidence(*margins, truth, truth, bounds, noise, zeros == 0, 0 * noise, zeros, zeros)
     logprobs = -np.logaddexp(0, 0.15 * (rng.random(64) < share))
     params = SamplingParams(temperature=0)
     output = Output(0, [name], list(range(64)), params, logprobs=logprobs.tolist())

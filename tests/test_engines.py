@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from faults import generated
 from judging import GREEDY, PROMPTS, ROW, SCORES, WIDE, lines, reply, stream, verdicts, without
-from tiny import END_OF_TEXT
+from tiny import END_OF_TEXT, TURN_END
 
 from mtp_jax import verify
 from mtp_jax.engine.options import Options
@@ -213,11 +213,45 @@ def test_the_ids_of_a_step_may_go_past_a_stop_string(llm, judge):
 )
 def test_the_precision_follows_the_checkpoint(checkpoint, kind, options, dtype, expected):
     oracle = Oracle({"model": checkpoint(kind)} | options, dtype, {})
-    assert (oracle.precision, oracle.options.kv_cache_dtype) == (expected, "auto")
+    assert (oracle.precision[:2], oracle.options.kv_cache_dtype) == (expected, "auto")
 
 
 def test_a_checkpoint_may_ask_for_an_fp8_kv_cache(checkpoint, tmp_path):
     config = json.loads((checkpoint("qwen3_next") / "config.json").read_text())
     asks = {"quant_method": "modelopt", "quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": asks}))
-    assert Oracle({"model": tmp_path}, "auto", {}).precision == ("bfloat16", True)
+    assert Oracle({"model": tmp_path}, "auto", {}).precision[:2] == ("bfloat16", True)
+
+
+def test_an_engine_may_go_on_past_an_end_token_that_it_does_not_have(llm, judge):
+    """The tiny config names only <|endoftext|>, as Qwen3.5-0.8B's does."""
+    bias = {"logit_bias": {TURN_END: 100.0}, "repetition_penalty": 1000}
+    (row,) = generated(llm, PROMPTS[:1], replace(GREEDY, max_tokens=4, **bias))
+    row |= bias | {"ignore_eos": False}
+    names = "transformers", "mtp-jax", None
+    found = [judge([row], engine=name)["verdict"] for name in names]
+    assert found == ["exact", "corrupted", "inconclusive"]
+    assert judge([row | {"min_tokens": 4}], engine="transformers")["verdict"] == "exact"
+
+
+def test_a_reply_that_hides_its_reasoning_is_not_judged(read):
+    def unknown(text, count, **asked):
+        answer = reply(message={"content": text}) | {"usage": {"completion_tokens": count}}
+        (output,) = read(lines({"request": {"messages": HELLO, **asked}, "response": answer}))
+        return output.unknown or ""
+
+    assert unknown("An answer.", 11) == ""
+    assert "counted 90 tokens, and its text has 10" in unknown("An answer.", 90)
+    assert "include_reasoning is false" in unknown("An answer.", 11, include_reasoning=False)
+    assert unknown("!" * 30, 90) == ""  # A run of one token may be read as fewer.
+
+
+def test_a_prompt_with_tool_results_in_another_order_must_come_from_the_engine(read):
+    calls = [{"id": one, "function": {"name": "f"}} for one in "ab"]
+
+    def unknown(order):
+        results = [{"role": "tool", "tool_call_id": one, "content": one} for one in order]
+        messages = [*HELLO, {"role": "assistant", "tool_calls": calls}, *results]
+        return read(lines({"messages": messages, "token_ids": [3]}))[0].unknown
+
+    assert (unknown("ab"), "not in the calls' order" in unknown("ba")) == (None, True)

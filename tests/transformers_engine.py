@@ -16,7 +16,8 @@ MISREADINGS = {
 
 
 class Transformers:
-    """`kind` is float32, bfloat16, or bfloat16 with "fp8" activations, "int4" weights or "fp8 KV".
+    """`kind` is float32, bfloat16, or bfloat16 with "int4" weights, "fp8 KV", or activations in
+    "fp8" or "fp4".
 
     `misread` names one of `MISREADINGS`, which makes it a faulty engine.
     """
@@ -41,6 +42,8 @@ class Transformers:
                 continue
             if kind == "fp8":
                 module.register_forward_pre_hook(lambda _, x: (_in_fp8(x[0]), *x[1:]))
+            if kind == "fp4":
+                module.register_forward_pre_hook(lambda _, x: (_in_four_bits(x[0]), *x[1:]))
             if kind == "int4":
                 for weight in module.parameters():
                     weight.data = _in_four_bits(weight.data)

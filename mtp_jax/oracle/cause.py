@@ -16,9 +16,10 @@ TITLES = {
     "template": "The engine saw another prompt, from another chat template or a system prompt",
     "sampling": "The engine sampled with other settings",
     "precision": "The engine computes in a coarser precision than was stated",
+    "weights": "The engine may have run quantised weights or activations",
     "unknown": "The cause is unknown",
 }
-_OF_THE_SETUP = "template", "sampling", "precision", "unknown"
+_OF_THE_SETUP = "template", "sampling", "precision", "weights", "unknown"
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Cause:
     @property
     def is_engines_fault(self) -> bool:
         return self.confidence == "likely" and self.cause not in _OF_THE_SETUP
+
+    @property
+    def is_replayed(self) -> bool:
+        """Near ties that went the other way could be the head's drafts by chance."""
+        return self.cause != "unverified_drafts"
 
     def __str__(self) -> str:
         confidence = f" ({self.confidence})" if self.confidence else ""

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from mtp_jax.text.frontend import Frontend
+
 _FILTERS_AND_REPETITION = "temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 
@@ -35,6 +37,18 @@ class Conventions:
     ignored_fields: tuple[str, ...] = ()  # Those that another engine's requests would have.
     least_temperature: float = 0  # It raises a lower one to this, unless that is 0.
     pads: bool = False  # Whether its prompts and outputs may be padded to the length of a batch.
+    # The keys of `Frontend.named_ends` that it looks under, or None for all of them.
+    ends_from: tuple[str, ...] | None = ("generation", "tokenizer")
+    end_spellings: tuple[str, ...] = ()  # It also ends at these, in any model.
+
+    def end_tokens(self, frontend: Frontend) -> frozenset[int]:
+        """If the places that it prefers name no token, an engine falls back on the config."""
+        if self.ends_from is None:
+            return frontend.end_tokens
+        named = frontend.named_ends
+        found = [named.get(place) or named["config"] for place in self.ends_from]
+        spelled = map(frontend.tokenizer.token_id, self.end_spellings) if frontend.tokenizer else ()
+        return frozenset(token for token in spelled if token is not None).union(*found)
 
 
 VLLM = Conventions(
@@ -64,6 +78,11 @@ LLAMA_CPP = Conventions(
         *("repetition_penalty", "stop_token_ids"),
         *("min_tokens", "min_new_tokens", "max_new_tokens"),
     ),
+    ends_from=("tokenizer",),
+    end_spellings=(
+        *("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
+        *("<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"),
+    ),
 )
 _OURS = (*_FILTERS_AND_REPETITION, "presence_penalty")
 
@@ -81,12 +100,18 @@ ENGINES = {
             defaults={"top_k": 50},
             from_generation_config=_FILTERS_AND_REPETITION,
             pads=True,
+            ends_from=("generation",),
         ),
-        Conventions("mtp-jax", from_generation_config=_OURS),
+        Conventions("mtp-jax", from_generation_config=_OURS, ends_from=None),
     )
 }
-UNKNOWN = Conventions("unknown", Rules(may_filter_jointly=True), from_generation_config=_OURS)
+UNKNOWN = Conventions(
+    "unknown", Rules(may_filter_jointly=True), from_generation_config=_OURS, ends_from=None
+)
 """What is assumed first of an engine that is not named."""
 
-LLAMA_CPP_END_TOKENS = "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>"
-"""llama.cpp counts these as end tokens, besides those that the checkpoint names."""
+
+def certain_end_tokens(engine: Conventions, frontend: Frontend) -> frozenset[int]:
+    """The engine's end tokens or, if it is not named, those of every engine."""
+    engines = ENGINES.values() if engine is UNKNOWN else [engine]
+    return frozenset.intersection(*(one.end_tokens(frontend) for one in engines))

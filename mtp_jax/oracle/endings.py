@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from mtp_jax.oracle.conventions import certain_end_tokens
 from mtp_jax.oracle.findings import Finding
 from mtp_jax.oracle.output import Output
 from mtp_jax.text.frontend import Frontend
@@ -39,7 +40,7 @@ def find_overruns(output: Output, frontend: Frontend) -> Iterator[Finding]:
     ignores_them = params.ignore_eos and output.rules.ignores_stop_tokens
     end_tokens = set(() if ignores_them else params.stop_token_ids or ())
     if not params.ignore_eos:
-        end_tokens |= frontend.end_tokens
+        end_tokens |= certain_end_tokens(output.engine, frontend)
     for count, token in enumerate(tokens[:-1], 1):
         if token in end_tokens:
             reason = f"The output continues past the end token {token}."
@@ -57,6 +58,17 @@ def find_overruns(output: Output, frontend: Frontend) -> Iterator[Finding]:
                 reason = f"The output continues past the stop string {stream.stop!r}."
                 yield Finding("stop", count, reason)
                 break
+
+
+def doubtful_ending(output: Output, frontend: Frontend) -> str | None:
+    """For an output with no overrun, say so if some engines would have ended it earlier."""
+    passed = output.engine.end_tokens(frontend).intersection(output.tokens[:-1])
+    if output.params.ignore_eos or not passed:
+        return None
+    return (
+        f"The output continues past the token {min(passed)}, at which only some engines stop. "
+        "Name the engine with --engine."
+    )
 
 
 def final_loop(tokens: list[int]) -> Loop | None:

@@ -65,6 +65,7 @@ class Evidence(struct.PyTreeNode):
     # The most that the raw one rises if the softmax is summed term by term in float32, as in
     # llama.cpp. Once the sum holds the top token, it drops whatever is too small to change it.
     summing_gain: Float[np.ndarray | Array, "*T"]
+    lead: Float[np.ndarray | Array, "*T"]  # Of the top token over the next, after penalties.
 
 
 def _block_evidence(
@@ -117,7 +118,7 @@ def token_evidence(
     raw_logprobs = jax.nn.log_softmax(raw)
     unfiltered_logprobs = jax.nn.log_softmax(penalised[0] / temperature)
 
-    _, top_tokens = top_k(penalised[0], min(_NOISE_TOP_K, len(raw)))
+    top_logits, top_tokens = top_k(penalised[0], min(_NOISE_TOP_K, len(raw)))
     watched = jnp.append(top_tokens, token)
     shifts = logits[1:, watched] - raw[watched]
     bounds, log_ratios = lax.cond(
@@ -141,6 +142,7 @@ def token_evidence(
         is_judged=is_judged,
         masking_gain=jnp.where(certain.all(), 0, -kept),
         summing_gain=jnp.minimum(jnp.exp(raw_logprobs), _HALF_ULP).sum(),
+        lead=top_logits[0] - top_logits[1],
         top_token=jnp.where(is_judged, watched[0], token),
         token_margin=jnp.where(is_judged, token_margin, 0),
         noise=shifts.max(1) - shifts.min(1),

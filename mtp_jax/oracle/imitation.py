@@ -56,7 +56,7 @@ def _imitate(
     cache = Cache(setup.config, state, rows)
     ctx = rounded_context(setup, cache, rounding, rows.positions >= prompt_lengths[:, None] - 1)
     hidden = assemble(setup.config, weights).hidden(batch.tokens.ravel(), ctx)
-    return cache.state(), rows.by_row(rounding.as_stored(hidden))
+    return cache.state(), rows.by_row(rounding.to(rounding.last, hidden))
 
 
 imitate = program(_imitate, stateful=True)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mtp_jax.oracle.cause import Cause
-from mtp_jax.oracle.endings import find_overruns
+from mtp_jax.oracle.endings import doubtful_ending, find_overruns
 from mtp_jax.oracle.findings import (
     Finding,
     find_excess_margin,
@@ -86,6 +86,24 @@ class Judgement:
         ]
         return replace(self, results=results, misconfiguration=misconfiguration)
 
+    def beside(self, lenient: "Judgement", excuse: str) -> "Judgement":
+        """Convict only what a more lenient judgement convicts too. `excuse` explains the rest."""
+        results = []
+        for own, other in zip(self.results, lenient.results, strict=True):
+            if own.verdict != "corrupted":
+                results.append(own)
+            elif other.verdict == "corrupted":
+                results.append(other)  # It places the fault, where `own` may point at the noise.
+            else:
+                results.append(replace(own, verdict="inconclusive", reason=excuse, finding=None))
+        is_excused = self.verdict == "corrupted" != lenient.verdict
+        return replace(
+            self,
+            results=results,
+            pooled=self.pooled if lenient.pooled or is_excused else None,
+            misconfiguration=excuse if is_excused else None,
+        )
+
     @property
     def verdict(self) -> str:
         """The overall verdict. It is "inconclusive" if half the tokens are in such outputs."""
@@ -149,6 +167,8 @@ def _judge_one(
         findings.sort(key=lambda finding: finding.kind != "grammar")  # It says more about a tie.
         first = min(findings, key=lambda finding: finding.position or 0)
         return "corrupted", first.reason, first
+    if doubt := doubtful_ending(scored.output, frontend):
+        return "inconclusive", doubt, None
     verdict, reason = _verdict_without_findings(scored, tolerance)
     judged = int(scored.evidence.is_judged.sum())
     count = len(scored.margin)

@@ -75,7 +75,7 @@ def _wrong_model(judgement: Judgement) -> str | None:
         late_wrong_tokens.append(wrong_tokens[len(wrong_tokens) // 2 :])
     first_rate = np.mean([flags[0] for flags in wrong])
     overall_rate = np.concatenate(wrong).mean()
-    late_rate = np.concatenate(late_wrong_tokens).mean()
+    late_rate = np.median([flags.mean() for flags in late_wrong_tokens])
     if not first_rate or first_rate < overall_rate / 2 or late_rate < 0.05:
         return None
     # Another model would still write text, whereas a broken engine often repeats one token.

@@ -11,13 +11,17 @@ from mtp_jax.engine.build import build_scorer, sized_for_scoring
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.scoring import Scorer
 from mtp_jax.errors import CheckpointError, InputError, require_choice
+from mtp_jax.oracle.cause import Cause
+from mtp_jax.oracle.coarser_weights import coarsest_scale, with_noise_of
+from mtp_jax.oracle.conventions import LLAMA_CPP
 from mtp_jax.oracle.diagnosis import diagnose
 from mtp_jax.oracle.judge import Judgement, judge
 from mtp_jax.oracle.misconfiguration import misconfiguration_of
 from mtp_jax.oracle.output import Output
+from mtp_jax.oracle.pooled_margins import starts_wrong
 from mtp_jax.oracle.reading import Reader
 from mtp_jax.oracle.rescoring import rescore
-from mtp_jax.oracle.rounding import PRECISIONS, Precision, usual_precision
+from mtp_jax.oracle.rounding import PRECISIONS, Precision
 from mtp_jax.oracle.scored_output import ScoredOutput
 from mtp_jax.oracle.unnamed_engine import other_readings
 from mtp_jax.utils.progress import progress_bar
@@ -28,6 +32,12 @@ DEFAULT_OPTIONS: dict[str, Any] = {
     "enable_prefix_caching": False,
 }
 """Where the engine's options differ from their usual defaults when it serves as a reference."""
+
+_LONGEST_WITNESS = 4096  # A longer output that has passed is not scored a second time.
+_SUPPLY = (
+    "Give the checkpoint that the engine ran as --model, or pass --baseline with its outputs when "
+    "speculation is off. Log-probabilities, and more outputs, also tell the two apart."
+)
 
 
 class Oracle:
@@ -57,8 +67,9 @@ class Oracle:
             )
         self.options = replace(given, kv_cache_dtype="auto")
         self.reader = Reader(self.options, sampling, prompt, engine)
-        is_auto = engine_dtype == "auto"
-        self.precision = usual_precision(self.reader.config) if is_auto else Precision(engine_dtype)
+        self._is_stated = engine_dtype != "auto"
+        declared = self.reader.declared.precision
+        self.precision = Precision(engine_dtype) if self._is_stated else declared
         if given.kv_cache_dtype == "fp8":
             self.precision = self.precision._replace(fp8_cache=True)
         self._scorer: Scorer | None = None
@@ -83,7 +94,10 @@ class Oracle:
         if judgement.has_misfit:
             causes = diagnose(self.scorer(()), self.reader, self.precision, judgement)
             judgement = replace(judgement, diagnosis=causes)
-        return judgement.excused(misconfiguration_of(judgement))
+        judgement = judgement.excused(misconfiguration_of(judgement))
+        if not baseline and self._may_be_quantised(judgement):
+            judgement = self._under_coarser_weights(judgement)
+        return judgement
 
     def judge_scored(
         self,
@@ -95,12 +109,15 @@ class Oracle:
         judgement = self._judge(outputs, scored, baseline)
         return judgement.excused(misconfiguration_of(judgement))
 
-    def score(self, outputs: Sequence[Output]) -> list[ScoredOutput]:
+    def score(
+        self, outputs: Sequence[Output], *, coarse_weights: bool = False
+    ) -> list[ScoredOutput]:
         """Run the model over the outputs, leaving out those that cannot be scored."""
         outputs = [output for output in outputs if output.can_be_scored]
+        precision = self.precision._replace(coarse_weights=coarse_weights)
         scored = []
         with progress_bar("Scoring", sum(output.length for output in outputs)) as advance:
-            all_evidence = rescore(self.scorer(outputs), outputs, self.precision)
+            all_evidence = rescore(self.scorer(outputs), outputs, precision)
             for output, evidence in zip(outputs, all_evidence, strict=True):
                 if not np.isfinite(evidence.raw_logprob).all():
                     raise CheckpointError(f"our own logits for output {output.id!r} are not finite")
@@ -116,6 +133,46 @@ class Oracle:
     ) -> Judgement:
         is_moe = any(isinstance(mlp, Mixture) for mlp in self.reader.config.mlps)
         return judge(outputs, scored, baseline, self.reader.frontend, is_moe)
+
+    def _may_be_quantised(self, judgement: Judgement) -> bool:
+        """Whether a conviction rests on the engine's having our weights, which is in doubt.
+
+        To state the engine's dtype is to vouch for them. llama.cpp always reads another file.
+        """
+        if judgement.verdict != "corrupted" or not (judgement.failed or judgement.pooled):
+            return False
+        suspects = [failure.scored for failure in judgement.failed] or judgement.scored
+        engines = {scored.output.engine.name for scored in suspects}
+        is_vouched_for = engines == {"mtp-jax"} or (
+            self._is_stated
+            and LLAMA_CPP.name not in engines
+            and not self.reader.declared.quantises_activations
+        )
+        return not is_vouched_for or starts_wrong(suspects)
+
+    def _under_coarser_weights(self, strict: Judgement) -> Judgement:
+        """Convict only what the coarsest weights that the outputs allow would not explain."""
+        if any(cause.is_engines_fault and cause.is_replayed for cause in strict.diagnosis):
+            return strict
+        failed = {failure.scored for failure in strict.failed}
+        again = [
+            one for one in strict.scored if one in failed or one.output.length <= _LONGEST_WITNESS
+        ]
+        simulated = self.score([one.output for one in again], coarse_weights=True)
+        scale = coarsest_scale(simulated)
+        noisier = {
+            one: with_noise_of(one, other, scale)
+            for one, other in zip(again, simulated, strict=True)
+        }
+        outputs = [result.output for result in strict.results]
+        lenient = self._judge(outputs, [noisier.get(one, one) for one in strict.scored], ())
+        evidence = "The noise of such weights would explain the misfit."
+        judgement = strict.beside(
+            lenient, f"Quantised weights or activations could explain the misfit. {_SUPPLY}"
+        )
+        if judgement.misconfiguration:
+            return replace(judgement, diagnosis=[Cause("weights", "possible", evidence, _SUPPLY)])
+        return judgement
 
     def _under_the_best_engine(
         self, first: Judgement, baseline: Sequence[ScoredOutput]

@@ -13,13 +13,16 @@ from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.constraints.vocabulary import Vocabulary
 from mtp_jax.engine.options import Options
 from mtp_jax.errors import InputError, located, require_choice
-from mtp_jax.oracle.conventions import ENGINES, UNKNOWN, Conventions
+from mtp_jax.oracle.conventions import ENGINES, UNKNOWN, Conventions, certain_end_tokens
+from mtp_jax.oracle.endings import final_loop
 from mtp_jax.oracle.output import Output
 from mtp_jax.oracle.parameters import check_sampling, parameters_of
 from mtp_jax.oracle.records import LocatedRecord, to_rows
 from mtp_jax.oracle.request_fields import unmodelled
+from mtp_jax.oracle.rounding import MODELOPT_SETTINGS, Declared
 from mtp_jax.oracle.their_constraint import TheirConstraint
 from mtp_jax.sampling.params import SamplingParams
+from mtp_jax.text.chat import with_results_in_order
 from mtp_jax.text.frontend import Frontend
 from mtp_jax.utils.json_fields import JsonObject, optional_count, optional_object, require_list
 
@@ -33,6 +36,15 @@ _OTHER_PROMPT = (
     "The engine counted {} tokens in the prompt, and ours has {}. It may have used another chat "
     "template, or added a system prompt. Ask it for return_token_ids."
 )
+_OTHER_ORDER = (
+    "The results of the tool calls are not in the calls' order, and engines differ on the prompt "
+    "that this gives. Ask the engine for return_token_ids."
+)
+_HIDDEN = (
+    "The reply seems to leave out a part of the output, such as its reasoning: {}. Ask the engine "
+    "for return_token_ids, and leave include_reasoning on."
+)
+_RETOKENISING_SLACK = 0.1  # By this share and an end token or two, a text's count may fall short.
 
 
 class Reader:
@@ -54,9 +66,10 @@ class Reader:
     ) -> None:
         check_sampling(flags)
         self._engine = None if engine is None else require_choice("engine", engine, ENGINES)
-        folder = options.folder(weights=False)
+        folder = options.folder(weights=False, also=[MODELOPT_SETTINGS])
         self.config = read_config(folder, options.hf_overrides)
         self.frontend = Frontend(folder, self.config.vocab_size, options.chat_template)
+        self.declared = Declared.of(self.config, folder)
         self._vocabulary = Vocabulary(self.frontend)
         self.limit = options.max_model_len or self.config.context_length
         self._flags = flags
@@ -109,8 +122,10 @@ class Reader:
         prompt = self._without_left_padding(self.prompt(row), row, engine)
         retokenised = "token_ids" not in row
         padded = self._tokens(row)
-        may_pad = engine.pads or engine is UNKNOWN
-        tokens = self._without_padding(padded, used.params) if may_pad else padded
+        tokens = padded
+        if engine.pads or engine is UNKNOWN:
+            for ends in (certain_end_tokens(engine, self.frontend), self.frontend.end_tokens):
+                tokens = self._without_padding(tokens, used.params, ends)
         length = len(prompt) + len(tokens)
         if length > self.limit:
             raise InputError(f"it has {length} tokens, more than max_model_len={self.limit}")
@@ -118,7 +133,6 @@ class Reader:
         counted = optional_count(row, "prompt_tokens")
         logprobs = None if retokenised else _read_logprobs(row.get("logprobs"), padded)
         given_prompt = row.get("prompt_token_ids", row.get("prompt"))
-        is_other_prompt = counted not in (None, len(prompt))
         output = replace(
             output,
             prompt=prompt,
@@ -126,7 +140,7 @@ class Reader:
             logprobs=logprobs and logprobs[: len(tokens)],
             retokenised=retokenised,
             prompt_confirmed=counted is not None or not isinstance(given_prompt, str | None),
-            unknown=_OTHER_PROMPT.format(counted, len(prompt)) if is_other_prompt else None,
+            unknown=_missing_context(row, prompt, tokens),
             padding=len(padded) - len(tokens),
         )
         return self._with_constraint(output) if output.unknown is None else output
@@ -203,15 +217,39 @@ class Reader:
         pads = self.frontend.pad_tokens if engine.pads else ()
         return list(dropwhile(lambda token: token in pads, prompt)) or prompt
 
-    def _without_padding(self, tokens: list[int], params: SamplingParams) -> list[int]:
+    def _without_padding(
+        self, tokens: list[int], params: SamplingParams, end_tokens: frozenset[int]
+    ) -> list[int]:
         """Remove a run of one padding token that fills all the rest after the output's end."""
         ends = set(params.stop_token_ids or ())
         if not params.ignore_eos:
-            ends |= self.frontend.end_tokens
+            ends |= end_tokens
         end = next((count for count, token in enumerate(tokens, 1) if token in ends), len(tokens))
         rest = set(tokens[end:])
         is_padding = len(rest) == 1 and rest <= self.frontend.pad_tokens | ends
         return tokens[:end] if is_padding else tokens
+
+
+def _missing_context(row: JsonObject, prompt: list[int], tokens: list[int]) -> str | None:
+    """Say so if the engine seems to have had other tokens before those that the row gives."""
+    counted = optional_count(row, "prompt_tokens")
+    if counted not in (None, len(prompt)):
+        return _OTHER_PROMPT.format(counted, len(prompt))
+    messages = None if {"prompt_token_ids", "prompt"} & row.keys() else row.get("messages")
+    if messages and with_results_in_order(messages) != list(messages):
+        return _OTHER_ORDER
+    if "token_ids" in row:
+        return None
+    if row.get("include_reasoning") is False:
+        return _HIDDEN.format("include_reasoning is false")
+    generated = optional_count(row, "completion_tokens") or 0
+    is_short = generated > (1 + _RETOKENISING_SLACK) * len(tokens) + 2
+    # A run of one token, which is a sign of corruption, may become a few longer tokens.
+    if is_short and not final_loop(list(map(ord, row["text"]))):
+        return _HIDDEN.format(
+            f"the engine counted {generated} tokens, and its text has {len(tokens)}"
+        )
+    return None
 
 
 def _read_logprobs(given: object, tokens: list[int]) -> list[float] | None:

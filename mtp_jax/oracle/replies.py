@@ -53,6 +53,8 @@ def rows_of(reply: JsonObject) -> list[Row]:
     for row, choice in zip(rows, choices, strict=True):
         if len(rows) == 1 or "message" in choice:  # Otherwise several prompts may have been added.
             row["prompt_tokens"] = usage.get("prompt_tokens")
+        if len(rows) == 1 and "message" in choice:
+            row["completion_tokens"] = usage.get("completion_tokens")
         if len(rows) > 1 and reply.get("id") is not None:
             row["id"] = f"{reply['id']}/{choice.get('index')}"
     if len(rows) == 1 and rows[0]["token_ids"]:

@@ -1,5 +1,6 @@
 """The precisions that an engine may compute in, and how to round as it would."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,15 +9,23 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
+from mtp_jax.checkpoint.folder import read_json
 from mtp_jax.checkpoint.formats import expected_formats
 from mtp_jax.config import ModelConfig
 from mtp_jax.model.backend import Routing
 from mtp_jax.ops.attention import saturated
+from mtp_jax.quant.declarations import quantises_activations
 from mtp_jax.quant.fp8 import Fp8Format
+from mtp_jax.utils.json_fields import optional_object
 
 # For each precision, the mantissa bits of what an engine stores and of what its matmuls read.
 # Float32 is given three fewer than it has, to stand for sums that are taken in another order.
 PRECISIONS = {"bfloat16": (7, 7), "float16": (10, 10), "float32": (20, 20), "fp8": (7, 3)}
+MODELOPT_SETTINGS = "hf_quant_config.json"
+"""ModelOpt writes this file, and may leave some of what it says out of the config."""
+# An error of 11% in a matmul's inputs moves its result as far as that error in its weights would,
+# which is what 4 bits give. Rounding the inputs needs no second copy of the weights.
+_COARSE_BITS = 1
 _GRIDS = 1.0, 1.37
 _NEAR_TIE = 2.0  # In standard deviations of a token's router logits, for each unit of rounding.
 _LEAST_TIE = 3e-5
@@ -28,6 +37,7 @@ class Precision(NamedTuple):
 
     dtype: str  # One of `PRECISIONS`.
     fp8_cache: bool = False
+    coarse_weights: bool = False
 
     def __str__(self) -> str:
         return f"{self.dtype} (with an FP8 KV cache)" if self.fp8_cache else self.dtype
@@ -38,12 +48,24 @@ class Precision(NamedTuple):
         return 2.0 ** -(1 + PRECISIONS[self.dtype][0])
 
 
-def usual_precision(config: ModelConfig) -> Precision:
-    """What engines compute in for this checkpoint, unless they are told otherwise."""
-    formats = expected_formats(config, "bfloat16").values()
-    is_fp8 = any(isinstance(one, Fp8Format) for one in formats)
-    asks_for_fp8_cache = any(map(config.quantization.get, _KV_CACHE_KEYS))
-    return Precision("fp8" if is_fp8 else "bfloat16", asks_for_fp8_cache)
+class Declared(NamedTuple):
+    """What a checkpoint asks engines to compute in."""
+
+    precision: Precision
+    quantises_activations: bool  # Whether engines may quantise them, which some do not.
+
+    @staticmethod
+    def of(config: ModelConfig, folder: Path) -> "Declared":
+        beside = optional_object(
+            read_json(folder / MODELOPT_SETTINGS, optional=True), "quantization"
+        )
+        both = config.quantization, beside
+        formats = expected_formats(config, "bfloat16").values()
+        is_fp8 = any(isinstance(one, Fp8Format) for one in formats)
+        is_fp8 |= str(beside.get("quant_algo")).startswith("FP8")
+        fp8_cache = any(settings.get(key) for settings in both for key in _KV_CACHE_KEYS)
+        precision = Precision("fp8" if is_fp8 else "bfloat16", fp8_cache)
+        return Declared(precision, any(map(quantises_activations, both)))
 
 
 class Rounding(struct.PyTreeNode):
@@ -51,6 +73,7 @@ class Rounding(struct.PyTreeNode):
 
     stored: Int32[Array, ""]  # Mantissa bits of stored values.
     read: Int32[Array, ""]  # Mantissa bits of a matmul's inputs.
+    last: Int32[Array, ""]  # The same for the output matrix.
     grid: Float32[Array, ""]  # Values are scaled by this to be rounded, which varies the errors.
     tie: Float32[Array, ""]  # Experts whose router logits are closer than this are nearly tied.
     fp8_cache: Bool[Array, ""]
@@ -91,7 +114,8 @@ def roundings(precision: Precision) -> list[Rounding]:
     stored, read = map(np.int32, PRECISIONS[precision.dtype])
     ties = 0.0, max(_NEAR_TIE * 2.0 ** -int(read), _LEAST_TIE)
     cache = np.bool_(precision.fp8_cache)
+    read, last = [np.int32(_COARSE_BITS)] * 2 if precision.coarse_weights else (read, stored)
     return [
-        Rounding(stored, read, np.float32(grid), np.float32(tie), cache)  # type: ignore[arg-type]
+        Rounding(stored, read, last, np.float32(grid), np.float32(tie), cache)  # type: ignore[arg-type]
         for grid, tie in zip(_GRIDS, ties, strict=True)
     ]

@@ -25,11 +25,15 @@ class LogprobFit:
     margin: Float[np.ndarray, " T"]  # How far the logits must move to give the engine's.
 
     @property
+    def is_a_range(self) -> bool:
+        """Whether the convention allows a range of values, and `expected` is only the lowest."""
+        return self.convention in ("masked", "processed")
+
+    @property
     def misfit(self) -> float:
         """The total disagreement, in which no single token counts for more than 1."""
         total = np.sqrt(np.minimum(self.margin, 1)).sum()
-        # These conventions allow a range of values, so they must fit much better to be believed.
-        return 4 * total + 0.1 if self.convention in ("masked", "processed") else total
+        return 4 * total + 0.1 if self.is_a_range else total  # It must fit much better to count.
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,12 +109,12 @@ class ScoredOutput:
         is_given = ~np.isnan(reported)
         reported = np.clip(np.nan_to_num(reported), _MIN_LOGPROB, 1)
         slack = _LOG_SOFTMAX_ERROR + self.logprob_rtol * np.abs(reported)
-        over = _log_odds(reported - slack) - _log_odds(high)
-        under = _log_odds(low) - _log_odds(reported + slack)
+        over = log_odds(reported - slack) - log_odds(high)
+        under = log_odds(low) - log_odds(reported + slack)
         impossible = np.where(reported > slack, _IMPOSSIBLE_MARGIN, 0)
         return np.maximum(np.maximum(over, under), impossible) * is_given
 
 
-def _log_odds(logprob: Float[np.ndarray, " T"]) -> Float[np.ndarray, " T"]:
+def log_odds(logprob: Float[np.ndarray, " T"]) -> Float[np.ndarray, " T"]:
     logprob = np.clip(logprob.astype(float), _MIN_LOGPROB, -1e-9)
     return logprob - np.log(-np.expm1(logprob))

@@ -9,7 +9,7 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
-from mtp_jax.oracle.conventions import LLAMA_CPP_END_TOKENS, Rules
+from mtp_jax.oracle.conventions import Rules
 from mtp_jax.oracle.output import Output
 from mtp_jax.sampling.logits import Sampler, filtered
 from mtp_jax.text.frontend import Frontend
@@ -37,11 +37,8 @@ class TheirSampler(struct.PyTreeNode):
         """Its counts are still to be filled in."""
         rules = output.rules
         params = replace(output.params, temperature=0) if output.greedy else output.params
-        ends = frontend.end_tokens.union(params.stop_token_ids or ())
+        ends = output.engine.end_tokens(frontend).union(params.stop_token_ids or ())
         bans = rules.bans_end_tokens and params.ignore_eos
-        if bans and frontend.tokenizer:
-            more = map(frontend.tokenizer.token_id, LLAMA_CPP_END_TOKENS)
-            ends = ends.union(token for token in more if token is not None)
         bad = output.constraint.ours.bad_tokens if output.constraint else ()
         sampler = Sampler.of(params, 0, output.prompt, ends, frontend.vocab_size, False, bad)
         if bans:

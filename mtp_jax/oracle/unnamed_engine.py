@@ -58,4 +58,5 @@ def _sampler(output: Output) -> tuple[Any, ...]:
         order if is_filtered else None,
         (penalties, counted) if penalties != (1, 0, 0) else None,
         params.ignore_eos and rules.bans_end_tokens,
+        output.engine.ends_from if params.min_tokens else (),
     )

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import secrets
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -226,22 +225,18 @@ def _for_template(message: object, between_parts: str) -> dict[str, Any]:
 def _with_parsed_arguments(call: Any) -> Any:
     """OpenAI sends a call's arguments as JSON text, but templates expect an object.
 
-    Like vLLM, this shows the model no arguments where they are not one. Refusing a call that was
-    cut short would make every later turn of its conversation fail too.
+    Text that is no object is kept under a key of its own. Refusing a call that was cut short would
+    make every later turn of its conversation fail too.
     """
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
         return call
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
+    arguments = given = function.get("arguments") or {}
+    if isinstance(given, str):
         with suppress(ValueError, RecursionError):
-            arguments = json.loads(arguments)
+            arguments = json.loads(given) or {}
     if not isinstance(arguments, Mapping):
-        warnings.warn(
-            "an earlier tool call's arguments are not a JSON object, so they are left out",
-            stacklevel=2,
-        )
-        arguments = {}
+        arguments = {"INVALID_JSON": given}
     return {**call, "function": {**function, "arguments": arguments}}
 
 

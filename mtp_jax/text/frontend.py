@@ -49,7 +49,9 @@ class Frontend:
         self.tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
         generation = read_json(folder / "generation_config.json", optional=True)
         config = text_settings(read_json(folder / "config.json"))
-        self.end_tokens = self._end_tokens(config, generation)
+        self.named_ends = self._named_ends(config, generation)
+        """The end tokens by where they are named, since engines look in different places."""
+        self.end_tokens = frozenset[int]().union(*self.named_ends.values())
         self._settings = config, generation
         self.sampling_defaults = generation_config_defaults(generation)
 
@@ -138,18 +140,21 @@ class Frontend:
             require_int("a token id in this vocabulary", i, 0, self.vocab_size - 1) for i in ids
         ]
 
-    def _end_tokens(
+    def _named_ends(
         self, config: Mapping[str, Any], generation: Mapping[str, Any]
-    ) -> frozenset[int]:
-        """Those that any file names, and Qwen's, as Qwen3.5-0.8B's config omits <|im_end|>."""
-        ends: list[Any] = []
-        for one in (config, generation):
-            given = one.get("eos_token_id")
-            ends += given if isinstance(given, list) else [given]
+    ) -> dict[str, frozenset[int]]:
+        """Qwen's count even if no file names them, as Qwen3.5-0.8B's config omits <|im_end|>."""
+        given = {"config": config.get("eos_token_id"), "generation": generation.get("eos_token_id")}
         if tokenizer := self.tokenizer:
+            eos = tokenizer.named_token("eos_token")
             usual = () if config.get("model_type") == "llama" else _QWEN_END_TOKENS
-            spelled = filter(None, (tokenizer.named_token("eos_token"), *usual))
-            ends += map(tokenizer.token_id, spelled)
+            given["tokenizer"] = tokenizer.token_id(eos) if eos else None
+            given["usual"] = list(map(tokenizer.token_id, usual))
         name = f"{self._folder}: eos_token_id"
-        checked = (require_int(name, end, 0) for end in ends if end is not None)
-        return frozenset(end for end in checked if end < self.vocab_size)
+
+        def checked(ends: Any) -> frozenset[int]:
+            listed = ends if isinstance(ends, list) else [ends]
+            ids = (require_int(name, end, 0) for end in listed if end is not None)
+            return frozenset(end for end in ids if end < self.vocab_size)
+
+        return {place: checked(ends) for place, ends in given.items()}

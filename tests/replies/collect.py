@@ -1,6 +1,6 @@
-"""Saves a llama.cpp server's replies to the requests that test_engines.py checks.
+"""Saves a llama.cpp server's replies to the requests that the tests check.
 
-Usage: python tests/replies/collect.py URL
+Usage: python tests/replies/collect.py URL [THE SERVER'S QUANTISATION]
 """
 
 import json
@@ -24,8 +24,21 @@ REQUESTS = {
 }
 
 
-def main(url):
+def from_quantised(url, file):
+    asked = OPENAI | {"temperature": 0, "logprobs": 1, "ignore_eos": True}
+    words = "close", "read", "get", "run", "open", "sort"
+    bodies = [asked | {"prompt": PROMPT.replace("close", word)} for word in words]
+    with httpx.Client(base_url=url, trust_env=False) as client, file.open("w") as stream:
+        for body in bodies:
+            reply = client.post("/v1/completions", json=body).json() | {"model": "demo"}
+            print(json.dumps({"request": body, "response": reply}), file=stream)
+
+
+def main(url, quantisation=None):
     folder = Path(__file__).parent
+    if quantisation:
+        from_quantised(url, folder / f"llama.cpp-{quantisation}.jsonl")
+        return
     with httpx.Client(base_url=url, trust_env=False) as client:
         records = [
             {"id": name, "request": body, "response": client.post(route, json=body).json()}
