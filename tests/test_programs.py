@@ -1,5 +1,7 @@
 """Properties of the two programs themselves, which hold whatever the traffic."""
 
+import weakref
+from collections import deque
 from dataclasses import replace
 from functools import cache, partial
 
@@ -20,6 +22,19 @@ from mtp_jax.model.stacks import stacked_shapes
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.selfcheck.native import cpu_kernels
 from mtp_jax.quant.storage import size_in_bytes
+
+
+def test_a_dropped_engines_programs_stay_only_while_there_is_room(rig, monkeypatch):
+    def programs(eps):
+        config = replace(rig.runner.setup.config, norm_eps=eps)
+        return weakref.ref(jitted.programs_of(replace(rig.runner.setup, config=config)))
+
+    monkeypatch.setattr(jitted, "_latest", deque())
+    monkeypatch.setattr(jitted, "_memory_maps", lambda: 20_000 * len(jitted._latest))
+    first, second = programs(0.1), programs(0.2)
+    assert programs(0.1)() is first() is not None
+    programs(0.3)
+    assert (first(), second() is None) == (None, False)
 
 
 @pytest.mark.slow

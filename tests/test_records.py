@@ -192,6 +192,7 @@ def test_a_bad_line_spoils_only_its_own_row(read, name, bad, cause):
         ("a.jsonl", '{"question": "a", "choices": ["b"]}', "choices seems to be a part of the"),
         ("a.jsonl", '{"question": "a", "context": ["b"]}', "context seems to be a part of the"),
         ("a.jsonl", '{"conversations": [{"from": "Bob", "value": "a"}]}', "a turn's from"),
+        ("a.csv", "prompt\n[{'role': 'user', 'content': 'cut", "starts as a list of messages"),
         ("a.csv", 'prompt\n"[1, 2]"', "may be text or token ids"),
         ("a.csv", "ask,b\n1,2", r"columns \['ask', 'b'\].*--prompt-column"),
         ("a.csv", "no,type,body\n1,Query,Where is it?\n2,Praise,Well done", "'no', 'type', 'body'"),
@@ -210,7 +211,7 @@ def test_a_bad_line_spoils_only_its_own_row(read, name, bad, cause):
         ("a.txt", "a\n" + "b" * 200_000, "line 2 is longer than"),
         ("a.jsonl", '"a"\n"' + "b" * 200_000, "line 2 is longer than"),
     ],
-    ids=range(25),
+    ids=range(26),
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(read, monkeypatch, name, data, cause):
     monkeypatch.setattr(source, "MAX_RECORD", 100_000)

@@ -96,13 +96,10 @@ class Judgement:
                 results.append(other)  # It places the fault, where `own` may point at the noise.
             else:
                 results.append(replace(own, verdict="inconclusive", reason=excuse, finding=None))
-        is_excused = self.verdict == "corrupted" != lenient.verdict
-        return replace(
-            self,
-            results=results,
-            pooled=self.pooled if lenient.pooled or is_excused else None,
-            misconfiguration=excuse if is_excused else None,
-        )
+        pooled = self.pooled if lenient.pooled else None
+        if pooled or any(result.verdict == "corrupted" for result in results):
+            return replace(self, results=results, pooled=pooled)
+        return replace(self, results=results, misconfiguration=excuse)
 
     @property
     def verdict(self) -> str:

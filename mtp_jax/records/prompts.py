@@ -1,5 +1,6 @@
 """Finds a row's prompt among its columns. `column` is the one that the user named, if any."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,7 @@ from mtp_jax.records.columns import LIKELY_PROMPTS, PROMPTS, ListLike, normalize
 _PASSAGES = "context", "passage"
 _SYSTEM_PROMPTS = "system", "system_prompt"
 _WITH_NO_USUAL_FORM = "choices", "options", "history", "contexts", "passages", "documents"
+_STARTS_AS_CHAT = re.compile(r"\s*\[\s*\{\s*\W(role|content|from|value)\W\s*:")
 _ALONE = "--prompt-column names the one column to send"
 _SPEAKERS = {
     **dict.fromkeys(("human", "user"), "user"),
@@ -70,6 +72,8 @@ def chat_in(value: Any, *, answered: bool) -> Any:
         parsed = value.parsed()
         if _all_have(parsed, "role") or _all_have(parsed, "from"):
             value = parsed
+        elif isinstance(parsed, str) and _STARTS_AS_CHAT.match(value):
+            raise InputError(f"the cell {value!r:.60} starts as a list of messages, but is not one")
         elif isinstance(parsed, list) and set(map(type, parsed)) == {int}:
             raise InputError(
                 f"the cell {value!r:.60} may be text or token ids; call its column "

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial, wraps
+from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
@@ -29,6 +30,8 @@ from mtp_jax.ops import COMPILER_OPTIONS
 from mtp_jax.ops.logprobs import Scores
 
 Tree = TypeVar("Tree")
+_MAPS = Path("/proc/self/maps")
+_SPARE_MAPS = 30_000  # With more than so many, programs that no engine uses are unloaded.
 
 
 @dataclass(eq=False)
@@ -39,8 +42,8 @@ class Programs:
 
 
 _held: WeakValueDictionary[Setup, Programs] = WeakValueDictionary()
-# A program that makes one engine after another, and closes none, need not trace them all again.
-_latest: deque[Programs] = deque(maxlen=4)
+# These are kept for code that makes and drops the same engine again and again, as `verify` does.
+_latest: deque[Programs] = deque(maxlen=32)
 _lock = threading.RLock()
 
 
@@ -48,9 +51,16 @@ def programs_of(setup: Setup) -> Programs:
     with _lock:
         programs = _held.get(setup)
         if programs is None:
+            while _latest and _memory_maps() > _SPARE_MAPS:
+                release([_latest[0]])
             programs = _held[setup] = Programs()
-            _latest.append(programs)
+            if setup.drafting.is_head:  # Any other setup equals only itself.
+                _latest.append(programs)
         return programs
+
+
+def _memory_maps() -> int:
+    return _MAPS.read_bytes().count(b"\n") if _MAPS.exists() else 0
 
 
 def release(held: list[Programs]) -> None:
