@@ -90,11 +90,12 @@ SHARED = [{"from": ("human", "gpt")[at % 2], "value": x} for at, x in enumerate(
         ({"question": "When?", "Passage": "In May."}, "In May.\n\nWhen?"),
         ({"system_prompt": "Be brief.", "question": "a"}, chat("a", system="Be brief.")),
         ({"conversations": SHARED}, chat("a", "b", "c")),
+        ({"instruction": "a", "conversations": SHARED[:2]}, "a"),
         ({"messages": SHARED[:1]}, chat("a")),
         ({"conversations": SHARED[:2], "system": "s"}, chat("a", system="s")),
         ({"prompt": "a\r\nb\rc\nd"}, "a\r\nb\rc\nd"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_well_known_data_set_gives_its_whole_prompt_in_every_format(read, row, prompt):
     table = pandas.DataFrame([row])

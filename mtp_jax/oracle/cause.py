@@ -37,9 +37,13 @@ class Cause:
         return self.confidence == "likely" and self.cause not in _OF_THE_SETUP
 
     @property
-    def is_replayed(self) -> bool:
-        """Near ties that went the other way could be the head's drafts by chance."""
-        return self.cause != "unverified_drafts"
+    def is_replayed_fault(self) -> bool:
+        """Unverified drafts are only counted, and upset near ties could be drafts by chance."""
+        return self.is_engines_fault and self.cause != "unverified_drafts"
+
+    @property
+    def moves_every_token(self) -> bool:
+        return self.cause in (*CONFIG_KEYS, "norm_gain")
 
     def __str__(self) -> str:
         confidence = f" ({self.confidence})" if self.confidence else ""

@@ -95,9 +95,9 @@ class Oracle:
             causes = diagnose(self.scorer(()), self.reader, self.precision, judgement)
             judgement = replace(judgement, diagnosis=causes)
         judgement = judgement.excused(misconfiguration_of(judgement))
-        if not baseline and self._may_be_quantised(judgement):
-            judgement = self._under_coarser_weights(judgement)
-        return judgement
+        if baseline or judgement.misconfiguration or not (judgement.failed or judgement.pooled):
+            return judgement
+        return self._allowing_for_quantisation(judgement)
 
     def judge_scored(
         self,
@@ -134,45 +134,40 @@ class Oracle:
         is_moe = any(isinstance(mlp, Mixture) for mlp in self.reader.config.mlps)
         return judge(outputs, scored, baseline, self.reader.frontend, is_moe)
 
-    def _may_be_quantised(self, judgement: Judgement) -> bool:
-        """Whether a conviction rests on the engine's having our weights, which is in doubt.
+    def _is_vouched_for(self, suspects: Sequence[ScoredOutput]) -> bool:
+        """Whether the engine is known to have our weights.
 
-        To state the engine's dtype is to vouch for them. llama.cpp always reads another file.
+        To state its dtype is to vouch for them, but llama.cpp always reads another file.
         """
-        if judgement.verdict != "corrupted" or not (judgement.failed or judgement.pooled):
-            return False
-        suspects = [failure.scored for failure in judgement.failed] or judgement.scored
         engines = {scored.output.engine.name for scored in suspects}
-        is_vouched_for = engines == {"mtp-jax"} or (
-            self._is_stated
-            and LLAMA_CPP.name not in engines
-            and not self.reader.declared.quantises_activations
-        )
-        return not is_vouched_for or starts_wrong(suspects)
+        is_in_doubt = LLAMA_CPP.name in engines or self.reader.declared.quantises_activations
+        return engines == {"mtp-jax"} or (self._is_stated and not is_in_doubt)
+
+    def _allowing_for_quantisation(self, strict: Judgement) -> Judgement:
+        """Convict only what quantised weights would not explain, or a replayed fault does."""
+        suspects = [failure.scored for failure in strict.failed] or strict.scored
+        faults = [cause for cause in strict.diagnosis if cause.is_replayed_fault]
+        if self._is_vouched_for(suspects) and (faults or not starts_wrong(suspects)):
+            return strict
+        if any(cause.moves_every_token for cause in faults):
+            return strict
+        excuse = f"Quantised weights or activations could explain the misfit. {_SUPPLY}"
+        judgement = strict.beside(self._under_coarser_weights(strict), excuse)
+        if not judgement.misconfiguration:
+            return judgement
+        cause = Cause("weights", "possible", "Their noise would explain the misfit.", _SUPPLY)
+        return strict if faults else replace(judgement, diagnosis=[cause])
 
     def _under_coarser_weights(self, strict: Judgement) -> Judgement:
-        """Convict only what the coarsest weights that the outputs allow would not explain."""
-        if any(cause.is_engines_fault and cause.is_replayed for cause in strict.diagnosis):
-            return strict
+        """Judge again, with the noise of the coarsest weights that the outputs allow."""
         failed = {failure.scored for failure in strict.failed}
-        again = [
-            one for one in strict.scored if one in failed or one.output.length <= _LONGEST_WITNESS
-        ]
+        again = [x for x in strict.scored if x in failed or x.output.length <= _LONGEST_WITNESS]
         simulated = self.score([one.output for one in again], coarse_weights=True)
         scale = coarsest_scale(simulated)
-        noisier = {
-            one: with_noise_of(one, other, scale)
-            for one, other in zip(again, simulated, strict=True)
-        }
+        pairs = zip(again, simulated, strict=True)
+        noisier = {one: with_noise_of(one, other, scale) for one, other in pairs}
         outputs = [result.output for result in strict.results]
-        lenient = self._judge(outputs, [noisier.get(one, one) for one in strict.scored], ())
-        evidence = "The noise of such weights would explain the misfit."
-        judgement = strict.beside(
-            lenient, f"Quantised weights or activations could explain the misfit. {_SUPPLY}"
-        )
-        if judgement.misconfiguration:
-            return replace(judgement, diagnosis=[Cause("weights", "possible", evidence, _SUPPLY)])
-        return judgement
+        return self._judge(outputs, [noisier.get(one, one) for one in strict.scored], ())
 
     def _under_the_best_engine(
         self, first: Judgement, baseline: Sequence[ScoredOutput]

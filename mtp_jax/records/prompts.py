@@ -132,5 +132,6 @@ def _candidates(row: Mapping[str, Any], column: str | None) -> list[str]:
         # In Alpaca, `input` completes the instruction, and `text` has both with the answer.
         is_alpaca = "instruction" in row and "input" in row
         passed_over = ("input", "text") if is_alpaca else ()
-        return [name for name in LIKELY_PROMPTS if name in row and name not in passed_over]
+        found = [name for name in LIKELY_PROMPTS if name in row and name not in passed_over]
+        return [name for name in found if name != "conversations"] or found  # It often repeats one.
     return [name for name in PROMPTS if name in filled][:1]
