@@ -13,7 +13,8 @@ import jax
 
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.engine.programs import jitted
-from mtp_jax.engine.programs.state import Setup, State
+from mtp_jax.engine.programs.setup import Setup
+from mtp_jax.engine.programs.state import State
 from mtp_jax.engine.scheduler.sequence import Sequence
 from mtp_jax.limits import SCRATCH, pages_for
 from mtp_jax.llm import engine_of

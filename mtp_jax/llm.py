@@ -263,9 +263,9 @@ class LLM:
         Row 0 scores the token after `token_ids`.
         """
         tokens = self._engine.frontend.read_ids(token_ids, self.max_model_len)
-        block = self._engine.setup.drafting.block
-        depth = require_int("depth", depth, 1, block.max_drafts if block else MAX_DRAFTS)
-        if not (block or self._engine.setup.config.has_head):
+        drafter = self._engine.setup.drafting.block_drafter
+        depth = require_int("depth", depth, 1, drafter.max_drafts if drafter else MAX_DRAFTS)
+        if not (drafter or self._engine.setup.config.has_head):
             raise CheckpointError(
                 "the checkpoint has no MTP head (its mtp.* tensors), so it cannot draft"
             )

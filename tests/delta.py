@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mtp_jax.ops.delta_rule import DeltaInputs
-from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
+from mtp_jax.ops.delta_gates import DeltaInputs
+from mtp_jax.ops.delta_rule import DeltaLog, DeltaRows
 from mtp_jax.quant import LayerIndex
 
 

@@ -11,8 +11,12 @@ MIXED = SLIDING | {"layer_types": ["sliding_attention", "full_attention"]}
 SECOND = {"conv_kernel_size": 2, "conv_group_size": 16, "selector_rank": 32, "selector_top_k": 16}
 
 
-def settings(method, target_layers=2, taps=(0, 1), block_size=8, **more):
-    own = {"block_size": block_size, "mask_token_id": 270, "target_layer_ids": list(taps)}
+def settings(method, target_layers=2, target_layer_ids=(0, 1), block_size=8, **more):
+    own = {
+        "block_size": block_size,
+        "mask_token_id": 270,
+        "target_layer_ids": list(target_layer_ids),
+    }
     return {
         "architectures": [ARCHITECTURES[method]],
         "model_type": "qwen3",

@@ -114,12 +114,18 @@ class Planter:
         self._set("token", seq.slot, token)
 
     def _get(self, name, slot):
-        return jax.device_get(take(getattr(self.runner.state.slots, name), slot))
+        return jax.device_get(take(getattr(self._owner(name), name), slot))
 
     def _set(self, name, slot, value):
         state = self.runner.state
-        changed = put(getattr(state.slots, name), slot, value)
-        self.runner._state = state.replace(slots=state.slots.replace(**{name: changed}))
+        owner = self._owner(name)
+        changed = owner.replace(**{name: put(getattr(owner, name), slot, value)})
+        slots = changed if owner is state.slots else state.slots.replace(deltanet=changed)
+        self.runner._state = state.replace(slots=slots)
+
+    def _owner(self, name):
+        slots = self.runner.state.slots
+        return slots if hasattr(slots, name) else slots.deltanet
 
 
 IN_DECODE = [

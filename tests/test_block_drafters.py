@@ -26,7 +26,7 @@ from mtp_jax.oracle.output import Output
 from mtp_jax.oracle.sweep.acceptance import our_acceptance
 from mtp_jax.quant import LayerIndex
 from mtp_jax.training.block_loss import BlockLoss, Models
-from mtp_jax.training.head_loss import Row
+from mtp_jax.training.head_loss import Packed
 
 pytestmark = pytest.mark.usefixtures("padded")
 FEW = dict.fromkeys(range(2), 30.0)  # A bias under which a random drafter is sometimes right.
@@ -163,15 +163,15 @@ def test_training_and_sweep_see_the_drafts_that_the_engine_makes(rig, tmp_path):
     drafter = scorer.setup.drafting.drafter
     tokens = job(100).prompt
 
-    def tapped(blocks, batch):
-        return scorer.run(jitted.tapped_prefill, batch)
+    def with_layers(blocks, batch):
+        return scorer.run(jitted.prefill_with_layers, batch)
 
     # The same example twice in a row, of which the second must not see the first.
-    (states,) = scorer.hidden_states([scorer.place(tokens)], [0], tapped)
+    (states,) = scorer.hidden_states([scorer.place(tokens)], [0], with_layers)
     twice = (np.concatenate([x, x]) for x in (tokens, np.arange(100), np.ones(100, bool), states))
     params = jax.tree.map(lambda x: x.astype("f4"), scorer.weights["drafter"])
     models = Models(assemble(scorer.setup.config, scorer.weights), params)
-    row = Row(*map(jnp.asarray, twice))
+    row = Packed(*map(jnp.asarray, twice))
     outputs, ctx = BlockLoss(drafter.config).outputs(models, row, jnp.array([109, 190]))
     for hidden, length in zip(outputs, (10, 91), strict=True):
         expected = np.sort(np.argsort(models.target.logits(hidden, ctx))[:, -16:])

@@ -15,7 +15,7 @@ from jax._src import compilation_cache
 from jax._src.lru_cache import LRUCache
 
 from mtp_jax import LLM
-from mtp_jax.engine.programs.disk_cache import AtomicCache, use_compilation_cache
+from mtp_jax.engine.disk_cache import AtomicCache, use_compilation_cache
 from mtp_jax.utils import progress
 from mtp_jax.utils.cache_folder import cache_folder
 

@@ -39,7 +39,7 @@ from mtp_jax.tools.plan import compiled, deviceless
 from mtp_jax.tools.plan.cards import CARDS
 from mtp_jax.tools.plan.deviceless import gpu_mesh, lowering_for
 from mtp_jax.tools.plan.plan import capacity_on, compile_on, kernels_on
-from mtp_jax.training.head_loss import Row
+from mtp_jax.training.head_loss import Packed
 from mtp_jax.training.students import HeadStudent
 from mtp_jax.training.trainer import start_state, update
 from mtp_jax.training.tuning import Recipe
@@ -147,8 +147,11 @@ def checked(hlo, card, options, capacity, which):
     kernels = kernels_on(card, options, capacity)
     stacks = stacked_shapes(footprint.weights, kernels)
     experts = [jax.tree.leaves(stack)[0] for path, stack in stacks.items() if ".experts." in path]
-    cached = jax.tree.leaves([state.pages, state.slots.recurrent_state])
-    large = {x.size for x in [*experts, *cached, state.slots.conv, state.slots.log.update]}
+    cached = jax.tree.leaves([state.pages, state.slots.deltanet.recurrent_state])
+    large = {
+        x.size
+        for x in [*experts, *cached, state.slots.deltanet.conv, state.slots.deltanet.log.update]
+    }
     large |= {x.size // x.shape[1] for x in cached}  # One layer's part.
     program = compile_on(card, options, capacity, which)
     print(replace(program, kernels=[]), f"workspace {capacity.workspace_bytes}")
@@ -352,7 +355,7 @@ def test_a_training_step_for_the_27b_head_fits_an_h200_beside_its_teacher(hlo):
     rows = (recipe.batch_size, recipe.max_length)
     head = {path: given(x.shape, "f4") for path, x in weights.items() if stage.trains(path)}
     state = jax.eval_shape(partial(start_state, stage), head)
-    batch = Row(
+    batch = Packed(
         *(given(rows, x) for x in ("i4", "i4", bool)), given((*rows, config.hidden_size), "f4")
     )
     arguments = jax.tree.map(lambda x: given(x.shape, x.dtype), (state, weights, batch))

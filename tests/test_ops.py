@@ -14,7 +14,7 @@ from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention import Pages, paged_attention
 from mtp_jax.ops.delta_chunk import delta_chunk
-from mtp_jax.ops.delta_step import delta_rule
+from mtp_jax.ops.delta_rule import delta_rule
 from mtp_jax.ops.dense import linear
 from mtp_jax.ops.experts import routed_experts
 from mtp_jax.ops.kernels import OPERATIONS, Kernels

@@ -17,7 +17,8 @@ from mtp_jax.checkpoint.formats import expected_formats, shard_shapes
 from mtp_jax.config import parse_config
 from mtp_jax.engine.batches import decode_batch
 from mtp_jax.engine.programs import jitted
-from mtp_jax.engine.programs.state import Setup, empty_state
+from mtp_jax.engine.programs.setup import Setup
+from mtp_jax.engine.programs.state import empty_state
 from mtp_jax.model.stacks import stacked_shapes
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.selfcheck.native import cpu_kernels
@@ -161,4 +162,4 @@ def test_a_step_copies_neither_the_pool_nor_the_experts_nor_the_slots(native, la
     batch = decode_batch([], k, {}, rows, table_width=4096)
     memory = jitted.decode.lower(setup, weights, state, batch).compile().memory_analysis()
     assert memory.alias_size_in_bytes >= size_in_bytes(state)
-    assert memory.temp_size_in_bytes < 1 << 20 < size_in_bytes(state.slots.conv)
+    assert memory.temp_size_in_bytes < 1 << 20 < size_in_bytes(state.slots.deltanet.conv)

@@ -1,6 +1,5 @@
 """Layers are stacked and looped over, whatever pattern their kinds and formats make."""
 
-from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -19,12 +18,12 @@ from mtp_jax.config import parse_config
 from mtp_jax.engine import weights as weight_store
 from mtp_jax.engine.batches import decode_batch
 from mtp_jax.engine.programs import jitted
-from mtp_jax.engine.programs.cache import Cache, window_rows
-from mtp_jax.engine.programs.forward import engine_context
-from mtp_jax.engine.programs.state import Setup, empty_state
-from mtp_jax.model.loops import longest_repeat
+from mtp_jax.engine.programs.cache import Cache
+from mtp_jax.engine.programs.rows import window_rows
+from mtp_jax.engine.programs.setup import Setup
+from mtp_jax.engine.programs.state import empty_state
 from mtp_jax.model.network import assemble
-from mtp_jax.model.stacks import stacked_shapes
+from mtp_jax.model.stacks import longest_repeat, stacked_shapes
 from mtp_jax.ops.kernels import Kernels
 
 # Layer 0 has a dense MLP and layer 7 an FP8 matrix. Between them is a loop within a loop.
@@ -103,16 +102,15 @@ def test_the_loops_that_a_gpu_unrolls_give_the_same_bits(irregular):
     setup = runner.setup
 
     @partial(jax.jit, static_argnums=0, compiler_options=jitted.COMPILER_OPTIONS)
-    def forward(loop, weights, state):
-        rows = window_rows(state, jnp.ones(1, int), jnp.ones((1, 1), int), 0, width=3)
-        cache = Cache(setup.config, state, rows)
-        ctx = replace(engine_context(setup, cache), loop=partial(loop, cache))
-        hidden = assemble(setup.config, weights).hidden(jnp.arange(3), ctx)
-        return hidden, cache.windows, cache.pages
+    def forward(unrolled, weights, state):
+        rows = window_rows(state.slots.length, jnp.ones(1, int), jnp.ones((1, 1), int), 0, width=3)
+        cache, hidden = Cache(setup, rows, state.pages, state.slots.deltanet).run(
+            partial(assemble(setup.config, weights).hidden, jnp.arange(3)), unrolled=unrolled
+        )
+        return hidden, cache.deltanet.windows, cache.pages
 
     irregular.reset()
-    rolled = forward(Cache.loop, runner.weights, runner.state)
-    unrolled = forward(Cache.unrolled_loop, runner.weights, runner.state)
+    rolled, unrolled = (forward(how, runner.weights, runner.state) for how in (False, True))
     jax.tree.map(np.testing.assert_array_equal, rolled, unrolled)
 
 

@@ -132,7 +132,7 @@ def test_looking_tokens_up_gives_text_when_the_library_does(rigs, steps, skip):
 def test_no_token_is_decoded_twice_however_long_the_text(rigs, byte, stops):
     tokenizer = Tokenizer(rigs("qwen3_next", "float32").folder)
     stream = TextStream(tokenizer, stops, keep_stop=False, skip_special=True)
-    tokenizer._backend = None  # Only what is cached for each token can be used.
+    tokenizer._parsed = None  # Only what is cached for each token can be used.
     for _ in range(100_000):
         stream.add(byte, may_stop=True)
     stream.close()

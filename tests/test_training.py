@@ -22,7 +22,7 @@ from mtp_jax.llm import LLM, engine_of
 from mtp_jax.model.network import assemble
 from mtp_jax.training.corpus import Corpus, Span
 from mtp_jax.training.examples import COLUMNS, Example, ExampleReader
-from mtp_jax.training.head_loss import HeadLoss, Row
+from mtp_jax.training.head_loss import HeadLoss, Packed
 from mtp_jax.training.teacher import Teacher
 
 
@@ -65,7 +65,7 @@ def test_its_logits_at_every_depth_are_those_of_drafting(rig):
 def test_a_part_of_the_vocabulary_and_the_hidden_states_enter_the_loss_as_stated(rig):
     rng = np.random.default_rng(0)
     hidden = rng.standard_normal((64, 96), np.float32)
-    row = Row(np.int32(job(64).prompt), np.arange(64, dtype=np.int32), np.ones(64, bool), hidden)
+    row = Packed(np.int32(job(64).prompt), np.arange(64, dtype=np.int32), np.ones(64, bool), hidden)
     loss = HeadLoss(depths=1, variation=1, vocab_size=20)
 
     @jax.jit

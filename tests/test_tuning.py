@@ -12,7 +12,7 @@ from mtp_jax.ops import SMS
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.pallas import tuning
 from mtp_jax.ops.pallas.attention_work import WorkList, most_results
-from mtp_jax.ops.pallas.tuning import Row, Tiling
+from mtp_jax.ops.pallas.tuning import Entry, Tiling
 from mtp_jax.ops.selfcheck import step_cases
 from mtp_jax.ops.tiles import Tiles
 from mtp_jax.quant.fp8 import FP8
@@ -24,7 +24,7 @@ from mtp_jax.tools.doctor.result import Result
 def test_a_row_applies_to_its_own_card_and_shape_alone():
     usual = tuning.tiling_of("linear", 4, (64, 64))
     own = Tiling(8, 128)
-    with tuning.overriding(Row("linear", 8, own, "H200", (64, 64)), card="NVIDIA H200"):
+    with tuning.overriding(Entry("linear", 8, own, "H200", (64, 64)), card="NVIDIA H200"):
         assert tuning.tiling_of("linear", 4, (64, 64)) == own
         assert tuning.tiling_of("linear", 4, (64, 128)) == usual
         assert tuning.tiling_of("linear", 9, (64, 64)) != own
@@ -105,5 +105,5 @@ def test_tuning_prints_the_fastest_tiling_that_keeps_the_bits(monkeypatch):
     results = [message for message in messages if isinstance(message, Result)]
     assert [x.status for x in results[:4]] == ["measured", "FAILED", "skipped", "measured"]
     smaller = tuning.tiling_of("linear", 8, shape)
-    rows = [Row("linear", 8, smaller, "cpu", shape), Row("linear", 16, faster, "cpu", shape)]
+    rows = [Entry("linear", 8, smaller, "cpu", shape), Entry("linear", 16, faster, "cpu", shape)]
     assert [result.detail for result in results[4:]] == [f"{row!r}," for row in rows]

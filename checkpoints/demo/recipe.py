@@ -21,7 +21,7 @@ from mtp_jax.config import parse_config
 from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.network import Model, initial_weights
 from mtp_jax.training.backbone_loss import Metrics, backbone_loss
-from mtp_jax.training.head_loss import HeadLoss, Row
+from mtp_jax.training.head_loss import HeadLoss, Packed
 from mtp_jax.training.trainer import Stage, train
 
 HERE = Path(__file__).parent
@@ -33,7 +33,7 @@ LENGTH = 512
 def head_loss(model: Model, tokens: jax.Array) -> tuple[jax.Array, Metrics]:
     positions = jnp.arange(len(tokens))
     hidden = model.hidden(tokens, ForwardContext(positions))
-    row = Row(tokens, positions, emitted=jnp.ones(len(tokens), bool), hidden=hidden)
+    row = Packed(tokens, positions, emitted=jnp.ones(len(tokens), bool), hidden=hidden)
     return HeadLoss(variation=0)(model, row)
 
 

@@ -19,7 +19,14 @@ from mtp_jax.limits import MAX_BLOCK_DRAFTS
 from mtp_jax.llm import LLM, engine_of
 from mtp_jax.ops.selfcheck.bandwidth import read_bandwidth
 from mtp_jax.text.inert import inert
-from mtp_jax.tools.bench.run import Profile, Row, Workload, profile_engine, time_engine, time_server
+from mtp_jax.tools.bench.run import (
+    Measurement,
+    Profile,
+    Workload,
+    profile_engine,
+    time_engine,
+    time_server,
+)
 from mtp_jax.tools.bench.transformers_timer import TransformersTimer
 
 _ENGINE_STEPS = 16
@@ -217,7 +224,7 @@ def _device_name() -> str:
 
 
 def _report(
-    about: dict[str, Any], rows: list[Row], workload: Workload, json_file: Path | None
+    about: dict[str, Any], rows: list[Measurement], workload: Workload, json_file: Path | None
 ) -> dict[str, Any]:
     """Print the timings and save them. Return what was saved."""
     facts = [f"{key.replace('_', ' ')}: {value}" for key, value in about.items()]
@@ -232,14 +239,14 @@ def _report(
     return report
 
 
-def _show_rows(rows: list[Row], workload: Workload) -> None:
+def _show_rows(rows: list[Measurement], workload: Workload) -> None:
     """Print the table, without the columns that no row fills."""
     cells = [_cells(row, workload) for row in rows]
     columns = [name for name in _COLUMNS if any(name in line for line in cells)]
     show_table(columns, [[line.get(name, "") for name in columns] for line in cells])
 
 
-def _cells(row: Row, workload: Workload) -> dict[str, object]:
+def _cells(row: Measurement, workload: Workload) -> dict[str, object]:
     work = f"prefill {workload.prefill_tokens}" if row.work == "prefill" else row.work
     if row.simulated_acceptance is not None:
         work += "*"

@@ -62,9 +62,11 @@ def train(
     from mtp_jax.training.tuning import Recipe, tune  # Importing Orbax takes a second.
     from mtp_jax.training.work_folder import work_folder
 
-    taps = None if target_layers is None else number_list("--target-layers", target_layers, 0, 1023)
+    layer_ids = (
+        None if target_layers is None else number_list("--target-layers", target_layers, 0, 1023)
+    )
     schedule = steps, epochs, batch_size, max_length, learning_rate
-    dflash = method, layers, block_size, taps
+    dflash = method, layers, block_size, layer_ids
     recipe = Recipe(*schedule, depths, temperature, seed, *dflash, loss_vocab_size)
     start = time.monotonic()
 

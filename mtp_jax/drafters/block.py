@@ -12,7 +12,7 @@ from jaxtyping import Float32, Int32
 
 from mtp_jax.drafters.interface import Draft, DraftContext, Drafter
 from mtp_jax.limits import MAX_BLOCK_DRAFTS
-from mtp_jax.model.backend import Backend
+from mtp_jax.model.layer_ops import LayerOps
 from mtp_jax.ops.dense import Gated
 
 
@@ -20,24 +20,24 @@ from mtp_jax.ops.dense import Gated
 class Operations:
     """The engine's own kernels, for any leading axes. A token's result ignores the batch."""
 
-    _backend: Backend
+    _ops: LayerOps
 
     def linears(self, x: Float32[Array, "*rows n"], *weights: Any) -> list[Float32[Array, "..."]]:
         """`x @ weight.T` for each weight. Those in bfloat16 take the fastest kernels."""
-        products = self._backend.linears(x.reshape(-1, x.shape[-1]), *weights)
+        products = self._ops.linears(x.reshape(-1, x.shape[-1]), *weights)
         return [product.reshape(*x.shape[:-1], -1) for product in products]
 
     def mlp(self, x: Float32[Array, "*rows n"], gate: Any, up: Any, down: Any) -> Array:
         """`(silu(x @ gate.T) * (x @ up.T)) @ down.T`."""
-        (inner,) = self._backend.linears(x.reshape(-1, x.shape[-1]), Gated(gate, up))
-        (out,) = self._backend.linears(inner, down)
+        (inner,) = self._ops.linears(x.reshape(-1, x.shape[-1]), Gated(gate, up))
+        (out,) = self._ops.linears(inner, down)
         return out.reshape(*x.shape[:-1], -1)
 
     def norm(
         self, x: Float32[Array, "*rows n"], gain: Float32[Array, " n"], eps: float = 1e-6
     ) -> Float32[Array, "*rows n"]:
         """RMS norm over the last axis, multiplied by `gain`."""
-        _, normed = self._backend.norm(x.reshape(-1, x.shape[-1]), gain - 1, eps, for_matmuls=False)
+        _, normed = self._ops.norm(x.reshape(-1, x.shape[-1]), gain - 1, eps, for_matmuls=False)
         return normed.reshape(x.shape)
 
 
@@ -47,7 +47,7 @@ class CacheContext:
 
     tokens: Int32[Array, " T"]
     positions: Int32[Array, " T"]
-    layers: Float32[Array, "T taps H"]  # The residual stream after each of `target_layer_ids`.
+    layers: Float32[Array, "T read H"]  # The residual stream after each of `target_layer_ids`.
     hidden: Float32[Array, "T H"]  # After the final norm.
     ops: Operations
 

@@ -29,7 +29,7 @@ ROUGH_OUTPUT = "rough_output"
 """The key of a `RoughMatrix` of the output matrix, if the built-in drafter has one."""
 
 
-class Chain(NamedTuple):
+class DraftCarry(NamedTuple):
     """What one depth of drafting hands to the next."""
 
     token: Int32[Array, " B"]
@@ -66,36 +66,38 @@ class Drafting:
         return Drafting(DFlashDrafter(config, param_shapes(config, dtype)), source)
 
     @property
-    def block(self) -> BlockDrafter | None:
+    def block_drafter(self) -> BlockDrafter | None:
         return self.drafter if isinstance(self.drafter, BlockDrafter) else None
 
     @property
-    def taps(self) -> tuple[int, ...]:
+    def target_layers(self) -> tuple[int, ...]:
         """The target model's layers whose output the drafter reads."""
-        return tuple(self.block.target_layer_ids) if self.block else ()
+        return tuple(self.block_drafter.target_layer_ids) if self.block_drafter else ()
 
     @property
     def room(self) -> int:
         """The number of drafts for which the state and the page tables have room."""
-        return max(self.block.max_drafts, MAX_DRAFTS) if self.block else MAX_DRAFTS
+        return max(self.block_drafter.max_drafts, MAX_DRAFTS) if self.block_drafter else MAX_DRAFTS
 
     def choices(self, drafts: Drafts) -> tuple[int, ...]:
         """Every k that an engine with this setting may run."""
         if drafts != AUTO:
             return (int(drafts),)
-        return block_choices(self.block.max_drafts) if self.block else CHOICES
+        return block_choices(self.block_drafter.max_drafts) if self.block_drafter else CHOICES
 
     def require_fits(self, config: ModelConfig, drafts: Drafts) -> None:
         """Check what a block drafter declares."""
-        if not (block := self.block):
+        if not (drafter := self.block_drafter):
             return
-        most = require_int("the drafter's max_drafts", block.max_drafts, 1, MAX_BLOCK_DRAFTS)
+        most = require_int("the drafter's max_drafts", drafter.max_drafts, 1, MAX_BLOCK_DRAFTS)
         if drafts != AUTO and drafts > most:
             raise InputError(f"the drafter makes at most {most} drafts, not {drafts}")
-        for tap in block.target_layer_ids:
-            require_int("each of the drafter's target_layer_ids", tap, 0, config.num_layers - 1)
-        if block.cache_shape is not None:
-            sizes = require_list("the drafter's cache_shape", block.cache_shape)
+        for layer_id in drafter.target_layer_ids:
+            require_int(
+                "each of the drafter's target_layer_ids", layer_id, 0, config.num_layers - 1
+            )
+        if drafter.cache_shape is not None:
+            sizes = require_list("the drafter's cache_shape", drafter.cache_shape)
             if len([require_int("each size in cache_shape", size, 1) for size in sizes]) != 3:
                 raise InputError("the drafter's cache_shape must be its layers, heads and width")
 
@@ -141,7 +143,7 @@ class Drafting:
         hidden: Float32[Array, "B W H"],
         start: Int32[Array, " B"],
         count: Int32[Array, " B"],
-        layers: Float32[Array, "B W taps H"],
+        layers: Float32[Array, "B W read H"],
     ) -> Any:
         """Show the drafter the first `count` tokens of each row, and return its new state."""
         if not jax.tree.leaves(state):
@@ -150,20 +152,20 @@ class Drafting:
         hidden = lax.optimization_barrier(hidden)
         read = jnp.arange(tokens.shape[1]) < count[:, None]
         seen = Observed(tokens * read, jnp.where(read[..., None], hidden, 0), start, count)
-        if self.block:
+        if self.block_drafter:
             seen = replace(seen, layers=jnp.where(read[..., None, None], layers, 0))
         new_state = self.drafter.observe(weights.get(PARAMS), state, seen)
         return _checked_like(state, new_state, "state")
 
     def draft(
-        self, weights: dict[str, Any], chain: Chain, context: DraftContext, vocab: int
-    ) -> tuple[Array, Chain]:
-        """Return the drafter's guess, and the chain for the next depth.
+        self, weights: dict[str, Any], carry: DraftCarry, context: DraftContext, vocab: int
+    ) -> tuple[Array, DraftCarry]:
+        """Return the drafter's guess, and the carry for the next depth.
 
-        The guess is ids within the vocabulary, or float32 logits. The caller sets `chain.token`.
+        The guess is ids within the vocabulary, or float32 logits. The caller sets `carry.token`.
         """
-        draft = self.drafter.draft(weights.get(PARAMS), chain.state, context)
-        rows = len(chain.token)
+        draft = self.drafter.draft(weights.get(PARAMS), carry.state, context)
+        rows = len(carry.token)
         if not isinstance(draft, Draft):
             raise InputError(f"a drafter's draft must return a Draft, not {type(draft).__name__}")
         guess = jnp.asarray(draft.guess)
@@ -173,12 +175,12 @@ class Drafting:
                 f"{(rows, vocab)}, not {guess.shape}"
             )
         if draft.hidden is not None:
-            chain = chain._replace(hidden=_checked_like(chain.hidden, draft.hidden, "hidden"))
+            carry = carry._replace(hidden=_checked_like(carry.hidden, draft.hidden, "hidden"))
         if draft.state is not None:
-            chain = chain._replace(state=_checked_like(chain.state, draft.state, "state"))
+            carry = carry._replace(state=_checked_like(carry.state, draft.state, "state"))
         if guess.ndim == 2:
-            return guess.astype(jnp.float32), chain
-        return as_ids(guess, vocab), chain
+            return guess.astype(jnp.float32), carry
+        return as_ids(guess, vocab), carry
 
 
 HEAD = Drafting(MtpDrafter())

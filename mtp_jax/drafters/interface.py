@@ -18,7 +18,7 @@ class Observed:
     start: Int32[Array, " B"]  # The position of each row's first token.
     count: Int32[Array, " B"]
     # For a block drafter, the residual stream after each of its `target_layer_ids`.
-    layers: Float32[Array, "B W taps H"] | None = None
+    layers: Float32[Array, "B W read H"] | None = None
 
 
 @dataclass(frozen=True)

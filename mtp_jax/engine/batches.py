@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import UInt32
 
-from mtp_jax.engine.programs.decode import DecodeBatch
-from mtp_jax.engine.programs.prefill import PrefillBatch
+from mtp_jax.engine.programs.rows import DecodeBatch, PrefillBatch
 from mtp_jax.engine.scheduler.sequence import Sequence, page_table
 from mtp_jax.limits import BLOCK, SCRATCH
 from mtp_jax.sampling.masks import Mask

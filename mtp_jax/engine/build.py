@@ -11,6 +11,7 @@ import jax
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.checkpoint.random_weights import RandomCheckpoint
+from mtp_jax.engine.disk_cache import use_compilation_cache
 from mtp_jax.engine.engine import Engine
 from mtp_jax.engine.kernel_selection import choose_kernels, require_kernels_fit_drafter
 from mtp_jax.engine.loop import StepLoop
@@ -18,8 +19,7 @@ from mtp_jax.engine.memory.capacity import plan_capacity
 from mtp_jax.engine.memory.devices import claim_gpu_memory, gpu_bytes, make_mesh
 from mtp_jax.engine.memory.footprint import Footprint
 from mtp_jax.engine.options import Options
-from mtp_jax.engine.programs.disk_cache import use_compilation_cache
-from mtp_jax.engine.programs.state import Setup
+from mtp_jax.engine.programs.setup import Setup
 from mtp_jax.engine.runner import Runner
 from mtp_jax.engine.scoring import Scorer
 from mtp_jax.engine.weights import WeightStore

@@ -20,9 +20,9 @@ import jax
 from mtp_jax.engine import batches
 from mtp_jax.engine.memory.footprint import Footprint
 from mtp_jax.engine.programs import jitted
-from mtp_jax.engine.programs.decode import DecodeBatch
-from mtp_jax.engine.programs.prefill import PrefillBatch
-from mtp_jax.engine.programs.state import Setup, State
+from mtp_jax.engine.programs.rows import DecodeBatch, PrefillBatch
+from mtp_jax.engine.programs.setup import Setup
+from mtp_jax.engine.programs.state import State
 from mtp_jax.limits import BLOCK
 from mtp_jax.model.network import Weights
 from mtp_jax.utils.progress import progress_lines

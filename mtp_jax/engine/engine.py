@@ -19,7 +19,8 @@ from mtp_jax.engine.loop import Script, StepLoop
 from mtp_jax.engine.memory.capacity import Capacity, DoesNotFit
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.outputs import Stats
-from mtp_jax.engine.programs.state import Setup, State
+from mtp_jax.engine.programs.setup import Setup
+from mtp_jax.engine.programs.state import State
 from mtp_jax.engine.request import Request, RequestSequence
 from mtp_jax.engine.scoring import Scorer
 from mtp_jax.errors import InputError, require_choice

@@ -117,13 +117,13 @@ def model_unsupported_reason(footprint: Footprint) -> str | None:
 
 def require_kernels_fit_drafter(kernels: Kernels, footprint: Footprint) -> None:
     """Falling back for a drafter's sake would change how the target model rounds."""
-    block = footprint.drafting.block
-    if not (kernels.pallas and block):
+    drafter = footprint.drafting.block_drafter
+    if not (kernels.pallas and drafter):
         return
     reasons = []
-    if block.cache_shape and (block.cache_shape[2] % 64 or block.cache_shape[2] > 256):
-        reasons.append(f"heads of 64, 128, 192 or 256, not {block.cache_shape[2]}")
-    for name, weight in block.params.items() if footprint.drafting.source else ():
+    if drafter.cache_shape and (drafter.cache_shape[2] % 64 or drafter.cache_shape[2] > 256):
+        reasons.append(f"heads of 64, 128, 192 or 256, not {drafter.cache_shape[2]}")
+    for name, weight in drafter.params.items() if footprint.drafting.source else ():
         if len(weight.shape) == 2 and name.endswith(".weight"):
             reasons.append(pallas_weights.unsupported_reason(name, weight) or "")
     if reason := next(filter(None, reasons), None):

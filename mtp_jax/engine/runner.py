@@ -20,9 +20,10 @@ from mtp_jax.engine.batches import MASK_BATCHES, Blocks, PlacedMasks
 from mtp_jax.engine.compiler import Compiler, Program, Signature, padding_allowance
 from mtp_jax.engine.memory.capacity import Capacity, bucket, buckets
 from mtp_jax.engine.programs import jitted
-from mtp_jax.engine.programs.decode import DecodeBatch, Decoded
-from mtp_jax.engine.programs.prefill import PrefillBatch
-from mtp_jax.engine.programs.state import Setup, State
+from mtp_jax.engine.programs.decode import Decoded
+from mtp_jax.engine.programs.rows import DecodeBatch, PrefillBatch
+from mtp_jax.engine.programs.setup import Setup
+from mtp_jax.engine.programs.state import State
 from mtp_jax.engine.scheduler.sequence import Sequence
 from mtp_jax.engine.weights import WeightStore
 from mtp_jax.limits import BLOCK, SCRATCH
@@ -197,7 +198,7 @@ class Runner:
         slots = self.state.slots
         saved = jitted.take(slots.recurrence, snapshot)
         recurrence = jitted.put(slots.recurrence, slot, saved)
-        self._state = self.state.replace(slots=slots.replace(**recurrence))
+        self._state = self.state.replace(slots=slots.with_recurrence(recurrence))
 
     def compile(self, programs: GenericSequence[Program]) -> None:
         """Compile these programs in parallel, and run each once on padding alone."""

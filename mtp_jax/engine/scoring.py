@@ -14,9 +14,9 @@ from jaxtyping import Float32, Int32
 from mtp_jax.engine.batches import Blocks
 from mtp_jax.engine.memory.capacity import Capacity
 from mtp_jax.engine.programs import jitted
-from mtp_jax.engine.programs.decode import DecodeBatch
-from mtp_jax.engine.programs.prefill import PrefillBatch
-from mtp_jax.engine.programs.state import Setup, State
+from mtp_jax.engine.programs.rows import DecodeBatch, PrefillBatch
+from mtp_jax.engine.programs.setup import Setup
+from mtp_jax.engine.programs.state import State
 from mtp_jax.engine.runner import Runner
 from mtp_jax.engine.scheduler.pages import PagePool
 from mtp_jax.engine.scheduler.prefix_cache import PrefixCache
@@ -57,8 +57,8 @@ class Scorer:
     @property
     def most_drafts(self) -> int:
         """The longest chain that `draft_chains` can make. It is 0 if there is no drafter."""
-        block = self.setup.drafting.block
-        return block.max_drafts if block else MAX_DRAFTS * self.setup.config.has_head
+        drafter = self.setup.drafting.block_drafter
+        return drafter.max_drafts if drafter else MAX_DRAFTS * self.setup.config.has_head
 
     @property
     def state(self) -> State:
@@ -152,9 +152,9 @@ class Scorer:
         end (0 or fewer) and follows the hidden state `previous[i]`. Rows beyond the group are
         padding. The chain overwrites the drafter's KV entries from that position on.
         """
-        if self.setup.drafting.block:
+        if self.setup.drafting.block_drafter:
             batch = self._runner.decode_batch(group, depth, {}, len(tokens))
-            yield from self.run(jitted.greedy_block, batch, offsets, tokens, previous)
+            yield from self.run(jitted.greedy_block_drafts, batch, offsets, tokens, previous)
             return
         batch = self.decode_batch(group, size=len(tokens))
         for link in range(depth):

@@ -5,7 +5,7 @@ the arithmetic, where earlier tokens are found, and how devices combine their re
 are the reference implementation, which sees one whole sequence in float32 and keeps no cache. That
 is the specification of the model, and what training differentiates.
 
-Nothing subclasses the context. Prefill and decode (`engine/programs/forward.py`), the oracle's
+Nothing subclasses the context. Prefill and decode (`engine/programs/cache.py`), the oracle's
 rounding, the dumps and the training losses each fill in, or replace, some of its fields.
 """
 
@@ -16,9 +16,9 @@ from jax import Array
 from jaxtyping import Float32, Int32
 
 from mtp_jax.model import reference
-from mtp_jax.model.backend import Backend
 from mtp_jax.model.collectives import ONE_DEVICE, Collectives
-from mtp_jax.model.loops import FIRST_LAYER, LayerCursor, Loop
+from mtp_jax.model.layer_ops import LayerOps
+from mtp_jax.model.stacks import FIRST_LAYER, LayerCursor, Loop
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
 from mtp_jax.ops.residual import Residual
@@ -64,7 +64,7 @@ class ForwardContext:
 
     positions: Int32[Array, " positions"]
     # The arithmetic that treats each token alone: matmuls, norms and experts.
-    backend: Backend = reference.BACKEND
+    ops: LayerOps = reference.OPS
     # The two mixers are the only operations that look at other tokens, so they own any cache.
     attention: AttentionMixer = reference.attention
     deltanet: DeltaNetMixer = reference.deltanet

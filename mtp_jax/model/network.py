@@ -13,11 +13,9 @@ from jax import Array, lax
 from jaxtyping import Float32, Int32
 
 from mtp_jax.config import ModelConfig
-from mtp_jax.model.basic import BareWeight, Linear, RmsNorm
 from mtp_jax.model.context import ForwardContext
-from mtp_jax.model.layers import Layer, run_layers
-from mtp_jax.model.loops import LayerCursor
-from mtp_jax.model.stacks import places
+from mtp_jax.model.layers import BareWeight, Layer, Linear, RmsNorm, run_layers
+from mtp_jax.model.stacks import LayerCursor, places
 from mtp_jax.ops.residual import Residual, materialize
 from mtp_jax.quant import Matrix
 
@@ -60,7 +58,7 @@ class MtpHead(nnx.Module):
         norms = self.pre_fc_norm_embedding, self.pre_fc_norm_hidden
         tokens, width = embedded.shape
         both = jnp.stack([embedded, previous], axis=1).reshape(-1, width)
-        _, normed = ctx.backend.norm(both, jnp.zeros(width), norms[0].eps, for_matmuls=False)
+        _, normed = ctx.ops.norm(both, jnp.zeros(width), norms[0].eps, for_matmuls=False)
         gain = 1 + jnp.concatenate([norm.weight.get_value() for norm in norms])
         return self.fc.as_residual(normed.reshape(tokens, -1) * gain, ctx)
 
@@ -86,7 +84,7 @@ class Model(nnx.Module):
     def embed(self, tokens: Int32[Array, " T"], ctx: ForwardContext) -> Float32[Array, "T H"]:
         table = self.embed_tokens.weight.get_value()
         rows, is_local = ctx.collectives.local_rows(tokens, table.shape[0])
-        embedded = jnp.where(is_local[:, None], ctx.backend.look_up(table, rows), 0)
+        embedded = jnp.where(is_local[:, None], ctx.ops.look_up(table, rows), 0)
         return ctx.collectives.sum(embedded)
 
     def hidden(self, tokens: Int32[Array, " T"], ctx: ForwardContext) -> Float32[Array, "T H"]:
@@ -94,28 +92,28 @@ class Model(nnx.Module):
         stream = run_layers(list(self.layers), self.embed(tokens, ctx), ctx)
         return self.norm(stream, ctx)
 
-    def tapped(
-        self, tokens: Int32[Array, " T"], ctx: ForwardContext, taps: Sequence[int]
-    ) -> tuple[Float32[Array, "T H"], Float32[Array, "T taps H"]]:
-        """Return `hidden`, and the residual stream after each of the layers in `taps`."""
+    def hidden_and_layers(
+        self, tokens: Int32[Array, " T"], wanted: Sequence[int], ctx: ForwardContext
+    ) -> tuple[Float32[Array, "T H"], Float32[Array, "T read H"]]:
+        """Return `hidden`, and the residual stream after each of the `wanted` layers."""
         layers = list(self.layers)
         stream: Residual = self.embed(tokens, ctx)
         after = {}
-        for first, end in pairwise(sorted({0, *(tap + 1 for tap in taps), len(layers)})):
+        for first, end in pairwise(sorted({0, *(one + 1 for one in wanted), len(layers)})):
             stream = run_layers(layers, stream, ctx, range(first, end))
-            if end - 1 in taps:
+            if end - 1 in wanted:
                 after[end - 1] = materialize(stream)
         hidden = self.norm(stream, ctx)
-        if not taps:
+        if not wanted:
             return hidden, hidden[:, None][:, :0]
         # The barrier keeps XLA from fusing a drafter's arithmetic into the model's.
-        return hidden, lax.optimization_barrier(jnp.stack([after[tap] for tap in taps], axis=1))
+        return hidden, lax.optimization_barrier(jnp.stack([after[one] for one in wanted], axis=1))
 
     @jax.named_scope("logits")
     def logits(
         self, hidden: Float32[Array, "T H"], ctx: ForwardContext
     ) -> Float32[Array, "T vocab"]:
-        return ctx.collectives.concatenate(ctx.backend.linear(hidden, self.output_matrix))
+        return ctx.collectives.concatenate(ctx.ops.linear(hidden, self.output_matrix))
 
     @property
     def output_matrix(self) -> Matrix:

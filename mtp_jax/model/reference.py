@@ -12,12 +12,11 @@ from jax import Array, lax
 from jaxtyping import Float32, Int32
 
 from mtp_jax.limits import BLOCK
-from mtp_jax.model.backend import UnfusedBackend
-from mtp_jax.model.loops import LayerCursor
+from mtp_jax.model.layer_ops import UnfusedOps
+from mtp_jax.model.stacks import LayerCursor
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.delta_chunk import delta_chunk
-from mtp_jax.ops.delta_gates import DeltaGates, Projections
-from mtp_jax.ops.delta_rule import DeltaInputs
+from mtp_jax.ops.delta_gates import DeltaGates, DeltaInputs, Projections
 from mtp_jax.quant import Matrix, dequantize
 
 
@@ -53,9 +52,9 @@ def experts(
     return einsum("tei,ehi->th", inner, dequantize(down), precision)
 
 
-def backend(precision: str) -> UnfusedBackend:
+def layer_ops(precision: str) -> UnfusedOps:
     """The reference arithmetic, with its matmuls at one of JAX's precisions."""
-    return UnfusedBackend(
+    return UnfusedOps(
         row_sum=row_sum,
         look_up=look_up,
         linear=partial(linear, precision=precision),
@@ -63,7 +62,7 @@ def backend(precision: str) -> UnfusedBackend:
     )
 
 
-BACKEND = backend("highest")
+OPS = layer_ops("highest")
 
 
 def attention(layer: LayerCursor, gates: AttentionGates, x: Heads) -> Float32[Array, "T Hq D"]:

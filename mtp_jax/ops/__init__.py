@@ -7,7 +7,8 @@ order of a sum, and `no_fma` keeps the compiler from fusing a multiplication int
 A block is 64 consecutive tokens of a prompt, and a page holds the keys and values of as many. A
 window is what one decode step runs for one sequence: its last token, and the drafts after it. A
 slot is a sequence's row in the arrays of state. Rows that only pad a batch point at slot 0 and page
-0, which are scratch, and whatever is not padding is called live.
+0, which are scratch, and whatever is not padding is called live. A backend is one implementation of
+these operations.
 
 One axis legend serves the whole package:
 
@@ -29,7 +30,7 @@ One axis legend serves the whole package:
     runs   runs of 128 logits                top    top log-probabilities that are reported
     Dq     a query and any gate: D or 2 D    down   rows of a weight's grid of scales
     across columns of that grid              entries  entries in a replay log
-    layers layers of one kind, in a stack
+    layers layers of one kind, in a stack    read   layers whose output a drafter reads
 
 Other lower-case names, such as `rows` and `padded`, are local to their signature. A name that
 starts with `*` stands for any number of axes, and one that starts with `_` for an axis of any size.

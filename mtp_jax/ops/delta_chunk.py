@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float32
 
-from mtp_jax.ops.delta_rule import DeltaInputs
+from mtp_jax.ops.delta_gates import DeltaInputs
 from mtp_jax.ops.dense import no_fma
 
 _einsum = partial(jnp.einsum, precision="highest")

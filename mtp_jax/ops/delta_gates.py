@@ -6,7 +6,6 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Float, Float32
 
-from mtp_jax.ops.delta_rule import DeltaInputs
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.residual import RowSum
 from mtp_jax.quant import Layered, dequantize, one_layer
@@ -21,6 +20,16 @@ class Projections(struct.PyTreeNode):
     qkv: Float32[Array, "*tokens C"]
     a: Float32[Array, "*tokens Hv"]
     b: Float32[Array, "*tokens Hv"]
+
+
+class DeltaInputs(struct.PyTreeNode):
+    """Each token's inputs to the rule. Value head j uses key head j // (Hv / Hk)."""
+
+    q: Float32[Array, "*tokens Hk K"]
+    k: Float32[Array, "*tokens Hk K"]
+    v: Float32[Array, "*tokens Hv V"]
+    log_decay: Float32[Array, "*tokens Hv"]
+    beta: Float32[Array, "*tokens Hv"]
 
 
 class DeltaGates(struct.PyTreeNode):

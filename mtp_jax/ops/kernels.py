@@ -24,8 +24,7 @@ from jaxtyping import Bool, Float32, Int32
 from mtp_jax.ops import (
     Numerics,
     attention,
-    delta_prefill,
-    delta_step,
+    delta_rule,
     dense,
     draw,
     experts,
@@ -37,8 +36,7 @@ from mtp_jax.ops import (
 from mtp_jax.ops.attention import CAUSAL, Pages, Span
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.delta_gates import DeltaGates, GatedNorm, Projections
-from mtp_jax.ops.delta_prefill import DeltaBlocks
-from mtp_jax.ops.delta_step import DeltaRows, DeltaTail
+from mtp_jax.ops.delta_rule import DeltaBlocks, DeltaRows, DeltaTail
 from mtp_jax.ops.dense import Gated
 from mtp_jax.ops.draw import DrawParams
 from mtp_jax.ops.experts import Router
@@ -250,8 +248,8 @@ class Kernels:
             from mtp_jax.ops.pallas.delta_prefill import delta_prefill as kernel
 
             return kernel(recurrent_state, layer, blocks, history, gates, x, interpret=not self.gpu)
-        scan = self._select(delta_prefill.delta_scan, xla_gpu.delta_scan, native.delta_scan)
-        return delta_prefill.delta_prefill(recurrent_state, layer, blocks, history, gates, x, scan)
+        scan = self._select(delta_rule.delta_scan, xla_gpu.delta_scan, native.delta_scan)
+        return delta_rule.delta_prefill(recurrent_state, layer, blocks, history, gates, x, scan)
 
     @_operation
     def delta_step(
@@ -271,8 +269,8 @@ class Kernels:
             return kernel(
                 recurrent_state, tail, windows, layer, rows, gates, x, interpret=not self.gpu
             )
-        rule = self._select(delta_step.delta_rule, xla_gpu.delta_rule, native.delta_rule)
-        return delta_step.delta_step(recurrent_state, tail, windows, layer, rows, gates, x, rule)
+        rule = self._select(delta_rule.delta_rule, xla_gpu.delta_rule, native.delta_rule)
+        return delta_rule.delta_step(recurrent_state, tail, windows, layer, rows, gates, x, rule)
 
     @_operation
     def delta_keep(
@@ -283,7 +281,7 @@ class Kernels:
             from mtp_jax.ops.pallas.delta_step import delta_keep as kernel
 
             return kernel(tail, windows, rows, kept, interpret=not self.gpu)
-        return delta_step.delta_keep(tail, windows, rows, kept)
+        return delta_rule.delta_keep(tail, windows, rows, kept)
 
     @_operation
     def delta_output(

@@ -17,9 +17,8 @@ from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention import CAUSAL, MASKED, Pages, Softmax, Span, from_cache
 from mtp_jax.ops.delta_chunk import delta_chunk
-from mtp_jax.ops.delta_prefill import DeltaBlocks
-from mtp_jax.ops.delta_rule import DeltaInputs
-from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
+from mtp_jax.ops.delta_gates import DeltaInputs
+from mtp_jax.ops.delta_rule import DeltaBlocks, DeltaLog, DeltaRows
 from mtp_jax.ops.dense import leading_rows
 from mtp_jax.ops.experts import fills_tall_tiles
 from mtp_jax.ops.residual import ExpertOutputs

@@ -13,9 +13,7 @@ from flax import struct
 from jax import Array, lax
 from jaxtyping import Bool, Float, Float32, Int32, UInt32
 
-from mtp_jax.engine.programs.jitted import program
-from mtp_jax.engine.programs.logits import all_logits
-from mtp_jax.engine.programs.state import Setup
+from mtp_jax.engine.custom_programs import Setup, all_logits, program
 from mtp_jax.model.network import Weights
 from mtp_jax.ops.logprobs import top_k
 from mtp_jax.oracle.rounding import Rounding

@@ -4,46 +4,49 @@ It is the engine's float32 prefill, with values rounded wherever such an engine 
 feed them to a matmul.
 """
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
-from mtp_jax.engine.programs.cache import Cache
-from mtp_jax.engine.programs.forward import engine_context
-from mtp_jax.engine.programs.jitted import program
-from mtp_jax.engine.programs.prefill import PrefillBatch
-from mtp_jax.engine.programs.state import Setup, State
-from mtp_jax.model.backend import UnfusedBackend
+from mtp_jax.engine.custom_programs import Cache, PrefillBatch, Setup, State, program
 from mtp_jax.model.context import ForwardContext
-from mtp_jax.model.loops import LayerCursor
+from mtp_jax.model.layer_ops import UnfusedOps
 from mtp_jax.model.network import Weights, assemble
+from mtp_jax.model.stacks import LayerCursor
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
-from mtp_jax.ops.delta_gates import DeltaGates, GatedNorm, Projections
-from mtp_jax.ops.delta_prefill import DeltaBlocks
-from mtp_jax.ops.delta_rule import DeltaInputs
+from mtp_jax.ops.delta_gates import DeltaGates, DeltaInputs, GatedNorm, Projections
+from mtp_jax.ops.delta_rule import DeltaBlocks
 from mtp_jax.ops.dense import look_up, tree_sum
 from mtp_jax.ops.residual import Residual, materialize
 from mtp_jax.oracle.rounding import Rounding
 from mtp_jax.quant import Matrix, one_layer
 
+Result = TypeVar("Result")
+States = tuple[Float32[Array, "Hv K V"], ...]
 
-def rounded_context(
-    setup: Setup, cache: Cache, rounding: Rounding, decoded: Bool[Array, "N L"]
-) -> ForwardContext:
-    """`decoded` marks the tokens that the other engine would have run in decode."""
-    mixers = _RoundedMixers(setup, cache, rounding, decoded)
-    return replace(
-        engine_context(setup, cache),
-        backend=_rounded_backend(setup, cache.rows.live, rounding),
-        attention=mixers.attention,
-        deltanet=mixers.deltanet,
+
+def run_rounded(
+    cache: Cache,
+    forward: Callable[[ForwardContext], Result],
+    rounding: Rounding,
+    decoded: Bool[Array, "N L"],
+) -> tuple[Cache, Result]:
+    """Like `cache.run`. `decoded` marks the tokens that the other engine would run in decode."""
+    ops = rounded_ops(cache.setup, cache.rows.live, rounding)
+    return cache.run(
+        lambda ctx: forward(replace(ctx, ops=ops)),
+        attention=partial(rounded_attention, rounding),
+        deltanet=partial(_rounded_deltanet, rounding, decoded),
     )
 
 
-def _imitate(
+def _rounded_prefill(
     setup: Setup,
     weights: Weights,
     state: State,
@@ -53,13 +56,16 @@ def _imitate(
 ) -> tuple[State, Float32[Array, "N L H"]]:
     """Return the hidden states under `rounding`. `prompt_lengths` has one entry for each block."""
     rows = batch.rows()
-    cache = Cache(setup.config, state, rows)
-    ctx = rounded_context(setup, cache, rounding, rows.positions >= prompt_lengths[:, None] - 1)
-    hidden = assemble(setup.config, weights).hidden(batch.tokens.ravel(), ctx)
-    return cache.state(), rows.by_row(rounding.to(rounding.last, hidden))
+    cache, hidden = run_rounded(
+        Cache(setup, rows, state.pages, state.slots.deltanet),
+        partial(assemble(setup.config, weights).hidden, batch.tokens.ravel()),
+        rounding,
+        decoded=rows.positions >= prompt_lengths[:, None] - 1,
+    )
+    return state.with_cache(cache), rows.by_row(rounding.to(rounding.last, hidden))
 
 
-imitate = program(_imitate, stateful=True)
+rounded_prefill = program(_rounded_prefill, stateful=True)
 
 
 def delta_token(
@@ -74,7 +80,7 @@ def delta_token(
     return state, (state * q).sum(1)
 
 
-def _rounded_backend(setup: Setup, live: Bool[Array, "N L"], rounding: Rounding) -> UnfusedBackend:
+def rounded_ops(setup: Setup, live: Bool[Array, "N L"], rounding: Rounding) -> UnfusedOps:
     def linear(x: Float32[Array, "T n"], weight: Matrix) -> Float32[Array, "T m"]:
         return rounding.as_stored(setup.kernels.linear(rounding.as_read(x), weight, setup.numerics))
 
@@ -98,7 +104,7 @@ def _rounded_backend(setup: Setup, live: Bool[Array, "N L"], rounding: Rounding)
     def add(stream: Float32[Array, "T H"], update: Residual) -> Float32[Array, "T H"]:
         return rounding.as_stored(stream + materialize(update))
 
-    class Rounded(UnfusedBackend):
+    class Rounded(UnfusedOps):
         def delta_output(self, norm: GatedNorm, weight: Matrix) -> Float32[Array, "T H"]:
             gain = rounding.as_stored(one_layer(norm.gain))
             return super().delta_output(norm.replace(gain=gain), weight)
@@ -106,70 +112,81 @@ def _rounded_backend(setup: Setup, live: Bool[Array, "N L"], rounding: Rounding)
     return Rounded(tree_sum, look_up, linear, experts, rounding.route, add)
 
 
-@dataclass(frozen=True)
-class _RoundedMixers:
-    """Prefill's mixers, with their inputs, their outputs and the recurrent state rounded."""
+def rounded_attention(
+    rounding: Rounding, cache: Cache, layer: LayerCursor, gates: AttentionGates, x: Heads
+) -> tuple[Cache, Float32[Array, "T Hq D"]]:
+    cached = rounding.as_cached
+    q, k, v = gates.inputs(x, tree_sum)
+    scale = q.shape[-1] ** -0.5
+    rows = cache.rows
+    cache = cache.with_kv(layer, cached(k), cached(v))
+    out = cache.setup.kernels.paged_attention(
+        rows.by_row(cached(q / scale) * scale),  # Some kernels multiply FP8 by FP8.
+        cache.pages,
+        cache.kv_index(layer),
+        rows.tables,
+        rows.starts,
+        rows.lengths,
+        0,
+        cache.setup.numerics,
+    )
+    return cache, gates.output(rounding.as_stored(out.reshape(q.shape)), x)
 
-    setup: Setup
-    cache: Cache
-    rounding: Rounding
-    decoded: Bool[Array, "N L"]
 
-    def attention(
-        self, layer: LayerCursor, gates: AttentionGates, x: Heads
-    ) -> Float32[Array, "T Hq D"]:
-        store = self.rounding.as_stored
-        cached = self.rounding.as_cached
-        q, k, v = gates.inputs(x, tree_sum)
-        scale = q.shape[-1] ** -0.5
-        rows = self.cache.rows
-        self.cache.write_kv(layer, cached(k), cached(v))
-        out = self.setup.kernels.paged_attention(
-            rows.by_row(cached(q / scale) * scale),  # Some kernels multiply FP8 by FP8.
-            self.cache.pages,
-            self.cache.kv_index(layer),
-            rows.tables,
-            rows.starts,
-            rows.lengths,
-            0,
-            self.setup.numerics,
-        )
-        return gates.output(store(out.reshape(q.shape)), x)
+def _rounded_deltanet(
+    rounding: Rounding,
+    decoded: Bool[Array, "N L"],
+    cache: Cache,
+    layer: LayerCursor,
+    gates: DeltaGates,
+    x: Projections,
+) -> tuple[Cache, Float32[Array, "T Hv V"]]:
+    """A decoding engine rounds its recurrent state after each token."""
+    store = rounding.as_stored
+    gates = gates.replace(
+        log_rate=store(one_layer(gates.log_rate)), dt_bias=store(one_layer(gates.dt_bias))
+    )
+    x = jax.tree.map(cache.rows.by_row, x)
+    deltanet, history = cache.deltanet.carry_conv(cache.rows, cache.state_index(layer), x.qkv)
+    inputs = jax.tree.map(store, gates.inputs(history, x, tree_sum))
 
-    def deltanet(
-        self, layer: LayerCursor, gates: DeltaGates, x: Projections
-    ) -> Float32[Array, "T Hv V"]:
-        store = self.rounding.as_stored
-        gates = gates.replace(
-            log_rate=store(one_layer(gates.log_rate)),
-            dt_bias=store(one_layer(gates.dt_bias)),
-        )
-        history = self.cache.conv_history(layer, x.qkv)
-        inputs = gates.inputs(history, jax.tree.map(self.cache.rows.by_row, x), tree_sum)
-        return store(self._delta_rule(layer, inputs))
+    def one_token(states: States, token: tuple[DeltaInputs, Array]) -> tuple[States, Array]:
+        x, is_decoded = token
+        state, read = delta_token(states[0], x)
+        return (jnp.where(is_decoded, store(state), state),), read
 
-    def _delta_rule(self, layer: LayerCursor, inputs: DeltaInputs) -> Float32[Array, "T Hv V"]:
-        """Go token by token, since a decoding engine rounds its recurrent state after each."""
-        store = self.rounding.as_stored
-        cache = self.cache
-        place = cache.state_index(layer).value
-        rows = cache.rows
-        blocks = DeltaBlocks(rows.slots, rows.starts, rows.lengths, rows.snapshots)
-        tokens = blocks.masked(jax.tree.map(store, inputs))
+    cache, out = scan_tokens(replace(cache, deltanet=deltanet), layer, one_token, inputs, decoded)
+    return cache, store(out)
 
-        def one_token(state: Array, token: tuple[DeltaInputs, Array]) -> tuple[Array, Array]:
-            x, decoded = token
-            state, read = delta_token(state, x)
-            return jnp.where(decoded, store(state), state), read
 
-        def one_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-            states, out = carry
-            slot = rows.slots[index]
-            state = jnp.where(rows.starts[index] > 0, states[slot, place], 0).swapaxes(1, 2)
-            block = jax.tree.map(lambda x: x[index], (tokens, self.decoded))
-            state, block_out = lax.scan(one_token, state, block)
-            return states.at[slot, place].set(state.swapaxes(1, 2)), out.at[index].set(block_out)
+def scan_tokens(
+    cache: Cache,
+    layer: LayerCursor,
+    one_token: Callable[..., Any],
+    inputs: DeltaInputs,
+    marks: Any,
+    other_slots: tuple[int, ...] = (),
+) -> tuple[Cache, Float32[Array, "T Hv V"]]:
+    """Run a layer's delta rule over a prefill's blocks, in a way that `one_token` defines.
 
-        start = cache.recurrent_state, tokens.v
-        cache.recurrent_state, out = lax.fori_loop(0, (rows.lengths > 0).sum(), one_block, start)
-        return out.reshape(-1, *out.shape[2:])
+    It is the body of a `lax.scan`. It carries the recurrent states of the block's slot and of
+    `other_slots`, and is given each token's `inputs` and `marks`.
+    """
+    rows = cache.rows
+    place = cache.state_index(layer).value
+    tokens = DeltaBlocks(rows.slots, rows.starts, rows.lengths, rows.snapshots).masked(inputs)
+
+    def one_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        stored, out = carry
+        slots = jnp.stack([rows.slots[index], *other_slots])
+        own, *others = stored[slots, place].swapaxes(2, 3)
+        own = jnp.where(rows.starts[index] > 0, own, 0)
+        block = jax.tree.map(lambda x: x[index], (tokens, marks))
+        states, block_out = lax.scan(one_token, (own, *others), block)
+        stored = stored.at[slots, place].set(jnp.stack(states).swapaxes(2, 3))
+        return stored, out.at[index].set(block_out)
+
+    start = cache.deltanet.recurrent_state, tokens.v
+    stored, out = lax.fori_loop(0, (rows.lengths > 0).sum(), one_block, start)
+    deltanet = cache.deltanet.replace(recurrent_state=stored)
+    return replace(cache, deltanet=deltanet), out.reshape(-1, *out.shape[2:])

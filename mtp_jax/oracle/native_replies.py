@@ -12,7 +12,7 @@ from mtp_jax.utils.json_fields import (
     require_objects,
 )
 
-Row = dict[str, Any]
+OutputFields = dict[str, Any]
 """One output in the format that `verify` documents: `prompt_token_ids`, `token_ids` and so on."""
 
 _LLAMA_CPP_FINISHES = {"eos": "stop", "word": "stop", "limit": "length"}
@@ -26,7 +26,7 @@ def is_llama_cpp_native(reply: JsonObject) -> bool:
     return "content" in reply and "tokens_predicted" in reply
 
 
-def sglang_row(reply: JsonObject) -> Row:
+def sglang_row(reply: JsonObject) -> OutputFields:
     meta_info = require_object("meta_info", reply["meta_info"])
     _, prompt_ids = _sglang_tokens(meta_info, "input_token_logprobs")
     logprobs, token_ids = _sglang_tokens(meta_info, "output_token_logprobs")
@@ -67,7 +67,7 @@ def _sglang_tokens(meta_info: JsonObject, key: str) -> tuple[list[Any], list[Any
     return [triple[0] for triple in triples], [triple[1] for triple in triples]
 
 
-def with_sglang_chunk(reply: JsonObject, chunk: JsonObject) -> Row:
+def with_sglang_chunk(reply: JsonObject, chunk: JsonObject) -> OutputFields:
     """A chunk holds the whole reply so far, or in an incremental stream only what is new."""
     before = optional_object(reply, "meta_info")
     meta_info = dict(require_object("meta_info", chunk["meta_info"]))
@@ -92,7 +92,7 @@ def with_sglang_chunk(reply: JsonObject, chunk: JsonObject) -> Row:
     return merged
 
 
-def llama_cpp_row(reply: JsonObject) -> Row:
+def llama_cpp_row(reply: JsonObject) -> OutputFields:
     """The reply repeats the prompt's text, and states every setting that the server used."""
     name = "completion_probabilities"
     entries = require_objects(name, optional_list(reply, name))
@@ -112,7 +112,7 @@ def llama_cpp_row(reply: JsonObject) -> Row:
     }
 
 
-def with_llama_cpp_chunk(reply: JsonObject, chunk: JsonObject) -> Row:
+def with_llama_cpp_chunk(reply: JsonObject, chunk: JsonObject) -> OutputFields:
     merged = {**reply, **chunk, "content": f"{reply.get('content', '')}{chunk['content']}"}
     if "prompt_progress" in chunk:  # Such a chunk has no token yet.
         return dict(reply)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from mtp_jax.errors import InputError, located
-from mtp_jax.oracle.native_replies import Row, is_llama_cpp_native, is_sglang_native
+from mtp_jax.oracle.native_replies import OutputFields, is_llama_cpp_native, is_sglang_native
 from mtp_jax.oracle.replies import is_reply, replies_in_stream, rows_of
 from mtp_jax.records.columns import with_integers
 from mtp_jax.records.layout import Layout, find_layout, head
@@ -67,7 +67,7 @@ def read_records(file: Path, *, may_be_plain: bool = False) -> list[LocatedRecor
         return records
 
 
-def to_rows(records: Iterable[LocatedRecord]) -> Iterator[tuple[str, Row]]:
+def to_rows(records: Iterable[LocatedRecord]) -> Iterator[tuple[str, OutputFields]]:
     """Yield each output as a row, after its location.
 
     A reply takes its prompt and sampling parameters from its request, which is either in the same
@@ -94,7 +94,7 @@ def to_rows(records: Iterable[LocatedRecord]) -> Iterator[tuple[str, Row]]:
             yield place, row
 
 
-def _batch_rows(record: JsonObject) -> Iterator[Row]:
+def _batch_rows(record: JsonObject) -> Iterator[OutputFields]:
     """Yield a row for each turn of a record from `mtp-jax batch`."""
     name = record.get("id")
     if record["sample_index"]:
@@ -108,7 +108,7 @@ def _batch_rows(record: JsonObject) -> Iterator[Row]:
         yield row
 
 
-def _result_rows(record: JsonObject, request: object) -> list[Row]:
+def _result_rows(record: JsonObject, request: object) -> list[OutputFields]:
     """Convert a record that is a row, is a reply, or wraps a reply in `response` or `body`."""
     response = record.get("response")
     # Given several prompts, the engines' own routes return a list of replies.
@@ -148,11 +148,11 @@ def _result_rows(record: JsonObject, request: object) -> list[Row]:
     return [given | without_nulls(row) for row in rows]
 
 
-def _nested(fields: JsonObject) -> Row:
+def _nested(fields: JsonObject) -> OutputFields:
     extra = optional_object(fields, "extra_body")
     return without_nulls(with_integers({**optional_object(fields, "sampling_params"), **extra}))
 
 
-def _flattened(fields: JsonObject) -> Row:
+def _flattened(fields: JsonObject) -> OutputFields:
     """Lift nested parameters to the top level. Where both levels have a key, the outer one wins."""
     return _nested(fields) | without_nulls(with_integers(fields))

@@ -11,7 +11,7 @@ from typing import Any
 
 from mtp_jax.errors import InputError
 from mtp_jax.oracle.native_replies import (
-    Row,
+    OutputFields,
     check_count,
     column,
     is_llama_cpp_native,
@@ -41,7 +41,7 @@ def is_reply(record: JsonObject) -> bool:
     return "choices" in record or is_sglang_native(record) or is_llama_cpp_native(record)
 
 
-def rows_of(reply: JsonObject) -> list[Row]:
+def rows_of(reply: JsonObject) -> list[OutputFields]:
     """Return a row for each choice of a reply. A field that the reply lacks is None."""
     if is_sglang_native(reply):
         return [sglang_row(reply)]
@@ -88,7 +88,7 @@ def replies_in_stream(text: str) -> list[JsonObject]:
     return list(replies.values())
 
 
-def _choice_row(choice: JsonObject, reply: JsonObject) -> Row:
+def _choice_row(choice: JsonObject, reply: JsonObject) -> OutputFields:
     scores = optional_object(choice, "logprobs")
     entries = require_objects("logprobs.content", optional_list(scores, "content"))
     token_ids = _first_given(choice, "token_ids", "response_token_ids")

@@ -10,11 +10,11 @@ from jax import Array
 from jaxtyping import Float32, UInt32
 
 from mtp_jax.engine import scoring
-from mtp_jax.engine.programs.prefill import PrefillBatch
+from mtp_jax.engine.custom_programs import PrefillBatch
 from mtp_jax.engine.scoring import Scorer
 from mtp_jax.limits import BLOCK
 from mtp_jax.oracle.evidence import Evidence, block_evidence
-from mtp_jax.oracle.imitation import imitate
+from mtp_jax.oracle.imitation import rounded_prefill
 from mtp_jax.oracle.output import Output
 from mtp_jax.oracle.rounding import Precision, Rounding, roundings
 from mtp_jax.oracle.their_sampler import TheirSampler, forgotten_tokens, penalised_tokens
@@ -56,7 +56,7 @@ def _rounded_prefill(
 ) -> Float32[Array, "N L H"]:
     prompt_lengths = np.zeros(len(batch.tokens), np.int32)
     prompt_lengths[: len(blocks)] = [len(group[sequence].prompt) for sequence, _ in blocks]
-    return scorer.run(imitate, batch, rounding, prompt_lengths)
+    return scorer.run(rounded_prefill, batch, rounding, prompt_lengths)
 
 
 def output_evidence(

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float32, Int32
 from mtp_jax.checkpoint.folder import read_json
 from mtp_jax.checkpoint.formats import expected_formats
 from mtp_jax.config import ModelConfig
-from mtp_jax.model.backend import Routing
+from mtp_jax.model.layer_ops import Routing
 from mtp_jax.ops.attention import saturated
 from mtp_jax.quant.declarations import quantises_activations
 from mtp_jax.quant.fp8 import Fp8Format

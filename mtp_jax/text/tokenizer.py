@@ -35,20 +35,20 @@ class Tokenizer:
         self._source = source
         self._extra_tokens = _added_tokens(folder, self.settings)
         try:
-            backend = _parse(source, self._extra_tokens)
+            parsed = _parse(source, self._extra_tokens)
         except Exception as error:  # The library raises the bare class.
             raise CheckpointError(
                 f"{folder}: tokenizer.json, or tokenizer_config.json's added tokens: {error}"
             ) from error
-        is_byte_level = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
-        self._backend = _without_padding(backend)
+        is_byte_level = isinstance(parsed.decoder, tokenizers.decoders.ByteLevel)
+        self._parsed = _without_padding(parsed)
         self._bytes = {
-            skip: ByToken(partial(_token_bytes, self._backend, skip_special=skip))
+            skip: ByToken(partial(_token_bytes, self._parsed, skip_special=skip))
             for skip in (False, True)
             if is_byte_level
         }
-        added = getattr(self._backend, "added_tokens", None)
-        added = self._backend.get_added_tokens_decoder() if added is None else added
+        added = getattr(self._parsed, "added_tokens", None)
+        added = self._parsed.get_added_tokens_decoder() if added is None else added
         self.special_tokens: list[str] = [one.content for one in added.values() if one.special]
 
     def as_json(self) -> str:
@@ -73,7 +73,7 @@ class Tokenizer:
         return token
 
     def token_id(self, token: str) -> int | None:
-        return self._backend.token_to_id(token)
+        return self._parsed.token_to_id(token)
 
     def encode(
         self, text: str, limit: int, name: str = "max_model_len", *, templated: bool = False
@@ -92,7 +92,7 @@ class Tokenizer:
         size = 4 * limit + 4096
         while True:
             # Unlike `encode`, this lets other threads run meanwhile.
-            ids = self._backend.encode_batch([text[:size]], add_special_tokens=not templated)[0].ids
+            ids = self._parsed.encode_batch([text[:size]], add_special_tokens=not templated)[0].ids
             if size >= len(text):
                 return list(ids)
             if len(ids) > limit + 1024:  # Cutting a text can only add a few tokens at the cut.
@@ -101,29 +101,29 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int], *, skip_special: bool = False) -> str:
         if len(ids) > _LONG:  # Unlike `decode`, this lets other threads run meanwhile.
-            return self._backend.decode_batch([ids], skip_special_tokens=skip_special)[0]
-        return self._backend.decode(ids, skip_special_tokens=skip_special)
+            return self._parsed.decode_batch([ids], skip_special_tokens=skip_special)[0]
+        return self._parsed.decode(ids, skip_special_tokens=skip_special)
 
     def token_bytes(self, token: int) -> bytes:
         """A token's UTF-8. In a byte-level vocabulary it is exact even for part of a character."""
-        return _token_bytes(self._backend, token, skip_special=False)
+        return _token_bytes(self._parsed, token, skip_special=False)
 
     def detokenizer(self, *, skip_special: bool) -> Detokenizer:
         """A new incremental decoder, for one sequence."""
         if self._bytes:
             return ByteDetokenizer(self._bytes[skip_special])
-        if hasattr(self._backend, "decode_stream"):
-            step = self._backend.decode_stream(skip_special_tokens=skip_special).step
+        if hasattr(self._parsed, "decode_stream"):
+            step = self._parsed.decode_stream(skip_special_tokens=skip_special).step
         else:
             decoders: Any = tokenizers.decoders
             stream = decoders.DecodeStream(skip_special_tokens=skip_special)
-            step = partial(stream.step, self._backend)
+            step = partial(stream.step, self._parsed)
         return LibraryDetokenizer(step, partial(self.decode, skip_special=skip_special))
 
 
-def _token_bytes(backend: Any, token: int, *, skip_special: bool) -> bytes:
-    text = backend.decode([token], skip_special_tokens=skip_special)
-    spelled = backend.id_to_token(token) if "\ufffd" in text else None
+def _token_bytes(parsed: Any, token: int, *, skip_special: bool) -> bytes:
+    text = parsed.decode([token], skip_special_tokens=skip_special)
+    spelled = parsed.id_to_token(token) if "\ufffd" in text else None
     if spelled and set(spelled) <= _BYTE_OF.keys():
         return bytes(_BYTE_OF[character] for character in spelled)
     return text.encode()
@@ -156,19 +156,19 @@ def _added_tokens(folder: Path, settings: dict[str, Any]) -> list[dict[str, Any]
 
 
 def _parse(source: str, added_tokens: list[dict[str, Any]]) -> Any:
-    backend: Any = tokenizers.Tokenizer.from_str(source)
+    parsed: Any = tokenizers.Tokenizer.from_str(source)
     for token in added_tokens:
         flags = {flag: token[flag] for flag in _ADDED_TOKEN_FLAGS if flag in token}
-        backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
-    return backend
+        parsed.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+    return parsed
 
 
-def _without_padding(backend: Any) -> Any:
+def _without_padding(parsed: Any) -> Any:
     """Turn off padding and truncation, with the API of tokenizers 1.0 or with the older one."""
-    if hasattr(backend, "compile"):
-        backend.padding = None
-        backend.truncation = None
-        return backend.compile()
-    backend.no_padding()
-    backend.no_truncation()
-    return backend
+    if hasattr(parsed, "compile"):
+        parsed.padding = None
+        parsed.truncation = None
+        return parsed.compile()
+    parsed.no_padding()
+    parsed.no_truncation()
+    return parsed

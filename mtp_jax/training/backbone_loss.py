@@ -9,8 +9,8 @@ from jax import Array
 from jaxtyping import Float32, Int32
 
 from mtp_jax.model import reference
-from mtp_jax.model.backend import Routing, route_top_k
 from mtp_jax.model.context import ForwardContext
+from mtp_jax.model.layer_ops import Routing, route_top_k
 from mtp_jax.model.network import Model
 
 Metrics = dict[str, Array]
@@ -21,7 +21,7 @@ BALANCE_WEIGHT = 0.01
 class LoadBalancing:
     """The load-balancing loss of Switch Transformers (arXiv 2101.03961).
 
-    Give `route` to a backend. It routes as usual, and adds each mixture's term to `loss`.
+    Give `route` to an `UnfusedOps`. It routes as usual, and adds each mixture's term to `loss`.
     """
 
     def __init__(self) -> None:
@@ -38,8 +38,8 @@ class LoadBalancing:
 def backbone_loss(model: Model, tokens: Int32[Array, " T"]) -> tuple[Float32[Array, ""], Metrics]:
     """The cross-entropy of the next token, plus the load-balancing loss."""
     balancing = LoadBalancing()
-    backend = replace(reference.BACKEND, route=balancing.route)
-    ctx = ForwardContext(jnp.arange(len(tokens)), backend)
+    ops = replace(reference.OPS, route=balancing.route)
+    ctx = ForwardContext(jnp.arange(len(tokens)), ops)
     logits = model.logits(model.hidden(tokens, ctx), ctx)
     loss = optax.softmax_cross_entropy_with_integer_labels(logits[:-1], tokens[1:]).mean()
     return loss + BALANCE_WEIGHT * balancing.loss, {"loss": loss}

@@ -18,7 +18,7 @@ from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.network import Model, Weights, assemble
 from mtp_jax.ops.attention import Span
 from mtp_jax.training.backbone_loss import Metrics
-from mtp_jax.training.head_loss import Row, distance
+from mtp_jax.training.head_loss import Packed, distance
 
 PREFIX = "dflash."
 """The drafter's tensors stand among the target model's weights under this prefix."""
@@ -79,13 +79,13 @@ class BlockLoss:
     exact: bool = True
 
     def outputs(
-        self, models: Models, row: Row, anchors: Int32[Array, " A"]
+        self, models: Models, row: Packed, anchors: Int32[Array, " A"]
     ) -> tuple[Float32[Array, "A k H"], ForwardContext]:
         """What the engine's drafter computes when the token at an anchor has just been emitted."""
         drafter = DFlashDrafter(self.config)
         precision = "highest" if self.exact else "default"
-        ctx = ForwardContext(row.positions, reference.backend(precision))
-        ops = Operations(ctx.backend)
+        ctx = ForwardContext(row.positions, reference.layer_ops(precision))
+        ops = Operations(ctx.ops)
         states = row.hidden.reshape(len(row.tokens), -1, self.config.hidden_size)
         read = CacheContext(row.tokens, row.positions, states[:, 1:], states[:, 0], ops)
         cache = drafter.keys_values(models.drafter, read)
@@ -102,7 +102,7 @@ class BlockLoss:
         )
         return drafter.outputs(models.drafter, context), ctx
 
-    def __call__(self, models: Models, row: Row) -> tuple[Float32[Array, ""], Metrics]:
+    def __call__(self, models: Models, row: Packed) -> tuple[Float32[Array, ""], Metrics]:
         """`acceptance_d` is how often draft d is the target model's token, given the same noise."""
         anchors = _anchors(row, salt=models.drafter["norm.weight"])
         outputs, ctx = self.outputs(models, row, anchors)
@@ -139,7 +139,7 @@ class BlockLoss:
         return loss, {"loss": loss, **{f"acceptance_{depth}": rate for depth, rate in rates}}
 
 
-def _anchors(row: Row, salt: Float32[Array, " H"]) -> Int32[Array, " A"]:
+def _anchors(row: Packed, salt: Float32[Array, " H"]) -> Int32[Array, " A"]:
     """Emitted tokens at random. `salt` is a weight, so a row gets others when it comes again."""
     seed = lax.bitcast_convert_type(lax.stop_gradient(salt), jnp.uint32).sum()
     is_useful: Bool[Array, " T"] = row.emitted & (row.positions > 0)
@@ -154,6 +154,6 @@ def _pair_scores(
     ctx: ForwardContext,
 ) -> Float32[Array, "A k vocab"]:
     """What DFlash 2's selector would add to each token's logit after the true previous token."""
-    ops = Operations(ctx.backend)
+    ops = Operations(ctx.ops)
     (projected,) = ops.linears(hidden, params[SELECTOR])
     return ops.linears(projected * params[PREDECESSORS][previous], params[SUCCESSORS])[0]

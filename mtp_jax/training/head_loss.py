@@ -12,10 +12,10 @@ from jaxtyping import Bool, Float32, Int32, Shaped
 
 from mtp_jax.limits import BLOCK
 from mtp_jax.model import reference
-from mtp_jax.model.backend import Route, route_top_k
 from mtp_jax.model.context import ForwardContext
-from mtp_jax.model.loops import LayerCursor
+from mtp_jax.model.layer_ops import Route, route_top_k
 from mtp_jax.model.network import Model
+from mtp_jax.model.stacks import LayerCursor
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.training.backbone_loss import BALANCE_WEIGHT, LoadBalancing, Metrics
 
@@ -23,7 +23,7 @@ _DEPTH_DECAY = 0.6  # Each depth's weight relative to that of the depth before, 
 _MIN_TEMPERATURE = 0.5  # A sharper target would teach little but which token is the most likely.
 
 
-class Row(struct.PyTreeNode):
+class Packed(struct.PyTreeNode):
     """Training examples packed end to end. Each starts at position 0, and padding is at 0 too."""
 
     tokens: Int32[Array, " T"]
@@ -83,7 +83,7 @@ class HeadLoss:
     regression: float = 0  # The weight of the hidden states' relative squared error.
 
     def chains(
-        self, model: Model, row: Row, route: Route = route_top_k
+        self, model: Model, row: Packed, route: Route = route_top_k
     ) -> tuple[Float32[Array, "depths T H"], ForwardContext]:
         """Run the head at every depth, and return its outputs and the context that it ran in.
 
@@ -92,7 +92,7 @@ class HeadLoss:
         precision = "highest" if self.exact else "default"
         ctx = ForwardContext(
             positions=row.positions,
-            backend=replace(reference.backend(precision), route=route),
+            ops=replace(reference.layer_ops(precision), route=route),
             attention=_ChainAttention(row.positions, precision),
         )
         outputs = []
@@ -104,7 +104,7 @@ class HeadLoss:
             outputs.append(jnp.roll(previous, depth, 0))
         return jnp.stack(outputs), ctx
 
-    def __call__(self, model: Model, row: Row) -> tuple[Float32[Array, ""], Metrics]:
+    def __call__(self, model: Model, row: Packed) -> tuple[Float32[Array, ""], Metrics]:
         """Return the loss and its metrics.
 
         `acceptance_d` is how often depth d draws the target model's token, given the same noise.
@@ -149,7 +149,7 @@ class HeadLoss:
             total += self.regression * weighted(errors)
         return total, {"loss": loss, **metrics}
 
-    def _logits(self, model: Model, row: Row, ctx: ForwardContext) -> Callable[[Array], Array]:
+    def _logits(self, model: Model, row: Packed, ctx: ForwardContext) -> Callable[[Array], Array]:
         """From hidden states to the logits of all tokens, or of the row's likeliest ones."""
         if self.vocab_size is None or self.vocab_size >= model.config.vocab_size:
             return partial(model.logits, ctx=ctx)
@@ -159,8 +159,8 @@ class HeadLoss:
 
         blocks = row.hidden.reshape(-1, BLOCK, row.hidden.shape[1])
         _, likeliest = lax.top_k(lax.map(mass, blocks).sum(0), self.vocab_size)
-        table = ctx.backend.look_up(model.output_matrix, likeliest)
-        return lambda hidden: ctx.backend.linear(hidden, table)
+        table = ctx.ops.look_up(model.output_matrix, likeliest)
+        return lambda hidden: ctx.ops.linear(hidden, table)
 
 
 def distance(

@@ -67,7 +67,7 @@ class HeadStudent:
         export_head(self.contents, config, weights, target)
 
 
-class _Taps(BlockDrafter):
+class _LayerReader(BlockDrafter):
     """Makes the teacher's prefill return some layers. It is never asked for drafts."""
 
     def __init__(self, target_layer_ids: Sequence[int]) -> None:
@@ -91,20 +91,25 @@ class DFlashStudent:
 
     @staticmethod
     def new(
-        method: str, target: ModelConfig, layers: int, block_size: int, taps: Sequence[int] | None
+        method: str,
+        target: ModelConfig,
+        layers: int,
+        block_size: int,
+        target_layer_ids: Sequence[int] | None,
     ) -> "DFlashStudent":
         """Its shapes follow those of the published drafters, in proportion to the target's."""
         hidden = target.hidden_size
         heads = max(min(hidden // _HEAD_DIM, 32), 1)
         mlp = target.mlps[-1]
-        usual_taps = usual_target_layer_ids(target.num_layers, max(layers, 2))
+        usual_ids = usual_target_layer_ids(target.num_layers, max(layers, 2))
         # Any id will do, since the masks follow the anchor. Qwen3.5's drafters all use one.
         is_qwen = target.vocab_size == _QWEN_VOCAB_SIZE
         own: dict[str, Any] = {
             "block_size": block_size,
             "mask_token_id": _QWEN_MASK_TOKEN if is_qwen else 0,
             "target_layer_ids": list(
-                taps or (usual_taps if target.num_layers > 4 else range(target.num_layers))
+                target_layer_ids
+                or (usual_ids if target.num_layers > 4 else range(target.num_layers))
             ),
         }
         if method == "dflash2":
@@ -146,8 +151,8 @@ class DFlashStudent:
         return {"drafter": self.published, "first_drafter": start}
 
     def teacher_options(self, options: Options) -> Options:
-        taps = _Taps(self.config.target_layer_ids)
-        return replace(options, drafter=taps, speculative_config=None, num_speculative_tokens=0)
+        reader = _LayerReader(self.config.target_layer_ids)
+        return replace(options, drafter=reader, speculative_config=None, num_speculative_tokens=0)
 
     def model_config(self, loaded: ModelConfig) -> ModelConfig:
         return loaded

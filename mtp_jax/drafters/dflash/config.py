@@ -137,8 +137,10 @@ def parse_dflash_config(published: Mapping[str, Any]) -> DFlashConfig:
     layers = size("num_hidden_layers", most=_MAX_LAYERS)
     sliding = _sliding_layers(settings, layers)
     target_layers = size("num_target_layers")
-    taps = settings.get("target_layer_ids", usual_target_layer_ids(target_layers, layers))
-    if not taps:
+    target_layer_ids = settings.get(
+        "target_layer_ids", usual_target_layer_ids(target_layers, layers)
+    )
+    if not target_layer_ids:
         raise InputError("target_layer_ids must name a layer")
     if size("num_attention_heads") % size("num_key_value_heads"):
         raise InputError("num_attention_heads must be a multiple of num_key_value_heads")
@@ -166,8 +168,8 @@ def parse_dflash_config(published: Mapping[str, Any]) -> DFlashConfig:
         causal=_causality(settings, sliding),
         target_layers=target_layers,
         target_layer_ids=tuple(
-            require_int("each of target_layer_ids", tap, 0, target_layers - 1)
-            for tap in require_list("target_layer_ids", taps)
+            require_int("each of target_layer_ids", layer_id, 0, target_layers - 1)
+            for layer_id in require_list("target_layer_ids", target_layer_ids)
         ),
         block_size=require_int("block_size", settings.get("block_size", 16), 2),
         mask_token_id=require_int(

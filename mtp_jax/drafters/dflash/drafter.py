@@ -47,11 +47,11 @@ class DFlashDrafter(BlockDrafter):
         config = self.config
         ops = context.ops
         # The authors take transformers' hidden states, the last of which follows the final norm.
-        taps = [
+        layers = [
             context.hidden if layer == config.target_layers - 1 else context.layers[:, index]
             for index, layer in enumerate(config.target_layer_ids)
         ]
-        (x,) = ops.linears(jnp.concatenate(taps, axis=1), params["fc.weight"])
+        (x,) = ops.linears(jnp.concatenate(layers, axis=1), params["fc.weight"])
         x = ops.norm(x, params["hidden_norm.weight"], config.norm_eps)
         entries = []
         for number in range(len(config.windows)):

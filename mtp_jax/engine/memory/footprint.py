@@ -133,7 +133,7 @@ class Footprint:
         dense_width = max((mlp for mlp in config.mlps if isinstance(mlp, int)), default=0)
         per_token = max(self.token_width, 2 * dense_width // self.devices)  # A gate and its input.
         per_token *= 32 if self.dtype == "float32" else 12
-        per_token += 12 * len(self.drafting.taps) * config.hidden_size
+        per_token += 12 * len(self.drafting.target_layers) * config.hidden_size
         prefill = tokens * per_token + 16 * experts * BLOCK * config.hidden_size
         # Eight float32 arrays of logits are alive at once, or two of attention's partial sums.
         decode = 4 * slots * max(8 * (k + 1) * config.vocab_size, 2 * self._attention_width(k))
@@ -173,15 +173,15 @@ class Footprint:
             draft = one_pass("mtp.", batch, 1) + output
         else:
             draft = size_in_bytes(self.drafter_params)
-        if block := self.drafting.block:  # One pass makes all the drafts.
-            draft = (self._block_bytes(block, batch, context) + output) / max(k, 1)
-        return verify + k * draft + 2 * batch * size_in_bytes(state.slots.recurrent_state)
+        if block_drafter := self.drafting.block_drafter:  # One pass makes all the drafts.
+            draft = (self._drafter_bytes(block_drafter, batch, context) + output) / max(k, 1)
+        return verify + k * draft + 2 * batch * size_in_bytes(state.slots.deltanet.recurrent_state)
 
-    def _block_bytes(self, block: BlockDrafter, batch: int, context: float) -> float:
+    def _drafter_bytes(self, drafter: BlockDrafter, batch: int, context: float) -> float:
         """What a block drafter's pass reads of its own. DFlash only looks up in its codebooks."""
         cache = size_in_bytes(self.unit_state.draft_pages) / BLOCK * batch
-        if not isinstance(block, DFlashDrafter):
+        if not isinstance(drafter, DFlashDrafter):
             return size_in_bytes(self.drafter_params) + cache * context
-        seen = [min(context, window or context) for window in block.config.windows]
-        matrices = [x for name, x in block.params.items() if "codebook" not in name]
+        seen = [min(context, window or context) for window in drafter.config.windows]
+        matrices = [x for name, x in drafter.params.items() if "codebook" not in name]
         return size_in_bytes(matrices) + cache * sum(seen) / len(seen)

@@ -1,6 +1,9 @@
-"""The jitted programs, and the state that they keep on the device.
+"""The jitted programs, and the state that they keep on the device. Start at `decode.py`.
 
-`prefill.py` and `decode.py` are the two programs, and `jitted.py` compiles them. Both run the model
-through the context from `forward.py`, which is made of the backend (`backend.py`) and the mixers
-(`mixers.py`). The mixers read and write the state (`state.py`) through a `Cache` (`cache.py`).
+prefill, decode, draft, scoring   are the programs, which `jitted` compiles
+setup, rows                       are their static and their varying inputs
+state                             is what persists between steps
+cache                             is the layers' part of that, and runs a forward pass over it
+fused_ops, logits                 are the arithmetic that treats each token alone
+block_drafter                     runs a block drafter, which has KV pages of its own
 """

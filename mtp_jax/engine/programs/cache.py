@@ -1,194 +1,278 @@
-"""Where the tokens of a forward pass belong, and the cached arrays that its layers update."""
+"""What the layers remember of earlier tokens, and running a forward pass over that.
 
+A window's drafts may yet be rejected, so whatever decode writes must be easy to drop. Keys and
+values go straight to their pages, where those past the sequence's length are masked. A recurrent
+state cannot be rolled back, so `DeltaState` never applies a token that may be rejected.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import struct
 from jax import Array, lax
-from jaxtyping import Float32, Int32, Shaped
+from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.config import ModelConfig
-from mtp_jax.engine.programs.state import State, attention_layers, recurrent_layers
-from mtp_jax.limits import BLOCK, SCRATCH
-from mtp_jax.model.loops import Body, LayerCursor
-from mtp_jax.ops.delta_step import DeltaTail, empty_windows
+from mtp_jax.engine.programs.fused_ops import FusedOps
+from mtp_jax.engine.programs.rows import Rows
+from mtp_jax.engine.programs.setup import Setup, attention_layers, recurrent_layers
+from mtp_jax.limits import SCRATCH
+from mtp_jax.model.context import ForwardContext
+from mtp_jax.model.network import Model
+from mtp_jax.model.sharding import AXIS
+from mtp_jax.model.stacks import Body, LayerCursor
+from mtp_jax.ops.attention import Pages
+from mtp_jax.ops.attention_gates import AttentionGates, Heads
+from mtp_jax.ops.delta_gates import DeltaGates, Projections
+from mtp_jax.ops.delta_rule import DeltaBlocks, DeltaLog, DeltaRows, DeltaTail, empty_windows
+from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.residual import Residual, materialize
 from mtp_jax.quant import LayerIndex
 
-Carry = tuple[Any, tuple[Any, ...]]
-"""What a loop over the layers carries: the residual stream, and the arrays of the cache."""
+Result = TypeVar("Result")
+Mixer = Callable[["Cache", LayerCursor, Any, Any], tuple["Cache", Array]]
+"""Given a layer's gates and projections, it returns the new cache and the layer's output."""
 
 
-class Rows:
-    """The layout of a forward pass's tokens, which the model sees as one flat axis.
+class DeltaState(struct.PyTreeNode):
+    """The state of every DeltaNet layer for every slot, and all that the programs do to it.
 
-    Row i holds `lengths[i]` consecutive tokens of one sequence, from position `starts[i]`, padded
-    to `width`. In prefill a row is a block of a prompt. In decode it is a window: the last token
-    emitted, then the drafts. Rows of length 0 come last, and point at the scratch slot and page.
+    A decode step calls `replay_and_run_window` for each layer, and then `commit`.
+    `recurrent_state` and `conv` have further rows after the slots, for snapshots.
     """
 
-    def __init__(
-        self,
-        slots: Int32[Array, " rows"],
-        tables: Int32[Array, "rows M"],
-        starts: Int32[Array, " rows"],
-        lengths: Int32[Array, " rows"],
-        width: int,
-        snapshots: Int32[Array, " rows"] | int = SCRATCH,
-    ) -> None:
-        self.slots = slots
-        self.tables = tables
-        self.starts = starts
-        self.lengths = lengths
-        self.width = width
-        # A row that reaches the end of a block saves the recurrent state there as a snapshot.
-        to_boundary = BLOCK - starts % BLOCK
-        self.to_boundary = jnp.minimum(to_boundary, width)
-        self.snapshots = jnp.where(to_boundary <= lengths, snapshots, SCRATCH)
-        self.positions = starts[:, None] + jnp.arange(width)
-        self.flat_positions = self.positions.ravel()
-        self.live = jnp.arange(width) < lengths[:, None]  # False for padding.
+    # How many entries of `log` were accepted, and have yet to be applied to `recurrent_state`.
+    pending: Int32[Array, " S"]
+    recurrent_state: Float32[Array, "state_rows layers Hv V K"]
+    log: DeltaLog  # The updates of the last window, accepted or not.
+    conv: Float32[Array, "state_rows layers history C"]  # The convolution's latest inputs.
+    # Only within a decode step: what its windows computed, until it is known how much to keep.
+    windows: DeltaTail | None = None
+
+    def replay_and_run_window(
+        self, kernels: Kernels, rows: Rows, layer: LayerIndex, gates: DeltaGates, x: Projections
+    ) -> tuple["DeltaState", Float32[Array, "B W Hv V"]]:
+        """Apply the pending entries to the state, and run the window on a copy of the result."""
+        assert self.windows is not None
+        recurrent_state, windows, out = kernels.delta_step(
+            self.recurrent_state, self._tail, self.windows, layer, self._work(rows), gates, x
+        )
+        return self.replace(recurrent_state=recurrent_state, windows=windows), out
+
+    def commit(
+        self, kernels: Kernels, rows: Rows, kept: Int32[Array, " B"], finite: Bool[Array, " B"]
+    ) -> "DeltaState":
+        """Store the windows' logs, of which the next step will replay the first `kept` entries.
+
+        Only rows whose logits were `finite` are stored. Depending on the logits also shows XLA that
+        these writes follow every read of the same arrays, which it would otherwise copy whole.
+        """
+        assert self.windows is not None
+        tail = self._tail
+        if self.conv.shape[1]:  # A model may have no DeltaNet.
+            work = self._work(rows).replace(slots=jnp.where(finite, rows.slots, SCRATCH))
+            tail = kernels.delta_keep(tail, self.windows, work, kept)
+        pending = self.pending.at[rows.slots].set(kept)
+        return DeltaState(pending, self.recurrent_state, tail.log, tail.qkv)
+
+    def prefill(
+        self, kernels: Kernels, rows: Rows, layer: LayerIndex, gates: DeltaGates, x: Projections
+    ) -> tuple["DeltaState", Float32[Array, "N L Hv V"]]:
+        """Every token is final. A prompt starts from zeros, whatever its slot held before."""
+        state, history = self.carry_conv(rows, layer, x.qkv)
+        blocks = DeltaBlocks(rows.slots, rows.starts, rows.lengths, rows.snapshots)
+        recurrent_state, out = kernels.delta_prefill(
+            self.recurrent_state, layer, blocks, history, gates, x
+        )
+        return state.replace(recurrent_state=recurrent_state), out
+
+    def carry_conv(
+        self, rows: Rows, layer: LayerIndex, qkv: Float32[Array, "N L C"]
+    ) -> tuple["DeltaState", Float32[Array, "N history C"]]:
+        """Store a prefill's latest inputs to the convolution. Return those before each block."""
+        conv, history = rows.carry(self.conv, qkv.reshape(-1, qkv.shape[2]), layer.value)
+        return self.replace(conv=conv), history
+
+    def with_nothing_pending(self, slots: Int32[Array, " rows"]) -> "DeltaState":
+        return self.replace(pending=self.pending.at[slots].set(0), windows=None)
+
+    def with_room_for(self, rows: Rows) -> "DeltaState":
+        return self.replace(windows=empty_windows(self._tail, len(rows.slots), rows.width))
 
     @property
-    def are_blocks(self) -> bool:
-        """Whether this is a prefill. A window is always narrower than a block."""
-        return self.width == BLOCK
+    def snapshotted(self) -> dict[str, Array]:
+        """The fields that have rows for snapshots."""
+        return {"recurrent_state": self.recurrent_state, "conv": self.conv}
 
-    def by_row(self, x: Shaped[Array, "T *rest"]) -> Shaped[Array, "rows width *rest"]:
-        return x.reshape(*self.positions.shape, *x.shape[1:])
+    @staticmethod
+    def empty(config: ModelConfig, slots: int, snapshots: int, entries: int) -> "DeltaState":
+        def floats(rows: int, *shape: int) -> Array:
+            return jnp.zeros((rows, len(recurrent_layers(config)), *shape), jnp.float32)
 
-    def previous(
-        self, before: Float32[Array, "rows 1 C"], x: Float32[Array, "T C"]
-    ) -> Float32[Array, "T C"]:
-        """Return `x` delayed by one token. `before` holds the value that precedes each row."""
-        return jnp.concatenate([before, self.by_row(x)[:, :-1]], axis=1).reshape(x.shape)
-
-    def carry(
-        self, tails: Float32[Array, "S *layers n C"], x: Float32[Array, "T C"], *layer: Array
-    ) -> tuple[Float32[Array, "S *layers n C"], Float32[Array, "rows n C"]]:
-        """Carry the last n values of `x` from each block of a prefill to the next.
-
-        `tails` holds each slot's last n values from earlier steps. Return the updated `tails`, and
-        the n values before each block: zeros at the start of a prompt, the end of the preceding
-        block if that is in this step too, and otherwise the slot's tail. If `tails` has an axis
-        of layers, `layer` is the index along it.
-        """
-        blocks = self.by_row(x)
-        index = jnp.arange(len(self.slots))
-        count = tails.shape[-2]
-        same_slot = self.slots[:, None] == self.slots
-        follows = same_slot & (self.starts[:, None] == self.starts + BLOCK)  # Row i follows row j.
-        stored = tails[self.slots[:, None], *layer, jnp.arange(count)]
-        history = jnp.where(
-            follows.any(1)[:, None, None],
-            blocks[follows.argmax(1), -count:],
-            jnp.where(self.starts[:, None, None] > 0, stored, 0),
+        return DeltaState(
+            jnp.zeros(slots, jnp.int32),
+            floats(slots + snapshots, config.value_heads, config.value_dim, config.key_dim),
+            DeltaLog(
+                floats(slots, entries, config.value_heads),
+                floats(slots, entries, config.key_heads, config.key_dim),
+                floats(slots, entries, config.value_heads, config.value_dim),
+            ),
+            floats(slots + snapshots, config.conv_width - 1, config.conv_channels),
         )
-        latest = self.lengths[:, None] + jnp.arange(count)
-        tail = jnp.concatenate([history, blocks], axis=1)[index[:, None], latest]
-        # Without the barrier XLA may compute all tails last, and hold every layer's `x` until then.
-        tail, history = lax.optimization_barrier((tail, history))
-        slot_if_last = jnp.where(follows.any(0), SCRATCH, self.slots)
-        return tails.at[jnp.stack([slot_if_last, self.snapshots]), *layer].set(tail), history
+
+    @staticmethod
+    def specs() -> Any:
+        """It is sharded by head, or by channel."""
+        specs: list[Any] = [jax.P(), jax.P(None, None, AXIS), *[jax.P(None, None, None, AXIS)] * 2]
+        return DeltaState(*specs)
+
+    @property
+    def _tail(self) -> DeltaTail:
+        return DeltaTail(self.conv, self.log)
+
+    def _work(self, rows: Rows) -> DeltaRows:
+        pending = self.pending[rows.slots]
+        return DeltaRows(rows.slots, pending, rows.lengths, rows.snapshots, rows.to_boundary)
 
 
-def window_rows(
-    state: State,
-    slots: Int32[Array, " B"],
-    tables: Int32[Array, "B M"],
-    offset: Int32[Array, ""] | Int32[Array, " B"] | int,
-    width: int,
-    snapshots: Int32[Array, " B"] | int = SCRATCH,
-) -> Rows:
-    """The rows of a decode: `width` tokens of each sequence, from `offset` past its length."""
-    live = slots != SCRATCH
-    starts = jnp.where(live, state.slots.length[slots] + offset, 0)
-    return Rows(slots, tables, starts, live * width, width, snapshots)
-
-
+@dataclass(frozen=True)
 class Cache:
-    """The state's per-layer arrays during one forward pass over `rows`.
+    """The KV pages and the DeltaNets' state, for a forward pass over `rows`. It never changes."""
 
-    This is the only mutable object in a forward pass. Each layer replaces the arrays that it writes
-    while it is traced, and `state` then gathers them into a new `State`.
-    """
+    setup: Setup
+    rows: Rows
+    pages: Pages
+    deltanet: DeltaState
 
-    def __init__(self, config: ModelConfig, state: State, rows: Rows) -> None:
-        self.rows = rows
-        self.initial = state.slots
-        self.pages = state.pages
-        self.draft_pages = state.draft_pages
-        self.recurrent_state = state.slots.recurrent_state
-        self.tail = DeltaTail(state.slots.conv, state.slots.log)
-        # What the DeltaNets computed for a decode's windows, until it is known how much to keep.
-        window_width = 0 if rows.are_blocks else rows.width
-        self.windows = empty_windows(self.tail, len(rows.slots), window_width)
-        self._config = config
+    @property
+    def context(self) -> ForwardContext:
+        """For the parts of the model that see no other token, such as the embedding."""
+        ops = FusedOps(self.setup, self.rows.live)
+        return ForwardContext(self.rows.flat_positions, ops, collectives=self.setup.collectives)
+
+    def run(
+        self,
+        forward: Callable[[ForwardContext], Result],
+        attention: Mixer | None = None,
+        deltanet: Mixer | None = None,
+        unrolled: bool | None = None,
+    ) -> tuple["Cache", Result]:
+        """Return the cache as the layers that `forward` runs leave it, and the result.
+
+        On a mesh, every device does this on its own shard of the weights and the cache.
+        """
+        room = self.deltanet if self.rows.are_blocks else self.deltanet.with_room_for(self.rows)
+        running = _Pass(replace(self, deltanet=room))
+        unrolled = self.setup.unrolls_loops if unrolled is None else unrolled
+        ctx = replace(
+            self.context,
+            attention=partial(running.mix, attention or Cache._attention),
+            deltanet=partial(running.mix, deltanet or Cache._deltanet),
+            loop=running.unrolled_loop if unrolled else running.loop,
+        )
+        result = forward(ctx)
+        return running.cache, result
 
     def kv_index(self, layer: LayerCursor) -> LayerIndex:
-        return layer.index_in(attention_layers(self._config))
+        return layer.index_in(attention_layers(self.setup.config))
 
     def state_index(self, layer: LayerCursor) -> LayerIndex:
-        return layer.index_in(recurrent_layers(self._config))
+        return layer.index_in(recurrent_layers(self.setup.config))
 
-    def write_kv(
+    def with_kv(
         self, layer: LayerCursor, k: Float32[Array, "T G D"], v: Float32[Array, "T G D"]
-    ) -> None:
+    ) -> "Cache":
         rows = self.rows
-        self.pages = self.pages.write(
+        pages = self.pages.write(
             self.kv_index(layer), rows.tables, rows.positions, rows.by_row(k), rows.by_row(v)
         )
+        return replace(self, pages=pages)
 
-    def conv_history(
-        self, layer: LayerCursor, qkv: Float32[Array, "T C"]
-    ) -> Float32[Array, "N history C"]:
-        """Return the convolution's inputs before each block of a prefill, and store the latest."""
-        conv, history = self.rows.carry(self.tail.qkv, qkv, self.state_index(layer).value)
-        self.tail = self.tail.replace(qkv=conv)
-        return history
+    def with_head_kv(
+        self,
+        model: Model,
+        tokens: Int32[Array, " T"],
+        hidden: Float32[Array, "T H"],
+        hidden_before: Float32[Array, "rows 1 H"],
+    ) -> "Cache":
+        """Write the MTP head's entry i, from token i and the target model's hidden state at i - 1.
+
+        `hidden_before` is the hidden state that precedes each row.
+        """
+        if not model.config.has_head:
+            return self
+        ctx = self.context
+        previous = self.rows.previous(hidden_before, hidden)
+        k, v = model.mtp.keys_values(model.embed(tokens, ctx), previous, ctx)
+        return self.with_kv(LayerCursor(model.config.num_layers), k, v)
+
+    def _attention(
+        self, layer: LayerCursor, gates: AttentionGates, x: Heads
+    ) -> tuple["Cache", Float32[Array, "T Hq D"]]:
+        is_head = layer.first == self.setup.config.num_layers
+        pages, out = self.setup.kernels.attention_step(
+            self.pages,
+            self.kv_index(layer),
+            gates,
+            x,
+            self.rows.tables,
+            self.rows.starts,
+            self.rows.lengths,
+            1 if is_head else 0,  # The MTP head has no entry at position 0.
+            self.setup.numerics,
+        )
+        return replace(self, pages=pages), out
+
+    def _deltanet(
+        self, layer: LayerCursor, gates: DeltaGates, x: Projections
+    ) -> tuple["Cache", Float32[Array, "T Hv V"]]:
+        rows = self.rows
+        run = self.deltanet.prefill if rows.are_blocks else self.deltanet.replay_and_run_window
+        by_row = jax.tree.map(rows.by_row, x)
+        deltanet, out = run(self.setup.kernels, rows, self.state_index(layer), gates, by_row)
+        return replace(self, deltanet=deltanet), out.reshape(-1, *out.shape[2:])
+
+
+class _Pass:
+    """Hands the cache from each layer to the next, since the model's layers know of none."""
+
+    def __init__(self, cache: Cache) -> None:
+        self.cache = cache
+
+    def mix(self, mixer: Mixer, layer: LayerCursor, gates: Any, x: Any) -> Array:
+        self.cache, out = mixer(self.cache, layer, gates, x)
+        return out
 
     def loop(self, times: int, body: Body, stream: Residual) -> Residual:
-        """Loop over layers, and carry this cache's arrays along with the stream."""
+        def one_turn(turn: Int32[Array, ""], carry: Any) -> Any:
+            stream, *arrays = self._turn(body, turn, carry)
+            return materialize(stream), *arrays
 
-        def one_turn(turn: Int32[Array, ""], carry: Carry) -> Carry:
-            stream, arrays = self._run(body, turn, carry)
-            return materialize(stream), arrays
-
-        stream, self._arrays = lax.fori_loop(
-            0, times, one_turn, (materialize(stream), self._arrays)
-        )
-        return stream
+        return self._unpack(lax.fori_loop(0, times, one_turn, self._pack(materialize(stream))))
 
     def unrolled_loop(self, times: int, body: Body, stream: Residual) -> Residual:
         """The same as repeated calls of one jitted body, between which the stream stays lazy."""
-        one_turn = jax.jit(partial(self._run, body))
-        carry = one_turn(np.int32(0), (stream, self._arrays))  # This settles the stream's terms.
-        if self.rows.are_blocks:  # A prefill need not be one graph, and a loop compiles faster.
+        one_turn = jax.jit(partial(self._turn, body))
+        carry = one_turn(np.int32(0), self._pack(stream))  # This settles the stream's terms.
+        if self.cache.rows.are_blocks:  # A prefill need not be one graph. A loop compiles faster.
             carry = lax.fori_loop(np.int32(1), np.int32(times), one_turn, carry)
         else:
             for turn in range(1, times):
                 carry = one_turn(np.int32(turn), carry)
-        stream, self._arrays = carry
+        return self._unpack(carry)
+
+    def _turn(self, body: Body, turn: Int32[Array, ""], carry: Any) -> Any:
+        return self._pack(body(turn, self._unpack(carry)))
+
+    def _pack(self, stream: Residual) -> Any:
+        return stream, self.cache.pages, self.cache.deltanet
+
+    def _unpack(self, carry: Any) -> Residual:
+        stream, pages, deltanet = carry
+        self.cache = replace(self.cache, pages=pages, deltanet=deltanet)
         return stream
-
-    def _run(self, body: Body, turn: Int32[Array, ""], carry: Carry) -> Carry:
-        stream, self._arrays = carry
-        stream = body(turn, stream)
-        return stream, self._arrays
-
-    @property
-    def _arrays(self) -> tuple[Any, ...]:
-        return self.pages, self.recurrent_state, self.tail, self.windows
-
-    @_arrays.setter
-    def _arrays(self, arrays: tuple[Any, ...]) -> None:
-        self.pages, self.recurrent_state, self.tail, self.windows = arrays
-
-    def state(self, **changes: object) -> State:
-        """The state as the layers have left it, with `changes` to the other fields of `Slots`."""
-        slots = self.initial.replace(
-            recurrent_state=self.recurrent_state, log=self.tail.log, conv=self.tail.qkv, **changes
-        )
-        return State(slots, self.pages, self.draft_pages)

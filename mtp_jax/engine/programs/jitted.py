@@ -16,18 +16,19 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import jax
-import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Float32, Int32, UInt32
+from jaxtyping import Int32, UInt32
 
 from mtp_jax.checkpoint.place import weight_specs
 from mtp_jax.engine.programs import decode as decoding
+from mtp_jax.engine.programs import draft as drafting
 from mtp_jax.engine.programs import prefill as prefilling
+from mtp_jax.engine.programs import scoring
 from mtp_jax.engine.programs.logits import all_logits
-from mtp_jax.engine.programs.state import Setup, State, empty_state, state_specs
+from mtp_jax.engine.programs.setup import Setup
+from mtp_jax.engine.programs.state import State, empty_state, state_specs
 from mtp_jax.model.network import Weights
 from mtp_jax.ops import COMPILER_OPTIONS
-from mtp_jax.ops.logprobs import Scores
 
 Tree = TypeVar("Tree")
 _MAPS = Path("/proc/self/maps")
@@ -127,22 +128,14 @@ def program(function: Callable[..., Any], *, stateful: bool = False) -> Any:
     return PerSetup(on_devices, {"static_argnums": 0, **options})
 
 
-def _block_scores(
-    setup: Setup, weights: Weights, hidden: Float32[Array, "L H"], tokens: Int32[Array, " L"]
-) -> Scores:
-    """Score each of `tokens` under the logits of the hidden state in its row."""
-    logits = all_logits(setup, weights, hidden)
-    return setup.kernels.score(logits, tokens, jnp.ones(len(tokens), bool))
-
-
 prefill = program(prefilling.prefill, stateful=True)
 decode = program(decoding.decode, stateful=True)
-draft = program(decoding.draft, stateful=True)
-head_step = program(decoding.head_step, stateful=True)
-greedy_block = program(decoding.greedy_block, stateful=True)
-tapped_prefill = program(prefilling.tapped_prefill, stateful=True)
+draft = program(drafting.draft, stateful=True)
+head_step = program(scoring.head_step, stateful=True)
+greedy_block_drafts = program(scoring.greedy_block_drafts, stateful=True)
+prefill_with_layers = program(prefilling.prefill_with_layers, stateful=True)
 block_logits = program(all_logits)
-block_scores = program(_block_scores)
+block_scores = program(scoring.block_scores)
 
 
 def _new_state(setup: Setup, slots: int, pages: int, snapshots: int) -> State:

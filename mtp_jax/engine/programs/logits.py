@@ -5,8 +5,8 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float32, Int32
 
-from mtp_jax.engine.programs.backend import FusedBackend
-from mtp_jax.engine.programs.state import Setup
+from mtp_jax.engine.programs.fused_ops import FusedOps
+from mtp_jax.engine.programs.setup import Setup
 from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops.dense import look_up, tree_sum
@@ -20,7 +20,7 @@ def all_logits(
     """The logits that prefill and decode compute from these hidden states, bit for bit."""
     ctx = ForwardContext(
         positions=jnp.arange(len(hidden)),
-        backend=FusedBackend(setup, live=jnp.ones((1, len(hidden)), bool)),
+        ops=FusedOps(setup, live=jnp.ones((1, len(hidden)), bool)),
         collectives=setup.collectives,
     )
     return assemble(setup.config, weights).logits(hidden, ctx)

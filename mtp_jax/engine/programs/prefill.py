@@ -1,44 +1,23 @@
 """The prefill program. It reads blocks of prompts, and samples each prompt's first token."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array, lax
-from jaxtyping import Bool, Float32, Int32
+from jaxtyping import Float32
 
-from mtp_jax.engine.programs.block import write_draft_kv
-from mtp_jax.engine.programs.cache import Cache, Rows
-from mtp_jax.engine.programs.forward import engine_context, write_mtp_kv
+from mtp_jax.engine.programs.block_drafter import with_draft_kv
+from mtp_jax.engine.programs.cache import Cache
 from mtp_jax.engine.programs.logits import first_logits
-from mtp_jax.engine.programs.state import Setup, State
+from mtp_jax.engine.programs.rows import PrefillBatch
+from mtp_jax.engine.programs.setup import Setup
+from mtp_jax.engine.programs.state import State
 from mtp_jax.limits import BLOCK, SCRATCH
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops.logprobs import Scores
 from mtp_jax.sampling.sample import sample
-
-
-class PrefillBatch(struct.PyTreeNode):
-    """N blocks of up to 64 tokens.
-
-    Each block belongs to one prompt, and starts at a multiple of 64 in it. The blocks of a prompt
-    are in order.
-    """
-
-    tokens: Int32[Array, "N L"]
-    slots: Int32[Array, " N"]
-    tables: Int32[Array, "N M"]
-    starts: Int32[Array, " N"]
-    lengths: Int32[Array, " N"]  # 0 for the padding blocks, which come last.
-    last: Bool[Array, " N"]  # Whether the prompt ends in this block.
-    snapshots: Int32[Array, " N"]  # Where to save the recurrent state after the block, or scratch.
-    # A sequence that was preempted has already emitted the token after its last block.
-    resumed: Bool[Array, " N"]
-    resumed_token: Int32[Array, " N"]
-
-    def rows(self) -> Rows:
-        return Rows(self.slots, self.tables, self.starts, self.lengths, BLOCK, self.snapshots)
 
 
 def prefill(
@@ -49,7 +28,7 @@ def prefill(
     return state, (first, hidden)
 
 
-def tapped_prefill(
+def prefill_with_layers(
     setup: Setup, weights: Weights, state: State, batch: PrefillBatch
 ) -> tuple[State, Float32[Array, "N L width"]]:
     """Return each token's hidden state, followed by the layers that the drafter reads."""
@@ -59,18 +38,17 @@ def tapped_prefill(
 
 def _prefill(
     setup: Setup, weights: Weights, state: State, batch: PrefillBatch
-) -> tuple[State, Scores, Float32[Array, "N L H"], Float32[Array, "N L taps H"]]:
+) -> tuple[State, Scores, Float32[Array, "N L H"], Float32[Array, "N L read H"]]:
     model = assemble(setup.config, weights)
     old = state.slots
     tokens = batch.tokens.ravel()
     rows = batch.rows()
-    cache = Cache(setup.config, state, rows)
-    ctx = engine_context(setup, cache)
 
-    hidden, layers = model.tapped(tokens, ctx, setup.drafting.taps)
+    forward = partial(model.hidden_and_layers, tokens, setup.drafting.target_layers)
+    cache, (hidden, layers) = Cache(setup, rows, state.pages, old.deltanet).run(forward)
     last_hidden, hidden_before = rows.carry(old.hidden, hidden)
-    write_mtp_kv(model, ctx, cache, tokens, hidden, hidden_before)
-    write_draft_kv(setup, weights, cache, tokens, hidden, layers)
+    cache = cache.with_head_kv(model, tokens, hidden, hidden_before)
+    draft_pages = with_draft_kv(weights, cache, state.draft_pages, tokens, hidden, layers)
 
     ends = batch.starts + batch.lengths
     no_drafts = jnp.zeros(len(batch.slots), jnp.int32)
@@ -91,17 +69,17 @@ def _prefill(
     first = first.replace(token=jnp.where(batch.resumed, batch.resumed_token, first.token))
 
     finished = jnp.where(batch.last, batch.slots, SCRATCH)
-    state = cache.state(
+    new = old.replace(
         drafter=_show_drafter(
             setup, weights, old.drafter, batch, rows.by_row(hidden), rows.by_row(layers)
         ),
         length=old.length.at[finished].set(ends),
         token=old.token.at[finished].set(first.token),
         hidden=last_hidden,
-        pending=old.pending.at[finished].set(0),
+        deltanet=cache.deltanet.with_nothing_pending(finished),
         sampler=old.sampler.counting(finished, first.token[:, None], batch.last[:, None]),
     )
-    return state, first, rows.by_row(hidden), rows.by_row(layers)
+    return State(new, cache.pages, draft_pages), first, rows.by_row(hidden), rows.by_row(layers)
 
 
 def _show_drafter(
@@ -110,7 +88,7 @@ def _show_drafter(
     states: Any,
     batch: PrefillBatch,
     hidden: Float32[Array, "N L H"],
-    layers: Float32[Array, "N L taps H"],
+    layers: Float32[Array, "N L read H"],
 ) -> Any:
     """Let the drafter observe the prompts, and return its new `states` for all slots.
 

@@ -14,11 +14,11 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
-from mtp_jax.ops import Numerics, attention, delta_prefill, delta_step, dense, experts
+from mtp_jax.ops import Numerics, attention, dense, experts
+from mtp_jax.ops import delta_rule as reference
 from mtp_jax.ops.attention import CAUSAL, Pages, Span
-from mtp_jax.ops.delta_prefill import DeltaBlocks
-from mtp_jax.ops.delta_rule import DeltaInputs
-from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
+from mtp_jax.ops.delta_gates import DeltaInputs
+from mtp_jax.ops.delta_rule import DeltaBlocks, DeltaLog, DeltaRows
 from mtp_jax.quant import Layered, LayerIndex, Matrix, QuantizedWeight
 from mtp_jax.quant.four_bit import E2M1, INT4, FourBitWeight
 from mtp_jax.quant.fp8 import FP8, Fp8Weight
@@ -146,7 +146,7 @@ def delta_scan(
     inputs: DeltaInputs,
 ) -> tuple[Float32[Array, "S layers Hv V K"], Float32[Array, "N L Hv V"]]:
     if not _has_delta_kernels(recurrent_state):
-        return delta_prefill.delta_scan(recurrent_state, layer, blocks, inputs)
+        return reference.delta_scan(recurrent_state, layer, blocks, inputs)
     results = [jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (recurrent_state, inputs.v)]
     call = jax.ffi.ffi_call("mtp_jax_delta_scan", results, input_output_aliases={0: 0})
     # Both delta kernels take every field as an argument, with the decay in place of its logarithm.
@@ -163,7 +163,7 @@ def delta_rule(
     window: DeltaInputs,
 ) -> tuple[Float32[Array, "S layers Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
     if not _has_delta_kernels(recurrent_state):
-        return delta_step.delta_rule(recurrent_state, log, layer, rows, window)
+        return reference.delta_rule(recurrent_state, log, layer, rows, window)
     decay = jnp.exp(window.log_decay)
     results = [
         jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (recurrent_state, window.v, window.v)

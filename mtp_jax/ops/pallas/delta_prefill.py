@@ -17,7 +17,7 @@ from jaxtyping import Float32, Int32
 
 from mtp_jax.limits import BLOCK, SCRATCH
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
-from mtp_jax.ops.delta_prefill import DeltaBlocks
+from mtp_jax.ops.delta_rule import DeltaBlocks
 from mtp_jax.ops.pallas import architecture, mosaic
 from mtp_jax.ops.pallas import delta_rule as rule
 from mtp_jax.ops.pallas.delta_rule import HEAD_DIM, PER_KEY, PER_VALUE, STATE

@@ -18,7 +18,7 @@ from jaxtyping import Float32, Int32
 
 from mtp_jax.limits import SCRATCH
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
-from mtp_jax.ops.delta_step import DeltaRows, DeltaTail
+from mtp_jax.ops.delta_rule import DeltaRows, DeltaTail
 from mtp_jax.ops.pallas import delta_rule as rule
 from mtp_jax.ops.pallas import mosaic, tuning
 from mtp_jax.ops.pallas.delta_rule import (

@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
     warpgroups: int = 1  # Those that compute. A pipeline for several has one more, which loads.
 
 
-class Row(NamedTuple):
+class Entry(NamedTuple):
     """The first row that matches a launch applies to it."""
 
     kernel: str
@@ -38,7 +38,7 @@ class Row(NamedTuple):
     instruction: str = ""  # That of the tensor cores, "wgmma" or "mma". The default matches both.
 
 
-_for_mma = partial(Row, instruction="mma")  # Both of its operands take registers.
+_for_mma = partial(Entry, instruction="mma")  # Both of its operands take registers.
 
 TABLE = (
     # The size is the number of tokens, and the shape is (inputs, outputs).
@@ -46,66 +46,66 @@ TABLE = (
     _for_mma("linear", 16, Tiling(16, 64, stages=3)),
     _for_mma("linear", 32, Tiling(32, 64, stages=3)),
     _for_mma("linear", inf, Tiling(64, 64, stages=2)),
-    Row("linear", 8, Tiling(8, 64, stages=6)),
-    Row("linear", 16, Tiling(16, 64, stages=6)),
-    Row("linear", 32, Tiling(32, 64, stages=6)),
-    Row("linear", 64, Tiling(64, 64, stages=4)),
-    Row("linear", 256, Tiling(128, 64, stages=2)),
-    Row("linear", inf, Tiling(192, 128, stages=3, warpgroups=2)),
+    Entry("linear", 8, Tiling(8, 64, stages=6)),
+    Entry("linear", 16, Tiling(16, 64, stages=6)),
+    Entry("linear", 32, Tiling(32, 64, stages=6)),
+    Entry("linear", 64, Tiling(64, 64, stages=4)),
+    Entry("linear", 256, Tiling(128, 64, stages=2)),
+    Entry("linear", inf, Tiling(192, 128, stages=3, warpgroups=2)),
     # These two hold a second sum for each output: that of its gate, or that of the earlier splits.
     _for_mma("gated_linear", 8, Tiling(8, 64, stages=2)),
     _for_mma("gated_linear", 16, Tiling(16, 64, stages=2)),
     _for_mma("gated_linear", 32, Tiling(32, 64, stages=2)),
     _for_mma("gated_linear", inf, Tiling(64, 64, stages=2)),
     _for_mma("folded_linear", inf, Tiling(64, 64, stages=2)),
-    Row("gated_linear", 8, Tiling(8, 64, stages=5)),
-    Row("gated_linear", 16, Tiling(16, 64, stages=5)),
-    Row("gated_linear", 32, Tiling(32, 64, stages=4)),
-    Row("gated_linear", 64, Tiling(64, 64, stages=3)),
-    Row("gated_linear", 256, Tiling(128, 64, stages=4, warpgroups=2)),
-    Row("gated_linear", inf, Tiling(192, 64, stages=3, warpgroups=2)),
-    Row("folded_linear", inf, Tiling(128, 128, stages=4, warpgroups=2)),
+    Entry("gated_linear", 8, Tiling(8, 64, stages=5)),
+    Entry("gated_linear", 16, Tiling(16, 64, stages=5)),
+    Entry("gated_linear", 32, Tiling(32, 64, stages=4)),
+    Entry("gated_linear", 64, Tiling(64, 64, stages=3)),
+    Entry("gated_linear", 256, Tiling(128, 64, stages=4, warpgroups=2)),
+    Entry("gated_linear", inf, Tiling(192, 64, stages=3, warpgroups=2)),
+    Entry("folded_linear", inf, Tiling(128, 128, stages=4, warpgroups=2)),
     # The same for a mixture, whose shape is (experts, hidden size, an expert's width). With so few
     # tokens, each choice of an expert gets its own programs. None leaves the work to "experts".
     _for_mma("expert_choices", 8, Tiling(1, 64, stages=2)),
-    Row("expert_choices", 2, Tiling(1, 64, stages=6)),
-    Row("expert_choices", 8, Tiling(1, 128, stages=3)),
-    Row("expert_choices", inf, None),
+    Entry("expert_choices", 2, Tiling(1, 64, stages=6)),
+    Entry("expert_choices", 8, Tiling(1, 128, stages=3)),
+    Entry("expert_choices", inf, None),
     # The size is the average expert's tokens. If experts are chosen at random, at most about one in
     # ten has more tokens than its tile holds, and so is read twice.
     _for_mma("experts", 5, Tiling(8, 64, stages=2)),
     _for_mma("experts", 12, Tiling(16, 64, stages=2)),
     _for_mma("experts", 26, Tiling(32, 64, stages=2)),
     _for_mma("experts", inf, Tiling(64, 64, stages=2)),
-    Row("experts", 5, Tiling(8, 64, stages=3)),
-    Row("experts", 12, Tiling(16, 64, stages=3)),
-    Row("experts", 26, Tiling(32, 64, stages=3)),
-    Row("experts", 55, Tiling(64, 64, stages=3)),
-    Row("experts", 85, Tiling(96, 128, stages=4, warpgroups=2)),
-    Row("experts", 115, Tiling(128, 128, stages=4, warpgroups=2)),
-    Row("experts", inf, Tiling(192, 128, stages=3, warpgroups=2)),
+    Entry("experts", 5, Tiling(8, 64, stages=3)),
+    Entry("experts", 12, Tiling(16, 64, stages=3)),
+    Entry("experts", 26, Tiling(32, 64, stages=3)),
+    Entry("experts", 55, Tiling(64, 64, stages=3)),
+    Entry("experts", 85, Tiling(96, 128, stages=4, warpgroups=2)),
+    Entry("experts", 115, Tiling(128, 128, stages=4, warpgroups=2)),
+    Entry("experts", inf, Tiling(192, 128, stages=3, warpgroups=2)),
     # The size is the number of sequences times their value heads, and the shape is (value heads,).
-    Row("delta_step", 48, Tiling(width=32)),
-    Row("delta_step", 96, Tiling(width=64)),
-    Row("delta_step", inf, Tiling(width=128)),
+    Entry("delta_step", 48, Tiling(width=32)),
+    Entry("delta_step", 96, Tiling(width=64)),
+    Entry("delta_step", inf, Tiling(width=128)),
     # The size is the number of sequences or of blocks, and the shape is (KV heads, their width).
     # Each 128 columns of the width have a warpgroup, and these share the keys that are loaded.
-    Row("decode_attention", 1, Tiling(width=64, stages=2)),
-    Row("decode_attention", inf, Tiling(width=256, stages=2)),
-    Row("prefill_attention", inf, Tiling(width=256, stages=2)),
+    Entry("decode_attention", 1, Tiling(width=64, stages=2)),
+    Entry("decode_attention", inf, Tiling(width=256, stages=2)),
+    Entry("prefill_attention", inf, Tiling(width=256, stages=2)),
 )
 
 
 class _Setting(NamedTuple):
     card: str | None = None  # By default, the name of the first device.
-    table: tuple[Row, ...] = TABLE
+    table: tuple[Entry, ...] = TABLE
 
 
 # JAX keeps what it traces under different values of this apart.
 _setting = jax.make_user_context(_Setting())
 
 
-def row_for(kernel: str, size: float, shape: tuple[int, ...]) -> Row:
+def row_for(kernel: str, size: float, shape: tuple[int, ...]) -> Entry:
     card = _setting.value.card or jax.devices()[0].device_kind
     instruction = "wgmma" if architecture.target().has_wgmma else "mma"
     return next(
@@ -128,7 +128,7 @@ def required_tiling(kernel: str, size: float, shape: tuple[int, ...]) -> Tiling:
 
 
 @contextmanager
-def overriding(*rows: Row, card: str | None = None) -> Iterator[None]:
+def overriding(*rows: Entry, card: str | None = None) -> Iterator[None]:
     """Trace with these rows put first, and as if on this card."""
     before = _setting.value
     with _setting(_Setting(card or before.card, rows + before.table)):

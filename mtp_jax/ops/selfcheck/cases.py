@@ -12,7 +12,7 @@ import numpy as np
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention import FP8_BITS, Pages
-from mtp_jax.ops.delta_prefill import DeltaBlocks
+from mtp_jax.ops.delta_rule import DeltaBlocks
 from mtp_jax.ops.selfcheck import in_decode, inputs
 from mtp_jax.ops.selfcheck.case import Case, Rerun, last_tokens
 from mtp_jax.ops.selfcheck.inputs import (

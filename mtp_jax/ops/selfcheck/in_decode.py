@@ -13,7 +13,7 @@ from jaxtyping import Int32
 
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
-from mtp_jax.ops.delta_step import DeltaRows
+from mtp_jax.ops.delta_rule import DeltaRows
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.selfcheck import inputs
 from mtp_jax.ops.selfcheck.case import Rerun

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention import from_cache
 from mtp_jax.ops.delta_gates import DeltaGates, Projections
-from mtp_jax.ops.delta_step import DeltaLog, DeltaTail
+from mtp_jax.ops.delta_rule import DeltaLog, DeltaTail
 from mtp_jax.quant.base import WeightFormat
 from mtp_jax.quant.layered import Layered, LayerIndex
 from mtp_jax.quant.registry import format_named

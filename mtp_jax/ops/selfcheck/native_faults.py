@@ -15,9 +15,8 @@ from mtp_jax.errors import first_line
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention import Pages
-from mtp_jax.ops.delta_prefill import DeltaBlocks
-from mtp_jax.ops.delta_rule import DeltaInputs
-from mtp_jax.ops.delta_step import DeltaLog, DeltaRows
+from mtp_jax.ops.delta_gates import DeltaInputs
+from mtp_jax.ops.delta_rule import DeltaBlocks, DeltaLog, DeltaRows
 from mtp_jax.ops.native import backend
 from mtp_jax.ops.selfcheck.inputs import noise
 from mtp_jax.quant import Layered, LayerIndex

@@ -11,7 +11,7 @@ from mtp_jax.limits import BLOCK
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
 from mtp_jax.ops.delta_gates import GatedNorm
-from mtp_jax.ops.delta_step import DeltaRows
+from mtp_jax.ops.delta_rule import DeltaRows
 from mtp_jax.ops.dense import Gated
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.mixture import Mixed, MixtureWeights

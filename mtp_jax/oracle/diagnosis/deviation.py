@@ -4,6 +4,7 @@ Every kind of fault is an argument of one program, so that trying another compil
 """
 
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,24 +15,25 @@ from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.config import Mixture, ModelConfig
-from mtp_jax.engine.programs.cache import Cache
-from mtp_jax.engine.programs.jitted import program
-from mtp_jax.engine.programs.prefill import PrefillBatch
-from mtp_jax.engine.programs.state import Setup, State
+from mtp_jax.engine.custom_programs import Cache, PrefillBatch, Setup, State, program
 from mtp_jax.limits import SCRATCH
-from mtp_jax.model.backend import UnfusedBackend
-from mtp_jax.model.loops import LayerCursor
+from mtp_jax.model.layer_ops import UnfusedOps
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.model.rotary import amplitude, frequencies
+from mtp_jax.model.stacks import LayerCursor
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
-from mtp_jax.ops.delta_gates import DeltaGates, GatedNorm, Projections
-from mtp_jax.ops.delta_prefill import DeltaBlocks
-from mtp_jax.ops.delta_rule import DeltaInputs
+from mtp_jax.ops.delta_gates import DeltaGates, DeltaInputs, GatedNorm, Projections
 from mtp_jax.ops.dense import tree_sum
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.mixture import Mixed, MixtureWeights
 from mtp_jax.ops.residual import Residual, RowSum, materialize
-from mtp_jax.oracle.imitation import delta_token, rounded_context
+from mtp_jax.oracle.imitation import (
+    States,
+    delta_token,
+    rounded_attention,
+    rounded_ops,
+    scan_tokens,
+)
 from mtp_jax.oracle.rounding import Precision, roundings
 from mtp_jax.quant import Matrix, dequantize, one_layer
 
@@ -80,7 +82,7 @@ class StateFault(struct.PyTreeNode):
     shift: Any = NEVER  # From this token on, the convolution's history lags by a token.
 
 
-def _deviate(
+def _faulty_prefill(
     setup: Setup,
     weights: Weights,
     state: State,
@@ -89,24 +91,25 @@ def _deviate(
     fault: StateFault,
 ) -> tuple[State, Float32[Array, "N L H"]]:
     rows = batch.rows()
-    cache = Cache(setup.config, state, rows)
     exact = jax.tree.map(jnp.asarray, roundings(Precision("float32"))[0])
-    ctx = rounded_context(setup, cache, exact, jnp.zeros_like(rows.live))
+    right = rounded_ops(setup, rows.live, exact)
+    primitives = {one.name: getattr(right, one.name) for one in fields(UnfusedOps)}
+    ops = _MisreadingOps(**primitives, misreading=misreading)
 
-    def attention(layer: LayerCursor, gates: AttentionGates, x: Heads) -> Array:
-        return ctx.attention(layer, *_misread_attention(misreading, ctx.positions, gates, x))
+    def attention(cache: Cache, layer: LayerCursor, gates: Any, x: Any) -> tuple[Cache, Array]:
+        misread = _misread_attention(misreading, rows.flat_positions, gates, x)
+        return rounded_attention(exact, cache, layer, *misread)
 
-    def deltanet(layer: LayerCursor, gates: DeltaGates, x: Projections) -> Array:
-        return _delta_rule(cache, fault, layer, _delta_inputs(cache, fault, layer, gates, x))
+    model = assemble(setup.config, weights)
+    cache, hidden = Cache(setup, rows, state.pages, state.slots.deltanet).run(
+        lambda ctx: model.hidden(batch.tokens.ravel(), replace(ctx, ops=ops)),
+        attention=attention,
+        deltanet=partial(_faulty_deltanet, fault),
+    )
+    return state.with_cache(cache), rows.by_row(hidden)
 
-    primitives = {one.name: getattr(ctx.backend, one.name) for one in fields(UnfusedBackend)}
-    backend = _MisreadingBackend(**primitives, misreading=misreading)
-    faulty = replace(ctx, backend=backend, attention=attention, deltanet=deltanet)
-    hidden = assemble(setup.config, weights).hidden(batch.tokens.ravel(), faulty)
-    return cache.state(), rows.by_row(hidden)
 
-
-deviate = program(_deviate, stateful=True)
+faulty_prefill = program(_faulty_prefill, stateful=True)
 
 
 @dataclass(frozen=True)
@@ -122,7 +125,7 @@ class _EitherRouter(Router):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _MisreadingBackend(UnfusedBackend):
+class _MisreadingOps(UnfusedOps):
     misreading: Misreading
 
     def norm(
@@ -168,17 +171,18 @@ def _misread_attention(
 
 def _delta_inputs(
     cache: Cache, fault: StateFault, layer: LayerCursor, gates: DeltaGates, x: Projections
-) -> DeltaInputs:
+) -> tuple[Cache, DeltaInputs]:
     """Turning the taps that read the history has the effect of turning the history itself."""
     rows = cache.rows
-    place = SCRATCH, cache.state_index(layer).value
-    saved = cache.tail.qkv[place]
-    history = cache.conv_history(layer, x.qkv)
+    index = cache.state_index(layer)
+    place = SCRATCH, index.value
+    saved = cache.deltanet.conv[place]
     x = jax.tree.map(rows.by_row, x)
+    deltanet, history = cache.deltanet.carry_conv(rows, index, x.qkv)
     offsets = fault.save - rows.starts, fault.restore_history - rows.starts
     whole = jnp.concatenate([history, x.qkv], axis=1)
     saved, whole = lax.scan(_exchange_history, saved, (whole, *offsets))
-    cache.tail = cache.tail.replace(qkv=cache.tail.qkv.at[place].set(saved))
+    cache = replace(cache, deltanet=deltanet.replace(conv=deltanet.conv.at[place].set(saved)))
     other_history, other_qkv = jnp.split(whole, [len(saved)], axis=1)
     taps = dequantize(gates.taps)
     turned = taps.at[..., :-1].set(jnp.roll(taps[..., :-1], -1, axis=-1))
@@ -190,7 +194,7 @@ def _delta_inputs(
         )
         return jnp.where(is_shifted, shifted, jnp.where(is_restored, restored, right))
 
-    return jax.tree.map(
+    return cache, jax.tree.map(
         choose,
         gates.inputs(history, x, tree_sum),
         gates.replace(taps=turned).inputs(history, x, tree_sum),
@@ -210,31 +214,18 @@ def _exchange_history(saved: Array, block: tuple[Array, Array, Array]) -> tuple[
     return saved, jnp.where(is_inside(restore), replaced, whole)
 
 
-def _delta_rule(
-    cache: Cache, fault: StateFault, layer: LayerCursor, inputs: DeltaInputs
-) -> Float32[Array, "T Hv V"]:
-    rows = cache.rows
-    place = cache.state_index(layer).value
-    tokens = DeltaBlocks(rows.slots, rows.starts, rows.lengths, rows.snapshots).masked(inputs)
-    events = rows.positions == fault.save[:, None], rows.positions == fault.restore[:, None]
+def _faulty_deltanet(
+    fault: StateFault, cache: Cache, layer: LayerCursor, gates: DeltaGates, x: Projections
+) -> tuple[Cache, Float32[Array, "T Hv V"]]:
+    cache, inputs = _delta_inputs(cache, fault, layer, gates, x)
+    positions = cache.rows.positions
+    events = positions == fault.save[:, None], positions == fault.restore[:, None]
 
-    def one_token(both: tuple[Array, Array], token: Any) -> tuple[tuple[Array, Array], Array]:
+    def one_token(states: States, token: Any) -> tuple[States, Array]:
         x, (saves, restores) = token
-        state, saved = both
+        state, saved = states
         saved = jnp.where(saves, state, saved)
         state, read = delta_token(jnp.where(restores, saved, state), x)
         return (state, saved), read
 
-    def one_block(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        states, out = carry
-        slots = jnp.stack([rows.slots[index], SCRATCH])
-        state, saved = states[slots, place].swapaxes(2, 3)
-        state = jnp.where(rows.starts[index] > 0, state, 0)
-        block = jax.tree.map(lambda x: x[index], (tokens, events))
-        both, block_out = lax.scan(one_token, (state, saved), block)
-        states = states.at[slots, place].set(jnp.stack(both).swapaxes(2, 3))
-        return states, out.at[index].set(block_out)
-
-    start = cache.recurrent_state, tokens.v
-    cache.recurrent_state, out = lax.fori_loop(0, (rows.lengths > 0).sum(), one_block, start)
-    return out.reshape(-1, *out.shape[2:])
+    return scan_tokens(cache, layer, one_token, inputs, events, other_slots=(SCRATCH,))

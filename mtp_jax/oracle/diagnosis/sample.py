@@ -11,10 +11,10 @@ from jax import Array
 from jaxtyping import Bool, Float, Float32
 
 from mtp_jax.engine import scoring
-from mtp_jax.engine.programs.prefill import PrefillBatch
+from mtp_jax.engine.custom_programs import PrefillBatch
 from mtp_jax.engine.scoring import Scorer
 from mtp_jax.oracle.cause import Cause
-from mtp_jax.oracle.diagnosis.deviation import Misreading, StateFault, deviate
+from mtp_jax.oracle.diagnosis.deviation import Misreading, StateFault, faulty_prefill
 from mtp_jax.oracle.judge import Judgement
 from mtp_jax.oracle.output import Output
 from mtp_jax.oracle.rescoring import groups, hidden_states, output_evidence
@@ -135,7 +135,7 @@ class Sample:
         each = [faults[sequence] for sequence, _ in blocks]
         each += [StateFault()] * (len(batch.tokens) - len(each))
         fault = jax.tree.map(lambda *values: np.array(values, np.int32), *each)
-        return self.scorer.run(deviate, batch, misreading, fault)
+        return self.scorer.run(faulty_prefill, batch, misreading, fault)
 
     def scored(self, output: Output, hidden: Float32[np.ndarray, "T H"]) -> ScoredOutput:
         """The evidence from one run. Its noise means nothing, as no rounding was simulated."""

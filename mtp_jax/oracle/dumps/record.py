@@ -9,23 +9,26 @@ from jax import Array
 from jaxtyping import Float32, Int32
 
 from mtp_jax.config import Mixture, ModelConfig
-from mtp_jax.engine.programs.cache import Cache, window_rows
-from mtp_jax.engine.programs.decode import DecodeBatch
-from mtp_jax.engine.programs.forward import engine_context
-from mtp_jax.engine.programs.jitted import program
-from mtp_jax.engine.programs.mixers import Mixers
-from mtp_jax.engine.programs.prefill import PrefillBatch
-from mtp_jax.engine.programs.state import Setup, State, recurrent_layers
+from mtp_jax.engine.custom_programs import (
+    Cache,
+    DecodeBatch,
+    PrefillBatch,
+    Setup,
+    State,
+    program,
+    recurrent_layers,
+    window_rows,
+)
 from mtp_jax.engine.scoring import Scorer
 from mtp_jax.limits import BLOCK
-from mtp_jax.model.backend import route_top_k
 from mtp_jax.model.context import ForwardContext
+from mtp_jax.model.layer_ops import route_top_k
 from mtp_jax.model.layers import mlp_of
-from mtp_jax.model.loops import LayerCursor
 from mtp_jax.model.network import Model, Weights, assemble
+from mtp_jax.model.stacks import LayerCursor
 from mtp_jax.ops.residual import Residual, materialize
 from mtp_jax.oracle.dumps.noise import DTYPES, Noise, noise_of
-from mtp_jax.oracle.imitation import rounded_context
+from mtp_jax.oracle.imitation import run_rounded
 from mtp_jax.oracle.rounding import Precision, Rounding, roundings
 
 MAX_TOKENS = 1024  # With Qwen3.5's vocabulary, their logits and the MTP head's take 2 GB.
@@ -43,7 +46,7 @@ def activations(
     """Run the model on `tokens`, and return the tensors of a dump.
 
     The first `decode_from` tokens (by default all) go through prefill, and the rest through decode,
-    one in each step. A `rounding` makes the prefill imitate a lower precision.
+    one in each step. A `rounding` makes the prefill rounded_prefill a lower precision.
     """
     prefilled = len(tokens) if decode_from is None else decode_from
     seq = scorer.place(tokens)
@@ -66,7 +69,7 @@ def activations(
         # The MTP head has no output at position 0, since no hidden state comes before it.
         first = 1 if name.startswith("mtp.") else 0
         tensors[name] = np.concatenate([step[name] for step in steps])[first:]
-    states = np.asarray(scorer.state.slots.recurrent_state)[seq.slot]
+    states = np.asarray(scorer.state.slots.deltanet.recurrent_state)[seq.slot]
     for layer, state in zip(recurrent_layers(scorer.setup.config), states, strict=True):
         tensors[f"layers.{layer}.state"] = state.swapaxes(1, 2).copy()
     return tensors
@@ -132,20 +135,25 @@ def _record_prefill(
     model = assemble(setup.config, weights)
     old = state.slots
     rows = batch.rows()
-    cache = Cache(setup.config, state, rows)
-    ctx = engine_context(setup, cache)
-    if rounding is not None:
-        ctx = rounded_context(setup, cache, rounding, jnp.zeros_like(rows.live))
-    tensors = _run_target(model, ctx, batch.tokens.ravel())
-    last_hidden, hidden_before = rows.carry(old.hidden, tensors["hidden"])
-    previous = rows.previous(hidden_before, tensors["hidden"])
-    tensors |= _run_head(model, ctx, tensors["embeddings"], previous)
-    state = cache.state(
+
+    def forward(ctx: ForwardContext) -> tuple[Tensors, Array]:
+        tensors = _run_target(model, ctx, batch.tokens.ravel())
+        last_hidden, hidden_before = rows.carry(old.hidden, tensors["hidden"])
+        previous = rows.previous(hidden_before, tensors["hidden"])
+        return tensors | _run_head(model, ctx, tensors["embeddings"], previous), last_hidden
+
+    cache = Cache(setup, rows, state.pages, old.deltanet)
+    if rounding is None:
+        cache, (tensors, last_hidden) = cache.run(forward)
+    else:
+        decoded = jnp.zeros_like(rows.live)
+        cache, (tensors, last_hidden) = run_rounded(cache, forward, rounding, decoded)
+    new = old.replace(
         length=old.length.at[rows.slots].set(rows.starts + rows.lengths),
         hidden=last_hidden,
-        pending=old.pending.at[rows.slots].set(0),
+        deltanet=cache.deltanet.with_nothing_pending(rows.slots),
     )
-    return state, tensors
+    return state.replace(slots=new, pages=cache.pages), tensors
 
 
 def _record_decode(
@@ -154,19 +162,20 @@ def _record_decode(
     """Run and commit one decode step that reads `token`, with no drafts and no sampling."""
     model = assemble(setup.config, weights)
     old = state.slots
-    rows = window_rows(state, batch.slots, batch.tables, offset=0, width=1)
-    cache = Cache(setup.config, state, rows)
-    ctx = engine_context(setup, cache)
-    tensors = _run_target(model, ctx, token)
-    tensors |= _run_head(model, ctx, tensors["embeddings"], old.hidden[rows.slots, 0])
-    # Commit even if the logits are not finite, or the layers before the fault would seem wrong too.
-    Mixers(setup, cache).commit(kept=rows.lengths, finite=rows.lengths > 0)
-    state = cache.state(
+    rows = window_rows(old.length, batch.slots, batch.tables, offset=0, width=1)
+
+    def forward(ctx: ForwardContext) -> Tensors:
+        tensors = _run_target(model, ctx, token)
+        return tensors | _run_head(model, ctx, tensors["embeddings"], old.hidden[rows.slots, 0])
+
+    cache, tensors = Cache(setup, rows, state.pages, old.deltanet).run(forward)
+    new = old.replace(
         length=old.length.at[rows.slots].add(rows.lengths),
         hidden=old.hidden.at[rows.slots, 0].set(tensors["hidden"]),
-        pending=old.pending.at[rows.slots].set(rows.lengths),
+        # Even if the logits are not finite, or the layers before the fault would seem wrong too.
+        deltanet=cache.deltanet.commit(setup.kernels, rows, rows.lengths, finite=rows.lengths > 0),
     )
-    return state, tensors
+    return state.replace(slots=new, pages=cache.pages), tensors
 
 
 _prefill = program(_record_prefill, stateful=True)

@@ -9,7 +9,7 @@ from mtp_jax.errors import InputError
 from mtp_jax.oracle.judge import Judgement, OutputVerdict
 from mtp_jax.oracle.oracle import Oracle
 from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.replies import Row
+from mtp_jax.oracle.replies import OutputFields
 from mtp_jax.oracle.report import Report, build_report
 from mtp_jax.oracle.summary import summarise
 from mtp_jax.oracle.sweep.acceptance import falls_short, our_acceptance
@@ -53,7 +53,7 @@ def analyse(
     return judgement, report
 
 
-def _read(oracle: Oracle, row: Row) -> Output | _Failure:
+def _read(oracle: Oracle, row: OutputFields) -> Output | _Failure:
     if "error" in row:
         return _Failure(str(row["error"]), bool(row.get("unanswered")))
     try:

@@ -14,7 +14,7 @@ from typing import Any
 import httpx
 
 from mtp_jax.errors import InputError, located, require_int
-from mtp_jax.oracle.native_replies import Row
+from mtp_jax.oracle.native_replies import OutputFields
 from mtp_jax.oracle.replies import replies_in_stream, rows_of
 from mtp_jax.oracle.sweep.conditions import Condition, Probe
 from mtp_jax.oracle.sweep.files import Trial
@@ -63,7 +63,7 @@ def run_trial(
     return asyncio.run(run())
 
 
-def read_completion(response: httpx.Response, *, streamed: bool) -> Row:
+def read_completion(response: httpx.Response, *, streamed: bool) -> OutputFields:
     """Convert the response to a request for one completion, or raise an InputError."""
     check_status(response)
     with located("the reply"):
@@ -90,9 +90,9 @@ class _Sender:
     sampling: Mapping[str, Any]
     logprobs: bool
 
-    async def send(self, condition: Condition) -> list[Row]:
+    async def send(self, condition: Condition) -> list[OutputFields]:
         """Return a row for each request that was sent, in the order of the probes."""
-        rows: dict[int, list[Row]] = {}
+        rows: dict[int, list[OutputFields]] = {}
         shared_salt = secrets.token_hex(16) if condition.warm else None
 
         async def one_client(queue: Iterator[tuple[int, Probe]]) -> None:
@@ -116,7 +116,7 @@ class _Sender:
 
     async def _send_turns(
         self, condition: Condition, index: int, probe: Probe, shared_salt: str | None
-    ) -> list[Row]:
+    ) -> list[OutputFields]:
         params = {**self.sampling, "max_tokens": probe.max_tokens, "ignore_eos": probe.ignore_eos}
         prompt = condition.prompt(probe)
         rows = []
@@ -146,7 +146,7 @@ class _Sender:
             prompt = [*prompt, *row.get("token_ids", ()), *probe.prompt]
         return rows
 
-    async def _post(self, body: Mapping[str, Any]) -> Row:
+    async def _post(self, body: Mapping[str, Any]) -> OutputFields:
         # httpx's own encoder refuses a logit_bias of minus infinity, which servers accept.
         content = json.dumps(body, separators=(",", ":"))
         headers = {"Content-Type": "application/json"}

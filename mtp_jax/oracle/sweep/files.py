@@ -13,7 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from mtp_jax.errors import InputError, located
 from mtp_jax.oracle.parameters import check_sampling
 from mtp_jax.oracle.records import read_records
-from mtp_jax.oracle.replies import Row
+from mtp_jax.oracle.replies import OutputFields
 from mtp_jax.oracle.sweep.conditions import Condition
 from mtp_jax.oracle.sweep.metrics import Acceptance
 
@@ -32,8 +32,10 @@ class Replay:
 class Trial(Replay):
     """A condition that was sent, with its results."""
 
-    rows: list[Row]  # In the format that `verify` reads. A request that failed has an `error`.
-    recheck: Row  # The request that was sent alone afterwards.
+    rows: list[
+        OutputFields
+    ]  # In the format that `verify` reads. A request that failed has an `error`.
+    recheck: OutputFields  # The request that was sent alone afterwards.
     acceptance: Acceptance | None  # As the server's metrics report it.
 
 

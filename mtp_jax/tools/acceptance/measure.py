@@ -75,7 +75,7 @@ def _measure_batch(
     llm: LLM, batch: list[Example], ks: Sequence[int], other_rules: bool
 ) -> list[Trial]:
     baseline, baseline_seconds = _generate_timed(llm, batch, k=0)
-    drafts_blocks = engine_of(llm).setup.drafting.block is not None
+    drafts_blocks = engine_of(llm).setup.drafting.block_drafter is not None
 
     @cache
     def probabilities(k: int) -> list[dict[str, np.ndarray]]:

@@ -18,10 +18,15 @@ import numpy as np
 from jax import Array, lax
 from jaxtyping import Float, Float32, Int32
 
+from mtp_jax.engine.custom_programs import (
+    DecodeBatch,
+    Setup,
+    State,
+    draft_step,
+    init_draft,
+    program,
+)
 from mtp_jax.engine.outputs import CompletionOutput
-from mtp_jax.engine.programs.decode import DecodeBatch, first_link, guess_next
-from mtp_jax.engine.programs.jitted import program
-from mtp_jax.engine.programs.state import Setup, State
 from mtp_jax.engine.request import RequestSequence
 from mtp_jax.llm import LLM, engine_of
 from mtp_jax.model.network import Weights
@@ -82,10 +87,10 @@ def _score_drafts(
     sampler = sampler.replace(temperature=jnp.maximum(sampler.temperature, GREEDY_BELOW))
 
     def score_draft(carry: tuple, depth: Int32[Array, ""]) -> tuple[tuple, Float32[Array, " 2"]]:
-        pages, chain, counts = carry
+        pages, draft_carry, counts = carry
         token = tokens[depth]
-        after, guess, chain = guess_next(
-            setup, weights, state.replace(pages=pages), batch, depth, chain
+        after, guess, draft_carry = draft_step(
+            setup, weights, state.replace(pages=pages), batch, depth, draft_carry
         )
         if guess.ndim == 1:  # The drafter returned a token id, and no logits.
             is_argmax = guess[0] == token
@@ -96,12 +101,12 @@ def _score_drafts(
             is_argmax = logits.argmax() == token
             log_q = jax.nn.log_softmax(filtered(logits, sampler))[token]
         log_q = jnp.where(jnp.isnan(log_q), -jnp.inf, log_q)
-        chain = chain._replace(token=token[None])
+        draft_carry = draft_carry._replace(token=token[None])
         counts = counts.at[token].add(1)
-        return (after.pages, chain, counts), jnp.stack([log_q, is_argmax])
+        return (after.pages, draft_carry, counts), jnp.stack([log_q, is_argmax])
 
-    state, chain = first_link(setup, weights, state, batch)
-    start = (state.pages, chain, sampler.counts)
+    state, draft_carry = init_draft(setup, weights, state, batch)
+    start = (state.pages, draft_carry, sampler.counts)
     (pages, _, _), scores = lax.scan(score_draft, start, jnp.arange(len(tokens)))
     return state.replace(pages=pages), scores.T
 

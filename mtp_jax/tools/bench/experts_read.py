@@ -11,14 +11,18 @@ import jax
 import jax.numpy as jnp
 
 from mtp_jax.config import Mixture
-from mtp_jax.engine.programs.cache import Cache, window_rows
-from mtp_jax.engine.programs.decode import DecodeBatch, draft
-from mtp_jax.engine.programs.forward import engine_context
-from mtp_jax.engine.programs.jitted import program
-from mtp_jax.engine.programs.state import Setup, State
-from mtp_jax.model.backend import route_top_k
-from mtp_jax.model.loops import LayerCursor
+from mtp_jax.engine.custom_programs import (
+    Cache,
+    DecodeBatch,
+    Setup,
+    State,
+    draft,
+    program,
+    window_rows,
+)
+from mtp_jax.model.layer_ops import route_top_k
 from mtp_jax.model.network import Weights, assemble
+from mtp_jax.model.stacks import LayerCursor
 from mtp_jax.ops.residual import Residual, materialize
 
 
@@ -40,12 +44,15 @@ class ExpertCounter:
     ) -> tuple[State, None]:
         state, drafts = draft(setup, weights, state, batch)
         window = jnp.concatenate([state.slots.token[batch.slots, None], drafts], axis=1)
-        rows = window_rows(state, batch.slots, batch.tables, 0, window.shape[1])
-        cache = Cache(setup.config, state, rows)
-        ctx = replace(engine_context(setup, cache), observe=self._observe, loop=cache.loop)
-        assemble(setup.config, weights).hidden(window.ravel(), ctx)
+        rows = window_rows(state.slots.length, batch.slots, batch.tables, 0, window.shape[1])
+        model = assemble(setup.config, weights)
+        cache, _ = Cache(setup, rows, state.pages, state.slots.deltanet).run(
+            lambda ctx: model.hidden(window.ravel(), replace(ctx, observe=self._observe)),
+            unrolled=False,
+        )
         # The DeltaNets have applied their replay logs, so the step must not do that again.
-        return cache.state(pending=state.slots.pending.at[batch.slots].set(0)), None
+        slots = state.slots.replace(deltanet=cache.deltanet.with_nothing_pending(batch.slots))
+        return state.replace(slots=slots, pages=cache.pages), None
 
     def _observe(self, layer: LayerCursor, name: str, value: Residual) -> None:
         """Only a callback can take a value out of the loop over the layers."""

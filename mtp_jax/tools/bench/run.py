@@ -47,7 +47,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Row:
+class Measurement:
     """One line of the table. Speeds are in tokens per second, over the whole batch."""
 
     work: str  # "prefill" or "decode".
@@ -73,7 +73,7 @@ class Profile:
 
 def time_engine(
     llm: LLM, baseline: TransformersTimer | None, workload: Workload, bandwidth: float
-) -> list[Row]:
+) -> list[Measurement]:
     """Time one prefill, and a decode for each batch size and k. `bandwidth` is in bytes/s."""
     timer = EngineTimer(llm, workload.common_tokens)
     prefill_prompt, decode_prompts = _prompts(llm, workload)
@@ -98,7 +98,7 @@ def time_engine(
     def baseline_speed(work: Hashable) -> float | None:
         return timings["baseline", work].speed if baseline else None
 
-    prefill = Row(
+    prefill = Measurement(
         work="prefill",
         batch=1,
         k=0,
@@ -109,7 +109,7 @@ def time_engine(
     for batch, prompts in batches.items():
         for k in workload.drafts:
             timing = timings[batch, k]
-            row = Row(
+            row = Measurement(
                 work="decode",
                 batch=batch,
                 k=k,
@@ -140,16 +140,16 @@ def profile_engine(llm: LLM, workload: Workload) -> list[Profile]:
     return profiles
 
 
-def time_server(timer: "ServerTimer", workload: Workload) -> list[Row]:
+def time_server(timer: "ServerTimer", workload: Workload) -> list[Measurement]:
     """Time one prefill, and concurrent requests of `workload.steps` tokens for each batch size."""
     questions = _QUESTIONS * max(workload.batch_sizes)
     trials: dict[Hashable, Trial] = {"prefill": partial(timer.prefill, workload.prefill_tokens)}
     for batch in workload.batch_sizes:
         trials[batch] = partial(timer.decode, questions[:batch], workload.steps)
     timings = median_timings(trials, workload.repeats)
-    rows = [Row("prefill", batch=1, k=None, speed=timings["prefill"].speed)]
+    rows = [Measurement("prefill", batch=1, k=None, speed=timings["prefill"].speed)]
     for batch in workload.batch_sizes:
-        rows.append(Row("decode", batch, k=None, speed=timings[batch].speed))
+        rows.append(Measurement("decode", batch, k=None, speed=timings[batch].speed))
     return rows
 
 

@@ -17,7 +17,7 @@ from mtp_jax.errors import first_line
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.pallas import tuning
-from mtp_jax.ops.pallas.tuning import Row, Tiling
+from mtp_jax.ops.pallas.tuning import Entry, Tiling
 from mtp_jax.ops.selfcheck import step_cases
 from mtp_jax.ops.selfcheck.case import Case, Recipe
 from mtp_jax.ops.selfcheck.checks import jitted
@@ -135,7 +135,7 @@ def tune(
 
 
 def _try_tilings(
-    row: Row, case: Case, kernels: Kernels, measure: Callable[[Case, Kernels], float]
+    row: Entry, case: Case, kernels: Kernels, measure: Callable[[Case, Kernels], float]
 ) -> Iterator[str | Result | tuple[Tiling | None, Result]]:
     """Time the row's own tiling and then its neighbours. One that passes comes with its result."""
     deadline = time.monotonic() + _SECONDS_PER_ROW
@@ -153,7 +153,7 @@ def _try_tilings(
         if time.monotonic() > deadline:
             yield Result("tune", subject, "skipped", "this row's time was used up")
             continue
-        with tuning.overriding(Row(row.kernel, inf, tiling)):
+        with tuning.overriding(Entry(row.kernel, inf, tiling)):
             try:
                 same = all(map(np.array_equal, run(), expected))
             except Exception as error:  # Mosaic has many ways to say that a tile does not fit.
@@ -173,7 +173,7 @@ def _timed(subject: str, seconds: float, present: float) -> Result:
     return Result("tune", subject, "measured", detail, {"seconds": seconds})
 
 
-def _rows_to_add(target: Target, better: Mapping[float, Tiling | None]) -> list[Row]:
+def _rows_to_add(target: Target, better: Mapping[float, Tiling | None]) -> list[Entry]:
     """A row also matches smaller launches, so the present rows for those are repeated before it."""
     name = jax.devices()[0].device_kind
     card = match[0] if (match := re.search(r"[A-Z]+\d+", name)) else name
@@ -181,5 +181,5 @@ def _rows_to_add(target: Target, better: Mapping[float, Tiling | None]) -> list[
     rows = []
     for limit in (limit for limit in limits if limit <= max(better, default=0)):
         tiling = better.get(limit) or tuning.tiling_of(target.kernel, limit, target.shape)
-        rows.append(Row(target.kernel, limit, tiling, card, target.shape))
+        rows.append(Entry(target.kernel, limit, tiling, card, target.shape))
     return rows

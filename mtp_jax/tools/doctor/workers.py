@@ -20,8 +20,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+from mtp_jax.engine.disk_cache import use_compilation_cache
 from mtp_jax.engine.memory.devices import set_gpu_memory
-from mtp_jax.engine.programs.disk_cache import use_compilation_cache
 from mtp_jax.tools.doctor.result import Result, failure_from
 
 _LOG_CHARACTERS = 4000

@@ -10,9 +10,9 @@ from jax.sharding import Mesh
 from mtp_jax.checkpoint.place import weight_specs, whole_shape
 from mtp_jax.engine.memory.capacity import Capacity
 from mtp_jax.engine.programs import jitted
-from mtp_jax.engine.programs.decode import DecodeBatch
-from mtp_jax.engine.programs.prefill import PrefillBatch
-from mtp_jax.engine.programs.state import Setup, state_specs
+from mtp_jax.engine.programs.rows import DecodeBatch, PrefillBatch
+from mtp_jax.engine.programs.setup import Setup
+from mtp_jax.engine.programs.state import state_specs
 from mtp_jax.limits import BLOCK
 from mtp_jax.model.stacks import stacked_shapes
 from mtp_jax.ops.kernels import Kernels

@@ -16,33 +16,33 @@ from mtp_jax.drafters.block import (
     Operations,
     over_leading_axes,
 )
-from mtp_jax.drafters.drafting import PARAMS, Chain, as_ids
+from mtp_jax.drafters.drafting import PARAMS, DraftCarry, as_ids
 from mtp_jax.engine.programs.cache import Cache
-from mtp_jax.engine.programs.forward import engine_context
-from mtp_jax.engine.programs.state import Setup
+from mtp_jax.engine.programs.rows import Rows
+from mtp_jax.engine.programs.setup import Setup
 from mtp_jax.errors import InputError
 from mtp_jax.limits import BLOCK, pages_for
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops import logprobs
-from mtp_jax.ops.attention import Span
+from mtp_jax.ops.attention import Pages, Span
 from mtp_jax.quant import LayerIndex
 
 
 @jax.named_scope("drafter_cache")
-def write_draft_kv(
-    setup: Setup,
+def with_draft_kv(
     weights: Weights,
     cache: Cache,
+    pages: Pages | None,
     tokens: Int32[Array, " T"],
     hidden: Float32[Array, "T H"],
-    layers: Float32[Array, "T taps H"],
-) -> None:
+    layers: Float32[Array, "T read H"],
+) -> Pages | None:
     """Like the target model's, the entries of rejected drafts are masked and later overwritten."""
-    drafter = setup.drafting.block
-    if not (drafter and drafter.cache_shape and cache.draft_pages):
-        return
+    drafter = cache.setup.drafting.block_drafter
+    if not (drafter and drafter.cache_shape and pages):
+        return pages
     rows = cache.rows
-    ops = Operations(engine_context(setup, cache).backend)
+    ops = Operations(cache.context.ops)
     hidden = jax.lax.optimization_barrier(hidden)
     context = CacheContext(tokens, rows.flat_positions, layers, hidden, ops)
     entries = drafter.keys_values(weights.get(PARAMS), context)
@@ -56,38 +56,41 @@ def write_draft_kv(
     for layer, entry in enumerate(entries):
         k, v = (rows.by_row(jnp.asarray(x, jnp.float32)) for x in entry)
         place = LayerIndex.of(layer), rows.tables, rows.positions
-        cache.draft_pages = cache.draft_pages.write(*place, k, v)
+        pages = pages.write(*place, k, v)
+    return pages
 
 
 def draft_block(
-    setup: Setup, weights: Weights, drafter: BlockDrafter, cache: Cache, chain: Chain
-) -> Any:
-    """Return the block for the windows in `cache.rows`. It leaves provisional KV entries there."""
+    weights: Weights, drafter: BlockDrafter, cache: Cache, pages: Pages | None, carry: DraftCarry
+) -> tuple[Pages | None, Any]:
+    """Return the drafter's pages, with provisional entries, and its block for `cache.rows`."""
+    setup = cache.setup
     model = assemble(setup.config, weights)
-    ctx = engine_context(setup, cache)
+    ctx = cache.context
     rows = cache.rows
+    attend = _Attention(setup, rows, pages)
     vocab = setup.config.vocab_size
     context = BlockContext(
         k=rows.width - 1,
-        token=chain.token,
+        token=carry.token,
         position=rows.starts,
-        hidden=chain.hidden,
-        ops=Operations(ctx.backend),
+        hidden=carry.hidden,
+        ops=Operations(ctx.ops),
         embed=over_leading_axes(lambda ids: model.embed(as_ids(ids, vocab), ctx), 0),
         logits=over_leading_axes(partial(model.logits, ctx=ctx), 1),
         top_k=partial(_top_k, setup),
-        attend=_Attention(setup, cache),
+        attend=attend,
     )
-    block = drafter.draft_block(weights.get(PARAMS), chain.state, context)
+    block = drafter.draft_block(weights.get(PARAMS), carry.state, context)
     if type(drafter).draft is not BlockDrafter.draft:
-        return block
-    wanted = len(chain.token), context.k
+        return attend.pages, block
+    wanted = len(carry.token), context.k
     if getattr(block, "shape", None) not in (wanted, (*wanted, vocab)):
         raise InputError(
             f"a drafter's block must be ids of shape {wanted} or logits of shape "
             f"{(*wanted, vocab)}, not {getattr(block, 'shape', type(block).__name__)}"
         )
-    return jnp.asarray(block)
+    return attend.pages, jnp.asarray(block)
 
 
 def _top_k(
@@ -104,10 +107,13 @@ def _top_k(
     return jnp.take_along_axis(logits, ids, axis=-1), ids
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Attention:
+    """Each call by the drafter replaces `pages` with pages that hold its keys and values."""
+
     setup: Setup
-    cache: Cache
+    rows: Rows
+    pages: Pages | None
 
     def __call__(
         self,
@@ -118,11 +124,10 @@ class _Attention:
         causal: bool = True,
         window: int | None = None,
     ) -> Array:
-        cache = self.cache
-        rows = cache.rows
-        if cache.draft_pages is None:
+        rows = self.rows
+        if self.pages is None:
             raise InputError("a drafter that attends needs a cache_shape")
-        _, depth, heads, _, width = cache.draft_pages.keys.shape
+        _, depth, heads, _, width = self.pages.keys.shape
         wanted = (*rows.positions.shape, heads, width)
         fits = q.ndim == 4 and (*q.shape[:2], heads, q.shape[3]) == k.shape == v.shape == wanted
         if not (fits and q.shape[2] % heads == 0 and layer in range(depth)):
@@ -131,14 +136,13 @@ class _Attention:
                 f"queries with a multiple of those heads, not {layer}, {k.shape} and {q.shape}"
             )
         index = LayerIndex.of(layer)
-        pages = cache.draft_pages.write(index, rows.tables, rows.positions, k, v)
-        cache.draft_pages = pages
+        self.pages = self.pages.write(index, rows.tables, rows.positions, k, v)
         behind = None if window is None else window - 1
         ahead = 0 if causal else min(rows.width, window or BLOCK) - 1
         tables, starts = self._visible_pages(behind)
         return self.setup.kernels.paged_attention(
             q * width**-0.5,
-            pages,
+            self.pages,
             index,
             tables,
             starts,
@@ -150,7 +154,7 @@ class _Attention:
 
     def _visible_pages(self, behind: int | None) -> tuple[Array, Array]:
         """Drop the pages before a sliding window, and count positions from the first that stays."""
-        rows = self.cache.rows
+        rows = self.rows
         if behind is None:
             return rows.tables, rows.starts
         dropped = jnp.maximum(rows.starts - behind, 0) // BLOCK

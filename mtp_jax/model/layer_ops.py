@@ -1,7 +1,7 @@
 """The arithmetic that treats each token alone, as the layers ask for it.
 
-The operations of `Backend` are coarse, so that the engine can run each as one fused kernel.
-`UnfusedBackend` builds them from a few primitives instead, for training and the oracle.
+The operations of `LayerOps` are coarse, so that the engine can run each as one fused kernel.
+`UnfusedOps` builds them from a few primitives instead, for training and the oracle.
 """
 
 import operator
@@ -17,12 +17,12 @@ from mtp_jax.ops.delta_gates import GatedNorm
 from mtp_jax.ops.dense import Gated, no_fma, project
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.mixture import Mixed, MixtureWeights
-from mtp_jax.ops.residual import Residual, materialize, rms_norm
+from mtp_jax.ops.residual import Residual, RowSum, materialize, rms_norm
 from mtp_jax.quant import Layered, Matrix
 
 
 @runtime_checkable
-class Backend(Protocol):
+class LayerOps(Protocol):
     """Where an operation returns a `Residual`, it may leave the last sums to the next `norm`."""
 
     def look_up(self, table: Matrix, rows: Int32[Array, " T"], /) -> Float32[Array, "T H"]:
@@ -66,7 +66,6 @@ class Backend(Protocol):
         """
 
 
-RowSum = Callable[[Float32[Array, "*rows n"]], Float32[Array, "*rows 1"]]
 Routing = tuple[Float32[Array, "T R"], Int32[Array, "T R"]]
 """The router logits of each token's chosen experts, largest first, and those experts' indices."""
 Route = Callable[[Float32[Array, "T E"], int], Routing]
@@ -84,8 +83,8 @@ def route_top_k(router_logits: Float32[Array, "T E"], count: int) -> Routing:
 
 
 @dataclass(frozen=True)
-class UnfusedBackend:
-    """A `Backend` made of separate primitives. Use `dataclasses.replace` to change one of them."""
+class UnfusedOps:
+    """A `LayerOps` made of separate primitives. Use `dataclasses.replace` to change one of them."""
 
     row_sum: RowSum
     look_up: Callable[[Matrix, Int32[Array, " T"]], Float32[Array, "T H"]]

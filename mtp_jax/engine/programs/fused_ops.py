@@ -1,4 +1,4 @@
-"""The engine's implementation of `model.backend.Backend`, for prefill and decode alike.
+"""The engine's implementation of `LayerOps`, for prefill and decode alike.
 
 The order of every sum is fixed, so a token's result does not depend on the batch. Decode's time is
 set by its number of launches, so the kernels are fused, and the additions into the residual stream
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Bool, Float32, Int32
 
-from mtp_jax.engine.programs.state import Setup
+from mtp_jax.engine.programs.setup import Setup
 from mtp_jax.ops.delta_gates import GatedNorm
 from mtp_jax.ops.dense import Gated, look_up
 from mtp_jax.ops.experts import Router
@@ -22,7 +22,7 @@ from mtp_jax.quant import Layered, Matrix
 
 
 @dataclass(frozen=True)
-class FusedBackend:
+class FusedOps:
     """`live` is False for padding tokens, for which no expert is read."""
 
     setup: Setup
