@@ -27,8 +27,8 @@ from transformers_engine import Transformers
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.llm import engine_of
-from mtp_jax.oracle.oracle import Oracle
-from mtp_jax.oracle.scored_output import ScoredOutput
+from mtp_jax.oracle.scoring.rescore import ScoredOutput
+from mtp_jax.oracle.verify import Oracle
 
 GREEDY = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True)
 TOP_K = replace(GREEDY, temperature=1, top_k=20)

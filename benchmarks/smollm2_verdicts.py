@@ -23,7 +23,7 @@ from transformers_engine import Transformers
 
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.folder import find_folder
-from mtp_jax.oracle.oracle import Oracle
+from mtp_jax.oracle.verify import Oracle
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG_EVERY = 26  # One prompt in so many has about 1,500 tokens.

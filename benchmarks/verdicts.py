@@ -26,8 +26,8 @@ from transformers_engine import MISREADINGS, Transformers
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.llm import engine_of
-from mtp_jax.oracle.judge import Judgement
-from mtp_jax.oracle.oracle import Oracle
+from mtp_jax.oracle.verdict.decide import Judgement
+from mtp_jax.oracle.verify import Oracle
 
 Rows = list[dict[str, Any]]
 Generate = Callable[[list[list[int]], SamplingParams, int], Rows]

@@ -10,7 +10,7 @@ from mtp_jax.drafters.ngram import NgramDrafter
 from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Stats, Step
 from mtp_jax.errors import CheckpointError, InputError
 from mtp_jax.llm import LLM
-from mtp_jax.oracle.verification import verify
+from mtp_jax.oracle.verify import verify
 from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.sampling.structured import StructuredOutputsParams
 from mtp_jax.text.frontend import TextPrompt, TokensPrompt

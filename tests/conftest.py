@@ -21,8 +21,8 @@ from tiny import CONFIGS, FP8_CONFIG, quantised, random_tensors, write_checkpoin
 from mtp_jax import verify
 from mtp_jax.cli.main import main
 from mtp_jax.engine.options import Options
-from mtp_jax.oracle.reading import Reader
-from mtp_jax.oracle.records import read_records
+from mtp_jax.oracle.inputs.files import read_records
+from mtp_jax.oracle.inputs.outputs import Reader
 from mtp_jax.utils import progress
 
 jax.config.update("jax_num_cpu_devices", 8)

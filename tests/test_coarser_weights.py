@@ -11,11 +11,11 @@ from judging import GREEDY, verdicts, without
 
 from mtp_jax import LLM, verify
 from mtp_jax.checkpoint.folder import demo_folder
-from mtp_jax.oracle.coarser_weights import USUAL_LIMIT, coarsest_scale
-from mtp_jax.oracle.evidence import Evidence
-from mtp_jax.oracle.oracle import Oracle
-from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.scored_output import ScoredOutput
+from mtp_jax.oracle.inputs.outputs import Output
+from mtp_jax.oracle.scoring.evidence import Evidence
+from mtp_jax.oracle.scoring.rescore import ScoredOutput
+from mtp_jax.oracle.verdict.coarser_weights import USUAL_LIMIT, coarsest_scale
+from mtp_jax.oracle.verify import Oracle
 
 pytestmark = pytest.mark.xdist_group("demo")
 REPLIES = Path(__file__).parent / "replies"
@@ -89,7 +89,7 @@ def declared(folder, in_config=None, beside=None):
     config = json.loads((demo_folder() / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": in_config}))
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": beside}))
-    precision, quantises_activations = Oracle({"model": folder}, "auto", {}).reader.declared
+    precision, quantises_activations = Oracle({"model": folder}, "auto", {}).declared
     return str(precision), quantises_activations
 
 

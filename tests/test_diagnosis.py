@@ -10,10 +10,10 @@ from judging import GREEDY, PROMPTS, WIDE, verdicts, without
 from rig import Rig, job
 
 from mtp_jax import LLM, SamplingParams, verify
-from mtp_jax.oracle.evidence import Evidence
-from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.pooled_margins import LEVELS, excess_of
-from mtp_jax.oracle.scored_output import ScoredOutput
+from mtp_jax.oracle.inputs.outputs import Output
+from mtp_jax.oracle.scoring.evidence import Evidence
+from mtp_jax.oracle.scoring.rescore import ScoredOutput
+from mtp_jax.oracle.verdict.findings import LEVELS, excess_of
 
 SHORT = replace(GREEDY, max_tokens=48)
 QUESTIONS = [[{"role": "user", "content": f"Write {x}."}] for x in ("close", "read", "get", "run")]
@@ -62,7 +62,9 @@ def test_a_fault_too_slight_for_any_output_shows_when_margins_are_pooled(llm, ju
             scores[start::3] += 0.0035 * -np.expm1(scores[start::3]) * rng.choice([-1, 1])
             yield row | {"logprobs": scores.tolist()}
 
-    monkeypatch.setattr("mtp_jax.oracle.tolerance.MIN_TOLERANCE", 0.01)  # None convicts by itself.
+    monkeypatch.setattr(
+        "mtp_jax.oracle.verdict.findings.MIN_TOLERANCE", 0.01
+    )  # None convicts by itself.
     later, throughout = (judge(list(nudged(start))) for start in (9, 0))
     assert (later["verdict"], set(verdicts(later))) == ("corrupted", {"noise"})
     assert "log-probabilities are further off" in later["pooled"]

@@ -15,9 +15,9 @@ from tiny import END_OF_TEXT, TURN_END
 
 from mtp_jax import verify
 from mtp_jax.engine.options import Options
-from mtp_jax.oracle.oracle import Oracle
-from mtp_jax.oracle.reading import Reader
-from mtp_jax.oracle.records import read_records
+from mtp_jax.oracle.inputs.files import read_records
+from mtp_jax.oracle.inputs.outputs import Reader
+from mtp_jax.oracle.verify import Oracle
 
 REPLIES = Path(__file__).parent / "replies"
 HELLO = [{"role": "user", "content": "Hello"}]

@@ -78,7 +78,7 @@ def test_from_a_wheel_and_from_a_git_url(wheel, venv):
     names = zipfile.ZipFile(wheel).namelist()
     top_level = {Path(name).parts[0] for name in names}
     assert {x for x in top_level if not x.endswith(".dist-info")} == {"mtp_jax", "mtp_serve"}
-    assert "mtp_jax/oracle/page.html" in names
+    assert "mtp_jax/oracle/report/page.html" in names
     assert not set(source_files()).difference(names)
 
     # Python does not read the .pth files in a folder that a .pth file adds, so this brings in the

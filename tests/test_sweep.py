@@ -23,8 +23,8 @@ from mtp_jax import InputError
 from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.cli.main import EXIT_INTERNAL_ERROR
 from mtp_jax.llm import engine_of
-from mtp_jax.oracle.drafts import matching_drafts
-from mtp_jax.oracle.output import Output
+from mtp_jax.oracle.inputs.outputs import Output
+from mtp_jax.oracle.scoring.drafts import matching_drafts
 from mtp_jax.oracle.sweep.acceptance import falls_short, our_acceptance
 from mtp_jax.oracle.sweep.client import read_completion
 from mtp_jax.oracle.sweep.conditions import conditions
@@ -254,9 +254,9 @@ def test_a_broken_server_is_a_finding(sweep, answer, finding, goes_on):
     "where",
     [
         "utils.endpoint._with_model",
-        "oracle.replies._choice_row",
+        "oracle.inputs.replies._choice_row",
         "oracle.sweep.metrics.abs",
-        "oracle.reading._read_logprobs",
+        "oracle.inputs.outputs._read_logprobs",
     ],
 )
 def test_a_bug_of_ours_is_not_blamed_on_the_server(sweep, where, error):

@@ -12,10 +12,9 @@ from rig import job
 from tiny import END_OF_TEXT
 
 from mtp_jax import LLM, SamplingParams, verify
-from mtp_jax.oracle.conventions import Rules
-from mtp_jax.oracle.evidence import token_evidence
-from mtp_jax.oracle.rounding import Precision, roundings
-from mtp_jax.oracle.their_sampler import TheirSampler
+from mtp_jax.oracle.inputs.request import Rules
+from mtp_jax.oracle.scoring.evidence import EngineSampler, token_evidence
+from mtp_jax.oracle.scoring.rounding import Precision, roundings
 from mtp_jax.sampling.logits import Sampler, filtered
 
 
@@ -159,7 +158,7 @@ def test_the_likelihood_ratios_have_a_mean_of_one():
         ratios = jnp.exp(jax.vmap(log_ratios)(jnp.arange(16)))
         return jax.nn.softmax(filtered(logits, sampler)) @ ratios
 
-    np.testing.assert_allclose(mean(TheirSampler.under(sampler, Rules()), logits), 1, rtol=1e-5)
+    np.testing.assert_allclose(mean(EngineSampler.under(sampler, Rules()), logits), 1, rtol=1e-5)
 
 
 def test_wrong_settings_are_inconclusive_unless_the_row_states_them(llm, judge):

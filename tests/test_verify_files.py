@@ -18,8 +18,8 @@ from serving import CHAT, COMPLETIONS, HELLO
 from mtp_jax import InputError, SamplingParams, verify
 from mtp_jax.cli.main import EXIT_INTERNAL_ERROR
 from mtp_jax.engine.options import Options
-from mtp_jax.oracle.reading import Reader
-from mtp_jax.oracle.replies import replies_in_stream
+from mtp_jax.oracle.inputs.outputs import Reader
+from mtp_jax.oracle.inputs.replies import replies_in_stream
 
 
 def entries(**more):
@@ -167,11 +167,11 @@ def test_the_records_that_get_damaged_are_valid_to_begin_with(reader):
 
 @pytest.mark.parametrize("error", [TypeError, ValueError, KeyError])
 @pytest.mark.parametrize(
-    "where", ["replies._append_fields", "replies._choice_row", "reading._read_logprobs"]
+    "where", ["replies._append_fields", "replies._choice_row", "outputs._read_logprobs"]
 )
 def test_a_bug_in_a_reader_is_not_reported_as_bad_input(run, checkpoint, tmp_path, where, error):
     (tmp_path / "file").write_text(FORMATS["a stream"])
-    with mock.patch(f"mtp_jax.oracle.{where}", side_effect=error("planted")):
+    with mock.patch(f"mtp_jax.oracle.inputs.{where}", side_effect=error("planted")):
         code, _, err = run("verify", tmp_path / "file", "--model", checkpoint("qwen3_next"))
     assert (code, "Traceback" in err, "planted" in err) == (EXIT_INTERNAL_ERROR, True, True)
 

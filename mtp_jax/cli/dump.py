@@ -15,8 +15,8 @@ from mtp_jax.errors import InputError, require_choice, require_int, require_real
 from mtp_jax.oracle.dumps.compare import DTYPES, compare
 from mtp_jax.oracle.dumps.noise import to_metadata
 from mtp_jax.oracle.dumps.record import MAX_TOKENS, METADATA, activations, measure_noise
-from mtp_jax.oracle.oracle import DEFAULT_OPTIONS
-from mtp_jax.oracle.reading import Reader
+from mtp_jax.oracle.inputs.outputs import Reader
+from mtp_jax.oracle.verify import DEFAULT_OPTIONS
 from mtp_jax.text.inert import inert
 
 _Dump = Annotated[Path, typer.Argument(exists=True, dir_okay=False)]

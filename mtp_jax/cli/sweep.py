@@ -11,7 +11,7 @@ import typer
 
 from mtp_jax.cli.flags import JsonFile, output_file, refuse_overwrite, with_engine_flags
 from mtp_jax.cli.terminal import say, show_table
-from mtp_jax.cli.verdicts import (
+from mtp_jax.cli.verify import (
     Baseline,
     EngineDtype,
     EngineName,
@@ -20,10 +20,9 @@ from mtp_jax.cli.verdicts import (
     show_sequences,
 )
 from mtp_jax.errors import InputError, require_real
-from mtp_jax.oracle.oracle import Oracle
-from mtp_jax.oracle.report import Report
+from mtp_jax.oracle.report.contents import Report
 from mtp_jax.oracle.sweep.sizes import MAX_CONCURRENCY, MAX_TOKENS, Sizes
-from mtp_jax.oracle.verification import read_baseline
+from mtp_jax.oracle.verify import Oracle, read_baseline
 
 if TYPE_CHECKING:
     from mtp_jax.oracle.sweep.files import Replay, Trial

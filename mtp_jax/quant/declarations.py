@@ -20,6 +20,9 @@ Settings = Mapping[str, Any]
 Declared = Callable[[str], QuantizedFormat | None]
 """Gives the format of a module, such as `layers.0.mlp.up_proj`, or None if it is unquantised."""
 
+MODELOPT_SETTINGS = "hf_quant_config.json"
+"""ModelOpt writes this file, and may leave some of what it says out of the config."""
+
 _PREFIXES = "", "model.", "model.language_model.", "language_model.model.", "language_model."
 _OUTPUT = "lm_head"
 

@@ -15,15 +15,14 @@ from collections.abc import Callable
 from functools import partial
 
 from mtp_jax.engine.scoring import Scorer
-from mtp_jax.oracle.cause import Cause
 from mtp_jax.oracle.diagnosis import patterns, setup
 from mtp_jax.oracle.diagnosis.config_faults import config_faults
 from mtp_jax.oracle.diagnosis.sample import MAX_TOKENS, Sample, Suspect, suspects_of
 from mtp_jax.oracle.diagnosis.state_faults import state_faults
-from mtp_jax.oracle.judge import Judgement
-from mtp_jax.oracle.pooled_margins import starts_wrong
-from mtp_jax.oracle.reading import Reader
-from mtp_jax.oracle.rounding import Precision
+from mtp_jax.oracle.inputs.outputs import Reader
+from mtp_jax.oracle.scoring.rounding import Precision
+from mtp_jax.oracle.verdict.cause import Cause
+from mtp_jax.oracle.verdict.findings import Fits, Kind, starts_wrong
 from mtp_jax.utils.progress import progress_bar
 
 _MAX_SUSPECTS = 16
@@ -34,18 +33,16 @@ _NEXT_STEP = (
 )
 
 
-def diagnose(
-    scorer: Scorer, reader: Reader, precision: Precision, judgement: Judgement
-) -> list[Cause]:
+def diagnose(scorer: Scorer, reader: Reader, precision: Precision, fits: Fits) -> list[Cause]:
     """Return the likely causes, best first, or else the one cause "unknown"."""
-    suspects = suspects_of(judgement)[:_MAX_SUSPECTS]
+    suspects = suspects_of(fits)[:_MAX_SUSPECTS]
     sample = Sample(scorer, precision, suspects)
     if not sample.suspects:
         evidence = f"No output goes wrong within {MAX_TOKENS} tokens of its prompt's start."
         unknown = Cause("unknown", None, evidence, _NEXT_STEP)
         return patterns.nan_logits(suspects) or [unknown]
     causes: list[Cause] = []
-    searches = _searches(sample, suspects, reader, judgement)
+    searches = _searches(sample, suspects, reader, fits)
     with progress_bar("Diagnosing", len(searches)) as advance:
         for search in searches:
             causes += search()
@@ -59,14 +56,13 @@ def diagnose(
 
 
 def _searches(
-    sample: Sample, suspects: list[Suspect], reader: Reader, judgement: Judgement
+    sample: Sample, suspects: list[Suspect], reader: Reader, fits: Fits
 ) -> list[Callable[[], list[Cause]]]:
     """The searches that could apply, in order. The first to find a likely cause is the last."""
-    sampling = partial(setup.other_sampling, sample, judgement)
-    kinds = {one.finding.kind for one in judgement.failed} or {
-        getattr(judgement.pooled, "kind", "")
-    }
-    if kinds <= {"flat", "sharp"}:  # Every token is allowed, and has the right log-probability.
+    sampling = partial(setup.other_sampling, sample, fits)
+    findings = fits.misfits.values() or [fits.pooled]
+    if all(one and one.kind in (Kind.FLAT, Kind.SHARP) for one in findings):
+        # Every token is allowed, and has the right log-probability.
         return [sampling]
     nan = partial(patterns.nan_logits, suspects)
     unverified = partial(patterns.unverified_drafts, sample, suspects)
@@ -82,5 +78,5 @@ def _searches(
         partial(setup.other_prompts, sample, reader),
         *state,
         sampling,
-        partial(setup.coarser_precision, sample, judgement),
+        partial(setup.coarser_precision, sample, fits),
     ]

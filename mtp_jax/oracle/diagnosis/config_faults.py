@@ -6,9 +6,9 @@ from itertools import groupby
 from operator import itemgetter
 
 from mtp_jax.config import Mixture, ModelConfig
-from mtp_jax.oracle.cause import Cause
 from mtp_jax.oracle.diagnosis.deviation import Misreading
 from mtp_jax.oracle.diagnosis.sample import Run, Sample
+from mtp_jax.oracle.verdict.cause import Cause
 
 # The values that engines fall back on, and that other models have.
 _THETAS = 1e4, 1e6, 1e7

@@ -27,14 +27,15 @@ from mtp_jax.ops.dense import tree_sum
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.mixture import Mixed, MixtureWeights
 from mtp_jax.ops.residual import Residual, RowSum, materialize
-from mtp_jax.oracle.imitation import (
+from mtp_jax.oracle.scoring.rounding import (
+    Precision,
     States,
     delta_token,
     rounded_attention,
     rounded_ops,
+    roundings,
     scan_tokens,
 )
-from mtp_jax.oracle.rounding import Precision, roundings
 from mtp_jax.quant import Matrix, dequantize, one_layer
 
 NEVER = 2**31 - 1

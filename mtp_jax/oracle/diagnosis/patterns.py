@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from mtp_jax.oracle.cause import Cause
 from mtp_jax.oracle.diagnosis.sample import Sample, Suspect
-from mtp_jax.oracle.drafts import matching_drafts
+from mtp_jax.oracle.scoring.drafts import matching_drafts
+from mtp_jax.oracle.verdict.cause import Cause
 
 _RUN = 4
 _MIN_TOKENS = 6

@@ -13,13 +13,12 @@ from jaxtyping import Bool, Float, Float32
 from mtp_jax.engine import scoring
 from mtp_jax.engine.custom_programs import PrefillBatch
 from mtp_jax.engine.scoring import Scorer
-from mtp_jax.oracle.cause import Cause
 from mtp_jax.oracle.diagnosis.deviation import Misreading, StateFault, faulty_prefill
-from mtp_jax.oracle.judge import Judgement
-from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.rescoring import groups, hidden_states, output_evidence
-from mtp_jax.oracle.rounding import Precision, roundings
-from mtp_jax.oracle.scored_output import ScoredOutput
+from mtp_jax.oracle.inputs.outputs import Output
+from mtp_jax.oracle.scoring.rescore import ScoredOutput, groups, hidden_states, output_evidence
+from mtp_jax.oracle.scoring.rounding import Precision, roundings
+from mtp_jax.oracle.verdict.cause import Cause
+from mtp_jax.oracle.verdict.findings import Fits
 
 WINDOW = 32
 MAX_TOKENS = 2048
@@ -84,10 +83,10 @@ class Suspect:
         return float(np.log1p((margin / self.scored.noise[self.window]) ** 2).sum())
 
 
-def suspects_of(judgement: Judgement) -> list[Suspect]:
+def suspects_of(fits: Fits) -> list[Suspect]:
     """The outputs that failed, or else those that fit worst. The most telling come first."""
-    found = [Suspect.of(one.scored, one.finding.position) for one in judgement.failed]
-    found = found or [Suspect.of(scored, None) for scored in judgement.scored]
+    found = [Suspect.of(fit.scored, finding.position) for fit, finding in fits.misfits.items()]
+    found = found or [Suspect.of(scored, None) for scored in fits.scored]
     return sorted(found, key=lambda one: -one.misfit() / max(one.output.length, _SHORT_TOKENS))
 
 
@@ -155,6 +154,6 @@ class Sample:
         if explained < _POSSIBLE:
             return []
         wrong = sum((one.ratios[one.window] > 1).sum() for one in self.suspects)
-        confidence = "likely" if explained >= _LIKELY and wrong >= _MIN_WRONG_TOKENS else "possible"
+        is_likely = explained >= _LIKELY and wrong >= _MIN_WRONG_TOKENS
         evidence = f"Rescoring {hypothesis} removes {explained:.0%} of the misfit in a sample."
-        return [Cause(name, confidence, evidence, next_step, explained)]
+        return [Cause(name, "likely" if is_likely else "possible", evidence, next_step, explained)]

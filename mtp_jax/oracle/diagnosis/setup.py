@@ -8,14 +8,12 @@ from typing import Any
 import numpy as np
 
 from mtp_jax.errors import InputError
-from mtp_jax.oracle.cause import Cause
 from mtp_jax.oracle.diagnosis.sample import WINDOW, Run, Sample, Suspect
-from mtp_jax.oracle.judge import Judgement
-from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.reading import Reader
-from mtp_jax.oracle.rescoring import rescore
-from mtp_jax.oracle.rounding import Precision
-from mtp_jax.oracle.scored_output import ScoredOutput
+from mtp_jax.oracle.inputs.outputs import Output, Reader
+from mtp_jax.oracle.scoring.rescore import ScoredOutput, rescore
+from mtp_jax.oracle.scoring.rounding import Precision
+from mtp_jax.oracle.verdict.cause import Cause
+from mtp_jax.oracle.verdict.findings import Fits
 from mtp_jax.utils.json_fields import optional_object
 
 _SYSTEM_PROMPTS = (
@@ -73,9 +71,9 @@ def _variants(output: Output, reader: Reader, sample: Sample) -> Iterator[tuple[
                 yield name, replace(output, prompt=prompt)
 
 
-def other_sampling(sample: Sample, judgement: Judgement) -> list[Cause]:
+def other_sampling(sample: Sample, fits: Fits) -> list[Cause]:
     """Find the temperature at which the tokens are likeliest, and see if it fits the rest too."""
-    fits = []
+    trials = []
     for temperature in _TEMPERATURES:
         runs = [Run(_at(temperature, one.output)) for one in sample.suspects]
         scored = sample.rescored(runs)
@@ -84,15 +82,15 @@ def other_sampling(sample: Sample, judgement: Judgement) -> list[Cause]:
             new.logprob_fit.margin > old.scored.noise[: old.window.stop] for old, new in pairs
         ]
         likelihood = sum(float(one.evidence.scaled_logprob.sum()) for one in scored)
-        fits.append((np.concatenate(is_off).mean() < 0.1, likelihood, temperature))
-    logprobs_fit, _, temperature = max(fits)
+        trials.append((np.concatenate(is_off).mean() < 0.1, likelihood, temperature))
+    logprobs_fit, _, temperature = max(trials)
     if not logprobs_fit:
         return []
     next_step = (
         "Pass the engine's own --temperature, --top-k and --top-p, and name it with --engine."
     )
     evidence = f"The tokens are likeliest at a temperature near {temperature:g}"
-    if all(one.has_logprobs for one in judgement.scored):
+    if all(one.has_logprobs for one in fits.scored):
         return [Cause("sampling", "likely", f"{evidence}, and their scores are right.", next_step)]
     return [Cause("sampling", "possible", f"{evidence}.", next_step)]
 
@@ -107,29 +105,24 @@ def _is_rounding(scored: list[ScoredOutput]) -> bool:
     return bool(np.mean(ratios > 1) <= 0.03 and np.mean(ratios > 4) <= 0.003)
 
 
-def coarser_precision(sample: Sample, judgement: Judgement) -> list[Cause]:
+def coarser_precision(sample: Sample, fits: Fits) -> list[Cause]:
     """Rounding moves every output, from its first token on, and never by very much.
 
     Coarser rounding would also cover a slight fault of any other kind, so it is never "likely".
     """
-    if not judgement.pooled:
+    if not fits.pooled:
         return []
     # Only log-probabilities show rounding in an output whose tokens it has not changed.
-    fits = [_is_rounding([one]) for one in judgement.scored if one.has_logprobs]
-    if 2 * sum(fits) > len(fits):
+    fit_well = [_is_rounding([one]) for one in fits.scored if one.has_logprobs]
+    if 2 * sum(fit_well) > len(fit_well):
         return []
     # The outputs that failed are those in which rounding happened to do most.
-    typical = [Suspect(one, 0, 2 * WINDOW) for one in judgement.scored]
+    typical = [Suspect(one, 0, 2 * WINDOW) for one in fits.scored]
     outputs = [one.output for one in Sample(sample.scorer, sample.precision, typical, 6).suspects]
     stated = sample.precision
     first = _PRECISIONS.index(stated if stated in _PRECISIONS else Precision("bfloat16")) + 1
     for precision in _PRECISIONS[first:] if outputs else ():
-        evidence = rescore(sample.scorer, outputs, precision)
-        scored = [
-            ScoredOutput(*pair, precision.stored_error)
-            for pair in zip(outputs, evidence, strict=True)
-        ]
-        if _is_rounding(scored):
+        if _is_rounding(list(rescore(sample.scorer, outputs, precision))):
             flags = (
                 f"--engine-dtype {precision.dtype}" + " --kv-cache-dtype fp8" * precision.fp8_cache
             )

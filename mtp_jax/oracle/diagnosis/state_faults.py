@@ -6,9 +6,9 @@ from functools import partial
 from itertools import accumulate
 
 from mtp_jax.limits import BLOCK
-from mtp_jax.oracle.cause import Cause
 from mtp_jax.oracle.diagnosis.deviation import StateFault
 from mtp_jax.oracle.diagnosis.sample import MAX_TOKENS, Run, Sample, Suspect
+from mtp_jax.oracle.verdict.cause import Cause
 
 _DELAYS = 0, 2  # By how many tokens a fault may precede its first sign.
 _SNAPSHOT_LAGS = 2, 8, 32  # By how many tokens a prefix cache's snapshot may be too early.

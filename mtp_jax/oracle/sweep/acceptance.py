@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from mtp_jax.engine.scoring import Scorer
-from mtp_jax.oracle.drafts import matching_drafts
-from mtp_jax.oracle.output import Output
+from mtp_jax.oracle.inputs.outputs import Output
+from mtp_jax.oracle.scoring.drafts import matching_drafts
 from mtp_jax.oracle.sweep.metrics import Acceptance
 
 _MIN_RATIO = 0.8  # Of the server's acceptance to ours. Rounding costs a correct head a few percent.

@@ -6,15 +6,14 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from mtp_jax.errors import InputError
-from mtp_jax.oracle.judge import Judgement, OutputVerdict
-from mtp_jax.oracle.oracle import Oracle
-from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.replies import OutputFields
-from mtp_jax.oracle.report import Report, build_report
-from mtp_jax.oracle.summary import summarise
+from mtp_jax.oracle.inputs.outputs import Output
+from mtp_jax.oracle.inputs.replies import OutputFields
+from mtp_jax.oracle.report.contents import Report, build_report, summarise
 from mtp_jax.oracle.sweep.acceptance import falls_short, our_acceptance
 from mtp_jax.oracle.sweep.files import Trial
 from mtp_jax.oracle.sweep.metrics import Acceptance
+from mtp_jax.oracle.verdict.decide import Judgement, OutputVerdict, Verdict
+from mtp_jax.oracle.verify import Oracle
 
 
 @dataclass(frozen=True)
@@ -42,13 +41,14 @@ def analyse(
         rows.append(_condition_row(oracle, trial, results, recheck))
     failed = [row for row in rows if row["failed"]]
 
-    report = build_report(oracle, judgement, _warnings(trials))
+    report = build_report(judgement, oracle.reader, oracle.precision, _warnings(trials))
     report["smallest_failing"] = failed[0]["name"] if failed else None
     report["conditions"] = rows
     report["findings"] = [f"{row['name']}: {' '.join(row['findings'])}" for row in failed]
     if failed:
-        report["verdict"] = "corrupted" if judgement.verdict == "corrupted" else "faulty"
-        summary = summarise(report["verdict"], judgement, str(oracle.precision))
+        verdict = Verdict.CORRUPTED if judgement.verdict is Verdict.CORRUPTED else Verdict.FAULTY
+        report["verdict"] = str(verdict)
+        summary = summarise(verdict, judgement, str(oracle.precision))
         report["summary"] = f"{summary} The smallest failing condition is {failed[0]['name']}."
     return judgement, report
 
@@ -71,7 +71,7 @@ def _condition_row(
     failures = [result for result in results if isinstance(result, _Failure)]
     judged = [result for result in results if isinstance(result, OutputVerdict)]
     outputs = [result.output for result in judged]
-    num_corrupted = sum(result.verdict == "corrupted" for result in judged)
+    num_corrupted = sum(result.verdict is Verdict.CORRUPTED for result in judged)
     theirs = trial.acceptance
     ours = _our_acceptance(oracle, outputs, theirs) if theirs and not failures else None
 
@@ -108,7 +108,7 @@ def _condition_row(
         "at_limit": num_at_limit / max(len(outputs), 1),
         "corrupted": num_corrupted / max(len(outputs), 1),
         "errors": len(failures),
-        "recheck": "error" if isinstance(recheck, _Failure) else recheck.verdict,
+        "recheck": "error" if isinstance(recheck, _Failure) else str(recheck.verdict),
         "acceptance": asdict(theirs) if theirs else None,
         "our_acceptance": asdict(ours) if ours else None,
         "acceptance_gap": has_gap,
@@ -121,7 +121,7 @@ def _recheck_finding(recheck: OutputVerdict | _Failure, *, after_fault: bool) ->
         if recheck.unanswered:
             return f"Afterwards the server was down, so the sweep ended ({recheck.error})."
         return f"Afterwards a request sent alone failed ({recheck.error})."
-    if recheck.verdict == "corrupted":
+    if recheck.verdict is Verdict.CORRUPTED:
         return "Afterwards a request sent alone was corrupted, so later conditions may be affected."
     return "Afterwards a request sent alone showed no corruption." if after_fault else None
 

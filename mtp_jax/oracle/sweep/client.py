@@ -14,8 +14,7 @@ from typing import Any
 import httpx
 
 from mtp_jax.errors import InputError, located, require_int
-from mtp_jax.oracle.native_replies import OutputFields
-from mtp_jax.oracle.replies import replies_in_stream, rows_of
+from mtp_jax.oracle.inputs.replies import OutputFields, replies_in_stream, rows_of
 from mtp_jax.oracle.sweep.conditions import Condition, Probe
 from mtp_jax.oracle.sweep.files import Trial
 from mtp_jax.oracle.sweep.metrics import acceptance_between

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from mtp_jax.errors import InputError, located
-from mtp_jax.oracle.parameters import check_sampling
-from mtp_jax.oracle.records import read_records
-from mtp_jax.oracle.replies import OutputFields
+from mtp_jax.oracle.inputs.files import read_records
+from mtp_jax.oracle.inputs.replies import OutputFields
+from mtp_jax.oracle.inputs.request import check_sampling
 from mtp_jax.oracle.sweep.conditions import Condition
 from mtp_jax.oracle.sweep.metrics import Acceptance
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mtp_jax.errors import InputError, located
-from mtp_jax.oracle.reading import Reader
-from mtp_jax.oracle.records import MAX_BYTES, LocatedRecord, read_records
+from mtp_jax.oracle.inputs.files import MAX_BYTES, LocatedRecord, read_records
+from mtp_jax.oracle.inputs.outputs import Reader
 from mtp_jax.utils.json_fields import require_object
 from mtp_jax.utils.text_files import read_text_file
 

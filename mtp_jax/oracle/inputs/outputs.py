@@ -1,30 +1,43 @@
-"""Checks rows against a checkpoint and makes outputs of them, without its weights."""
+"""Checks rows against a checkpoint, without its weights, and makes an `Output` of each."""
 
 import math
 import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import compress, dropwhile
 from numbers import Integral, Real
 from typing import Any
+
+import numpy as np
 
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.constraints.vocabulary import Vocabulary
 from mtp_jax.engine.options import Options
 from mtp_jax.errors import InputError, located, require_choice
-from mtp_jax.oracle.conventions import ENGINES, UNKNOWN, Conventions, certain_end_tokens
-from mtp_jax.oracle.endings import final_loop
-from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.parameters import check_sampling, parameters_of
-from mtp_jax.oracle.records import LocatedRecord, to_rows
-from mtp_jax.oracle.request_fields import unmodelled
-from mtp_jax.oracle.rounding import MODELOPT_SETTINGS, Declared
-from mtp_jax.oracle.their_constraint import TheirConstraint
+from mtp_jax.oracle.inputs.constraint import EngineConstraint
+from mtp_jax.oracle.inputs.files import LocatedRecord, to_rows
+from mtp_jax.oracle.inputs.request import (
+    ENGINES,
+    UNKNOWN,
+    Conventions,
+    Rules,
+    Source,
+    certain_end_tokens,
+    check_sampling,
+    parameters_of,
+    unmodelled,
+)
+from mtp_jax.quant.declarations import MODELOPT_SETTINGS
+from mtp_jax.sampling.logits import GREEDY_BELOW
 from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.text.chat import with_results_in_order
 from mtp_jax.text.frontend import Frontend
 from mtp_jax.utils.json_fields import JsonObject, optional_count, optional_object, require_list
+
+_MAX_PERIOD = 1024
+_MIN_REPEATS = 3
+_MIN_LOOP_TOKENS = 24
 
 _UNMODELLED = "The request has {:.200}, which may change the output and is not modelled here."
 _NO_GRAMMAR = "The request's constraint cannot be followed here: {}"
@@ -45,6 +58,60 @@ _HIDDEN = (
     "for return_token_ids, and leave include_reasoning on."
 )
 _RETOKENISING_SLACK = 0.1  # By this share and an end token or two, a text's count may fall short.
+
+
+@dataclass(frozen=True, eq=False)
+class Output:
+    id: str | int
+    prompt: list[int]
+    tokens: list[int]
+    params: SamplingParams
+    temperature_source: Source = Source.ROW
+    logprobs: list[float] | None = None  # NaN at a token for which the engine gave none.
+    finish_reason: str | None = None
+    retokenised: bool = False  # The engine gave only text, so the tokens are our guess.
+    engine: Conventions = UNKNOWN
+    engine_source: Source = Source.NONE
+    rules: Rules = UNKNOWN.rules  # Those of `engine`, as the request has changed them.
+    filters_stated: bool = True  # Whether the row or the flags gave both top-k and top-p.
+    # False if we made the prompt from text or messages, and the reply does not count its tokens.
+    prompt_confirmed: bool = True
+    unknown: str | None = None  # Why it cannot be judged, as a sentence.
+    constraint: EngineConstraint | None = None
+    departure: int | None = None  # The first token that the constraint forbids in any engine.
+    padding: int = 0  # How many tokens of padding were removed.
+    row: Mapping[str, Any] = field(default_factory=dict)  # What it was read from.
+
+    @property
+    def greedy(self) -> bool:
+        return self.params.temperature < GREEDY_BELOW or self.params.top_k == 1
+
+    @property
+    def length(self) -> int:
+        """The number of tokens in the prompt and the output together."""
+        return len(self.prompt) + len(self.tokens)
+
+    @property
+    def can_be_scored(self) -> bool:
+        return bool(self.tokens) and self.unknown is None
+
+
+@dataclass(frozen=True)
+class Loop:
+    start: int
+    period: int
+
+
+def final_loop(tokens: list[int]) -> Loop | None:
+    """Return the longest suffix that repeats one stretch of tokens, if there is such a suffix."""
+    backwards = np.array(tokens[::-1])
+    loops = []
+    for period in range(1, min(len(tokens) // _MIN_REPEATS, _MAX_PERIOD) + 1):
+        repeats = backwards[period:] == backwards[:-period]
+        length = period + int(np.append(repeats, False).argmin())
+        if length >= max(_MIN_REPEATS * period, _MIN_LOOP_TOKENS):
+            loops.append(Loop(len(tokens) - length, period))
+    return min(loops, key=lambda loop: loop.start, default=None)
 
 
 class Reader:
@@ -69,7 +136,8 @@ class Reader:
         folder = options.folder(weights=False, also=[MODELOPT_SETTINGS])
         self.config = read_config(folder, options.hf_overrides)
         self.frontend = Frontend(folder, self.config.vocab_size, options.chat_template)
-        self.declared = Declared.of(self.config, folder)
+        self.folder = folder
+        self.model = str(options.model or "the demo")
         self._vocabulary = Vocabulary(self.frontend)
         self.limit = options.max_model_len or self.config.context_length
         self._flags = flags
@@ -148,7 +216,7 @@ class Reader:
     def _with_constraint(self, output: Output) -> Output:
         is_ours = output.engine.name == "mtp-jax" and not output.retokenised
         try:
-            constraint = TheirConstraint.of(
+            constraint = EngineConstraint.of(
                 output.params, output.prompt, output.tokens, self._vocabulary, is_ours=is_ours
             )
         except InputError as error:
@@ -196,15 +264,15 @@ class Reader:
             )
         return self.frontend.need_tokenizer("text").encode(text, self.limit, templated=True)
 
-    def _engine_of(self, row: JsonObject, guess: Conventions | None) -> tuple[Conventions, str]:
+    def _engine_of(self, row: JsonObject, guess: Conventions | None) -> tuple[Conventions, Source]:
         """Return the row's engine, and how it is known. A column `engine` may hold any label."""
         named = row.get("engine")
         if isinstance(named, str) and named in ENGINES:
-            return ENGINES[named], "row"
+            return ENGINES[named], Source.ROW
         if self._engine is None:
-            return (guess, "best fit") if guess else (UNKNOWN, "none")
+            return (guess, Source.BEST_FIT) if guess else (UNKNOWN, Source.NONE)
         is_chat = "messages" in row and self._engine == "sglang"
-        return ENGINES["sglang-chat" if is_chat else self._engine], "flags"
+        return ENGINES["sglang-chat" if is_chat else self._engine], Source.FLAGS
 
     def _without_left_padding(
         self, prompt: list[int], row: JsonObject, engine: Conventions

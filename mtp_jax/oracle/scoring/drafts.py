@@ -6,8 +6,8 @@ import numpy as np
 from jaxtyping import Int
 
 from mtp_jax.engine.scoring import Scorer
-from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.rescoring import Group, groups, hidden_states
+from mtp_jax.oracle.inputs.outputs import Output
+from mtp_jax.oracle.scoring.rescore import Group, groups, hidden_states
 
 
 def matching_drafts(

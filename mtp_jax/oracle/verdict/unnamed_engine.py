@@ -4,21 +4,20 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from mtp_jax.oracle.conventions import ENGINES, UNKNOWN
-from mtp_jax.oracle.judge import Judgement
-from mtp_jax.oracle.output import Output
-from mtp_jax.oracle.reading import Reader
+from mtp_jax.oracle.inputs.outputs import Output, Reader
+from mtp_jax.oracle.inputs.request import ENGINES, UNKNOWN
+from mtp_jax.oracle.verdict.findings import Fits
 
 _CANDIDATES = "llama.cpp", "vllm-offline", "sglang", "transformers"
 
 
-def other_readings(reader: Reader, judgement: Judgement) -> Iterator[dict[Output, Output]]:
+def other_readings(reader: Reader, fits: Fits) -> Iterator[dict[Output, Output]]:
     """For each engine that could make a difference, map outputs to how that engine's would be read.
 
     The temperature stays as it was, since a wrong one is reported rather than guessed.
     """
-    unnamed = [one.output for one in judgement.scored if one.output.engine is UNKNOWN]
-    failed = {failure.scored.output for failure in judgement.failed}
+    unnamed = [one.output for one in fits.scored if one.output.engine is UNKNOWN]
+    failed = {fit.scored.output for fit in fits.misfits}
     seen = [[_sampler(output) for output in unnamed]]
     for name in _CANDIDATES:
         readings = [reader.output(one.row, one.id, ENGINES[name]) for one in unnamed]
@@ -31,7 +30,7 @@ def other_readings(reader: Reader, judgement: Judgement) -> Iterator[dict[Output
             if _sampler(old) != _sampler(new) and new.can_be_scored
         }
         samplers = list(map(_sampler, readings))
-        could_help = changed and (judgement.pooled or not failed.isdisjoint(changed))
+        could_help = changed and (fits.pooled or not failed.isdisjoint(changed))
         if could_help and samplers not in seen:
             seen.append(samplers)
             yield changed

@@ -1,6 +1,7 @@
 """A likely cause of a failure, as the diagnosis reports it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 CONFIG_KEYS = "norm_topk_prob", "rope_theta", "partial_rotary_factor", "rms_norm_eps"
 
@@ -27,7 +28,7 @@ class Cause:
     cause: str  # A key of `TITLES`.
     # "likely" if rescoring under it removed most of the misfit. "possible" if that removed only
     # some, or if the misfit only has its pattern. None for the cause "unknown".
-    confidence: str | None
+    confidence: Literal["likely", "possible"] | None
     evidence: str
     next_step: str
     explained: float = 0  # The share of the misfit that rescoring under it removed.

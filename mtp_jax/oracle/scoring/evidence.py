@@ -4,6 +4,7 @@ This runs on the device for one block of tokens at a time, so a long output's lo
 The axis `runs` is the plain float32 run, followed by one run for each simulated rounding.
 """
 
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -16,10 +17,14 @@ from jaxtyping import Bool, Float, Float32, Int32, UInt32
 from mtp_jax.engine.custom_programs import Setup, all_logits, program
 from mtp_jax.model.network import Weights
 from mtp_jax.ops.logprobs import top_k
-from mtp_jax.oracle.rounding import Rounding
-from mtp_jax.oracle.their_sampler import TheirSampler
-from mtp_jax.sampling.logits import apply_penalties
+from mtp_jax.oracle.inputs.outputs import Output
+from mtp_jax.oracle.inputs.request import Rules
+from mtp_jax.oracle.scoring.rounding import Rounding
+from mtp_jax.sampling.logits import Sampler, apply_penalties, filtered
 from mtp_jax.sampling.masks import unpacked
+from mtp_jax.text.frontend import Frontend
+
+_NEVER = np.int32(2**31 - 1)
 
 TILTS = -1.0, -0.2, 0.05, 0.2, 0.5
 """The alternative hypotheses of the likelihood tests.
@@ -34,6 +39,83 @@ _MAX_SURPRISAL = 25.0
 _HALF_ULP = 2.0**-24  # Of a float32, relative to its value.
 _BISECTION_STEPS = 14
 _MAX_DISPUTED = 1e-3  # The most probability on which engines' constraints may differ at a token.
+
+
+class EngineSampler(struct.PyTreeNode):
+    """Our sampler, under the rules of the engine under test.
+
+    Its fields are arrays, so that all engines share one compiled program.
+    """
+
+    sampler: Sampler
+    filter_temperature: Float32[Array, ""]  # The temperature at which top-p and min-p are applied.
+    min_p_last: Bool[Array, ""]
+    may_filter_jointly: Bool[Array, ""]
+
+    @staticmethod
+    def under(sampler: Sampler, rules: Rules) -> "EngineSampler":
+        has_both = sampler.top_k > 0 and sampler.top_p < 1
+        temperature = 1 if rules.filters_before_temperature else sampler.temperature
+        flags = np.bool_(rules.min_p_last), np.bool_(rules.may_filter_jointly and has_both)
+        return EngineSampler(sampler, np.float32(temperature), *flags)  # type: ignore[arg-type]
+
+    @staticmethod
+    def of(output: Output, frontend: Frontend) -> "EngineSampler":
+        """Its counts are still to be filled in."""
+        rules = output.rules
+        params = replace(output.params, temperature=0) if output.greedy else output.params
+        ends = output.engine.end_tokens(frontend).union(params.stop_token_ids or ())
+        bans = rules.bans_end_tokens and params.ignore_eos
+        bad = output.constraint.ours.bad_tokens if output.constraint else ()
+        sampler = Sampler.of(params, 0, output.prompt, ends, frontend.vocab_size, False, bad)
+        if bans:
+            sampler = sampler.replace(first_end_position=_NEVER)
+        if not rules.repetition_counts_prompt or rules.penalty_window is not None:
+            sampler = sampler.replace(in_prompt=np.zeros_like(sampler.in_prompt))
+        return EngineSampler.under(sampler, rules)
+
+    def probs(self, logits: Float32[Array, " vocab"]) -> Float32[Array, " vocab"]:
+        """The distribution that it draws from, given the logits after penalties."""
+        return self._over(self._kept(logits, self.sampler), logits)
+
+    def joint_probs(self, logits: Float32[Array, " vocab"]) -> Float32[Array, " vocab"]:
+        """The same if top-p ignores top-k. It is all zeros unless the engine may do that."""
+
+        def joint() -> Array:
+            without_top_k = self._kept(logits, self.sampler.replace(top_k=jnp.int32(0)))
+            without_top_p = self._kept(logits, self.sampler.replace(top_p=jnp.float32(1)))
+            return self._over(without_top_k & without_top_p, logits)
+
+        return lax.cond(self.may_filter_jointly, joint, lambda: jnp.zeros_like(logits))
+
+    def _kept(self, logits: Float32[Array, " vocab"], sampler: Sampler) -> Bool[Array, " vocab"]:
+        first_min_p = jnp.where(self.min_p_last, 0, sampler.min_p)
+        first = sampler.replace(temperature=self.filter_temperature, min_p=first_min_p)
+        scaled = filtered(logits, first)
+        return jnp.isfinite(scaled) & (scaled >= jnp.log(sampler.min_p))
+
+    def _over(
+        self, kept: Bool[Array, " vocab"], logits: Float32[Array, " vocab"]
+    ) -> Float32[Array, " vocab"]:
+        return jax.nn.softmax(jnp.where(kept, logits / self.sampler.temperature, -jnp.inf))
+
+
+def penalised_tokens(output: Output, count: int) -> list[int]:
+    """The tokens that the penalties count once the output has `count` tokens."""
+    window = output.rules.penalty_window
+    if window is None:
+        return output.tokens[:count]
+    return (output.prompt + output.tokens[:count])[max(len(output.prompt) + count - window, 0) :]
+
+
+def forgotten_tokens(output: Output) -> Int32[np.ndarray, " T"]:
+    """The token that leaves the penalties' window as each of the output's joins it, or -1."""
+    window = output.rules.penalty_window
+    if window is None:
+        return np.full(len(output.tokens), -1, np.int32)
+    leaving = np.arange(len(output.prompt), output.length) - min(window, output.length)
+    everything = np.array(output.prompt + output.tokens, np.int32)
+    return np.where(leaving >= 0, everything[leaving], -1).astype(np.int32)
 
 
 class Evidence(struct.PyTreeNode):
@@ -71,7 +153,7 @@ def _block_evidence(
     weights: Weights,
     hidden: Float32[Array, "runs L H"],
     rounding: Rounding,
-    theirs: TheirSampler,
+    theirs: EngineSampler,
     tokens: Int32[Array, " L"],
     forgotten: Int32[Array, " L"],
     positions: Int32[Array, " L"],
@@ -95,7 +177,7 @@ block_evidence = program(_block_evidence)
 
 
 def token_evidence(
-    theirs: TheirSampler,
+    theirs: EngineSampler,
     logits: Float32[Array, "runs vocab"],
     counts: Int32[Array, " vocab"],
     token: Int32[Array, ""],
@@ -156,7 +238,7 @@ def token_evidence(
 
 
 def _sampled_statistics(
-    theirs: TheirSampler,
+    theirs: EngineSampler,
     penalised: Float32[Array, "runs vocab"],
     unfiltered_logprobs: Float32[Array, " vocab"],
     token: Int32[Array, ""],
@@ -185,7 +267,7 @@ def _sampled_statistics(
 
 
 def _sampled_margin(
-    theirs: TheirSampler, logits: Float32[Array, " vocab"], token: Int32[Array, ""]
+    theirs: EngineSampler, logits: Float32[Array, " vocab"], token: Int32[Array, ""]
 ) -> Float32[Array, ""]:
     """Find the smallest rise in logits that lets a token through top-k, top-p and min-p.
 

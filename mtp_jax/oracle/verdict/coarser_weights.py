@@ -12,8 +12,8 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Bool, Float
 
-from mtp_jax.oracle.findings import FALSE_ALARM_RATE
-from mtp_jax.oracle.scored_output import ScoredOutput, log_odds
+from mtp_jax.oracle.scoring.rescore import ScoredOutput, log_odds
+from mtp_jax.oracle.verdict.findings import FALSE_ALARM_RATE, FIRST_TOKENS
 
 SCALES = 2.0 ** np.arange(3, -16, -0.25)
 """Multiples of the simulated noise, from more than 2 bits have down to next to none."""
@@ -24,7 +24,6 @@ _MEDIAN_ERROR = 0.08  # Of a quantised engine's log-odds, as a share of the nois
 _QUIET_LEVELS = 1, 1 / 4, 1 / 16, 1 / 64  # Errors are below x times their median x / 2 of the time.
 _NEAR_TIE = 0.5  # In median errors.
 _UPSET_SHARE = 0.25  # The least share of near ties in which such errors choose the runner-up.
-_FIRST_TOKENS = 8
 _CERTAIN = -0.01  # The log-probability of a token that is too likely to show an error.
 
 
@@ -75,7 +74,7 @@ def _logprob_errors(
             error = np.abs(log_odds(reported) - log_odds(fit.expected)) / scored.noise
             if fit.convention == "temperature-scaled" and not scored.output.greedy:
                 error *= scored.output.params.temperature
-            columns = fit.expected, error, np.arange(len(error)) < _FIRST_TOKENS
+            columns = fit.expected, error, np.arange(len(error)) < FIRST_TOKENS
             counts = scored.ends_new_ngram & ~np.isnan(reported) & (fit.expected < _CERTAIN)
             rows.append(np.column_stack(columns)[counts])
     return _without_repeats(rows)

@@ -10,8 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from mtp_jax.errors import InputError, located
-from mtp_jax.oracle.native_replies import OutputFields, is_llama_cpp_native, is_sglang_native
-from mtp_jax.oracle.replies import is_reply, replies_in_stream, rows_of
+from mtp_jax.oracle.inputs.replies import (
+    OutputFields,
+    is_llama_cpp_native,
+    is_reply,
+    is_sglang_native,
+    replies_in_stream,
+    rows_of,
+)
 from mtp_jax.records.columns import with_integers
 from mtp_jax.records.layout import Layout, find_layout, head
 from mtp_jax.records.source import opened

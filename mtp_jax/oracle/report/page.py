@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mtp_jax.oracle.judge import VERDICTS, Judgement, OutputVerdict
-from mtp_jax.oracle.report import Report, token_text
-from mtp_jax.oracle.summary import describe_parameters, explain
+from mtp_jax.oracle.report.contents import Report, describe_parameters, explain, token_text
+from mtp_jax.oracle.verdict.decide import Judgement, OutputVerdict, Verdict
 from mtp_jax.text.frontend import Frontend
 from mtp_jax.text.inert import inert
 
@@ -25,7 +24,7 @@ def write_page(file: Path, report: Report, judgement: Judgement, frontend: Front
     """Write the page for `report`, which was built from `judgement`."""
     shown = []
     pairs = zip(report["sequences"], judgement.results, strict=True)
-    worst_first = sorted(pairs, key=lambda pair: VERDICTS.index(pair[1].verdict))
+    worst_first = sorted(pairs, key=lambda pair: list(Verdict).index(pair[1].verdict))
     for sequence, result in worst_first[:_MAX_OUTPUTS]:
         details = {
             "explanation": explain(sequence),
@@ -35,7 +34,7 @@ def write_page(file: Path, report: Report, judgement: Judgement, frontend: Front
         shown.append(sequence | details)
 
     templates = Environment(
-        loader=PackageLoader("mtp_jax.oracle", "."),
+        loader=PackageLoader("mtp_jax.oracle.report", "."),
         autoescape=True,
         undefined=StrictUndefined,
         finalize=lambda value: inert(value) if type(value) is str else value,

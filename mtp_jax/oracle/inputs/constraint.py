@@ -43,7 +43,7 @@ class Departure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class TheirConstraint:
+class EngineConstraint:
     ours: Rules
     form: StructuredOutputsParams | None
     loosest: Rules | None = None  # None if the engine is this one.
@@ -56,21 +56,21 @@ class TheirConstraint:
         vocabulary: Vocabulary,
         *,
         is_ours: bool,
-    ) -> "TheirConstraint | None":
+    ) -> "EngineConstraint | None":
         rules = Rules.of(params, prompt, vocabulary)
         form = params.structured_outputs
         if not (rules.depend_on_output or rules.bad_tokens):
             return None
         if is_ours:
-            return TheirConstraint(rules, form)
+            return EngineConstraint(rules, form)
         if form is None or form.tools:  # No two engines have the same grammar for tool calls.
-            return TheirConstraint(rules, form, replace(rules, matcher=None, budget=None))
+            return EngineConstraint(rules, form, replace(rules, matcher=None, budget=None))
         loose = replace(form, whitespace_pattern=_ANY_WHITESPACE, disable_any_whitespace=False)
 
-        def starting_in(phase: Phase) -> TheirConstraint:
+        def starting_in(phase: Phase) -> EngineConstraint:
             ours = replace(rules, first_phase=phase, matcher=compiled(form, vocabulary, phase))
             matcher = compiled(loose, vocabulary, phase, any_spelling=True)
-            return TheirConstraint(ours, form, replace(ours, matcher=matcher, budget=None))
+            return EngineConstraint(ours, form, replace(ours, matcher=matcher, budget=None))
 
         # An engine with no reasoning parser applies its grammar from the first token.
         at_once = starting_in(Phase.ANSWER)

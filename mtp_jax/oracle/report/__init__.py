@@ -1,0 +1,1 @@
+"""Writes a judgement as plain data, as sentences and as a page."""

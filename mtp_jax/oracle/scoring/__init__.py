@@ -1,0 +1,1 @@
+"""Runs the model over outputs, and reduces its logits to evidence about each token."""

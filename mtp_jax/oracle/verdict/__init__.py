@@ -1,0 +1,1 @@
+"""Tests the evidence, and decides. Start at `decide.py`."""
