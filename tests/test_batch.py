@@ -10,7 +10,7 @@ from serving import CHAT, COMPLETIONS, HELLO, SPEECH
 
 from mtp_jax import SamplingParams, verify
 from mtp_jax.batch import tasks
-from mtp_jax.batch.lines import json_lines
+from mtp_jax.batch.results import json_lines
 from mtp_jax.engine.runner import Runner
 
 pytestmark = pytest.mark.usefixtures("padded")

@@ -18,8 +18,8 @@ from serving import until
 
 from mtp_jax.batch import output
 from mtp_jax.batch.journal import Identity, Journal
-from mtp_jax.batch.meter import Meter
 from mtp_jax.batch.results import Results
+from mtp_jax.batch.run import Meter
 from mtp_jax.errors import InputError
 from mtp_jax.ops.native import build
 

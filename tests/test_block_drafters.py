@@ -23,7 +23,7 @@ from mtp_jax.ops.attention import Pages, Span
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.selfcheck.native import cpu_kernels
 from mtp_jax.oracle.inputs.outputs import Output
-from mtp_jax.oracle.sweep.acceptance import our_acceptance
+from mtp_jax.oracle.sweep.analysis import our_acceptance
 from mtp_jax.quant import LayerIndex
 from mtp_jax.training.block_loss import BlockLoss, Models
 from mtp_jax.training.head_loss import Packed

@@ -11,7 +11,7 @@ from rig import job, outcome, poison, varied
 from tiny import TURN_END
 
 from mtp_jax import InputError
-from mtp_serve.unread import Unread
+from mtp_serve.worker import Unread
 
 BYTES = dict.fromkeys([*b"abc", *"é語".encode()], 30)
 JOBS = st.builds(

@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from mtp_jax.checkpoint.folder import demo_folder
+from mtp_jax.engine import kernel_cases
 from mtp_jax.engine.kernel_selection import machine_unsupported_reason
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.experts import Router
@@ -18,7 +19,7 @@ from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.selfcheck import cases, step_cases
 from mtp_jax.ops.selfcheck.native import check_native
 from mtp_jax.quant import LayerIndex
-from mtp_jax.tools.doctor import kernel_cases, large_arrays, promise
+from mtp_jax.tools.doctor import large_arrays, promise
 
 ROUNDED = Numerics(exact=False)
 # With the pool of the built-in check, the checks of the demo as a checkpoint reuse its programs.

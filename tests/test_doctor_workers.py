@@ -11,10 +11,11 @@ from functools import partial
 import pytest
 
 from mtp_jax.cli import doctor
+from mtp_jax.engine import kernel_cases
 from mtp_jax.engine.options import Options
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.native.build import Unavailable
-from mtp_jax.tools.doctor import kernel_cases, promise
+from mtp_jax.tools.doctor import promise
 from mtp_jax.tools.doctor import run as doctor_run
 from mtp_jax.tools.doctor.kernels import compare_with_reference
 from mtp_jax.tools.doctor.result import ok_or_failed

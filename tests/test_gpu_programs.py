@@ -1,7 +1,7 @@
 """Every program that `doctor`, the start-up check and the GPU report would run on a GPU compiles.
 
-CI compiles a few of each kind. With `-rP` each test shows its CPU-seconds, from which
-docs/gpus.md estimates the time on a GPU.
+CI compiles a few of each kind. With `-rP` each test shows its CPU-seconds, and compiling is most
+of `doctor`'s time on a GPU.
 """
 
 import math
@@ -18,7 +18,8 @@ from deployments import REPORTED_KERNELS, planned
 
 from mtp_jax import SamplingParams
 from mtp_jax.checkpoint import random_weights
-from mtp_jax.engine.kernel_selection import start_up_cases
+from mtp_jax.engine import kernel_cases
+from mtp_jax.engine.kernel_cases import start_up_cases
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.programs import jitted
 from mtp_jax.model.network import weight_shapes
@@ -28,7 +29,7 @@ from mtp_jax.ops.selfcheck.bandwidth import row_sums
 from mtp_jax.ops.selfcheck.checks import jitted as jitted_case
 from mtp_jax.ops.selfcheck.checks import jitted_rerun
 from mtp_jax.sampling.logits import Sampler
-from mtp_jax.tools.doctor import kernel_cases, kernels, large_arrays, promise
+from mtp_jax.tools.doctor import kernels, large_arrays, promise
 from mtp_jax.tools.doctor.run import built_in_capacity
 from mtp_jax.tools.plan.cards import CARDS
 from mtp_jax.tools.plan.compiled import abstract_call, compile_program

@@ -27,7 +27,7 @@ from dflash_models import DFLASH2_27B, DFLASH_27B
 from mtp_jax.checkpoint.contents import Contents
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.drafters.dflash.config import parse_dflash_config
-from mtp_jax.engine.kernel_selection import start_up_cases
+from mtp_jax.engine.kernel_cases import start_up_cases
 from mtp_jax.errors import InputError
 from mtp_jax.model.stacks import stacked_shapes
 from mtp_jax.ops.pallas import tuning
@@ -270,7 +270,8 @@ def test_two_layers_compile_within_each_cards_shared_memory(request, hlo, name, 
     assert program.temporary_bytes <= capacity.workspace_bytes
     assert work != "defaults" or (program.graphs, program.host_syncs) == (1, 0)
     spilled = {kernel.name for kernel in program.kernels if kernel.spilled_bytes}
-    # docs/gpus.md names these two cases.
+    # Outside sm_90a, attention may spill a few dozen bytes in float32, and in an A100's prefill
+    # with an FP8 KV cache.
     may_spill = work == "scoring" or (name, work) == ("35B-FP8-1xA100", "prefill")
     assert spilled <= ({"attention"} if may_spill else set())
 

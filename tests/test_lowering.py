@@ -1,6 +1,6 @@
 """The kernels use shared memory correctly, and each kind of misuse is caught when it is planted.
 
-docs/gpus.md lists the planted faults. The interpreter finds some, and `lowering` the others.
+`PLANTED` lists the faults. The interpreter finds some, and `lowering` the others.
 """
 
 import re
@@ -14,11 +14,11 @@ import pytest
 from test_pallas import CASES, ROUNDED
 
 from mtp_jax import ops
+from mtp_jax.engine.kernel_cases import SMALL
 from mtp_jax.engine.kernel_selection import machine_unsupported_reason
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.selfcheck import cases, checks, step_cases
 from mtp_jax.quant.fp8 import FP8
-from mtp_jax.tools.doctor.kernel_cases import SMALL
 
 if reason := machine_unsupported_reason():
     pytest.skip(f"the kernels need {reason}", allow_module_level=True)

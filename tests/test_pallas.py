@@ -11,7 +11,8 @@ from rig import Rig, chosen_logprobs, job, varied
 from tiny import CONFIGS, write_checkpoint
 
 from mtp_jax import LLM, InputError, SamplingParams
-from mtp_jax.engine.kernel_selection import machine_unsupported_reason, start_up_cases, vetted
+from mtp_jax.engine.kernel_cases import start_up_cases
+from mtp_jax.engine.kernel_selection import machine_unsupported_reason, vetted
 from mtp_jax.limits import BLOCK
 from mtp_jax.llm import engine_of
 from mtp_jax.ops import COMPILER_OPTIONS, Numerics, noise

@@ -97,7 +97,7 @@ def test_a_port_in_use_is_reported_before_the_model_is_read(run):
 
 
 def test_the_server_uses_only_public_names_and_the_library_never_imports_it():
-    for file in Path(mtp_serve.__file__).parent.glob("*.py"):
+    for file in Path(mtp_serve.__file__).parent.rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("mtp_jax"):
                 assert node.module == "mtp_jax"

@@ -13,10 +13,10 @@ from rig import LIMIT
 from serving import CHAT, COMPLETIONS, HELLO, process, until
 
 from mtp_jax import LLM
-from mtp_serve import encoding, limits, middleware, schema, worker
+from mtp_serve import limits, middleware, schema, sending, worker
 from mtp_serve.bodies import parse_body
 from mtp_serve.errors import ApiError
-from mtp_serve.text_answer import TextAnswer
+from mtp_serve.routes.completions import TextAnswer
 
 JSON = {"content-type": "application/json"}
 MANY = {"prompt": [[1] * 300] * 8, "n": 128, "echo": True, "max_tokens": 0}
@@ -128,8 +128,8 @@ VALUES = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(KE
 @given(VALUES)
 def test_json_in_pieces_is_the_same_json(value):
     with mock.patch.multiple(encoding, _ITEMS_AT_ONCE=2, _CHUNK_CHARACTERS=3):
-        chunks = encoding.in_chunks(encoding.in_pieces(value))
-    assert b"".join(chunks).decode() == encoding.encode(value)
+        chunks = sending.in_chunks(sending.in_pieces(value))
+    assert b"".join(chunks).decode() == sending.encode(value)
 
 
 STUCK = """

@@ -122,8 +122,8 @@ def broken(*arguments, **options):
         ("mtp_jax.LLM.tokenize", False),
         ("mtp_jax.LLM.prepare_request", False),
         ("mtp_jax.engine.engine.Engine.add", True),
-        ("mtp_serve.text_answer.TextAnswer._choice", False),
-        ("mtp_serve.text_answer.TextAnswer._choice", True),
+        ("mtp_serve.routes.completions.TextAnswer._choice", False),
+        ("mtp_serve.routes.completions.TextAnswer._choice", True),
     ],
 )
 def test_a_bug_of_ours_gets_a_500_and_a_logged_traceback(served, caplog, target, stream):

@@ -25,7 +25,7 @@ from mtp_jax.cli.main import EXIT_INTERNAL_ERROR
 from mtp_jax.llm import engine_of
 from mtp_jax.oracle.inputs.outputs import Output
 from mtp_jax.oracle.scoring.drafts import matching_drafts
-from mtp_jax.oracle.sweep.acceptance import falls_short, our_acceptance
+from mtp_jax.oracle.sweep.analysis import falls_short, our_acceptance
 from mtp_jax.oracle.sweep.client import read_completion
 from mtp_jax.oracle.sweep.conditions import conditions
 from mtp_jax.oracle.sweep.metrics import Acceptance, acceptance_between

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+from mtp_jax.engine.kernel_cases import ROUNDED
 from mtp_jax.engine.kernel_selection import machine_unsupported_reason
 from mtp_jax.ops import SMS
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
@@ -17,7 +18,6 @@ from mtp_jax.ops.selfcheck import step_cases
 from mtp_jax.ops.tiles import Tiles
 from mtp_jax.quant.fp8 import FP8
 from mtp_jax.tools.doctor import tune
-from mtp_jax.tools.doctor.kernel_cases import ROUNDED
 from mtp_jax.tools.doctor.result import Result
 
 

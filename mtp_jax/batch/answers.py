@@ -3,24 +3,27 @@
 Users store these lines, so a field may be added but never changed.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
 from mtp_jax.batch.job import Job
-from mtp_jax.batch.lines import json_lines
-from mtp_jax.batch.results import Results
-from mtp_jax.batch.tasks import Task
-from mtp_jax.batch.turns import Turns, generate_turns
+from mtp_jax.batch.results import Results, json_lines
+from mtp_jax.batch.tasks import Prompts, Task
 from mtp_jax.engine.outputs import Logprob, RequestOutput
+from mtp_jax.engine.request import sample_seed
 from mtp_jax.errors import InputError
 from mtp_jax.llm import LLM
 from mtp_jax.records.columns import PARAMETERS
-from mtp_jax.records.requests import RequestBuilder
+from mtp_jax.records.requests import RequestBuilder, message
 from mtp_jax.records.rows import Row
 from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.sampling.structured import stated_fields
+from mtp_jax.text.reply import ReplyParser
 from mtp_jax.utils.json_fields import nesting_depth
+
+Turns = list[RequestOutput]
+"""One sample's answer in each turn. Each item has exactly one output."""
 
 # The input's other columns are copied to the output.
 _CONSUMED_COLUMNS = {"id", "sampling_params", *PARAMETERS}
@@ -39,6 +42,37 @@ _OUTPUT_FIELDS = {
 }
 _SUSPICIOUS_DEPTH = 100
 _TOO_DEEP = "it is nested too deeply"
+
+
+def generate_turns(
+    builder: RequestBuilder, row: Row, params: SamplingParams
+) -> Generator[Prompts, list[RequestOutput], list[Turns]]:
+    """Make one request for the first turn, and one for each sample in each later turn."""
+    prompt, questions = builder.first_prompt(row)
+    (first,) = yield [(prompt, params)]
+    samples = [[replace(first, outputs=[output])] for output in first.outputs]
+    for turn in range(1, len(questions)):
+        prompts: Prompts = []
+        for answers in samples:
+            # Samples count up from 0, so turns count down, and never share a seed with a sample.
+            seed = sample_seed(answers[0].outputs[0].seed, 2**64 - turn)
+            prompt = builder.chat_prompt(row, _conversation(questions, answers))
+            prompts.append((prompt, replace(params, n=1, seed=seed)))
+        results = yield prompts
+        for answers, result in zip(samples, results, strict=True):
+            answers.append(result)
+    return samples
+
+
+def _conversation(questions: list[str], answers: Turns) -> list[dict[str, str]]:
+    """Return the chat so far and its next question. As in any chat, reasoning is not sent back."""
+    messages = []
+    for question, answer in zip(questions, answers, strict=False):
+        reply = ReplyParser(answer.prompt).feed(answer.outputs[0].text, last=True)
+        messages.append(message("user", question))
+        messages.append(message("assistant", reply.content))
+    messages.append(message("user", questions[len(answers)]))
+    return messages
 
 
 class Answerer:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from mtp_jax.batch.lines import json_lines
+from mtp_jax.batch.results import json_lines
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.cli import data_flags, flags
 from mtp_jax.cli.acceptance_tables import show_comparison, show_results

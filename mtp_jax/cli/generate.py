@@ -61,7 +61,7 @@ def generate(
     with console(stderr=True).status("Reading the prompt (the first run compiles)"):
         first = next(out for out in outputs if out.steps or out.finish_reason)
     out = first
-    start = time.perf_counter()
+    start = time.perf_counter()  # After the first decode step, because that step compiles.
     printer.show(out)
     for out in outputs:
         printer.show(out)

@@ -10,7 +10,9 @@
     batches.py     turns the sequences of a step into padded arrays
     compiler.py    compiles programs ahead of their use
     weights.py     writes weights into their stacks, on loading and on an update
-    programs/      the jitted programs
+    kernel_selection.py   chooses the kernels, and checks them on the cases of kernel_cases.py
+    programs/      the jitted programs; custom_programs.py is their interface for other code
+    disk_cache.py  keeps compiled programs between runs
     memory/        how many slots and pages fit
 
 A tool that needs more than the public `LLM` calls `mtp_jax.llm.engine_of(llm)`. The loop, the

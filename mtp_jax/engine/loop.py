@@ -1,10 +1,17 @@
-"""The step loop: ask the scheduler for a plan, dispatch it, and give the results to requests."""
+"""The step loop: ask the scheduler for a plan, dispatch it, and give the results to requests.
+
+The loop runs ahead: it dispatches a step before it reads the one before. That works because a
+sequence's last token and length are on the device, so the host need only say which sequences go on.
+One that turns out to have finished has run a step for nothing, in a slot and pages that were still
+its own. Whatever takes them over is queued behind that step. For the same reason, one that has
+been preempted keeps the tokens of its step in flight.
+"""
 
 import time
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as GenericSequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -14,7 +21,6 @@ from jaxtyping import Float32
 from mtp_jax.drafters.auto import AUTO, Chooser, Drafts, usual
 from mtp_jax.engine.constrained_step import draft_and_mask
 from mtp_jax.engine.outputs import Stats
-from mtp_jax.engine.pending_step import PendingStep
 from mtp_jax.engine.request import Request, RequestSequence
 from mtp_jax.engine.runner import Runner
 from mtp_jax.engine.scheduler.plan import Plan, Restore, Start, Transfer
@@ -26,6 +32,37 @@ from mtp_jax.text.frontend import Frontend
 
 Script = Callable[[RequestSequence], GenericSequence[int]]
 """Gives a sequence's next drafts in place of the drafter, for benchmarks and tests."""
+
+
+@dataclass
+class PendingStep:
+    """A step that has been dispatched, and whose result the host has not read yet."""
+
+    plan: Plan[RequestSequence]
+    results: Any  # Device arrays, which may not be ready.
+    k: int = 0
+    auto_size: int = 0  # The padded batch size, if `auto` chose k for it.
+    dispatch_seconds: float = 0  # How long the host took to dispatch it, compilation included.
+    dispatched_at: float = field(default_factory=time.perf_counter)
+
+    @property
+    def unfinished(self) -> list[RequestSequence]:
+        """Its sequences that have not finished since it was planned."""
+        planned = self.plan.decoding or dict.fromkeys(seq for seq, _ in self.plan.blocks)
+        return [seq for seq in planned if seq.finish_reason is None]
+
+    @property
+    def may_reach_max_tokens(self) -> bool:
+        """If so the next step waits for it, so that no window starts beyond a request's end."""
+        return any(
+            not seq.in_prefill and len(seq.token_ids) + self.k + 1 >= seq.request.max_tokens
+            for seq in self.unfinished
+        )
+
+    @property
+    def has_constraint(self) -> bool:
+        """If so the next step waits for it, since its masks follow from this one's tokens."""
+        return any(seq.request.is_constrained and not seq.in_prefill for seq in self.unfinished)
 
 
 class StepLoop:

@@ -6,11 +6,11 @@ module `offline`. A request passes through the modules in this order:
     middleware  checks the API key, and the size and pace of the body
     app         routes it, to a thread of `lanes`
     bodies      parses the body, within `limits`
-    schema      validates it; `responses_body` and `messages_body` translate theirs into a chat
-    jobs        turns the body into prompts and sampling parameters, within a `budget`
+    schema      validates it
+    jobs        turns the body into prompts and sampling parameters
     worker      runs them in the engine's thread
-    answers     turns the outputs into the API's objects, with a `*_answer` module for each route
-    responses   sends them, whole or as a stream, in the JSON that `encoding` writes
+    routes      turn the outputs into the API's objects, and other APIs' bodies into a chat
+    sending     sends the answer, whole or as a stream
 """
 
 from collections.abc import Callable, Mapping, Sequence

@@ -12,21 +12,19 @@ from starlette.requests import ClientDisconnect
 
 from mtp_jax import __version__
 from mtp_serve import schema
-from mtp_serve.answers import Answer, Json
 from mtp_serve.bodies import parse_body
-from mtp_serve.chat_answer import ChatAnswer
 from mtp_serve.errors import ApiError, ErrorBody, internal_error
 from mtp_serve.jobs import Job, RequestReader
 from mtp_serve.lanes import READERS
 from mtp_serve.limits import BODY_BYTES_PER_ENTRY
-from mtp_serve.messages_answer import MessagesAnswer
-from mtp_serve.messages_body import Messages
 from mtp_serve.metrics import Metrics
 from mtp_serve.middleware import KEY_NUMBER, AuthAndSizeLimit
-from mtp_serve.responses import GenerationResponse, JsonResponse, error_response
-from mtp_serve.responses_answer import ResponsesAnswer
-from mtp_serve.responses_body import Responses
-from mtp_serve.text_answer import TextAnswer
+from mtp_serve.routes.answers import Answer, Json
+from mtp_serve.routes.chat import ChatAnswer
+from mtp_serve.routes.completions import TextAnswer
+from mtp_serve.routes.messages import Messages, MessagesAnswer
+from mtp_serve.routes.responses import Responses, ResponsesAnswer
+from mtp_serve.sending import GenerationResponse, JsonResponse, error_response
 from mtp_serve.worker import PendingRequest, Worker
 
 

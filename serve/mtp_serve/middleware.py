@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from mtp_serve import limits
 from mtp_serve.errors import ApiError
 from mtp_serve.limits import MAX_BODY_BYTES, MAX_UNREAD_BYTES
-from mtp_serve.responses import error_response
+from mtp_serve.sending import error_response
 
 KEY_NUMBER = "mtp_serve.key_number"
 """Under this name, a request's scope says which of the keys it has."""

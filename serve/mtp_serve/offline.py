@@ -8,12 +8,12 @@ from typing import Any
 
 from mtp_jax import LLM, InputError, RequestOutput, SamplingParams
 from mtp_serve import schema
-from mtp_serve.answers import Json
 from mtp_serve.bodies import validated
-from mtp_serve.chat_answer import ChatAnswer
 from mtp_serve.errors import ApiError
 from mtp_serve.jobs import RequestReader, as_bad_request
-from mtp_serve.text_answer import TextAnswer
+from mtp_serve.routes.answers import Json
+from mtp_serve.routes.chat import ChatAnswer
+from mtp_serve.routes.completions import TextAnswer
 
 __all__ = ["ApiError", "OfflineServer"]
 

@@ -256,7 +256,12 @@ class _Pass:
         return self._unpack(lax.fori_loop(0, times, one_turn, self._pack(materialize(stream))))
 
     def unrolled_loop(self, times: int, body: Body, stream: Residual) -> Residual:
-        """The same as repeated calls of one jitted body, between which the stream stays lazy."""
+        """The same as repeated calls of one jitted body, between which the stream stays lazy.
+
+        XLA runs a real loop from the host, which would cut a decode's CUDA graph at every turn. It
+        can capture a loop in the graph instead, but that needs a driver for CUDA 12.9 with no
+        fallback, forbids any branch inside the loop, and adds three launches to each turn.
+        """
         one_turn = jax.jit(partial(self._turn, body))
         carry = one_turn(np.int32(0), self._pack(stream))  # This settles the stream's terms.
         if self.cache.rows.are_blocks:  # A prefill need not be one graph. A loop compiles faster.

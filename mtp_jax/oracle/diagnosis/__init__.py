@@ -5,9 +5,7 @@ which of them removes the misfit. Faults that cannot be replayed are known only 
 
     sample          chooses the stretches, scores them again and measures their misfit
     deviation       is the program that runs the model with a fault
-    config_faults   tries misreadings of the config
-    state_faults    tries a stale, swapped or shifted state
-    patterns        recognises drafts that were not verified or not rolled back, and NaN
+    faults          tries a misread config and a damaged state, and looks for known patterns
     setup           tries other prompts, sampling settings and precisions
 """
 
@@ -15,10 +13,8 @@ from collections.abc import Callable
 from functools import partial
 
 from mtp_jax.engine.scoring import Scorer
-from mtp_jax.oracle.diagnosis import patterns, setup
-from mtp_jax.oracle.diagnosis.config_faults import config_faults
+from mtp_jax.oracle.diagnosis import faults, setup
 from mtp_jax.oracle.diagnosis.sample import MAX_TOKENS, Sample, Suspect, suspects_of
-from mtp_jax.oracle.diagnosis.state_faults import state_faults
 from mtp_jax.oracle.inputs.outputs import Reader
 from mtp_jax.oracle.scoring.rounding import Precision
 from mtp_jax.oracle.verdict.cause import Cause
@@ -40,7 +36,7 @@ def diagnose(scorer: Scorer, reader: Reader, precision: Precision, fits: Fits) -
     if not sample.suspects:
         evidence = f"No output goes wrong within {MAX_TOKENS} tokens of its prompt's start."
         unknown = Cause("unknown", None, evidence, _NEXT_STEP)
-        return patterns.nan_logits(suspects) or [unknown]
+        return faults.nan_logits(suspects) or [unknown]
     causes: list[Cause] = []
     searches = _searches(sample, suspects, reader, fits)
     with progress_bar("Diagnosing", len(searches)) as advance:
@@ -64,17 +60,17 @@ def _searches(
     if all(one and one.kind in (Kind.FLAT, Kind.SHARP) for one in findings):
         # Every token is allowed, and has the right log-probability.
         return [sampling]
-    nan = partial(patterns.nan_logits, suspects)
-    unverified = partial(patterns.unverified_drafts, sample, suspects)
+    nan = partial(faults.nan_logits, suspects)
+    unverified = partial(faults.unverified_drafts, sample, suspects)
     is_recurrent = sample.scorer.setup.config.is_recurrent
-    state = [partial(state_faults, sample, suspects)] if is_recurrent else []
+    state = [partial(faults.state_faults, sample, suspects)] if is_recurrent else []
     if not starts_wrong([suspect.scored for suspect in suspects]):
-        rejected = [partial(patterns.rejected_drafts, suspects)] if is_recurrent else []
+        rejected = [partial(faults.rejected_drafts, suspects)] if is_recurrent else []
         return [nan, unverified, *state, *rejected]
     return [
         nan,
         unverified,
-        partial(config_faults, sample),
+        partial(faults.config_faults, sample),
         partial(setup.other_prompts, sample, reader),
         *state,
         sampling,

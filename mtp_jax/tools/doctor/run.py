@@ -17,10 +17,9 @@ from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.checkpoint.formats import expected_formats
 from mtp_jax.checkpoint.load import Checkpoint
 from mtp_jax.config import parse_config
-from mtp_jax.engine.kernel_selection import (
-    machine_unsupported_reason,
-    start_up_cases,
-)
+from mtp_jax.engine import kernel_cases
+from mtp_jax.engine.kernel_cases import start_up_cases
+from mtp_jax.engine.kernel_selection import machine_unsupported_reason
 from mtp_jax.engine.memory.capacity import Capacity, plan_capacity
 from mtp_jax.engine.memory.devices import card_bytes, claim_gpu_memory, gpu_bytes, make_mesh
 from mtp_jax.engine.memory.footprint import Footprint
@@ -30,7 +29,7 @@ from mtp_jax.ops.kernels import OPERATIONS, Kernels
 from mtp_jax.ops.native.build import instructions
 from mtp_jax.ops.selfcheck.case import Recipe
 from mtp_jax.ops.selfcheck.native import check_native
-from mtp_jax.tools.doctor import checkpoint, kernel_cases, kernels, large_arrays, promise, tune
+from mtp_jax.tools.doctor import checkpoint, kernels, large_arrays, promise, tune
 from mtp_jax.tools.doctor.result import Result
 from mtp_jax.tools.doctor.workers import Stage, Task, run_stage
 

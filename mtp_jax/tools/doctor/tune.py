@@ -13,6 +13,13 @@ from math import inf
 import jax
 import numpy as np
 
+from mtp_jax.engine.kernel_cases import (
+    NEXT_DELTA,
+    NEXT_HEADS,
+    NEXT_PROJECTIONS,
+    NEXT_ROUTER,
+    ROUNDED,
+)
 from mtp_jax.errors import first_line
 from mtp_jax.limits import BLOCK
 from mtp_jax.ops.kernels import Kernels
@@ -22,13 +29,6 @@ from mtp_jax.ops.selfcheck import step_cases
 from mtp_jax.ops.selfcheck.case import Case, Recipe
 from mtp_jax.ops.selfcheck.checks import jitted
 from mtp_jax.quant.fp8 import FP8
-from mtp_jax.tools.doctor.kernel_cases import (
-    NEXT_DELTA,
-    NEXT_HEADS,
-    NEXT_PROJECTIONS,
-    NEXT_ROUTER,
-    ROUNDED,
-)
 from mtp_jax.tools.doctor.kernels import seconds_per_call
 from mtp_jax.tools.doctor.result import Result
 

@@ -1,5 +1,6 @@
-"""The body of Anthropic's `/v1/messages`, and the chat that it stands for."""
+"""Anthropic's `/v1/messages`: its body, the chat that this stands for, and its answer."""
 
+import json
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Annotated, Any, Literal, NotRequired
@@ -10,12 +11,22 @@ from typing_extensions import TypedDict
 from mtp_serve import schema
 from mtp_serve.errors import ApiError
 from mtp_serve.limits import MAX_MESSAGES, MAX_TOOLS
+from mtp_serve.routes.answers import Delta
+from mtp_serve.routes.chat import AnswerInParts, Part
 from mtp_serve.schema import Json, Many
 
 # Claude Code starts its system prompt with a block that is meant for Anthropic's servers. It
 # differs in every request, so no prompt that held it would ever hit the prefix cache.
 _BILLING_HEADER = "x-anthropic-billing-header"
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
+# For each kind of part, the type of its deltas and the field that holds their text.
+_DELTAS = {
+    "reasoning": ("thinking_delta", "thinking"),
+    "content": ("text_delta", "text"),
+    "call": ("input_json_delta", "partial_json"),
+}
+_SIGNATURE = "unsigned"  # Clients drop thinking that has none, and nothing here checks it.
 
 
 @schema.WITH_OTHER_FIELDS
@@ -164,3 +175,75 @@ def _chat_message(role: str, blocks: list[Json]) -> Json:
 def _chat_tool(tool: Any) -> Json:
     function = {key: value for key, value in tool.items() if key not in ("type", "input_schema")}
     return {"type": "function", "function": function | {"parameters": tool["input_schema"]}}
+
+
+class MessagesAnswer(AnswerInParts):
+    prefix = "msg"
+
+    def error_chunk(self, error: ApiError) -> Json:
+        return error.anthropic_body
+
+    def _begin(self, usage: Json) -> Iterator[Json]:
+        yield {"type": "message_start", "message": self._message([], usage)}
+
+    def _open(self, part: Part) -> Iterator[Json]:
+        yield {"type": "content_block_start", "index": part.index, "content_block": _json(part)}
+
+    def _grow(self, part: Part, text: str) -> Json:
+        kind, field = _DELTAS[part.kind]
+        return _delta(part, {"type": kind, field: text})
+
+    def _close(self, part: Part) -> Iterator[Json]:
+        if part.kind == "reasoning":
+            yield _delta(part, {"type": "signature_delta", "signature": _SIGNATURE})
+        yield {"type": "content_block_stop", "index": part.index}
+
+    def _final(self, delta: Delta, usage: Json) -> Json:
+        output = delta.output
+        stop = output.stop_reason if isinstance(output.stop_reason, str) else None
+        if output.finish_reason == "length":
+            reason = "max_tokens"
+        elif self._waiting_calls:
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if stop else "end_turn"
+        message = self._message(list(map(_json, self._parts)), usage)
+        return message | {"stop_reason": reason, "stop_sequence": stop}
+
+    def _end(self, whole: Json) -> Iterator[Json]:
+        ending = {name: whole[name] for name in ("stop_reason", "stop_sequence")}
+        yield {"type": "message_delta", "delta": ending, "usage": whole["usage"]}
+        yield {"type": "message_stop"}
+
+    def _message(self, content: list[Json], usage: Json) -> Json:
+        """In this API, the input's tokens do not include those from the cache."""
+        cached = usage["prompt_tokens_details"]["cached_tokens"]
+        return {
+            "id": self.id,
+            "type": "message",
+            "role": "assistant",
+            "model": self._header["model"],
+            "content": content,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": {
+                "input_tokens": usage["prompt_tokens"] - cached,
+                "cache_read_input_tokens": cached,
+                "cache_creation_input_tokens": 0,
+                "output_tokens": usage["completion_tokens"],
+            },
+        }
+
+
+def _json(part: Part) -> Json:
+    text = part.text
+    if part.kind == "reasoning":
+        return {"type": "thinking", "thinking": text, "signature": _SIGNATURE if text else ""}
+    if part.kind == "content":
+        return {"type": "text", "text": text}
+    arguments = json.loads(text or "{}")
+    return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": arguments}
+
+
+def _delta(part: Part, delta: Json) -> Json:
+    return {"type": "content_block_delta", "index": part.index, "delta": delta}

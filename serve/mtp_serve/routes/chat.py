@@ -1,12 +1,17 @@
-"""The answer to `/v1/chat/completions`."""
+"""The answer to `/v1/chat/completions`, on which those of the other conversational routes build."""
 
 import hashlib
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
 
 from mtp_jax import LLM, Logprob, ReplyParser, ToolCall
 from mtp_serve import schema
-from mtp_serve.answers import Answer, Delta, Json, top_logprobs
+from mtp_serve.routes.answers import Answer, Delta, Json, Results, top_logprobs
+
+Kind = Literal["reasoning", "content", "call"]
 
 
 class ChatAnswer(Answer):
@@ -92,3 +97,94 @@ class ChatAnswer(Answer):
             "logprob": score.logprob,
             "bytes": list(self._llm.token_bytes(token)),
         }
+
+
+@dataclass
+class Part:
+    index: int
+    kind: Kind
+    call_id: str = ""
+    name: str = ""
+    pieces: list[str] = field(default_factory=list)  # Of its text, or of a call's arguments.
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+
+class AnswerInParts(ChatAnswer, ABC):
+    """What `/v1/responses` and `/v1/messages` share: a reply in parts, sent as named events.
+
+    The parts are the reasoning, the text and then each tool call. Calls wait for the end, since
+    text may come between them. A subclass writes the events, and a whole answer is what its stream
+    would have added up to.
+    """
+
+    end_of_stream = ""
+
+    def __init__(self, body: schema.Chat, model: str, llm: LLM) -> None:
+        super().__init__(body, model, llm)
+        self._parts: list[Part] = []
+        self._waiting_calls: list[Json] = []
+        self._token_ids: list[int] = []
+        self._whole: Json = {}
+
+    def whole(self, results: Results) -> Json:
+        for _ in self.chunks(results):
+            pass
+        return self._whole
+
+    def chunks(self, results: Results) -> Iterator[Json]:
+        for delta in self._deltas(results):
+            self._token_ids += delta.output.token_ids
+            if delta.first:
+                yield from self._begin(self._usage(results))
+            message = self._message_parts(delta)
+            self._waiting_calls += message.get("tool_calls", ())
+            kinds: tuple[Kind, ...] = "reasoning", "content"
+            for kind in filter(message.__contains__, kinds):
+                if not self._parts or self._parts[-1].kind != kind:
+                    yield from self._next_part(Part(len(self._parts), kind))
+                yield from self._extend(message[kind])
+            if delta.output.finish_reason:
+                yield from self._finish(delta, self._usage(results))
+
+    def _finish(self, delta: Delta, usage: Json) -> Iterator[Json]:
+        for call in self._waiting_calls:
+            function = call["function"]
+            part = Part(len(self._parts), "call", call["id"], function["name"])
+            yield from self._next_part(part)
+            yield from self._extend(function["arguments"])
+        if self._parts:
+            yield from self._close(self._parts[-1])
+        self._whole = self._final(delta, usage)
+        yield from self._end(self._whole)
+
+    def _next_part(self, part: Part) -> Iterator[Json]:
+        if self._parts:
+            yield from self._close(self._parts[-1])
+        self._parts.append(part)
+        yield from self._open(part)
+
+    def _extend(self, text: str) -> Iterator[Json]:
+        self._parts[-1].pieces.append(text)
+        yield self._grow(self._parts[-1], text)
+
+    @abstractmethod
+    def _begin(self, usage: Json) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _open(self, part: Part) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _grow(self, part: Part, text: str) -> Json: ...
+
+    @abstractmethod
+    def _close(self, part: Part) -> Iterator[Json]: ...
+
+    @abstractmethod
+    def _final(self, delta: Delta, usage: Json) -> Json:
+        """The whole answer. `usage` is in the form of a chat's."""
+
+    @abstractmethod
+    def _end(self, whole: Json) -> Iterator[Json]: ...

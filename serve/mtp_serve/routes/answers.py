@@ -1,4 +1,4 @@
-"""Turns the engine's outputs into OpenAI's objects. This is the part that both routes share.
+"""Turns the engine's outputs into the API's objects. This is the part that all routes share.
 
 A whole answer is built like a stream that has one delta for each choice, so the two cannot differ.
 """

@@ -1,12 +1,28 @@
 """The answer to `/v1/completions`."""
 
+import codecs
 from collections import deque
 from dataclasses import dataclass, field
 
 from mtp_jax import LLM, Logprob
 from mtp_serve import schema
-from mtp_serve.answers import Answer, Delta, Json, Scored, scored_prompt, top_logprobs
-from mtp_serve.text_offsets import TextOffsets
+from mtp_serve.routes.answers import Answer, Delta, Json, Scored, scored_prompt, top_logprobs
+
+
+class TextOffsets:
+    """Follows a text through its tokens' bytes. Tokens that share a character share an offset."""
+
+    def __init__(self, start: int = 0) -> None:
+        self._length = start
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def add(self, token: bytes) -> int:
+        """Return the index of the character that holds the token's first byte."""
+        self._length += len(self._decoder.decode(token[:1]))
+        is_unfinished = bool(self._decoder.getstate()[0])
+        offset = self._length if is_unfinished or not token else self._length - 1
+        self._length += len(self._decoder.decode(token[1:]))
+        return offset
 
 
 @dataclass

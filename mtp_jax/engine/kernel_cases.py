@@ -1,9 +1,14 @@
-"""The sizes and formats at which `doctor` checks and times each kernel."""
+"""The registry of kernel cases: every size and format at which a kernel is checked or timed.
 
+The check at start-up, `doctor` and the tests all read it.
+"""
+
+from collections.abc import Iterator
 from functools import partial
 
+from mtp_jax.engine.memory.footprint import Footprint
 from mtp_jax.limits import BLOCK
-from mtp_jax.ops import Numerics
+from mtp_jax.ops import SMS, Numerics
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.selfcheck import cases, sampler_cases, step_cases
 from mtp_jax.ops.selfcheck.case import Recipe
@@ -104,3 +109,54 @@ LARGE: list[Recipe] = [
     partial(step_cases.delta_step_case, 3, 4, NEXT_DELTA, ROUNDED),
 ]
 """Cases that a GPU also runs at the far end of a stack, a pool or a state of many gigabytes."""
+
+
+def start_up_cases(footprint: Footprint) -> Iterator[Recipe]:
+    """Small cases for every kernel that the model uses, in its own widths and weight formats.
+
+    An operation that serves both programs is checked at a prefill's size. The case's rerun then
+    checks it at a decode's size, and requires the same bits of both.
+    """
+    shard = footprint.shard
+    kinds = footprint.formats
+    matrix_kinds = {kinds[path] for path, x in footprint.weights.items() if len(x.shape) == 2}
+    gated_kinds = {kind for path, kind in kinds.items() if ".gate_proj." in path}
+    expert_kinds = {kind for path, kind in kinds.items() if ".experts." in path}
+    output_kind = kinds[footprint.output_path]
+    hidden = shard.hidden_size
+    output = (1024, hidden)
+    heads = (shard.query_heads, shard.kv_heads, shard.head_dim)
+    delta = (shard.key_heads, shard.value_heads, shard.key_dim, shard.value_dim)
+    experts = (8, hidden, footprint.mixture.expert_width if footprint.mixture else 0)
+    router = Router(2, renormalise=True)
+    numerics = Numerics(exact=footprint.dtype == "float32")
+    # There are fewer than SMS // G KV splits, so each has several pages.
+    context = (SMS // shard.kv_heads + 2) * BLOCK + 30
+    yield partial(cases.linear_case, 36, output, output_kind, numerics, bare=True)
+    yield partial(step_cases.shortlist_case, 3, output, output_kind, numerics, whole=False)
+    for kind in sorted(matrix_kinds, key=str):
+        # A decode splits a sum this long, and a prefill of five blocks folds those splits itself.
+        yield partial(step_cases.linears_case, 5 * BLOCK, 4096, (512,), kind, numerics)
+    for kind in sorted(gated_kinds, key=str):
+        narrow = (1, shard.value_heads) if shard.is_recurrent else ()
+        yield partial(step_cases.linears_case, 130, hidden, narrow, kind, numerics, gated=512)
+    for kind in sorted(expert_kinds, key=str):
+        for tokens in (16, 600):  # The rerun of each takes the path for a few tokens.
+            yield partial(step_cases.mixture_case, tokens, router, experts, kind, numerics)
+    fp8 = shard.kv_scales is not None
+    style = step_cases.AttentionStyle(
+        shard.output_gate, shard.qk_norm, shard.rotary_dim / shard.head_dim
+    )
+    attention = partial(step_cases.attention_step_case, fp8=fp8, style=style)
+    for window in (BLOCK, 4):
+        yield partial(attention, context, window, heads, numerics)
+    for kind in sorted({kind for path, kind in kinds.items() if ".out_proj." in path}, key=str):
+        yield partial(step_cases.delta_output_case, 36, shard.value_heads, hidden, kind, numerics)
+    yield partial(step_cases.add_norm_case, 36, hidden, narrow=not numerics.exact)
+    if shard.is_recurrent:
+        # Prefill comes last, because it is compared with decode's kernels if they have passed.
+        yield partial(step_cases.delta_keep_case, 2, 3, 4, delta, shard.conv_width)
+        yield partial(step_cases.delta_step_case, 3, 4, delta, numerics, shard.conv_width)
+        yield partial(cases.delta_prefill_case, 4, delta, numerics, shard.conv_width)
+    yield partial(sampler_cases.draw_case, 6, shard.vocab_size)
+    yield partial(sampler_cases.score_case, 3, shard.vocab_size)

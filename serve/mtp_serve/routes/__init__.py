@@ -1,0 +1,1 @@
+"""A module for each route that generates. `answers` has what they share."""
