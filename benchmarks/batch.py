@@ -15,16 +15,13 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
-from tiny import CONFIGS, write_checkpoint
-
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.batch.job import Job
 from mtp_jax.batch.run import run_batch
 from mtp_jax.cli.data_flags import data_file
 from mtp_jax.llm import engine_of
 from mtp_jax.records.rows import RowOptions
+from testkit.tiny import CONFIGS, write_checkpoint
 
 SHORT = 4
 ROWS = 600

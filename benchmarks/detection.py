@@ -16,19 +16,20 @@ from pathlib import Path
 
 import numpy as np
 
-ROOT = Path(__file__).parents[1]
+from testkit import ROOT
+
 sys.path += [str(ROOT / "tests"), str(ROOT / "checkpoints" / "demo")]
 
 from corpus import conversations
-from faults import FAULTS, corrupted, first_change, generated
-from tiny import CONFIGS, write_checkpoint
-from transformers_engine import Transformers
 
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.llm import engine_of
 from mtp_jax.oracle.scoring.rescore import ScoredOutput
 from mtp_jax.oracle.verify import Oracle
+from testkit.faults import FAULTS, corrupted, first_change, generated
+from testkit.tiny import CONFIGS, write_checkpoint
+from testkit.transformers_engine import Transformers
 
 GREEDY = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True)
 TOP_K = replace(GREEDY, temperature=1, top_k=20)

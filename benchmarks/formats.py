@@ -5,7 +5,6 @@ quantised. The last row gives the model an output matrix of its own, in int4.
 """
 
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,8 +12,9 @@ import numpy as np
 from mtp_jax import LLM
 from mtp_jax.tools.bench.engine_timer import COMMON_TOKENS, EngineTimer
 from mtp_jax.tools.bench.timing import median_timings
+from testkit import PUBLISHED
 
-MODEL = Path(__file__).resolve().parents[1] / "tests" / "published" / "Qwen3.5-0.8B"
+MODEL = PUBLISHED / "Qwen3.5-0.8B"
 ROUNDS = 3
 INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 OVERRIDES: dict[str, dict[str, Any]] = {

@@ -17,12 +17,10 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-
-from tiny import PUBLISHED, random_tensors, write_checkpoint
-
 from mtp_jax import LLM
 from mtp_jax.llm import engine_of
+from testkit import PUBLISHED
+from testkit.tiny import random_tensors, write_checkpoint
 
 _QUANTISED = re.compile(r"(_proj|in_proj_qkv|in_proj_z)[.]weight")
 _DRAFTS = {

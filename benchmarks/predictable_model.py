@@ -18,8 +18,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from mtp_jax.checkpoint.folder import read_config
 from mtp_jax.model.network import weight_shapes
+from testkit import PUBLISHED
 
-SHAPE = Path(__file__).resolve().parents[1] / "tests" / "published" / "Qwen3.5-0.8B"
+SHAPE = PUBLISHED / "Qwen3.5-0.8B"
 EMBEDDING = 0.02  # Small beside the first MLP's output, or a token would predict itself.
 NOISE = 0.017
 _OUTPUTS = ("o_proj.weight", "out_proj.weight", "down_proj.weight")

@@ -19,11 +19,10 @@ import numpy as np
 from verdicts import Generate, Rows, from_llama_cpp, honest_judgements
 
 # isort: split
-from transformers_engine import Transformers
-
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.folder import find_folder
 from mtp_jax.oracle.verify import Oracle
+from testkit.transformers_engine import Transformers
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LONG_EVERY = 26  # One prompt in so many has about 1,500 tokens.

@@ -20,14 +20,13 @@ import numpy as np
 from detection import GREEDY, TOP_K, TOP_P, prompts_for
 
 # isort: split
-from faults import DIAGNOSES, corrupted, generated
-from transformers_engine import MISREADINGS, Transformers
-
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.llm import engine_of
 from mtp_jax.oracle.verdict.decide import Judgement
 from mtp_jax.oracle.verify import Oracle
+from testkit.faults import DIAGNOSES, corrupted, generated
+from testkit.transformers_engine import MISREADINGS, Transformers
 
 Rows = list[dict[str, Any]]
 Generate = Callable[[list[list[int]], SamplingParams, int], Rows]

@@ -7,16 +7,13 @@ from pathlib import Path
 # Workers, and the processes that tests start, share compiled programs through this folder.
 os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache" / "programs")
 
-import shapes
+from testkit import shapes
 
 shapes.install()
 
 import jax
 import pytest
 from hypothesis import settings
-from rig import Rig
-from serving import Served, write_speaker
-from tiny import CONFIGS, FP8_CONFIG, quantised, random_tensors, write_checkpoint
 
 from mtp_jax import verify
 from mtp_jax.cli.main import main
@@ -24,6 +21,9 @@ from mtp_jax.engine.options import Options
 from mtp_jax.oracle.inputs.files import read_records
 from mtp_jax.oracle.inputs.outputs import Reader
 from mtp_jax.utils import progress
+from testkit.rig import Rig
+from testkit.serving import Served, write_speaker
+from testkit.tiny import CONFIGS, FP8_CONFIG, quantised, random_tensors, write_checkpoint
 
 jax.config.update("jax_num_cpu_devices", 8)
 progress.SECONDS_BETWEEN_LINES = 1e6  # How long a command takes must not change what it writes.
@@ -107,7 +107,7 @@ def padded(monkeypatch):
 def lowering_audit():
     """Every kernel that the test lowers for a card must be free of the faults in `lowering`."""
     pytest.importorskip("jax_plugins", reason="needs the `deviceless` extra")
-    from lowering import audited
+    from testkit.lowering import audited
 
     with audited() as audit:
         yield audit

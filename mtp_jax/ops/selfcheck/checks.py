@@ -96,13 +96,6 @@ def check(case: Case, kernels: Kernels, runs: int = 1) -> Finding:
     return Finding(error, "gives a token different bits alone than in a batch")
 
 
-def reruns_alike(case: Case, kernels: Kernels) -> bool:
-    """Whether the case's rerun has the same bits, on a backend for which `check` does not ask."""
-    result = jax.device_get(jitted(case, kernels)(*case.arrays))
-    rerun = jax.device_get(jitted_rerun(case, kernels)(*case.rerun.arrays))
-    return _same_bits(case.rerun.in_case(result), case.rerun.in_rerun(rerun))
-
-
 def _repeat(run: Any, arrays: tuple[Any, ...], select: Selection, runs: int) -> tuple[Any, bool]:
     """Return the first run's result, and whether the selected parts differ in any later run.
 

@@ -1,0 +1,88 @@
+"""The C++ kernels are correct and batch-invariant. test_native_build.py tests how they load."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from mtp_jax.limits import BLOCK
+from mtp_jax.ops import Numerics
+from mtp_jax.ops.experts import Router
+from mtp_jax.ops.kernels import Kernels
+from mtp_jax.ops.native import backend
+from mtp_jax.ops.selfcheck import cases, checks, step_cases
+from mtp_jax.ops.selfcheck.native import check_native
+from testkit.delta import check_replay
+from testkit.kernels import require_the_kernels
+
+EXACT = Numerics(exact=True)
+ROUNDED = Numerics(exact=False)
+linear = jax.jit(Kernels(native=True).linear, static_argnames=("numerics", "outputs"))
+
+
+@pytest.fixture(autouse=True)
+def _needs_the_kernels():
+    require_the_kernels()
+
+
+def test_they_pass_their_self_check_and_are_the_default(rig):
+    assert check_native() is None
+    assert str(rig.runner.setup.kernels) == "native"
+
+
+@pytest.mark.parametrize(
+    ("shape", "numerics"),
+    [
+        *((shape, EXACT) for shape in [(1, 32), (2, 2048), (97, 1056), (101, 96), (1030, 3584)]),
+        *((shape, ROUNDED) for shape in [(1, 32), (199, 2080)]),
+    ],
+)
+def test_a_row_is_correct_and_has_the_same_bits_in_any_batch(shape, numerics):
+    weight = cases.noise(shape, jnp.bfloat16, shape[1] ** -0.5)
+    x = cases.noise((140, shape[1]))
+    whole = np.asarray(linear(x, weight, numerics))
+    rounded = x if numerics.exact else x.astype(weight.dtype)
+    np.testing.assert_allclose(whole, rounded.astype(float) @ weight.astype(float).T, atol=1e-5)
+    for rows in (1, 2, 3, 4, 5, 6, 7, 13, 17, 40, 64, 130):
+        np.testing.assert_array_equal(
+            linear(x[7 : 7 + rows], weight, numerics), whole[7 : 7 + rows]
+        )
+    outputs = -(-shape[0] // 3)
+    np.testing.assert_array_equal(linear(x, weight, numerics, outputs), whole[:, :outputs])
+
+
+# CI also runs those named "small", which reach every kernel, for the other instruction sets.
+CASES = {
+    "experts_small": partial(cases.experts_case, 21, 3, (7, 256, 96), "bfloat16", EXACT),
+    "mixture": partial(
+        step_cases.mixture_case, 130, Router(2, True), (3, 512, 256), "bfloat16", ROUNDED
+    ),
+    "linear_decode_small": partial(cases.linear_case, 13, (101, 96), "bfloat16", ROUNDED),
+    "linears_prefill_small": partial(
+        step_cases.linears_case, 130, 4128, (101,), "bfloat16", ROUNDED, gated=64
+    ),
+    "attention_small": partial(cases.attention_case, 200, BLOCK, (4, 2, 64), ROUNDED),
+    "attention_decode": partial(cases.attention_case, 578, 9, (7, 1, 256), ROUNDED),
+    "attention_step": partial(step_cases.attention_step_case, 200, BLOCK, (16, 2, 96), ROUNDED, 1),
+    "delta_prefill": partial(cases.delta_prefill_case, 4, (2, 4, 128, 128), EXACT),
+    "delta_prefill_small": partial(cases.delta_prefill_case, 4, (1, 1, 32, 96), EXACT),
+    "delta_step": partial(step_cases.delta_step_case, 3, 9, (2, 4, 128, 128), EXACT),
+    "delta_step_small": partial(step_cases.delta_step_case, 2, 1, (1, 3, 256, 5), EXACT),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_matches_its_reference(name):
+    assert checks.check(CASES[name](), Kernels(native=True)).fault is None
+
+
+def test_the_delta_step_replays_what_was_accepted():
+    check_replay(backend.delta_rule)
+
+
+def test_no_weight_is_copied():
+    weight = jax.ShapeDtypeStruct((1 << 16, 1024), jnp.bfloat16)
+    compiled = linear.lower(np.ones((2, 1024), "f4"), weight, EXACT, 4096).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1 << 16
