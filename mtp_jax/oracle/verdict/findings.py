@@ -45,6 +45,7 @@ _HIGH_QUANTILE = 0.97
 # In a mixture of experts, one margin must exceed these multiples of the noise to prove a fault.
 _TIMES_LARGEST_NOISE = 2
 _TIMES_TYPICAL_NOISE = 30
+_MAX_ROUTING_FLOOR = 50  # No choice of experts moves a logit further, however coarse the weights.
 # A tolerance is at least these multiples of a baseline's margins.
 _TIMES_LARGEST_MARGIN = 1.5
 _TIMES_MEAN_MARGIN = 12
@@ -307,7 +308,8 @@ def tolerances(
         # Rare margins are larger than those: near-ties between experts compound in more ways than
         # were simulated, and a short baseline shows little of its own tail.
         routing_floor = max(_TIMES_LARGEST_NOISE * noise.max(), _TIMES_TYPICAL_NOISE * typical)
-        hard = np.maximum(soft, max(routing_floor * is_moe, _HARD_TIMES_BASELINE * baseline_floor))
+        routing_floor = min(routing_floor, _MAX_ROUTING_FLOOR) if is_moe else 0
+        hard = np.maximum(soft, max(routing_floor, _HARD_TIMES_BASELINE * baseline_floor))
         result.append(Tolerance(soft, hard, drift))
     return result
 
