@@ -18,7 +18,6 @@ from pathlib import Path
 import numpy as np
 from verdicts import Generate, Rows, from_llama_cpp, honest_judgements
 
-# isort: split
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.folder import find_folder
 from mtp_jax.oracle.verify import Oracle

@@ -1,4 +1,4 @@
-"""How often `verify` convicts whole files of the demo's outputs, and names the right cause.
+"""How often `verify` convicts the demo's outputs, and names the right token and cause.
 
     python benchmarks/verdicts.py honest [SEED] [URL OF A LLAMA.CPP SERVER]
     python benchmarks/verdicts.py quantised SEED URL_OF_A_LLAMA_CPP_SERVER
@@ -17,15 +17,14 @@ from typing import Any
 
 import httpx
 import numpy as np
-from detection import GREEDY, TOP_K, TOP_P, prompts_for
 
-# isort: split
-from mtp_jax import LLM, SamplingParams
+from checkpoints.demo.corpus import conversations
+from mtp_jax import LLM, SamplingParams, verify
 from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.llm import engine_of
 from mtp_jax.oracle.verdict.decide import Judgement
 from mtp_jax.oracle.verify import Oracle
-from testkit.faults import DIAGNOSES, corrupted, generated
+from testkit.faults import DIAGNOSES, corrupted, first_change, generated
 from testkit.transformers_engine import MISREADINGS, Transformers
 
 Rows = list[dict[str, Any]]
@@ -34,12 +33,20 @@ Generate = Callable[[list[list[int]], SamplingParams, int], Rows]
 FILE_SIZES = (1,) * 10 + (2,) * 5 + (4,) * 4 + (16,)
 HONEST_TOKENS = 64
 FILE = 16
-BOTH_FILTERS = replace(TOP_P, top_k=20)
+PROMPT = 65  # One block that can come from the prefix cache, and one token more.
+GREEDY = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True)
+TOP_K = replace(GREEDY, temperature=1, top_k=20)
+BOTH_FILTERS = replace(TOP_K, temperature=0.6, top_p=0.95)
+NEARBY = 4  # Tokens.
 
 
-def judged(oracle: Oracle, rows: Rows) -> Judgement:
-    outputs, _ = oracle.reader.outputs(("", row) for row in rows)
-    return oracle.judge(outputs)
+def held_out_prompts(llm: LLM, rng: np.random.Generator) -> Iterator[list[int]]:
+    """Yield the ends of conversations that the demo has not seen, each after a question."""
+    pairs = conversations(held_out=True)
+    while True:
+        texts = [text for index in rng.integers(len(pairs), size=6) for text in pairs[index]][:-1]
+        turns = [{"role": ("user", "assistant")[i % 2], "content": x} for i, x in enumerate(texts)]
+        yield llm.chat_prompt(turns, limit=10**5)["prompt_token_ids"][-PROMPT:]
 
 
 def from_llama_cpp(url: str, prompts: list[list[int]], params: SamplingParams, seed: int) -> Rows:
@@ -78,46 +85,62 @@ def honest_judgements(
             yield oracle.judge(outputs)
 
 
-def faulty_files(llm: LLM, prompts: Iterator[list[int]], seed: int) -> Iterator[tuple[str, Rows]]:
-    """A misread config affects every output. Another fault strikes all, half or a quarter."""
+def faulty_files(
+    llm: LLM, prompts: Iterator[list[int]], seed: int
+) -> Iterator[tuple[str, Rows, Rows]]:
+    """Yield each fault, its file, and what the outputs that it struck would have been without it.
+
+    A misread config affects every output. Another fault strikes all, half or a quarter.
+    """
     seeds = count(seed * 1000, FILE)
     for key in MISREADINGS:
         engine = Transformers(demo_folder(), "bfloat16", misread=key)
         for params in (GREEDY, TOP_K):
             rows = engine.generated(list(islice(prompts, 2 * FILE)), params, next(seeds))
-            yield from ((key, rows[start : start + FILE]) for start in (0, FILE))
+            yield from ((key, rows[start : start + FILE], []) for start in (0, FILE))
     for fault in DIAGNOSES:
         for params in (GREEDY, TOP_K):
             for struck in (FILE, FILE // 2, FILE // 4):
-                rows = corrupted(llm, fault, list(islice(prompts, struck)), params, next(seeds))
+                work = list(islice(prompts, struck)), params, next(seeds)
+                rows = corrupted(llm, fault, *work)
                 rows += generated(llm, list(islice(prompts, FILE - struck)), params, next(seeds))
-                yield fault, rows
+                yield fault, rows, generated(llm, *work)
 
 
 def faulty(llm: LLM, prompts: Iterator[list[int]], seed: int) -> None:
-    oracle = Oracle({}, "bfloat16", {})
-    table: dict[str, Counter[str]] = defaultdict(Counter)
-    totals: Counter[str] = Counter()
-    for fault, rows in faulty_files(llm, prompts, seed):
-        judgement = judged(oracle, rows)
-        totals["files"] += 1
-        if judgement.verdict != "corrupted":
-            table[fault][f"not convicted ({judgement.verdict})"] += 1
-            continue
-        first = judgement.diagnosis[0]
-        is_right = first.cause == DIAGNOSES.get(fault, fault)
-        totals["convicted"] += 1
-        totals["right"] += is_right
-        totals["confidently wrong"] += not is_right and first.confidence == "likely"
-        table[fault][f"{first.cause} ({first.confidence})"] += 1
-    for fault, causes in table.items():
-        print(f"{fault}: {dict(causes)}")
-    print(dict(totals))
+    """Judge each file with its log-probabilities, and by its tokens alone."""
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    for fault, rows, clean_rows in faulty_files(llm, prompts, seed):
+        for has_logprobs in (True, False):
+            given = rows if has_logprobs else [row | {"logprobs": None} for row in rows]
+            report = verify(given, engine_dtype="bfloat16", max_model_len=256)
+            evidence = "with log-probabilities" if has_logprobs else "by tokens alone"
+            counts[f"files, {evidence}"][report["verdict"]] += 1
+            counts[f"{fault}, {evidence}"][outcome(report, DIAGNOSES.get(fault, fault))] += 1
+            for row, clean, found in zip(rows, clean_rows, report["sequences"], strict=False):
+                if (onset := first_change(row, clean, has_logprobs)) is not None:
+                    own = counts[f"outputs at temperature {row['temperature']}, {evidence}"]
+                    own["changed"] += 1
+                    if found["verdict"] == "corrupted":
+                        own["caught"] += 1
+                        own["at the token"] += found["first_bad_token"] == onset
+                        own["nearby"] += abs(found["first_bad_token"] - onset) <= NEARBY
+            spared = report["sequences"][len(clean_rows) :] if clean_rows else []
+            counts[f"sound outputs, {evidence}"].update(one["verdict"] for one in spared)
+    for name, own in sorted(counts.items()):
+        print(f"{name}: {dict(own)}")
+
+
+def outcome(report: dict[str, Any], cause: str) -> str:
+    if report["verdict"] != "corrupted":
+        return "not convicted"
+    first = report["diagnosis"][0]
+    return f"{'right' if first['cause'] == cause else 'wrong'} cause, {first['confidence']}"
 
 
 def main(kind: str, seed: str = "7", url: str | None = None) -> None:
     llm = LLM(num_speculative_tokens=2, max_model_len=256)
-    prompts = prompts_for("demo", llm, np.random.default_rng(int(seed)))
+    prompts = held_out_prompts(llm, np.random.default_rng(int(seed)))
     with engine_of(llm).padded():
         if kind == "honest":
             honest(llm, prompts, int(seed), url)

@@ -25,6 +25,7 @@ from testkit.rig import Rig
 from testkit.serving import Served, write_speaker
 from testkit.tiny import CONFIGS, FP8_CONFIG, quantised, random_tensors, write_checkpoint
 
+SLICES = 50
 jax.config.update("jax_num_cpu_devices", 8)
 progress.SECONDS_BETWEEN_LINES = 1e6  # How long a command takes must not change what it writes.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -126,12 +127,24 @@ def run(capsys):
     return call
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--slice", type=int, help=f"Of the thorough tests, keep this one of {SLICES} slices."
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Tests of one rig go to one worker, or both workers would compile its programs."""
+def pytest_collection_modifyitems(config, items):
+    if (chosen := config.getoption("slice")) is not None:
+        thorough = [item for item in items if item.get_closest_marker("thorough")]
+        others = set(thorough) - set(thorough[chosen % SLICES :: SLICES])
+        items[:] = [item for item in items if item not in others]
     for item in items:
         if item.get_closest_marker("thorough") and item.get_closest_marker("slow"):
-            raise pytest.UsageError(f"{item.nodeid} is both slow and thorough, so CI would run it")
+            raise pytest.UsageError(f"{item.nodeid} is both slow and thorough")
+        if "lowering_audit" in item.fixturenames:
+            item.add_marker(pytest.mark.hopper)
+        # Tests of one rig go to one worker, or both workers would compile its programs.
         if "rigs" in item.fixturenames:
             given = item.callspec.params if hasattr(item, "callspec") else {}
             rig = given.get("kind", "qwen3_next"), given.get("dtype", "float32")

@@ -9,6 +9,7 @@ import pytest
 
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.cli.vllm_flags import from_vllm
+from mtp_jax.oracle.verdict.decide import Rule, decide
 from mtp_serve import schema
 from testkit import ROOT
 
@@ -104,6 +105,14 @@ def test_every_option_and_parameter_is_described():
     usage = (ROOT / "docs" / "usage.md").read_text()
     names = [*inspect.signature(LLM).parameters, *inspect.signature(SamplingParams).parameters]
     assert [name for name in names if not re.search(f"`{name}[`=]", usage)] == []
+
+
+def test_the_table_of_rules_has_the_order_and_the_verdicts_of_the_code():
+    page = (ROOT / "docs" / "detection.md").read_text()
+    table = re.findall(r"^\| `([A-Z_]+)` \|.*\| `(\w+)` \|$", page, re.M)
+    code = re.findall(r"return Verdict\.(\w+), Rule\.(\w+)", inspect.getsource(decide))
+    assert table == [(rule, verdict.lower()) for verdict, rule in code]
+    assert [rule for rule, _ in table] == [rule.name for rule in Rule]
 
 
 def test_the_readme_links_to_every_page():

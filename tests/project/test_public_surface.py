@@ -14,20 +14,20 @@ import pytest
 import typer
 
 import mtp_jax
-import mtp_serve
 from mtp_jax.cli.main import main
 
 LISTING = Path(__file__).with_name("public_surface.txt")
+# Only the engine makes the other classes, so the order of their fields is free to change.
+MADE_BY_USERS = {
+    *("LLM", "SamplingParams", "StructuredOutputsParams", "ReplyParser"),
+    *("Draft", "MtpDrafter", "NgramDrafter"),
+}
 _PUBLIC_DUNDERS = ("__call__", "__enter__", "__exit__", "__iter__", "__len__", "__getitem__")
 
 
 def python_surface(package):
-    exported = getattr(package, "__all__", [])
-    if not exported:
-        yield f"{package.__name__}: exports nothing"
-    if hasattr(package, "__version__"):
-        yield f"{package.__name__}.__version__: {type(package.__version__).__name__}"
-    for name in sorted(exported):
+    yield f"{package.__name__}.__version__: {type(package.__version__).__name__}"
+    for name in sorted(package.__all__):
         describe = class_surface if inspect.isclass(getattr(package, name)) else function_surface
         yield from describe(f"{package.__name__}.{name}", getattr(package, name))
 
@@ -47,7 +47,7 @@ def class_surface(name, cls):
     if issubclass(cls, dict):  # A TypedDict.
         yield from (f"{name}[{key!r}]: key" for key in cls.__annotations__)
         return
-    if not getattr(cls, "_is_protocol", False):
+    if cls.__name__ in MADE_BY_USERS:
         yield from parameters(name, cls)
     fields = [x.name for x in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     fields += getattr(cls, "_fields", ())
@@ -163,7 +163,6 @@ def json_type(schema, components):
 def surface(openapi):
     return [
         *python_surface(mtp_jax),
-        *python_surface(mtp_serve),
         *command_surface(),
         *route_surface(openapi),
     ]
