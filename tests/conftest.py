@@ -6,6 +6,7 @@ from pathlib import Path
 
 # Workers, and the processes that tests start, share compiled programs through this folder.
 os.environ["XDG_CACHE_HOME"] = str(Path(__file__).parents[1] / ".pytest_cache" / "programs")
+os.environ["OMP_NUM_THREADS"] = "1"  # The workers keep every core busy.
 
 from testkit import shapes
 

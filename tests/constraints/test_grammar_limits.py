@@ -16,6 +16,7 @@ from testkit import grammar_fuzz
 from testkit.serving import CHAT, HELLO
 
 
+@pytest.mark.slow
 def test_a_seeded_fuzz_kills_no_process_and_settles_each_grammar_within_two_seconds():
     command = [sys.executable, "-m", grammar_fuzz.__name__, "1", "100"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)

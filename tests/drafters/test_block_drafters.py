@@ -179,7 +179,7 @@ def test_training_and_sweep_see_the_drafts_that_the_engine_makes(rig, tmp_path):
         assert candidates.tolist() == expected.ravel().tolist()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_sweep_replays_the_acceptance_of_the_demos_drafter():
     options = {"speculative_config": {"method": "dflash", "num_speculative_tokens": 7}}
     options |= {"dtype": "float32", "max_model_len": 512, "max_num_seqs": 1}
@@ -346,7 +346,7 @@ def test_train_makes_a_drafter_that_acceptance_compares_with_others(run, rig, tm
         assert result["cost_of_coupling"]["value"] == pytest.approx(1 - rate / rejection)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_coupling_costs_a_greedy_block_nothing_at_any_length(run, tmp_path):
     (tmp_path / "prompts.txt").write_text("Close the file.\nOpen a socket.\nRead a line.\n")
     flags = "--speculative-config", '{"method": "dflash"}', "--max-model-len", 512, "--chat"

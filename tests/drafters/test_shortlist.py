@@ -120,8 +120,10 @@ def test_the_rough_copy_is_counted_and_follows_the_output_matrix(checkpoint):
     assert "mtp_jax_rough_logits" in engine._runner.lower(Program(1, 1)).as_text()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize(
+    "devices",
+    [pytest.param(1, marks=pytest.mark.slow), pytest.param(2, marks=pytest.mark.thorough)],
+)
 def test_drafts_are_the_best_listed_tokens_until_too_many_are_missed(rig, padded, devices):
     options = {"dtype": "float32", "tensor_parallel_size": devices}
     plain = Rig(rig.folder, **options) if devices > 1 else rig

@@ -37,7 +37,7 @@ def test_an_entry_is_rounded_to_e4m3_and_saturates_unless_it_is_not_finite():
 @pytest.mark.parametrize(
     ("dtype", "kernels"),
     [
-        ("bfloat16", "auto"),
+        pytest.param("bfloat16", "auto", marks=pytest.mark.slow),
         pytest.param("float32", "auto", marks=pytest.mark.thorough),
         pytest.param("bfloat16", "xla", marks=pytest.mark.thorough),
     ],

@@ -74,7 +74,7 @@ def test_no_index_is_out_of_range(rig, monkeypatch):
 
     @cache
     def checked(program):
-        plain = partial(program.__wrapped__, rig.runner.setup)
+        plain = partial(program.function, rig.runner.setup)
         return jax.jit(checkify.checkify(plain, checkify.index_checks))
 
     def run(program, batch):

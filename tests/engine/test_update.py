@@ -59,7 +59,7 @@ def in_float32(tensors, part=""):
 
 @pytest.mark.parametrize(
     ("part", "devices"),
-    [("", 1), ("layers.1.mlp", 1), pytest.param("layers.0.mlp", 2, marks=pytest.mark.slow)],
+    [("", 1), ("layers.1.mlp", 1), pytest.param("layers.0.mlp", 2, marks=pytest.mark.thorough)],
 )
 def test_a_float32_engine_takes_float32_arrays_without_rounding_them(tmp_path, part, devices):
     wide = in_float32(NEW, part)

@@ -13,15 +13,22 @@ from testkit.reference import Reference, transformers
 from testkit.rig import Rig, job, varied
 from testkit.tiny import CONFIGS, write_checkpoint
 
-pytestmark = pytest.mark.newest
+NEWEST = pytest.mark.newest
 reference = cache(Reference)
 every_model_type = pytest.mark.parametrize(
-    "kind", ["qwen3_next", "qwen3_5", "qwen3_5_moe", "llama", "qwen3"]
+    "kind",
+    [
+        pytest.param("qwen3_next", marks=NEWEST),
+        pytest.param("qwen3_5", marks=NEWEST),
+        pytest.param("qwen3_5_moe", marks=pytest.mark.slow),
+        "llama",
+        "qwen3",
+    ],
 )
 when_decoding = pytest.mark.parametrize(
     "kind",
     [
-        "qwen3_next",
+        pytest.param("qwen3_next", marks=NEWEST),
         pytest.param("qwen3_5", marks=pytest.mark.slow),
         pytest.param("qwen3", marks=pytest.mark.slow),
         pytest.param("qwen3_5_moe", marks=pytest.mark.thorough),  # It has twice as many layers.
@@ -143,10 +150,12 @@ def check_trained(folder):
 
 
 @pytest.mark.slow
+@NEWEST
 def test_the_demo_matches():
     check_trained(demo_folder())
 
 
+@NEWEST
 def test_the_published_qwen3_5_matches():
     try:
         folder = find_folder("Qwen/Qwen3.5-0.8B")

@@ -92,9 +92,9 @@ def test_verify_allows_for_a_softmax_that_is_summed_term_by_term_and_for_no_more
     logits = Reference(folder, with_head=False).logits(prompt + row["token_ids"][:-1])[-24:]
     terms = np.exp(logits - logits.max(1, keepdims=True))
     summed = -np.log(np.sort(terms)[:, ::-1].cumsum(1)[:, -1])
-    rows = [
-        row | {"logprobs": x.tolist()} for x in (summed, 2 * np.array(row["logprobs"]) - summed)
-    ]
+    too_low = 2 * np.array(row["logprobs"]) - summed
+    too_low[:8] = row["logprobs"][:8]  # An error from the start could be that of quantised weights.
+    rows = [row | {"logprobs": x.tolist()} for x in (summed, too_low)]
     report = verify(rows, folder, engine_dtype="float32", **SIZES)
     assert [one["verdict"] for one in report["sequences"]] == ["exact", "corrupted"]
 

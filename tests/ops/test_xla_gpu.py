@@ -230,6 +230,7 @@ def test_an_engine_whose_start_up_check_fails_is_refused(on_a_card, checkpoint, 
         LLM(checkpoint("for_kernels"))
 
 
+@pytest.mark.slow
 def test_verify_runs_on_a_card_that_has_no_kernels(on_a_card, rig, judge):
     rows = generated(rig.llm, [job(9).prompt], SamplingParams(temperature=0, max_tokens=8))
     on_a_card("7.5")

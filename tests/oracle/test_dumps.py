@@ -116,7 +116,7 @@ def test_a_dump_is_the_engines_own_and_matches_that_of_transformers(rig, run, di
     assert diff(tensors, load_file(theirs))[:2] == (1, "layers.1.mixer")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_bfloat16_departs_only_where_it_is_wrong(run, tmp_path):
     torch = pytest.importorskip("torch")
     from_transformers = runpy.run_path(ROOT / "examples" / "dump_from_transformers.py")["dump"]

@@ -95,7 +95,7 @@ def test_it_names_the_concurrency_that_triggers_a_fault(rig, sweep, run, tmp_pat
     assert run("verify", "saved.jsonl", *rig.flags, "--engine-dtype", "float32")[0] == 1
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_it_names_a_warm_cache_and_a_long_prefill_as_triggers(rig, sweep, tmp_path):
     with faulty(tmp_path, rig) as (url, plant):
         plant("warm cache")

@@ -214,14 +214,8 @@ def test_a_missed_stop_and_an_overshot_limit_are_findings(llm, judge):
     assert [x["first_bad_token"] for x in found] == [at for _, at in cases]
 
 
-@pytest.mark.parametrize(
-    ("model", "length"),
-    [
-        pytest.param("dense", 2000, marks=pytest.mark.slow),
-        pytest.param("dense", 8000, marks=pytest.mark.thorough),
-        pytest.param("demo", 8000, marks=pytest.mark.thorough),
-    ],
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize(("model", "length"), [("dense", 8000), ("demo", 8000)])
 def test_a_lasting_fault_halfway_through_a_long_sampled_output_is_found(
     checkpoint, padded, model, length
 ):
@@ -240,7 +234,7 @@ def test_a_lasting_fault_halfway_through_a_long_sampled_output_is_found(
     assert onset <= report["sequences"][0]["first_bad_token"] < onset + 100
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(("kind", "dtype"), [("qwen3_5", "bfloat16")])
 def test_a_dense_model_in_bfloat16_on_two_devices(rigs, kind, dtype):
     rig = rigs(kind, dtype)

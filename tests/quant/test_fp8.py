@@ -89,7 +89,12 @@ def test_a_row_of_a_scaled_matmul_has_the_same_bits_in_any_batch(exact):
 @pytest.mark.parametrize(
     ("name", "sibling", "count"),
     [
-        ("Qwen3-Next-80B-A3B-Instruct-FP8", "Qwen3-Next-80B-A3B-Instruct", 151479),
+        pytest.param(
+            "Qwen3-Next-80B-A3B-Instruct-FP8",
+            "Qwen3-Next-80B-A3B-Instruct",
+            151479,
+            marks=pytest.mark.slow,
+        ),
         ("Qwen3.6-35B-A3B-FP8", "Qwen3.6-35B-A3B", 64196),
         ("Qwen3.8-27B-FP8", "Qwen3.6-27B", 1606),
     ],

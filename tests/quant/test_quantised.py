@@ -197,6 +197,7 @@ def check_parity_and_the_promise(folder, meant_folder, **options):
     return rig
 
 
+@pytest.mark.slow
 def test_a_mixture_of_formats_matches_transformers_and_keeps_the_promise(mixed_folder, tmp_path):
     rig = check_parity_and_the_promise(mixed_folder, tmp_path)
     tokens = job(9).prompt
@@ -214,7 +215,7 @@ def test_each_format_matches_transformers_and_keeps_the_promise(tmp_path, name):
     check_parity_and_the_promise(write_quantised(tmp_path / "ours", name), tmp_path / "meant")
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_two_devices_and_a_dump_give_the_logits_of_one(run, tmp_path):
     """Tensor parallelism needs more heads than the fixtures have, so these are made here."""
     config = CONFIG | {"linear_num_key_heads": 2, "linear_num_value_heads": 2}

@@ -115,9 +115,8 @@ def compile_step(capacity, name, size, k=0):
         assert (program.graphs, program.host_syncs, program.branches) == (1, 0, 0)
 
 
-@pytest.mark.parametrize(
-    "model", [pytest.param("80b", marks=IN_CI), pytest.param("27b", marks=LONG)]
-)
+@LONG
+@pytest.mark.parametrize("model", ["80b", "27b"])
 def test_the_check_at_start_up(model):
     """A case that did not compile would cost the engine a correct kernel."""
     for recipe in start_up_cases(capacity_of(model).footprint):
@@ -170,9 +169,8 @@ def test_the_prefills_of_doctors_promise(blocks):
     compile_step(capacity_of("doctor"), "prefill", blocks)
 
 
-@pytest.mark.parametrize(
-    ("k", "rows"), [tiered(x.k, x.rows, in_ci=x == promise.REFERENCE) for x in VARIANTS]
-)
+@LONG
+@pytest.mark.parametrize(("k", "rows"), [(x.k, x.rows) for x in VARIANTS])
 def test_the_decodes_of_doctors_promise(k, rows):
     compile_step(capacity_of("doctor"), "decode", rows, k)
 

@@ -122,7 +122,6 @@ PROGRAMS = {
 }
 IN_CI = {
     "80B-FP8-1xH200": ["one request", "prefill"],
-    "80B-FP8-2xH100": ["defaults"],
     "27B-FP8-1xH100": ["score alone"],
 }
 LAUNCHES = {  # In a step, with the head and the sampler. Lower them as launches are saved.
@@ -188,7 +187,7 @@ def test_a_program_fits_in_place_with_no_spill_and_no_copy(hlo, name, work):
 @pytest.mark.parametrize(
     ("drafter", "k", "which"),
     [
-        pytest.param(DFLASH2_27B, 7, "decode", marks=pytest.mark.hopper, id="DFlash 2"),
+        pytest.param(DFLASH2_27B, 7, "decode", marks=THOROUGH, id="DFlash 2"),
         pytest.param(DFLASH2_27B, 7, "prefill", marks=THOROUGH, id="DFlash 2, prefill"),
         pytest.param(DFLASH_27B, 15, "decode", marks=THOROUGH, id="DFlash"),
     ],
@@ -205,17 +204,13 @@ def test_that_drafter_has_the_published_number_of_parameters():
     assert round(sum(map(math.prod, shapes)) / 1e9, 2) == 1.92
 
 
-TWO_LAYERS_IN_CI = {
-    ("27B-FP8-1xPRO5000", "defaults"),
-    ("27B-int4-1x4090", "prefill"),
-    ("27B-int4-1xA100", "defaults"),
-    ("35B-NVFP4-1xB200", "defaults"),
+TWO_LAYERS_IN_CI = {("27B-int4-1x4090", "prefill"), ("Qwen3-8B-1xH100", "defaults")}
+TWO_LAYERS = {
+    *((name, work) for name in OTHER_CARDS for work in WORK),
     ("80B-int4-1xH100", "defaults"),
-    ("Qwen3-8B-1xH100", "defaults"),
-    ("Qwen3-8B-1xH100", "prefill"),
+    # With one request it has an MTP head and three drafts.
+    *(("Qwen3-8B-1xH100", work) for work in ("defaults", "prefill", "one request")),
 }
-TWO_LAYERS = TWO_LAYERS_IN_CI | {(name, work) for name in OTHER_CARDS for work in WORK}
-TWO_LAYERS.add(("Qwen3-8B-1xH100", "one request"))  # With an MTP head and three drafts.
 
 
 def run_in_its_own_process(test):
@@ -338,7 +333,7 @@ def test_a_copy_would_be_seen():
     assert copies(hlo, {12}) == ["convert 3,4"]
 
 
-@pytest.mark.hopper
+@pytest.mark.thorough
 def test_a_training_step_for_the_27b_head_fits_an_h200_beside_its_teacher(hlo):
     card = CARDS["h200"]
     recipe = Recipe()

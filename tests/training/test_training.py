@@ -200,11 +200,12 @@ def test_a_killed_run_resumes_to_the_same_weights(run, text, tmp_path, monkeypat
     assert tensors_in(tmp_path / "broken") == tensors_in(tmp_path / "unbroken") != tensors_in(model)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("sizes", "depths"),
     [
-        pytest.param(ONE_LAYER | {"num_experts": 4}, 1, marks=pytest.mark.slow, id="one layer"),
-        pytest.param({}, 2, marks=pytest.mark.thorough, id="four layers"),
+        pytest.param(ONE_LAYER | {"num_experts": 4}, 1, id="one layer"),
+        pytest.param({}, 2, id="four layers"),
     ],
 )
 def test_a_new_head_for_an_fp8_checkpoint_trains_alike_on_a_mesh(
