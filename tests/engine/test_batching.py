@@ -102,7 +102,8 @@ def test_rejected_drafts_leave_nothing_in_the_state(rig, accepted):
         rig.step()
         seq = rig.sample("only")
         state = on_host(rig.runner.state)
-        held = jax.tree.map(lambda array, slot=seq.slot: array[slot], state.slots.replace(log={}))
+        slots = state.slots.replace(deltanet=state.slots.deltanet.replace(log={}))
+        held = jax.tree.map(lambda array, slot=seq.slot: array[slot], slots)
         cache = [
             np.concatenate(pool[seq.pages], axis=2)[:, :, : seq.num_computed_tokens]
             for pool in jax.tree.leaves(state.pages)
