@@ -87,16 +87,22 @@ def test_its_tokenizer_follows_a_schema(llm):
 def test_verify_allows_for_a_softmax_that_is_summed_term_by_term_and_for_no_more(llm, folder):
     """llama.cpp sums in that way, which with a real vocabulary raises log-probabilities by 1e-4."""
     prompt = llm.chat_prompt(CHATS[0])["prompt_token_ids"]
-    params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
+    params = SamplingParams(temperature=0, max_tokens=64, ignore_eos=True)
     (row,) = Transformers(folder, "float32").generated([prompt], params)
-    logits = Reference(folder, with_head=False).logits(prompt + row["token_ids"][:-1])[-24:]
+    logits = Reference(folder, with_head=False).logits(prompt + row["token_ids"][:-1])[-64:]
     terms = np.exp(logits - logits.max(1, keepdims=True))
     summed = -np.log(np.sort(terms)[:, ::-1].cumsum(1)[:, -1])
-    too_low = 2 * np.array(row["logprobs"]) - summed
-    too_low[:8] = row["logprobs"][:8]  # An error from the start could be that of quantised weights.
-    rows = [row | {"logprobs": x.tolist()} for x in (summed, too_low)]
-    report = verify(rows, folder, engine_dtype="float32", **SIZES)
-    assert [one["verdict"] for one in report["sequences"]] == ["exact", "corrupted"]
+
+    def verdict(logprobs):
+        rows = [row | {"logprobs": list(map(float, logprobs))}]
+        return verify(rows, folder, engine_dtype="float32", **SIZES)["verdict"]
+
+    right = np.array(row["logprobs"])
+    assert verdict(summed) == "exact"
+    assert (
+        verdict(2 * right - summed) == "inconclusive"
+    )  # It is off from the start, as weights are.
+    assert verdict(right - (summed - right).max() * (np.arange(64) >= 8)) == "corrupted"
 
 
 def test_verify_passes_transformers_in_bfloat16(llm, folder):

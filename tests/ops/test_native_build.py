@@ -169,7 +169,7 @@ def test_the_source_compiles_for_each_instruction_set(wanted, tmp_path):
 )
 def test_the_kernels_are_correct_for_each_instruction_set(tests, wanted, tmp_path):
     if wanted == build.instructions():
-        pytest.skip("testkit.kernels.py tests this processor's own instruction set")
+        pytest.skip("test_native.py tests this processor's own instruction set")
     if not build.processor_flags() >= set(wanted) - {build.PAIRS}:
         pytest.skip("this processor lacks the instructions")
     # The cache's key leaves out $CXX, so a library with emulated instructions must stay out of it.
@@ -182,5 +182,5 @@ def test_the_kernels_are_correct_for_each_instruction_set(tests, wanted, tmp_pat
         f"build.instructions = lambda: {wanted}; "
         "sys.exit(check_native() or pytest.main(sys.argv[1:]))"
     )
-    arguments = HERE / "testkit.kernels.py", "--noconftest", "-k", tests
+    arguments = HERE / "test_native.py", "--noconftest", "-k", tests
     subprocess.run([sys.executable, "-c", program, *arguments], env=settings, check=True)
