@@ -13,7 +13,7 @@ from mtp_jax.ops.native import build
 from mtp_jax.ops.selfcheck import cases, sampler_cases, step_cases
 from mtp_jax.ops.selfcheck.checks import _same_bits, jitted, jitted_rerun
 from mtp_jax.quant.fp8 import FP8, Fp8Format
-from mtp_jax.quant.int4 import Gptq
+from mtp_jax.quant.integers import Gptq
 
 GPU = jax.default_backend() == "gpu"
 KERNELS = Kernels(OPERATIONS, GPU)
@@ -29,6 +29,9 @@ PALLAS_CASES = [
     partial(cases.linear_case, 3, (70, 256), Fp8Format("channel", "_scale"), ROUNDED),
     partial(cases.linear_case, 3, (64, 256), "int4", EXACT),
     partial(cases.linear_case, 3, (64, 256), Gptq(group=32, scale_dtype="float16"), ROUNDED),
+    partial(
+        cases.linear_case, 3, (64, 256), Gptq(code="int8", group=64, scale_dtype="float16"), ROUNDED
+    ),
     partial(step_cases.mixture_case, 1, Router(1, True), (2, 128, 128), "NVFP4", ROUNDED),
     partial(step_cases.add_norm_case, 2, 384, narrow=False),
     partial(step_cases.mixture_case, 16, Router(3, False), (3, 128, 64), "bfloat16", EXACT),

@@ -1,11 +1,13 @@
-"""What a checkpoint's folder holds, whether its tensors are in safetensors or in Orbax."""
+"""What a checkpoint's folder holds, whether its tensors are in safetensors, Orbax or GGUF."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from mtp_jax.checkpoint import orbax, shards
 from mtp_jax.checkpoint.folder import INDEX, SINGLE_FILE, read_index, read_text
+from mtp_jax.checkpoint.gguf.names import is_gguf, parts_of
 from mtp_jax.checkpoint.tensors import DTYPES, Tensor
 from mtp_jax.errors import CheckpointError
 
@@ -15,6 +17,10 @@ _IGNORED_FOLDERS = {".git", ".cache", "__pycache__"}
 
 def list_tensors(folder: Path) -> dict[str, Tensor]:
     """Every tensor by its published name. Only headers are read."""
+    if is_gguf(folder):
+        from mtp_jax.checkpoint.gguf.settings import gguf_tensors
+
+        return dict(gguf_tensors(folder))
     if manifest := orbax.read_manifest(folder):
         if others := [name for name in (SINGLE_FILE, INDEX) if (folder / name).exists()]:
             raise CheckpointError(
@@ -25,6 +31,11 @@ def list_tensors(folder: Path) -> dict[str, Tensor]:
 
 
 def weight_files(folder: Path) -> list[Path]:
+    if is_gguf(folder):
+        from mtp_jax.checkpoint.gguf.reader import read_model
+
+        model = read_model(folder)
+        return [*model.files, *filter(None, [model.head_file])]
     if (folder / orbax.MANIFEST).exists():
         return [folder / orbax.MANIFEST, *_files_under(folder / orbax.PARTS)]
     return shards.shard_files(folder)
@@ -40,10 +51,14 @@ class Contents:
     shard_metadata: dict[str, dict[str, str] | None]
     index: str | None  # The text of the index of safetensors files.
     other_files: list[Path]
+    settings: Mapping[str, Any] = field(default_factory=dict)  # Further files, as JSON objects.
+    gguf: Path | None = None  # The file that has the tensors, if they are in GGUF.
 
     @staticmethod
     def of(folder: Path) -> "Contents":
         tensors = list_tensors(folder)
+        if is_gguf(folder):  # Only its files can be copied as they are.
+            return Contents(folder.parent, tensors, {}, {}, None, parts_of(folder), gguf=folder)
         manifest = orbax.read_manifest(folder)
         for name, tensor in tensors.items():
             if tensor.dtype not in DTYPES:

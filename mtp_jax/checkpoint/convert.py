@@ -1,5 +1,6 @@
 """Copying a checkpoint as safetensors or as Orbax, keeping every bit and every other file."""
 
+import json
 import os
 import shutil
 from collections import defaultdict
@@ -44,6 +45,8 @@ def copy_other_files(contents: Contents, folder: Path) -> None:
         copy = folder / file.relative_to(contents.folder)
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
+    for name, settings in contents.settings.items():
+        (folder / name).write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def write_shards(contents: Contents, folder: Path) -> None:

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from mtp_jax.checkpoint.contents import weight_files
 from mtp_jax.checkpoint.folder import SETTINGS
+from mtp_jax.checkpoint.gguf.names import is_gguf
 
 
 def fingerprint(folder: Path, *, weights: bool = True) -> str:
     """Hash the settings and the weights in full, as a fine-tuned copy has the same headers."""
     files = [folder / name for name in SETTINGS if (folder / name).is_file()]
-    if weights:
+    if weights or is_gguf(folder):
         files += weight_files(folder)
     with ThreadPoolExecutor(8) as pool:
         digests = pool.map(_digest, files)

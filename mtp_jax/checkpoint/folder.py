@@ -1,4 +1,7 @@
-"""Finding a checkpoint's folder, and reading the small files in it."""
+"""Finding a checkpoint's folder, and reading the small files in it.
+
+A GGUF file takes the place of a folder, and its metadata that of the small files.
+"""
 
 import glob
 import json
@@ -6,9 +9,16 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
+from mtp_jax.checkpoint.gguf.names import (
+    choose_head,
+    choose_model,
+    has_gguf_name,
+    is_gguf,
+    parts_of,
+)
 from mtp_jax.config import ModelConfig, parse_config
 from mtp_jax.errors import CheckpointError, InputError, first_line
 from mtp_jax.quant.declarations import declared_formats
@@ -51,6 +61,9 @@ def find_folder(
     read, so a model that another program has cached loads without a network. `check` reads the
     settings in place of `read_config`, for a folder that holds a drafter. `also` names further
     files to download with the settings.
+
+    A hub id may end in a quantisation, as in `owner/name:Q4_K_M`. That gives a GGUF file, which
+    is always downloaded whole.
     """
     if revision is not None and (model is None or os.path.exists(os.path.expanduser(model))):
         raise InputError(f"revision={revision!r:.60} needs a hub id as the model, not a folder")
@@ -60,16 +73,25 @@ def find_folder(
         raise InputError(f"model must be a folder or a hub id, not {model!r:.60}")
     path = os.path.expanduser(model)
     if os.path.isdir(path):
-        return Path(path)
+        return _model_in(Path(path))
     if os.path.isfile(path) and Path(path).name == "config.json":
         return Path(path).parent
+    if os.path.isfile(path) and _is_gguf_file(Path(path)):
+        return parts_of(Path(path))[0]
     if os.path.exists(path):
-        refuse_gguf(Path(path))
-        raise CheckpointError(f"{path} is a file; name the folder that holds config.json")
-    if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
+        raise CheckpointError(f"{path} is a file, but not GGUF; name the folder with config.json")
+    if has_gguf_name(Path(path)) and ":" not in path:
+        raise CheckpointError(f"{path} does not exist")
+    hub_id = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w./-]+))?", path)
+    if not isinstance(model, str) or not hub_id:
         raise CheckpointError(f"{path} is not a folder, nor a hub id such as Qwen/Qwen3.5-0.8B")
-    download = partial(_download, model, revision)
-    folder = download([*SETTINGS, *also, *[INDEX] * weights])
+    repository, quantisation = hub_id.groups()
+    download = partial(_download, repository, revision)
+    folder = download([] if quantisation else [*SETTINGS, *also, *[INDEX] * weights])
+    if quantisation or not (folder / "config.json").exists():
+        files = _files_on_the_hub(repository, revision, folder)
+        if quantisation or any(map(has_gguf_name, files)):
+            return _download_gguf(download, files, choose_model(files, quantisation, repository))
     (check or read_config)(folder)  # Refuse another architecture before fetching its weights.
     if whole:
         return download(["*"])
@@ -79,10 +101,41 @@ def find_folder(
     return download([*sorted(shards or ["*.safetensors"]), SINGLE_FILE, "orbax.json", "orbax/*"])
 
 
-def refuse_gguf(path: Path) -> None:
-    """Refuse a GGUF file, or a folder that has one, for which there is nothing else to load."""
-    if path.suffix == ".gguf" or any(path.glob("*.gguf")):
-        raise CheckpointError(f"{path} is in GGUF, which is not supported; use safetensors")
+def _model_in(folder: Path) -> Path:
+    """The folder itself, or its GGUF file if it has no other weights."""
+    files = sorted(folder.iterdir())
+    has_others = any(file.suffix == ".safetensors" or file.name == "orbax.json" for file in files)
+    if has_others or not any(map(has_gguf_name, files)):
+        return folder
+    return choose_model(files, None, folder)
+
+
+def _is_gguf_file(file: Path) -> bool:
+    """Some programs store models under their digests, without a suffix."""
+    with file.open("rb") as stream:
+        return has_gguf_name(file) or stream.read(4) == b"GGUF"
+
+
+def _files_on_the_hub(repository: str, revision: str | None, cached: Path) -> list[PurePosixPath]:
+    """Without a network, these are the files that were downloaded before."""
+    from huggingface_hub import list_repo_files
+
+    try:
+        return list(map(PurePosixPath, list_repo_files(repository, revision=revision)))
+    except Exception as error:  # The hub's errors share no base class with its HTTP library's.
+        if not cached.is_dir():
+            raise _not_served(repository, error) from error
+        return [PurePosixPath(file.relative_to(cached)) for file in cached.rglob("*")]
+
+
+def _download_gguf(
+    download: Callable[[Sequence[str]], Path], files: Sequence[PurePosixPath], model: PurePosixPath
+) -> Path:
+    first = download([glob.escape(str(part)) for part in parts_of(model)]) / model
+    has_head = read_json(first / "config.json")["mtp_num_hidden_layers"]
+    if head := choose_head(files, model, has_head=has_head):
+        download([glob.escape(str(head))])
+    return first
 
 
 def read_index(folder: Path) -> dict[str, str]:
@@ -107,15 +160,30 @@ def _download(repository: str, revision: str | None, patterns: Sequence[str]) ->
     except (TypeError, AttributeError, NameError):
         raise  # A mistake in the call, which says nothing about the model.
     except Exception as error:  # The hub's errors share no base class with its HTTP library's.
-        cause = first_line(error)
-        raise CheckpointError(
-            f"{repository} is not a folder, and the hub did not serve it: {cause}"
-        ) from error
+        raise _not_served(repository, error) from error
     return Path(folder)
+
+
+def _not_served(repository: str, error: Exception) -> CheckpointError:
+    cause = first_line(error)
+    return CheckpointError(f"{repository} is not a folder, and the hub did not serve it: {cause}")
+
+
+def has_file(file: Path) -> bool:
+    """Whether a checkpoint has this small file."""
+    if is_gguf(file.parent):
+        from mtp_jax.checkpoint.gguf.settings import file_names
+
+        return file.name in file_names(file.parent)
+    return os.path.lexists(file)
 
 
 def read_text(file: Path) -> str:
     """The text of a settings file, in whichever Unicode encoding an editor saved it."""
+    if is_gguf(file.parent) and has_file(file):
+        from mtp_jax.checkpoint.gguf.settings import file_text
+
+        return file_text(file.parent, file.name)
     if not file.is_file():
         raise CheckpointError(f"{file} is missing")
     try:
@@ -131,7 +199,7 @@ def read_text(file: Path) -> str:
 
 def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
     """The object in a JSON file, or an empty one if the file is `optional` and absent."""
-    if optional and not os.path.lexists(file):
+    if optional and not has_file(file):
         return {}
     text = read_text(file)
     try:
@@ -146,8 +214,6 @@ def read_json(file: Path, *, optional: bool = False) -> dict[str, Any]:
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> ModelConfig:
     """The folder's config. `overrides` apply to the text model's settings, wherever those are."""
     file = folder / "config.json"
-    if not file.exists():
-        refuse_gguf(folder)
     published = _merged(read_json(file), overrides or {})
     if overrides and isinstance(published.get("text_config"), dict):
         published["text_config"] = _merged(published["text_config"], overrides)
@@ -155,7 +221,7 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
         config = parse_config(published)
         declared_formats(config.quantization)  # Refuses a quantisation that is not supported.
     except InputError as error:
-        raise CheckpointError(f"{file}: {error}") from error
+        raise CheckpointError(f"{folder if is_gguf(folder) else file}: {error}") from error
     return config
 
 

@@ -8,7 +8,7 @@ from mtp_jax.config import ModelConfig
 from mtp_jax.model.network import weight_shapes
 from mtp_jax.model.sharding import module_of, shard_indices
 from mtp_jax.quant.base import QuantizedFormat, Shape, WeightFormat
-from mtp_jax.quant.declarations import Declared, declared_formats
+from mtp_jax.quant.declarations import Declared, declared_formats, listed_formats
 from mtp_jax.quant.dense import FLOAT32, DenseFormat
 
 Formats = Mapping[str, WeightFormat]
@@ -41,7 +41,9 @@ def expected_formats(config: ModelConfig, dtype: str) -> Formats:
 
     The loader goes by the tensors instead, because configs list their exceptions loosely.
     """
-    return _assign(config, dtype, declared_formats(config.quantization))
+    listed = listed_formats(config.quantization) or {}
+    declared = _assign(config, dtype, declared_formats(config.quantization))
+    return {path: listed.get(path) or usual for path, usual in declared.items()}
 
 
 def formats_if_quantized(config: ModelConfig, quantized: QuantizedFormat) -> Formats:
@@ -70,13 +72,19 @@ def _published_module(path: str, config: ModelConfig) -> str:
     return f"{parent}.{module}".removeprefix(".")
 
 
-def shard_shapes(config: ModelConfig, formats: Formats, devices: int) -> dict[str, Any]:
-    """The weights that each of `devices` holds, with shapes and dtypes in place of arrays."""
+def shard_shapes(
+    config: ModelConfig, formats: Formats, devices: int, native: bool = False
+) -> dict[str, Any]:
+    """The weights that each of `devices` holds, with shapes and dtypes in place of arrays.
+
+    `native` says that they are laid out for the C++ kernels.
+    """
     weights = {}
     for path, whole_shape in weight_shapes(config).items():
         indices = shard_indices(path, whole_shape, config, 0, devices)
         shape = tuple(len(along_axis) for along_axis in indices)
-        weights[path] = formats[path].abstract(
+        held = formats[path].for_native() if native else formats[path]
+        weights[path] = held.abstract(
             shape, row_run=_row_run(path, shape, config), experts=".experts." in path
         )
     return weights

@@ -46,7 +46,15 @@ def export_head(contents: Contents, config: ModelConfig, head: Weights, target: 
 
     Each tensor keeps the name, format and shard file of the one that it replaces. If there was no
     head, its matrices are quantised as the config says, and its other tensors are bfloat16.
+    A GGUF file is copied as it is, and the head gets a file of its own.
     """
+    if contents.gguf:
+        from mtp_jax.checkpoint.gguf.writer import write_head
+
+        with new_folder(target) as folder:
+            copy_other_files(contents, folder)
+            write_head(contents.gguf, config, head, folder)
+        return
     old = contents.tensors
     pieces = layout(config, old)
     expected = expected_formats(config, "bfloat16")
@@ -54,7 +62,7 @@ def export_head(contents: Contents, config: ModelConfig, head: Weights, target: 
     arrays: dict[str, np.ndarray] = {}
     for name, values in as_tensors(pieces, head).items():
         if is_stored(name, old):
-            weight_format = stored_format(name, old)
+            weight_format = stored_format(name, values.shape[-1], old)
         elif isinstance(expected[paths[name]], QuantizedFormat):
             weight_format = expected[paths[name]]
         else:

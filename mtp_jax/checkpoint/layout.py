@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from types import EllipsisType
 
 import numpy as np
+from jaxtyping import Int
 
 from mtp_jax.config import ModelConfig
 from mtp_jax.model.network import weight_shapes
@@ -57,7 +58,7 @@ def _pieces(
     fused = f"{parent}.gate_up_proj" in names or f"{parent}.down_proj" in names
     if parent.endswith(".experts") and not fused:
         yield from _separate_experts(parent, module, shape)
-    elif module.startswith("in_proj_") and config.model_type == "qwen3_next":
+    elif module.startswith("in_proj_") and config.model_type == "qwen3_next" and name not in names:
         yield _interleaved(parent, module.removeprefix("in_proj_"), config)
     else:
         yield Piece(name, shape, is_gain=config.plain_gains and "norm" in module)
@@ -74,19 +75,26 @@ def _separate_experts(parent: str, module: str, shape: Shape) -> Iterator[Piece]
 
 
 def _interleaved(parent: str, letters: str, config: ModelConfig) -> Piece:
+    stored, widths = _interleaved_widths(letters, config)
+    shape = config.key_heads * sum(widths), config.hidden_size
+    return Piece(f"{parent}.in_proj_{stored}.weight", shape, rows=interleaved_rows(letters, config))
+
+
+def interleaved_rows(letters: str, config: ModelConfig) -> Int[np.ndarray, " rows"]:
     """The rows of the DeltaNet inputs that `letters` name: `qkv`, `z`, `b` or `a`.
 
     Qwen3-Next stores q, k, v and z in one tensor and b and a in another, interleaved by key head.
     """
-    group = config.value_heads // config.key_heads
-    if letters in ("b", "a"):
-        stored = "ba"
-        widths = [group, group]
-    else:
-        stored = "qkvz"
-        values = group * config.value_dim
-        widths = [config.key_dim, config.key_dim, values, values]
+    stored, widths = _interleaved_widths(letters, config)
     rows = np.arange(config.key_heads * sum(widths)).reshape(config.key_heads, -1)
     parts = np.split(rows, np.cumsum(widths)[:-1], axis=1)
-    wanted = np.concatenate([parts[stored.index(letter)].ravel() for letter in letters])
-    return Piece(f"{parent}.in_proj_{stored}.weight", (rows.size, config.hidden_size), rows=wanted)
+    return np.concatenate([parts[stored.index(letter)].ravel() for letter in letters])
+
+
+def _interleaved_widths(letters: str, config: ModelConfig) -> tuple[str, list[int]]:
+    """The letters of the tensor that holds these, and the rows that a key head has of each."""
+    group = config.value_heads // config.key_heads
+    if letters in ("b", "a"):
+        return "ba", [group, group]
+    values = group * config.value_dim
+    return "qkvz", [config.key_dim, config.key_dim, values, values]

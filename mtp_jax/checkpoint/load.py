@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jax.sharding import Mesh
 
@@ -21,9 +20,8 @@ from mtp_jax.config import ModelConfig
 from mtp_jax.errors import CheckpointError
 from mtp_jax.model.network import weight_shapes
 from mtp_jax.quant.base import RowArrays, Shape, Tensors, WeightFormat
+from mtp_jax.quant.storage import aligned_empty
 from mtp_jax.utils.progress import progress_bar
-
-_ALIGNMENT = 64  # Bytes. JAX's CPU backend adopts an array so aligned without copying it.
 
 
 @dataclass(frozen=True)
@@ -70,10 +68,10 @@ class Checkpoint:
         check_tensors(pieces, tensors)
         return Checkpoint(tensors, config, formats_of(pieces, tensors, config, dtype), pieces)
 
-    def weights(self, mesh: Mesh | None) -> Iterator[tuple[str, Any]]:
+    def weights(self, mesh: Mesh | None, native: bool = False) -> Iterator[tuple[str, Any]]:
         """Load the weights one at a time, so that host memory never holds the whole model."""
         shapes = weight_shapes(self.config)
-        abstract = shard_shapes(self.config, self.formats, mesh.size if mesh else 1)
+        abstract = shard_shapes(self.config, self.formats, mesh.size if mesh else 1, native)
         total = sum(math.prod(shapes[path]) for path in self.pieces)
         with progress_bar("Loading weights", total) as advance:
             for path, parts in self.pieces.items():
@@ -102,7 +100,7 @@ def read_weight(
     weight_format: WeightFormat, shape: Shape, pieces: Sequence[Piece], tensors: Tensors
 ) -> RowArrays:
     """Assemble a weight of `shape` in host memory from its pieces."""
-    arrays = {key: _aligned_empty(like) for key, like in weight_format.row_arrays(shape).items()}
+    arrays = {key: aligned_empty(like) for key, like in weight_format.row_arrays(shape).items()}
     for piece in pieces:
         for key, start, data in weight_format.read(piece.tensor, tensors):
             target = arrays[key][piece.index]
@@ -115,10 +113,3 @@ def read_weight(
                 in_slice = (start <= piece.rows) & (piece.rows < end)
                 target[in_slice] = data[piece.rows[in_slice] - start]
     return arrays
-
-
-def _aligned_empty(like: jax.ShapeDtypeStruct) -> np.ndarray:
-    size = like.size * like.dtype.itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(like.dtype).reshape(like.shape)

@@ -42,9 +42,9 @@ class RandomCheckpoint:
     def formats(self) -> Formats:
         return expected_formats(self.config, self.dtype)
 
-    def weights(self, mesh: Mesh | None) -> Iterator[tuple[str, Any]]:
+    def weights(self, mesh: Mesh | None, native: bool = False) -> Iterator[tuple[str, Any]]:
         devices = mesh_devices(mesh)
-        abstract = shard_shapes(self.config, self.formats, len(devices))
+        abstract = shard_shapes(self.config, self.formats, len(devices), native)
         runs = [jax.device_put(normal_run(), device) for device in devices]
         with progress_bar("Making weights", len(abstract)) as advance:
             for path, shape in weight_shapes(self.config).items():

@@ -15,7 +15,7 @@ from typing import IO
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from mtp_jax.checkpoint.folder import INDEX, SINGLE_FILE, read_index, refuse_gguf
+from mtp_jax.checkpoint.folder import INDEX, SINGLE_FILE, read_index
 from mtp_jax.checkpoint.tensors import DTYPES, Tensor
 from mtp_jax.errors import CheckpointError
 
@@ -86,8 +86,10 @@ def _files_for(folder: Path, places: dict[str, str]) -> list[Path]:
         return [folder / SINGLE_FILE]
     if files := sorted(folder.glob("[!.]*.safetensors")):
         return files
-    refuse_gguf(folder)
-    raise CheckpointError(f"{folder} holds no .safetensors file")
+    raise CheckpointError(
+        f"{folder} holds no .safetensors file; for GGUF on the hub, add a quantisation to the id, "
+        "as in owner/name:Q4_K_M"
+    )
 
 
 def weight_map(folder: Path) -> dict[str, str]:

@@ -10,8 +10,8 @@ from mtp_jax.errors import CheckpointError
 from mtp_jax.model.network import weight_shapes
 from mtp_jax.quant.base import QuantizedFormat, Shape, Tensors, TensorSpec, WeightFormat
 from mtp_jax.quant.dense import BFLOAT16
-from mtp_jax.quant.four_bit import FourBitFormat
-from mtp_jax.quant.int4 import Gptq
+from mtp_jax.quant.grouped import GroupedFormat
+from mtp_jax.quant.integers import Gptq
 from mtp_jax.quant.registry import is_stored, stored_format
 
 _NAMES_SHOWN = 5
@@ -45,9 +45,11 @@ def check_tensors(pieces: Mapping[str, list[Piece]], tensors: Tensors) -> None:
     expected: dict[str, TensorSpec] = {}
     for parts in pieces.values():
         for piece in parts:
-            weight_format = stored_format(piece.tensor, tensors)
-            if isinstance(weight_format, FourBitFormat) and len(piece.tensor_shape) != 2:
-                raise CheckpointError(f"{piece.tensor} has 4 bits, but is not a single matrix")
+            weight_format = _stored_format(piece, tensors)
+            if isinstance(weight_format, GroupedFormat) and len(piece.tensor_shape) != 2:
+                raise CheckpointError(
+                    f"{piece.tensor} is {weight_format.label}, but not a single matrix"
+                )
             expected |= weight_format.tensor_specs(piece.tensor, piece.tensor_shape)
     faults = {
         "missing": [name for name in expected if name not in tensors],
@@ -75,12 +77,16 @@ def formats_of(
     declared = expected_formats(config, dtype)
     formats = {}
     for path, parts in pieces.items():
-        stored = {piece.tensor: stored_format(piece.tensor, tensors) for piece in parts}
+        stored = {piece.tensor: _stored_format(piece, tensors) for piece in parts}
         found = _format_of(path, shapes[path], stored, dtype)
         if isinstance(found, Gptq) and isinstance(expected := declared[path], Gptq):
             found = replace(found, declared_symmetric=expected.declared_symmetric)
         formats[path] = found
     return formats
+
+
+def _stored_format(piece: Piece, tensors: Tensors) -> WeightFormat:
+    return stored_format(piece.tensor, piece.tensor_shape[-1], tensors)
 
 
 def _format_of(
@@ -91,8 +97,8 @@ def _format_of(
         if not isinstance(weight_format, QuantizedFormat):
             continue
         finding = f"tensor {name} is {weight_format.label}"
-        if len(shape) == 1 or path.endswith(("embed_tokens.weight", "conv1d.weight")):
-            raise CheckpointError(f"{finding}, but only a matmul's weight may be quantised")
+        if len(shape) == 1 or path.endswith("conv1d.weight"):
+            raise CheckpointError(f"{finding}, but only a matrix may be quantised")
         for other, other_format in stored.items():
             if other_format != weight_format:
                 raise CheckpointError(f"{finding}, but {other} beside it is not in the same format")

@@ -112,7 +112,7 @@ def _load(options: Options, *, promise: bool) -> tuple[Runner, Frontend]:
     everywhere = mesh and jax.NamedSharding(mesh, jax.P())
     params = load_params(partial(jax.device_put, device=everywhere, may_alias=False))
     weights = WeightStore(footprint.weights, kernels, mesh, footprint.rough_path)
-    weights.replace(footprint.weights, chain(source.weights(mesh), params.items()))
+    weights.replace(footprint.weights, chain(source.weights(mesh, native), params.items()))
     runner = Runner(setup, weights, capacity, build)
     if available is not None:  # Taken now, so that another engine on the card counts it as in use.
         jax.block_until_ready(runner.state)

@@ -179,7 +179,8 @@ class Engine:
             if update.formats != model.formats:
                 self._change_formats(update.formats)
             self.reset_prefix_cache()
-            self._runner.weight_store.replace(update.pieces, update.weights(self.setup.mesh))
+            loading = update.weights(self.setup.mesh, model.native)
+            self._runner.weight_store.replace(update.pieces, loading)
 
     def _change_formats(self, formats: Formats) -> None:
         footprint = replace(self.capacity.footprint, formats=formats)

@@ -13,8 +13,11 @@ from mtp_jax.ops.experts import Router
 from mtp_jax.ops.selfcheck import cases, sampler_cases, step_cases
 from mtp_jax.ops.selfcheck.case import Recipe
 from mtp_jax.quant.fp8 import FP8
+from mtp_jax.quant.grouped import INT8
+from mtp_jax.quant.integers import Gptq
 
 _BF16 = "bfloat16"
+_INT8 = Gptq(code=INT8, group=128, scale_dtype="float16")
 ROUNDED = Numerics(exact=False)
 _EXACT = Numerics(exact=True)
 
@@ -46,6 +49,9 @@ SMALL: list[Recipe] = [
 
 NATIVE: list[Recipe] = [
     partial(cases.linear_case, 13, (200, 2080), _BF16, _EXACT),
+    partial(cases.linear_case, 13, (200, 512), FP8, _EXACT),
+    partial(cases.linear_case, 29, (200, 512), "Q5_K", ROUNDED),
+    partial(cases.linear_case, 3, (200, 512), "Q6_K", _EXACT),
     partial(step_cases.linears_case, 130, 1056, (200,), _BF16, ROUNDED),
     partial(step_cases.mixture_case, 130, Router(3, True), (7, 256, 96), _BF16, ROUNDED),
     partial(step_cases.attention_step_case, 578, BLOCK, NEXT_HEADS, ROUNDED),
@@ -98,6 +104,7 @@ REAL: list[Recipe] = [
     partial(step_cases.delta_output_case, 320, 48, 5120, FP8, ROUNDED),
     partial(step_cases.linears_case, 320, 5120, (48,), "int4", ROUNDED, gated=17408),
     partial(step_cases.mixture_case, 130, NEXT_ROUTER, (32, 2048, 512), "NVFP4", ROUNDED),
+    partial(step_cases.linears_case, 320, 2048, (8192,), _INT8, ROUNDED, gated=512),
     partial(sampler_cases.draw_case, 24, 248320),
 ]
 """Cases that a GPU checks against the reference: the timed ones, and some awkward sizes."""

@@ -104,7 +104,7 @@ class Options:
     """The arguments of `LLM`. See docs/usage.md."""
 
     model: str | os.PathLike[str] | None = setting(
-        None, "A checkpoint's folder or hub id. Default: the demo.", check=_check_model
+        None, "A checkpoint's folder, GGUF file or hub id. Default: the demo.", check=_check_model
     )
     revision: str | None = setting(
         None, "The branch, tag or commit of a hub id. Default: main.", check=_check_revision
@@ -178,8 +178,9 @@ class Options:
     )
     load_format: str = setting(
         "auto",
-        "auto (the default), safetensors, or dummy for random weights made from the config.",
-        choices=("auto", "safetensors", "dummy"),
+        "dummy makes random weights from the config. auto (the default), safetensors and gguf all "
+        "read whatever the model has.",
+        choices=("auto", "safetensors", "gguf", "dummy"),
     )
     hf_overrides: Mapping[str, Any] | None = setting(
         None,

@@ -74,10 +74,14 @@ class WeightStore:
     def replace(self, paths: Iterable[str], new: Iterable[tuple[str, Any]]) -> None:
         """Replace them one at a time, since a device has no room for two sets."""
         self.stale.update(paths)
-        self._allocate_missing_stacks()
+        self.stale.update(path for path, (key, _) in self._places.items() if key not in self.arrays)
         for path, weight in new:
             if path in self._places:
                 key, index = self._places[path]
+                if (
+                    key not in self.arrays
+                ):  # By now, the copies made to load the embedding are gone.
+                    self._allocate_missing_stacks()
                 # If the write is interrupted, the donated stack is lost with all of its layers.
                 stack = self.arrays.pop(key)
                 values = jax.tree.map(partial(_write, index=index), stack.values, weight)
@@ -117,10 +121,8 @@ class WeightStore:
 
     def _allocate_missing_stacks(self) -> None:
         missing = {key for key, _ in self._places.values()} - set(self.arrays)
-        self.stale.update(path for path, (key, _) in self._places.items() if key in missing)
         stacks = tuple((key, self._shapes[key]) for key in sorted(missing))
-        if stacks:
-            self.arrays.update(_zeros(stacks, self._mesh))
+        self.arrays.update(_zeros(stacks, self._mesh))
 
 
 @partial(jax.jit, static_argnums=(0, 1))

@@ -11,6 +11,7 @@ from jaxtyping import BFloat16, Bool, Float, Float32, Int32
 
 from mtp_jax.ops import Numerics
 from mtp_jax.quant import Matrix, QuantizedWeight, fp8, matrix, one_layer
+from mtp_jax.quant.panels import Halves, PanelWeight
 from mtp_jax.quant.storage import unpack
 
 # XLA's CPU backend sums in another order for a matmul with fewer rows or outputs than these.
@@ -160,7 +161,8 @@ def _dequantized_linear(
     # The second keeps it from fusing that work into the matmul for some batch sizes only.
     x, weight = lax.optimization_barrier((x, weight))
     values = lax.optimization_barrier(weight.dequantize())
-    if not numerics.exact:
+    # The kernel for panels rounds `x` far less than bfloat16 would.
+    if not numerics.exact and not isinstance(weight, PanelWeight | Halves):
         x = lax.reduce_precision(x, 8, 7)
     return _product(x, values)
 

@@ -5,8 +5,10 @@
     declarations.py  what a `quantization_config` says
     dense.py         unquantised weights
     fp8.py           FP8, with scales by block, by row or by matrix
-    four_bit.py      the layout that all 4-bit formats have on a device
-    int4.py          the 4-bit integers of compressed-tensors, GPTQ and AWQ
+    panels.py        the layout in which a CPU holds integer weights
+    grouped.py       codes of 4 or 8 bits in groups, and the layout in which a GPU holds them
+    integers.py      the integers of compressed-tensors, GPTQ and AWQ
+    ggml.py          the block types of GGUF files
     nvfp4.py         NVFP4
     layered.py       one layer's weight in a stack of all layers'
     matrix.py        operations on a weight of any format

@@ -132,6 +132,10 @@ class WeightFormat(ABC):
     def __str__(self) -> str:
         return self.name
 
+    def for_native(self) -> Self:
+        """This format, with the layout on a device that the C++ kernels read."""
+        return self
+
     @abstractmethod
     def tensor_specs(self, name: str, shape: Shape) -> dict[str, TensorSpec]:
         """The tensors that make up a matrix of `shape`. The loader checks them before reading."""

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from mtp_jax.errors import InputError
 from mtp_jax.quant.base import QuantizedFormat
 from mtp_jax.quant.fp8 import BLOCK_SHAPE, Fp8Format
-from mtp_jax.quant.int4 import Awq, CompressedTensors, Gptq
+from mtp_jax.quant.ggml import format_labelled
+from mtp_jax.quant.integers import Awq, CompressedTensors, Gptq, PlainInt8
 from mtp_jax.quant.nvfp4 import Nvfp4Format
 
 Settings = Mapping[str, Any]
@@ -29,12 +30,23 @@ _OUTPUT = "lm_head"
 
 def declared_formats(settings: Settings) -> Declared:
     """Interpret a `quantization_config`, or raise `InputError` if it is not supported."""
-    return _method(settings).read(settings) if settings else lambda module: None
+    if not settings or listed_formats(settings) is not None:
+        return lambda module: None
+    return _method(settings).read(settings)
 
 
 def exempt(settings: dict[str, Any], modules: Sequence[str]) -> None:
     """Edit a `quantization_config` so that it declares `modules` to be unquantised."""
     _method(settings).exempt(settings, modules)
+
+
+def listed_formats(settings: Settings) -> dict[str, QuantizedFormat | None] | None:
+    """The quantised weights by their paths, if the settings list each, as a GGUF file's do."""
+    if settings.get("quant_method") != "gguf":
+        return None
+    return {
+        path: format_labelled(str(label)) for path, label in _section(settings, "types").items()
+    }
 
 
 def quantises_activations(settings: Settings) -> bool:
@@ -59,7 +71,7 @@ def _compressed_tensors(settings: Settings) -> Declared:
     groups = _section(settings, "config_groups")
     schemes = [_section(groups, name) for name in groups]
     targets = [
-        (target, _compressed_format(_section(scheme, "weights")))
+        (target, _compressed_format(scheme, scheme.get("format") or settings.get("format")))
         for scheme in schemes
         if scheme.get("weights")
         for target in _names(scheme, "targets")
@@ -78,13 +90,21 @@ def _target_test(target: str) -> Callable[[str], object]:
     return lambda name: target in ("Linear", name)
 
 
-def _compressed_format(weights: Settings) -> QuantizedFormat:
+def _compressed_format(scheme: Settings, layout: object) -> QuantizedFormat:
+    weights = _section(scheme, "weights")
     _require(weights.get("actorder") not in ("group", "dynamic", True), "activation order by group")
     kind = weights.get("type", "int"), weights.get("num_bits", 8)
     strategy = weights.get("strategy")
-    if kind == ("int", 4):
-        has_zeros = not weights.get("symmetric", True)
-        return CompressedTensors(group=_group(weights), scale_dtype="bfloat16", has_zeros=has_zeros)
+    if kind in (("int", 4), ("int", 8)):
+        _require(strategy != "block", "integers in blocks")
+        is_plain = layout in ("int-quantized", "naive-quantized")
+        _require(not is_plain or kind[1] == 8, f"4-bit integers in the format {layout}")
+        return (PlainInt8 if is_plain else CompressedTensors)(
+            code=f"int{kind[1]:g}",
+            group=_group(weights),
+            scale_dtype="bfloat16",
+            has_zeros=not weights.get("symmetric", True),
+        )
     if kind == ("float", 4):
         _require(_group(weights) == Nvfp4Format().group, "4-bit floats other than NVFP4 (MXFP4)")
         return Nvfp4Format()
@@ -103,7 +123,6 @@ def _gptq(settings: Settings) -> Declared:
         own = {**settings, **changes}
         in_order = not own.get("desc_act") or own.get("static_groups") or not _group(own)
         _require(bool(in_order), "activation order by group (desc_act)")
-        _require_four_bits(own)
         return _gptq_format(own, has_group_index=True)
 
     dynamic = _section(settings, "dynamic")
@@ -125,6 +144,7 @@ def _gptq(settings: Settings) -> Declared:
 
 def _gptq_format(settings: Settings, *, has_group_index: bool) -> Gptq:
     return Gptq(
+        code=_integer_code(settings, (4, 8)),
         group=_group(settings),
         scale_dtype="float16",
         has_group_index=has_group_index,
@@ -142,10 +162,9 @@ def _auto_round(settings: Settings) -> Declared:
         own = {**settings, **changes}
         if own.get("bits") in (16, 32):
             return None
-        _require_four_bits(own)
         if packing == supported[0]:
             return _gptq_format(own, has_group_index=False)
-        return Awq(group=_group(own), scale_dtype="float16")
+        return Awq(code=_integer_code(own, (4,)), group=_group(own), scale_dtype="float16")
 
     extra = _section(settings, "extra_config")
     rules = [(_pattern(key), format_with(_section(extra, key))) for key in extra]
@@ -163,12 +182,12 @@ def _auto_round(settings: Settings) -> Declared:
 
 
 def _awq(settings: Settings) -> Declared:
-    _require_four_bits(settings)
+    code = _integer_code(settings, (4,))
     version = str(settings.get("version", "gemm")).lower()
     _require(version == "gemm", f"AWQ's version {version!r:.30}")
     _require(bool(settings.get("zero_point", True)), "AWQ without zero points")
     exempted = [*_names(settings, "modules_to_not_convert"), _OUTPUT]
-    found = Awq(group=_group(settings), scale_dtype="float16")
+    found = Awq(code=code, group=_group(settings), scale_dtype="float16")
 
     def format_of(module: str) -> QuantizedFormat | None:
         is_exempt = _has_spelling(module, lambda name: any(part in name for part in exempted))
@@ -248,9 +267,10 @@ def _require(condition: bool, unsupported: str) -> None:
         raise InputError(f"quantization_config asks for {unsupported}, which is not supported")
 
 
-def _require_four_bits(settings: Settings) -> None:
-    kind = settings.get("data_type", "int"), settings.get("bits", settings.get("w_bit", 4))
-    _require(kind == ("int", 4), f"{kind[0]!s:.20} weights of {kind[1]!s:.20} bits")
+def _integer_code(settings: Settings, widths: tuple[int, ...]) -> str:
+    kind, bits = settings.get("data_type", "int"), settings.get("bits", settings.get("w_bit", 4))
+    _require(kind == "int" and bits in widths, f"{kind!s:.20} weights of {bits!s:.20} bits")
+    return f"int{bits:g}"
 
 
 def _group(settings: Settings) -> int:

@@ -184,7 +184,7 @@ class Fp8Format(QuantizedFormat):
         return like.replace(values=values, scales=scales)
 
 
-def stored_fp8(name: str, tensors: Tensors) -> Fp8Format | None:
+def stored_fp8(name: str, inputs: int, tensors: Tensors) -> Fp8Format | None:
     if name not in tensors or tensors[name].dtype != _TENSOR_DTYPE:
         return None
     suffix = "_scale" if f"{name}_scale" in tensors else "_scale_inv"

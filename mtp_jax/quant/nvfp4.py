@@ -8,15 +8,15 @@ import numpy as np
 from jaxtyping import Float32
 
 from mtp_jax.quant.base import FLOAT_TENSORS, Shape, Tensors, TensorSpec
-from mtp_jax.quant.four_bit import E2M1, E2M1_VALUES, FourBitFormat, paired
 from mtp_jax.quant.fp8 import LARGEST_E4M3, finite_e4m3
+from mtp_jax.quant.grouped import E2M1, E2M1_VALUES, GroupedFormat, packed
 
 
 @dataclass(frozen=True, kw_only=True)
-class Nvfp4Format(FourBitFormat):
+class Nvfp4Format(GroupedFormat):
     """compressed-tensors divides by the matrix's scale, and ModelOpt multiplies by it."""
 
-    code = E2M1
+    code: str = E2M1
     label = "NVFP4"
     group: int = 16
     scale_dtype: str = "float8_e4m3fn"
@@ -61,10 +61,10 @@ class Nvfp4Format(FourBitFormat):
         midpoints = (E2M1_VALUES[:7] + E2M1_VALUES[1:8]) / 2
         codes = (np.searchsorted(midpoints, np.abs(scaled)) + 8 * (scaled < 0)).astype(np.uint8)
         whole = np.array(factor if self.modelopt else [1 / factor], np.float32)
-        return dict(zip(self._names(name), (paired(codes), scales, whole), strict=True))
+        return dict(zip(self._names(name), (packed(codes), scales, whole), strict=True))
 
 
-def stored_nvfp4(name: str, tensors: Tensors) -> Nvfp4Format | None:
+def stored_nvfp4(name: str, inputs: int, tensors: Tensors) -> Nvfp4Format | None:
     if f"{name}_scale_2" in tensors:
         return Nvfp4Format(modelopt=True)
     codes = tensors.get(f"{name}_packed")

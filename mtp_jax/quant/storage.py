@@ -15,6 +15,8 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 from jaxtyping import Float, Shaped
 
+_ALIGNMENT = 64  # Bytes. JAX's CPU backend adopts an array so aligned without copying it.
+
 
 def stored_dtype(dtype: DTypeLike) -> np.dtype:
     """The dtype of an indexed array that holds floats of `dtype`."""
@@ -52,3 +54,10 @@ def indexable(x: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
 def size_in_bytes(tree: Any) -> int:
     """The total size of a pytree of arrays, or of their shapes and dtypes."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def aligned_empty(like: jax.ShapeDtypeStruct) -> np.ndarray:
+    size = like.size * like.dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(like.dtype).reshape(like.shape)

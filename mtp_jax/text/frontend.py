@@ -7,7 +7,7 @@ from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
-from mtp_jax.checkpoint.folder import read_json
+from mtp_jax.checkpoint.folder import has_file, read_json
 from mtp_jax.config import text_settings
 from mtp_jax.errors import CheckpointError, InputError, require_int
 from mtp_jax.sampling.params import generation_config_defaults
@@ -46,7 +46,7 @@ class Frontend:
         self._given_template = chat_template
         self._compiled = lru_cache(8)(self._compile)
         self.vocab_size = vocab_size
-        self.tokenizer = Tokenizer(folder) if (folder / "tokenizer.json").exists() else None
+        self.tokenizer = Tokenizer(folder) if has_file(folder / "tokenizer.json") else None
         generation = read_json(folder / "generation_config.json", optional=True)
         config = text_settings(read_json(folder / "config.json"))
         self.named_ends = self._named_ends(config, generation)

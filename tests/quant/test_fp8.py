@@ -129,7 +129,7 @@ def test_an_exempt_module_is_matched_whole():
 
 GATE = "model.layers.0.mlp.shared_expert.gate_proj.weight"
 EXPERT = "model.layers.1.mlp.experts.3.up_proj.weight"
-EMBEDDING = "model.embed_tokens.weight"
+TAPS = "model.layers.0.linear_attn.conv1d.weight"
 
 
 @pytest.mark.parametrize(
@@ -142,10 +142,10 @@ EMBEDDING = "model.embed_tokens.weight"
         ({EXPERT: np.zeros((160, 192), "f4"), f"{EXPERT}_scale_inv": None}, f"{EXPERT} beside it"),
         (
             {
-                EMBEDDING: np.zeros((272, 192), jnp.float8_e4m3fn),
-                f"{EMBEDDING}_scale_inv": np.ones((3, 2), "f4"),
+                TAPS: np.zeros((640, 1, 4), jnp.float8_e4m3fn),
+                f"{TAPS}_scale_inv": np.ones((640, 1, 1), "f4"),
             },
-            f"{EMBEDDING} is FP8",
+            f"{TAPS} is FP8",
         ),
     ],
 )

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import re
-from functools import partial
+from dataclasses import replace
+from itertools import product
 
 import jax
 import numpy as np
@@ -25,11 +26,12 @@ from mtp_jax.model.sharding import shard_indices
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.selfcheck import cases, checks
+from mtp_jax.ops.selfcheck.inputs import noise
 from mtp_jax.quant import dequantize
 from mtp_jax.quant.base import QuantizedFormat
-from mtp_jax.quant.four_bit import nibbles
-from mtp_jax.quant.fp8 import FP8, Fp8Format
-from mtp_jax.quant.int4 import Awq, CompressedTensors, Gptq
+from mtp_jax.quant.fp8 import Fp8Format
+from mtp_jax.quant.grouped import unpacked
+from mtp_jax.quant.integers import Awq, CompressedTensors, Gptq, PlainInt8
 from mtp_jax.quant.nvfp4 import Nvfp4Format
 from mtp_jax.quant.registry import stored_format
 from mtp_jax.quant.storage import size_in_bytes
@@ -50,12 +52,14 @@ from testkit.tiny import random_tensors, write_checkpoint
 
 DOWN = "model.layers.0.mlp.down_proj"
 LAYOUTS = [
-    FP8,
+    Fp8Format(),
     Fp8Format("channel", "_scale"),
     CompressedTensors(group=128, scale_dtype="bfloat16"),
     Gptq(group=32, scale_dtype="float16"),
     Awq(group=0, scale_dtype="float32"),
     Nvfp4Format(),
+    Gptq(code="int8", group=64, scale_dtype="float16"),
+    PlainInt8(group=0, scale_dtype="bfloat16"),
 ]
 
 
@@ -72,6 +76,10 @@ def decoded(checkpoint):
     return {path: x.decode(host_arrays(checkpoint, path)) for path, x in checkpoint.formats.items()}
 
 
+def limit_of(name):
+    return 0.03 if "fp8" in name else 0.01 if "int8" in name or "mixed" in name else 0.15
+
+
 def error(values, right):
     return np.linalg.norm(values - right) / np.linalg.norm(right.astype("f4"))
 
@@ -80,13 +88,15 @@ def error(values, right):
 def test_a_format_decodes_to_the_weights_that_were_quantised(tmp_path, name):
     """Rounding to 4 bits leaves an error of 8 to 12%. A zero that is off by one makes it 30%."""
     checkpoint = checked(write_quantised(tmp_path, name))
-    limit = 0.03 if "fp8" in name else 0.15
+    limit = limit_of(name)
     tensors = as_tensors(checkpoint.pieces, decoded(checkpoint))
     errors = {key: error(values, original()[key]) for key, values in tensors.items()}
-    assert limit / 3 < errors[f"{DOWN}.weight"] <= max(errors.values()) < limit
+    assert limit / 4 < errors[f"{DOWN}.weight"] < limit
+    assert max(errors.values()) < (0.15 if "mixed" in name else limit)
 
-    resident = size_in_bytes(shard_shapes(checkpoint.config, checkpoint.formats, 1))
-    assert resident < 1.1 * sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    for native in (False, True):
+        resident = size_in_bytes(shard_shapes(checkpoint.config, checkpoint.formats, 1, native))
+        assert resident < 1.1 * sum(tensor.nbytes for tensor in checkpoint.tensors.values())
     expected = expected_formats(checkpoint.config, "bfloat16")
     for path in ("layers.0.mlp.down_proj.weight", "layers.1.mlp.experts.gate_up_proj"):
         shape = weight_shapes(checkpoint.config)[path]
@@ -111,12 +121,12 @@ def test_a_format_decodes_to_exactly_the_values_that_its_library_reads(tmp_path,
 def test_asymmetric_gptq_with_zero_points_of_0_is_read_as_gptqmodel_reads_it():
     arrays = load_file(FIXTURES / "gptqmodel.safetensors")
     tensors = {key: array_tensor(key, array) for key, array in arrays.items()}
-    weight_format = stored_format("matrix.weight", tensors)
+    weight_format = stored_format("matrix.weight", 128, tensors)
     read = read_weight(weight_format, (32, 128), [Piece("matrix.weight", (32, 128))], tensors)
     assert set(read["zeros"].ravel()) == set(range(16))
     np.testing.assert_array_equal(weight_format.decode(read).astype("f2"), arrays["values"])
     packed = weight_format.pack(
-        "matrix.weight", nibbles(read["codes"]), read["scales"], read["zeros"]
+        "matrix.weight", unpacked(read["codes"]), read["scales"], read["zeros"]
     )
     np.testing.assert_array_equal(packed["matrix.qzeros"], arrays["matrix.qzeros"])
 
@@ -155,7 +165,7 @@ def test_a_format_writes_the_tensors_that_its_library_does(tmp_path, name):
     assert shapes[0] == shapes[1]
     tensors = {key: array_tensor(key, array) for key, array in written.items()}
     arrays = read_weight(weight_format, values.shape, checkpoint.pieces[path], tensors)
-    assert error(weight_format.decode(arrays), values) < (0.03 if "fp8" in name else 0.15)
+    assert error(weight_format.decode(arrays), values) < limit_of(name)
 
 
 @pytest.fixture(scope="module")
@@ -172,9 +182,10 @@ def test_each_devices_shard_holds_its_part_of_the_weight(mixed_folder):
             continue
         arrays = host_arrays(checkpoint, path)
         whole = weight_format.decode(arrays)
-        for devices in (1, 2 if ".experts." in path else 4):
+        sizes = 1, 2 if ".experts." in path else 4
+        for devices, held in product(sizes, {weight_format, weight_format.for_native()}):
             indices = shard_indices(path, whole.shape, config, devices - 1, devices)
-            like = weight_format.abstract(tuple(map(len, indices)), row_run=32)
+            like = held.abstract(tuple(map(len, indices)), row_run=32)
             shard = jax.jit(dequantize)(weight_format.shard(arrays, indices, like))
             np.testing.assert_array_equal(shard, whole[np.ix_(*indices)], path)
 
@@ -246,14 +257,35 @@ def test_the_reference_runs_every_format(mixed_folder, tmp_path):
 def test_the_cpp_kernel_matches_the_reference_in_any_batch(kind):
     require_the_kernels()
     native = Kernels(native=True)
-    for recipe in (
-        partial(cases.linear_case, 3, (101, 1152), kind, Numerics(exact=True)),
-        partial(cases.linear_case, 70, (128, 1280), kind, Numerics(exact=False)),
-        partial(cases.experts_case, 9, 2, (3, 128, 128), kind, Numerics(exact=True)),
+    held = kind.for_native()
+    rounded = cases.linear_case(230, (150, 1280), held, Numerics(exact=False))
+    if kind == Fp8Format():  # The kernel rounds the inputs after their scales, and not before.
+        rounded = replace(rounded, tolerance=5e-3)
+    for case in (
+        cases.linear_case(3, (101, 1152), held, Numerics(exact=True)),
+        rounded,
+        cases.experts_case(9, 2, (3, 128, 128), held, Numerics(exact=True)),
     ):
-        case = recipe()
         assert checks.check(case, native).fault is None
-    assert "multiply_quantized" in checks.jitted(case, native).lower(*case.arrays).as_text()
+    program = checks.jitted(case, native).lower(*case.arrays).as_text()
+    assert re.search("multiply_(fp8|panels)", program)
+
+
+@pytest.mark.parametrize("kind", [LAYOUTS[0], LAYOUTS[3]], ids=str)
+def test_the_cpp_kernel_takes_inputs_of_any_size_and_passes_on_nan(kind):
+    require_the_kernels()
+    weight = kind.for_native().example((32, 512), noise)
+    sizes = np.array([1, 1e30, 1e-20, 0, 1, 1], np.float32)[:, None]
+    x = noise((6, 512)) * sizes
+    x[0, :2] = 2 - 2**-20, -4 + 2**-20  # Each rounds to a power of two.
+    x[4:, 300] = np.nan, np.inf
+    for exact, tolerance in (True, 2e-6), (False, 1e-2):
+        out = np.asarray(
+            jax.jit(Kernels(native=True).linear, static_argnums=2)(x, weight, Numerics(exact))
+        )
+        right = x[:4].astype(float) @ np.asarray(jax.jit(dequantize)(weight)).T
+        assert (np.abs(out[:4] - right) <= tolerance * np.abs(right).max(1, keepdims=True)).all()
+        assert not np.isfinite(out[4:]).any()
 
 
 def test_a_trained_head_is_exported_in_the_formats_that_it_had(mixed_folder, tmp_path):
@@ -267,12 +299,13 @@ def test_a_trained_head_is_exported_in_the_formats_that_it_had(mixed_folder, tmp
     assert max(error(exported[path], values) for path, values in head.items()) < 0.15
 
 
-@pytest.mark.parametrize("name", ["int4-asymmetric", "gptq", "nvfp4", "fp8-channel"])
-def test_dummy_weights_have_the_configs_format_and_the_usual_spread(tmp_path, name):
+@pytest.mark.parametrize("name", ["int4-asymmetric", "int8", "nvfp4", "fp8-channel"])
+@pytest.mark.parametrize("native", [False, True])
+def test_dummy_weights_have_the_configs_format_and_the_usual_spread(tmp_path, name, native):
     config = read_config(write_quantised(tmp_path, name))
     source = RandomCheckpoint(config, "bfloat16")
     path = "layers.0.linear_attn.in_proj_qkv.weight"
-    weight = next(weight for key, weight in source.weights(None) if key == path)
+    weight = next(weight for key, weight in source.weights(None, native) if key == path)
     assert source.formats[path].label == checked(tmp_path).formats[path].label
     assert float(dequantize(weight).std()) == pytest.approx(128**-0.5, rel=0.1)
 
@@ -286,21 +319,22 @@ def weights_of(**changes):
     [
         ("int4", {"transform_config": {"config_groups": {"R1": {}}}}, "rotations"),
         ("int4", weights_of(actorder="group"), "activation order by group"),
-        ("int4", weights_of(num_bits=8), "int weights of 8 bits"),
+        ("int4", weights_of(num_bits=6), "int weights of 6 bits"),
         ("int4", weights_of(type="float", group_size=32), "MXFP4"),
         ("int4", weights_of(group_size="128"), "a group_size of '128'"),
         ("int4", {"ignore": ["re:("]}, "bad pattern"),
         ("gptq", {"desc_act": True}, "activation order by group"),
         ("gptq", {"bits": 3}, "int weights of 3 bits"),
-        ("gptq", {"dynamic": {"+:.*mlp": {"bits": 8}}}, "int weights of 8 bits"),
+        ("gptq", {"dynamic": {"+:.*mlp": {"bits": 2}}}, "int weights of 2 bits"),
         ("gptq", {"checkpoint_format": "gptq_v2"}, "gptq_v2"),
-        ("auto-round", {"extra_config": {"mtp.fc": {"bits": 8}}}, "int weights of 8 bits"),
+        ("auto-round", {"extra_config": {"mtp.fc": {"bits": 2}}}, "int weights of 2 bits"),
         ("auto-round", {"packing_format": "auto_round:gptqmodel"}, "auto_round:gptqmodel"),
         (
             "awq",
             {"quant_method": "fp8", "weight_block_size": [64, 64]},
             "FP8 in blocks of .64, 64.",
         ),
+        ("awq", {"bits": 8}, "int weights of 8 bits"),
         ("awq", {"version": "gemv"}, "gemv"),
         ("modelopt-fp8", {"quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         ("awq", {"quant_method": "bitsandbytes"}, "bitsandbytes"),
@@ -317,9 +351,10 @@ def test_what_is_not_supported_is_refused_from_the_config(tmp_path, name, change
     ("name", "tensor", "change", "message"),
     [
         ("gptq", "g_idx", lambda x: x[::-1].copy(), "activation order by group"),
-        ("gptq", "qzeros", lambda x: np.tile(x, 2), "8 bits"),
+        ("gptq", "qweight", lambda x: x[::2].copy(), "has 2 bits"),
+        ("gptq", "qzeros", lambda x: np.tile(x, 2), "misshapen"),
         ("awq", "scales", lambda x: x[0], "not a matrix"),
-        ("int4", "weight_packed", lambda x: np.tile(x, 2), "misshapen"),
+        ("int4", "weight_packed", lambda x: np.tile(x, 3), "misshapen"),
         ("fp8-tensor", "weight", lambda x: (x.view("u1") | 0x7F).view(x.dtype), "holds NaN"),
     ],
 )
@@ -328,10 +363,3 @@ def test_tensors_that_the_config_hides_are_refused(tmp_path, name, tensor, chang
     tensors[f"{DOWN}.{tensor}"] = change(tensors[f"{DOWN}.{tensor}"])
     with pytest.raises(CheckpointError, match=message):
         LLM(write_checkpoint(tmp_path, CONFIG, tensors))
-
-
-def test_gguf_is_refused_by_name(tmp_path):
-    (tmp_path / "model.gguf").write_bytes(b"GGUF")
-    for model in (tmp_path, tmp_path / "model.gguf"):
-        with pytest.raises(CheckpointError, match="in GGUF, which is not supported"):
-            LLM(model)

@@ -36,8 +36,8 @@ class PackedWeight(QuantizedWeight):
         return (*self.packed.shape[:-1], 2 * self.packed.shape[-1])
 
     def dequantize(self):
-        nibbles = jnp.stack([self.packed & 15, self.packed >> 4], axis=-1)
-        return (nibbles.reshape(self.shape).astype(jnp.float32) - 8) * self.scales
+        unpacked = jnp.stack([self.packed & 15, self.packed >> 4], axis=-1)
+        return (unpacked.reshape(self.shape).astype(jnp.float32) - 8) * self.scales
 
 
 @pytest.fixture

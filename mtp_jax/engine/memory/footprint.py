@@ -42,7 +42,7 @@ class Footprint:
     def weights(self) -> dict[str, Any]:
         """One device's weights, with shapes and dtypes in place of arrays."""
         shard_config(self.config, self.devices)  # Refuses a mesh that does not divide the model.
-        return shard_shapes(self.config, self.formats, self.devices)
+        return shard_shapes(self.config, self.formats, self.devices, self.native)
 
     @cached_property
     def unit_state(self) -> State:

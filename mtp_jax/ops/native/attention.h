@@ -108,8 +108,8 @@ void Attend(const Queries& queries, const float* in, Pool keys, Pool values, Pag
     const int64_t from = std::max<int64_t>(queries.first - page * kBlock, 0);
     auto to = [&](int64_t q) { return std::clamp(queries.ends[q] - page * kBlock, from, kBlock); };
     const uint16_t* page_keys = keys.Read(here, kBlock * width, spare);
-    const Product product{arranged, page_keys, scores, count, width, kBlock};
-    Panel<Exact>(product, 0, kBlock, keys.Address(next));
+    const Product product{arranged, page_keys, scores, count, width, kBlock, kBlock};
+    Panel<Exact>(product, keys.Address(next));
     for (int64_t q = 0; q < count; ++q) {
       const int64_t begin = std::clamp(queries.begins[q] - page * kBlock, from, to(q));
       std::fill(scores + q * kBlock + from, scores + q * kBlock + begin, 0.0f);

@@ -20,26 +20,26 @@ from mtp_jax.ops.attention import CAUSAL, Pages, Span
 from mtp_jax.ops.delta_gates import DeltaInputs
 from mtp_jax.ops.delta_rule import DeltaBlocks, DeltaLog, DeltaRows
 from mtp_jax.quant import Layered, LayerIndex, Matrix, QuantizedWeight
-from mtp_jax.quant.four_bit import E2M1, INT4, FourBitWeight
-from mtp_jax.quant.fp8 import FP8, Fp8Weight
+from mtp_jax.quant.fp8 import Fp8Weight
+from mtp_jax.quant.panels import Halves, PanelLayout, PanelWeight
 from mtp_jax.quant.storage import float_dtype
 
 _STEP = 32  # The number of inputs that the widest vector instructions take at once.
-_CODES = FP8, INT4, E2M1
-_SCALE_DTYPES = "float32", "bfloat16", "float16", "float8_e4m3fn"
-_FP8_RUN = 16  # With runs this short, the inputs are unpacked in their own order.
+_FIELD_DTYPES = "float32", "bfloat16", "float16", "int8", "float8_e4m3fn"
 _MAX_KEY_DIM = 256
 _HEAD_DIM = 128  # Of the published models' DeltaNets. Only the speed depends on it.
 
 
 def has_kernel(weight: Matrix) -> bool:
-    """The kernels read bfloat16, FP8 and 4-bit weights, in rows of whole steps."""
+    """The kernels read bfloat16 and FP8 weights in rows of whole steps, and integers in panels."""
     weight = weight.stack if isinstance(weight, Layered) else weight
-    inputs = weight.shape[-1]
-    if isinstance(weight, Fp8Weight | FourBitWeight):
-        group = weight.group if isinstance(weight, FourBitWeight) else weight.block[1]
-        return inputs % _STEP == 0 and (group == inputs or (group >= 8 and group.bit_count() == 1))
-    return is_bfloat16(weight) and inputs % _STEP == 0
+    if isinstance(weight, Halves):
+        return True
+    if isinstance(weight, Fp8Weight):
+        return weight.block[1] % _STEP == 0
+    return isinstance(weight, PanelWeight) or (
+        is_bfloat16(weight) and weight.shape[-1] % _STEP == 0
+    )
 
 
 def is_bfloat16(weight: Any) -> bool:
@@ -89,6 +89,10 @@ def _multiply(
     stack, layer = weight, jnp.int32(0)
     if isinstance(weight, Layered):
         stack, layer = weight.stack, weight.index.value
+    if isinstance(stack, Halves):
+        halves = [Layered(half, LayerIndex.of(layer)) for half in (stack.first, stack.second)]
+        both = halves if isinstance(weight, Layered) else [half.stack for half in halves]
+        return jnp.concatenate([_multiply(x, half, chosen, numerics) for half in both], 1)
     count = jnp.int32(math.prod(weight.shape[:-2]))
     if chosen is None:
         chosen = jnp.zeros(len(x), jnp.int32)
@@ -98,25 +102,27 @@ def _multiply(
     out = jax.ShapeDtypeStruct((len(x) * (outputs or weight.shape[-2]),), jnp.float32)
     name = "mtp_jax_multiply" if numerics.exact else "mtp_jax_round_and_multiply"
     arrays: Sequence[Any] = [stack]
-    if isinstance(stack, Fp8Weight | FourBitWeight):
-        name = "mtp_jax_multiply_quantized"
-        arrays = _quantized_arguments(stack, numerics)
-    return jax.ffi.ffi_call(name, out)(by_head, *arrays, layer, count, chosen).reshape(len(x), -1)
+    if isinstance(stack, Fp8Weight):
+        name += "_fp8"
+        arrays = [stack.values, stack.scales]
+    elif isinstance(stack, PanelWeight):
+        name += "_panels"
+        arrays = [stack.words, _panel_settings(stack.layout)]
+    return jax.ffi.ffi_call(name, out)(by_head, layer, count, chosen, *arrays).reshape(len(x), -1)
 
 
-def _quantized_arguments(weight: Fp8Weight | FourBitWeight, numerics: Numerics) -> list[Any]:
-    """The codes, the scales, the zeros, the factors and the settings, as the kernel takes them."""
-    no_zeros = np.zeros(0, np.uint8)
-    no_factors = np.zeros(0, np.float32)
-    if isinstance(weight, Fp8Weight):
-        arrays = [weight.values, weight.scales, no_zeros, no_factors]
-        settings = [_CODES.index(FP8), _SCALE_DTYPES.index("float32"), _FP8_RUN]
-    else:
-        zeros = no_zeros if weight.zeros is None else weight.zeros
-        factors = no_factors if weight.factors is None else weight.factors
-        arrays = [weight.codes, weight.scale_bits, zeros, factors]
-        settings = [_CODES.index(weight.code), _SCALE_DTYPES.index(weight.scale_dtype), weight.run]
-    return [*arrays, np.array([*settings, numerics.exact], np.int32)]
+def _panel_settings(layout: PanelLayout) -> Int32[np.ndarray, " settings"]:
+    """The layout as the kernel takes it, to which a zero is a minimum in units of the scale."""
+    places = layout.places
+    minimum = ("scale", "zero") if "zero" in places else ("minimum", "subminimum")
+    coding = layout.coding
+    settings = [coding.bits, bool(coding.table), coding.bias, layout.block]
+    settings += [layout.block // layout.group, layout.header_words, layout.block_words]
+    for name in ("scale", "subscale", *minimum):
+        place = places.get(name)
+        settings += [_FIELD_DTYPES.index(place.dtype), *place[1:]] if place else [0, 0, 0]
+    table = np.array(coding.table or range(16), np.uint8)
+    return np.concatenate([np.array(settings, np.int32), table.view(np.int32)])
 
 
 def paged_attention(

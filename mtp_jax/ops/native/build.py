@@ -21,7 +21,13 @@ from mtp_jax.utils.cache_folder import cache_folder
 PAIRS = "avx512_bf16"
 """The instruction set that multiplies a pair of bfloat16 values in each SIMD lane."""
 
-INSTRUCTION_SETS = ("avx512f", PAIRS), ("avx512f",), ("avx2", "fma")
+INSTRUCTION_SETS = (
+    ("avx512bw", "avx512_vnni", PAIRS),
+    ("avx512bw", "avx512_vnni"),
+    ("avx512bw",),
+    ("avx2", "avx_vnni"),
+    ("avx2", "fma"),
+)
 """The targets that the kernels can be built for, fastest first, as /proc/cpuinfo names them."""
 
 SOURCE = Path(__file__).with_name("library.cc")
@@ -32,7 +38,10 @@ _FLAGS = "-std=c++17", "-O3", "-ffp-contract=off", "-shared", "-fPIC", "-pthread
 _HANDLERS = (
     "multiply",
     "round_and_multiply",
-    "multiply_quantized",
+    "multiply_fp8",
+    "round_and_multiply_fp8",
+    "multiply_panels",
+    "round_and_multiply_panels",
     "rough_logits",
     "attention",
     "delta_scan",

@@ -43,6 +43,7 @@ class Call {
 
   Array<float> Floats(size_t rank) { return View<float>(Argument(), ffi::F32, rank); }
   Array<uint8_t> Bytes(size_t rank) { return View<uint8_t>(Argument(), ffi::U8, rank); }
+  Array<uint32_t> Words(size_t rank) { return View<uint32_t>(Argument(), ffi::U32, rank); }
   Array<int32_t> Integers(size_t rank) { return View<int32_t>(Argument(), ffi::S32, rank); }
   int64_t Integer() { return Integers(0)[0]; }
 

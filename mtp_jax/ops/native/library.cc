@@ -3,8 +3,9 @@
 #include "attention.h"
 #include "delta_scan.h"
 #include "delta_step.h"
+#include "fp8_matmul.h"
 #include "matmul.h"
-#include "quantized_matmul.h"
+#include "panel_matmul.h"
 #include "rough_logits.h"
 
 // All the handlers have this signature, because each signature takes long to compile.
@@ -26,7 +27,10 @@ static auto Binding() {
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(multiply, Run<Multiply<Exact>>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(round_and_multiply, Run<Multiply<Rounded>>, Binding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(multiply_quantized, Run<quantized::Multiply>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(multiply_fp8, Run<MultiplyFp8<Exact>>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(round_and_multiply_fp8, Run<MultiplyFp8<Rounded>>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(multiply_panels, Run<panels::Multiply<2>>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(round_and_multiply_panels, Run<panels::Multiply<1>>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(rough_logits, Run<RoughLogits>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(attention, Run<Attention>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(delta_scan, Run<DeltaScan>, Binding());

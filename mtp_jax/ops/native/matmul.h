@@ -1,57 +1,96 @@
-// Multiplies float32 rows by bfloat16 weights. Each thread takes a panel of weight rows at a time.
+// What every matmul takes, and the one for bfloat16 weights.
+
+#pragma once
 
 #include "call.h"
 #include "tile.h"
 
 namespace {
 
+// Row t of `x` is to be multiplied by the first rows of a layer's matrix `chosen[t]`, or to give
+// zeros if it has no such matrix. The weight's leading axes, if any, run over layers of `count`
+// matrices each.
+struct Matmul {
+  // Consecutive tokens that are multiplied by the same matrix.
+  struct Run {
+    int64_t token, tokens, matrix;
+  };
+
+  explicit Matmul(Call& call) : x(call.Floats(3)), out(call.Result(1)) {
+    const int64_t layer = call.Integer(), count = call.Integer();
+    const auto chosen = call.Integers(1);
+    tokens = x.shape[0];
+    inputs = x.shape[1] * x.shape[2];  // A token's inputs take up the last two axes.
+    outputs = out.size / std::max<int64_t>(tokens, 1);
+    Require(count > 0 && inputs % 32 == 0 && chosen.size == tokens && out.size == tokens * outputs,
+            "the shapes of a matmul do not fit");
+    last_matrix = layer < 0 ? -1 : (layer + 1) * count - 1;
+    for (int64_t t = 0; t < tokens; ++t) {
+      if (!IsIndex(chosen[t], count)) {
+        std::fill_n(&out[t * outputs], outputs, 0.0f);
+        continue;
+      }
+      if (!t || chosen[t] != chosen[t - 1]) runs.push_back({t, 0, layer * count + chosen[t]});
+      ++runs.back().tokens;
+    }
+  }
+
+  // Checks the weight's array, in which `rows` outputs take up `width` elements, and returns the
+  // number of elements in each matrix.
+  template <typename T>
+  int64_t SizeOfEach(const Array<T>& stack, int64_t rows, int64_t width) const {
+    const size_t rank = stack.shape.size();
+    Require(rank >= 2 && stack.size && stack.shape[rank - 1] == width &&
+                outputs <= stack.shape[rank - 2] * rows,
+            "the shapes of a matmul do not fit");
+    const int64_t each = stack.shape[rank - 2] * width;
+    Require(IsIndex(last_matrix, stack.size / each), "the layer of a matmul is out of range");
+    return each;
+  }
+
+  // Cuts the runs evenly, into ones of at most `most` tokens.
+  void LimitRuns(int64_t most) {
+    std::vector<Run> shorter;
+    for (const Run& run : runs)
+      for (int64_t parts = (run.tokens + most - 1) / most, i = 0; i < parts; ++i) {
+        const int64_t first = i * run.tokens / parts, end = (i + 1) * run.tokens / parts;
+        shorter.push_back({run.token + first, end - first, run.matrix});
+      }
+    runs = shorter;
+  }
+
+  // The number of values that the work is worth, for `InParallel`.
+  int64_t Size() const {
+    return std::max<int64_t>(runs.size(), tokens / kTokens) * outputs * inputs;
+  }
+
+  Array<float> x, out;
+  int64_t tokens, inputs, outputs, last_matrix;
+  std::vector<Run> runs;
+};
+
+// Each thread takes so many rows of the weight at a time.
 constexpr int64_t kPanel = 96;
 
-// Multiplies row t of `x` by the first rows of a layer's matrix `chosen[t]`, or gives zeros if it
-// has no such matrix. The stack's leading axes, if any, run over layers of `count` matrices each.
 template <typename Precision>
 void Multiply(Call& call) {
-  const auto x = call.Floats(3);  // A token's inputs take up the last two axes.
+  const Matmul m(call);
   const auto stack = call.Bfloat16s(kAnyRank);
-  const int64_t layer = call.Integer(), count = call.Integer();
-  const auto chosen = call.Integers(1);
-  const auto out = call.Result(1);
-  const int64_t tokens = x.shape[0], inputs = x.shape[1] * x.shape[2];
-  const int64_t outputs = out.size / std::max<int64_t>(tokens, 1);
-  const size_t rank = stack.shape.size();
-  Require(rank >= 2 && stack.size && count > 0 && inputs % kStep == 0 &&
-              inputs == stack.shape[rank - 1] && outputs <= stack.shape[rank - 2] &&
-              chosen.size == tokens && out.size == tokens * outputs,
-          "the shapes of a matmul do not fit");
-  const int64_t each = stack.shape[rank - 2] * inputs;
-  Require(IsIndex(layer, stack.size / each / count), "the layer of a matmul is out of range");
-  const uint16_t* weights = &stack[layer * count * each];
-
-  const int64_t stride = Stride<Precision>(inputs);
-  Floats* arranged = Scratch(tokens * stride);
-  std::vector<Product> products;
-  for (int64_t t = 0; t < tokens; ++t) {
-    float* row = &out[t * outputs];
-    if (!IsIndex(chosen[t], count)) {
-      std::fill_n(row, outputs, 0.0f);
-      continue;
-    }
-    if (!t || chosen[t] != chosen[t - 1])
-      products.push_back(
-          {arranged + t * stride, weights + chosen[t] * each, row, 0, inputs, outputs});
-    ++products.back().tokens;
-  }
-  call.InParallel(tokens, tokens * inputs, [&](int64_t t) {
-    Arrange<Precision>(&x[t * inputs], inputs, arranged + t * stride);
+  const int64_t each = m.SizeOfEach(stack, 1, m.inputs), stride = Stride<Precision>(m.inputs);
+  Floats* arranged = Scratch(m.tokens * stride);
+  call.InParallel(m.tokens, m.x.size, [&](int64_t t) {
+    Arrange<Precision>(&m.x[t * m.inputs], m.inputs, arranged + t * stride);
   });
 
-  const int64_t panels = (outputs + kPanel - 1) / kPanel, items = panels * products.size();
-  const int64_t passes = std::max<int64_t>(products.size(), tokens / kTokens);
-  call.InParallel(items, passes * outputs * inputs, [&](int64_t item) {
-    const Product& p = products[item / panels];
+  const int64_t panels = (m.outputs + kPanel - 1) / kPanel;
+  call.InParallel(panels * m.runs.size(), m.Size(), [&](int64_t item) {
+    const auto [token, tokens, matrix] = m.runs[item / panels];
     const int64_t first = item % panels * kPanel;
-    const auto next = reinterpret_cast<uintptr_t>(p.weight) + 2 * (first + kPanel) * inputs;
-    Panel<typename Precision::Multiplier>(p, first, kPanel, p.tokens > kTokens ? next : 0);
+    const Product p{arranged + token * stride, &stack[matrix * each + first * m.inputs],
+                    &m.out[token * m.outputs + first], tokens, m.inputs, m.outputs,
+                    std::min(kPanel, m.outputs - first)};
+    const auto next = reinterpret_cast<uintptr_t>(p.weight) + 2 * kPanel * m.inputs;
+    Panel<typename Precision::Multiplier>(p, tokens > kTokens ? next : 0);
   });
 }
 

@@ -23,6 +23,7 @@ constexpr int64_t kStep = 2 * kLanes;  // The number of bfloat16 values in a vec
 constexpr int64_t kBlock = 64;  // `BLOCK` in limits.py.
 constexpr int64_t kLongestKey = 256;  // Of the delta rule. `_MAX_KEY_DIM` in backend.py.
 constexpr int64_t kLead = 1024;  // How many bytes prefetching runs ahead of a stream.
+constexpr int64_t kCachedBytes = 3 << 17;  // What the L2 cache keeps while weights stream through.
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));

@@ -71,17 +71,19 @@ int64_t Stride(int64_t inputs) {
 }
 
 template <typename Precision>
-void Arrange(const float* x, int64_t inputs, Floats* arranged) {
-  for (int64_t step = 0; step < inputs / kStep; ++step)
-    Precision::Arrange(x + step * kStep, arranged + step * Precision::kParts);
+void Arrange(const float* x, int64_t inputs, Floats* arranged, float scale = 1) {
+  for (int64_t step = 0; step < inputs / kStep; ++step) {
+    const Floats scaled[] = {Load(x, 2 * step) * scale, Load(x, 2 * step + 1) * scale};
+    Precision::Arrange((const Aliased*)scaled, arranged + step * Precision::kParts);
+  }
 }
 
-// Consecutive tokens that are multiplied by the same matrix.
+// Consecutive tokens times a panel of `rows` rows. Their results lie `outputs` apart.
 struct Product {
   const Floats* x;
   const uint16_t* weight;
   float* out;
-  int64_t tokens, inputs, outputs;
+  int64_t tokens, inputs, outputs, rows;
 };
 
 // Memory to prefetch during a loop: from `next` onwards, `pace` bytes at a time.
@@ -119,7 +121,7 @@ template <typename Precision, int Tokens, bool Streaming>
 void Tile(const Product& p, int64_t token, int64_t top, int64_t apart, int64_t from, Ahead& ahead) {
   const Pairs* rows[kRows];
   for (int r = 0; r < kRows; ++r) {
-    int64_t row = std::min(top + r * apart, p.outputs - 1);
+    int64_t row = std::min(top + r * apart, p.rows - 1);
     rows[r] = reinterpret_cast<const Pairs*>(p.weight + row * p.inputs + from);
   }
   const int64_t steps = std::min(kSpan<Precision>, p.inputs - from) / kStep;
@@ -154,7 +156,7 @@ void Tile(const Product& p, int64_t token, int64_t top, int64_t apart, int64_t f
     const Four totals = AddLanesOfRows(sums[t]);
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r)
-      if (top + r * apart < p.outputs)
+      if (top + r * apart < p.rows)
         out[r * apart] = from ? out[r * apart] + totals[r] : totals[r];
   }
 }
@@ -166,20 +168,20 @@ void WithConstant(int64_t count, Work work) {
   if constexpr (Most > 1) WithConstant<Most - 1>(count, work);
 }
 
-// Multiplies all tokens by a panel: `height` rows of the weight, from `first` onwards. Meanwhile it
-// prefetches the weights at `coming`, if that is not zero.
+// Multiplies all tokens by a panel. Meanwhile it prefetches the weights at `coming`, if that is not
+// zero.
 //
 // A tile's rows lie far apart, because memory serves a few long streams best. A single tile of
 // tokens reads the rows in the order of their addresses. Further tiles reread them from the cache.
 template <typename Precision>
-void Panel(const Product& p, int64_t first, int64_t height, uintptr_t coming) {
-  const int64_t apart = (std::min(height, p.outputs - first) + kRows - 1) / kRows;
+void Panel(const Product& p, uintptr_t coming) {
+  const int64_t apart = (p.rows + kRows - 1) / kRows;
   const int64_t tiles = (p.tokens + kTokens - 1) / kTokens, group = tiles > 1 ? apart : 1;
   Ahead ahead{coming, (16 * kRows + tiles - 1) / tiles};
   for (int64_t tile = 0; tile < tiles; ++tile) {
     const int64_t token = tile * p.tokens / tiles;
     WithConstant<kTokens>((tile + 1) * p.tokens / tiles - token, [&](auto tokens) {
-      for (int64_t start = first; start < first + apart; start += group)
+      for (int64_t start = 0; start < apart; start += group)
         for (int64_t from = 0; from < p.inputs; from += kSpan<Precision>)
           for (int64_t top = start; top < start + group; ++top)
             if (coming)

@@ -17,7 +17,7 @@ from mtp_jax.ops.pallas import e4m3, mosaic
 from mtp_jax.ops.pallas.mosaic import PER_ROW, ROWS, Ref, by_row
 from mtp_jax.ops.pallas.tensor_cores import STRIP, TensorCores
 from mtp_jax.ops.pallas.weights import KernelWeight
-from mtp_jax.quant.four_bit import SYMMETRIC_ZERO
+from mtp_jax.quant.grouped import symmetric_zero
 
 _TWICE_E2M1 = 0xC8643210 - 2**32  # Twice the size of each E2M1 value, in 4 bits, as an int32.
 
@@ -63,14 +63,16 @@ def add_step(
         product = cores.widening_product(partial(_e2m1, slab, weight, first_input), strips, terms)
         return add_scaled(total, product, slab.column(stack.factors, 0))
 
-    if stack.inputs_per_value == 2:
+    if jnp.issubdtype(stack.values.dtype, jnp.integer):
         for start in range(0, step, group):
             index = lax.div(first_input + start, group)
             own = range(start, min(start + group, step))
             own_strips = strips[start // STRIP : pl.cdiv(own.stop, STRIP)]
             scale = slab.column(stack.scales, index)
             zero = None if stack.zeros is None else slab.column(stack.zeros, index)
-            product = cores.widening_product(partial(_int4, weight, zero, own), own_strips, terms)
+            product = cores.widening_product(
+                partial(_integers, weight, zero, own), own_strips, terms
+            )
             total = add_scaled(total, product, scale)
         return total
 
@@ -90,17 +92,20 @@ def _e4m3(weight: Ref, start: int) -> Float32[Array, "64 64"]:
 
 
 def _codes(weight: Ref, start: int) -> Int32[Array, "64 64"]:
-    """A step is one run, so its first strip is in the low four bits and its second in the high."""
+    """With 4 bits a step is one run, whose first strip is in the low bits of its bytes."""
+    if weight.dtype == jnp.int8:
+        return mosaic.load_tile(weight)[:, start : start + STRIP].astype(jnp.int32) + 128
     both = mosaic.load_tile(weight).astype(jnp.int32)
     return (both >> 4 if start else both) & 15
 
 
-def _int4(
+def _integers(
     weight: Ref, zero: Float32[Array, " 64"] | None, group: range, start: int
 ) -> Float32[Array, "64 64"]:
     """A strip's codes less their zero. Inputs outside the `group` get no weight."""
     codes = _codes(weight, start).astype(jnp.float32)
-    values = codes - (SYMMETRIC_ZERO if zero is None else by_row(zero, codes.shape))
+    middle = symmetric_zero(8 if weight.dtype == jnp.int8 else 4)
+    values = codes - (middle if zero is None else by_row(zero, codes.shape))
     if len(group) >= STRIP:
         return values
     inputs = start + mosaic.indices((ROWS, STRIP), 1)

@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from mtp_jax.quant import Matrix, QuantizedWeight, fp8
-from mtp_jax.quant.four_bit import INT4, FourBitWeight
+from mtp_jax.quant.grouped import E2M1, GroupedWeight
 from mtp_jax.quant.layered import Layered, LayerIndex
+from mtp_jax.quant.panels import Halves, PanelWeight
 from mtp_jax.quant.storage import unpack
 
 _MULTIPLE = 64
@@ -23,10 +24,10 @@ class KernelWeight(NamedTuple):
     """
 
     layer: LayerIndex
-    values: Any  # [matrices, m, n], of float32, bfloat16 or E4M3, or bytes of two 4-bit codes.
+    values: Any  # [matrices, m, n], of floats or int8, or uint8 of two 4-bit codes.
     scales: Any = None  # [matrices, down, across], if the weight is quantised.
-    zeros: Any = None  # Those of a `FourBitWeight`.
-    factors: Any = None  # Those of a `FourBitWeight`. Its codes are E2M1 if it has any.
+    zeros: Any = None  # Those of a `GroupedWeight`.
+    factors: Any = None  # Those of a `GroupedWeight`. Its codes are E2M1 if it has any.
 
     @property
     def inputs_per_value(self) -> int:
@@ -55,7 +56,7 @@ def kernel_weight(weight: Matrix) -> KernelWeight:
     stack = jax.tree.map(lambda array: array.reshape(-1, *array.shape[-2:]), layered.stack)
     if isinstance(stack, fp8.Fp8Weight):
         return KernelWeight(layered.index, fp8.as_floats(stack.values), stack.scales)
-    if isinstance(stack, FourBitWeight):
+    if isinstance(stack, GroupedWeight):
         return KernelWeight(layered.index, stack.codes, stack.scales, stack.zeros, stack.factors)
     if isinstance(stack, QuantizedWeight):
         raise NotImplementedError(f"there is no Pallas kernel for {type(stack).__name__}")
@@ -66,8 +67,8 @@ def tile_share(weights: Any) -> float:
     """How much of a large tile fits in the registers beside the scales of a pytree's weights."""
 
     def share(weight: Any) -> float:
-        if isinstance(weight, FourBitWeight):
-            return 1 / 2 if weight.code == INT4 and weight.group < 128 else 2 / 3
+        if isinstance(weight, GroupedWeight):
+            return 1 / 2 if weight.code != E2M1 and weight.group < 128 else 2 / 3
         return 2 / 3 if isinstance(weight, fp8.Fp8Weight) and weight.block[0] == 1 else 1
 
     return min(map(share, jax.tree.leaves(weights, lambda x: isinstance(x, QuantizedWeight))))
@@ -88,12 +89,17 @@ def unsupported_reason(path: str, weight: Any) -> str | None:
     multiple = _MULTIPLE
     if isinstance(weight, fp8.Fp8Weight):
         sizes += [size for size in weight.block if size > 1]
-    elif isinstance(weight, FourBitWeight):
+    elif isinstance(weight, GroupedWeight):
         multiple = 2 * _MULTIPLE  # A step is one run of codes.
         if weight.group % multiple and weight.group not in (16, 32, 64):
             return f"groups of 16, 32, 64 or a multiple of 128, but {path} has {weight.group}"
     elif isinstance(weight, QuantizedWeight):
-        return f"weights that are unquantised, FP8 or 4-bit, but {path} is {type(weight).__name__}"
+        kind = (
+            "from a GGUF file"
+            if isinstance(weight, PanelWeight | Halves)
+            else type(weight).__name__
+        )
+        return f"weights that are unquantised, FP8, int4, int8 or NVFP4, but {path} is {kind}"
     if any(size % multiple for size in sizes):
         return f"widths that are multiples of {multiple}, but a device has {weight.shape} of {path}"
     return None

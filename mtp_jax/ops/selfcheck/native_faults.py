@@ -21,7 +21,8 @@ from mtp_jax.ops.native import backend
 from mtp_jax.ops.selfcheck.inputs import noise
 from mtp_jax.quant import Layered, LayerIndex
 from mtp_jax.quant.fp8 import Fp8Format
-from mtp_jax.quant.int4 import Gptq
+from mtp_jax.quant.grouped import INT4, INT8
+from mtp_jax.quant.integers import Gptq
 from mtp_jax.quant.nvfp4 import Nvfp4Format
 
 _LAYER = 1  # The second of two.
@@ -69,18 +70,19 @@ def _linear() -> _Results:
 
 
 def _quantized() -> _Results:
-    x = noise((5, 1056))
-    values = noise((7, 1056))
+    x = noise((7, 1056))
+    values = noise((9, 1056))
     weights = []
     expected = []
-    for kind in (Fp8Format(), Gptq(group=32, scale_dtype="float16"), Nvfp4Format()):
+    integers = [Gptq(code=code, group=32, scale_dtype="float16") for code in (INT4, INT8)]
+    for kind in (Fp8Format(), *integers, Nvfp4Format()):
         tensors: Any = {
             name: SimpleNamespace(shape=array.shape, whole=array.copy, slices=[(0, array)].copy)
             for name, array in kind.encode("weight", values, {}).items()
         }
         arrays = {key: part for key, _, part in kind.read("weight", tensors)}
         whole = list(map(np.arange, values.shape))
-        weights.append(kind.shard(arrays, whole, kind.abstract(values.shape)))
+        weights.append(kind.shard(arrays, whole, kind.for_native().abstract(values.shape)))
         expected.append(x @ kind.decode(arrays).T)
 
     @jax.jit

@@ -29,9 +29,10 @@ def compressed_tensors(own, settings):
 
 
 def auto_round(own, settings):
-    inputs, outputs = 8 * own["qweight"].shape[0], own["qweight"].shape[1]
+    inputs, outputs = settings["group_size"] * len(own["scales"]), own["qweight"].shape[1]
+    bits = 32 * len(own["qweight"]) // inputs
     padded = -(-outputs // 32) * 32  # Its layer takes no other sizes.
-    layer = QuantLinear(4, settings["group_size"], inputs, padded, False)
+    layer = QuantLinear(bits, settings["group_size"], inputs, padded, False)
     for name in ("qweight", "qzeros", "scales"):
         getattr(layer, name)[:, : own[name].shape[1]] = own[name]
     return layer(torch.eye(inputs, dtype=torch.float16)).T[:outputs]

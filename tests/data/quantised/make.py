@@ -6,7 +6,6 @@ import sys
 import tempfile
 from pathlib import Path
 
-import torch
 from auto_round import AutoRound
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
 from llmcompressor import model_free_ptq
@@ -16,9 +15,12 @@ HERE = Path(__file__).parent
 IGNORED = ["lm_head", "re:.*embed_tokens", "re:.*conv1d", "re:.*gate$", "re:.*in_proj_ba"]
 BY_TENSOR = QuantizationArgs(num_bits=8, type="float", strategy="tensor")
 IN_GROUPS = QuantizationArgs(num_bits=4, strategy="group", group_size=32, symmetric=False)
+INT8_IN_GROUPS = QuantizationArgs(num_bits=8, strategy="group", group_size=64, symmetric=False)
 SCHEMES = {
     "int4": "W4A16",
     "int4-asymmetric": QuantizationScheme(targets=["Linear"], weights=IN_GROUPS),
+    "int8": QuantizationScheme(targets=["Linear"], weights=INT8_IN_GROUPS),
+    "int8-plain": "W8A8",
     "fp8-tensor": QuantizationScheme(targets=["Linear"], weights=BY_TENSOR),
     "fp8-channel": "FP8_DYNAMIC",
     "fp8-block": "FP8_BLOCK",
@@ -27,6 +29,7 @@ SCHEMES = {
 ROUNDED = {
     "gptq": ("auto_gptq", {"group_size": 64}),
     "auto-round": ("auto_round", {}),
+    "auto-round-mixed": ("auto_round", {"scheme": "W4A16_MIXED", "disable_model_free": True}),
     "awq": ("auto_awq", {"sym": False, "group_size": 64}),
 }
 
@@ -36,8 +39,13 @@ def quantise(name, source, target):
         model_free_ptq(source, target, scheme=SCHEMES[name], ignore=IGNORED, device="cpu")
         return
     layout, options = ROUNDED[name]
-    options |= {"iters": 0, "disable_opt_rtn": True, "device_map": "cpu"}
-    tool = AutoRound(str(source), scheme="W4A16", enable_torch_compile=False, **options)
+    options = {
+        "scheme": "W4A16",
+        "iters": 0,
+        "disable_opt_rtn": True,
+        "device_map": "cpu",
+    } | options
+    tool = AutoRound(str(source), enable_torch_compile=False, **options)
     tool.quantize_and_save(str(target), format=layout)
 
 
@@ -48,9 +56,7 @@ def keep_what_changed(source, made, kept):
     tensors = {}
     for file in config.parent.glob("*.safetensors"):
         tensors |= load_file(file)
-    unchanged = {
-        name for name in before if name in tensors and tensors[name].dtype != torch.float8_e4m3fn
-    }
+    unchanged = {name for name in before if name in tensors and tensors[name].element_size() > 1}
     shutil.rmtree(kept, ignore_errors=True)
     kept.mkdir()
     save_file({x: tensors[x] for x in tensors.keys() - unchanged}, kept / "quantised.safetensors")
