@@ -1,16 +1,12 @@
-"""Compares mtp-jax with llama.cpp in bfloat16, with and without drafts from the MTP head.
+"""Compares mtp-jax with llama.cpp on one GGUF file, with and without drafts from the MTP head.
 
-Usage: python benchmarks/llama_cpp.py LLAMA_CPP_SOURCE LLAMA_SERVER WORK_FOLDER [int4]
+Usage: python benchmarks/llama_cpp.py LLAMA_CPP_SOURCE BUILD/bin WORK_FOLDER dense|moe RECIPE
 
-docs/performance.md says how to build the server. Its converter needs the `transformers` extra. The
-model is that of `predictable_model`, which takes 3 GB in the work folder. Each engine runs as a
-server on loopback, once for each number of drafts, and the four take turns at every trial.
-
-With `int4`, neither drafts. llama.cpp runs Q4_0, which `llama-quantize` beside the server makes,
-and mtp-jax runs random int4 weights of the same shape.
+docs/performance.md says how to build the programs. A recipe is one of llama.cpp's, such as Q4_K_M
+or BF16. The model is that of `predictable_model`, and its file stays in the work folder. For each
+number of drafts, both engines run as servers on loopback, and take turns at every trial.
 """
 
-import json
 import os
 import socket
 import statistics
@@ -18,40 +14,32 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import httpx
 import numpy as np
-from formats import INT4
-from predictable_model import write_checkpoint
+from predictable_model import SHAPES, write_gguf
 
-DRAFTS = (0, 3)
-BATCHES = (1, 8)
-PREFILL_TOKENS = 512
+DRAFTS = (0, 1, 2, 3)
+SLOTS = 8
+PREFILLS = (512, 8192)
 PROMPT_TOKENS = 16
-ANSWER_TOKENS = 64
+ANSWER_TOKENS = 96
 ROUNDS = 3
-# The converter refuses a tokenizer that it does not know, unless it is told the name of its kind.
-_CONVERT = """
-import runpy, conversion.base
-conversion.base.TextModel.get_vocab_base_pre = lambda *_: "qwen2"
-runpy.run_module("convert_hf_to_gguf", run_name="__main__")
-"""
+
+Trial = Callable[[httpx.Client, np.random.Generator], float]
 
 
-def commands(server: Path, folder: Path, k: int, int4: bool) -> dict[str, list[object]]:
-    slots = max(BATCHES)
-    ours = [sys.executable, "-m", "mtp_jax", "serve", "--model", folder / "model"]
-    ours += ["--max-num-seqs", slots, "--max-model-len", 1024, "--num-speculative-tokens", k]
+def commands(programs: Path, file: Path, k: int) -> dict[str, list[object]]:
+    context = max(PREFILLS) + 256
+    ours = [sys.executable, "-m", "mtp_jax", "serve", "--model", file, "--max-num-seqs", SLOTS]
+    ours += ["--max-model-len", context, "--num-speculative-tokens", k]
     ours += ["--served-model-name", "model"]
-    if int4:
-        overrides = json.dumps({"quantization_config": INT4})
-        ours += ["--load-format", "dummy", "--hf-overrides", overrides]
-    file = folder / ("q4_0.gguf" if int4 else "model.gguf")
-    theirs = [server, "-m", file, "-np", slots, "-c", slots * 1024]
+    theirs = [programs / "llama-server", "-m", file, "-np", SLOTS, "-c", SLOTS * context]
     theirs += ["-t", os.cpu_count(), "--offline", "--no-ui", "--cache-ram", 0]
     if k:
         theirs += ["--spec-type", "draft-mtp", "--spec-draft-n-max", k, "--spec-draft-p-min", 0]
@@ -100,48 +88,49 @@ def seconds_for(client: httpx.Client, prompts: np.ndarray, tokens: int) -> float
         return time.perf_counter() - began
 
 
-def speeds(client: httpx.Client, seed: int) -> dict[str, float]:
-    """Tokens per second. A decode's time is that of whole answers less that of their prefill."""
-    rng = np.random.default_rng(seed)
-
-    def prompts(count: int, length: int) -> np.ndarray:
-        return rng.integers(200_000, size=(count, length))
-
-    found = {"prefill": PREFILL_TOKENS / seconds_for(client, prompts(1, PREFILL_TOKENS), 1)}
-    for batch in BATCHES:
-        whole = seconds_for(client, prompts(batch, PROMPT_TOKENS), 1 + ANSWER_TOKENS)
-        prefill = seconds_for(client, prompts(batch, PROMPT_TOKENS), 1)
-        found[f"{batch} at once"] = batch * ANSWER_TOKENS / (whole - prefill)
-    return found
+def prefill(length: int, client: httpx.Client, rng: np.random.Generator) -> float:
+    return length / seconds_for(client, rng.integers(200_000, size=(1, length)), 1)
 
 
-def main(source: Path, server: Path, folder: Path, int4: bool) -> None:
-    if not (folder / "model.gguf").exists():
-        write_checkpoint(folder / "model")
-        options = folder / "model", "--outtype", "bf16", "--outfile", folder / "model.gguf"
-        subprocess.run([sys.executable, "-c", _CONVERT, *options], cwd=source, check=True)
-    if int4:
-        files = folder / "model.gguf", folder / "q4_0.gguf"
-        subprocess.run([server.with_name("llama-quantize"), "--pure", *files, "Q4_0"], check=True)
-    with ExitStack() as stack:
-        clients = {
-            (name, k): stack.enter_context(serving(command, folder / f"{name}-{k}.log"))
-            for k in ((0,) if int4 else DRAFTS)
-            for name, command in commands(server, folder, k, int4).items()
-        }
-        for client in clients.values():  # This compiles the programs, and warms the caches.
-            speeds(client, ROUNDS)
-        rounds = defaultdict(list)
-        for seed in range(ROUNDS):
-            for (name, k), client in clients.items():
-                for work, speed in speeds(client, seed).items():
-                    rounds[work, k, name].append(speed)
-    for work, k in sorted({key[:2] for key in rounds}):
-        ours, theirs = (statistics.median(rounds[work, k, x]) for x in ("mtp-jax", "llama.cpp"))
-        print(f"{work}, k = {k}: {ours:.1f} against {theirs:.1f} tokens/s, {ours / theirs:.2f}x")
+def decode(batch: int, client: httpx.Client, rng: np.random.Generator) -> float:
+    """The time is that of whole answers less that of their prefill."""
+    prompts = rng.integers(200_000, size=(2, batch, PROMPT_TOKENS))
+    whole = seconds_for(client, prompts[0], 1 + ANSWER_TOKENS)
+    return batch * ANSWER_TOKENS / (whole - seconds_for(client, prompts[1], 1))
+
+
+def compare(name: str, trial: Trial, clients: dict[str, httpx.Client], rounds: int) -> None:
+    speeds = defaultdict(list)
+    for seed in range(rounds):
+        for engine, client in clients.items():
+            speeds[engine].append(trial(client, np.random.default_rng([seed, *name.encode()])))
+    ours, theirs = map(statistics.median, speeds.values())
+    print(f"{name}: {ours:.1f} against {theirs:.1f} tokens/s, {ours / theirs:.2f}x", flush=True)
+
+
+def main(source: Path, programs: Path, folder: Path, shape: str, recipe: str) -> None:
+    file = folder / f"{shape}-{recipe}.gguf"
+    if not file.exists():
+        write_gguf(source, programs, file, shape, recipe)
+    for k in DRAFTS:
+        trials: dict[str, Trial] = {"one request": partial(decode, 1)}
+        if k == 0:
+            trials["eight requests"] = partial(decode, SLOTS)
+            trials["short prefill"] = partial(prefill, min(PREFILLS))
+        with ExitStack() as stack:
+            clients = {
+                name: stack.enter_context(serving(command, folder / f"{name}-{k}.log"))
+                for name, command in commands(programs, file, k).items()
+            }
+            for name, trial in trials.items():
+                for client in clients.values():  # This compiles the programs, and warms the caches.
+                    trial(client, np.random.default_rng(ROUNDS))
+                compare(f"{name}, k = {k}", trial, clients, ROUNDS)
+            if k == 0:
+                compare("long prefill", partial(prefill, max(PREFILLS)), clients, 1)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 4 or sys.argv[4:] not in ([], ["int4"]):
+    if len(sys.argv) != 6 or sys.argv[4] not in SHAPES:
         sys.exit(__doc__)
-    main(*(Path(argument).resolve() for argument in sys.argv[1:4]), int4=len(sys.argv) > 4)
+    main(*(Path(argument).resolve() for argument in sys.argv[1:4]), *sys.argv[4:])

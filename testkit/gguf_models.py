@@ -90,7 +90,9 @@ def rewrite(source, target, metadata=None, tensors=None):
         if not key.startswith("GGUF.") and key not in {*metadata, "general.architecture"}:
             writer.add_key_value(key, field.contents(), *field.types)
     for key, value in metadata.items():
-        if value is not None:
+        if isinstance(value, np.uint32):
+            writer.add_uint32(key, value)
+        elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     stored = {one.name: (one.data, one.tensor_type.name) for one in reader.tensors}
     for name, tensor in (stored | (tensors or {})).items():

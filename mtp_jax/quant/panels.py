@@ -5,8 +5,8 @@ with its scales, and then its codes. A *panel* is 16 rows with their words inter
 vector holds the same word of each row.
 
 A *quad* is a word with a byte for each of four consecutive inputs. Codes of 8 bits are stored as
-quads. Narrower ones are in a plane of their low four bits and a plane of the rest, and in a plane
-each word holds several quads, from the lowest bits of its bytes up.
+quads. Narrower ones are in a plane of their low four bits and a plane of the rest, which take turns
+for every 32 inputs. In a plane each word holds several quads, from the lowest bits of its bytes up.
 """
 
 import math
@@ -139,11 +139,13 @@ class PanelLayout:
             bits = parts[name].view(f"u{place.bytes_at().step}").astype(np.uint32)
             for entry, byte in enumerate(place.bytes_at()):
                 header[byte // 4].append(bits[entry :: place.entries] << 8 * (byte % 4))
-        words = [reduce(or_, entries)[:, None] for entries in header]
+        planes = []
         for lowest, count in self.coding.planes:
             plane = quads >> lowest & np.uint32((2**count - 1) * EACH_BYTE)
             shifted = (plane[at :: 8 // count] << at * count for at in range(8 // count))
-            words.append(reduce(or_, shifted).reshape(blocks, -1, rows))
+            planes.append(reduce(or_, shifted).reshape(-1, count, rows))
+        words = [reduce(or_, entries)[:, None] for entries in header]
+        words.append(xp.concatenate(planes, axis=1).reshape(blocks, -1, rows))
         by_panel = xp.concatenate(words, axis=1).reshape(-1, rows // PANEL, PANEL).swapaxes(0, 1)
         return by_panel.reshape(rows // PANEL, -1)
 
@@ -153,14 +155,11 @@ class PanelLayout:
         blocks = rows.reshape(*rows.shape[:-1], -1, self.block_words)
         by_group = (*blocks.shape[:-1], self.block // self.group, -1)
         planes = []
-        start = self.header_words
+        steps = blocks[..., self.header_words :].reshape(*rows.shape[:-1], -1, coding.bits)
         for lowest, count in coding.planes:
-            words = blocks[..., start : start + self.block * count // 32]
+            words = steps[..., lowest : lowest + count, None, None]
             shifts = (np.arange(0, 8, count)[:, None] + np.arange(0, 32, 8)).astype(np.uint32)
-            planes.append(
-                ((words[..., None, None] >> shifts) % 2**count << lowest).reshape(by_group)
-            )
-            start += words.shape[-1]
+            planes.append(((words >> shifts) % 2**count << lowest).reshape(by_group))
         codes = reduce(or_, planes)
         values = jnp.array(coding.table, jnp.float32)[codes] if coding.table else codes
 

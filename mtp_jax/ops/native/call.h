@@ -71,33 +71,35 @@ class Call {
   // Calls `work(item)` for each item. `size` is the number of values that all the work reads, which
   // decides how many threads are worthwhile.
   //
-  // Threads claim runs of items, shorter ones towards the end. The caller works too, and waits only
-  // for items that were claimed, so a pool whose threads are all busy cannot deadlock it.
+  // Each thread works through a range of its own, so that its reads form long streams, and then
+  // helps with the others. The caller works too, and waits only for items that were claimed, so a
+  // pool whose threads are all busy cannot deadlock it.
   void InParallel(int64_t items, int64_t size, const std::function<void(int64_t)>& work) {
     constexpr int64_t kWorthAThread = 1 << 17;
     const int64_t threads =
         std::max<int64_t>(std::min({Threads(), items, size / kWorthAThread}), 1);
-    struct Counts {
-      std::atomic<int64_t> claimed{0}, done{0};
+    struct alignas(64) Count {
+      std::atomic<int64_t> value{0};
     };
-    auto counts = std::make_shared<Counts>();
+    // The claimed items of each range, and then all that are done.
+    const std::shared_ptr<Count[]> counts(new Count[threads + 1]);
     // A thread that starts after this has returned claims nothing, so it never touches `work`.
-    auto claim = [=, &work] {
-      for (;;) {
-        int64_t run = std::max<int64_t>((items - counts->claimed) / (2 * threads), 1);
-        int64_t first = counts->claimed.fetch_add(run), last = std::min(first + run, items);
-        if (first >= items) return;
-        // Every thread must treat subnormal numbers alike: as zero, which XLA does too.
-        const unsigned modes = _mm_getcsr();
-        _mm_setcsr(modes | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
-        for (int64_t item = first; item < last; ++item) work(item);
-        _mm_setcsr(modes);
-        counts->done += last - first;
+    auto claim = [=, &work](int64_t own) {
+      // Every thread must treat subnormal numbers alike: as zero, which XLA does too.
+      const unsigned modes = _mm_getcsr();
+      _mm_setcsr(modes | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON);
+      int64_t done = 0;
+      for (int64_t i = 0; i < threads; ++i) {
+        const int64_t range = (own + i) % threads;
+        const int64_t first = range * items / threads, end = (range + 1) * items / threads;
+        for (int64_t item; (item = first + counts[range].value++) < end; ++done) work(item);
       }
+      _mm_setcsr(modes);
+      counts[threads].value += done;
     };
-    for (int64_t i = 1; i < threads; ++i) pool_.Schedule(decltype(claim)(claim));
-    claim();
-    while (counts->done < items) std::this_thread::yield();
+    for (int64_t i = 1; i < threads; ++i) pool_.Schedule([claim, i] { claim(i); });
+    claim(0);
+    while (counts[threads].value < items) std::this_thread::yield();
   }
 
  private:

@@ -15,7 +15,6 @@ namespace panels {
 // A few tokens take the values from registers. More take them from a buffer, a tile at a time.
 constexpr int kFewTokens = kLanes == 16 ? 4 : 2, kFewVectors = 4;
 constexpr int kManyTokens = kLanes == 16 ? 12 : 5, kManyVectors = 2;
-constexpr int64_t kBand = 256;  // The most rows that a thread takes at a time.
 constexpr int64_t kMostTerms = 192;
 
 // One block of one term. A token is one term, or two if float32's precision is wanted.
@@ -137,76 +136,82 @@ __attribute__((noinline)) void Tile(const Layout& layout, const Block* blocks, i
       results[t][v] = MULTIPLY_ADD(totals[t][v], Broadcast(x[t].scale), results[t][v]);
 }
 
-// Consecutive tokens times a band of rows of one matrix.
+// Consecutive tokens times the first `outputs` rows of one matrix.
 struct Product {
   const Layout& layout;
   const Term* x;  // By block, and then by term.
   const uint32_t* words;
   float* out;
-  int64_t tokens, terms_each, x_stride, blocks, outputs, rows;
+  int64_t tokens, terms_each, x_stride, blocks, outputs;
 };
 
-// Calls `add_block(blocks, scales, x, results)` for each block of a few panels at a time.
+constexpr int kHalves = kPanelRows / kLanes;  // The vectors in a panel.
+
+// A strip is the panels of so many vectors. They lie far apart, and each is followed by one of the
+// next strip's, because memory serves a few long streams best.
+inline int64_t Strips(int64_t outputs, int vectors) { return (outputs - 1) / (vectors * kLanes) + 1; }
+
+// Calls `add_block(blocks, scales, x, results)` for each block of a strip.
 template <int Vectors, typename AddBlock>
-void Band(const Product& p, AddBlock add_block) {
-  constexpr int kHalves = kPanelRows / kLanes, kPanels = Vectors / kHalves;
+void Strip(const Product& p, int64_t strip, AddBlock add_block) {
   const int64_t block_size = p.layout.block_words * kPanelRows;
-  const int64_t panels = (p.rows + kPanelRows - 1) / kPanelRows;
-  // The panels lie far apart, because memory serves a few long streams best.
-  const int64_t apart = (panels + kPanels - 1) / kPanels;
-  for (int64_t first = 0; first < apart; ++first) {
-    auto panel_of = [&](int v) { return std::min(first + v / kHalves * apart, panels - 1); };
-    Block blocks[Vectors];
-    for (int v = 0; v < Vectors; ++v)
-      blocks[v] = {p.words + panel_of(v) * p.blocks * block_size + v % kHalves * kLanes};
-    Floats results[kMostTerms][Vectors];
-    std::memset(results, 0, p.tokens * p.terms_each * sizeof(results[0]));
-    for (int64_t block = 0; block < p.blocks; ++block) {
-      Scales<Vectors> scales;
-      scales.Read(p.layout, blocks);
-      add_block(blocks, scales, p.x + block * p.x_stride, results);
-      for (Block& one : blocks) one.words += block_size;
-    }
-    for (int v = 0; v < Vectors; ++v) {
-      const int64_t row = panel_of(v) * kPanelRows + v % kHalves * kLanes;
-      for (int64_t t = 0; t < p.tokens; ++t) {
-        const Floats sum =
-            p.terms_each == 2 ? results[2 * t][v] + results[2 * t + 1][v] : results[t][v];
-        float* out = p.out + t * p.outputs + row;
-        if (row + kLanes <= p.rows)
-          *reinterpret_cast<Unaligned*>(out) = sum;
-        else if (row < p.rows)
-          std::memcpy(out, &sum, (p.rows - row) * sizeof(float));
-      }
+  const int64_t strips = Strips(p.outputs, Vectors), last = (p.outputs - 1) / kPanelRows;
+  auto panel_of = [&](int v) { return strip + v / kHalves * strips; };
+  Block blocks[Vectors];
+  for (int v = 0; v < Vectors; ++v)
+    blocks[v] = {p.words + std::min(panel_of(v), last) * p.blocks * block_size +
+                 v % kHalves * kLanes};
+  Floats results[kMostTerms][Vectors];
+  std::memset(results, 0, p.tokens * p.terms_each * sizeof(results[0]));
+  for (int64_t block = 0; block < p.blocks; ++block) {
+    Scales<Vectors> scales;
+    scales.Read(p.layout, blocks);
+    add_block(blocks, scales, p.x + block * p.x_stride, results);
+    for (Block& one : blocks) one.words += block_size;
+  }
+  for (int v = 0; v < Vectors; ++v) {
+    const int64_t row = panel_of(v) * kPanelRows + v % kHalves * kLanes;
+    for (int64_t t = 0; t < p.tokens; ++t) {
+      const Floats sum =
+          p.terms_each == 2 ? results[2 * t][v] + results[2 * t + 1][v] : results[t][v];
+      float* out = p.out + t * p.outputs + row;
+      if (row + kLanes <= p.outputs)
+        *reinterpret_cast<Unaligned*>(out) = sum;
+      else if (row < p.outputs)
+        std::memcpy(out, &sum, (p.outputs - row) * sizeof(float));
     }
   }
 }
 
-void MultiplyBand(const Product& p) {
+// Multiplies one of `Strips(p.outputs, kFewVectors)` shares of the rows.
+void MultiplyShare(const Product& p, int64_t share) {
   const Layout& layout = p.layout;
-  const int64_t terms = p.tokens * p.terms_each, lead = 4 * kPanelRows * layout.block_words;
+  const int64_t terms = p.tokens * p.terms_each;
+  const int64_t lead = kLead + std::max<int64_t>(4 * kPanelRows * layout.block_words, 2 * kLead);
   if (terms <= kFewTokens)
-    return Band<kFewVectors>(p, [&](auto* blocks, auto& scales, auto* x, auto* results) {
+    return Strip<kFewVectors>(p, share, [&](auto* blocks, auto& scales, auto* x, auto* results) {
       WithPacked(layout, blocks, [&](const auto& source) {
         WithConstant<kFewTokens>(terms, [&](auto count) {
           Tile<count>(layout, blocks, lead, source, scales, x, results);
         });
       });
     });
-  const int64_t tiles = (terms + kManyTokens - 1) / kManyTokens;
-  Band<kManyVectors>(p, [&](auto* blocks, auto& scales, auto* x, auto* results) {
-    Unpacked<kManyVectors> values;
-    WithPacked(layout, blocks, [&](const auto& source) {
-      values.Fill(source, layout.block / kUnit);
-    });
-    for (int64_t tile = 0; tile < tiles; ++tile) {
-      const int64_t first = tile * terms / tiles;
-      WithConstant<kManyTokens>((tile + 1) * terms / tiles - first, [&](auto count) {
-        if constexpr (count > std::min(kFewTokens, kManyTokens / 2))
-          Tile<count>(layout, blocks, lead, values, scales, x + first, results + first);
+  const int64_t tiles = (terms + kManyTokens - 1) / kManyTokens, each = kFewVectors / kManyVectors;
+  const int64_t end = std::min((share + 1) * each, Strips(p.outputs, kManyVectors));
+  for (int64_t strip = share * each; strip < end; ++strip)
+    Strip<kManyVectors>(p, strip, [&](auto* blocks, auto& scales, auto* x, auto* results) {
+      Unpacked<kManyVectors> values;
+      WithPacked(layout, blocks, [&](const auto& source) {
+        values.Fill(source, layout.block / kUnit);
       });
-    }
-  });
+      for (int64_t tile = 0; tile < tiles; ++tile) {
+        const int64_t first = tile * terms / tiles;
+        WithConstant<kManyTokens>((tile + 1) * terms / tiles - first, [&](auto count) {
+          if constexpr (count > std::min(kFewTokens, kManyTokens / 2))
+            Tile<count>(layout, blocks, lead, values, scales, x + first, results + first);
+        });
+      }
+    });
 }
 
 template <int TermsEach>
@@ -231,16 +236,12 @@ void Multiply(Call& call) {
             x + block * terms + t * TermsEach);
   });
 
-  // Every thread gets several bands, if the matrix has enough rows.
-  constexpr int64_t kLeast = kFewVectors * kLanes;
-  const int64_t share = m.outputs * m.runs.size() / (8 * call.Threads()) / kLeast * kLeast;
-  const int64_t band = std::clamp(share, kLeast, kBand), bands = (m.outputs + band - 1) / band;
-  call.InParallel(bands * m.runs.size(), m.Size(), [&](int64_t item) {
-    const auto [token, tokens, matrix] = m.runs[item / bands];
-    const int64_t first = item % bands * band;
-    MultiplyBand({layout, x + token * TermsEach, &stack[matrix * each + first * row_words],
-                  &m.out[token * m.outputs + first], tokens, TermsEach, terms, blocks, m.outputs,
-                  std::min(band, m.outputs - first)});
+  const int64_t shares = Strips(m.outputs, kFewVectors);
+  call.InParallel(shares * m.runs.size(), m.Size(), [&](int64_t item) {
+    const auto [token, tokens, matrix] = m.runs[item / shares];
+    MultiplyShare({layout, x + token * TermsEach, &stack[matrix * each], &m.out[token * m.outputs],
+                   tokens, TermsEach, terms, blocks, m.outputs},
+                  item % shares);
   });
 }
 

@@ -96,11 +96,10 @@ template <int Bits, bool HasTable = false>
 struct Packed {
   static constexpr int kLinesPerUnit = Bits / 2 + 1;
   const Block* blocks;
-  int64_t low, high;  // The words at which the two planes start.
+  int64_t header_words;
   Pairs table;
 
-  Packed(const Layout& layout, const Block* own)
-      : blocks(own), low(layout.header_words), high(low + layout.block / 8) {
+  Packed(const Layout& layout, const Block* own) : blocks(own), header_words(layout.header_words) {
     for (int i = 0; i < kLanes / 4; ++i) std::memcpy((char*)&table + 16 * i, layout.table, 16);
   }
 
@@ -110,12 +109,12 @@ struct Packed {
   }
 
   Pairs Bytes(Block block, int64_t unit, int quad) const {
-    if (Bits == 8) return block[low + 4 * unit + quad];
-    const Pairs codes = block[low + 2 * unit + quad / 2] >> quad % 2 * 4 & 0x0f0f0f0f;
-    if (Bits == 5)
-      return codes | (block[high + unit / 2] >> (unit & 1) * 4 << (4 - quad) & 0x10101010);
+    const int64_t step = header_words + (unit >> 1) * Bits, half = unit & 1;
+    if (Bits == 8) return block[step + 4 * half + quad];
+    const Pairs codes = block[step + 2 * half + quad / 2] >> quad % 2 * 4 & 0x0f0f0f0f;
+    if (Bits == 5) return codes | (block[step + 4] >> 4 * half << (4 - quad) & 0x10101010);
     if (Bits == 6) {
-      const Pairs top = block[high + unit];
+      const Pairs top = block[step + 4 + half];
       return codes | ((quad < 3 ? top << (4 - 2 * quad) : top >> 2) & 0x30303030);
     }
 #if defined(__AVX512F__)
