@@ -15,11 +15,12 @@ from mtp_jax.tools.bench.timing import median_timings
 from testkit import PUBLISHED
 
 MODEL = PUBLISHED / "Qwen3.5-0.8B"
-ROUNDS = 3
+ROUNDS = 5
 INT4 = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 OVERRIDES: dict[str, dict[str, Any]] = {
     "bfloat16": {},
     "FP8": {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
+    "int8": {"quantization_config": INT4 | {"bits": 8}},
     "NVFP4": {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}},
     "int4": {"quantization_config": INT4},
     "int4, output too": {

@@ -1,10 +1,10 @@
 """Compares mtp-jax with llama.cpp on one GGUF file, with and without drafts from the MTP head.
 
-Usage: python benchmarks/llama_cpp.py LLAMA_CPP_SOURCE BUILD/bin WORK_FOLDER dense|moe RECIPE
+Usage: python benchmarks/llama_cpp.py LLAMA_CPP_SOURCE BUILD/bin WORK_FOLDER MODEL RECIPE
 
 docs/performance.md says how to build the programs. A recipe is one of llama.cpp's, such as Q4_K_M
-or BF16. The model is that of `predictable_model`, and its file stays in the work folder. For each
-number of drafts, both engines run as servers on loopback, and take turns at every trial.
+or BF16. The models of `predictable_model` are dense, dense-common and moe, and their files stay in
+the work folder. The engines run as servers on loopback, and take turns at every trial.
 """
 
 import os
@@ -22,8 +22,10 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import psutil
 from predictable_model import SHAPES, write_gguf
 
+ENGINES = "mtp-jax", "llama.cpp"
 DRAFTS = (0, 1, 2, 3)
 SLOTS = 8
 PREFILLS = (512, 8192)
@@ -31,19 +33,21 @@ PROMPT_TOKENS = 16
 ANSWER_TOKENS = 96
 ROUNDS = 3
 
+Clients = dict[tuple[str, int], httpx.Client]
 Trial = Callable[[httpx.Client, np.random.Generator], float]
 
 
-def commands(programs: Path, file: Path, k: int) -> dict[str, list[object]]:
-    context = max(PREFILLS) + 256
-    ours = [sys.executable, "-m", "mtp_jax", "serve", "--model", file, "--max-num-seqs", SLOTS]
-    ours += ["--max-model-len", context, "--num-speculative-tokens", k]
-    ours += ["--served-model-name", "model"]
-    theirs = [programs / "llama-server", "-m", file, "-np", SLOTS, "-c", SLOTS * context]
+def command(engine: str, programs: Path, file: Path, k: int) -> list[object]:
+    slots, context = (1, 1024) if k else (SLOTS, max(PREFILLS) + 256)
+    if engine == "mtp-jax":
+        ours = [sys.executable, "-m", "mtp_jax", "serve", "--model", file, "--max-num-seqs", slots]
+        ours += ["--max-model-len", context, "--num-speculative-tokens", k]
+        return [*ours, "--served-model-name", "model"]
+    theirs = [programs / "llama-server", "-m", file, "-np", slots, "-c", slots * context]
     theirs += ["-t", os.cpu_count(), "--offline", "--no-ui", "--cache-ram", 0]
     if k:
         theirs += ["--spec-type", "draft-mtp", "--spec-draft-n-max", k, "--spec-draft-p-min", 0]
-    return {"mtp-jax": ours, "llama.cpp": theirs}
+    return theirs
 
 
 @contextmanager
@@ -70,6 +74,12 @@ def is_ready(client: httpx.Client) -> bool:
     with suppress(httpx.TransportError):
         return client.get("/health").is_success
     return False
+
+
+def wait_until_idle() -> None:
+    """Our server goes on compiling after it is ready, which would slow both engines."""
+    while psutil.cpu_percent(1) > 10:
+        pass
 
 
 def seconds_for(client: httpx.Client, prompts: np.ndarray, tokens: int) -> float:
@@ -99,13 +109,15 @@ def decode(batch: int, client: httpx.Client, rng: np.random.Generator) -> float:
     return batch * ANSWER_TOKENS / (whole - seconds_for(client, prompts[1], 1))
 
 
-def compare(name: str, trial: Trial, clients: dict[str, httpx.Client], rounds: int) -> None:
+def compare(name: str, trial: Trial, clients: Clients, rounds: int) -> None:
     speeds = defaultdict(list)
     for seed in range(rounds):
-        for engine, client in clients.items():
-            speeds[engine].append(trial(client, np.random.default_rng([seed, *name.encode()])))
-    ours, theirs = map(statistics.median, speeds.values())
-    print(f"{name}: {ours:.1f} against {theirs:.1f} tokens/s, {ours / theirs:.2f}x", flush=True)
+        for key, client in clients.items():
+            speeds[key].append(trial(client, np.random.default_rng([seed, *name.encode()])))
+    medians = {key: statistics.median(own) for key, own in speeds.items()}
+    ours, theirs = (max(x for (who, _), x in medians.items() if who == one) for one in ENGINES)
+    each = ", ".join(f"{engine} at k = {k}: {x:.1f}" for (engine, k), x in medians.items())
+    print(f"{name}: {ours / theirs:.2f}x. Tokens/s of {each}", flush=True)
 
 
 def main(source: Path, programs: Path, folder: Path, shape: str, recipe: str) -> None:
@@ -113,21 +125,25 @@ def main(source: Path, programs: Path, folder: Path, shape: str, recipe: str) ->
     if not file.exists():
         write_gguf(source, programs, file, shape, recipe)
     for k in DRAFTS:
-        trials: dict[str, Trial] = {"one request": partial(decode, 1)}
+        # The best number of drafts may be 0, so llama.cpp without any takes part every time.
+        keys = sorted({(ENGINES[0], k), (ENGINES[1], k), (ENGINES[1], 0)}, reverse=True)
+        trials: dict[str, Trial] = {"One request": partial(decode, 1)}
         if k == 0:
-            trials["eight requests"] = partial(decode, SLOTS)
-            trials["short prefill"] = partial(prefill, min(PREFILLS))
+            trials["Eight requests"] = partial(decode, SLOTS)
+            trials["Short prefill"] = partial(prefill, min(PREFILLS))
         with ExitStack() as stack:
-            clients = {
-                name: stack.enter_context(serving(command, folder / f"{name}-{k}.log"))
-                for name, command in commands(programs, file, k).items()
-            }
+            clients = {}
+            for engine, drafts in keys:
+                own = command(engine, programs, file, drafts)
+                log = folder / f"{engine}-{drafts}.log"
+                clients[engine, drafts] = stack.enter_context(serving(own, log))
+            wait_until_idle()
             for name, trial in trials.items():
-                for client in clients.values():  # This compiles the programs, and warms the caches.
+                for client in clients.values():  # This warms the caches.
                     trial(client, np.random.default_rng(ROUNDS))
-                compare(f"{name}, k = {k}", trial, clients, ROUNDS)
+                compare(name, trial, clients, ROUNDS)
             if k == 0:
-                compare("long prefill", partial(prefill, max(PREFILLS)), clients, 1)
+                compare("Long prefill", partial(prefill, max(PREFILLS)), clients, 1)
 
 
 if __name__ == "__main__":

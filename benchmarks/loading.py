@@ -1,6 +1,6 @@
 """Measures the memory that loading takes, for random checkpoints of Qwen3.5-0.8B's shape.
 
-Usage: python benchmarks/loading.py WORK_FOLDER
+Usage: python benchmarks/loading.py WORK_FOLDER | GGUF_FILE
 
 Each is loaded in a new process, after a small model has made JAX start and the kernels load. It
 needs Linux and the `test` extra.
@@ -74,13 +74,19 @@ def main(folder: Path) -> None:
             tensors |= {name.removesuffix("weight") + last: x for last, x in parts.items()}
         size = (write_checkpoint(folder, config, tensors) / "model.safetensors").stat().st_size
         for name, drafts in _DRAFTS.items():
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                resident, peak = process.submit(load, folder, drafts).result()
-            ratios = f"resident {resident / size:.2f}x, peak {peak / size:.2f}x"
-            print(f"{kind}, {size / 1e9:.2f} GB, {name}: {ratios}")
+            report(f"{kind}, {name}", folder, size, drafts)
+
+
+def report(name: str, model: Path, size: int, drafts: dict[str, int]) -> None:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        resident, peak = process.submit(load, model, drafts).result()
+    print(f"{name}, {size / 1e9:.2f} GB: resident {resident / size:.2f}x, peak {peak / size:.2f}x")
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    main(Path(sys.argv[1]))
+    if (path := Path(sys.argv[1])).is_file():
+        report(path.name, path, path.stat().st_size, {"num_speculative_tokens": 1})
+    else:
+        main(path)

@@ -2,7 +2,8 @@
 
 Another engine's acceptance cannot be simulated, and with plain random weights it is zero. Here the
 first layer's MLP decides the next token, and the head has a copy of it. The other layers only add
-noise, whose strength sets the acceptance. The tokens are spread over the whole vocabulary.
+noise, whose strength sets the acceptance. The tokens are spread over the whole vocabulary, which
+is the worst case for the shortlist. In `dense-common` they are all within it, which is the best.
 """
 
 import json
@@ -20,11 +21,12 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from mtp_jax.checkpoint.layout import layout
 from mtp_jax.config import ModelConfig, parse_config
 from mtp_jax.model.network import weight_shapes
+from mtp_jax.tools.bench.engine_timer import COMMON_TOKENS
 from testkit import PUBLISHED
 from testkit.gguf_models import rewrite
 from testkit.llama_cpp import convert
 
-SHAPES = {"dense": "Qwen3.5-0.8B", "moe": "Qwen3.6-35B-A3B"}
+SHAPES = {"dense": "Qwen3.5-0.8B", "dense-common": "Qwen3.5-0.8B", "moe": "Qwen3.6-35B-A3B"}
 MOE_LAYERS = 8
 # Quantising takes long, so only this many experts are made, and the file has copies of them.
 DISTINCT_EXPERTS = 16
@@ -42,7 +44,7 @@ def write_gguf(source: Path, programs: Path, file: Path, shape: str, recipe: str
         text["layer_types"] = text["layer_types"][:MOE_LAYERS]
         text |= {"num_hidden_layers": MOE_LAYERS, "num_experts": DISTINCT_EXPERTS}
     work = file.with_suffix(".work")
-    _write_checkpoint(work, published)
+    _write_checkpoint(work, published, common=shape.endswith("common"))
     made = work / "bf16.gguf"
     convert(source, work, made, "qwen35")
     if recipe != "BF16":
@@ -75,14 +77,17 @@ def _weights(config: ModelConfig) -> dict[str, np.ndarray]:
     return made
 
 
-def _write_checkpoint(folder: Path, published: dict[str, Any]) -> None:
+def _write_checkpoint(folder: Path, published: dict[str, Any], *, common: bool) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(published))
     config = parse_config(published)
     pieces = layout(config, ["model.language_model."])
+    weights = _weights(config)
+    if common:
+        weights["embed_tokens.weight"][COMMON_TOKENS:] /= 2
     tensors = {
         piece.tensor: values[piece.index]
-        for path, values in _weights(config).items()
+        for path, values in weights.items()
         for piece in pieces[path]
     }
     save_file(tensors, folder / "model.safetensors")

@@ -17,7 +17,7 @@ from mtp_jax.text.frontend import TextPrompt, TokensPrompt
 from mtp_jax.text.reply import Reply, ReplyParser
 from mtp_jax.text.tool_calls import ToolCall
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "LLM",
     "BlockContext",

@@ -10,8 +10,10 @@ from mtp_jax.engine.programs.setup import Setup
 from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.network import Weights, assemble
 from mtp_jax.ops.dense import look_up, tree_sum
+from mtp_jax.ops.native.backend import row_products
 from mtp_jax.ops.native.rough_logits import RoughMatrix, rough_logits
 from mtp_jax.quant import Matrix
+from mtp_jax.quant.panels import PanelWeight
 
 
 def all_logits(
@@ -57,5 +59,8 @@ def logits_of(
 ) -> Float32[Array, "B n"]:
     """The logits of just these tokens, reading only their rows of the output matrix."""
     rows, is_local = setup.collectives.local_rows(tokens, table.shape[0])
-    logits = tree_sum(look_up(table, rows) * hidden[:, None])[..., 0]
+    if setup.kernels.native and isinstance(table, PanelWeight):
+        logits = row_products(hidden, table, rows, setup.numerics)
+    else:
+        logits = tree_sum(look_up(table, rows) * hidden[:, None])[..., 0]
     return setup.collectives.sum(jnp.where(is_local, logits, 0))

@@ -21,7 +21,7 @@ from mtp_jax.ops.delta_gates import DeltaInputs
 from mtp_jax.ops.delta_rule import DeltaBlocks, DeltaLog, DeltaRows
 from mtp_jax.quant import Layered, LayerIndex, Matrix, QuantizedWeight
 from mtp_jax.quant.fp8 import Fp8Weight
-from mtp_jax.quant.panels import Halves, PanelLayout, PanelWeight
+from mtp_jax.quant.panels import PANEL, Halves, PanelLayout, PanelWeight
 from mtp_jax.quant.storage import float_dtype
 
 _STEP = 32  # The number of inputs that the widest vector instructions take at once.
@@ -52,6 +52,15 @@ def linear(
     if not has_kernel(weight):
         return dense.linear(x, weight, numerics, outputs)
     return _multiply(x, weight, None, numerics, outputs)
+
+
+def row_products(
+    x: Float32[Array, "B n"], weight: PanelWeight, rows: Int32[Array, "B R"], numerics: Numerics
+) -> Float32[Array, "B R"]:
+    """Each token times some rows. A row's whole panel is multiplied, as if it were an expert."""
+    panels = weight.replace(words=weight.words[:, None], padding=0)
+    products = _multiply(jnp.repeat(x, rows.shape[1], 0), panels, rows.ravel() // PANEL, numerics)
+    return jnp.take_along_axis(products, rows.reshape(-1, 1) % PANEL, 1).reshape(rows.shape)
 
 
 def routed_experts(

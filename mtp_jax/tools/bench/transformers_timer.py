@@ -7,7 +7,8 @@ from typing import Any
 
 import jax
 
-from mtp_jax.errors import missing_extra
+from mtp_jax.checkpoint.gguf.names import is_gguf
+from mtp_jax.errors import InputError, missing_extra
 from mtp_jax.tools.bench.timing import Timing
 
 
@@ -15,6 +16,8 @@ class TransformersTimer:
     """Calls the forward pass with its cache in a bare greedy loop, to spare it `generate`."""
 
     def __init__(self, folder: Path, dtype: str, random_weights: bool) -> None:
+        if is_gguf(folder):
+            raise InputError("--transformers needs a folder of safetensors, and not a GGUF file")
         try:
             import torch
             import transformers
