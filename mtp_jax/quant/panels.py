@@ -40,7 +40,7 @@ PANEL = 16
 EACH_BYTE = 0x01010101
 _BLOCKS = range(256, 0, -32)
 _SMALLEST_GROUP = 16
-_WEIGHTS_AT_ONCE = 1 << 20
+_WEIGHTS_AT_ONCE = 1 << 19  # Each thread's heap keeps the memory that this takes.
 _THREADS = 4
 
 Parts = Mapping[str, Any]

@@ -14,6 +14,7 @@ from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.native import backend
 from mtp_jax.ops.selfcheck import cases, checks, step_cases
 from mtp_jax.ops.selfcheck.native import check_native
+from mtp_jax.quant.fp8 import Fp8Weight
 from testkit.delta import check_replay
 from testkit.kernels import require_the_kernels
 
@@ -51,6 +52,20 @@ def test_a_row_is_correct_and_has_the_same_bits_in_any_batch(shape, numerics):
         )
     outputs = -(-shape[0] // 3)
     np.testing.assert_array_equal(linear(x, weight, numerics, outputs), whole[:, :outputs])
+
+
+@pytest.mark.parametrize("numerics", [EXACT, ROUNDED])
+def test_every_fp8_code_is_read_rightly_and_with_the_same_bits_in_any_batch(numerics):
+    codes = np.random.default_rng(0).integers(256, size=(131, 1056), dtype=np.uint8)
+    codes[codes % 128 == 127] = 0  # These are NaN.
+    weight = Fp8Weight(jnp.asarray(codes), jnp.ones((131, 1)))
+    x = np.vstack([np.eye(32, 1056, dtype=np.float32), cases.noise((40, 1056))])
+    whole = np.asarray(linear(x, weight, numerics))
+    values = codes.view(jnp.float8_e4m3fn).astype(np.float32)
+    assert len(np.unique(codes[:, :32])) == 254
+    np.testing.assert_array_equal(whole[:32], values[:, :32].T)
+    for rows in range(1, 9):
+        np.testing.assert_array_equal(linear(x[-rows:], weight, numerics), whole[-rows:])
 
 
 # CI also runs those named "small", which reach every kernel, for the other instruction sets.

@@ -18,6 +18,7 @@ from mtp_jax.tools.bench.engine_timer import EngineTimer
 from mtp_jax.tools.bench.profile import KernelTime, time_by_kernel
 from mtp_jax.tools.bench.simulated_acceptance import correct_draft_counts
 from mtp_jax.utils.endpoint import Endpoint
+from testkit.gguf_models import FILES
 from testkit.rig import job
 from testkit.tiny import CONFIGS
 
@@ -139,6 +140,11 @@ def test_bench_on_a_bare_config_beside_transformers(run, rigs, tmp_path, kind, d
     assert code == 0
     assert "weights: random" in out
     assert len(re.findall(r" [\d.]+x", out)) == 2
+
+
+def test_bench_does_not_give_transformers_a_gguf_file(run):
+    code, _, err = run("bench", "--model", FILES["qwen3"], "--transformers")
+    assert (code, "not a GGUF file" in err) == (2, True)
 
 
 @pytest.mark.parametrize("without", [[], ["*.jinja"]])

@@ -9,8 +9,21 @@ namespace {
 
 constexpr int64_t kBand = 128;  // The rows of a published block, which a thread takes at a time.
 
-// Widens `count` codes, by way of float16, in which they stand for 1/256 of their values. The
-// loader refuses the code for NaN.
+// Codes are read by way of float16, in which they stand for 1/256 of their values. The loader
+// refuses the code for NaN.
+#if !defined(__AVX512F__)
+// With AVX2, widening takes longer than one tile of tokens does, so such a tile reads the codes.
+struct FromCodes : Exact {
+  using Step = long long __attribute__((vector_size(kStep), aligned(1), may_alias));
+
+  static Floats Part(Step codes, int odd) {
+    const __m128i moved =
+        odd ? _mm_srai_epi16(codes, 1) : _mm_maddubs_epi16(_mm_set1_epi16(128), codes);
+    return _mm256_cvtph_ps(moved & _mm_set1_epi16(~0x407f));
+  }
+};
+#endif
+
 void Widen(const uint8_t* codes, int64_t count, uint16_t* wide) {
   for (int64_t i = 0; i < count; i += kStep) {
     __builtin_prefetch(codes + i + 4 * kLead);
@@ -25,13 +38,22 @@ void Widen(const uint8_t* codes, int64_t count, uint16_t* wide) {
     const __m512i upper = _mm512_permutex2var_epi16(low, _mm512_loadu_si512(kUpperHalves), high);
     _mm512_storeu_si512(wide + i, upper);
 #else
-    const __m256i bytes = _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)(codes + i)));
-    const __m256i halves = _mm256_slli_epi16(bytes, 7) & _mm256_set1_epi16(~0x4000);
-    const Pairs low = (Pairs)_mm256_cvtph_ps(_mm256_castsi256_si128(halves)) >> 16;
-    const Pairs high = (Pairs)_mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) >> 16;
-    const __m256i upper = _mm256_packus_epi32((__m256i)low, (__m256i)high);
-    _mm256_storeu_si256((__m256i*)(wide + i), _mm256_permute4x64_epi64(upper, 0xd8));
+    const __m128i step = _mm_loadu_si128((const __m128i*)(codes + i));
+    *(Pairs*)(wide + i) = (Pairs)FromCodes::Part(step, 0) >> 16 | (Pairs)FromCodes::Part(step, 1);
 #endif
+  }
+}
+
+// Multiplies by a panel of codes, with room for `rows` widened rows at `wide`.
+template <typename Multiplier>
+void PanelOfCodes(const Product& p, uint16_t* wide, int64_t rows) {
+#if !defined(__AVX512F__)
+  if (p.tokens <= kTokens) return Panel<FromCodes>(p, 0);
+#endif
+  for (int64_t top = 0; top < p.rows; top += rows) {
+    const int64_t some = std::min(rows, p.rows - top);
+    Widen(static_cast<const uint8_t*>(p.weight) + top * p.inputs, some * p.inputs, wide);
+    Panel<Multiplier>({p.x, wide, p.out + top, p.tokens, p.inputs, p.outputs, some}, 0);
   }
 }
 
@@ -66,12 +88,9 @@ void MultiplyFp8(Call& call) {
                            arranged + t * stride + block * width / kStep * Precision::kParts,
                            by_row ? 256 : 256 * own[block]);
     float* out = &m.out[token * m.outputs];
-    for (int64_t top = first; top < end; top += rows) {
-      const Product p{arranged, wide, out + top, tokens, m.inputs, m.outputs,
-                      std::min(rows, end - top)};
-      Widen(&stack[matrix * each + top * m.inputs], p.rows * m.inputs, wide);
-      Panel<typename Precision::Multiplier>(p, 0);
-    }
+    const Product p{arranged, &stack[matrix * each + first * m.inputs], out + first, tokens,
+                    m.inputs, m.outputs, end - first};
+    PanelOfCodes<typename Precision::Multiplier>(p, wide, rows);
     for (int64_t t = 0; by_row && t < tokens; ++t)
       for (int64_t row = first; row < end; ++row) out[t * m.outputs + row] *= own[row - first];
   });

@@ -18,6 +18,7 @@ constexpr int kRows = kLanes == 16 ? 4 : 3, kTokens = kLanes == 16 ? 6 : 4;
 // Precisions with the same `Multiplier` share its code. This one keeps the inputs in float32.
 struct Exact {
   using Multiplier = Exact;
+  using Step = Pairs;  // kStep weights.
   static constexpr int kParts = 2;
 
   static void Arrange(const float* x, Floats* parts) {
@@ -37,6 +38,7 @@ struct Exact {
 #if defined(__AVX512BF16__)
 struct Rounded {
   using Multiplier = Rounded;
+  using Step = Pairs;
   static constexpr int kParts = 1;
 
   static void Arrange(const float* x, Floats* parts) {
@@ -81,7 +83,7 @@ void Arrange(const float* x, int64_t inputs, Floats* arranged, float scale = 1) 
 // Consecutive tokens times a panel of `rows` rows. Their results lie `outputs` apart.
 struct Product {
   const Floats* x;
-  const uint16_t* weight;
+  const void* weight;
   float* out;
   int64_t tokens, inputs, outputs, rows;
 };
@@ -119,10 +121,11 @@ inline Four AddLanesOfRows(const Floats (&sums)[kRows]) {
 // on. If it is `Streaming` it prefetches further along those rows, and otherwise from `ahead`.
 template <typename Precision, int Tokens, bool Streaming>
 void Tile(const Product& p, int64_t token, int64_t top, int64_t apart, int64_t from, Ahead& ahead) {
-  const Pairs* rows[kRows];
+  using Step = typename Precision::Step;
+  const Step* rows[kRows];
   for (int r = 0; r < kRows; ++r) {
     int64_t row = std::min(top + r * apart, p.rows - 1);
-    rows[r] = reinterpret_cast<const Pairs*>(p.weight + row * p.inputs + from);
+    rows[r] = static_cast<const Step*>(p.weight) + (row * p.inputs + from) / kStep;
   }
   const int64_t steps = std::min(kSpan<Precision>, p.inputs - from) / kStep;
   const int64_t stride = Stride<Precision>(p.inputs);
@@ -142,7 +145,7 @@ void Tile(const Product& p, int64_t token, int64_t top, int64_t apart, int64_t f
         for (int r = 0; r < kRows; ++r) sums[t][r] = Precision::Add(value, w[r], sums[t][r]);
       }
       if (Streaming && !part)
-        for (int r = 0; r < kRows; ++r) __builtin_prefetch(rows[r] + i + kLead / sizeof(Pairs));
+        for (int r = 0; r < kRows; ++r) __builtin_prefetch(rows[r] + i + kLead / sizeof(Step));
       for (int line = 0; !Streaming && line < kLanes / 4 / Precision::kParts; ++line, next += pace)
         __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
       // Otherwise the compiler keeps the pairs for the odd half in registers that the sums need.
