@@ -16,8 +16,8 @@ from mtp_jax.sampling.structured import StructuredOutputsParams
 from mtp_jax.text.frontend import TextPrompt, TokensPrompt
 from mtp_jax.text.reply import Reply, ReplyParser
 from mtp_jax.text.tool_calls import ToolCall
+from mtp_jax.version import __version__ as __version__
 
-__version__ = "0.3.0"
 __all__ = [
     "LLM",
     "BlockContext",

@@ -68,7 +68,8 @@ def _run(arguments: list[str]) -> int:
     if command == "serve":
         arguments = [command, *from_vllm(arguments[1:])]
     try:
-        return _app(command)(arguments, prog_name="mtp-jax", standalone_mode=False) or 0
+        app = _app(command)  # A command's context has the arguments as its `obj`.
+        return app(arguments, prog_name="mtp-jax", standalone_mode=False, obj=arguments) or 0
     except ModuleNotFoundError as error:
         package = error.name
         if not package or "." in package:  # A module missing inside a package is our bug.

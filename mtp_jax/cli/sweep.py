@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
@@ -21,7 +22,7 @@ from mtp_jax.cli.verify import (
 )
 from mtp_jax.errors import InputError, require_real
 from mtp_jax.oracle.report.contents import Report
-from mtp_jax.oracle.sweep.sizes import MAX_CONCURRENCY, MAX_TOKENS, Sizes
+from mtp_jax.oracle.sweep.sizes import MAX_CONCURRENCY, MAX_TOKENS, QUICK, Sizes
 from mtp_jax.oracle.verify import Oracle, read_baseline
 
 if TYPE_CHECKING:
@@ -40,12 +41,13 @@ def _input(purpose: str) -> Any:
     return typer.Option(exists=True, dir_okay=False, help=purpose, rich_help_panel=_TRAFFIC)
 
 
-def _sampling(purpose: str) -> Any:
-    return typer.Option(help=purpose, rich_help_panel=_TRAFFIC)
+def _traffic(purpose: str, *spellings: str) -> Any:
+    return typer.Option(*spellings, help=purpose, rich_help_panel=_TRAFFIC)
 
 
 @with_engine_flags
 def sweep(
+    context: typer.Context,
     engine: dict[str, Any],
     target: Annotated[
         str,
@@ -71,6 +73,13 @@ def sweep(
     ] = None,
     timeout: Annotated[float, typer.Option(help="Seconds to wait for each request.")] = 600,
     logprobs: Annotated[bool, typer.Option(help="Check log-probabilities too.")] = True,
+    quick: Annotated[
+        bool, _traffic("Send each kind of traffic once, and less of it.", "--quick")
+    ] = False,
+    only: Annotated[
+        list[str] | None, _traffic("Send only the conditions of this name, in which * is anything.")
+    ] = None,
+    skip: Annotated[list[str] | None, _traffic("Leave out the conditions of this name.")] = None,
     replay: Annotated[Path | None, _input("Send only the condition in this file.")] = None,
     prompts: Annotated[
         Path | None, _input("Send your own prompts, given one to a line or as JSON Lines.")
@@ -88,16 +97,22 @@ def sweep(
     long_prompt_tokens: Annotated[
         int, _size("The length of the long prompt, if the server's limit allows it.")
     ] = _DEFAULTS.long_prompt_tokens,
-    temperature: Annotated[float, _sampling("The temperature of every request.")] = 0,
-    top_k: Annotated[int, _sampling("The top-k of every request.")] = -1,
-    top_p: Annotated[float, _sampling("The top-p of every request.")] = 1,
+    temperature: Annotated[
+        float | None, _traffic("One for every request. By default only two conditions sample.")
+    ] = None,
+    top_k: Annotated[
+        int, _traffic("The top-k of every request, in place of the conditions' own.")
+    ] = -1,
+    top_p: Annotated[
+        float, _traffic("The top-p of every request, in place of the conditions' own.")
+    ] = 1,
 ) -> None:
     """Send a server varied traffic, and name the simplest traffic under which it fails."""
     # These import httpx and pydantic, which the list of commands must not need.
     from mtp_jax.oracle.sweep.analysis import analyse
-    from mtp_jax.oracle.sweep.client import NEUTRAL
     from mtp_jax.oracle.sweep.conditions import conditions
     from mtp_jax.oracle.sweep.files import Replay, read_replay, read_trials, to_line
+    from mtp_jax.oracle.sweep.plan import NEUTRAL, chosen, with_sampling
     from mtp_jax.oracle.sweep.prompts import read_prompts
     from mtp_jax.utils.endpoint import connect
 
@@ -110,8 +125,10 @@ def sweep(
         raise InputError("--no-score needs --save, and leaves nothing for --json or --html")
     written = [json_file, html_file, save, None if replay else replay_out]
     refuse_overwrite(written, [baseline, prompts, replay, saved_file])
-    sampling = NEUTRAL | {"temperature": temperature, "top_k": top_k or -1, "top_p": top_p}
-    oracle = Oracle(engine, engine_dtype, sampling, engine=engine_name)
+    if (saved_file or replay) and (quick or only or skip):
+        raise InputError("--quick, --only and --skip need a server's URL, and no --replay")
+    sampling = _given(context, temperature=temperature, top_k=top_k or -1, top_p=top_p)
+    oracle = Oracle(engine, engine_dtype, NEUTRAL | sampling, engine=engine_name)
     baseline_outputs = read_baseline(oracle, baseline)
 
     if saved_file:
@@ -126,11 +143,18 @@ def sweep(
         endpoint = connect(target, api_key, served_model_name, seconds)
         url = endpoint.shown_url
         if not replay:
-            sizes = Sizes(
-                requests, max_concurrency, max_tokens, long_output_tokens, long_prompt_tokens
+            given = _given(
+                context,
+                requests=requests,
+                max_concurrency=max_concurrency,
+                max_tokens=max_tokens,
+                long_output_tokens=long_output_tokens,
+                long_prompt_tokens=long_prompt_tokens,
             )
+            sizes = replace(QUICK if quick else _DEFAULTS, **given)
             limit = min(oracle.reader.limit, endpoint.max_model_len or oracle.reader.limit)
-            plan = [Replay(one, sampling) for one in conditions(prompt_ids, sizes, limit)]
+            plan = with_sampling(conditions(prompt_ids, sizes, limit), sampling)
+            plan = chosen(plan, only or (), skip or ())
         with _file_for_replies(save) as file:
             trials = _collect(endpoint, plan, file, logprobs=logprobs)
             if score:
@@ -145,7 +169,13 @@ def sweep(
         replay_out.write_text(to_line(Replay(failing[0].condition, failing[0].sampling)))
         command = f"mtp-jax sweep URL --replay {replay_out}"
         say("sweep", f"To send the smallest failing condition again, run `{command}`.")
-    conclude(report | {"url": url}, judgement, oracle, json_file, html_file)
+    conclude(context, report | {"url": url}, judgement, oracle, json_file, html_file)
+
+
+def _given(context: typer.Context, **flags: Any) -> dict[str, Any]:
+    """Those of the flags that the user typed."""
+    sources = {name: context.get_parameter_source(name) for name in flags}
+    return {name: flags[name] for name, x in sources.items() if x and x.name != "DEFAULT"}
 
 
 @contextmanager

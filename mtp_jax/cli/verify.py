@@ -9,12 +9,13 @@ from mtp_jax.cli.flags import JsonFile, output_file, refuse_overwrite, with_engi
 from mtp_jax.cli.sampling_flags import with_sampling_flags
 from mtp_jax.cli.terminal import console, say
 from mtp_jax.oracle.inputs.request import ENGINES
-from mtp_jax.oracle.report.contents import Report, describe_parameters, explain
+from mtp_jax.oracle.report.contents import Report, describe_origin, describe_parameters, explain
 from mtp_jax.oracle.report.page import write_page
 from mtp_jax.oracle.scoring.rounding import PRECISIONS
 from mtp_jax.oracle.verdict.decide import Judgement
 from mtp_jax.oracle.verify import Oracle, examine
 from mtp_jax.text.inert import inert
+from mtp_jax.utils.credentials import shown_command
 
 _PANEL = "Sampling (a row's own parameters override these, which override the generation config)"
 
@@ -50,6 +51,7 @@ _COLOURS = {0: "green", 1: "red", 3: "yellow"}
 @with_engine_flags
 @with_sampling_flags(panel=_PANEL)
 def verify(
+    context: typer.Context,
     engine: dict[str, Any],
     sampling: dict[str, Any],
     file: Annotated[
@@ -84,7 +86,7 @@ def verify(
     oracle = Oracle(engine, engine_dtype, sampling, prompt, engine_name)
     judgement, report = examine(oracle, file, baseline, requests, may_be_plain=prompt is not None)
     show_sequences(report, judgement, most=20, only_failed=False)
-    conclude(report, judgement, oracle, json_file, html_file)
+    conclude(context, report, judgement, oracle, json_file, html_file)
 
 
 def show_sequences(report: Report, judgement: Judgement, most: int, *, only_failed: bool) -> None:
@@ -101,6 +103,7 @@ def show_sequences(report: Report, judgement: Judgement, most: int, *, only_fail
 
 
 def conclude(
+    context: typer.Context,
     report: Report,
     judgement: Judgement,
     oracle: Oracle,
@@ -108,6 +111,8 @@ def conclude(
     html_file: Path | None,
 ) -> NoReturn:
     """Print the summary, write the files that were asked for, and exit with the verdict's code."""
+    report = report | {"command": shown_command(context.obj)}
+    _print_line(describe_origin(report))
     for warning in report["warnings"]:
         say("warning", warning)
     for finding in report.get("findings", ()):

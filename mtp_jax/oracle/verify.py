@@ -25,6 +25,7 @@ from mtp_jax.oracle.verdict.coarser_weights import coarsest_scale, with_noise_of
 from mtp_jax.oracle.verdict.decide import Inquiry, Judgement, judge
 from mtp_jax.oracle.verdict.findings import MIN_BASELINE_TOKENS, Fits, run_tests
 from mtp_jax.oracle.verdict.unnamed_engine import other_readings
+from mtp_jax.utils.json_fields import without_nulls
 from mtp_jax.utils.progress import progress_bar
 
 DEFAULT_OPTIONS: dict[str, Any] = {
@@ -188,7 +189,17 @@ def verify(
     sampling = {name: value for name, value in settings.items() if name not in option_names}
     oracle = Oracle(options | {"model": model}, engine_dtype, sampling, prompt, engine)
     _, report = examine(oracle, outputs, baseline, requests, may_be_plain=prompt is not None)
-    return report
+    given = {"model": model, "engine_dtype": engine_dtype, "engine": engine, "baseline": baseline}
+    given |= {"requests": requests, "prompt": prompt, **settings}
+    named = (f"{name}={_brief(value)}" for name, value in without_nulls(given).items())
+    return report | {"command": f"mtp_jax.verify({', '.join([_brief(outputs), *named])})"}
+
+
+def _brief(argument: object) -> str:
+    """Records are left out, since they may be long and private."""
+    if isinstance(argument, os.PathLike):
+        argument = os.fspath(argument)
+    return repr(argument) if isinstance(argument, str | int | float) else "..."
 
 
 def examine(

@@ -9,6 +9,7 @@ from typing import Any
 import httpx
 
 from mtp_jax.errors import InputError, first_line, located, require_int
+from mtp_jax.utils.credentials import without_credentials
 from mtp_jax.utils.json_fields import (
     JsonObject,
     optional_object,
@@ -36,13 +37,15 @@ class Endpoint:
     timeout: float  # Seconds for each completion.
     model: str = ""
     max_model_len: int | None = None  # None if the server does not report it.
-    is_llama_cpp: bool = False
+    owner: str = ""  # Engines give their own name as the owner of a model.
+
+    @property
+    def is_llama_cpp(self) -> bool:
+        return self.owner == "llamacpp"
 
     @property
     def shown_url(self) -> str:
-        """The URL without any user name or password, because reports get passed around."""
-        scheme, _, rest = self.url.partition("://")
-        return f"{scheme}://{rest.rpartition('@')[2]}"
+        return without_credentials(self.url)
 
     def client_settings(self) -> dict[str, Any]:
         """Return the arguments of an `httpx.Client` or `httpx.AsyncClient` for this server."""
@@ -105,12 +108,12 @@ def _with_model(endpoint: Endpoint, listing: JsonObject, name: str | None) -> En
         raise InputError(f"it has no {name or 'model'}")
     if not isinstance(model.get("id"), str):
         raise InputError(f"a model's id must be text, not {model.get('id')!r:.60}")
-    is_llama_cpp = model.get("owned_by") == "llamacpp"
+    endpoint = replace(endpoint, model=model["id"], owner=str(model.get("owned_by") or ""))
     limit = None
     if context := model.get("max_model_len") or optional_object(model, "meta").get("n_ctx"):
         limit = require_int("its context length", context, _MIN_CONTEXT)
-        if is_llama_cpp:
+        if endpoint.is_llama_cpp:
             limit -= 1  # It stops one token before its context is full.
-        elif model.get("owned_by") == "sglang":
+        elif endpoint.owner == "sglang":
             limit = max(limit - _SGLANG_MARGIN, limit // 2)
-    return replace(endpoint, model=model["id"], max_model_len=limit, is_llama_cpp=is_llama_cpp)
+    return replace(endpoint, max_model_len=limit)

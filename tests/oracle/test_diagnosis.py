@@ -107,6 +107,14 @@ def test_other_sampling_settings_are_named(llm, judge):
     assert (report["verdict"], first_cause(report)) == ("inconclusive", ("sampling", "likely"))
 
 
+@pytest.mark.parametrize("stated", [0, 0.3])
+def test_the_user_is_not_blamed_for_settings_that_the_requests_state(llm, judge, stated):
+    settings = {"temperature": stated, "top_p": 1}
+    report = judge([row | settings for row in generated(llm, PROMPTS, WIDE)])
+    assert (report["verdict"], first_cause(report)) == ("corrupted", ("faulty_sampler", "possible"))
+    assert report["command"].startswith("mtp_jax.verify(..., model=")
+
+
 @pytest.fixture(scope="module")
 def demo():
     return LLM(dtype="float32", max_num_seqs=8, max_model_len=512, num_speculative_tokens=2)

@@ -6,7 +6,6 @@ import socket
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from itertools import islice
 from pathlib import Path
 from unittest import mock
 
@@ -15,7 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mtp_jax import InputError
+from mtp_jax import InputError, __version__
 from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.cli.main import EXIT_INTERNAL_ERROR
 from mtp_jax.llm import engine_of
@@ -81,17 +80,21 @@ def test_it_names_the_concurrency_that_triggers_a_fault(rig, sweep, run, tmp_pat
     with faulty(tmp_path, rig, where) as (url, plant):
         code, report, _ = sweep(url)
         assert (code, report["verdict"], failing(report)) == (0, "exact", [])
+        assert report["untested"][0] == "chat templates"
         assert not Path("mtp-jax-replay.json").exists()
 
         plant("crowd")
         code, report, shown = sweep(url, "--html", "page.html", "--save", "saved.jsonl")
-        assert (code, failing(report)) == (1, ["concurrency 4", "concurrency 5"])
+        assert (code, failing(report)) == (
+            1,
+            ["concurrency 4", "concurrency 5", "sampled, filtered"],
+        )
         assert "smallest failing condition is concurrency 4" in shown
         assert "sent alone showed no corruption" in Path("page.html").read_text()
         assert failing(sweep(url, "--replay", "mtp-jax-replay.json")[1]) == ["concurrency 4"]
         plant("")
         assert sweep(url, "--replay", "mtp-jax-replay.json", "--temperature", 1)[0] == 0
-    assert sweep("saved.jsonl")[1] == report | {"url": None}
+    assert sweep("saved.jsonl")[1] == report | {"url": None, "command": mock.ANY}
     assert run("verify", "saved.jsonl", *rig.flags, "--engine-dtype", "float32")[0] == 1
 
 
@@ -105,17 +108,14 @@ def test_it_names_a_warm_cache_and_a_long_prefill_as_triggers(rig, sweep, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "num_conditions",
-    [pytest.param(1, marks=pytest.mark.slow), pytest.param(7, marks=pytest.mark.thorough)],
+    "only",
+    [
+        pytest.param("concurrency 1", marks=pytest.mark.slow),
+        pytest.param("*", marks=pytest.mark.thorough),
+    ],
 )
-def test_a_miswired_head_of_the_demo_shows_as_an_acceptance_gap(
-    sweep, tmp_path, monkeypatch, num_conditions
-):
-    monkeypatch.setattr(
-        "mtp_jax.oracle.sweep.conditions.conditions",
-        lambda *arguments: islice(conditions(*arguments), num_conditions),
-    )
-    flags = "--max-concurrency", 1, "--max-tokens", 128
+def test_a_miswired_head_of_the_demo_shows_as_an_acceptance_gap(sweep, tmp_path, only):
+    flags = "--max-concurrency", 1, "--max-tokens", 128, "--only", only
     demo = Rig(demo_folder(), dtype="float32", max_num_seqs=4, max_num_batched_tokens=128)
     # These are the server's sizes, so that the oracle shares its compiled prefill.
     engine = *demo.flags, "--max-num-seqs", 4, "--max-num-batched-tokens", 128
@@ -152,7 +152,7 @@ def test_our_heads_drafts_on_a_given_text_are_those_of_a_real_decode(rig):
     assert first == Acceptance(2.0, [1.0, 1.0], 1)
 
 
-def test_acceptance_is_read_from_vllms_counters_and_sglangs_gauge():
+def test_acceptance_is_read_from_vllms_and_llama_cpps_counters_and_sglangs_gauge():
     def scrape(steps, first, second):
         name = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
         return "".join(
@@ -173,6 +173,8 @@ def test_acceptance_is_read_from_vllms_counters_and_sglangs_gauge():
         assert acceptance_between(scrape(10, 9, 8), after).by_position == shares
     gauge = acceptance_between("", 'sglang:spec_accept_length{tp_rank="0"} 1.25\n')
     assert (gauge, falls_short(gauge, Acceptance(1.4, [0.8, 0.6], 200))) == (Acceptance(0.25), True)
+    scrapes = (scrape(10, 9, 8), scrape(110, 84, 33))
+    assert acceptance_between(*(x.replace("vllm:", "llamacpp:") for x in scrapes)) == theirs
     assert acceptance_between("<html>", "<html> {") is None
 
 
@@ -200,7 +202,8 @@ def mock_server(answer, models=None):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             listing = json.dumps(models or {"data": [{"id": "m", "max_model_len": 320}]})
-            self.reply(200, "up 1\n" if self.path == "/metrics" else listing)
+            routes = {"/metrics": "up 1\n", "/version": '{"version": "7.7"}'}
+            self.reply(200, routes.get(self.path, listing))
 
         def do_POST(self):
             asked.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
@@ -247,6 +250,82 @@ def test_a_broken_server_is_a_finding(sweep, answer, finding, goes_on):
     assert (code, report["verdict"], report["smallest_failing"]) == (1, "faulty", "concurrency 1")
     assert (finding in shown, len(report["conditions"]) > 1) == (True, goes_on)
     assert "secret" not in shown + json.dumps(report) + Path("page").read_text()
+
+
+def test_the_request_that_kills_a_server_is_named_and_can_be_skipped(sweep):
+    def answer(*_):
+        return None if any(len(one["prompt"]) == 3 for one in asked) else completion()
+
+    with mock_server(answer) as (url, asked):
+        code, report, shown = sweep(url, "--max-concurrency", 1)
+        assert (code, report["smallest_failing"]) == (1, "prompt lengths")
+        assert "broke during 'prompt lengths #2' with a prompt of 3 tokens. " in shown
+        assert "--skip 'prompt lengths'" in shown
+        assert {"streaming", "long outputs"} < set(report["untested"])
+        asked.clear()
+        _, report, _ = sweep(url, "--max-concurrency", 1, "--skip", "prompt lengths")
+    assert (failing(report), "prompt lengths" in report["untested"]) == ([], True)
+    assert "streaming" not in report["untested"]
+
+
+def test_sampled_requests_have_seeds_that_a_second_sweep_repeats(sweep):
+    def sent(*flags):
+        with mock_server(lambda *_: completion()) as (url, asked):
+            summary = sweep(url, "--max-concurrency", 1, *flags)[1]["summary"]
+        return [(x["temperature"], x["top_k"], x.get("seed")) for x in asked], summary
+
+    requests, summary = sent()
+    sampled = [x for x in requests if x[0]]
+    assert {x[:2] for x in requests} == {(0, -1), (1, -1), (0.7, 20)}
+    assert len({seed for *_, seed in sampled} - {None}) == len(sampled) == 8
+    assert "sampling" not in summary
+    assert sent("--only", "sampled*")[0] == sampled
+    requests, summary = sent("--temperature", 0)
+    assert (set(requests), "did not test sampling" in summary) == ({(0, -1, None)}, True)
+    assert {x[:2] for x in sent("--temperature", 2, "--top-k", 5)[0]} == {(2, 5)}
+
+
+def test_a_quick_sweep_has_each_kind_of_condition_once_and_obeys_the_sizes_given(run, rig):
+    with mock_server(lambda *_: completion()) as (url, asked):
+        _, out, err = run("sweep", url, *rig.flags, "--quick", "--long-output-tokens", 77)
+    assert re.findall(r"Condition \d+ of 10: (.*)", out + err) == [
+        *("concurrency 1", "sampled", "turns, cold", "turns, warm", "prompt lengths", "streaming"),
+        *("long outputs", "long prefill", "concurrency 4", "sampled, filtered"),
+    ]
+    assert sorted({one["max_tokens"] for one in asked})[-2:] == [64, 77]
+
+
+@pytest.mark.parametrize(
+    ("counts", "per_step", "caveat"),
+    [
+        ({}, None, "The server reported no drafts"),
+        ({"draft_n": 20, "draft_n_accepted": 0}, 0, "The server accepted no draft"),
+        ({"draft_n": 8, "draft_n_accepted": 6}, 1.5, None),
+        ({"draft_n": 2, "draft_n_accepted": 2}, 1, None),  # Most steps had no draft.
+    ],
+)
+def test_llama_cpps_replies_show_whether_drafts_were_accepted(sweep, counts, per_step, caveat):
+    reply = json.loads(completion()[1]) | {"timings": {"predicted_n": 11} | counts}
+    with mock_server(lambda *_: (200, json.dumps(reply))) as (url, _):
+        _, report, _ = sweep(url, "--only", "concurrency 1")
+    assert (report["conditions"][0]["acceptance"] or {}).get("per_step") == per_step
+    assert caveat in report["summary"] if caveat else "draft" not in report["summary"]
+
+
+@pytest.mark.parametrize("key", [["--api-key", "secret"], ["--api-key=secret"]])
+@pytest.mark.parametrize(
+    ("reply", "version"),
+    [((500, ""), "7.7"), ((200, '{"system_fingerprint": "<b>8", ' + completion()[1][1:]), "<b>8")],
+)
+def test_a_report_has_the_versions_and_the_command_but_no_secret(sweep, key, reply, version):
+    with mock_server(lambda *_: reply) as (url, _):
+        _, report, shown = sweep(url, "--only", "concurrency 1", "--html", "page", *key)
+    assert (report["version"], report["engine_versions"]) == (__version__, [version])
+    assert re.match(r"mtp-jax sweep http://127.* --only 'concurrency 1' .*KEY$", report["command"])
+    page = Path("page").read_text()
+    assert "secret" not in shown + json.dumps(report) + page
+    for text in shown, page.replace("<b>8", "").replace("&lt;b&gt;", "<b>"):
+        assert f"mtp-jax {__version__} checked {version}. The command was: mtp-jax sweep" in text
 
 
 @pytest.mark.parametrize("error", [TypeError, ValueError])
@@ -343,6 +422,16 @@ def test_a_malformed_list_of_models_is_one_line(sweep, models, cause):
     assert (code, cause in shown, shown.count("\n")) == (2, True, 1), shown
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [(["--only", "stream"], "there are 'concurrency 1', "), (["--skip", "*"], "leaves no")],
+)
+def test_a_choice_of_no_condition_is_refused(sweep, flags, cause):
+    with mock_server(None) as (url, _):
+        code, _, shown = sweep(url, *flags)
+    assert (code, cause in shown) == (2, True), shown
+
+
 def test_a_mistake_is_one_line(sweep):
     Path("later").write_text('{"version": 2}')
     Path("damaged").write_text('{"version": 1, "condition": {"name": "x", "probes": 3}}')
@@ -359,6 +448,7 @@ def test_a_mistake_is_one_line(sweep):
             ([url, "--no-score"], "needs --save"),
             ([url, "--save", "prompts.txt"], "written over"),
             ([url, "--top-p", 2], "top_p"),
+            (["later", "--quick"], "need a server's URL"),
             ([url, "--replay", "damaged"], "condition.probes"),
             ([url, "--replay", "hot"], "top_p must be"),
             ([url, "--prompts", "nested.jsonl"], "body must be a JSON object"),

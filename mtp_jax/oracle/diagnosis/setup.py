@@ -10,6 +10,7 @@ import numpy as np
 from mtp_jax.errors import InputError
 from mtp_jax.oracle.diagnosis.sample import WINDOW, Run, Sample, Suspect
 from mtp_jax.oracle.inputs.outputs import Output, Reader
+from mtp_jax.oracle.inputs.request import Source
 from mtp_jax.oracle.scoring.rescore import ScoredOutput, rescore
 from mtp_jax.oracle.scoring.rounding import Precision
 from mtp_jax.oracle.verdict.cause import Cause
@@ -72,7 +73,10 @@ def _variants(output: Output, reader: Reader, sample: Sample) -> Iterator[tuple[
 
 
 def other_sampling(sample: Sample, fits: Fits) -> list[Cause]:
-    """Find the temperature at which the tokens are likeliest, and see if it fits the rest too."""
+    """Find the temperature at which the tokens are likeliest, and see if it fits the rest too.
+
+    An engine that departs from what a request states is at fault itself.
+    """
     trials = []
     for temperature in _TEMPERATURES:
         runs = [Run(_at(temperature, one.output)) for one in sample.suspects]
@@ -86,10 +90,14 @@ def other_sampling(sample: Sample, fits: Fits) -> list[Cause]:
     logprobs_fit, _, temperature = max(trials)
     if not logprobs_fit:
         return []
+    evidence = f"The tokens are likeliest at a temperature near {temperature:g}"
+    if all(one.output.parameters_source is Source.ROW for one in sample.suspects):
+        next_step = "Try speculation off, and check the draw that follows a rejected draft."
+        evidence += ", but the requests state their settings."
+        return [Cause("faulty_sampler", "possible", evidence, next_step)]
     next_step = (
         "Pass the engine's own --temperature, --top-k and --top-p, and name it with --engine."
     )
-    evidence = f"The tokens are likeliest at a temperature near {temperature:g}"
     if all(one.has_logprobs for one in fits.scored):
         return [Cause("sampling", "likely", f"{evidence}, and their scores are right.", next_step)]
     return [Cause("sampling", "possible", f"{evidence}.", next_step)]

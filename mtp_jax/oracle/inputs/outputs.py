@@ -87,6 +87,13 @@ class Output:
         return self.params.temperature < GREEDY_BELOW or self.params.top_k == 1
 
     @property
+    def parameters_source(self) -> Source:
+        """A request's temperature does not settle its filters, which a server's flags may set."""
+        if self.temperature_source != Source.ROW or self.greedy or self.filters_stated:
+            return self.temperature_source
+        return Source.ENGINE_DEFAULTS
+
+    @property
     def length(self) -> int:
         """The number of tokens in the prompt and the output together."""
         return len(self.prompt) + len(self.tokens)

@@ -95,6 +95,7 @@ def _choice_row(choice: JsonObject, reply: JsonObject) -> OutputFields:
     return {
         "id": reply.get("id"),
         "engine": _engine_of(choice, reply),
+        "engine_version": reply.get("system_fingerprint"),
         "prompt_token_ids": choice.get("prompt_token_ids") or reply.get("prompt_token_ids"),
         "token_ids": token_ids,
         "text": _whole_text(choice),

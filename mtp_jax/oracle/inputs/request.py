@@ -214,6 +214,7 @@ _PROMPT_FEATURES: dict[str, tuple[Any, ...]] = {
 _OF_A_ROW = {
     *("id", "custom_id", "token_ids", "finish_reason", "error", "engine", "attention_mask"),
     *("prompt_tokens", "completion_tokens", "cached_tokens", "request", "request_fields"),
+    "engine_version",
 }
 
 

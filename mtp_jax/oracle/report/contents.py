@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from mtp_jax.oracle.inputs.outputs import Output, Reader, final_loop
@@ -12,6 +12,7 @@ from mtp_jax.oracle.verdict.decide import Judgement, OutputVerdict, Verdict
 from mtp_jax.oracle.verdict.findings import FALSE_ALARM_RATE, Kind
 from mtp_jax.sampling.params import Role, SamplingParams, parameter_names
 from mtp_jax.text.frontend import Frontend
+from mtp_jax.version import __version__
 
 Report = dict[str, Any]
 # The model would repeat itself if it allows this share of a loop, and the tokens are on average no
@@ -56,6 +57,8 @@ def build_report(
     return {
         "verdict": str(judgement.verdict),
         "summary": summarise(judgement.verdict, judgement, str(precision)),
+        "version": __version__,
+        "engine_versions": engine_versions(output.row for output in outputs),
         "model": reader.model,
         "engine_dtype": precision.dtype,
         "kv_cache_dtype": "fp8" if precision.fp8_cache else "auto",
@@ -81,6 +84,16 @@ def build_report(
         "warnings": [*warnings, *_warnings(outputs)],
         "sequences": [_sequence(result, reader.frontend) for result in judgement.results],
     }
+
+
+def engine_versions(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    return sorted({f"{row['engine_version']!s:.100}" for row in rows if row.get("engine_version")})
+
+
+def describe_origin(report: Report) -> str:
+    """What a maintainer needs in order to repeat the check."""
+    engines = ", ".join(report["engine_versions"]) or "an engine that did not give its version"
+    return f"mtp-jax {report['version']} checked {engines}. The command was: {report['command']}"
 
 
 def token_text(token: int, frontend: Frontend) -> str:

@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mtp_jax.oracle.report.contents import Report, describe_parameters, explain, token_text
+from mtp_jax.oracle.report.contents import (
+    Report,
+    describe_origin,
+    describe_parameters,
+    explain,
+    token_text,
+)
 from mtp_jax.oracle.verdict.decide import Judgement, OutputVerdict, Verdict
 from mtp_jax.text.frontend import Frontend
 from mtp_jax.text.inert import inert
@@ -41,6 +47,7 @@ def write_page(file: Path, report: Report, judgement: Judgement, frontend: Front
     )
     page = templates.get_template("page.html").render(
         report=report,
+        origin=describe_origin(report),
         parameters=describe_parameters(judgement),
         diagnosis=list(map(str, judgement.diagnosis)),
         positions=_histogram(judgement.results),

@@ -5,6 +5,7 @@ So the server's acceptance is compared with our drafter's on the server's own ou
 """
 
 import math
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
@@ -14,8 +15,10 @@ from mtp_jax.engine.scoring import Scorer
 from mtp_jax.errors import InputError
 from mtp_jax.oracle.inputs.outputs import Output
 from mtp_jax.oracle.inputs.replies import OutputFields
-from mtp_jax.oracle.report.contents import Report, build_report, summarise
+from mtp_jax.oracle.report.contents import Report, build_report, counted, engine_versions, summarise
 from mtp_jax.oracle.scoring.drafts import matching_drafts
+from mtp_jax.oracle.sweep.conditions import Condition
+from mtp_jax.oracle.sweep.coverage import describe_coverage, untested
 from mtp_jax.oracle.sweep.files import Trial
 from mtp_jax.oracle.sweep.metrics import Acceptance
 from mtp_jax.oracle.verdict.decide import Judgement, OutputVerdict, Verdict
@@ -23,12 +26,14 @@ from mtp_jax.oracle.verify import Oracle
 
 _MIN_RATIO = 0.8  # Of the server's acceptance to ours. Rounding costs a correct head a few percent.
 _STANDARD_ERRORS = 3
+_MAX_NAMED = 8
 
 
 @dataclass(frozen=True)
 class _Failure:
     """A request that got no usable reply."""
 
+    request: str
     error: str
     unanswered: bool = False
 
@@ -50,7 +55,9 @@ def analyse(
         rows.append(_condition_row(oracle, trial, results, recheck))
     failed = [row for row in rows if row["failed"]]
 
-    report = build_report(judgement, oracle.reader, oracle.precision, _warnings(trials))
+    report = build_report(judgement, oracle.reader, oracle.precision, [])
+    report["engine_versions"] = engine_versions(row for trial in trials for row in trial.rows)
+    report["untested"] = untested(trials)
     report["smallest_failing"] = failed[0]["name"] if failed else None
     report["conditions"] = rows
     report["findings"] = [f"{row['name']}: {' '.join(row['findings'])}" for row in failed]
@@ -59,16 +66,21 @@ def analyse(
         report["verdict"] = str(verdict)
         summary = summarise(verdict, judgement, str(oracle.precision))
         report["summary"] = f"{summary} The smallest failing condition is {failed[0]['name']}."
+    report["summary"] += f" {describe_coverage(trials)}"
     return judgement, report
 
 
 def _read(oracle: Oracle, row: OutputFields) -> Output | _Failure:
+    prompt = row.get("prompt_token_ids")
+    request = repr(row.get("id"))
+    if isinstance(prompt, list):
+        request += f" with a prompt of {counted(len(prompt), 'token')}"
     if "error" in row:
-        return _Failure(str(row["error"]), bool(row.get("unanswered")))
+        return _Failure(request, str(row["error"]), bool(row.get("unanswered")))
     try:
         return oracle.reader.output(row, 0)
     except InputError as error:  # The reply is at fault, as with a token outside the vocabulary.
-        return _Failure(f"the reply: {error}")
+        return _Failure(request, f"the reply: {error}")
 
 
 def _condition_row(
@@ -92,6 +104,7 @@ def _condition_row(
             f"{len(failures)} of {len(results)} requests failed "
             f"(the first error was: {failures[0].error})."
         )
+        findings.append(_suspects(failures, recheck, trial.condition))
     has_gap = False
     if theirs and ours and falls_short(theirs, ours):
         has_gap = True
@@ -124,6 +137,17 @@ def _condition_row(
     }
 
 
+def _suspects(failures: list[_Failure], recheck: object, condition: Condition) -> str:
+    """A server that dies fails one request of each client, and then all that are sent later."""
+    if not isinstance(recheck, _Failure):
+        return f"The first was {failures[0].request}."
+    running = " or ".join(one.request for one in failures[: min(condition.concurrency, _MAX_NAMED)])
+    return (
+        f"The server broke during {running}. To get past that, restart it and pass "
+        f"--skip {shlex.quote(condition.name)}."
+    )
+
+
 def _recheck_finding(recheck: OutputVerdict | _Failure, *, after_fault: bool) -> str | None:
     """Describe the request that was sent alone after a condition, if it tells anything."""
     if isinstance(recheck, _Failure):
@@ -137,20 +161,11 @@ def _recheck_finding(recheck: OutputVerdict | _Failure, *, after_fault: bool) ->
 
 def _our_acceptance(oracle: Oracle, outputs: list[Output], theirs: Acceptance) -> Acceptance | None:
     outputs = [output for output in outputs if output.can_be_scored]
-    # SGLang does not report its number of drafts, so --num-speculative-tokens gives it.
+    # SGLang does not report its number of drafts, nor do llama.cpp's replies, so
+    # --num-speculative-tokens gives it.
     num_drafts = len(theirs.by_position or ()) or oracle.options.fixed_drafts or 1
     scorer = oracle.scorer(outputs)
     return our_acceptance(scorer, outputs, num_drafts) if num_drafts <= scorer.most_drafts else None
-
-
-def _warnings(trials: Sequence[Trial]) -> list[str]:
-    warnings = []
-    if not any(trial.acceptance for trial in trials):
-        warnings.append("The server's metrics show no speculation, so acceptance was not compared.")
-    warm_rows = [row for trial in trials if trial.condition.warm for row in trial.rows]
-    if warm_rows and all(row.get("cached_tokens") == 0 for row in warm_rows):
-        warnings.append("No request hit the server's prefix cache, so the cache was not tested.")
-    return warnings
 
 
 def our_acceptance(scorer: Scorer, outputs: Sequence[Output], k: int) -> Acceptance | None:

@@ -7,7 +7,9 @@ A time-out, a lost connection or a malformed reply is the server's fault, and be
 import asyncio
 import json
 import secrets
+import zlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +19,7 @@ from mtp_jax.errors import InputError, located, require_int
 from mtp_jax.oracle.inputs.replies import OutputFields, replies_in_stream, rows_of
 from mtp_jax.oracle.sweep.conditions import Condition, Probe
 from mtp_jax.oracle.sweep.files import Trial
-from mtp_jax.oracle.sweep.metrics import acceptance_between
+from mtp_jax.oracle.sweep.metrics import Drafted, acceptance_between, acceptance_in
 from mtp_jax.utils.endpoint import (
     QUERY_TIMEOUT,
     Endpoint,
@@ -26,21 +28,16 @@ from mtp_jax.utils.endpoint import (
     json_body,
     text_body,
 )
-from mtp_jax.utils.json_fields import optional_object, require_list, without_nulls
+from mtp_jax.utils.json_fields import (
+    optional_object,
+    parse_json,
+    require_list,
+    require_object,
+    without_nulls,
+)
 
-NEUTRAL = {
-    "temperature": 0,
-    "top_k": -1,
-    "top_p": 1,
-    "min_p": 0,
-    "repetition_penalty": 1,
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
-}
-"""The parameters that other servers would fill in from a generation config, each switched off.
-
-This list follows what those servers accept, so a new parameter of ours does not belong in it.
-"""
+# The route and the key under which a server states its version, if they are not vLLM's.
+_VERSIONS = {"llamacpp": ("/props", "build_info"), "sglang": ("/server_info", "version")}
 
 
 def run_trial(
@@ -53,11 +50,16 @@ def run_trial(
         settings = endpoint.client_settings()
         async with httpx.AsyncClient(**settings, timeout=None, limits=limits) as http:
             sender = _Sender(endpoint, http, sampling, logprobs)
-            before = await sender.scrape_metrics()
+            version = await sender.server_version()
+            before = await sender.query("/metrics")
             rows = await sender.send(condition)
-            after = await sender.scrape_metrics()
+            after = await sender.query("/metrics")
             (recheck,) = await sender.send(condition.recheck)
-        return Trial(condition, dict(sampling), rows, recheck, acceptance_between(before, after))
+        drafted = [row.pop("drafted") for row in rows if "drafted" in row]
+        recheck.pop("drafted", None)
+        rows = [without_nulls({"engine_version": version}) | row for row in rows]
+        acceptance = acceptance_between(before, after) or acceptance_in(drafted)
+        return Trial(condition, dict(sampling), rows, recheck, acceptance)
 
     return asyncio.run(run())
 
@@ -79,6 +81,7 @@ def read_completion(response: httpx.Response, *, streamed: bool) -> OutputFields
                 require_int("a token id", token, 0)
         details = optional_object(optional_object(replies[0], "usage"), "prompt_tokens_details")
         row["cached_tokens"] = details.get("cached_tokens")
+        row["drafted"] = Drafted.of(replies[0])
         return without_nulls(row)
 
 
@@ -104,11 +107,18 @@ class _Sender:
         await asyncio.gather(*(one_client(queue) for _ in range(condition.concurrency)))
         return [row for index in sorted(rows) for row in rows[index]]
 
-    async def scrape_metrics(self) -> str:
-        """Return the text of `/metrics`, or an empty text if the server does not give it."""
+    async def server_version(self) -> str | None:
+        route, key = _VERSIONS.get(self.endpoint.owner, ("/version", "version"))
+        with suppress(InputError):
+            version = require_object("it", parse_json(await self.query(route))).get(key)
+            return f"{self.endpoint.owner} {version}".strip() if isinstance(version, str) else None
+        return None
+
+    async def query(self, route: str) -> str:
+        """Return the route's text, or an empty text if the server does not give it."""
         try:
             async with asyncio.timeout(min(self.endpoint.timeout, QUERY_TIMEOUT)):
-                response = await self.http.get("/metrics")
+                response = await self.http.get(route)
         except (httpx.HTTPError, TimeoutError):
             return ""
         return text_body(response) if response.status_code == 200 else ""
@@ -120,6 +130,11 @@ class _Sender:
         prompt = condition.prompt(probe)
         rows = []
         for turn in range(condition.turns):
+            name = f"{condition.name} #{index}"
+            if condition.turns > 1:
+                name += f".{turn}"
+            if params.get("temperature"):  # A replay of the condition then has the same seeds.
+                params["seed"] = zlib.crc32(ascii(name).encode()) >> 1
             body = params | {
                 "model": self.endpoint.model,
                 "prompt": prompt,
@@ -136,9 +151,6 @@ class _Sender:
             if not self.logprobs:
                 row.pop("logprobs", None)
 
-            name = f"{condition.name} #{index}"
-            if condition.turns > 1:
-                name += f".{turn}"
             rows.append(params | row | {"id": name, "prompt_token_ids": prompt})
             if row.get("unanswered"):
                 break

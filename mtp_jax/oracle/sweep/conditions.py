@@ -13,6 +13,12 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from mtp_jax.errors import InputError
 from mtp_jax.oracle.sweep.sizes import MAX_CONCURRENCY, MAX_TOKENS, Sizes
 
+SAMPLED = "sampled"
+FILTERED = "sampled, filtered"
+PROMPT_LENGTHS = "prompt lengths"
+LONG_OUTPUTS = "long outputs"
+LONG_PREFILL = "long prefill"
+
 # An engine can mistake a prompt as short as a window of drafts for a decode step. The other lengths
 # lie around the sizes of engines' blocks.
 _PROMPT_LENGTHS = (
@@ -65,25 +71,27 @@ def conditions(prompts: Sequence[list[int]], sizes: Sizes, limit: int) -> Iterat
     if longest > limit // 2:
         raise InputError(f"a prompt has {longest} tokens, over half the server's limit of {limit}")
     planner = _Planner(prompts, sizes, limit)
-    two_clients = min(2, sizes.max_concurrency)
+    most = sizes.max_concurrency
+    two_clients = min(2, most)
+    levels = [x for x in range(2, most + 1) if x < 8 or x.bit_count() == 1]
+    levels = levels if sizes.every_level else levels[-1:]
 
     yield planner.concurrent(1)
+    yield replace(planner.concurrent(1), name=SAMPLED)
     cold = planner.conversations()
     yield cold
     yield replace(cold, name="turns, warm", warm=True)
-    if sizes.max_concurrency >= 2:
+    if 2 in levels:
         yield planner.concurrent(2)
     yield planner.prompt_lengths(two_clients)
     yield Condition("streaming", planner.probes(sizes.requests), two_clients, stream=True)
     long_outputs = planner.probes(2, sizes.long_output_tokens, ignore_eos=True)
-    yield Condition("long outputs", long_outputs, two_clients)
-    if sizes.max_concurrency >= 3:
+    yield Condition(LONG_OUTPUTS, long_outputs, two_clients)
+    if 3 in levels:
         yield planner.concurrent(3)
-    yield planner.long_prefill(min(3, sizes.max_concurrency))
-    clients = 4
-    while clients <= sizes.max_concurrency:
-        yield planner.concurrent(clients)
-        clients = clients + 1 if clients < 8 else 2 * clients
+    yield planner.long_prefill(min(3, most))
+    yield from (planner.concurrent(clients) for clients in levels if clients >= 4)
+    yield replace(planner.concurrent(min(4, most)), name=FILTERED)
 
 
 class _Planner:
@@ -126,7 +134,7 @@ class _Planner:
             if length + self._short_output <= self._limit:
                 prompt = next(self._prompts)[-length:]
                 probes.append(Probe(prompt, self._short_output, padding=length - len(prompt)))
-        return Condition("prompt lengths", probes, clients, filler=self._filler)
+        return Condition(PROMPT_LENGTHS, probes, clients, filler=self._filler)
 
     def long_prefill(self, clients: int) -> Condition:
         """One long prompt arrives while the other clients are decoding."""
@@ -137,4 +145,4 @@ class _Planner:
         probes += self.probes(1, _DELAY_TOKENS, ignore_eos=True)
         probes.append(Probe(prompt, self._short_output, padding=max(length - len(prompt), 0)))
         probes += self.probes(self._sizes.requests // 2)
-        return Condition("long prefill", probes, clients, filler=self._filler)
+        return Condition(LONG_PREFILL, probes, clients, filler=self._filler)

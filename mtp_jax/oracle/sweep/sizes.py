@@ -13,3 +13,7 @@ class Sizes:
     max_tokens: int = 256
     long_output_tokens: int = 2048
     long_prompt_tokens: int = 65536
+    every_level: bool = True  # Of concurrency. Otherwise only one client and the most are tried.
+
+
+QUICK = Sizes(6, 4, 64, 512, 2048, every_level=False)

@@ -13,6 +13,7 @@ TITLES = {
     "shifted_convolution": "The window of the DeltaNet's convolution is shifted",
     "rejected_drafts": "Rejected drafts are left in the recurrent state",
     "unverified_drafts": "Drafts are emitted without being verified",
+    "faulty_sampler": "The engine does not draw its tokens as the requests ask",
     "nan_logits": "The logits were NaN",
     "template": "The engine saw another prompt, from another chat template or a system prompt",
     "sampling": "The engine sampled with other settings",

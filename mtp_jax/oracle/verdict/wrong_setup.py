@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mtp_jax.oracle.inputs.outputs import Output, final_loop
+from mtp_jax.oracle.inputs.outputs import final_loop
 from mtp_jax.oracle.inputs.request import Source
 from mtp_jax.oracle.scoring.rescore import ScoredOutput
 from mtp_jax.oracle.verdict.cause import Cause
@@ -50,7 +50,7 @@ def _wrong_parameters(fits: Fits) -> str | None:
     """No row states its parameters, and the outputs look sampled under others than we assumed."""
     misfits = fits.misfits
     suspects = [one for one in fits.suspects if misfits or not one.output.greedy]
-    sources = {_source_of_parameters(one.output) for one in suspects}
+    sources = {one.output.parameters_source for one in suspects}
     kinds = {finding.kind for finding in (*misfits.values(), fits.pooled) if finding}
     if Source.ROW in sources or not suspects or not kinds:
         return None
@@ -103,7 +103,8 @@ def _wrong_model(fits: Fits) -> str | None:
     """The first token comes from prefill, so a fault in speculation would leave it correct."""
     if _has_only_pooled_margins(fits) and starts_wrong(fits.scored):
         return f"The outputs are slightly off from their first tokens on, {_ANOTHER_MODEL}"
-    if fits.misfits and _are_nearly_all_wrong_throughout(fits):
+    vouched = all(fit.scored.has_logprobs for fit in fits.misfits) and _no_logprob_is_off(fits)
+    if not vouched and _are_nearly_all_wrong_throughout(fits):
         return f"Nearly every output is wrong from its first token on, {_ANOTHER_MODEL}"
     return None
 
@@ -128,17 +129,14 @@ def _has_only_pooled_margins(fits: Fits) -> bool:
     return not fits.misfits and fits.pooled is not None and fits.pooled.kind == Kind.MARGINS
 
 
-def _source_of_parameters(output: Output) -> Source:
-    """A request's temperature does not settle its filters, which a server's flags may have set."""
-    if output.temperature_source != Source.ROW or output.greedy or output.filters_stated:
-        return output.temperature_source
-    return Source.ENGINE_DEFAULTS
+def _no_logprob_is_off(fits: Fits) -> bool:
+    shares = ((fit.scored.logprob_fit.margin > fit.tolerance.soft).mean() for fit in fits.misfits)
+    return bool(max(shares, default=0) <= _MAX_WRONG_LOGPROBS)
 
 
 def _parameters_could_explain_the_logprobs(fits: Fits, suspects: Sequence[ScoredOutput]) -> bool:
     """Only the temperature can change log-probabilities, which are then wrong from the start."""
-    shares = ((fit.scored.logprob_fit.margin > fit.tolerance.soft).mean() for fit in fits.misfits)
-    if max(shares, default=0) <= _MAX_WRONG_LOGPROBS and not _has_only_pooled_margins(fits):
+    if _no_logprob_is_off(fits) and not _has_only_pooled_margins(fits):
         return True
     num_early = sum((finding.position or 0) < FIRST_TOKENS for finding in fits.misfits.values())
     is_stated = any(one.output.temperature_source in (Source.ROW, Source.FLAGS) for one in suspects)
