@@ -262,7 +262,10 @@ def test_the_command_writes_what_the_function_returns_and_text_stays_text(rig, r
     file, report, page = (tmp_path / name for name in ("file", "report", "page"))
     file.write_text(lines(good, bad))
     code, out, _ = run("verify", file, *rig.flags, "--json", report, "--html", page)
-    assert json.loads(report.read_text()) == verify([good, bad], rig.folder, **rig.sizes)
+    written, returned = json.loads(report.read_text()), verify([good, bad], rig.folder, **rig.sizes)
+    assert written.pop("command").startswith(f"mtp-jax verify {file} ")
+    assert returned.pop("command").startswith("mtp_jax.verify(..., model=")
+    assert written == returned
     assert (code, out.count("\nCorruption found"), "[red]" in out) == (1, 1, True)
     assert "\nNo corruption found" not in out
     shown = Page(page.read_text(encoding="utf-8"))
