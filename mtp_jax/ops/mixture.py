@@ -55,8 +55,8 @@ def mixture(
     )
     logits, gate, inner = (SplitK(parts).materialize() for parts in projections)
 
-    # Without the barrier, XLA's CPU backend sorts all of the logits.
-    top_logits, chosen = lax.optimization_barrier(lax.top_k(logits, router.count))
+    # Without barriers XLA's CPU backend sorts all logits, and on a mesh one for both crashes it.
+    top_logits, chosen = map(lax.optimization_barrier, lax.top_k(logits, router.count))
     local_ids = (chosen - first).clip(0, weights.down.shape[0] - 1)
     routing_weights = router.routing_weights(top_logits, logits, tree_sum)
     is_local = live[:, None] & (local_ids == chosen - first)
