@@ -44,7 +44,7 @@ def write_gguf(source: Path, programs: Path, file: Path, shape: str, recipe: str
         text["layer_types"] = text["layer_types"][:MOE_LAYERS]
         text |= {"num_hidden_layers": MOE_LAYERS, "num_experts": DISTINCT_EXPERTS}
     work = file.with_suffix(".work")
-    _write_checkpoint(work, published, common=shape.endswith("common"))
+    write_checkpoint(work, published, common=shape.endswith("common"))
     made = work / "bf16.gguf"
     convert(source, work, made, "qwen35")
     if recipe != "BF16":
@@ -77,7 +77,7 @@ def _weights(config: ModelConfig) -> dict[str, np.ndarray]:
     return made
 
 
-def _write_checkpoint(folder: Path, published: dict[str, Any], *, common: bool) -> None:
+def write_checkpoint(folder: Path, published: dict[str, Any], *, common: bool) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(published))
     config = parse_config(published)

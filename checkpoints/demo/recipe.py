@@ -17,9 +17,9 @@ from corpus import conversations
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from mtp_jax.checkpoint.save import save_weights
-from mtp_jax.config import parse_config
+from mtp_jax.config import ModelConfig, parse_config
 from mtp_jax.model.context import ForwardContext
-from mtp_jax.model.network import Model, initial_weights
+from mtp_jax.model.network import Model, Weights, initial_weights
 from mtp_jax.training.backbone_loss import Metrics, backbone_loss
 from mtp_jax.training.head_loss import HeadLoss, Packed
 from mtp_jax.training.trainer import Stage, train
@@ -100,28 +100,36 @@ def reporter(name: str) -> Callable[[int, dict[str, float]], None]:
     return report
 
 
+def trained(
+    config: ModelConfig,
+    weights: Weights,
+    tokenizer: Tokenizer,
+    stages: dict[str, Stage],
+    work: Path,
+) -> Weights:
+    seen, unseen = (encode(tokenizer, as_chat(held_out)) for held_out in (False, True))
+    for name, chats in (("training", seen), ("held out", unseen)):
+        print(f"{name}: {len(chats)} chats, {sum(map(len, chats))} tokens", flush=True)
+    held_out = pack(unseen, 32, seed=0)
+    for seed, (name, stage) in enumerate(stages.items()):
+        batches = pack(seen, (stage.steps + 1) * ROWS, seed).reshape(-1, ROWS, LENGTH)
+        weights = train(
+            config, weights, stage, batches.__getitem__, held_out, work / name, reporter(name)
+        )
+    return weights
+
+
 def main(work: Path) -> None:
     out = work / "demo"
     out.mkdir(parents=True, exist_ok=True)
     for name in SETTINGS:
         shutil.copy(HERE / name, out)
     config = parse_config(json.loads((out / "config.json").read_text()))
-    texts = as_chat(held_out=False)
     if not (out / "tokenizer.json").exists():
+        texts = as_chat(held_out=False)
         train_tokenizer(texts, config.vocab_size).save(str(out / "tokenizer.json"), pretty=False)
     tokenizer = Tokenizer.from_file(str(out / "tokenizer.json"))
-    seen = encode(tokenizer, texts)
-    unseen = encode(tokenizer, as_chat(held_out=True))
-    for name, chats in (("training", seen), ("held out", unseen)):
-        print(f"{name}: {len(chats)} chats, {sum(map(len, chats))} tokens", flush=True)
-
-    weights = initial_weights(config, seed=0)
-    held_out = pack(unseen, 32, seed=0)
-    for seed, (name, stage) in enumerate(STAGES.items()):
-        batches = pack(seen, (stage.steps + 1) * ROWS, seed).reshape(-1, ROWS, LENGTH)
-        weights = train(
-            config, weights, stage, batches.__getitem__, held_out, work / name, reporter(name)
-        )
+    weights = trained(config, initial_weights(config, seed=0), tokenizer, STAGES, work)
     save_weights(out, config, weights)
 
 

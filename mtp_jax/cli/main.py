@@ -28,6 +28,7 @@ _COMMANDS = (
     "batch",
     "verify",
     "sweep",
+    "canary",
     "dump",
     "diff",
     "acceptance",

@@ -11,7 +11,7 @@ from mtp_jax.cli.terminal import console, say
 from mtp_jax.oracle.inputs.request import ENGINES
 from mtp_jax.oracle.report.contents import Report, describe_origin, describe_parameters, explain
 from mtp_jax.oracle.report.page import write_page
-from mtp_jax.oracle.scoring.rounding import PRECISIONS
+from mtp_jax.oracle.scoring.precision import PRECISIONS
 from mtp_jax.oracle.verdict.decide import Judgement
 from mtp_jax.oracle.verify import Oracle, examine
 from mtp_jax.text.inert import inert
@@ -23,7 +23,7 @@ EngineDtype = Annotated[
     str,
     typer.Option(
         help=f"The type that the other engine computes in: {', '.join(PRECISIONS)}. "
-        "auto is fp8 for an FP8 checkpoint, and otherwise bfloat16."
+        "auto is bfloat16, unless engines quantise the checkpoint's activations."
     ),
 ]
 EngineName = Annotated[

@@ -92,16 +92,23 @@ class Scorer:
         return next(self.groups([tokens]))[0]
 
     def hidden_states(
-        self, group: list[Sequence], firsts: Iterable[int], prefill: Prefill | None = None
+        self,
+        group: list[Sequence],
+        firsts: Iterable[int],
+        prefill: Prefill | None = None,
+        advance: Callable[[int], None] | None = None,
     ) -> list[Float32[np.ndarray, "_ H"]]:
         """Each sequence's final hidden states, from its position in `firsts` to its end.
 
-        Every step has the largest size, so that only one program is compiled.
+        Every step has the largest size, so that only one program is compiled. `advance` is told
+        the number of tokens in each block that is done.
         """
         first = dict(zip(group, firsts, strict=True))
         kept: dict[Sequence, list[np.ndarray]] = {seq: [] for seq in group}
         for seq, start, hidden in self._prefill(group, self.capacity.blocks_per_step, prefill):
             kept[seq].append(hidden[max(first[seq] - start, 0) : len(seq.prompt) - start].copy())
+            if advance:
+                advance(min(len(seq.prompt) - start, BLOCK))
         return [np.concatenate(blocks) for blocks in kept.values()]
 
     def logprobs(self, token_lists: Iterable[list[int]]) -> Iterator[Float32[np.ndarray, " _"]]:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,11 +19,12 @@ from mtp_jax.oracle.inputs.files import LocatedRecord, read_records
 from mtp_jax.oracle.inputs.outputs import Output, Reader
 from mtp_jax.oracle.inputs.request import LLAMA_CPP
 from mtp_jax.oracle.report.contents import Report, build_report, counted
-from mtp_jax.oracle.scoring.rescore import ScoredOutput, rescore
-from mtp_jax.oracle.scoring.rounding import PRECISIONS, Declared, Precision
+from mtp_jax.oracle.scoring.precision import BLOCK_CACHES, PRECISIONS, Declared, Precision
+from mtp_jax.oracle.scoring.rescore import ScoredOutput, rescore, work
 from mtp_jax.oracle.verdict.coarser_weights import coarsest_scale, with_noise_of
 from mtp_jax.oracle.verdict.decide import Inquiry, Judgement, judge
-from mtp_jax.oracle.verdict.findings import MIN_BASELINE_TOKENS, Fits, run_tests
+from mtp_jax.oracle.verdict.findings import MIN_BASELINE_TOKENS, Fits, run_tests, tolerances
+from mtp_jax.oracle.verdict.replay import with_replays
 from mtp_jax.oracle.verdict.unnamed_engine import other_readings
 from mtp_jax.utils.json_fields import without_nulls
 from mtp_jax.utils.progress import progress_bar
@@ -60,18 +61,22 @@ class Oracle:
         engine: str | None = None,
     ) -> None:
         require_choice("engine_dtype", engine_dtype, ("auto", *PRECISIONS))
-        given = Options(**DEFAULT_OPTIONS | dict(options))
+        cache = options.get("kv_cache_dtype", "auto")
+        cache = require_choice("kv_cache_dtype", cache, ("auto", "fp8", "fp8_e4m3", *BLOCK_CACHES))
+        own = {name: value for name, value in options.items() if name != "kv_cache_dtype"}
+        given = Options(**DEFAULT_OPTIONS | own)
         if given.dtype != "float32":
             raise InputError(
                 "the oracle always runs in float32; give the other engine's type as engine_dtype"
             )
-        self.options = replace(given, kv_cache_dtype="auto")
+        self.options = given
         self.reader = Reader(self.options, sampling, prompt, engine)
         self._is_stated = engine_dtype != "auto"
         self.declared = Declared.of(self.reader.config, self.reader.folder)
         self.precision = Precision(engine_dtype) if self._is_stated else self.declared.precision
-        if given.kv_cache_dtype == "fp8":
-            self.precision = self.precision._replace(fp8_cache=True)
+        if cache != "auto":
+            self.precision = self.precision._replace(cache=cache.removesuffix("_e4m3"))
+        self._is_moe = any(isinstance(mlp, Mixture) for mlp in self.reader.config.mlps)
         self._scorer: Scorer | None = None
 
     def scorer(self, outputs: Sequence[Output]) -> Scorer:
@@ -110,13 +115,12 @@ class Oracle:
         outputs = [output for output in outputs if output.can_be_scored]
         precision = self.precision._replace(coarse_weights=coarse_weights)
         scored = []
-        with progress_bar("Scoring", sum(output.length for output in outputs)) as advance:
-            for one in rescore(self.scorer(outputs), outputs, precision):
+        with progress_bar("Scoring", work(outputs)) as advance:
+            for one in rescore(self.scorer(outputs), outputs, precision, advance):
                 if not np.isfinite(one.evidence.raw_logprob).all():
                     name = one.output.id
                     raise CheckpointError(f"our own logits for output {name!r} are not finite")
                 scored.append(one)
-                advance(one.output.length)
         return scored
 
     def _test(
@@ -125,8 +129,13 @@ class Oracle:
         scored: Sequence[ScoredOutput],
         baseline: Sequence[ScoredOutput],
     ) -> Fits:
-        is_moe = any(isinstance(mlp, Mixture) for mlp in self.reader.config.mlps)
-        return run_tests(outputs, scored, baseline, self.reader.frontend, is_moe)
+        """Replay the seeds that can be, and run the tests."""
+        # A baseline of sampled tokens alone does not show how far the engine's logits stray.
+        if not baseline or any(one.output.greedy or one.has_logprobs for one in baseline):
+            replayed = with_replays(scored, tolerances(scored, baseline, self._is_moe))
+            changed = {old.output: new.output for old, new in zip(scored, replayed, strict=True)}
+            outputs, scored = [changed.get(output, output) for output in outputs], replayed
+        return run_tests(outputs, scored, baseline, self.reader.frontend, self._is_moe)
 
     def _has_our_weights(self, suspects: Sequence[ScoredOutput]) -> bool:
         """To state an engine's dtype is to vouch for them, but llama.cpp reads another file."""
@@ -142,7 +151,8 @@ class Oracle:
         scale = coarsest_scale(simulated)
         pairs = zip(again, simulated, strict=True)
         noisier = {one: with_noise_of(one, other, scale) for one, other in pairs}
-        return self._test(fits.outputs, [noisier.get(one, one) for one in fits.scored], ())
+        scored = [noisier.get(one, one) for one in fits.scored]
+        return run_tests(fits.outputs, scored, (), self.reader.frontend, self._is_moe)
 
     def _under_the_best_engine(self, first: Fits, baseline: Sequence[ScoredOutput]) -> Fits:
         """If the engine is not named, take the conventions under which the fewest outputs fail."""
@@ -175,8 +185,8 @@ def verify(
     Args:
         outputs: A file, or its records: rows of token ids or text, or saved replies.
         model: A folder or a hub id. The default is the demo.
-        engine_dtype: What the other engine computes in: "bfloat16", "float16", "float32" or "fp8".
-            "auto" is "fp8" for an FP8 checkpoint, and otherwise "bfloat16".
+        engine_dtype: What the other engine computes in: "bfloat16", "float16" or "float32", or
+            "fp8", "int8" or "fp4" for quantised activations. "auto" follows the checkpoint.
         engine: The other engine's name, such as "llama.cpp", for records that do not show it.
         baseline: The same engine's outputs with speculation off, which calibrate the tolerances
             for any other quantisation.

@@ -49,11 +49,13 @@ def listed_formats(settings: Settings) -> dict[str, QuantizedFormat | None] | No
     }
 
 
-def quantises_activations(settings: Settings) -> bool:
-    """Whether compressed-tensors' or ModelOpt's settings ask that of an engine."""
+def activation_bits(settings: Settings) -> set[int]:
+    """The widths to which compressed-tensors' or ModelOpt's settings have activations quantised."""
     groups, layers = (_section(settings, key) for key in ("config_groups", "quantized_layers"))
     parts = [settings, *(_section(each, name) for each in (groups, layers) for name in each)]
-    return any(part.get("input_activations") or part.get("quant_algo") == "NVFP4" for part in parts)
+    schemes = [_section(part, "input_activations") for part in parts]
+    bits = {4 if scheme.get("num_bits") == 4 else 8 for scheme in schemes if scheme}
+    return bits | {4 for part in parts if part.get("quant_algo") == "NVFP4"}
 
 
 def _fp8(settings: Settings) -> Declared:

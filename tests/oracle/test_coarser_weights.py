@@ -100,9 +100,9 @@ def test_what_a_checkpoint_asks_of_engines_is_read_from_both_of_its_files(tmp_pa
     assert declared(tmp_path, modelopt, cache) == ("bfloat16 (with an FP8 KV cache)", False)
     assert declared(tmp_path, None, {"quant_algo": "FP8"}) == ("fp8", False)
     by_layer = {"quantized_layers": {"lm_head": {"quant_algo": "NVFP4"}}}
-    assert declared(tmp_path, modelopt, by_layer) == ("bfloat16", True)
+    assert declared(tmp_path, modelopt, by_layer) == ("fp4", True)
     group = {"input_activations": {"num_bits": 4, "type": "float"}}
-    assert declared(tmp_path, modelopt | {"config_groups": {"0": group}}) == ("bfloat16", True)
+    assert declared(tmp_path, modelopt | {"config_groups": {"0": group}}) == ("fp4", True)
 
 
 def greedy_output(rng, error, *, logprobs, length=2000):

@@ -217,9 +217,9 @@ def test_the_ids_of_a_step_may_go_past_a_stop_string(llm, judge):
 @pytest.mark.parametrize(
     ("kind", "options", "dtype", "expected"),
     [
-        ("qwen3_next", {}, "auto", ("bfloat16", False)),
-        ("qwen3_next.fp8", {}, "auto", ("fp8", False)),
-        ("qwen3_next.fp8", {"kv_cache_dtype": "fp8"}, "bfloat16", ("bfloat16", True)),
+        ("qwen3_next", {}, "auto", ("bfloat16", "auto")),
+        ("qwen3_next.fp8", {}, "auto", ("fp8", "auto")),
+        ("qwen3_next.fp8", {"kv_cache_dtype": "fp8"}, "bfloat16", ("bfloat16", "fp8")),
     ],
 )
 def test_the_precision_follows_the_checkpoint(checkpoint, kind, options, dtype, expected):
@@ -231,7 +231,7 @@ def test_a_checkpoint_may_ask_for_an_fp8_kv_cache(checkpoint, tmp_path):
     config = json.loads((checkpoint("qwen3_next") / "config.json").read_text())
     asks = {"quant_method": "modelopt", "quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}
     (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": asks}))
-    assert Oracle({"model": tmp_path}, "auto", {}).precision[:2] == ("bfloat16", True)
+    assert Oracle({"model": tmp_path}, "auto", {}).precision[:2] == ("fp4", "fp8")
 
 
 def test_an_engine_may_go_on_past_an_end_token_that_it_does_not_have(llm, judge):

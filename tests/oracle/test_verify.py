@@ -10,7 +10,8 @@ import pytest
 from mtp_jax import LLM, SamplingParams, verify
 from mtp_jax.oracle.inputs.request import Rules
 from mtp_jax.oracle.scoring.evidence import EngineSampler, token_evidence
-from mtp_jax.oracle.scoring.rounding import Precision, roundings
+from mtp_jax.oracle.scoring.precision import Precision
+from mtp_jax.oracle.scoring.rounding import roundings
 from mtp_jax.sampling.logits import Sampler, filtered
 from testkit.faults import FAULTS, corrupted, first_change, generated
 from testkit.judging import GREEDY, PROMPTS, WIDE, verdicts, without
@@ -148,12 +149,14 @@ def test_the_likelihood_ratios_have_a_mean_of_one():
     @jax.jit
     def mean(theirs, logits):
         sampler = theirs.sampler
-        runs = np.ones((3, 1), "f4") * logits
+
+        def simulated(ids):
+            return jnp.stack([logits[ids]] * 2)
 
         def log_ratios(token):
             masks = jnp.full((2, sampler.banned.shape[1]), 2**32 - 1, jnp.uint32)
-            position = jnp.int32(0)
-            return token_evidence(theirs, runs, sampler.counts, token, position, masks).log_ratios
+            own = sampler.counts, token, jnp.int32(0), masks
+            return token_evidence(theirs, logits, simulated, *own).log_ratios
 
         ratios = jnp.exp(jax.vmap(log_ratios)(jnp.arange(16)))
         return jax.nn.softmax(filtered(logits, sampler)) @ ratios

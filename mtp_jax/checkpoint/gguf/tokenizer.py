@@ -36,7 +36,7 @@ def _words(letters: str, digits: str) -> list[dict[str, Any]]:
 
 
 _LLAMA3 = "llama-bpe", "llama3", "llama-v3"
-_PRE_TOKENIZERS: dict[str, list[Any]] = {
+PRE_TOKENIZERS: dict[str, list[Any]] = {
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _words(r"\p{L}", "")),
     "qwen35": _words(r"\p{L}\p{M}", ""),
     **dict.fromkeys(_LLAMA3, _words(r"\p{L}", "{1,3}")),
@@ -92,9 +92,9 @@ def generation_config(metadata: Metadata) -> dict[str, Any]:
 
 
 def _byte_level(metadata: Metadata) -> dict[str, Any]:
-    name = require_choice("tokenizer.ggml.pre", _get(metadata, "pre"), _PRE_TOKENIZERS)
+    name = require_choice("tokenizer.ggml.pre", _get(metadata, "pre"), PRE_TOKENIZERS)
     return {
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": _PRE_TOKENIZERS[name]},
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[name]},
         "decoder": _BYTES,
         "model": {"merges": _list(metadata, "merges", str), "ignore_merges": name in _LLAMA3},
     }

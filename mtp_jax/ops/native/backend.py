@@ -160,14 +160,36 @@ def delta_scan(
     blocks: DeltaBlocks,
     inputs: DeltaInputs,
 ) -> tuple[Float32[Array, "S layers Hv V K"], Float32[Array, "N L Hv V"]]:
-    if not _has_delta_kernels(recurrent_state):
+    if not has_delta_kernels(recurrent_state):
         return reference.delta_scan(recurrent_state, layer, blocks, inputs)
-    results = [jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (recurrent_state, inputs.v)]
-    call = jax.ffi.ffi_call("mtp_jax_delta_scan", results, input_output_aliases={0: 0})
+    return _scan("mtp_jax_delta_scan", recurrent_state, layer, blocks, inputs)
+
+
+def rounded_delta_scan(
+    recurrent_state: Float32[Array, "S layers Hv V K"],
+    layer: LayerIndex,
+    blocks: DeltaBlocks,
+    inputs: DeltaInputs,
+    dropped: Int32[Array, "N L"],
+) -> tuple[Float32[Array, "S layers Hv V K"], Float32[Array, "N L Hv V"]]:
+    """For the oracle: after each token, so many bits of the state's mantissas are rounded off."""
+    return _scan("mtp_jax_rounded_delta_scan", recurrent_state, layer, blocks, inputs, dropped)
+
+
+def _scan(
+    name: str,
+    state: Array,
+    layer: LayerIndex,
+    blocks: DeltaBlocks,
+    inputs: DeltaInputs,
+    *more: Array,
+) -> tuple[Array, Array]:
+    results = [jax.ShapeDtypeStruct(x.shape, jnp.float32) for x in (state, inputs.v)]
+    call = jax.ffi.ffi_call(name, results, input_output_aliases={0: 0})
     # Both delta kernels take every field as an argument, with the decay in place of its logarithm.
     fields = jax.tree.leaves((blocks, inputs.replace(log_decay=jnp.exp(inputs.log_decay))))
-    recurrent_state, out = call(recurrent_state, layer.value, *fields)
-    return recurrent_state, out
+    state, out = call(state, layer.value, *fields, *more)
+    return state, out
 
 
 def delta_rule(
@@ -177,7 +199,7 @@ def delta_rule(
     rows: DeltaRows,
     window: DeltaInputs,
 ) -> tuple[Float32[Array, "S layers Hv V K"], DeltaLog, Float32[Array, "B W Hv V"]]:
-    if not _has_delta_kernels(recurrent_state):
+    if not has_delta_kernels(recurrent_state):
         return reference.delta_rule(recurrent_state, log, layer, rows, window)
     decay = jnp.exp(window.log_decay)
     results = [
@@ -189,7 +211,7 @@ def delta_rule(
     return recurrent_state, DeltaLog(decay, window.k, updates), out
 
 
-def _has_delta_kernels(recurrent_state: Float32[Array, "S layers Hv V K"]) -> bool:
+def has_delta_kernels(recurrent_state: Float32[Array, "S layers Hv V K"]) -> bool:
     """Prefill and decode fall back together, because the reference sums in another order."""
     key_dim = recurrent_state.shape[-1]
     return key_dim % _STEP == 0 and key_dim <= _MAX_KEY_DIM

@@ -45,6 +45,7 @@ _HANDLERS = (
     "rough_logits",
     "attention",
     "delta_scan",
+    "rounded_delta_scan",
     "delta_rule",
 )
 _TIMEOUT_SECONDS = 120

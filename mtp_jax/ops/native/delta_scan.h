@@ -26,9 +26,12 @@ inline void AddStrips(Strip (&parts)[kLanes], Strip& total) {
 }
 
 // Applies `state <- decay state + update written^T`, then reads the state with a key and a query.
+// If it `Rounds`, the state loses the lowest `dropped` bits of its mantissas in between.
+template <bool Rounds>
 void WriteAndRead(Strip* state, int64_t length, float decay, const Strip& update,
                   const float* written, const float* key, const float* query, Strip& predicted,
-                  Strip& read) {
+                  Strip& read, int dropped) {
+  const uint32_t kept = ~0u << dropped, half = ~kept / 2 + 1;
   Strip key_parts[kLanes], query_parts[kLanes], change;
   std::copy_n(update, kStripVectors, change);
 #pragma GCC unroll 1
@@ -39,7 +42,8 @@ void WriteAndRead(Strip* state, int64_t length, float decay, const Strip& update
         const int64_t i = step + odd * kLanes;
         const Floats w = Broadcast(written[i]), k = Broadcast(key[i]), q = Broadcast(query[i]);
         for (int s = 0; s < kStripVectors; ++s) {
-          const Floats held = MULTIPLY_ADD(change[s], w, decay * state[odd][s]);
+          Floats held = MULTIPLY_ADD(change[s], w, decay * state[odd][s]);
+          if (Rounds) held = (Floats)(((Pairs)held + half) & kept);
           state[odd][s] = held;
           by_key[odd][s] = MULTIPLY_ADD(held, k, by_key[odd][s]);
           by_query[odd][s] = MULTIPLY_ADD(held, q, by_query[odd][s]);
@@ -54,6 +58,8 @@ void WriteAndRead(Strip* state, int64_t length, float decay, const Strip& update
   AddStrips(query_parts, read);
 }
 
+// With `Imitates`, it rounds the state as another engine would after each token that it decodes.
+template <bool Imitates>
 void DeltaScan(Call& call) {
   call.Floats(5);  // The state, which the first result overwrites.
   const int64_t layer = call.Integer();
@@ -61,10 +67,13 @@ void DeltaScan(Call& call) {
   const auto snapshots = call.Integers(1);
   const auto q = call.Floats(4), k = call.Floats(4), v = call.Floats(4);
   const auto decay = call.Floats(3), beta = call.Floats(3);
+  // How many bits of the state are dropped after each token.
+  const auto dropped = Imitates ? call.Integers(2) : lengths;
   const auto state = call.Result(5), out = call.Result(4);
   const int64_t blocks = out.shape[0], key_heads = k.shape[2], layers = state.shape[1];
   const int64_t heads = state.shape[2], lines = state.shape[3], length = state.shape[4];
-  Require(length % kStep == 0 && length <= kLongestKey && out.shape[1] == kBlock,
+  Require(length % kStep == 0 && length <= kLongestKey && out.shape[1] == kBlock &&
+              (!Imitates || dropped.size == blocks * kBlock),
           "the shapes of a delta rule do not fit");
   Require(IsIndex(layer, layers), "the layer of a delta rule is out of range");
   for (int64_t block = 0; block < blocks; ++block)
@@ -102,6 +111,11 @@ void DeltaScan(Call& call) {
       float last_decay = 1;
       Strip update, predicted, read, value = {}, result;
       std::fill_n(update, kStripVectors, Broadcast(-0.0f));
+      auto write_and_read = [&](int64_t t, const float* key, const float* query) {
+        const int bits = Imitates && t > first ? std::clamp<int>(dropped[t - 1], 0, 23) : 0;
+        const auto run = bits ? WriteAndRead<Imitates> : WriteAndRead<false>;
+        run(held, length, last_decay, update, written, key, query, predicted, read, bits);
+      };
       for (int64_t t = first; t < end; ++t) {
         const float *key = &k[of_key(t)], *query = &q[of_key(t)];
         const int64_t coming = std::min(t + 2, blocks * kBlock - 1);
@@ -110,7 +124,7 @@ void DeltaScan(Call& call) {
         Prefetch(&v[of_value(coming)], kStrip);
         Prefetch(&out[of_value(coming)], kStrip);
         std::memcpy(value, &v[of_value(t)], height * sizeof(float));
-        WriteAndRead(held, length, last_decay, update, written, key, query, predicted, read);
+        write_and_read(t, key, query);
         written = key;
         last_decay = decay[of_head(t)];
         const float key_dot_query = Dot(key, query, length / kLanes);
@@ -120,7 +134,7 @@ void DeltaScan(Call& call) {
         }
         std::memcpy(&out[of_value(t)], result, height * sizeof(float));
       }
-      WriteAndRead(held, length, last_decay, update, written, written, written, predicted, read);
+      write_and_read(end, written, written);
 
       for (int64_t j = 0; j < height; ++j)
         for (int64_t i = 0; i < length; ++i) own[j * length + i] = column(i)[j];

@@ -33,5 +33,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(multiply_panels, Run<panels::Multiply<2>>, Binding
 XLA_FFI_DEFINE_HANDLER_SYMBOL(round_and_multiply_panels, Run<panels::Multiply<1>>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(rough_logits, Run<RoughLogits>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(attention, Run<Attention>, Binding());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(delta_scan, Run<DeltaScan>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(delta_scan, Run<DeltaScan<false>>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(rounded_delta_scan, Run<DeltaScan<true>>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(delta_rule, Run<DeltaRule>, Binding());

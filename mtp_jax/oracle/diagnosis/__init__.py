@@ -16,7 +16,7 @@ from mtp_jax.engine.scoring import Scorer
 from mtp_jax.oracle.diagnosis import faults, setup
 from mtp_jax.oracle.diagnosis.sample import MAX_TOKENS, Sample, Suspect, suspects_of
 from mtp_jax.oracle.inputs.outputs import Reader
-from mtp_jax.oracle.scoring.rounding import Precision
+from mtp_jax.oracle.scoring.precision import Precision
 from mtp_jax.oracle.verdict.cause import Cause
 from mtp_jax.oracle.verdict.findings import Fits, Kind, starts_wrong
 from mtp_jax.utils.progress import progress_bar

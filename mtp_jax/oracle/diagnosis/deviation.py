@@ -28,14 +28,14 @@ from mtp_jax.ops.experts import Router
 from mtp_jax.ops.mixture import Mixed, MixtureWeights
 from mtp_jax.ops.residual import Residual, RowSum, materialize
 from mtp_jax.oracle.scoring.rounding import (
-    Precision,
     States,
     delta_token,
+    finest_rounding,
     rounded_attention,
     rounded_ops,
-    roundings,
     scan_tokens,
 )
+from mtp_jax.oracle.scoring.routing import Follower
 from mtp_jax.quant import Matrix, dequantize, one_layer
 
 NEVER = 2**31 - 1
@@ -90,9 +90,10 @@ def _faulty_prefill(
     batch: PrefillBatch,
     misreading: Misreading,
     fault: StateFault,
+    routes: Int32[Array, "T layers R"] | None,
 ) -> tuple[State, Float32[Array, "N L H"]]:
     rows = batch.rows()
-    exact = jax.tree.map(jnp.asarray, roundings(Precision("float32"))[0])
+    exact = jax.tree.map(jnp.asarray, finest_rounding())
     right = rounded_ops(setup, rows.live, exact)
     primitives = {one.name: getattr(right, one.name) for one in fields(UnfusedOps)}
     ops = _MisreadingOps(**primitives, misreading=misreading)
@@ -102,8 +103,9 @@ def _faulty_prefill(
         return rounded_attention(exact, cache, layer, *misread)
 
     model = assemble(setup.config, weights)
+    follower = Follower(setup.config, routes)
     cache, hidden = Cache(setup, rows, state.pages, state.slots.deltanet).run(
-        lambda ctx: model.hidden(batch.tokens.ravel(), replace(ctx, ops=ops)),
+        lambda ctx: model.hidden(batch.tokens.ravel(), follower.context(replace(ctx, ops=ops))),
         attention=attention,
         deltanet=partial(_faulty_deltanet, fault),
     )

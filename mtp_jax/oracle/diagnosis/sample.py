@@ -15,8 +15,16 @@ from mtp_jax.engine.custom_programs import PrefillBatch
 from mtp_jax.engine.scoring import Scorer
 from mtp_jax.oracle.diagnosis.deviation import Misreading, StateFault, faulty_prefill
 from mtp_jax.oracle.inputs.outputs import Output
-from mtp_jax.oracle.scoring.rescore import ScoredOutput, groups, hidden_states, output_evidence
-from mtp_jax.oracle.scoring.rounding import Precision, roundings
+from mtp_jax.oracle.scoring.precision import Precision
+from mtp_jax.oracle.scoring.rescore import (
+    Group,
+    ScoredOutput,
+    groups,
+    hidden_states,
+    output_evidence,
+)
+from mtp_jax.oracle.scoring.rounding import roundings
+from mtp_jax.oracle.scoring.routing import routes_of
 from mtp_jax.oracle.verdict.cause import Cause
 from mtp_jax.oracle.verdict.findings import Fits
 
@@ -75,7 +83,7 @@ class Suspect:
     @property
     def wrong_tokens(self) -> Bool[np.ndarray, " T"]:
         """Where the sampler would not have allowed the token, whatever its log-probability."""
-        return np.asarray(self.scored.evidence.token_margin) > self.scored.noise
+        return self.scored.token_margin > self.scored.noise
 
     def misfit(self, scored: ScoredOutput | None = None) -> float:
         """How far off its window is, as first scored or in `scored`. Noise adds little to this."""
@@ -120,28 +128,31 @@ class Sample:
         faults = {output: run.fault for output, run in zip(outputs, runs, strict=True)}
         hidden = []
         for group in groups(self.scorer, outputs):
-            own = {sequence: faults[output] for sequence, output in group.items()}
-            hidden += hidden_states(self.scorer, group, partial(self._prefill, read, own))
+            hidden += hidden_states(self.scorer, group, partial(self._prefill, read, group, faults))
         return [self.scored(output, one) for output, one in zip(outputs, hidden, strict=True)]
 
     def _prefill(
         self,
         misreading: Misreading,
-        faults: Mapping[scoring.Sequence, StateFault],
+        group: Group,
+        faults: Mapping[Output, StateFault],
         blocks: scoring.Blocks,
         batch: PrefillBatch,
     ) -> Float32[Array, "N L H"]:
-        each = [faults[sequence] for sequence, _ in blocks]
+        each = [faults[group[sequence]] for sequence, _ in blocks]
         each += [StateFault()] * (len(batch.tokens) - len(each))
         fault = jax.tree.map(lambda *values: np.array(values, np.int32), *each)
-        return self.scorer.run(faulty_prefill, batch, misreading, fault)
+        routes = routes_of(self.scorer.setup.config, group, blocks, len(batch.tokens))
+        return self.scorer.run(faulty_prefill, batch, misreading, fault, routes)
 
     def scored(self, output: Output, hidden: Float32[np.ndarray, "T H"]) -> ScoredOutput:
         """The evidence from one run. Its noise means nothing, as no rounding was simulated."""
         rounding = roundings(self.precision)
         runs = np.stack([hidden] * (1 + len(rounding)))
         evidence = output_evidence(self.scorer, output, runs, rounding[0])
-        return ScoredOutput(output, evidence, self.precision.stored_error)
+        return ScoredOutput(
+            output, evidence, self.precision.stored_error, self.scorer.frontend.vocab_size
+        )
 
     def explained(self, rescored: Sequence[ScoredOutput]) -> float:
         """The share of the misfit that is gone, given each suspect as scored under a hypothesis."""

@@ -11,8 +11,8 @@ from mtp_jax.errors import InputError
 from mtp_jax.oracle.diagnosis.sample import WINDOW, Run, Sample, Suspect
 from mtp_jax.oracle.inputs.outputs import Output, Reader
 from mtp_jax.oracle.inputs.request import Source
+from mtp_jax.oracle.scoring.precision import Precision
 from mtp_jax.oracle.scoring.rescore import ScoredOutput, rescore
-from mtp_jax.oracle.scoring.rounding import Precision
 from mtp_jax.oracle.verdict.cause import Cause
 from mtp_jax.oracle.verdict.findings import Fits
 from mtp_jax.utils.json_fields import optional_object
@@ -25,9 +25,9 @@ _TEMPERATURES = 0.1, 0.3, 0.6, 0.8, 1.0, 1.3, 2.0
 # From the finest to the coarsest.
 _PRECISIONS = (
     *map(Precision, ("float32", "float16", "bfloat16")),
-    Precision("bfloat16", fp8_cache=True),
+    Precision("bfloat16", "fp8"),
     Precision("fp8"),
-    Precision("fp8", fp8_cache=True),
+    Precision("fp8", "fp8"),
 )
 _ASK_FOR_IDS = "Ask the engine for return_token_ids, which gives the prompt that it really used."
 
@@ -69,7 +69,7 @@ def _variants(output: Output, reader: Reader, sample: Sample) -> Iterator[tuple[
         with suppress(InputError):  # The template may refuse it, or there may be none.
             prompt = reader.prompt(row | {"messages": messages} | change)
             if prompt != output.prompt and len(prompt) <= room:
-                yield name, replace(output, prompt=prompt)
+                yield name, replace(output, prompt=prompt, routes=None)
 
 
 def other_sampling(sample: Sample, fits: Fits) -> list[Cause]:
@@ -105,7 +105,7 @@ def other_sampling(sample: Sample, fits: Fits) -> list[Cause]:
 
 def _at(temperature: float, output: Output) -> Output:
     params = replace(output.params, temperature=temperature, top_k=0, top_p=1.0, min_p=0.0)
-    return replace(output, params=params)
+    return replace(output, params=params, replay=None)
 
 
 def _is_rounding(scored: list[ScoredOutput]) -> bool:
@@ -131,9 +131,8 @@ def coarser_precision(sample: Sample, fits: Fits) -> list[Cause]:
     first = _PRECISIONS.index(stated if stated in _PRECISIONS else Precision("bfloat16")) + 1
     for precision in _PRECISIONS[first:] if outputs else ():
         if _is_rounding(list(rescore(sample.scorer, outputs, precision))):
-            flags = (
-                f"--engine-dtype {precision.dtype}" + " --kv-cache-dtype fp8" * precision.fp8_cache
-            )
+            flags = f"--engine-dtype {precision.dtype}"
+            flags += " --kv-cache-dtype fp8" * (precision.cache == "fp8")
             found = f"The rounding of {precision} explains a sample of the outputs."
             return [
                 Cause("precision", "possible", found, f"If the engine uses that, pass {flags}.")

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Float
 
 from mtp_jax.errors import InputError, require_real
-from mtp_jax.oracle.scoring.rounding import Precision
+from mtp_jax.oracle.scoring.precision import Precision
 from mtp_jax.utils.json_fields import parse_json, require_list, require_object
 
 DTYPES = "float16", "bfloat16", "fp8"  # From the finest to the coarsest.

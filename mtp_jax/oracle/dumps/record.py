@@ -28,7 +28,8 @@ from mtp_jax.model.network import Model, Weights, assemble
 from mtp_jax.model.stacks import LayerCursor
 from mtp_jax.ops.residual import Residual, materialize
 from mtp_jax.oracle.dumps.noise import DTYPES, Noise, noise_of
-from mtp_jax.oracle.scoring.rounding import Precision, Rounding, roundings, run_rounded
+from mtp_jax.oracle.scoring.precision import Precision
+from mtp_jax.oracle.scoring.rounding import Rounding, roundings, run_rounded
 
 MAX_TOKENS = 1024  # With Qwen3.5's vocabulary, their logits and the MTP head's take 2 GB.
 METADATA = {"format": "mtp-jax dump", "version": "1"}

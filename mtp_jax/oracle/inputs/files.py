@@ -142,11 +142,13 @@ def _result_rows(record: JsonObject, request: object) -> list[OutputFields]:
     if is_sglang_native(reply):
         prompts = request.get("input_ids") or request.get("text") or prompts
     for index, row in enumerate(rows):
+        row["choice_index"] = index
         if reply is not record and name is not None:
             row["id"] = f"{name}/{index}" if len(rows) > 1 else name
         if isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):
             # A request with several prompts has the same number of choices for each.
             row["prompt"] = prompts[index * len(prompts) // len(rows)]
+            row["choice_index"] %= max(len(rows) // len(prompts), 1)
         elif prompts is not None:
             row["prompt"] = prompts
     # In a request, `logprobs` and `text` are a count and a prompt, so the rows must not get them.

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import compress, dropwhile
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,8 +26,10 @@ from mtp_jax.oracle.inputs.request import (
     certain_end_tokens,
     check_sampling,
     parameters_of,
+    seed_of,
     unmodelled,
 )
+from mtp_jax.oracle.inputs.routes import UNKNOWN_EXPERT, Routes, read_routes
 from mtp_jax.quant.declarations import MODELOPT_SETTINGS
 from mtp_jax.sampling.logits import GREEDY_BELOW
 from mtp_jax.sampling.params import SamplingParams
@@ -60,6 +62,13 @@ _HIDDEN = (
 _RETOKENISING_SLACK = 0.1  # By this share and an end token or two, a text's count may fall short.
 
 
+class Replay(NamedTuple):
+    """How an output's seed is turned into its tokens."""
+
+    recipe: str  # A key of `seeds.RECIPES`.
+    tokens: int  # It is trusted for so many, from the first.
+
+
 @dataclass(frozen=True, eq=False)
 class Output:
     id: str | int
@@ -73,7 +82,11 @@ class Output:
     engine: Conventions = UNKNOWN
     engine_source: Source = Source.NONE
     rules: Rules = UNKNOWN.rules  # Those of `engine`, as the request has changed them.
-    filters_stated: bool = True  # Whether the row or the flags gave both top-k and top-p.
+    filters_stated: bool = True  # Whether the row or the flags gave each that a server may set.
+    seed: int | None = None  # That of the request.
+    sample_index: int = 0  # Among the request's `n` samples.
+    routes: Routes | None = None
+    replay: Replay | None = None  # It is set once a recipe is found to fit.
     # False if we made the prompt from text or messages, and the reply does not count its tokens.
     prompt_confirmed: bool = True
     unknown: str | None = None  # Why it cannot be judged, as a sentence.
@@ -101,6 +114,26 @@ class Output:
     @property
     def can_be_scored(self) -> bool:
         return bool(self.tokens) and self.unknown is None
+
+    @property
+    def can_be_replayed(self) -> bool:
+        """Engines differ on what a constraint allows, and on how they draw under one."""
+        is_known = self.temperature_source in (Source.ROW, Source.FLAGS) and not self.retokenised
+        is_free = self.constraint is None or self.engine.name == "mtp-jax"
+        return self.seed is not None and not self.greedy and is_known and is_free
+
+    @property
+    def is_wholly_routed(self) -> bool:
+        """Whether the engine gave every token's experts. A dense layer has none for any token."""
+        if self.routes is None:
+            return False
+        is_known = self.routes[..., 0] != UNKNOWN_EXPERT
+        return bool(is_known.any() and (is_known == is_known[0]).all())
+
+    @property
+    def is_determined(self) -> bool:
+        """Whether it is known which token should come at each position."""
+        return self.greedy or (self.replay is not None and self.replay.tokens >= len(self.tokens))
 
 
 @dataclass(frozen=True)
@@ -186,6 +219,8 @@ class Reader:
             engine_source=engine_source,
             rules=used.rules,
             filters_stated=used.filters_stated,
+            seed=seed_of(row, engine),
+            sample_index=optional_count(row, "choice_index") or 0,
             row=row,
         )
         if fields := [*unmodelled(row, engine), *used.unmodelled]:
@@ -217,6 +252,7 @@ class Reader:
             prompt_confirmed=counted is not None or not isinstance(given_prompt, str | None),
             unknown=_missing_context(row, prompt, tokens),
             padding=len(padded) - len(tokens),
+            routes=None if retokenised else read_routes(row, self.config, len(prompt), len(padded)),
         )
         return self._with_constraint(output) if output.unknown is None else output
 

@@ -51,6 +51,8 @@ def rows_of(reply: JsonObject) -> list[OutputFields]:
             row["completion_tokens"] = usage.get("completion_tokens")
         if len(rows) > 1 and reply.get("id") is not None:
             row["id"] = f"{reply['id']}/{choice.get('index')}"
+    if len(rows) == 1 and (routes := optional_object(reply, "sglext").get("routed_experts")):
+        rows[0]["routed_experts"] = routes
     if len(rows) == 1 and rows[0]["token_ids"]:
         check_count(rows[0]["token_ids"], optional_count(usage, "completion_tokens") or 0)
     return rows
@@ -101,6 +103,7 @@ def _choice_row(choice: JsonObject, reply: JsonObject) -> OutputFields:
         "text": _whole_text(choice),
         "logprobs": logprobs,
         "finish_reason": choice.get("finish_reason"),
+        "routed_experts": choice.get("routed_experts"),
     }
 
 
@@ -189,6 +192,7 @@ def sglang_row(reply: JsonObject) -> OutputFields:
         "text": reply.get("text"),
         "logprobs": logprobs or None,
         "finish_reason": optional_object(meta_info, "finish_reason").get("type"),
+        "routed_experts": meta_info.get("routed_experts"),
     }
 
 

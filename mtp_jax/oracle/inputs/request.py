@@ -9,6 +9,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from numbers import Integral
 from typing import Any, NamedTuple
 
 from mtp_jax.errors import InputError, require_int
@@ -152,17 +153,18 @@ ALIASES = {
 _MODELLED = {
     *SAMPLING,
     *ALIASES,
-    *("repeat_last_n", "do_sample", "sampling_params", "extra_body"),
+    *("repeat_last_n", "do_sample", "sampling_params", "extra_body", "seed", "sampling_seed"),
     *("prompt", "prompt_token_ids", "input_ids", "text", "messages", "tools"),
     *("add_generation_prompt", "chat_template_kwargs"),
+    *("routed_experts_prompt_start", "routed_experts_start_len"),
 }
 _HARMLESS = {
     # Who is asking, and how the request is scheduled or cached.
     *("model", "user", "metadata", "store", "service_tier", "priority", "request_id", "rid"),
     *("cache_salt", "extra_key", "prompt_cache_key", "cache_prompt", "n_cache_reuse", "id_slot"),
     *("custom_labels", "timeout", "extra_headers", "use_cache", "pad_token_id", "backend_sampling"),
-    # Which random numbers are used, and how drafts are made.
-    *("n", "n_cmpl", "num_return_sequences", "seed", "sampling_seed", "trace"),
+    # How many samples there are, and how drafts are made.
+    *("n", "n_cmpl", "num_return_sequences", "trace"),
     # What is reported, and how. Every field that starts with `return_` is of this kind too.
     *("stream", "stream_options", "stream_interval", "logprobs", "top_logprobs", "n_probs"),
     *("prompt_logprobs", "logprob_token_ids", "logprob_start_len", "top_logprobs_num"),
@@ -214,7 +216,7 @@ _PROMPT_FEATURES: dict[str, tuple[Any, ...]] = {
 _OF_A_ROW = {
     *("id", "custom_id", "token_ids", "finish_reason", "error", "engine", "attention_mask"),
     *("prompt_tokens", "completion_tokens", "cached_tokens", "request", "request_fields"),
-    "engine_version",
+    *("engine_version", "choice_index", "routed_experts"),
 }
 
 
@@ -315,8 +317,16 @@ def parameters_of(
     adds = params.presence_penalty or params.frequency_penalty or params.logit_bias
     if not rules.repetition_counts_prompt and params.repetition_penalty != 1 and adds:
         unmodelled.append("repetition_penalty")  # SGLang combines it with those in its own order.
-    filters_stated = {"top_k", "top_p"} <= {*flags, *stated}
+    filters_stated = {"top_k", "top_p", *engine.defaults.keys() & {"min_p"}} <= {*flags, *stated}
     return Parameters(params, temperature_source, filters_stated, rules, unmodelled)
+
+
+def seed_of(row: JsonObject, engine: Conventions) -> int | None:
+    """A `seed` that is no integer is a label. Engines write "no seed" as -1, in 32 bits or more."""
+    seed = row.get("sampling_seed", row.get("seed"))
+    none = -1, 2**32 - 1 if engine.name == "llama.cpp" else -1
+    is_seed = isinstance(seed, Integral) and not isinstance(seed, bool) and seed not in none
+    return int(seed) if is_seed else None  # type: ignore[arg-type]
 
 
 def _with_constraints(params: SamplingParams, asked: JsonObject, row: JsonObject) -> SamplingParams:

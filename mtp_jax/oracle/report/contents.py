@@ -7,7 +7,7 @@ from typing import Any
 
 from mtp_jax.oracle.inputs.outputs import Output, Reader, final_loop
 from mtp_jax.oracle.inputs.request import SAMPLING, Source, unread_columns
-from mtp_jax.oracle.scoring.rounding import Precision
+from mtp_jax.oracle.scoring.precision import Precision
 from mtp_jax.oracle.verdict.decide import Judgement, OutputVerdict, Verdict
 from mtp_jax.oracle.verdict.findings import FALSE_ALARM_RATE, Kind
 from mtp_jax.sampling.params import Role, SamplingParams, parameter_names
@@ -43,6 +43,10 @@ _ENGINE_SOURCES = {
     ),
     Source.NONE: "Assumed the usual conventions for {outputs} (no engine is named; see --engine).",
 }
+_REPLAYED = "Replayed the seeds of {outputs}, in the way of {recipe}."
+_NOT_REPLAYED = (
+    "Could not replay the seeds of {outputs}, whose sampled tokens are judged by their likelihood."
+)
 _ONLY_END_AN_OUTPUT = "max_tokens", "stop", "stop_token_ids"
 _DEFAULTS = SamplingParams(max_tokens=None)
 
@@ -61,7 +65,7 @@ def build_report(
         "engine_versions": engine_versions(output.row for output in outputs),
         "model": reader.model,
         "engine_dtype": precision.dtype,
-        "kv_cache_dtype": "fp8" if precision.fp8_cache else "auto",
+        "kv_cache_dtype": precision.cache,
         "engines": [
             {"sequences": count, "engine": name, "source": str(source)}
             for (name, source), count in engines_of(judgement).items()
@@ -69,6 +73,10 @@ def build_report(
         "parameters": [
             {"sequences": count, "source": str(source), "values": values}
             for (source, values), count in groups.items()
+        ],
+        "seeds": [
+            {"sequences": count, "replayed_as": recipe}
+            for recipe, count in _replays(judgement).items()
         ],
         "pooled": judgement.pooled.reason if judgement.pooled else None,
         "false_alarm_rate": FALSE_ALARM_RATE,
@@ -113,6 +121,14 @@ def _warnings(outputs: list[Output]) -> list[str]:
         warnings.append(f"The engine gave no log-probability for {counted(count, 'token')}.")
     if count := sum(output.padding > 0 for output in outputs):
         warnings.append(f"Padding after the end token was left out of {counted(count, 'output')}.")
+    given = [
+        output for output in outputs if output.can_be_scored and output.row.get("routed_experts")
+    ]
+    if count := sum(output.routes is None for output in given):
+        warnings.append(
+            f"The routed experts of {counted(count, 'output')} were not followed, because they do "
+            "not match the tokens."
+        )
     if names := sorted({name for output in outputs for name in unread_columns(output.row)}):
         warnings.append(f"These columns were taken to be labels: {', '.join(names):.200}.")
     return warnings
@@ -233,7 +249,20 @@ def describe_parameters(judgement: Judgement) -> list[str]:
     for (name, source), count in engines_of(judgement).items():
         outputs = counted(count, "output")
         sentences.append(_ENGINE_SOURCES[source].format(name=name, outputs=outputs))
+    for recipe, count in _replays(judgement).items():
+        template = _REPLAYED if recipe else _NOT_REPLAYED
+        sentences.append(template.format(recipe=recipe, outputs=counted(count, "output")))
     return sentences
+
+
+def _replays(judgement: Judgement) -> Counter[str | None]:
+    """Count the seeded, sampled outputs by the recipe that holds for all of their tokens."""
+    scored = [result.output for result in judgement.results if result.scored]
+    return Counter(
+        output.replay.recipe if output.replay and output.is_determined else None
+        for output in scored
+        if output.seed is not None and not output.greedy
+    )
 
 
 def engines_of(judgement: Judgement) -> Counter[tuple[str, Source]]:

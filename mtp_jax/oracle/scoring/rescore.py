@@ -4,9 +4,10 @@ A token's *margin* is how far the float32 logits would have to move for the samp
 token, or to give the log-probability that the engine reported. It is 0 where the engine agrees.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice, repeat
 
 import jax
@@ -19,6 +20,7 @@ from mtp_jax.engine.custom_programs import PrefillBatch
 from mtp_jax.engine.scoring import Scorer
 from mtp_jax.limits import BLOCK
 from mtp_jax.oracle.inputs.outputs import Output
+from mtp_jax.oracle.scoring.candidates import Draws
 from mtp_jax.oracle.scoring.evidence import (
     EngineSampler,
     Evidence,
@@ -26,7 +28,10 @@ from mtp_jax.oracle.scoring.evidence import (
     forgotten_tokens,
     penalised_tokens,
 )
-from mtp_jax.oracle.scoring.rounding import Precision, Rounding, rounded_prefill, roundings
+from mtp_jax.oracle.scoring.precision import Precision
+from mtp_jax.oracle.scoring.rounding import Rounding, finest_rounding, rounded_prefill, roundings
+from mtp_jax.oracle.scoring.routing import misrouting, routes_of
+from mtp_jax.oracle.scoring.seeds import margins, replay_test
 from mtp_jax.sampling.masks import mask_words
 
 MIN_TOLERANCE = 2e-3  # A smaller margin is ignored at every precision.
@@ -67,6 +72,24 @@ class ScoredOutput:
     output: Output
     evidence: Evidence
     logprob_rtol: float  # The relative error of a log-probability stored in the engine's dtype.
+    vocab_size: int = 0
+    # If the engine gave its routes: each token's worst, as a multiple of what rounding explains.
+    misrouting: Float[np.ndarray, " T"] | None = None
+
+    @cached_property
+    def draws(self) -> Draws:
+        assert self.evidence.candidates is not None
+        return Draws(self.output, self.evidence.candidates)
+
+    @cached_property
+    def token_margin(self) -> Float[np.ndarray, " T"]:
+        """How far the logits must move for the sampler to allow each token, and to draw it."""
+        margin = np.asarray(self.evidence.token_margin)
+        if not (replay := self.output.replay):
+            return margin
+        replayed = margins(replay_test(replay.recipe, self.draws, self.vocab_size), len(margin))
+        counts = (np.arange(len(margin)) < replay.tokens) & self.evidence.is_judged
+        return np.maximum(margin, replayed * counts)
 
     @cached_property
     def logprob_fit(self) -> LogprobFit:
@@ -98,7 +121,7 @@ class ScoredOutput:
     @cached_property
     def margin(self) -> Float[np.ndarray, " T"]:
         """For each token, the larger of its own margin and that of its log-probability."""
-        return np.maximum(self.evidence.token_margin, self.logprob_fit.margin)
+        return np.maximum(self.token_margin, self.logprob_fit.margin)
 
     @cached_property
     def noise(self) -> Float[np.ndarray, " T"]:
@@ -147,18 +170,31 @@ def log_odds(logprob: Float[np.ndarray, " T"]) -> Float[np.ndarray, " T"]:
 
 
 def rescore(
-    scorer: Scorer, outputs: Sequence[Output], precision: Precision
+    scorer: Scorer,
+    outputs: Sequence[Output],
+    precision: Precision,
+    advance: Callable[[int], None] | None = None,
 ) -> Iterator[ScoredOutput]:
-    """Score each output, every one of which must have a token."""
+    """Score each output, every one of which must have a token. `advance` counts up to `work`."""
     simulated = roundings(precision)
     for group in groups(scorer, outputs):
-        runs = [hidden_states(scorer, group)]
-        for rounding in simulated:
-            prefill = partial(_run_rounded, scorer, group, rounding)
-            runs.append(hidden_states(scorer, group, prefill))
-        for output, *hidden in zip(group.values(), *runs, strict=True):
-            evidence = output_evidence(scorer, output, np.stack(hidden), simulated[0])
-            yield ScoredOutput(output, evidence, precision.stored_error)
+        is_routed = any(output.routes is not None for output in group.values())
+        ways = [finest_rounding() if is_routed else None, *simulated]
+        prefills = [_RoundedRun(scorer, group, way) if way else None for way in ways]
+        runs = [hidden_states(scorer, group, prefill, advance) for prefill in prefills]
+        for (sequence, output), *hidden in zip(group.items(), *runs, strict=True):
+            evidence = output_evidence(scorer, output, np.stack(hidden), simulated[0], advance)
+            routing = None
+            if output.routes is not None:
+                shortfalls = np.stack([run.shortfalls(sequence) for run in prefills if run])
+                routing = misrouting(shortfalls, len(output.prompt))
+            vocab = scorer.frontend.vocab_size
+            yield ScoredOutput(output, evidence, precision.stored_error, vocab, routing)
+
+
+def work(outputs: Sequence[Output]) -> int:
+    """Each token is run three times, and each of an output's gets its logits."""
+    return sum(3 * (output.length - 1) + len(output.tokens) for output in outputs)
 
 
 def groups(scorer: Scorer, outputs: Sequence[Output]) -> Iterator[Group]:
@@ -169,23 +205,46 @@ def groups(scorer: Scorer, outputs: Sequence[Output]) -> Iterator[Group]:
 
 
 def hidden_states(
-    scorer: Scorer, group: Group, prefill: scoring.Prefill | None = None
+    scorer: Scorer,
+    group: Group,
+    prefill: scoring.Prefill | None = None,
+    advance: Callable[[int], None] | None = None,
 ) -> list[Float32[np.ndarray, "_ H"]]:
     """For each output, return the hidden states that predict its tokens."""
     last_prompt_positions = [len(output.prompt) - 1 for output in group.values()]
-    return scorer.hidden_states(list(group), last_prompt_positions, prefill)
+    return scorer.hidden_states(list(group), last_prompt_positions, prefill, advance)
 
 
-def _run_rounded(
-    scorer: Scorer, group: Group, rounding: Rounding, blocks: scoring.Blocks, batch: PrefillBatch
-) -> Float32[Array, "N L H"]:
-    prompt_lengths = np.zeros(len(batch.tokens), np.int32)
-    prompt_lengths[: len(blocks)] = [len(group[sequence].prompt) for sequence, _ in blocks]
-    return scorer.run(rounded_prefill, batch, rounding, prompt_lengths)
+class _RoundedRun:
+    """A `scoring.Prefill` that rounds, and follows the outputs' routes if they have any."""
+
+    def __init__(self, scorer: Scorer, group: Group, rounding: Rounding) -> None:
+        self._scorer, self._group, self._rounding = scorer, group, rounding
+        self._shortfalls: dict[scoring.Sequence, list[np.ndarray]] = defaultdict(list)
+
+    def __call__(self, blocks: scoring.Blocks, batch: PrefillBatch) -> Float32[Array, "N L H"]:
+        group, size = self._group, len(batch.tokens)
+        prompt_lengths = np.zeros(size, np.int32)
+        prompt_lengths[: len(blocks)] = [len(group[sequence].prompt) for sequence, _ in blocks]
+        routes = routes_of(self._scorer.setup.config, group, blocks, size)
+        hidden, shortfalls = self._scorer.run(
+            rounded_prefill, batch, self._rounding, prompt_lengths, routes
+        )
+        if shortfalls is not None:
+            for (sequence, _), block in zip(blocks, jax.device_get(shortfalls), strict=False):
+                self._shortfalls[sequence].append(block)
+        return hidden
+
+    def shortfalls(self, sequence: scoring.Sequence) -> Float32[np.ndarray, "positions mixtures"]:
+        return np.concatenate(self._shortfalls[sequence])[: len(sequence.prompt)]
 
 
 def output_evidence(
-    scorer: Scorer, output: Output, hidden: Float32[np.ndarray, "runs T H"], rounding: Rounding
+    scorer: Scorer,
+    output: Output,
+    hidden: Float32[np.ndarray, "runs T H"],
+    rounding: Rounding,
+    advance: Callable[[int], None] | None = None,
 ) -> Evidence:
     """Compute the evidence a block at a time. `rounding` applies to the simulated runs' logits."""
     vocab_size = scorer.frontend.vocab_size
@@ -201,6 +260,7 @@ def output_evidence(
         counted = np.array(penalised_tokens(output, start), np.int32)
         counts = np.bincount(counted, minlength=vocab_size).astype(np.int32)
         positions = np.arange(BLOCK, dtype=np.int32) + len(output.prompt) + start
+        count = min(num_tokens - start, BLOCK)
         evidence = block_evidence(
             scorer.setup,
             scorer.weights,
@@ -211,8 +271,11 @@ def output_evidence(
             forgotten[start : start + BLOCK],
             positions,
             next(masks),
+            np.int32(count),
         )
         blocks.append(jax.device_get(evidence))
+        if advance:
+            advance(count)
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:num_tokens], *blocks)
 
 

@@ -50,7 +50,10 @@ def with_noise_of(stated: ScoredOutput, simulated: ScoredOutput, scale: float) -
         noise=np.maximum(fine.noise, scale * coarse.noise),
         log_ratios=fine.log_ratios - scale * allowance,
     )
-    return replace(stated, evidence=evidence)
+    misrouting = stated.misrouting
+    if misrouting is not None and simulated.misrouting is not None and scale:
+        misrouting = np.minimum(misrouting, simulated.misrouting / scale)
+    return replace(stated, evidence=evidence, misrouting=misrouting)
 
 
 def _surprise(happened: Bool[np.ndarray, " N"], chance: float) -> float:

@@ -79,12 +79,8 @@ def decide(subject: Output | Fit | PooledFit, file: "Inquiry") -> tuple[Verdict,
         return Verdict.INCONCLUSIVE, Rule.DOUBTFUL_ENDING
     if not scored.has_logprobs and judged < min(MIN_JUDGED_SHARE * count, MIN_SAMPLED_TOKENS):
         return Verdict.INCONCLUSIVE, Rule.FEW_TOKENS_JUDGED
-    can_agree = output.greedy or scored.has_logprobs
-    if (
-        can_agree
-        and scored.margin.max() <= MIN_TOLERANCE
-        and not scored.evidence.token_margin.any()
-    ):
+    can_agree = output.is_determined or scored.has_logprobs
+    if can_agree and scored.margin.max() <= MIN_TOLERANCE and not scored.token_margin.any():
         return Verdict.EXACT, Rule.AGREES
     if np.median(subject.tolerance.soft / scored.evidence.random_margin) > 1:
         return Verdict.INCONCLUSIVE, Rule.TOO_NOISY
@@ -236,7 +232,8 @@ def _reason(fit: Fit, rule: Rule, file: Inquiry) -> str:
         case Rule.FEW_TOKENS_JUDGED:
             return f"{caveat} Ask the engine for log-probabilities."
         case Rule.AGREES:
-            choice = "the model's top choice" if output.greedy else "one that the sampler keeps"
+            sampled = "its seed can draw" if output.is_determined else "the sampler keeps"
+            choice = "the model's top choice" if output.greedy else f"one that {sampled}"
             scores = ", with the right log-probability" if scored.has_logprobs else ""
             reason = f"Every token is {choice}{scores}."
         case Rule.TOO_NOISY:

@@ -65,7 +65,9 @@ _LONGEST_STEP = 16
 
 class Kind(StrEnum):
     TOKEN = auto()  # The sampler would not have allowed a token.
+    DRAW = auto()  # The request's seed draws another one.
     LOGPROB = auto()  # A reported log-probability is wrong.
+    ROUTING = auto()  # A token went to an expert that the router would not have chosen.
     FLAT = auto()  # The tokens are allowed, but are less likely than sampled ones would be.
     SHARP = auto()  # They are more likely than sampled ones would be.
     MARGINS = auto()  # The margins of all outputs together are larger than rounding explains.
@@ -166,7 +168,9 @@ def run_tests(
 def _fit(scored: ScoredOutput, tolerance: Tolerance, frontend: Frontend, num_outputs: int) -> Fit:
     # A window starts only roughly where a fault does, so an excess margin locates it better.
     misfit = find_excess_margin(scored, tolerance)
-    misfit = misfit or find_unlikely_window(scored, tolerance, num_outputs)
+    misfit = (
+        misfit or find_misrouting(scored) or find_unlikely_window(scored, tolerance, num_outputs)
+    )
     if misfit and scored.output.retokenised:
         densest = np.convolve(scored.margin > tolerance.soft, np.ones(_DENSE_SPAN)).max()
         if densest < _DENSE_COUNT:
@@ -191,6 +195,11 @@ def find_excess_margin(scored: ScoredOutput, tolerance: Tolerance) -> Finding | 
         kind = Kind.TOKEN
         allowed = "the top token's" if scored.output.greedy else "what the sampler would keep"
         fault = f"Its logit is {token_margin:.3g} below {allowed}"
+    elif scored.token_margin[position] > tolerance.soft[position]:
+        kind = Kind.DRAW
+        fault = (
+            f"The logits must move by {scored.token_margin[position]:.3g} for its seed to draw it"
+        )
     else:
         kind = Kind.LOGPROB
         fit = scored.logprob_fit
@@ -204,6 +213,18 @@ def find_excess_margin(scored: ScoredOutput, tolerance: Tolerance) -> Finding | 
         f"Rounding cannot explain {len(suspects)} of the {len(scored.margin)} tokens."
     )
     return Finding(kind, position, reason)
+
+
+def find_misrouting(scored: ScoredOutput) -> Finding | None:
+    if scored.misrouting is None or not (wrong := np.flatnonzero(scored.misrouting > 1)).size:
+        return None
+    position = int(wrong[0])
+    subject = "The token before it" if position else "A token of the prompt"
+    reason = (
+        f"{subject} went to an expert whose router logit falls short by "
+        f"{scored.misrouting[position]:.3g} times what rounding explains."
+    )
+    return Finding(Kind.ROUTING, position, reason)
 
 
 def find_unlikely_window(
@@ -308,7 +329,8 @@ def tolerances(
         # Rare margins are larger than those: near-ties between experts compound in more ways than
         # were simulated, and a short baseline shows little of its own tail.
         routing_floor = max(_TIMES_LARGEST_NOISE * noise.max(), _TIMES_TYPICAL_NOISE * typical)
-        routing_floor = min(routing_floor, _MAX_ROUTING_FLOOR) if is_moe else 0
+        is_guessed = is_moe and not scored.output.is_wholly_routed
+        routing_floor = min(routing_floor, _MAX_ROUTING_FLOOR) if is_guessed else 0
         hard = np.maximum(soft, max(routing_floor, _HARD_TIMES_BASELINE * baseline_floor))
         result.append(Tolerance(soft, hard, drift))
     return result
@@ -407,8 +429,8 @@ def _stretches(outputs: Sequence[ScoredOutput], level: Level) -> Iterator[tuple[
         output = scored.output
         if output.retokenised or (level.of_logprobs and not scored.has_logprobs):
             continue
-        margin = scored.logprob_fit.margin if level.of_logprobs else scored.evidence.token_margin
-        exceeds = np.asarray(margin) > level.multiple * scored.noise
+        margin = scored.logprob_fit.margin if level.of_logprobs else scored.token_margin
+        exceeds = margin > level.multiple * scored.noise
         counts = scored.ends_new_ngram
         if level.of_logprobs:
             counts = counts & ~np.isnan(np.array(output.logprobs, float))

@@ -112,7 +112,7 @@ def _wrong_model(fits: Fits) -> str | None:
 def _are_nearly_all_wrong_throughout(fits: Fits) -> bool:
     misfits = fits.misfits
     wrong = [fit.scored.margin > fit.tolerance.soft for fit in misfits]
-    wrong_tokens = [fit.scored.evidence.token_margin > fit.tolerance.soft for fit in misfits]
+    wrong_tokens = [fit.scored.token_margin > fit.tolerance.soft for fit in misfits]
     first_rate = np.mean([flags[0] for flags in wrong])
     late_rate = np.median([flags[len(flags) // 2 :].mean() for flags in wrong_tokens])
     is_stuck = [len(set(fit.scored.output.tokens[:FIRST_TOKENS])) == 1 for fit in misfits]
