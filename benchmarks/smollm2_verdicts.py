@@ -1,7 +1,6 @@
-"""How close live engines come to the tolerances of `verify`, on SmolLM2's published weights.
+"""How close transformers comes to the tolerances of `verify`, on SmolLM2's published weights.
 
-    python benchmarks/smollm2_verdicts.py QUESTIONS SEED transformers [A KEY TO MISREAD]
-    python benchmarks/smollm2_verdicts.py QUESTIONS SEED URL_OF_LLAMA_CPP ITS_DTYPE
+    python benchmarks/smollm2_verdicts.py QUESTIONS SEED [A KEY TO MISREAD]
 
 QUESTIONS is the output of examples/write_questions.py. It needs the `test` and `transformers`
 extras. transformers runs in bfloat16.
@@ -16,7 +15,7 @@ from itertools import groupby
 from pathlib import Path
 
 import numpy as np
-from verdicts import Generate, Rows, from_llama_cpp, honest_judgements
+from verdicts import Rows, honest_judgements
 
 from mtp_jax import LLM, SamplingParams
 from mtp_jax.checkpoint.folder import find_folder
@@ -53,13 +52,9 @@ def in_batches(
     return [row | {"id": index} for index, row in enumerate(rows)]
 
 
-def main(questions: str, seed: str, engine: str, detail: str | None = None) -> None:
-    generate: Generate = partial(from_llama_cpp, engine)
-    dtype = detail or "bfloat16"
-    if engine == "transformers":
-        dtype = "bfloat16"
-        generate = partial(in_batches, Transformers(find_folder(MODEL), dtype, misread=detail))
-    oracle = Oracle({"model": MODEL}, dtype, {})
+def main(questions: str, seed: str, misread: str | None = None) -> None:
+    generate = partial(in_batches, Transformers(find_folder(MODEL), "bfloat16", misread=misread))
+    oracle = Oracle({"model": MODEL}, "bfloat16", {})
     verdicts: Counter[str] = Counter()
     margins, tolerances, over_noise = [], [], []
     for judgement in honest_judgements(
@@ -82,6 +77,6 @@ def main(questions: str, seed: str, engine: str, detail: str | None = None) -> N
 
 
 if __name__ == "__main__":
-    if len(sys.argv) not in (4, 5):
+    if len(sys.argv) not in (3, 4):
         sys.exit(__doc__)
     main(*sys.argv[1:])

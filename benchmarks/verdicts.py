@@ -1,7 +1,6 @@
 """How often `verify` convicts the demo's outputs, and names the right token and cause.
 
-    python benchmarks/verdicts.py honest [SEED] [URL OF A LLAMA.CPP SERVER]
-    python benchmarks/verdicts.py quantised SEED URL_OF_A_LLAMA_CPP_SERVER
+    python benchmarks/verdicts.py honest [SEED]
     python benchmarks/verdicts.py faulty [SEED]
 
 It needs the `test` and `transformers` extras.
@@ -11,11 +10,9 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 from itertools import count, islice
 from typing import Any
 
-import httpx
 import numpy as np
 
 from checkpoints.demo.corpus import conversations
@@ -24,7 +21,8 @@ from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.llm import engine_of
 from mtp_jax.oracle.verdict.decide import Judgement
 from mtp_jax.oracle.verify import Oracle
-from testkit.faults import DIAGNOSES, corrupted, first_change, generated
+from testkit.faults import DIAGNOSES, corrupted, first_change, generated, with_seeds
+from testkit.judging import without
 from testkit.transformers_engine import MISREADINGS, Transformers
 
 Rows = list[dict[str, Any]]
@@ -38,6 +36,11 @@ GREEDY = SamplingParams(temperature=0, max_tokens=128, ignore_eos=True)
 TOP_K = replace(GREEDY, temperature=1, top_k=20)
 BOTH_FILTERS = replace(TOP_K, temperature=0.6, top_p=0.95)
 NEARBY = 4  # Tokens.
+LEFT_OUT = {
+    "with log-probabilities": (),
+    "by tokens": ("logprobs",),
+    "by tokens without seeds": ("logprobs", "seed"),
+}
 
 
 def held_out_prompts(llm: LLM, rng: np.random.Generator) -> Iterator[list[int]]:
@@ -49,23 +52,13 @@ def held_out_prompts(llm: LLM, rng: np.random.Generator) -> Iterator[list[int]]:
         yield llm.chat_prompt(turns, limit=10**5)["prompt_token_ids"][-PROMPT:]
 
 
-def from_llama_cpp(url: str, prompts: list[list[int]], params: SamplingParams, seed: int) -> Rows:
-    """Its own replies, in which min-p is left to the server."""
-    names = "max_tokens", "temperature", "top_k", "top_p", "ignore_eos"
-    asked = {name: getattr(params, name) for name in names} | {"logprobs": 1}
-    bodies = [asked | {"prompt": ids, "seed": seed + at} for at, ids in enumerate(prompts)]
-    with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
-        replies = [client.post("/v1/completions", json=body) for body in bodies]
-    pairs = zip(bodies, replies, strict=True)
-    return [{"request": body, "response": reply.json()} for body, reply in pairs]
+def honest(llm: LLM, prompts: Iterator[list[int]], seed: int) -> None:
+    def ours(prompts: list[list[int]], params: SamplingParams, seed: int) -> Rows:
+        return with_seeds(generated(llm, prompts, params, seed), seed)
 
-
-def honest(llm: LLM, prompts: Iterator[list[int]], seed: int, url: str | None) -> None:
-    engines: dict[str, tuple[str, Generate]] = {"mtp-jax": ("bfloat16", partial(generated, llm))}
+    engines: dict[str, tuple[str, Generate]] = {"mtp-jax": ("bfloat16", ours)}
     for dtype in ("float32", "bfloat16", "fp8"):
         engines[f"transformers {dtype}"] = dtype, Transformers(demo_folder(), dtype).generated
-    if url:
-        engines["llama.cpp"] = "float32", partial(from_llama_cpp, url)
     for name, (dtype, generate) in engines.items():
         judgements = honest_judgements(Oracle({}, dtype, {}), generate, prompts, seed)
         print(f"{name}: {dict(Counter(one.verdict for one in judgements))}", flush=True)
@@ -102,19 +95,22 @@ def faulty_files(
         for params in (GREEDY, TOP_K):
             for struck in (FILE, FILE // 2, FILE // 4):
                 work = list(islice(prompts, struck)), params, next(seeds)
-                rows = corrupted(llm, fault, *work)
-                rows += generated(llm, list(islice(prompts, FILE - struck)), params, next(seeds))
+                others = list(islice(prompts, FILE - struck)), params, next(seeds)
+                rows = with_seeds(corrupted(llm, fault, *work), work[2])
+                rows += with_seeds(generated(llm, *others), others[2])
                 yield fault, rows, generated(llm, *work)
 
 
 def faulty(llm: LLM, prompts: Iterator[list[int]], seed: int) -> None:
-    """Judge each file with its log-probabilities, and by its tokens alone."""
+    """Judge each file with its log-probabilities, and by its tokens with and without seeds."""
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     for fault, rows, clean_rows in faulty_files(llm, prompts, seed):
-        for has_logprobs in (True, False):
-            given = rows if has_logprobs else [row | {"logprobs": None} for row in rows]
+        for evidence, left_out in LEFT_OUT.items():
+            if "seed" in left_out and not (rows[0]["temperature"] and "seed" in rows[0]):
+                continue
+            has_logprobs = "logprobs" not in left_out
+            given = without(rows, *left_out)
             report = verify(given, engine_dtype="bfloat16", max_model_len=256)
-            evidence = "with log-probabilities" if has_logprobs else "by tokens alone"
             counts[f"files, {evidence}"][report["verdict"]] += 1
             counts[f"{fault}, {evidence}"][outcome(report, DIAGNOSES.get(fault, fault))] += 1
             for row, clean, found in zip(rows, clean_rows, report["sequences"], strict=False):
@@ -138,22 +134,14 @@ def outcome(report: dict[str, Any], cause: str) -> str:
     return f"{'right' if first['cause'] == cause else 'wrong'} cause, {first['confidence']}"
 
 
-def main(kind: str, seed: str = "7", url: str | None = None) -> None:
+def main(kind: str, seed: str = "7") -> None:
     llm = LLM(num_speculative_tokens=2, max_model_len=256)
     prompts = held_out_prompts(llm, np.random.default_rng(int(seed)))
     with engine_of(llm).padded():
-        if kind == "honest":
-            honest(llm, prompts, int(seed), url)
-        elif kind == "quantised" and url:
-            generate = partial(from_llama_cpp, url)
-            judgements = honest_judgements(Oracle({}, "auto", {}), generate, prompts, int(seed))
-            print(dict(Counter(one.verdict for one in judgements)))
-        else:
-            faulty(llm, prompts, int(seed))
+        (honest if kind == "honest" else faulty)(llm, prompts, int(seed))
 
 
 if __name__ == "__main__":
-    is_quantised = sys.argv[1:2] == ["quantised"] and len(sys.argv) == 4
-    if sys.argv[1:2] not in (["honest"], ["faulty"]) and not is_quantised:
+    if sys.argv[1:2] not in (["honest"], ["faulty"]):
         sys.exit(__doc__)
     main(*sys.argv[1:])

@@ -171,6 +171,11 @@ def row(name, prompt, tokens, logprobs, params):
     } | given
 
 
+def with_seeds(rows, seed=0):
+    """The rows that `generated` made from this seed, each with its own."""
+    return [row | {"seed": seed + index} for index, row in enumerate(rows)]
+
+
 def corrupted(llm, fault, prompts, params, seed=0, onset=None):
     """The same with a fault, which starts after `onset` tokens or else after 16 to 95."""
     planter = Planter(llm._engine._loop)

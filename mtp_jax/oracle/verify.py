@@ -4,11 +4,12 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
+from mtp_jax.checkpoint.gguf.names import is_gguf
 from mtp_jax.config import Mixture
 from mtp_jax.engine.build import build_scorer, sized_for_scoring
 from mtp_jax.engine.options import Options
@@ -104,6 +105,7 @@ class Oracle:
             self.reader.frontend,
             has_baseline=bool(baseline),
             has_our_weights=self._has_our_weights(fits.suspects),
+            ran_our_file=self._ran_our_file(fits.suspects),
             test_as_if_quantised=partial(self._under_coarser_weights, fits),
         )
         return judge(inquiry)
@@ -142,6 +144,12 @@ class Oracle:
         engines = {scored.output.engine.name for scored in suspects}
         is_in_doubt = LLAMA_CPP.name in engines or self.declared.quantises_activations
         return engines == {"mtp-jax"} or (self._is_stated and not is_in_doubt)
+
+    def _ran_our_file(self, suspects: Sequence[ScoredOutput]) -> bool:
+        """Whether the model is a GGUF file that the replies name, or that the user vouches for."""
+        file = self.reader.folder
+        names = {PureWindowsPath(str(one.output.row.get("model"))).name for one in suspects}
+        return is_gguf(file) and (self._is_stated or names == {file.name})
 
     def _under_coarser_weights(self, fits: Fits) -> Fits:
         """Test again, with the noise of the coarsest weights that the outputs allow."""

@@ -6,14 +6,17 @@ which of them removes the misfit. Faults that cannot be replayed are known only 
     sample          chooses the stretches, scores them again and measures their misfit
     deviation       is the program that runs the model with a fault
     faults          tries a misread config and a damaged state, and looks for known patterns
+    redraw          looks for bad tokens where drafts were rejected
     setup           tries other prompts, sampling settings and precisions
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from mtp_jax.engine.scoring import Scorer
 from mtp_jax.oracle.diagnosis import faults, setup
+from mtp_jax.oracle.diagnosis.redraw import bad_redraws
 from mtp_jax.oracle.diagnosis.sample import MAX_TOKENS, Sample, Suspect, suspects_of
 from mtp_jax.oracle.inputs.outputs import Reader
 from mtp_jax.oracle.scoring.precision import Precision
@@ -23,6 +26,7 @@ from mtp_jax.utils.progress import progress_bar
 
 _MAX_SUSPECTS = 16
 _MAX_CAUSES = 3
+_RIVAL = 1.5
 _NEXT_STEP = (
     "Collect outputs with log-probabilities, with speculation off and one request at a time, and "
     "see which of them fail. `mtp-jax diff` can find the first layer that differs."
@@ -48,7 +52,17 @@ def diagnose(scorer: Scorer, reader: Reader, precision: Precision, fits: Fits) -
     # Among equals, the order is that of the searches.
     causes.sort(key=lambda cause: (cause.confidence != "likely", -cause.explained))
     unknown = Cause("unknown", None, "No hypothesis explains the misfit.", _NEXT_STEP)
-    return causes[:_MAX_CAUSES] or [unknown]
+    return _with_rivals_weighed(causes)[:_MAX_CAUSES] or [unknown]
+
+
+def _with_rivals_weighed(causes: list[Cause]) -> list[Cause]:
+    """Only the best can be likely, and only if no other leaves nearly as little of the misfit."""
+    left = [1 - cause.explained for cause in causes if cause.is_reproduced]
+    stands_out = len(left) < 2 or left[1] > _RIVAL * left[0]
+    return [
+        cause if stands_out and not at else replace(cause, confidence="possible")
+        for at, cause in enumerate(causes)
+    ]
 
 
 def _searches(
@@ -56,23 +70,25 @@ def _searches(
 ) -> list[Callable[[], list[Cause]]]:
     """The searches that could apply, in order. The first to find a likely cause is the last."""
     sampling = partial(setup.other_sampling, sample, fits)
+    redraws = partial(bad_redraws, sample.scorer, suspects, fits)
     findings = fits.misfits.values() or [fits.pooled]
     if all(one and one.kind in (Kind.FLAT, Kind.SHARP) for one in findings):
         # Every token is allowed, and has the right log-probability.
-        return [sampling]
+        return [redraws, sampling]
     nan = partial(faults.nan_logits, suspects)
     unverified = partial(faults.unverified_drafts, sample, suspects)
     is_recurrent = sample.scorer.setup.config.is_recurrent
     state = [partial(faults.state_faults, sample, suspects)] if is_recurrent else []
     if not starts_wrong([suspect.scored for suspect in suspects]):
         rejected = [partial(faults.rejected_drafts, suspects)] if is_recurrent else []
-        return [nan, unverified, *state, *rejected]
+        return [nan, unverified, *state, redraws, *rejected]
     return [
         nan,
         unverified,
         partial(faults.config_faults, sample),
         partial(setup.other_prompts, sample, reader),
         *state,
+        redraws,
         sampling,
         partial(setup.coarser_precision, sample, fits),
     ]

@@ -15,7 +15,7 @@ import numpy as np
 from mtp_jax.config import Mixture, ModelConfig
 from mtp_jax.limits import BLOCK
 from mtp_jax.oracle.diagnosis.deviation import Misreading, StateFault
-from mtp_jax.oracle.diagnosis.sample import MAX_TOKENS, Run, Sample, Suspect
+from mtp_jax.oracle.diagnosis.sample import MAX_TOKENS, Run, Sample, Suspect, binomial_tail
 from mtp_jax.oracle.scoring.drafts import matching_drafts
 from mtp_jax.oracle.verdict.cause import Cause
 
@@ -47,6 +47,8 @@ Trial = Sequence[Run]
 
 _RUN = 4
 _MIN_TOKENS = 6
+_DRAFT_BY_CHANCE = 0.5  # A token that is wrong for another reason is often a draft too.
+_SIGNIFICANT = 0.01
 
 
 def config_faults(sample: Sample) -> list[Cause]:
@@ -156,12 +158,13 @@ def _shifted(suspect: Suspect) -> Iterator[Trial]:
 
 def nan_logits(suspects: Sequence[Suspect]) -> list[Cause]:
     """The largest of a row of NaN is taken to be its first entry."""
-    count = sum(one.output.tokens[one.onset :][:_RUN] == [0] * _RUN for one in suspects)
+    runs = [one for one in suspects if one.output.tokens[one.onset :][:_RUN] == [0] * _RUN]
+    count = sum(not replace(one, width=_RUN).has_right_logits for one in runs)
     if 2 * count <= len(suspects):
         return []
     evidence = f"{count} of {len(suspects)} failures begin with a run of token 0."
     next_step = "Look for NaN in the state or the KV cache. vLLM has VLLM_COMPUTE_NANS_IN_LOGITS=1."
-    return [Cause("nan_logits", "likely", evidence, next_step, count / len(suspects))]
+    return [Cause("nan_logits", "likely", evidence, next_step, count / len(suspects), True)]
 
 
 def unverified_drafts(sample: Sample, suspects: Sequence[Suspect]) -> list[Cause]:
@@ -170,7 +173,9 @@ def unverified_drafts(sample: Sample, suspects: Sequence[Suspect]) -> list[Cause
     is_draft = _are_drafts(sample)
     if len(is_draft) >= _MIN_TOKENS and np.mean(is_draft) >= 0.7:
         evidence = f"{sum(is_draft)} of {len(is_draft)} wrong tokens are the MTP head's drafts."
-        return [Cause("unverified_drafts", "likely", evidence, next_step, float(np.mean(is_draft)))]
+        is_likely = binomial_tail(np.array(is_draft), _DRAFT_BY_CHANCE) < _SIGNIFICANT
+        found = evidence, next_step, float(np.mean(is_draft))
+        return [Cause("unverified_drafts", "likely" if is_likely else "possible", *found)]
     # Sampled drafts cannot be predicted, so there only the pattern is left.
     ratios = np.concatenate([one.ratios[one.onset :] for one in suspects])
     share = np.mean(ratios > 1)
@@ -194,7 +199,8 @@ def _are_drafts(sample: Sample) -> list[bool]:
         prompt = whole.prompt + whole.tokens[:start]
         tail = replace(whole, prompt=prompt, tokens=whole.tokens[start:])
         (matches,) = matching_drafts(sample.scorer, [tail], 2)
-        for at in np.flatnonzero(suspect.wrong_tokens[start : len(whole.tokens)]):
+        is_new = suspect.wrong_tokens & suspect.scored.ends_new_ngram
+        for at in np.flatnonzero(is_new[start : len(whole.tokens)]):
             depths = (depth for depth in (1, 2) if depth <= at)
             found.append(any(matches[at - depth] >= depth for depth in depths))
     return found

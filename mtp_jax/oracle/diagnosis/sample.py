@@ -37,6 +37,15 @@ _LOOKBACK = 12
 _LIKELY = 0.6  # The shares of the misfit that a hypothesis must remove.
 _POSSIBLE = 0.25
 _MIN_WRONG_TOKENS = 6  # A hypothesis could put fewer right by chance.
+_MOST_OFF = 0.2
+
+
+def binomial_tail(happened: Bool[np.ndarray, " N"], chance: float) -> float:
+    """The probability of at least so many events, if each has this chance."""
+    exactly = np.ones(1)
+    for _ in happened:
+        exactly = np.convolve(exactly, [1 - chance, chance])
+    return float(exactly[happened.sum() :].sum())
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,6 +93,17 @@ class Suspect:
     def wrong_tokens(self) -> Bool[np.ndarray, " T"]:
         """Where the sampler would not have allowed the token, whatever its log-probability."""
         return self.scored.token_margin > self.scored.noise
+
+    @property
+    def may_have_right_logits(self) -> bool:
+        """Whether the log-probabilities in its window, if it has any, are nearly all right."""
+        is_off = self.scored.logprob_fit.margin > self.scored.noise
+        return bool(is_off[self.window].mean() < _MOST_OFF)
+
+    @property
+    def has_right_logits(self) -> bool:
+        given = ~np.isnan(np.array(self.scored.output.logprobs or [], float)[self.window])
+        return self.may_have_right_logits and bool(given.size and given.mean() > 1 / 2)
 
     def misfit(self, scored: ScoredOutput | None = None) -> float:
         """How far off its window is, as first scored or in `scored`. Noise adds little to this."""
@@ -167,4 +187,5 @@ class Sample:
         wrong = sum((one.ratios[one.window] > 1).sum() for one in self.suspects)
         is_likely = explained >= _LIKELY and wrong >= _MIN_WRONG_TOKENS
         evidence = f"Rescoring {hypothesis} removes {explained:.0%} of the misfit in a sample."
-        return [Cause(name, "likely" if is_likely else "possible", evidence, next_step, explained)]
+        found = evidence, next_step, explained, bool(is_likely)
+        return [Cause(name, "likely" if is_likely else "possible", *found)]

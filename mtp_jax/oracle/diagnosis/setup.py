@@ -22,6 +22,7 @@ _SYSTEM_PROMPTS = (
     "You are Qwen, created by Alibaba Cloud. You are a helpful assistant.",
 )
 _TEMPERATURES = 0.1, 0.3, 0.6, 0.8, 1.0, 1.3, 2.0
+_STRONG = 5  # A log-likelihood ratio.
 # From the finest to the coarsest.
 _PRECISIONS = (
     *map(Precision, ("float32", "float16", "bfloat16")),
@@ -79,28 +80,47 @@ def other_sampling(sample: Sample, fits: Fits) -> list[Cause]:
     """
     trials = []
     for temperature in _TEMPERATURES:
-        runs = [Run(_at(temperature, one.output)) for one in sample.suspects]
-        scored = sample.rescored(runs)
+        scored = sample.rescored([Run(_at(temperature, one.output)) for one in sample.suspects])
         pairs = list(zip(sample.suspects, scored, strict=True))
         is_off = [
             new.logprob_fit.margin > old.scored.noise[: old.window.stop] for old, new in pairs
         ]
         likelihood = sum(float(one.evidence.scaled_logprob.sum()) for one in scored)
-        trials.append((np.concatenate(is_off).mean() < 0.1, likelihood, temperature))
-    logprobs_fit, _, temperature = max(trials)
-    if not logprobs_fit:
-        return []
+        too_flat = sum(float(one.evidence.log_ratios[:, -2].sum()) for one in scored)
+        trials.append((np.concatenate(is_off).mean() < 0.1, likelihood, temperature, too_flat))
+    logprobs_fit, _, temperature, too_flat = max(trials)
+    has_right_logits = all(one.has_right_logits for one in sample.suspects)
+    others_fit = _others_fit(sample, fits)
+    if not logprobs_fit or (others_fit and not has_right_logits):
+        return []  # A damaged state also makes tokens look sampled.
     evidence = f"The tokens are likeliest at a temperature near {temperature:g}"
-    if all(one.output.parameters_source is Source.ROW for one in sample.suspects):
+    sources = {one.output.parameters_source for one in sample.suspects}
+    is_stated = sources <= {Source.ROW, Source.FLAGS}
+    if sources == {Source.ROW} or (is_stated and (others_fit or _first_tokens_fit(fits))):
         next_step = "Try speculation off, and check the draw that follows a rejected draft."
-        evidence += ", but the requests state their settings."
+        evidence += ", but their settings were stated."
         return [Cause("faulty_sampler", "possible", evidence, next_step)]
     next_step = (
         "Pass the engine's own --temperature, --top-k and --top-p, and name it with --engine."
     )
-    if all(one.has_logprobs for one in fits.scored):
+    if all(one.has_logprobs for one in fits.scored) and not others_fit and too_flat < _STRONG:
         return [Cause("sampling", "likely", f"{evidence}, and their scores are right.", next_step)]
     return [Cause("sampling", "possible", f"{evidence}.", next_step)]
+
+
+def _others_fit(sample: Sample, fits: Fits) -> bool:
+    """Whether, of the tokens with the suspects' settings, most are in outputs that pass."""
+    temperatures = {one.output.params.temperature for one in sample.suspects}
+    alike = [fit for fit in fits.each if fit.scored.output.params.temperature in temperatures]
+    passing = [len(fit.scored.output.tokens) * (-1 if fit.finding else 1) for fit in alike]
+    return not fits.pooled and sum(passing) >= 0
+
+
+def _first_tokens_fit(fits: Fits) -> bool:
+    """Whether they speak against the distribution that the suspects' other tokens speak for."""
+    ratios = [np.asarray(one.evidence.log_ratios) for one in fits.suspects]
+    tilt = np.concatenate(ratios).sum(0).argmax()
+    return bool(sum(own[0, tilt] for own in ratios) < -_STRONG)
 
 
 def _at(temperature: float, output: Output) -> Output:

@@ -97,6 +97,7 @@ def _choice_row(choice: JsonObject, reply: JsonObject) -> OutputFields:
     return {
         "id": reply.get("id"),
         "engine": _engine_of(choice, reply),
+        "model": reply.get("model"),
         "engine_version": reply.get("system_fingerprint"),
         "prompt_token_ids": choice.get("prompt_token_ids") or reply.get("prompt_token_ids"),
         "token_ids": token_ids,
@@ -245,6 +246,7 @@ def llama_cpp_row(reply: JsonObject) -> OutputFields:
     listed = optional_list(reply, "tokens")
     return {
         "engine": "llama.cpp",
+        "model": reply.get("model"),
         "prompt": reply.get("prompt") or None,
         "prompt_tokens": reply.get("tokens_evaluated"),
         "token_ids": token_ids or (listed if len(listed) == count else None),

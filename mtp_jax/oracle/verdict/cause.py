@@ -13,6 +13,7 @@ TITLES = {
     "shifted_convolution": "The window of the DeltaNet's convolution is shifted",
     "rejected_drafts": "Rejected drafts are left in the recurrent state",
     "unverified_drafts": "Drafts are emitted without being verified",
+    "bad_redraw": "The token that replaces a rejected draft is drawn wrongly",
     "faulty_sampler": "The engine does not draw its tokens as the requests ask",
     "nan_logits": "The logits were NaN",
     "template": "The engine saw another prompt, from another chat template or a system prompt",
@@ -27,21 +28,23 @@ _OF_THE_SETUP = "template", "sampling", "precision", "weights", "unknown"
 @dataclass(frozen=True)
 class Cause:
     cause: str  # A key of `TITLES`.
-    # "likely" if rescoring under it removed most of the misfit. "possible" if that removed only
-    # some, or if the misfit only has its pattern. None for the cause "unknown".
+    # "likely" if it has evidence that no rival explains, and "possible" if it has less than that.
+    # None for the cause "unknown".
     confidence: Literal["likely", "possible"] | None
     evidence: str
     next_step: str
     explained: float = 0  # The share of the misfit that rescoring under it removed.
+    is_reproduced: bool = False  # Whether that was most of it, or the fault left its own mark.
 
     @property
     def is_engines_fault(self) -> bool:
-        return self.confidence == "likely" and self.cause not in _OF_THE_SETUP
+        is_shown = self.confidence == "likely" or self.is_reproduced
+        return is_shown and self.cause not in _OF_THE_SETUP
 
     @property
     def is_replayed_fault(self) -> bool:
-        """Unverified drafts are only counted, and upset near ties could be drafts by chance."""
-        return self.is_engines_fault and self.cause != "unverified_drafts"
+        """A fault that is known only by counting could also be the noise of quantised weights."""
+        return self.is_engines_fault and self.is_reproduced
 
     @property
     def moves_every_token(self) -> bool:

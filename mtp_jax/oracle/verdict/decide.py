@@ -10,13 +10,22 @@ import numpy as np
 from mtp_jax.oracle.inputs.outputs import Output
 from mtp_jax.oracle.scoring.rescore import MIN_TOLERANCE, ScoredOutput
 from mtp_jax.oracle.verdict.cause import Cause
-from mtp_jax.oracle.verdict.findings import Finding, Fit, Fits, PooledFit, Tolerance, starts_wrong
+from mtp_jax.oracle.verdict.findings import (
+    MIN_BASELINE_TOKENS,
+    Finding,
+    Fit,
+    Fits,
+    PooledFit,
+    Tolerance,
+    starts_wrong,
+)
 from mtp_jax.oracle.verdict.wrong_setup import sign_of_wrong_setup
 from mtp_jax.text.frontend import Frontend
 
 MIN_SAMPLED_TOKENS = 16  # Fewer tokens, with no log-probabilities, say too little.
 MIN_JUDGED_SHARE = 0.5  # Of a constrained output's tokens, if fewer than those are judged.
 MAX_INCONCLUSIVE_SHARE = 0.5  # Of a file's tokens.
+MIN_PASSING_SHARE = 0.75  # Likewise.
 
 _SUPPLY = (
     "Give the checkpoint that the engine ran as --model, or pass --baseline with its outputs when "
@@ -100,6 +109,7 @@ class Inquiry:
     frontend: Frontend
     has_baseline: bool
     has_our_weights: bool  # Whether the engine of the misfits is known to have them.
+    ran_our_file: bool  # Whether it ran the very GGUF file that is our model.
     test_as_if_quantised: Callable[[], Fits]  # It runs the model again.
 
     @property
@@ -124,7 +134,17 @@ class Inquiry:
         faults = self.replayed_faults
         if self.has_baseline or any(cause.moves_every_token for cause in faults):
             return True
+        if self.ran_our_file and self._mostly_passes:
+            return True
         return self.has_our_weights and (bool(faults) or not starts_wrong(self.fits.suspects))
+
+    @property
+    def _mostly_passes(self) -> bool:
+        """Then the outputs that pass serve as a baseline, and rule out a quantised KV cache."""
+        lengths = np.array([len(one.output.tokens) for one in self.fits.scored])
+        passing = lengths @ [fit.finding is None for fit in self.fits.each]
+        needed = max(MIN_BASELINE_TOKENS, MIN_PASSING_SHARE * lengths.sum())
+        return bool(passing >= needed) and not self.fits.pooled_from_the_start
 
     def fails_even_if_quantised(self, subject: Fit | PooledFit) -> bool:
         if isinstance(subject, PooledFit):
