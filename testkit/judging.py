@@ -1,7 +1,11 @@
 """Rows, replies and small helpers that the tests of the oracle share."""
 
+import base64
+import io
 import json
 from dataclasses import replace
+
+import numpy as np
 
 from mtp_jax import SamplingParams
 from testkit.rig import job
@@ -23,6 +27,12 @@ def stream(*chunks):
 
 def reply(**choice):
     return {"id": "a", "choices": [{"index": 0} | choice]}
+
+
+def as_npy(array):
+    file = io.BytesIO()
+    np.save(file, array)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def verdicts(report):

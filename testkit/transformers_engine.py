@@ -3,6 +3,7 @@
 import pytest
 
 from testkit.faults import row
+from testkit.judging import as_npy
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
@@ -33,6 +34,7 @@ class Transformers:
         self.model = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=dtype, config=config
         )
+        self._chosen = []
         self._fp8_cache = kind == "fp8 KV"
         for name, module in self.model.named_modules():
             if misread == "norm_gain" and type(module).__name__.endswith("RMSNorm"):
@@ -41,6 +43,8 @@ class Transformers:
             is_linear = isinstance(module, torch.nn.Linear) and last not in _UNQUANTISED
             if not is_linear and last != "experts":
                 continue
+            if last == "experts":
+                module.register_forward_pre_hook(lambda _, x: self._chosen.append(x[1]))
             if kind == "fp8":
                 module.register_forward_pre_hook(lambda _, x: (_in_fp8(x[0]), *x[1:]))
             if kind == "fp4":
@@ -53,6 +57,7 @@ class Transformers:
     def generated(self, prompts, params, seed=0):
         """Return rows for `verify`. The prompts must all have the same length."""
         torch.manual_seed(seed)
+        self._chosen.clear()
         filters = [
             transformers.TemperatureLogitsWarper(float(params.temperature or 1)),
             transformers.TopKLogitsWarper(params.top_k or 10**9),
@@ -80,6 +85,15 @@ class Transformers:
         return [
             row(index, prompt, tokens[index], logprobs[index], params)
             for index, prompt in enumerate(prompts)
+        ]
+
+    def with_routes(self, rows):
+        """Add the experts of the rows that were generated last, in the way that vLLM sends them."""
+        layers = self.model.config.num_hidden_layers
+        calls = [x.reshape(len(rows), -1, x.shape[-1]) for x in self._chosen]
+        routes = torch.stack([torch.cat(calls[at::layers], 1) for at in range(layers)], 2).numpy()
+        return [
+            row | {"routed_experts": as_npy(own)} for row, own in zip(rows, routes, strict=True)
         ]
 
 

@@ -1,5 +1,6 @@
 """The public `verify` function, and the `Oracle` that takes outputs from rows to verdicts."""
 
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
@@ -22,7 +23,7 @@ from mtp_jax.oracle.inputs.request import LLAMA_CPP
 from mtp_jax.oracle.report.contents import Report, build_report, counted
 from mtp_jax.oracle.scoring.precision import BLOCK_CACHES, PRECISIONS, Declared, Precision
 from mtp_jax.oracle.scoring.rescore import ScoredOutput, rescore, work
-from mtp_jax.oracle.verdict.coarser_weights import coarsest_scale, with_noise_of
+from mtp_jax.oracle.verdict.coarser_weights import CACHE_LIMIT, coarsest_scale, with_noise_of
 from mtp_jax.oracle.verdict.decide import Inquiry, Judgement, judge
 from mtp_jax.oracle.verdict.findings import MIN_BASELINE_TOKENS, Fits, run_tests, tolerances
 from mtp_jax.oracle.verdict.replay import with_replays
@@ -105,17 +106,16 @@ class Oracle:
             self.reader.frontend,
             has_baseline=bool(baseline),
             has_our_weights=self._has_our_weights(fits.suspects),
-            ran_our_file=self._ran_our_file(fits.suspects),
             test_as_if_quantised=partial(self._under_coarser_weights, fits),
         )
         return judge(inquiry)
 
     def _score(
-        self, outputs: Sequence[Output], *, coarse_weights: bool = False
+        self, outputs: Sequence[Output], precision: Precision | None = None
     ) -> list[ScoredOutput]:
         """Run the model over the outputs, leaving out those that cannot be scored."""
         outputs = [output for output in outputs if output.can_be_scored]
-        precision = self.precision._replace(coarse_weights=coarse_weights)
+        precision = precision or self.precision
         scored = []
         with progress_bar("Scoring", work(outputs)) as advance:
             for one in rescore(self.scorer(outputs), outputs, precision, advance):
@@ -152,11 +152,17 @@ class Oracle:
         return is_gguf(file) and (self._is_stated or names == {file.name})
 
     def _under_coarser_weights(self, fits: Fits) -> Fits:
-        """Test again, with the noise of the coarsest weights that the outputs allow."""
+        """Test again, with the noise of the coarsest weights that the outputs allow.
+
+        If the engine ran our very file, only its KV cache can be coarser.
+        """
+        precision, limit = self.precision._replace(coarse_weights=True), math.inf
+        if self._ran_our_file(fits.suspects):
+            precision, limit = self.precision._replace(cache="q4_0"), CACHE_LIMIT
         failed = {fit.scored for fit in fits.misfits}
         again = [x for x in fits.scored if x in failed or x.output.length <= _LONGEST_WITNESS]
-        simulated = self._score([one.output for one in again], coarse_weights=True)
-        scale = coarsest_scale(simulated)
+        simulated = self._score([one.output for one in again], precision)
+        scale = min(coarsest_scale(simulated), limit)
         pairs = zip(again, simulated, strict=True)
         noisier = {one: with_noise_of(one, other, scale) for one, other in pairs}
         scored = [noisier.get(one, one) for one in fits.scored]

@@ -75,6 +75,8 @@ def _searches(
     if all(one and one.kind in (Kind.FLAT, Kind.SHARP) for one in findings):
         # Every token is allowed, and has the right log-probability.
         return [redraws, sampling]
+    if all(one and one.kind == Kind.ROUTING for one in findings):
+        return [faults.faulty_router]
     nan = partial(faults.nan_logits, suspects)
     unverified = partial(faults.unverified_drafts, sample, suspects)
     is_recurrent = sample.scorer.setup.config.is_recurrent

@@ -167,6 +167,13 @@ def nan_logits(suspects: Sequence[Suspect]) -> list[Cause]:
     return [Cause("nan_logits", "likely", evidence, next_step, count / len(suspects), True)]
 
 
+def faulty_router() -> list[Cause]:
+    """The router's weights may only be quantised, so this is never more than possible."""
+    evidence = "The tokens fit the experts that the engine named, but those are the wrong ones."
+    next_step = "Check the router's weights, and its choice of the top experts."
+    return [Cause("faulty_router", "possible", evidence, next_step)]
+
+
 def unverified_drafts(sample: Sample, suspects: Sequence[Suspect]) -> list[Cause]:
     """Such tokens are the head's guesses, and leave the tokens between them exactly right."""
     next_step = "Check the comparison of drafts with the target's tokens. Try speculation off."

@@ -11,10 +11,10 @@ from mtp_jax.errors import InputError
 from mtp_jax.oracle.diagnosis.sample import WINDOW, Run, Sample, Suspect
 from mtp_jax.oracle.inputs.outputs import Output, Reader
 from mtp_jax.oracle.inputs.request import Source
-from mtp_jax.oracle.scoring.precision import Precision
+from mtp_jax.oracle.scoring.precision import BLOCK_CACHES, Precision
 from mtp_jax.oracle.scoring.rescore import ScoredOutput, rescore
 from mtp_jax.oracle.verdict.cause import Cause
-from mtp_jax.oracle.verdict.findings import Fits
+from mtp_jax.oracle.verdict.findings import Fits, Kind, find_misrouting
 from mtp_jax.utils.json_fields import optional_object
 
 _SYSTEM_PROMPTS = (
@@ -113,7 +113,8 @@ def _others_fit(sample: Sample, fits: Fits) -> bool:
     temperatures = {one.output.params.temperature for one in sample.suspects}
     alike = [fit for fit in fits.each if fit.scored.output.params.temperature in temperatures]
     passing = [len(fit.scored.output.tokens) * (-1 if fit.finding else 1) for fit in alike]
-    return not fits.pooled and sum(passing) >= 0
+    are_all_off = fits.pooled and (fits.pooled.kind != Kind.MARGINS or not fits.misfits)
+    return not are_all_off and sum(passing) >= 0
 
 
 def _first_tokens_fit(fits: Fits) -> bool:
@@ -130,6 +131,8 @@ def _at(temperature: float, output: Output) -> Output:
 
 def _is_rounding(scored: list[ScoredOutput]) -> bool:
     ratios = np.concatenate([one.margin / one.noise for one in scored])
+    if any(map(find_misrouting, scored)):
+        return False
     return bool(np.mean(ratios > 1) <= 0.03 and np.mean(ratios > 4) <= 0.003)
 
 
@@ -149,10 +152,13 @@ def coarser_precision(sample: Sample, fits: Fits) -> list[Cause]:
     outputs = [one.output for one in Sample(sample.scorer, sample.precision, typical, 6).suspects]
     stated = sample.precision
     first = _PRECISIONS.index(stated if stated in _PRECISIONS else Precision("bfloat16")) + 1
-    for precision in _PRECISIONS[first:] if outputs else ():
+    coarser = _PRECISIONS[first:]
+    if stated.dtype == "int8":
+        coarser = tuple(stated._replace(cache=cache) for cache in BLOCK_CACHES)
+    for precision in coarser if outputs else ():
         if _is_rounding(list(rescore(sample.scorer, outputs, precision))):
             flags = f"--engine-dtype {precision.dtype}"
-            flags += " --kv-cache-dtype fp8" * (precision.cache == "fp8")
+            flags += f" --kv-cache-dtype {precision.cache}" * (precision.cache != "auto")
             found = f"The rounding of {precision} explains a sample of the outputs."
             return [
                 Cause("precision", "possible", found, f"If the engine uses that, pass {flags}.")

@@ -15,6 +15,7 @@ TITLES = {
     "unverified_drafts": "Drafts are emitted without being verified",
     "bad_redraw": "The token that replaces a rejected draft is drawn wrongly",
     "faulty_sampler": "The engine does not draw its tokens as the requests ask",
+    "faulty_router": "Tokens go to other experts than the router chooses",
     "nan_logits": "The logits were NaN",
     "template": "The engine saw another prompt, from another chat template or a system prompt",
     "sampling": "The engine sampled with other settings",

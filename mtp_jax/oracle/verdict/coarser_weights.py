@@ -19,6 +19,8 @@ SCALES = 2.0 ** np.arange(3, -16, -0.25)
 """Multiples of the simulated noise, from more than 2 bits have down to next to none."""
 USUAL_LIMIT = 2
 """That of about 3 bits. Only log-probabilities that are further off suggest a larger scale."""
+CACHE_LIMIT = 1.25
+"""The largest scale if the simulated noise is that of llama.cpp's coarsest KV cache."""
 
 _MEDIAN_ERROR = 0.08  # Of a quantised engine's log-odds, as a share of the noise, at the least.
 _QUIET_LEVELS = 1, 1 / 4, 1 / 16, 1 / 64  # Errors are below x times their median x / 2 of the time.

@@ -11,7 +11,6 @@ from mtp_jax.oracle.inputs.outputs import Output
 from mtp_jax.oracle.scoring.rescore import MIN_TOLERANCE, ScoredOutput
 from mtp_jax.oracle.verdict.cause import Cause
 from mtp_jax.oracle.verdict.findings import (
-    MIN_BASELINE_TOKENS,
     Finding,
     Fit,
     Fits,
@@ -25,13 +24,13 @@ from mtp_jax.text.frontend import Frontend
 MIN_SAMPLED_TOKENS = 16  # Fewer tokens, with no log-probabilities, say too little.
 MIN_JUDGED_SHARE = 0.5  # Of a constrained output's tokens, if fewer than those are judged.
 MAX_INCONCLUSIVE_SHARE = 0.5  # Of a file's tokens.
-MIN_PASSING_SHARE = 0.75  # Likewise.
 
 _SUPPLY = (
-    "Give the checkpoint that the engine ran as --model, or pass --baseline with its outputs when "
-    "speculation is off. Log-probabilities, and more outputs, also tell the two apart."
+    "Give the checkpoint that the engine ran as --model and any --kv-cache-dtype, or pass "
+    "--baseline with its outputs when speculation is off. Log-probabilities, and more outputs, "
+    "also tell the two apart."
 )
-_QUANTISED = f"Quantised weights or activations could explain the misfit. {_SUPPLY}"
+_QUANTISED = f"Quantised weights, activations or KV entries could explain the misfit. {_SUPPLY}"
 
 
 class Verdict(StrEnum):
@@ -109,7 +108,6 @@ class Inquiry:
     frontend: Frontend
     has_baseline: bool
     has_our_weights: bool  # Whether the engine of the misfits is known to have them.
-    ran_our_file: bool  # Whether it ran the very GGUF file that is our model.
     test_as_if_quantised: Callable[[], Fits]  # It runs the model again.
 
     @property
@@ -134,17 +132,7 @@ class Inquiry:
         faults = self.replayed_faults
         if self.has_baseline or any(cause.moves_every_token for cause in faults):
             return True
-        if self.ran_our_file and self._mostly_passes:
-            return True
         return self.has_our_weights and (bool(faults) or not starts_wrong(self.fits.suspects))
-
-    @property
-    def _mostly_passes(self) -> bool:
-        """Then the outputs that pass serve as a baseline, and rule out a quantised KV cache."""
-        lengths = np.array([len(one.output.tokens) for one in self.fits.scored])
-        passing = lengths @ [fit.finding is None for fit in self.fits.each]
-        needed = max(MIN_BASELINE_TOKENS, MIN_PASSING_SHARE * lengths.sum())
-        return bool(passing >= needed) and not self.fits.pooled_from_the_start
 
     def fails_even_if_quantised(self, subject: Fit | PooledFit) -> bool:
         if isinstance(subject, PooledFit):

@@ -145,12 +145,6 @@ class Fits:
         return [fit.scored for fit in self.misfits] or self.scored
 
     @property
-    def pooled_from_the_start(self) -> bool:
-        """Whether there is a pooled finding, and even the outputs that pass start wrong."""
-        passing = [fit.scored for fit in self.each if fit.finding is None]
-        return bool(self.pooled and passing and starts_wrong(passing))
-
-    @property
     def has_misfit(self) -> bool:
         return bool(self.misfits or self.pooled or self.doubts_prompts)
 
