@@ -75,6 +75,11 @@ class Oracle:
         self.reader = Reader(self.options, sampling, prompt, engine)
         self._is_stated = engine_dtype != "auto"
         self.declared = Declared.of(self.reader.config, self.reader.folder)
+        if engine_dtype in ("int8", "fp4") and not self.declared.has_quantised_weights:
+            raise InputError(
+                f"engine_dtype {engine_dtype} is for the inputs of quantised matrices, and this "
+                "model has none; give the checkpoint that the engine ran"
+            )
         self.precision = Precision(engine_dtype) if self._is_stated else self.declared.precision
         if cache != "auto":
             self.precision = self.precision._replace(cache=cache.removesuffix("_e4m3"))

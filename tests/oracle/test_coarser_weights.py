@@ -89,7 +89,7 @@ def declared(folder, in_config=None, beside=None):
     config = json.loads((demo_folder() / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization_config": in_config}))
     (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": beside}))
-    precision, quantises_activations = Oracle({"model": folder}, "auto", {}).declared
+    precision, quantises_activations, _ = Oracle({"model": folder}, "auto", {}).declared
     return str(precision), quantises_activations
 
 

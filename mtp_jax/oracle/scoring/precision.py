@@ -6,6 +6,7 @@ from typing import NamedTuple
 from mtp_jax.checkpoint.folder import read_json
 from mtp_jax.checkpoint.formats import expected_formats
 from mtp_jax.config import ModelConfig
+from mtp_jax.quant.base import QuantizedFormat
 from mtp_jax.quant.declarations import MODELOPT_SETTINGS, activation_bits
 from mtp_jax.quant.fp8 import Fp8Format
 from mtp_jax.quant.ggml import GgmlFormat
@@ -45,6 +46,7 @@ class Precision(NamedTuple):
 class Declared(NamedTuple):
     precision: Precision
     quantises_activations: bool  # Whether engines may quantise them, which some do not.
+    has_quantised_weights: bool
 
     @staticmethod
     def of(config: ModelConfig, folder: Path) -> "Declared":
@@ -61,4 +63,5 @@ class Declared(NamedTuple):
         }
         dtype = next((name for name in applies if applies[name]), "bfloat16")
         fp8_cache = any(settings.get(key) for settings in both for key in _KV_CACHE_KEYS)
-        return Declared(Precision(dtype, "fp8" if fp8_cache else "auto"), bool(bits))
+        is_quantised = any(issubclass(kind, QuantizedFormat) for kind in formats)
+        return Declared(Precision(dtype, "fp8" if fp8_cache else "auto"), bool(bits), is_quantised)

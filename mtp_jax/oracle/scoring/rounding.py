@@ -219,7 +219,7 @@ def rounded_ops(setup: Setup, live: Bool[Array, "N L"], rounding: Rounding) -> U
         chosen, is_local = setup.collectives.local_rows(chosen, down.shape[0])
         wanted = is_local & live.reshape(-1, 1)
         out = setup.kernels.routed_experts(
-            x, gate_up, down, chosen, routing_weights, wanted, numerics
+            x, gate_up, down, chosen, routing_weights, wanted, setup.numerics
         )
         # Rounding the result stands in for rounding between an expert's two matmuls.
         return rounding.as_read(out, down)
