@@ -49,6 +49,8 @@ class Transformers:
                 module.register_forward_pre_hook(lambda _, x: (_in_fp8(x[0]), *x[1:]))
             if kind == "fp4":
                 module.register_forward_pre_hook(lambda _, x: (_in_four_bits(x[0]), *x[1:]))
+            if kind == "nvfp4":
+                module.register_forward_pre_hook(lambda _, x: (_in_nvfp4(x[0]), *x[1:]))
             if kind == "int4":
                 for weight in module.parameters():
                     weight.data = _in_four_bits(weight.data)
@@ -112,6 +114,17 @@ def _in_fp8(x):
         return (part / scale).clamp(-448, 448).to(torch.float8_e4m3fn).float() * scale
 
     return torch.cat(list(map(group, x.float().split(128, -1))), -1).to(x.dtype)
+
+
+def _in_nvfp4(x):
+    """Round activations to E2M1, with an FP8 scale for each 16 inputs."""
+    levels = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    groups = x.float().unflatten(-1, (-1, 16))
+    scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 6
+    unit = scale.max() / 448
+    scale = (scale / unit).to(torch.float8_e4m3fn).float().clamp(min=2**-9) * unit
+    nearest = levels[((groups / scale).abs()[..., None] - levels).abs().argmin(-1)]
+    return (groups.sign() * nearest * scale).flatten(-2).to(x.dtype)
 
 
 def _in_four_bits(weight):

@@ -12,7 +12,10 @@ from mtp_jax.ops.delta_gates import DeltaInputs
 from mtp_jax.ops.delta_rule import DeltaBlocks, DeltaLog, DeltaRows
 from mtp_jax.ops.native import backend
 from mtp_jax.ops.selfcheck.inputs import noise
+from mtp_jax.oracle.scoring.precision import Precision
+from mtp_jax.oracle.scoring.rounding import delta_token, roundings
 from mtp_jax.quant import Layered, LayerIndex
+from testkit.delta import random_inputs
 from testkit.kernels import require_the_kernels
 
 LAYERS = 3
@@ -154,3 +157,25 @@ def test_a_matmul_and_attention_refuse_a_layer_that_is_out_of_range():
         backend.linear(q[0, 0], Layered(stack[0, :, 0], layer), ROUNDED).block_until_ready()
     with pytest.raises(jax.errors.JaxRuntimeError, match="out of range"):
         attend(q, pages, layer, one_row(0), *one_row(0, 1), 0, ROUNDED).block_until_ready()
+
+
+def test_the_oracles_scan_rounds_the_state_after_just_the_tokens_that_it_is_told():
+    inputs = jax.tree.map(jnp.asarray, random_inputs((BLOCK,)))
+    heads, width = inputs.v.shape[1:]
+    empty = jnp.zeros((2, 1, heads, width, inputs.k.shape[-1]))
+    blocks = DeltaBlocks(*jnp.array([[1], [0], [BLOCK], [0]]))
+    given = empty, LayerIndex.of(0), blocks, jax.tree.map(lambda x: x[None], inputs)
+    dropped = jnp.where(jnp.arange(BLOCK) >= 40, 16, 0)
+    state, out = backend.rounded_delta_scan(*given, dropped[None])
+    _, exact = backend.delta_scan(*given)
+    np.testing.assert_array_equal(out[0, :41], exact[0, :41])
+    np.testing.assert_array_equal(state, state.astype(jnp.bfloat16).astype(jnp.float32))
+
+    rounding = jax.tree.map(jnp.asarray, roundings(Precision("bfloat16"))[0])
+
+    def one_token(state, token):
+        state, read = delta_token(state, token[0])
+        return jnp.where(token[1] > 0, rounding.as_stored(state), state), read
+
+    _, expected = jax.lax.scan(one_token, empty[0, 0].swapaxes(1, 2), (inputs, dropped))
+    assert np.abs(out[0] - expected).mean() < np.abs(exact[0] - expected).mean() / 10

@@ -3,19 +3,25 @@
 import json
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 
 from mtp_jax import LLM, verify
-from mtp_jax.checkpoint.folder import demo_folder
+from mtp_jax.checkpoint.folder import demo_folder, read_config
+from mtp_jax.checkpoint.load import Checkpoint
+from mtp_jax.checkpoint.save import save_weights
 from mtp_jax.oracle.inputs.outputs import Output
 from mtp_jax.oracle.scoring.evidence import Evidence
 from mtp_jax.oracle.scoring.rescore import ScoredOutput
 from mtp_jax.oracle.verdict.coarser_weights import USUAL_LIMIT, coarsest_scale
 from mtp_jax.oracle.verify import Oracle
+from mtp_jax.quant import dequantize
 from testkit import DATA
 from testkit.faults import corrupted, generated
 from testkit.judging import GREEDY, verdicts, without
+from testkit.quantised_models import CONFIG, original, write_quantised
+from testkit.tiny import write_checkpoint
 
 pytestmark = pytest.mark.xdist_group("demo")
 REPLIES = DATA / "replies"
@@ -83,6 +89,30 @@ def test_activations_in_four_bits_are_not_convicted(prompts, logprobs):
     ]
     report = verify(rows if logprobs else without(rows, "logprobs"))
     assert report["verdict"] in (["inconclusive"] if logprobs else ["inconclusive", "noise"])
+
+
+@pytest.mark.thorough
+def test_declared_activations_in_four_bits_are_imitated(tmp_path):
+    from testkit.transformers_engine import Transformers
+
+    quantised = write_quantised(tmp_path / "quantised", "modelopt-nvfp4")
+    checkpoint = Checkpoint.check(quantised, read_config(quantised), "float32")
+    weights = {path: jax.jit(dequantize)(x) for path, x in checkpoint.weights(None)}
+    plain = write_checkpoint(tmp_path / "plain", CONFIG, original())
+    save_weights(plain, read_config(plain), weights)
+    engine = Transformers(plain, "nvfp4")
+    rows = engine.generated([[3 + at, 4, 5 + at] for at in range(12)], SHORT)
+    judgement = judged(rows, quantised, "auto")
+    assert "corrupted" not in {one.verdict for one in judgement.results}
+    assert (judgement.doubt, judgement.pooled) == (None, None)
+    ratios = np.concatenate([one.scored.margin / one.scored.noise for one in judgement.results])
+    assert 0.05 < np.median(ratios) < 0.5
+    assert judged(rows, quantised, "bfloat16").doubt
+
+
+def judged(rows, model, dtype):
+    oracle = Oracle({"model": model}, dtype, {})
+    return oracle.judge(oracle.reader.outputs(("", row) for row in rows)[0])
 
 
 def declared(folder, in_config=None, beside=None):

@@ -1,6 +1,7 @@
 """The oracle's verdicts: on planted faults, on correct engines, and under wrong settings."""
 
 from dataclasses import replace
+from itertools import product
 
 import jax
 import jax.numpy as jnp
@@ -142,9 +143,8 @@ def test_a_slight_bias_shows_only_when_outputs_are_pooled(llm, judge):
 
 
 def test_the_likelihood_ratios_have_a_mean_of_one():
-    """The stated false-alarm rate rests on this."""
-    sampler = Sampler.of(SamplingParams(temperature=0.8, top_k=9, top_p=0.9), 0, [], [], 16, False)
-    logits = np.random.default_rng(0).normal(0, 2, 16).astype("f4")
+    """The stated false-alarm rate rests on this. Some filters reach beyond the candidates."""
+    logits = np.random.default_rng(0).normal(0, 1.5, 256).astype("f4")
 
     @jax.jit
     def mean(theirs, logits):
@@ -158,10 +158,13 @@ def test_the_likelihood_ratios_have_a_mean_of_one():
             own = sampler.counts, token, jnp.int32(0), masks
             return token_evidence(theirs, logits, simulated, *own).log_ratios
 
-        ratios = jnp.exp(jax.vmap(log_ratios)(jnp.arange(16)))
+        ratios = jnp.exp(jax.lax.map(log_ratios, jnp.arange(256)))
         return jax.nn.softmax(filtered(logits, sampler)) @ ratios
 
-    np.testing.assert_allclose(mean(EngineSampler.under(sampler, Rules()), logits), 1, rtol=1e-5)
+    for top_k, top_p, min_p in product((0, 9, 150), (0.5, 0.9, 0.99, 1), (0, 0.001, 0.1)):
+        params = SamplingParams(temperature=0.8, top_k=top_k, top_p=top_p, min_p=min_p)
+        theirs = EngineSampler.under(Sampler.of(params, 0, [], [], 256, False), Rules())
+        np.testing.assert_allclose(mean(theirs, logits), 1, rtol=1e-5)
 
 
 def test_wrong_settings_are_inconclusive_unless_the_row_states_them(llm, judge):

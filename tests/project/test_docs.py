@@ -17,6 +17,7 @@ PAGES = [
     ROOT / "README.md",
     ROOT / "CHANGELOG.md",
     *sorted((ROOT / "docs").glob("*.md")),
+    ROOT / "checkpoints" / "canary" / "README.md",
     ROOT / "checkpoints" / "demo" / "README.md",
     ROOT / "checkpoints" / "demo_dflash" / "README.md",
     ROOT / "tests" / "published" / "README.md",

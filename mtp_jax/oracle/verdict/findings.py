@@ -56,6 +56,8 @@ _STRETCH = 64  # Errors within so many tokens may have one cause, such as a chan
 _STAKES = np.array([0.2, 0.5, 0.9])  # The parts of the product that are bet on each stretch.
 _TIMES_BASELINE_SHARE = 1.5
 _MIN_STRETCH = 8
+_USUAL_NOISE = 0.2
+_MOST_GROWTH = 20
 FIRST_TOKENS = 8  # Those that show whether an output starts right.
 _EARLY_SHARE = 1 / 4  # An output starts wrong if those are off this often, relative to all tokens.
 
@@ -400,6 +402,9 @@ def excess_of(outputs: Sequence[ScoredOutput], baseline: Sequence[ScoredOutput])
     for level in LEVELS:
         usual = _shares(baseline, level)
         allowed = level.allowed
+        if outputs and not level.of_logprobs:  # The more noise there is, the more ties are near.
+            typical = np.median(np.concatenate([scored.noise for scored in outputs]))
+            allowed *= float(np.clip(typical / _USUAL_NOISE, 1, _MOST_GROWTH))
         if usual.size:
             allowed += (
                 _TIMES_BASELINE_SHARE * usual.mean()
