@@ -114,3 +114,10 @@ def test_a_quantised_kv_cache_passes_if_it_is_stated_and_is_never_convicted(q8_0
     assert verify(file, q8_0, kv_cache_dtype="q4_0")["verdict"] == "noise"
     report = verify(file, q8_0)
     assert (report["verdict"], "--kv-cache-dtype" in report["summary"]) == ("inconclusive", True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["rejected_drafts", "wrong_logprobs", "leftover_state"])
+def test_a_fault_that_was_patched_into_llama_cpp_is_convicted_and_named(canary, fault):
+    report = verify(replies(f"planted-{fault}"), canary / GGUF_FILE)
+    assert (report["verdict"], causes(report)[0][0]) == ("corrupted", fault)

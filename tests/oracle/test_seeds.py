@@ -27,7 +27,7 @@ LOGITS = np.random.default_rng(0).normal(0, 2.5, (96, 128)).astype("f4")
 SEED = (7 << 32) + 11
 
 
-def scored(tokens, engine="vllm", logits=LOGITS, seed=SEED, stated=True, **sampling):
+def scored(tokens, engine="vllm", logits=LOGITS, seed=SEED, stated=True, drafts=None, **sampling):
     params = SamplingParams(**{"temperature": 0.8} | sampling)
     rules = ENGINES[engine].rules
     output = Output(0, [0] * 5, list(tokens), params, engine=ENGINES[engine], rules=rules)
@@ -43,7 +43,9 @@ def scored(tokens, engine="vllm", logits=LOGITS, seed=SEED, stated=True, **sampl
     fields |= {name: np.zeros((len(tokens), width)) for name, width in widths.items()}
     fields |= {"is_judged": zeros == 0, "top_token": zeros.astype("i4")}
     evidence = Evidence(**fields | {"candidates": jax.device_get(found)})
-    return ScoredOutput(replace(output, seed=seed, filters_stated=stated), evidence, 0, 128)
+    return ScoredOutput(
+        replace(output, seed=seed, filters_stated=stated, drafts=drafts), evidence, 0, 128
+    )
 
 
 def margins(recipe, one):
@@ -130,15 +132,23 @@ def test_a_stream_that_slips_is_followed_only_until_then_but_a_wrong_token_count
     tokens = by_llama_cpp(long)
     slipped = tokens[:150] + by_llama_cpp(np.roll(long, 1, 0))[151:]
     wrong = [*tokens[:150], (tokens[150] + 64) % 128, *tokens[151:]]
-    found = [replays(scored(x, "llama.cpp", long, temperature=1.5)) for x in (slipped, wrong)]
+    found = [
+        replays(scored(x, "llama.cpp", long, drafts=0, temperature=1.5)) for x in (slipped, wrong)
+    ]
     assert found == [[("llama.cpp", 150)], [("llama.cpp", 200)]]
 
 
-def test_a_recipe_that_holds_for_only_some_tokens_throughout_is_not_used():
-    """That is how sampled drafts look."""
-    tokens = np.array(by_llama_cpp())
-    tokens[::5] = LOGITS.argmax(1)[::5]
-    assert replays(scored(tokens, "llama.cpp", temperature=1.5)) == [None]
+def test_misses_that_sampled_drafts_could_explain_do_not_count():
+    long = np.random.default_rng(2).normal(0, 2.5, (200, 128)).astype("f4")
+    steady, once = np.array([by_llama_cpp(long)] * 2)
+    steady[::5] = long.argmax(1)[::5]
+    once[150] = (once[150] + 64) % 128
+
+    def is_used(tokens, drafts):
+        return replays(scored(tokens, "llama.cpp", long, drafts=drafts, temperature=1.5)) != [None]
+
+    assert [is_used(steady, drafts) for drafts in (0, 10, 200, None)] == [True, False, False, False]
+    assert [is_used(once, drafts) for drafts in (0, 10, 200, None)] == [True, False, True, False]
 
 
 def test_a_fault_in_sampled_tokens_is_found_at_its_token_from_the_seed_alone(llm, judge):

@@ -10,6 +10,7 @@ which of them removes the misfit. Faults that cannot be replayed are known only 
     setup           tries other prompts, sampling settings and precisions
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -27,6 +28,7 @@ from mtp_jax.utils.progress import progress_bar
 _MAX_SUSPECTS = 16
 _MAX_CAUSES = 3
 _RIVAL = 1.5
+_MIN_FIRST_TOKENS = 8
 _NEXT_STEP = (
     "Collect outputs with log-probabilities, with speculation off and one request at a time, and "
     "see which of them fail. `mtp-jax diff` can find the first layer that differs."
@@ -65,6 +67,13 @@ def _with_rivals_weighed(causes: list[Cause]) -> list[Cause]:
     ]
 
 
+def _prefill_is_right(suspects: list[Suspect]) -> bool:
+    """A fault of speculation can show at the second token, but not at the first."""
+    logprobs = [(one, one.scored.output.logprobs) for one in suspects]
+    is_off = [one.ratios[0] > 1 for one, given in logprobs if given and not math.isnan(given[0])]
+    return len(is_off) >= _MIN_FIRST_TOKENS and 4 * sum(is_off) <= len(is_off)
+
+
 def _searches(
     sample: Sample, suspects: list[Suspect], reader: Reader, fits: Fits
 ) -> list[Callable[[], list[Cause]]]:
@@ -79,17 +88,21 @@ def _searches(
         return [faults.faulty_router]
     nan = partial(faults.nan_logits, suspects)
     unverified = partial(faults.unverified_drafts, sample, suspects)
+    misreported = partial(faults.wrong_logprobs, fits)
     is_recurrent = sample.scorer.setup.config.is_recurrent
     state = [partial(faults.state_faults, sample, suspects)] if is_recurrent else []
-    if not starts_wrong([suspect.scored for suspect in suspects]):
+    leftover = [partial(faults.leftover_state, suspects, fits)] if is_recurrent else []
+    if _prefill_is_right(suspects) or not starts_wrong([one.scored for one in suspects]):
         rejected = [partial(faults.rejected_drafts, suspects)] if is_recurrent else []
-        return [nan, unverified, *state, redraws, *rejected]
+        return [nan, unverified, misreported, *state, redraws, *rejected]
     return [
         nan,
         unverified,
+        misreported,
         partial(faults.config_faults, sample),
         partial(setup.other_prompts, sample, reader),
         *state,
+        *leftover,
         redraws,
         sampling,
         partial(setup.coarser_precision, sample, fits),

@@ -18,6 +18,7 @@ from mtp_jax.oracle.diagnosis.deviation import Misreading, StateFault
 from mtp_jax.oracle.diagnosis.sample import MAX_TOKENS, Run, Sample, Suspect, binomial_tail
 from mtp_jax.oracle.scoring.drafts import matching_drafts
 from mtp_jax.oracle.verdict.cause import Cause
+from mtp_jax.oracle.verdict.findings import Fits
 
 # The values that engines fall back on, and that other models have.
 _THETAS = 1e4, 1e6, 1e7
@@ -39,6 +40,9 @@ _CHECK_THE_PLAIN_GAIN = (
 _DELAYS = 0, 2  # By how many tokens a fault may precede its first sign.
 _SNAPSHOT_LAGS = 2, 8, 32  # By how many tokens a prefix cache's snapshot may be too early.
 _PARTNERS = 3
+_FAR = 4  # Times the noise.
+_MIN_OUTPUTS = 3
+_DECISIVE = 30
 _EARLY = 8
 _FIRST_TOKENS = 12  # Of so many outputs.
 
@@ -119,6 +123,20 @@ def state_faults(sample: Sample, suspects: Sequence[Suspect]) -> list[Cause]:
     return [*stale, *swapped, *max(shifted, key=lambda found: [x.explained for x in found])]
 
 
+def leftover_state(suspects: Sequence[Suspect], fits: Fits) -> list[Cause]:
+    """A wrong model or setting would spoil every first token, and a fault of decode none."""
+    wrong = sum(one.scored.has_logprobs and one.ratios[0] > _FAR for one in suspects)
+    right = sum(fit.scored.has_logprobs and not fit.finding for fit in fits.each)
+    if 2 * wrong <= len(suspects) or min(wrong, right) < _MIN_OUTPUTS:
+        return []
+    evidence = (
+        f"{wrong} of {len(suspects)} failures are far off at their first token, although {right} "
+        "other outputs fit throughout."
+    )
+    next_step = "Check that a slot's recurrent state is cleared when a new request takes it."
+    return [Cause("leftover_state", "possible", evidence, next_step)]
+
+
 def _explained(sample: Sample, trials_of: Callable[[Suspect], Iterable[Trial]]) -> float:
     """Each suspect is given whichever of its own trials fits it best."""
     best = []
@@ -165,6 +183,24 @@ def nan_logits(suspects: Sequence[Suspect]) -> list[Cause]:
     evidence = f"{count} of {len(suspects)} failures begin with a run of token 0."
     next_step = "Look for NaN in the state or the KV cache. vLLM has VLLM_COMPUTE_NANS_IN_LOGITS=1."
     return [Cause("nan_logits", "likely", evidence, next_step, count / len(suspects), True)]
+
+
+def wrong_logprobs(fits: Fits) -> list[Cause]:
+    """If the logits were as far off as these are, other tokens would have been chosen."""
+    greedy = [one for one in fits.suspects if one.output.greedy]
+    decisive = sum(
+        ((one.logprob_fit.margin > one.evidence.lead + one.noise) & one.ends_new_ngram).sum()
+        for one in greedy
+    )
+    wrong = sum((one.token_margin > one.noise).sum() for one in greedy)
+    if decisive < _DECISIVE * (1 + wrong):
+        return []
+    evidence = (
+        f"{decisive} log-probabilities are off by more than their token's lead, but only {wrong} "
+        "tokens are wrong."
+    )
+    next_step = "Check which row of the logits is reported for each accepted draft."
+    return [Cause("wrong_logprobs", "likely", evidence, next_step)]
 
 
 def faulty_router() -> list[Cause]:

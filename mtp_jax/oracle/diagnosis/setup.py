@@ -22,6 +22,8 @@ _SYSTEM_PROMPTS = (
     "You are Qwen, created by Alibaba Cloud. You are a helpful assistant.",
 )
 _TEMPERATURES = 0.1, 0.3, 0.6, 0.8, 1.0, 1.3, 2.0
+_TYPICAL = 6  # Outputs.
+_FAR = 4  # Times the noise.
 _STRONG = 5  # A log-likelihood ratio.
 # From the finest to the coarsest.
 _PRECISIONS = (
@@ -133,7 +135,7 @@ def _is_rounding(scored: list[ScoredOutput]) -> bool:
     ratios = np.concatenate([one.margin / one.noise for one in scored])
     if any(map(find_misrouting, scored)):
         return False
-    return bool(np.mean(ratios > 1) <= 0.03 and np.mean(ratios > 4) <= 0.003)
+    return bool(np.mean(ratios > 1) <= 0.03 and np.mean(ratios > _FAR) <= 0.003)
 
 
 def coarser_precision(sample: Sample, fits: Fits) -> list[Cause]:
@@ -145,18 +147,23 @@ def coarser_precision(sample: Sample, fits: Fits) -> list[Cause]:
         return []
     # Only log-probabilities show rounding in an output whose tokens it has not changed.
     fit_well = [_is_rounding([one]) for one in fits.scored if one.has_logprobs]
-    if 2 * sum(fit_well) > len(fit_well):
+    if 4 * sum(fit_well) > len(fit_well):
         return []
     # The outputs that failed are those in which rounding happened to do most.
     typical = [Suspect(one, 0, 2 * WINDOW) for one in fits.scored]
-    outputs = [one.output for one in Sample(sample.scorer, sample.precision, typical, 6).suspects]
+    spread = typical[:: max(len(typical) // _TYPICAL, 1)]
+    chosen = Sample(sample.scorer, sample.precision, spread, _TYPICAL).suspects
+    outputs = [one.output for one in chosen]
+    worst = [one.output for one in sample.suspects]
     stated = sample.precision
     first = _PRECISIONS.index(stated if stated in _PRECISIONS else Precision("bfloat16")) + 1
     coarser = _PRECISIONS[first:]
     if stated.dtype == "int8":
         coarser = tuple(stated._replace(cache=cache) for cache in BLOCK_CACHES)
     for precision in coarser if outputs else ():
-        if _is_rounding(list(rescore(sample.scorer, outputs, precision))):
+        scored = list(rescore(sample.scorer, [*outputs, *worst], precision))
+        covers_the_worst = all((one.margin < _FAR * one.noise).all() for one in scored)
+        if covers_the_worst and _is_rounding(scored[: len(outputs)]):
             flags = f"--engine-dtype {precision.dtype}"
             flags += f" --kv-cache-dtype {precision.cache}" * (precision.cache != "auto")
             found = f"The rounding of {precision} explains a sample of the outputs."

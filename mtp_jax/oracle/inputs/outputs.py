@@ -85,6 +85,8 @@ class Output:
     filters_stated: bool = True  # Whether the row or the flags gave each that a server may set.
     seed: int | None = None  # That of the request.
     sample_index: int = 0  # Among the request's `n` samples.
+    drafts: int | None = None  # How many the engine made, if it says.
+    accepted_drafts: int = 0
     routes: Routes | None = None
     replay: Replay | None = None  # It is set once a recipe is found to fit.
     # False if we made the prompt from text or messages, and the reply does not count its tokens.
@@ -220,6 +222,8 @@ class Reader:
             rules=used.rules,
             filters_stated=used.filters_stated,
             seed=seed_of(row, engine),
+            drafts=optional_count(row, "num_draft_tokens"),
+            accepted_drafts=optional_count(row, "num_accepted_draft_tokens") or 0,
             sample_index=optional_count(row, "choice_index") or 0,
             row=row,
         )

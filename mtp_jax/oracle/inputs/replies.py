@@ -105,7 +105,16 @@ def _choice_row(choice: JsonObject, reply: JsonObject) -> OutputFields:
         "logprobs": logprobs,
         "finish_reason": choice.get("finish_reason"),
         "routed_experts": choice.get("routed_experts"),
+        **_draft_counts(reply),
     }
+
+
+def _draft_counts(reply: JsonObject) -> OutputFields:
+    """llama.cpp leaves them out of its timings if it made no drafts."""
+    if not (timings := optional_object(reply, "timings")):
+        return {}
+    names = {"num_draft_tokens": "draft_n", "num_accepted_draft_tokens": "draft_n_accepted"}
+    return {ours: optional_count(timings, theirs) or 0 for ours, theirs in names.items()}
 
 
 def _engine_of(choice: JsonObject, reply: JsonObject) -> str | None:
@@ -255,6 +264,7 @@ def llama_cpp_row(reply: JsonObject) -> OutputFields:
         "finish_reason": _LLAMA_CPP_FINISHES.get(str(reply.get("stop_type"))),
         # The flag is also set if the output only ran into the end of the context.
         "truncated": reply.get("truncated") and reply.get("stop_type") != "limit",
+        **_draft_counts(reply),
     }
 
 

@@ -217,6 +217,7 @@ _OF_A_ROW = {
     *("id", "custom_id", "token_ids", "finish_reason", "error", "engine", "attention_mask"),
     *("prompt_tokens", "completion_tokens", "cached_tokens", "request", "request_fields"),
     *("engine_version", "choice_index", "routed_experts"),
+    *("num_draft_tokens", "num_accepted_draft_tokens"),
 }
 
 

@@ -39,6 +39,7 @@ class Recipe(NamedTuple):
     is_stream: bool = False
     # Whether the engine can also sample its drafts, and then follows this for only some tokens.
     may_hold_in_part: bool = False
+    may_draft_rarely: bool = False  # Whether it can be set to draft only where it is sure.
 
 
 def replay_test(name: str, draws: Draws, vocab: int) -> Test:
@@ -225,5 +226,7 @@ RECIPES = {
     PLAIN_VLLM: Recipe(_vllm, _LIKE_VLLM, may_hold_in_part=True),
     SPECULATING_VLLM: Recipe(_vllm_with_drafts, _LIKE_VLLM, may_hold_in_part=True),
     "sglang": Recipe(_sglang, ("sglang", "sglang-chat")),
-    "llama.cpp": Recipe(_llama_cpp, ("llama.cpp",), is_stream=True, may_hold_in_part=True),
+    "llama.cpp": Recipe(
+        _llama_cpp, ("llama.cpp",), is_stream=True, may_hold_in_part=True, may_draft_rarely=True
+    ),
 }

@@ -22,6 +22,7 @@ _FITS_THE_FILE = math.log(len(RECIPES) / FALSE_ALARM_RATE)
 _IS_IN_STEP = math.log(1000)
 # A run of tokens with no miss, in which chance would have had this many, rules out sampled drafts.
 _CLEAN_RUN = 60
+_OFTEN_REJECTED = 0.3  # Drafts for each token. With fewer, sampled ones could leave such a run.
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,13 @@ def _can_be_trusted(recipe: Recipe, trials: Sequence[_Trial]) -> bool:
         return False
     if not recipe.may_hold_in_part or not _has_a_miss(trials):
         return True
+    outputs = [trial.output for trial in trials]
+    if all(output.drafts == 0 for output in outputs):
+        return True
+    rejected = sum((output.drafts or 0) - output.accepted_drafts for output in outputs)
+    count = sum(len(output.tokens) for output in outputs)
+    if recipe.may_draft_rarely and rejected < _OFTEN_REJECTED * count:
+        return False
     distinct = {(x.output.seed, *x.output.tokens): x for x in trials}.values()
     runs = np.concatenate([one.is_miss for one in distinct]).cumsum()
     weights = np.concatenate([one.miss_chance * ~one.is_miss for one in distinct])
