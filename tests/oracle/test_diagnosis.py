@@ -1,12 +1,15 @@
 """`verify` convicts quiet faults, excuses a wrong setup, and names the cause of either."""
 
+import argparse
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from mtp_jax import LLM, SamplingParams, verify
+from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.oracle.inputs.outputs import Output
 from mtp_jax.oracle.scoring.evidence import Evidence
 from mtp_jax.oracle.scoring.rescore import ScoredOutput
@@ -46,6 +49,17 @@ def test_a_config_that_transformers_misreads_is_convicted_and_named(rig, judge, 
                 setattr(module, name, 1e-4)
     report = judge(engine.generated(PROMPTS, SHORT))
     assert (report["verdict"], first_cause(report)) == ("corrupted", (key, "likely"))
+
+
+@pytest.mark.thorough
+def test_a_misread_config_is_named_though_it_leaves_the_first_tokens_within_their_noise():
+    from testkit.transformers_engine import Transformers
+
+    engine = Transformers(demo_folder(), "bfloat16", misread="partial_rotary_factor")
+    text = LLM().get_tokenizer().encode(Path(argparse.__file__).read_text()[:20000])
+    rows = engine.generated([text[at : at + 65] for at in range(0, 16 * 200, 200)], GREEDY)
+    report = verify(rows, engine_dtype="bfloat16", max_model_len=256)
+    assert (report["verdict"], first_cause(report)[0]) == ("corrupted", "partial_rotary_factor")
 
 
 @pytest.mark.slow

@@ -92,8 +92,8 @@ def _searches(
     is_recurrent = sample.scorer.setup.config.is_recurrent
     state = [partial(faults.state_faults, sample, suspects)] if is_recurrent else []
     leftover = [partial(faults.leftover_state, suspects, fits)] if is_recurrent else []
-    if _prefill_is_right(suspects) or not starts_wrong([one.scored for one in suspects]):
-        rejected = [partial(faults.rejected_drafts, suspects)] if is_recurrent else []
+    rejected = [partial(faults.rejected_drafts, suspects)] if is_recurrent else []
+    if not starts_wrong([suspect.scored for suspect in suspects]):
         return [nan, unverified, misreported, *state, redraws, *rejected]
     return [
         nan,
@@ -104,6 +104,7 @@ def _searches(
         *state,
         *leftover,
         redraws,
+        *(rejected if _prefill_is_right(suspects) else []),
         sampling,
         partial(setup.coarser_precision, sample, fits),
     ]
