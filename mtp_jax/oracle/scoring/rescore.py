@@ -75,6 +75,8 @@ class ScoredOutput:
     vocab_size: int = 0
     # If the engine gave its routes: each token's worst, as a multiple of what rounding explains.
     misrouting: Float[np.ndarray, " T"] | None = None
+    # The noise of the stated precision, if that of coarser weights has replaced it in the evidence.
+    stated_noise: Float[np.ndarray, " T"] | None = None
 
     @cached_property
     def draws(self) -> Draws:

@@ -55,7 +55,7 @@ def with_noise_of(stated: ScoredOutput, simulated: ScoredOutput, scale: float) -
     misrouting = stated.misrouting
     if misrouting is not None and simulated.misrouting is not None and scale:
         misrouting = np.minimum(misrouting, simulated.misrouting / scale)
-    return replace(stated, evidence=evidence, misrouting=misrouting)
+    return replace(stated, evidence=evidence, misrouting=misrouting, stated_noise=stated.noise)
 
 
 def _surprise(happened: Bool[np.ndarray, " N"], chance: float) -> float:

@@ -403,7 +403,8 @@ def excess_of(outputs: Sequence[ScoredOutput], baseline: Sequence[ScoredOutput])
         usual = _shares(baseline, level)
         allowed = level.allowed
         if outputs and not level.of_logprobs:  # The more noise there is, the more ties are near.
-            typical = np.median(np.concatenate([scored.noise for scored in outputs]))
+            noises = [x.noise if x.stated_noise is None else x.stated_noise for x in outputs]
+            typical = np.median(np.concatenate(noises))
             allowed *= float(np.clip(typical / _USUAL_NOISE, 1, _MOST_GROWTH))
         if usual.size:
             allowed += (
