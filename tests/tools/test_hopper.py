@@ -159,7 +159,8 @@ def checked(hlo, card, options, capacity, which):
     assert program.state_in_place
     has_nvfp4 = Nvfp4Format(modelopt=True) in footprint.formats.values()  # Three arrays a matrix.
     unstacked = len(jax.tree.leaves(footprint.drafting.params))
-    assert program.buffers - unstacked <= (175 if has_nvfp4 else 150)
+    if kernels.pallas:  # XLA's own matmuls get each layer's matrices as separate buffers.
+        assert program.buffers - unstacked <= (175 if has_nvfp4 else 150)
     assert not copies(hlo[-1], large)
     assert bool(program.collectives) == (footprint.devices > 1)
     assert not re.search(rf"{footprint.config.vocab_size}\]\S*\)? sort\(|all-reduce", hlo[-1])
