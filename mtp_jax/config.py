@@ -5,7 +5,7 @@ The text model's settings may be at the top level, or nested under `text_config`
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from mtp_jax.errors import InputError, require_bool, require_choice, require_int, require_real
@@ -15,6 +15,7 @@ _HYBRID_TYPES = "qwen3_next", "qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5
 # The same model with parts left out, and the class that transformers has for each.
 _ATTENTION_ONLY_TYPES = {"llama": "LlamaForCausalLM", "qwen3": "Qwen3ForCausalLM"}
 MODEL_TYPES = (*_HYBRID_TYPES, *_ATTENTION_ONLY_TYPES)
+QUANTIZATION_KEYS = "quantization_config", "compression_config"  # The second is the older name.
 
 # Settings that would change the maths, with the values that this implementation follows.
 _FIXED: dict[str, tuple[Any, ...]] = {
@@ -40,7 +41,7 @@ _NO_DELTANET: dict[str, Any] = {
     "conv_width": 1,
 }
 _MAX_LAYERS = 1024
-_MAX_EXPERTS = 4096
+MAX_EXPERTS = 4096
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,9 @@ class ModelConfig:
     expects_head: bool = field(compare=False)
     # Whether there is one. The loader sets it, as Qwen3-Next's config does not say.
     has_head: bool = True
+    # The head's experts, if they are not as many as the last layer's. The loader sets it, since
+    # pruning often spares the head, and no config says so.
+    head_experts: int | None = None
     # If the KV cache is in FP8, the scales of the keys and of the values for each layer, and then
     # for the head. The loader sets them.
     kv_scales: tuple[tuple[float, float], ...] | None = None
@@ -130,6 +134,17 @@ class ModelConfig:
     @property
     def num_layers(self) -> int:
         return len(self.full_attention)
+
+    def mlp_of(self, layer: int) -> Mixture | int:
+        """The MTP head's one layer has the index `num_layers`, and an MLP like the last layer's."""
+        if layer < self.num_layers:
+            return self.mlps[layer]
+        last = self.mlps[-1]
+        return (
+            replace(last, experts=self.head_experts or last.experts)
+            if isinstance(last, Mixture)
+            else last
+        )
 
     @property
     def is_recurrent(self) -> bool:
@@ -184,7 +199,7 @@ def parse_config(published: Mapping[str, Any]) -> ModelConfig:
         norm_eps=require_real("rms_norm_eps", text.get("rms_norm_eps", 1e-6), 0),
         context_length=context,
         tied_embeddings=require_bool("tie_word_embeddings", tied),
-        quantization=_section(text, "quantization_config"),
+        quantization=next(filter(None, (_section(text, key) for key in QUANTIZATION_KEYS)), {}),
         expects_head=hybrid or bool(text.get("mtp_num_hidden_layers")),
     )
 
@@ -270,7 +285,7 @@ def _mlp(text: Mapping[str, Any], model_type: str, layer: int) -> Mixture | int:
         renormalise = require_bool("norm_topk_prob", text.get("norm_topk_prob", True))
     if not sparse:
         return require_int("intermediate_size", text.get("intermediate_size"), 1)
-    experts = require_int("num_experts", text.get("num_experts"), 1, _MAX_EXPERTS)
+    experts = require_int("num_experts", text.get("num_experts"), 1, MAX_EXPERTS)
     routed = require_int("num_experts_per_tok", text.get("num_experts_per_tok"), 1, experts)
     width = require_int("moe_intermediate_size", text.get("moe_intermediate_size"), 1)
     shared_key = "shared_expert_intermediate_size"

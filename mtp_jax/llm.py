@@ -18,13 +18,13 @@ from mtp_jax.engine.engine import Engine
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.outputs import RequestOutput, Stats
 from mtp_jax.engine.request import Request, sample_seed
-from mtp_jax.engine.vllm_options import without_vllm_options
+from mtp_jax.engine.vllm_options import refuse_unknown, without_vllm_options
 from mtp_jax.errors import CheckpointError, InputError, require_bool, require_int
 from mtp_jax.limits import MAX_DRAFTS
 from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.sampling.structured import StructuredOutputsParams
-from mtp_jax.text.chat import Conversation, is_several
 from mtp_jax.text.frontend import Prompt
+from mtp_jax.text.messages import Conversation, is_several
 from mtp_jax.text.reply import ReplyParser
 from mtp_jax.text.script_tokenizer import ScriptTokenizer
 from mtp_jax.text.tool_schemas import Tools
@@ -58,7 +58,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: Any) -> None:
-        given = without_vllm_options({"model": model, **options})
+        given = without_vllm_options({"model": model, **options}, list(_SIGNATURE.parameters)[1:])
         arguments = _SIGNATURE.bind(self, **given).kwargs
         seed = arguments.pop("seed", None)
         self._seed = None if seed is None else require_int("seed", seed, -(2**63), 2**64 - 1)
@@ -108,15 +108,14 @@ class LLM:
         sampling_params: _Params = None,
         *,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        **vllm_options: Any,
     ) -> list[RequestOutput]:
         """One output per prompt, in order. If any prompt or parameter is bad, nothing runs.
 
         A prompt is a str or {"prompt_token_ids": [...]}. Give one SamplingParams, or one each.
         `use_tqdm` shows progress on standard error.
         """
-        if lora_request is not None:
-            raise InputError("lora_request is not supported")
+        refuse_unknown(vllm_options)
         batch: Any = prompts if isinstance(prompts, list | tuple) else [prompts]
         each = self._params_for_each(sampling_params, len(batch))
         requests = []
@@ -144,7 +143,7 @@ class LLM:
         tool_choice: str | Mapping[str, Any] = "auto",
         continue_final_message: bool = False,
         chat_template: str | None = None,
-        lora_request: None = None,
+        **vllm_options: Any,
     ) -> list[RequestOutput]:
         """`generate` for one conversation, or for a list of them. Each output has a `reply`."""
         conversations: Any = messages if is_several(messages) else [messages]
@@ -164,7 +163,7 @@ class LLM:
             _with_tool_choice(params, tools, tool_choice)
             for params in self._params_for_each(sampling_params, len(prompts))
         ]
-        results = self.generate(prompts, each, use_tqdm=use_tqdm, lora_request=lora_request)
+        results = self.generate(prompts, each, use_tqdm=use_tqdm, **vllm_options)
         return [_with_replies(one, None if tool_choice == "none" else tools) for one in results]
 
     def chat_prompt(
@@ -195,7 +194,7 @@ class LLM:
             **(chat_template_kwargs or {}),
         }
         most, name = self._limit(limit)
-        template = self._engine.frontend.template(chat_template)
+        template = self._engine.frontend.template(chat_template, tools)
         text, ids = template.render(messages, most, variables, name)
         return {"prompt": text, "prompt_token_ids": ids}
 

@@ -3,7 +3,7 @@
 Users store these lines, so a field may be added but never changed.
 """
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -91,14 +91,14 @@ class Answerer:
 
     def _answer(self, row: Row) -> Task:
         if row.fault:
-            return _refusal(row, row.fault)
+            return refusal(row, row.fault)
         try:
             arguments = self._builder.parameters(row)
             params = SamplingParams(**arguments)
             samples = yield from generate_turns(self._builder, row, params)
             samples = [[self._with_reply(row, turn) for turn in turns] for turns in samples]
         except InputError as error:
-            return _refusal(row, str(error))
+            return refusal(row, str(error))
         return _answer_lines(row, arguments, params, samples)
 
     def _with_reply(self, row: Row, result: RequestOutput) -> RequestOutput:
@@ -120,7 +120,7 @@ def _answer_lines(
     columns = {name: x for name, x in row.columns.items() if name not in _CONSUMED_COLUMNS}
     if columns.get("prompt_token_ids") in (None, samples[0][0].prompt_token_ids):
         columns.pop("prompt_token_ids", None)
-    copied = _without_clashes(columns)
+    copied = without_clashes(columns)
 
     lines = []
     cut_off = 0
@@ -140,9 +140,9 @@ def _answer_lines(
     return Results(json_lines(lines), rows=1, failed=int(failed), cut_off=cut_off)
 
 
-def _refusal(row: Row, cause: str) -> Results:
+def refusal(row: Row, cause: str) -> Results:
     """It has an integer seed too. Otherwise pandas reads all seeds as floats, and rounds them."""
-    columns = _without_clashes({name: x for name, x in row.columns.items() if name != "id"})
+    columns = without_clashes({name: x for name, x in row.columns.items() if name != "id"})
     seed = columns.pop("seed", None)
     if type(seed) is not int or not -(2**63) <= seed < 2**63:
         columns |= {} if seed is None else {"input_seed": seed}
@@ -151,11 +151,13 @@ def _refusal(row: Row, cause: str) -> Results:
     return Results(json_lines([line]), rows=1, failed=1)
 
 
-def _without_clashes(columns: Mapping[str, Any]) -> dict[str, Any]:
+def without_clashes(
+    columns: Mapping[str, Any], fields: Collection[str] = _OUTPUT_FIELDS
+) -> dict[str, Any]:
     """Rename to `input_NAME` each column that has the name of one of the output's fields."""
     renamed: dict[str, Any] = {}
     for name, value in columns.items():
-        if name in _OUTPUT_FIELDS:
+        if name in fields:
             while name in columns or name in renamed:
                 name = f"input_{name}"
         renamed[name] = value

@@ -31,6 +31,7 @@ class Job:
     engine: Mapping[str, Any] = field(default_factory=dict)  # The arguments of `LLM`.
     options: RowOptions = field(default_factory=RowOptions)
     openai: bool = False  # Whether the input, and so the output, is in OpenAI's batch format.
+    scores: bool = False  # Whether the rows are only scored.
 
     def __post_init__(self) -> None:
         """Refuse a bad option, or one that the resume file cannot hold, before reading input."""
@@ -59,6 +60,7 @@ class Job:
             {"kv_cache_dtype": engine.kv_cache_dtype} if engine.kv_cache_dtype != "auto" else {}
         )
         return {
+            **({"score": True} if self.scores else {}),
             **kv_cache,
             **template,
             **self.options.sampling,

@@ -108,6 +108,8 @@ def run_batch(layout: Layout, path: Path, job: Job, cluster: Cluster | None = No
     model_digest = job.model_digest()
     if job.openai and (job.options.chat or job.options.system or job.options.prompt_column):
         raise InputError("--chat, --system and --prompt-column do not apply to an OpenAI batch")
+    if job.openai and job.scores:
+        raise InputError("--score does not apply to an OpenAI batch; use echo with max_tokens 0")
     settings = job.settings | {"format": layout.format}
     identity = Identity(layout.source.digest(), model_digest, settings)
     installation = f"jax {jax.__version__}, {platform.machine()}"

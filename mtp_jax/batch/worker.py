@@ -7,10 +7,13 @@ from typing import Any
 from mtp_jax.batch.answers import Answerer
 from mtp_jax.batch.job import Job
 from mtp_jax.batch.results import Results, json_lines
+from mtp_jax.batch.scores import RowScorer
 from mtp_jax.batch.tasks import Prompts, Task, run_tasks
 from mtp_jax.engine.outputs import RequestOutput
 from mtp_jax.llm import LLM, engine_of
 from mtp_jax.records.rows import Row
+from mtp_jax.sampling.params import SamplingParams
+from mtp_jax.sampling.structured import states_form
 from mtp_serve.offline import ApiError, OfflineServer
 
 
@@ -47,11 +50,14 @@ class OpenAiAnswerer:
         body = row.columns.get("body")
         if not isinstance(row.columns.get("custom_id"), str | int) or not isinstance(body, Mapping):
             raise ApiError(400, "a line of an OpenAI batch needs a custom_id and a body")
+        defaults = {**self._sampling, "seed": row.seed}
+        if states_form(body):
+            defaults.pop("structured_outputs", None)
         return self._server.answer(
             row.columns.get("method"),
             row.columns.get("url"),
             body,
-            defaults={**self._sampling, "seed": row.seed},
+            defaults=defaults,
             request_id=request_id,
         )
 
@@ -71,7 +77,13 @@ def _line(
 class Worker:
     def __init__(self, job: Job) -> None:
         self.llm = LLM(**job.engine)
+        self._job = job
         self._answerer = OpenAiAnswerer(self.llm, job) if job.openai else Answerer(self.llm, job)
+        if form := job.options.sampling.get("structured_outputs"):  # Or every row would fail.
+            params = SamplingParams(structured_outputs=form)
+            self.llm.prepare_request("schema", {"prompt_token_ids": [0]}, params)
 
     def answer(self, rows: Iterable[Row]) -> Iterator[Results]:
+        if self._job.scores:
+            return RowScorer(self.llm, self._job).results(rows)
         return run_tasks(engine_of(self.llm), map(self._answerer.task, rows))

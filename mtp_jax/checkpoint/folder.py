@@ -8,6 +8,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -21,7 +22,7 @@ from mtp_jax.checkpoint.gguf.names import (
 )
 from mtp_jax.config import ModelConfig, parse_config
 from mtp_jax.errors import CheckpointError, InputError, first_line
-from mtp_jax.quant.declarations import declared_formats
+from mtp_jax.quant.declarations import MODELOPT_SETTINGS, declared_formats
 from mtp_jax.utils.text_files import read_text_file
 
 _PACKAGE = Path(__file__).parents[1]
@@ -33,7 +34,8 @@ SETTINGS = (
     "chat_template.jinja",
     "chat_template.json",
 )
-"""The files that are read, apart from the weights."""
+"""The usual files that are read, apart from the weights. A model's fingerprint covers them."""
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
 _MAX_BYTES = 256 << 20  # The largest published file of this kind, a shard index, has 15 MB.
@@ -87,7 +89,8 @@ def find_folder(
         raise CheckpointError(f"{path} is not a folder, nor a hub id such as Qwen/Qwen3.5-0.8B")
     repository, quantisation = hub_id.groups()
     download = partial(_download, repository, revision)
-    folder = download([] if quantisation else [*SETTINGS, *also, *[INDEX] * weights])
+    small_files = [*SETTINGS, TOOL_TEMPLATE, MODELOPT_SETTINGS, *also, *[INDEX] * weights]
+    folder = download([] if quantisation else small_files)
     if quantisation or not (folder / "config.json").exists():
         files = _files_on_the_hub(repository, revision, folder)
         if quantisation or any(map(has_gguf_name, files)):
@@ -219,6 +222,9 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> Mod
         published["text_config"] = _merged(published["text_config"], overrides)
     try:
         config = parse_config(published)
+        if not config.quantization and has_file(folder / MODELOPT_SETTINGS):
+            file = folder / MODELOPT_SETTINGS
+            config = replace(config, quantization=read_json(file))
         declared_formats(config.quantization)  # Refuses a quantisation that is not supported.
     except InputError as error:
         raise CheckpointError(f"{folder if is_gguf(folder) else file}: {error}") from error

@@ -16,10 +16,10 @@ from mtp_jax.checkpoint.load import read_weight
 from mtp_jax.checkpoint.save import as_tensors
 from mtp_jax.checkpoint.tensors import Tensor, array_tensor
 from mtp_jax.checkpoint.validate import formats_of
-from mtp_jax.config import ModelConfig
+from mtp_jax.config import QUANTIZATION_KEYS, ModelConfig
 from mtp_jax.model.network import Weights, weight_shapes
 from mtp_jax.quant.base import QuantizedFormat
-from mtp_jax.quant.declarations import exempt
+from mtp_jax.quant.declarations import MODELOPT_SETTINGS, exempt
 from mtp_jax.quant.dense import BFLOAT16
 from mtp_jax.quant.registry import is_stored, stored_format
 from mtp_jax.utils.atomic import new_folder
@@ -112,8 +112,11 @@ def _declare_head(file: Path, config: ModelConfig) -> None:
     text = published.get("text_config") or published
     if config.model_type != "qwen3_next":
         text["mtp_num_hidden_layers"] = 1
-    settings = text.get("quantization_config") or published.get("quantization_config")
-    if settings:
+    places = (level.get(key) for key in QUANTIZATION_KEYS for level in (text, published))
+    if settings := next(filter(None, places), None):
         exempt(settings, _UNQUANTIZED)
     if published != before:
         file.write_text(json.dumps(published, indent=2) + "\n")
+    if beside := read_json(file.with_name(MODELOPT_SETTINGS), optional=True):
+        exempt(beside, _UNQUANTIZED)
+        file.with_name(MODELOPT_SETTINGS).write_text(json.dumps(beside, indent=2) + "\n")

@@ -23,7 +23,10 @@ from mtp_jax.quant.registry import is_stored
 NewWeights = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 _OUTPUT = "lm_head.weight"
 # The tensors decide these fields of a config, so a new checkpoint's config may differ in them.
-_DECIDED_BY_TENSORS = ("has_head", "expects_head", "tied_embeddings", "quantization", "kv_scales")
+_DECIDED_BY_TENSORS = (
+    *("has_head", "head_experts", "expects_head"),
+    *("tied_embeddings", "quantization", "kv_scales"),
+)
 
 
 def checked_update(

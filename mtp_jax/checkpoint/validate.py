@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from mtp_jax.checkpoint.formats import Formats, dense_format, expected_formats
 from mtp_jax.checkpoint.layout import Piece, is_loaded, layout
-from mtp_jax.config import ModelConfig
+from mtp_jax.config import MAX_EXPERTS, Mixture, ModelConfig
 from mtp_jax.errors import CheckpointError
 from mtp_jax.model.network import weight_shapes
 from mtp_jax.quant.base import QuantizedFormat, Shape, Tensors, TensorSpec, WeightFormat
@@ -15,6 +15,7 @@ from mtp_jax.quant.integers import Gptq
 from mtp_jax.quant.registry import is_stored, stored_format
 
 _NAMES_SHOWN = 5
+_HEAD_ROUTER = "mtp.layers.0.mlp.gate.weight"
 
 
 def match(
@@ -33,11 +34,22 @@ def match(
     config = replace(
         config,
         has_head=any(name.startswith("mtp.") for name in tensors),
+        head_experts=_head_experts(config, tensors),
         tied_embeddings=config.tied_embeddings and not is_stored("lm_head.weight", tensors),
     )
     pieces = layout(config, tensors)
     check_tensors(pieces, tensors)
     return config, pieces
+
+
+def _head_experts(config: ModelConfig, tensors: Tensors) -> int | None:
+    """The rows of the head's router, if they are not what the config says."""
+    last = config.mlps[-1]
+    router = tensors.get(_HEAD_ROUTER) or tensors.get(f"{_HEAD_ROUTER}_packed")
+    if not (isinstance(last, Mixture) and router and len(router.shape) == 2):
+        return None
+    rows = router.shape[0]
+    return rows if rows != last.experts and last.experts_per_token <= rows <= MAX_EXPERTS else None
 
 
 def check_tensors(pieces: Mapping[str, list[Piece]], tensors: Tensors) -> None:

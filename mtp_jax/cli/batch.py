@@ -11,6 +11,8 @@ from mtp_jax.cli.sampling_flags import with_sampling_flags
 from mtp_jax.cli.terminal import say
 from mtp_jax.errors import InputError
 from mtp_jax.records.rows import RowOptions
+from mtp_jax.sampling.structured import MAX_CHARACTERS
+from mtp_jax.utils.text_files import read_text_file
 
 
 @with_engine_flags
@@ -28,6 +30,14 @@ def batch(
     chat: data_flags.Chat = False,
     system: data_flags.System = None,
     chat_template_kwargs: data_flags.TemplateKwargs = "{}",
+    json_schema: Annotated[
+        str | None,
+        typer.Option(metavar="FILE|JSON", help="The schema of every answer whose row has no form."),
+    ] = None,
+    score: Annotated[
+        bool,
+        typer.Option("--score", help="Give each row's log-probabilities, and generate nothing."),
+    ] = False,
     ray: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on Ray: auto, local or HOST:PORT.")
     ] = None,
@@ -45,7 +55,13 @@ def batch(
     if replicas and not ray:
         raise InputError("--replicas needs --ray")
     variables = json_object("chat_template_kwargs", chat_template_kwargs) or {}
-    job = Job(engine, RowOptions(sampling, seed, prompt_column, chat, system, variables))
+    if score and (sampling or json_schema):
+        given = next(iter(sampling), "json_schema").replace("_", "-")
+        raise InputError(f"--score generates nothing, so --{given} does not apply")
+    if json_schema is not None:
+        sampling = sampling | {"structured_outputs": {"json": _schema(json_schema)}}
+    options = RowOptions(sampling, seed, prompt_column, chat, system, variables)
+    job = Job(engine, options, scores=score)
     check_output(output, file)
     with data_flags.data_file(file, file_format, prompt_column) as layout:
         meter = run_batch(layout, output, job, Cluster(ray, replicas) if ray else None)
@@ -57,3 +73,12 @@ def batch(
     if totals.failed:
         say("error", f'{totals.failed:,} rows failed; each has an "error" in {output}')
         raise typer.Exit(1)
+
+
+def _schema(given: str) -> Any:
+    is_json = given.lstrip().startswith("{")
+    text = given if is_json else read_text_file(Path(given), 4 * MAX_CHARACTERS)
+    schema = json_object("json_schema", text)
+    if schema is None:
+        raise InputError("--json-schema must be a JSON object, not null")
+    return schema

@@ -1,5 +1,8 @@
 """`mtp-jax serve`: the OpenAI-compatible server, with its flags spelled as vLLM spells them."""
 
+import json
+import re
+from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any
 
@@ -34,6 +37,12 @@ def serve(
             metavar="JSON", help="Variables for the chat template. A request may override them."
         ),
     ] = "{}",
+    reasoning_effort_map: Annotated[
+        str, typer.Option(metavar="JSON", help='Replaces efforts, as in {"high": "medium"}.')
+    ] = "{}",
+    allowed_origins: Annotated[
+        str, typer.Option(metavar="JSON", help="A list of the origins whose web pages may call.")
+    ] = "[]",
     seed: Annotated[
         int | None, typer.Option(help="Derive the seed of each request that has none from this.")
     ] = None,
@@ -53,6 +62,10 @@ def serve(
     if "" in (api_key or ()):
         raise InputError("--api-key is empty")
     template_defaults = json_object("default_chat_template_kwargs", default_chat_template_kwargs)
+    effort_map = json_object("reasoning_effort_map", reasoning_effort_map) or {}
+    if not all(isinstance(effort, str) for effort in effort_map.values()):
+        raise InputError("--reasoning-effort-map must map each effort to the name of another")
+    origins = _origins(allowed_origins)
     import mtp_serve  # Imported here, so that `--help` works without the server.
 
     code = mtp_serve.run(
@@ -62,9 +75,22 @@ def serve(
         port=port,
         model_names=served_model_name or [engine.get("model", "demo")],
         template_defaults=template_defaults or {},
+        effort_map=effort_map,
         api_keys=api_key or (),
+        origins=origins,
         queue_limit=max_queued_samples,
         shutdown_timeout=shutdown_timeout,
         access_log=not disable_uvicorn_access_log,
     )
     raise typer.Exit(code)
+
+
+def _origins(text: str) -> list[str]:
+    """An origin with a path, even of one slash, would silently match no page."""
+    with suppress(ValueError, TypeError, RecursionError):
+        listed = json.loads(text)
+        if isinstance(listed, list) and all(re.fullmatch(r"\*|[^/]+://[^/]+", x) for x in listed):
+            return listed
+    raise InputError(
+        f'--allowed-origins must be a JSON list such as ["http://localhost:3000"], not {text:.60}'
+    )

@@ -55,9 +55,11 @@ class Constraint:
         is_answer = progress.phase is Phase.ANSWER
         if self._matcher and is_answer:
             self._matcher.consume_token(token)
-        self._progress.append(
-            progress.after(b"" if is_answer else self._vocabulary.token_bytes[token])
-        )
+        after = progress.after(b"" if is_answer else self._vocabulary.token_bytes[token])
+        is_spent = self._forced_tokens() is not None
+        if is_spent and self._vocabulary.continuing(progress.partial_character):
+            after = after._replace(tokens=progress.tokens)  # It only ends that character.
+        self._progress.append(after)
         self._tokens.append(token)
 
     def allowed(self) -> Mask:
@@ -70,12 +72,20 @@ class Constraint:
             self._masks[position] = mask
         return self._masks[position]
 
+    def _forced_tokens(self) -> int | None:
+        """How many tokens of `</think>` have been forced, if the reasoning has used its budget."""
+        progress = self.progress
+        budget = self._rules.budget
+        if progress.phase is not Phase.REASONING or budget is None or progress.tokens < budget:
+            return None
+        return progress.tokens - budget
+
     def _phase_mask(self) -> Mask:
         vocabulary = self._vocabulary
         progress = self.progress
-        budget = self._rules.budget
-        if progress.phase is Phase.REASONING and budget is not None and progress.tokens >= budget:
-            return mask_of([vocabulary.closing_tokens[progress.tokens - budget]], vocabulary.size)
+        if (forced := self._forced_tokens()) is not None:
+            endings = vocabulary.continuing(progress.partial_character)
+            return mask_of(endings or [vocabulary.closing_tokens[forced]], vocabulary.size)
         if self._matcher is None:
             return vocabulary.everything
         if progress.phase is Phase.REASONING:

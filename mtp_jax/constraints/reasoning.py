@@ -1,5 +1,6 @@
 """Follows an output through its reasoning, by the same tags in its text as `ReplyParser`."""
 
+import codecs
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ class Progress(NamedTuple):
     phase: Phase
     tokens: int = 0  # The tokens of this phase so far.
     partial_tag: bytes = b""  # As much of the next tag as the output ends with.
+    partial_character: bytes = b""  # The bytes of a character that the reasoning has only begun.
 
     def after(self, token: bytes) -> "Progress":
         if self.phase is Phase.ANSWER:
@@ -34,7 +36,10 @@ class Progress(NamedTuple):
         if _CLOSING in text:
             return Progress(Phase.ANSWER)
         tail = text[text.rfind(b"<") :]
-        return Progress(Phase.REASONING, self.tokens + 1, tail * _CLOSING.startswith(tail))
+        begun = self.partial_character + token
+        _, used = codecs.utf_8_decode(begun, "replace", False)
+        tag = tail * _CLOSING.startswith(tail)
+        return Progress(Phase.REASONING, self.tokens + 1, tag, begun[used:])
 
 
 def prompt_ends_in_reasoning(prompt: list[int], frontend: Frontend) -> bool:

@@ -17,12 +17,13 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from mtp_jax.constraints.grammars import GrammarRequest, failure_of, grammar_of, new_matcher
+from mtp_jax.constraints.loose_tools import enforceable, has_loose_tools
 from mtp_jax.errors import InputError
 
 MAX_SECONDS = 0.8  # Of the processor's time, so that a busy machine refuses no more.
@@ -177,19 +178,30 @@ def _limit_this_process() -> None:
 
 def _trial(request: GrammarRequest, tokenizer: Any) -> Survivor:
     before = _peak_bytes()
+    compiled = partial(_compiled, tokenizer)
     try:
-        grammar = grammar_of(request)
+        try:
+            grammar, matcher = compiled(request)
+        except InputError:
+            if not has_loose_tools(request):
+                raise
+            grammar, matcher = compiled(enforceable(request, compiled))
     except RecursionError:
         raise InputError(_TOO_DEEP) from None
     except MemoryError:
         raise InputError(_TOO_LARGE) from None
-    matcher = new_matcher(tokenizer, grammar, request)
-    if matcher.is_error():
-        raise InputError(failure_of(matcher))
     matcher.compute_bitmask()
     copies = [matcher.deep_copy() for _ in range(_COPIES)]
     _walk(copies[0])
     return Survivor(grammar, _peak_bytes() - before)
+
+
+def _compiled(tokenizer: Any, request: GrammarRequest) -> tuple[str, Any]:
+    grammar = grammar_of(request)
+    matcher = new_matcher(tokenizer, grammar, request)
+    if matcher.is_error():
+        raise InputError(failure_of(matcher))
+    return grammar, matcher
 
 
 def _walk(matcher: Any) -> None:

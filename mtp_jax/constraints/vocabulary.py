@@ -1,7 +1,9 @@
 """A checkpoint's tokens as llguidance sees them, and the grammars that are compiled for them."""
 
+import codecs
 import threading
 from collections import OrderedDict
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +38,7 @@ class Vocabulary:
     def load(self) -> None:
         """Do now what the first constraint would do, which takes seconds for a large tokenizer."""
         with self._loading:
-            _ = self.reasoning_masks, self._outline
+            _ = self.reasoning_masks, self._outline, self._continuations
 
     @cached_property
     def everything(self) -> Mask:
@@ -68,6 +70,22 @@ class Vocabulary:
             banned = mask_of([*overrunning, *self.frontend.end_tokens], self.size)
             masks.append(self.everything & ~banned)
         return masks
+
+    def continuing(self, begun: bytes) -> list[int]:
+        """The tokens that add to a character which has been `begun`, and add nothing after it."""
+        found = []
+        for token, text in self._continuations if begun else ():
+            with suppress(UnicodeDecodeError):
+                codecs.utf_8_decode(begun + text, "strict", False)
+                found.append(token)
+        return found
+
+    @cached_property
+    def _continuations(self) -> list[tuple[int, bytes]]:
+        inner = bytes(range(0x80, 0xC0))
+        return [
+            pair for pair in enumerate(self.token_bytes) if pair[1] and not pair[1].strip(inner)
+        ]
 
     def encode(self, text: str) -> list[int]:
         tokenizer = self.frontend.need_tokenizer("a constraint")

@@ -8,7 +8,7 @@ derived from these fields. A field's `metavar` names the syntax in which its fla
 # ruff: noqa: RUF009  (`setting` returns a dataclass field.)
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -240,13 +240,9 @@ class Options:
             return False
         return True if self._drafter or self.fixed_drafts else None
 
-    def folder(
-        self, *, weights: bool = True, whole: bool = False, also: Sequence[str] = ()
-    ) -> Path:
+    def folder(self, *, weights: bool = True, whole: bool = False) -> Path:
         """The model's local folder. See `find_folder`."""
-        return find_folder(
-            self.model, revision=self.revision, weights=weights, whole=whole, also=also
-        )
+        return find_folder(self.model, revision=self.revision, weights=weights, whole=whole)
 
     def with_expected_head(self, config: ModelConfig) -> ModelConfig:
         """Complete a model's config with its MTP head, where there are no tensors to show it."""

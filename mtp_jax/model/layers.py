@@ -229,20 +229,12 @@ class MixtureMlp(nnx.Module):
         return mixed.stream, mixed.update
 
 
-def mlp_of(config: ModelConfig, layer: int) -> Mixture | int:
-    """A layer's mixture of experts, or the width of its dense MLP.
-
-    The MTP head's one layer has the index `config.num_layers`, and an MLP like the last layer's.
-    """
-    return config.mlps[min(layer, config.num_layers - 1)]
-
-
 class Layer(nnx.Module):
     """A mixer (attention or a DeltaNet) and an MLP, each of which adds to the residual stream."""
 
     def __init__(self, config: ModelConfig, layer: int, rngs: nnx.Rngs) -> None:
         hidden = config.hidden_size
-        mlp = mlp_of(config, layer)
+        mlp = config.mlp_of(layer)
         self.full_attention = layer == config.num_layers or config.full_attention[layer]
         self.input_layernorm = RmsNorm(hidden, config.norm_eps)
         if self.full_attention:

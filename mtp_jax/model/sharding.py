@@ -57,6 +57,8 @@ def shard_config(config: ModelConfig, devices: int) -> ModelConfig:
             }
         else:
             sizes["intermediate_size"] = mlp
+    if config.has_head and config.head_experts:
+        sizes["the MTP head's num_experts"] = config.head_experts
     for name, size in sizes.items():
         if size % devices:
             raise InputError(f"tensor_parallel_size={devices} does not divide {name}={size}")

@@ -64,8 +64,8 @@ class TensorSpec(NamedTuple):
     dtypes: tuple[str, ...]
 
     def fits(self, shape: Shape) -> bool:
-        """Libraries differ in the axes of size 1 that they give to a scalar or to a column."""
-        is_scale = not self.shape or self.shape[1:] == (1,)
+        """Libraries differ in the axes of size 1 that they give to scales."""
+        is_scale = not self.shape or self.shape[1:] == (1,) or shape[1::2] == (1, 1)
         return shape == self.shape or (is_scale and _squeezed(shape) == _squeezed(self.shape))
 
 

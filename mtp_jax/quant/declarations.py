@@ -26,6 +26,13 @@ MODELOPT_SETTINGS = "hf_quant_config.json"
 
 _PREFIXES = "", "model.", "model.language_model.", "language_model.model.", "language_model."
 _OUTPUT = "lm_head"
+_NESTED = "quantization"  # In that file, and in older configs, ModelOpt's settings are under this.
+_MODELOPT_FP8 = {
+    **dict.fromkeys(("FP8", "W8A16_FP8"), Fp8Format("tensor", "_scale")),
+    "FP8_PER_CHANNEL_PER_TOKEN": Fp8Format("channel", "_scale"),
+    "FP8_PB_WO": Fp8Format("block", "_scale"),
+    "FP8_BLOCK_SCALES": Fp8Format(),
+}
 
 
 def declared_formats(settings: Settings) -> Declared:
@@ -51,11 +58,12 @@ def listed_formats(settings: Settings) -> dict[str, QuantizedFormat | None] | No
 
 def activation_bits(settings: Settings) -> set[int]:
     """The widths to which compressed-tensors' or ModelOpt's settings have activations quantised."""
+    settings = _section(settings, _NESTED) or settings
     groups, layers = (_section(settings, key) for key in ("config_groups", "quantized_layers"))
     parts = [settings, *(_section(each, name) for each in (groups, layers) for name in each)]
     schemes = [_section(part, "input_activations") for part in parts]
     bits = {4 if scheme.get("num_bits") == 4 else 8 for scheme in schemes if scheme}
-    return bits | {4 for part in parts if part.get("quant_algo") == "NVFP4"}
+    return bits | {4 for part in parts if str(part.get("quant_algo")).upper() == "NVFP4"}
 
 
 def _fp8(settings: Settings) -> Declared:
@@ -198,25 +206,33 @@ def _awq(settings: Settings) -> Declared:
     return format_of
 
 
-def _modelopt(settings: Settings) -> Declared:
-    def format_with(own: Settings) -> QuantizedFormat:
-        algorithm = own.get("quant_algo")
-        if algorithm in ("NVFP4", "W4A16_NVFP4"):
-            return Nvfp4Format(modelopt=True)
-        _require(algorithm in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN"), f"ModelOpt's {algorithm!s:.40}")
-        return Fp8Format("tensor" if algorithm == "FP8" else "channel", "_scale")
+def _modelopt_format(own: Settings) -> QuantizedFormat:
+    algorithm = str(own.get("quant_algo")).upper()
+    if algorithm in ("NVFP4", "W4A16_NVFP4"):
+        return Nvfp4Format(modelopt=True)
+    if algorithm == "INT8_PB_WO":
+        return PlainInt8(group=_group(own), scale_dtype="bfloat16")
+    _require(algorithm in _MODELOPT_FP8, f"ModelOpt's {algorithm:.40}")
+    found = _MODELOPT_FP8[algorithm]
+    is_usual = found.scaling != "block" or _group(own) in (0, BLOCK_SHAPE[0])
+    _require(is_usual, f"FP8 in blocks of {_group(own)}")
+    return found
 
+
+def _modelopt(settings: Settings) -> Declared:
+    settings = _section(settings, _NESTED) or settings
     excluded = _names(settings, "ignore") + _names(settings, "exclude_modules")
     usual = None
     by_module = {}
-    if settings.get("quant_algo") == "MIXED_PRECISION":
+    if str(settings.get("quant_algo")).upper() == "MIXED_PRECISION":
         layers = _section(settings, "quantized_layers")
-        by_module = {name: format_with(_section(layers, name)) for name in layers}
-    else:
-        usual = format_with(settings)
+        by_module = {name: _modelopt_format(_section(layers, name)) for name in layers}
+    elif settings.get("quant_algo"):  # Some exports quantise only the KV cache.
+        usual = _modelopt_format(settings)
 
     def format_of(module: str) -> QuantizedFormat | None:
-        if _has_spelling(module, lambda name: any(fnmatchcase(name, glob) for glob in excluded)):
+        is_matched = _has_spelling(module, lambda name: any(fnmatchcase(name, x) for x in excluded))
+        if is_matched or _is_within(module, excluded):
             return None
         names = (prefix + part for part in _enclosing(module) for prefix in _PREFIXES)
         return next((by_module[name] for name in names if name in by_module), usual)
@@ -227,6 +243,11 @@ def _modelopt(settings: Settings) -> Declared:
 def _extend_list(key: str, settings: dict[str, Any], modules: Sequence[str]) -> None:
     listed = settings.get(key) or []
     settings[key] = listed + [module for module in modules if module not in listed]
+
+
+def _exempt_from_modelopt(settings: dict[str, Any], modules: Sequence[str]) -> None:
+    nested = settings.get(_NESTED)
+    _extend_list("exclude_modules" if nested else "ignore", nested or settings, modules)
 
 
 def _exempt_from_gptq(settings: dict[str, Any], modules: Sequence[str]) -> None:
@@ -250,16 +271,20 @@ _METHODS = {
     "gptq": _Method(_gptq, _exempt_from_gptq),
     "auto-round": _Method(_auto_round, _exempt_from_auto_round),
     "awq": _Method(_awq, partial(_extend_list, "modules_to_not_convert")),
-    "modelopt": _Method(_modelopt, partial(_extend_list, "ignore")),
+    "modelopt": _Method(_modelopt, _exempt_from_modelopt),
 }
 
 
 def _method(settings: Settings) -> _Method:
-    name = settings.get("quant_method")
-    if not isinstance(name, str) or name not in _METHODS:
+    """Older exports of ModelOpt name no method, or one for each of its formats."""
+    stated = settings.get("quant_method")
+    name = str(stated).lower().replace("compressed_tensors", "compressed-tensors")
+    if name.startswith("modelopt") or (not stated and settings.keys() & {_NESTED, "quant_algo"}):
+        name = "modelopt"
+    if name not in _METHODS:
         raise InputError(
             f"only checkpoints quantised by {', '.join(_METHODS)} are supported, but "
-            f"quantization_config has quant_method={name!r:.40}"
+            f"quantization_config has quant_method={stated!r:.40}"
         )
     return _METHODS[name]
 

@@ -193,7 +193,8 @@ def stored_fp8(name: str, inputs: int, tensors: Tensors) -> Fp8Format | None:
         # A small matrix's one scale fits several descriptions, so the exact shape goes first.
         found = [Fp8Format(scaling, suffix) for scaling in ("block", "channel", "tensor")]
         specs = {one: one.tensor_specs(name, shape)[name + suffix] for one in found}
-        exact = [one for one in found if specs[one].shape == scales.shape]
+        grid = scales.shape[::2] if scales.shape[1::2] == (1, 1) else scales.shape  # ModelOpt's.
+        exact = [one for one in found if specs[one].shape == grid]
         return next(iter(exact + [x for x in found[::-1] if specs[x].fits(scales.shape)]), found[0])
     return Fp8Format(suffix=suffix)
 

@@ -8,7 +8,7 @@ from mtp_jax.llm import LLM, engine_of
 from mtp_jax.records.columns import OPENAI_PARAMETERS, PARAMETERS
 from mtp_jax.records.prompts import read_prompt
 from mtp_jax.records.rows import Row, RowOptions
-from mtp_jax.sampling.structured import StructuredOutputsParams
+from mtp_jax.sampling.structured import StructuredOutputsParams, states_form
 from mtp_jax.text.frontend import Prompt
 from mtp_jax.text.reply import ReplyParser
 
@@ -52,9 +52,12 @@ class RequestBuilder:
         if "max_completion_tokens" in given:  # As in OpenAI's API, it overrides `max_tokens`.
             limit = given["max_completion_tokens"]
             own["max_tokens"] = require_int("max_completion_tokens", limit, 1)
+        if not states_form(given):
+            given["structured_outputs"] = self._defaults.get("structured_outputs")
         if structured := StructuredOutputsParams.from_request(given):
             own["structured_outputs"] = structured
-        return self._defaults | {"seed": row.seed} | own
+        defaults = {name: x for name, x in self._defaults.items() if name != "structured_outputs"}
+        return defaults | {"seed": row.seed} | own
 
     def parser(self, row: Row, prompt: str | None) -> ReplyParser | None:
         """The parser for one answer to the row, if that is a chat."""
@@ -91,13 +94,14 @@ class RequestBuilder:
             return self.chat_prompt(row, [message("user", value)]), []
         return value, []
 
-    def chat_prompt(self, row: Row, messages: Any) -> Prompt:
+    def chat_prompt(self, row: Row, messages: Any, *, add_generation_prompt: bool = True) -> Prompt:
         """Apply the chat template to `messages`, with the row's tools and template variables."""
         own_variables = row.columns.get("chat_template_kwargs") or {}
         if not isinstance(own_variables, Mapping):
             raise InputError(f"chat_template_kwargs must be an object, not {own_variables!r:.60}")
         return self._llm.chat_prompt(
             self._with_system_message(messages),
+            add_generation_prompt=add_generation_prompt,
             tools=row.columns.get("tools"),
             chat_template_kwargs={**self._options.chat_template_kwargs, **own_variables},
         )

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-from mtp_jax.errors import InputError, located, require_bool
+from mtp_jax.errors import InputError, located, require_bool, require_choice
 
 MAX_CHARACTERS = 1 << 20
 """The longest schema, pattern, grammar or list of choices or tools, as JSON."""
@@ -62,6 +62,11 @@ class StructuredOutputsParams:
         if calls.get("require_tool_call"):  # A call has no content for the form to apply to.
             form = {name: value for name, value in form.items() if name not in _FORMATS}
         return as_structured("structured_outputs", form | calls) if form or calls else None
+
+
+def states_form(body: Mapping[str, Any]) -> bool:
+    """Whether a request has a form of its own, or asks for free text, in place of a default."""
+    return any(body.get(name) for name in ("structured_outputs", "response_format", *_GUIDED))
 
 
 def as_structured(name: str, value: object) -> StructuredOutputsParams:
@@ -176,6 +181,8 @@ def _calls_of(body: Mapping[str, Any], has_form: bool) -> dict[str, Any]:
         return {}
     parallel = body.get("parallel_tool_calls")
     calls = {"tools": tools, "parallel_tool_calls": True if parallel is None else parallel}
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        return calls | _allowed_calls(choice.get("allowed_tools"), tools)
     if choice == "auto":
         functions = map(function_of, tools) if _is_list_of(Mapping, tools) else ()
         is_strict = any(isinstance(one, Mapping) and one.get("strict") for one in functions)
@@ -183,18 +190,29 @@ def _calls_of(body: Mapping[str, Any], has_form: bool) -> dict[str, Any]:
     if not tools:
         raise InputError("tool_choice asks for a call, but there are no tools")
     if choice != "required":
-        calls = {"tools": [_chosen_tool(choice, tools)], "parallel_tool_calls": False}
+        calls = {"tools": _chosen_tools([choice], tools), "parallel_tool_calls": False}
     return calls | {"require_tool_call": True}
 
 
-def _chosen_tool(choice: object, tools: Any) -> Mapping[str, Any]:
-    function = function_of(choice) if isinstance(choice, Mapping) else None
-    name = function.get("name") if isinstance(function, Mapping) else None
-    if not isinstance(name, str):
-        raise InputError(
-            f"tool_choice must be auto, none, required or a named function, not {choice!r:.80}"
-        )
-    names = _tool_names(tools)
-    if name not in names:
-        raise InputError(f"tool_choice names {name!r:.60}, which is not among the tools")
-    return tools[names.index(name)]
+def _allowed_calls(allowed: Any, tools: Any) -> dict[str, Any]:
+    given = allowed if isinstance(allowed, Mapping) else {}
+    mode = require_choice("tool_choice's mode", given.get("mode"), ("auto", "required"))
+    if not (_is_list_of(Mapping, given.get("tools")) and given["tools"]):
+        raise InputError("tool_choice needs a list of allowed tools that is not empty")
+    return {"tools": _chosen_tools(given["tools"], tools), "require_tool_call": mode == "required"}
+
+
+def _chosen_tools(choices: Sequence[object], tools: Any) -> list[Mapping[str, Any]]:
+    by_name = dict(zip(_tool_names(tools), tools, strict=True))
+    chosen = []
+    for choice in choices:
+        function = function_of(choice) if isinstance(choice, Mapping) else None
+        name = function.get("name") if isinstance(function, Mapping) else None
+        if not isinstance(name, str):
+            raise InputError(
+                f"tool_choice must be auto, none, required or a named function, not {choice!r:.80}"
+            )
+        if name not in by_name:
+            raise InputError(f"tool_choice names {name!r:.60}, which is not among the tools")
+        chosen.append(by_name[name])
+    return chosen

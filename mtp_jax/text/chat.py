@@ -4,24 +4,33 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from datetime import datetime
-from itertools import chain, groupby
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError
+from jinja2 import TemplateError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from mtp_jax.checkpoint.folder import read_json, read_text
+from mtp_jax.checkpoint.folder import TOOL_TEMPLATE, read_json, read_text
 from mtp_jax.errors import CheckpointError, InputError
+from mtp_jax.text.messages import (
+    Conversation,
+    Message,
+    for_template,
+    with_one_system_message,
+    with_results_in_order,
+)
 from mtp_jax.text.tokenizer import Tokenizer
 from mtp_jax.utils.text_files import read_text_file
 
-Conversation = Sequence[Mapping[str, Any]]
 _MAX_TEMPLATE_BYTES = 1 << 20
 _MAX_SPELLED_TOKENS = 1 << 17
+_EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+_QUESTION = {"role": "user", "content": "first-question"}
 
 
 def template_source(name: str, given: object) -> str:
@@ -36,22 +45,17 @@ def template_source(name: str, given: object) -> str:
     return source
 
 
-def is_several(messages: object) -> bool:
-    """Whether this is a list of conversations, and not one conversation."""
-    first = messages[0] if isinstance(messages, list | tuple) and messages else None
-    return isinstance(first, list | tuple)
-
-
-def find_template(folder: Path, tokenizer: Tokenizer) -> str | None:
-    """The template's source, from whichever of its three published places has it."""
+def find_template(folder: Path, tokenizer: Tokenizer, name: str = "default") -> str | None:
+    """The source of the template `default` or `tool_use`, from whichever place has it."""
     if (folder / "chat_template.jinja").exists():
-        return read_text(folder / "chat_template.jinja")
+        file = folder / ("chat_template.jinja" if name == "default" else TOOL_TEMPLATE)
+        return read_text(file) if file.exists() else None
     settings = read_json(folder / "chat_template.json", optional=True) or tokenizer.settings
-    source = settings.get("chat_template")
-    if isinstance(source, list):
-        entries = [entry for entry in source if isinstance(entry, dict)]
-        defaults = [entry.get("template") for entry in entries if entry.get("name") == "default"]
-        source = defaults[-1] if defaults else None
+    listed = settings.get("chat_template")
+    if not isinstance(listed, list):
+        listed = [{"name": "default", "template": listed}]
+    entries = [entry for entry in listed if isinstance(entry, dict) and entry.get("name") == name]
+    source = entries[-1].get("template") if entries else None
     return source if isinstance(source, str) else None
 
 
@@ -63,14 +67,12 @@ class ChatTemplate:
 
     def __init__(self, source: str, tokenizer: Tokenizer) -> None:
         sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _Generation]
         )
         sandbox.filters["tojson"] = _to_json
         sandbox.globals["raise_exception"] = _refuse
         sandbox.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
-        for name in ("bos_token", "eos_token", "pad_token", "unk_token"):
-            if token := tokenizer.named_token(name):
-                sandbox.globals[name] = token
+        sandbox.globals |= {"tools": None, "documents": None, **tokenizer.named_tokens()}
         try:
             self._template = sandbox.from_string(source)
         except (TemplateError, SyntaxError, RecursionError) as error:
@@ -90,19 +92,16 @@ class ChatTemplate:
         """The prompt for a conversation, as text and as ids. Errors call the limit `name`."""
         if not isinstance(messages, list | tuple) or not messages:
             raise InputError(f"messages must be a list that is not empty, not {messages!r:.60}")
-        converted = [_for_template(message, self._between_parts) for message in messages]
+        converted = [for_template(message, self._between_parts) for message in messages]
         converted = with_results_in_order(converted)
         continues = variables.get("continue_final_message")
         if continues and variables.get("add_generation_prompt"):
             raise InputError("continue_final_message needs add_generation_prompt to be false")
         if continues:
             converted[-1]["content"] += f"{self._end_mark} "
-        try:
-            text = self._rendered(converted, variables)
-        except InputError:
-            if all(message["role"] != "system" for message in converted[1:]):
-                raise
-            text = self._rendered(_with_one_system_message(converted), variables)
+        if any(one["role"] == "system" for one in converted[1:]) and not self._shows_every_system:
+            converted = with_one_system_message(converted)
+        text = self._rendered(converted, self._with_known_effort(variables))
         text = self._cut_at_end_mark(text) if continues else text
         pieces = text.split(self._mark, limit + 1)  # Each has a token, so more cannot fit.
         ids: list[int] = []
@@ -111,6 +110,43 @@ class ChatTemplate:
             if len(ids) > limit:
                 raise InputError(f"the conversation has more tokens than {name}={limit}")
         return "".join(pieces), ids
+
+    def _shows(self, messages: list[Message], texts: list[str], **variables: Any) -> bool:
+        """Whether the template takes these messages, and writes all of the texts."""
+        try:
+            written = self._template.render(variables, messages=messages)
+        except Exception:  # The template is the checkpoint's code, and can raise anything.
+            return False
+        return all(text in written for text in texts)
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates read a message's content only as a list of parts."""
+        texts = [_QUESTION["content"]]
+        return not self._shows([_QUESTION], texts) and self._shows([_in_parts(_QUESTION)], texts)
+
+    @cached_property
+    def _shows_every_system(self) -> bool:
+        notes = [{"role": "system", "content": f"note-{number}"} for number in range(3)]
+        messages = self._shaped([*notes[:2], _QUESTION, notes[2]])
+        return self._shows(messages, [note["content"] for note in notes])
+
+    def _shaped(self, messages: list[Message]) -> list[Message]:
+        return list(map(_in_parts, messages)) if self._needs_parts else messages
+
+    def _with_known_effort(self, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+        """If the template refuses an effort, take the nearest that it knows: of two, the higher."""
+        asked = variables.get("reasoning_effort")
+        if asked not in _EFFORTS:
+            return variables
+        level = _EFFORTS.index(asked) + 0.1
+        question = self._shaped([_QUESTION])
+        thinking = {key: variables[key] for key in variables.keys() & {"enable_thinking"}}
+        for effort in sorted(_EFFORTS, key=lambda one: abs(_EFFORTS.index(one) - level)):
+            turns_it_off = effort == "none" != asked
+            if not turns_it_off and self._shows(question, [], reasoning_effort=effort, **thinking):
+                return {**variables, "reasoning_effort": effort}
+        return variables
 
     def _cut_at_end_mark(self, text: str) -> str:
         """A template that trims the space after the mark would have trimmed the message too."""
@@ -121,9 +157,10 @@ class ChatTemplate:
             )
         return before if after.startswith(" ") else before.rstrip()
 
-    def _rendered(self, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+    def _rendered(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        variables = {**variables, "messages": self._shaped(messages)}
         try:
-            marked = _Marker(self._special, self._mark).marked({**variables, "messages": messages})
+            marked = _Marker(self._special, self._mark).marked(variables)
         except RecursionError:
             raise InputError("the messages or the tools are nested too deeply") from None
         try:
@@ -159,90 +196,32 @@ class _Marker:
         return value
 
 
-def with_results_in_order(messages: Conversation) -> list[Any]:
-    """Put the results of tool calls in the order of the calls, since templates write no ids."""
-    ordered: list[Any] = []
-    ids: list[Any] = []
-    for is_assistant, run in groupby(messages, lambda message: message["role"] == "assistant"):
-        turn = list(run)
-        if is_assistant:
-            listed = (message.get("tool_calls") for message in turn)
-            calls = [call for one in listed if isinstance(one, list) for call in one]
-            ids = [call.get("id") if isinstance(call, Mapping) else None for call in calls]
-        ordered += turn if is_assistant else _answering(ids, turn)
-    return ordered
+def _in_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
 
 
-def _answering(ids: list[Any], turn: list[Any]) -> list[Any]:
-    """A call that has no result gets an empty one, if a later call's would take its place."""
-    results = [message for message in turn if message["role"] == "tool"]
-    given = [result.get("tool_call_id") for result in results]
-    if not all(isinstance(one, str) for one in (*ids, *given)) or given == ids[: len(given)]:
-        return turn
-    by_id: dict[str, list[Any]] = {one: [] for one in ids}
-    if len(by_id) < len(ids) or not by_id.keys() >= set(given):
-        return turn  # Such ids do not say which call a result answers.
-    for one, result in zip(given, results, strict=True):
-        by_id[one].append(result)
-    while not by_id[next(reversed(by_id))]:
-        by_id.popitem()
-    empty = {"role": "tool", "content": ""}
-    filled = (own or [empty | {"tool_call_id": one}] for one, own in by_id.items())
-    return [*chain(*filled), *(message for message in turn if message["role"] != "tool")]
+class _Generation(Extension):
+    """transformers' tag around the assistant's words, which matters only in training."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=line)
 
 
-def _with_one_system_message(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Merge all of them into a first one, as vLLM does for a template that allows no other."""
-    texts = [message["content"] for message in messages if message["role"] == "system"]
-    others = [message for message in messages if message["role"] != "system"]
-    return [{"role": "system", "content": "\n\n".join(filter(None, texts))}, *others]
-
-
-def _for_template(message: object, between_parts: str) -> dict[str, Any]:
-    """Check a message in OpenAI's form, and convert it to what Qwen's templates expect."""
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise InputError(f"a message must be a dict with a role and content, not {message!r:.60}")
-    content = message.get("content")
-    if content is None and message["role"] in ("assistant", "tool"):
-        content = ""
-    if isinstance(content, list):
-        for part in content:
-            if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-                raise InputError(f"a message can hold only text, not {part!r:.60}")
-        content = between_parts.join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise InputError(f"a message's content must be text, not {content!r:.60}")
-    changed: dict[str, Any] = {"content": content}
-    if message["role"] == "developer":
-        changed["role"] = "system"
-    if isinstance(message.get("reasoning"), str) and not message.get("reasoning_content"):
-        changed["reasoning_content"] = message["reasoning"]
-    if isinstance(message.get("tool_calls"), list):
-        changed["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
-    return {**message, **changed}
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI sends a call's arguments as JSON text, but templates expect an object.
-
-    Text that is no object is kept under a key of its own. Refusing a call that was cut short would
-    make every later turn of its conversation fail too.
-    """
-    function = call.get("function") if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping):
-        return call
-    arguments = given = function.get("arguments") or {}
-    if isinstance(given, str):
-        with suppress(ValueError, RecursionError):
-            arguments = json.loads(given) or {}
-    if not isinstance(arguments, Mapping):
-        arguments = {"INVALID_JSON": given}
-    return {**call, "function": {**function, "arguments": arguments}}
-
-
-def _to_json(value: Any, **options: Any) -> str:
-    options.setdefault("ensure_ascii", False)
-    return json.dumps(value, **options)
+def _to_json(
+    value: Any,
+    ensure_ascii: bool = False,
+    indent: int | None = None,
+    separators: Any = None,
+    sort_keys: bool = False,
+) -> str:
+    """Its arguments are those of transformers' filter."""
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
 
 
 def _refuse(reason: str) -> NoReturn:

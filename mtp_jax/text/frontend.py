@@ -71,11 +71,19 @@ class Frontend:
             raise CheckpointError(f"{self._folder} has no chat template; give it a plain prompt")
         return self._compile(self.template_source)
 
-    def template(self, given: object) -> ChatTemplate:
+    @cached_property
+    def _tool_template_source(self) -> str | None:
+        """Some checkpoints have another template for conversations with tools."""
+        tokenizer = self.need_tokenizer("a chat")
+        return None if self._given_template else find_template(self._folder, tokenizer, "tool_use")
+
+    def template(self, given: object, tools: object = None) -> ChatTemplate:
         """The template that one call has asked for, or else the usual one."""
-        if given is None:
-            return self.chat_template
-        return self._compiled(template_source("chat_template", given))
+        if given is not None:
+            return self._compiled(template_source("chat_template", given))
+        if tools is not None and self._tool_template_source:
+            return self._compiled(self._tool_template_source)
+        return self.chat_template
 
     def _compile(self, source: str) -> ChatTemplate:
         return ChatTemplate(source, self.need_tokenizer("a chat"))
@@ -83,7 +91,7 @@ class Frontend:
     @cached_property
     def writes_xml_calls(self) -> bool:
         """Whether the chat template teaches `<function=...>` for tool calls, and not JSON."""
-        return FUNCTION_START in (self.template_source or "")
+        return FUNCTION_START in (self._tool_template_source or self.template_source or "")
 
     @cached_property
     def pad_tokens(self) -> frozenset[int]:

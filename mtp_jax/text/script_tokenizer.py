@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
-from mtp_jax.text.chat import Conversation, is_several
 from mtp_jax.text.frontend import Frontend
+from mtp_jax.text.messages import Conversation, is_several
 
 _NO_LIMIT = sys.maxsize // 8
 
@@ -77,7 +77,7 @@ class ScriptTokenizer:
         if unsupported := variables.keys() & {"return_tensors", "padding", "truncation"}:
             raise TypeError(f"apply_chat_template does not take {min(unsupported)} here")
         variables |= {"tools": tools, "add_generation_prompt": add_generation_prompt}
-        template = self._frontend.template(variables.pop("chat_template", None))
+        template = self._frontend.template(variables.pop("chat_template", None), tools)
         several = is_several(conversation)
         conversations: Any = conversation if several else [conversation]
         rendered = [template.render(one, _NO_LIMIT, variables, "limit") for one in conversations]

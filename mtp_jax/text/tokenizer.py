@@ -3,7 +3,6 @@
 import codecs
 import json
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ import tokenizers
 
 from mtp_jax.checkpoint.folder import read_json, read_text
 from mtp_jax.errors import CheckpointError, InputError
+from mtp_jax.text.tokenizer_classes import as_transformers_builds
 
 _PARTIAL = "\ufffd"  # What the bytes of an unfinished character decode to.
 T = TypeVar("T")
@@ -23,10 +23,8 @@ _ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special"
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _BYTE_OF = {chr(byte): byte for byte in range(256) if byte not in _UNPRINTABLE}
 _BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(_UNPRINTABLE)}
-# The part of the pre-tokenizer's pattern in which Qwen3.5 differs from Qwen2: it keeps combining
-# marks, as in Thai and Hindi, with their letters.
-_QWEN2_WORDS = r"]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+"
-_QWEN3_5_WORDS = r"]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+"
+# `ReplyParser` reads these in an output's text, so they are never left out of it.
+_PARSED_TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 
 
 class ByToken(dict[int, T]):
@@ -95,25 +93,28 @@ class Tokenizer:
 
     def __init__(self, folder: Path) -> None:
         self.settings = read_json(folder / "tokenizer_config.json", optional=True)
-        source = _with_the_models_pattern(read_text(folder / "tokenizer.json"), folder)
-        self._source = source
+        source = read_text(folder / "tokenizer.json")
+        self._source = as_transformers_builds(source, folder, self.settings)
         self._extra_tokens = _added_tokens(folder, self.settings)
         try:
-            parsed = _parse(source, self._extra_tokens)
+            parsed = _parse(self._source, self._extra_tokens)
         except Exception as error:  # The library raises the bare class.
             raise CheckpointError(
                 f"{folder}: tokenizer.json, or tokenizer_config.json's added tokens: {error}"
             ) from error
         is_byte_level = isinstance(parsed.decoder, tokenizers.decoders.ByteLevel)
         self._parsed = _without_padding(parsed)
+        added = getattr(self._parsed, "added_tokens", None)
+        added = self._parsed.get_added_tokens_decoder() if added is None else added
+        self.special_tokens: list[str] = [one.content for one in added.values() if one.special]
+        if _PARSED_TAGS.intersection(self.special_tokens):
+            plain = _with_plain_tags(self._source, self._extra_tokens)
+            self._parsed = _without_padding(_parse(*plain))
         self._bytes = {
             skip: ByToken(partial(_token_bytes, self._parsed, skip_special=skip))
             for skip in (False, True)
             if is_byte_level
         }
-        added = getattr(self._parsed, "added_tokens", None)
-        added = self._parsed.get_added_tokens_decoder() if added is None else added
-        self.special_tokens: list[str] = [one.content for one in added.values() if one.special]
 
     def as_json(self) -> str:
         """`tokenizer.json`, with the tokens that only `tokenizer_config.json` lists."""
@@ -126,9 +127,18 @@ class Tokenizer:
                 listed.append({"id": self.token_id(token["content"]), **token, **flags})
         return json.dumps(whole | {"padding": None, "truncation": None})
 
+    def named_tokens(self) -> dict[str, str]:
+        """Every token that `tokenizer_config.json` gives a name, such as `eos_token`."""
+        names = [name for name in self._named if name.endswith("_token")]
+        return {name: token for name in names if (token := self.named_token(name))}
+
+    @property
+    def _named(self) -> dict[str, Any]:
+        more = self.settings.get("extra_special_tokens")
+        return self.settings | (more if isinstance(more, dict) else {})
+
     def named_token(self, name: str) -> str | None:
-        """The token that `tokenizer_config.json` gives as, for example, `eos_token`."""
-        token = self.settings.get(name)
+        token = self._named.get(name)
         token = token.get("content") if isinstance(token, dict) else token
         if not isinstance(token, str):
             return None
@@ -193,18 +203,15 @@ def _token_bytes(parsed: Any, token: int, *, skip_special: bool) -> bytes:
     return text.encode()
 
 
-def _with_the_models_pattern(source: str, folder: Path) -> str:
-    """Some tools save Qwen3.5's tokenizer with Qwen2's pattern, which transformers overrules."""
-    wrong, right = (json.dumps(words)[1:-1] for words in (_QWEN2_WORDS, _QWEN3_5_WORDS))
-    model_type = str(read_json(folder / "config.json", optional=True).get("model_type"))
-    if wrong not in source or not model_type.startswith("qwen3_5"):
-        return source
-    warnings.warn(
-        f"{folder}: tokenizer.json splits words as Qwen2 does; like transformers, mtp-jax uses "
-        "Qwen3.5's pattern instead",
-        stacklevel=2,
-    )
-    return source.replace(wrong, right)
+def _with_plain_tags(source: str, tokens: list[dict[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
+    """The two files' added tokens, with none of `_PARSED_TAGS` marked as special."""
+
+    def plain(listed: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [x | {"special": False} if x["content"] in _PARSED_TAGS else x for x in listed]
+
+    whole = json.loads(source)
+    whole["added_tokens"] = plain(whole.get("added_tokens") or [])
+    return json.dumps(whole), plain(tokens)
 
 
 def _added_tokens(folder: Path, settings: dict[str, Any]) -> list[dict[str, Any]]:

@@ -22,6 +22,7 @@ FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>")
 
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>")
 _FUNCTION_END = re.compile(r"\s*</function>")
+_CALL_START = re.compile(r"\s*<tool_call>")
 _CALL_END = re.compile(r"\s*</tool_call>")
 _JSON_START = re.compile(r"\s*(?=\{)")
 # The tags that matter within a value. Two of them do so only if the rest of a call follows.
@@ -52,14 +53,23 @@ class InsideValue(Exception):
 
 
 def read_wrapped(text: str, tools: Tools, *, last: bool) -> tuple[list[ToolCall], int]:
-    """Read what follows `<tool_call>`. Return the calls, and the end of `</tool_call>`."""
+    """Read what follows `<tool_call>`. Return the calls, and the end of `</tool_call>`.
+
+    That tag may be missing after a call that is otherwise whole, if another call follows or the
+    `last` text ends there.
+    """
     calls: list[ToolCall] = []
     position = 0
     while not (calls and (end := _CALL_END.match(text, position))):
+        if calls and last and not text[position:].strip():
+            return calls, len(text)
+        if calls and (reopened := _CALL_START.match(text, position)):
+            position = reopened.end()
         if start := _JSON_START.match(text, position):
             call, position = _read_json(text, start.end())
         else:
-            call, position = read_function(text, tools, position, last=last)
+            is_closed = text.find(CALL_END, position) >= 0
+            call, position = read_function(text, tools, position, last=last and is_closed)
         calls.append(call)
     return calls, end.end()
 

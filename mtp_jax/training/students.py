@@ -21,6 +21,7 @@ from mtp_jax.drafters.dflash.config import (
 )
 from mtp_jax.drafters.dflash.files import DFlashSource, initial_params, save_dflash
 from mtp_jax.engine.options import Options
+from mtp_jax.errors import InputError
 from mtp_jax.model.network import Weights, initial_head
 from mtp_jax.training.block_loss import PREFIX, BlockLoss, Models
 from mtp_jax.training.head_loss import HeadLoss
@@ -86,7 +87,10 @@ class DFlashStudent:
 
     @staticmethod
     def existing(source: DFlashSource, target: ModelConfig) -> "DFlashStudent":
-        source.tensors(source.config(target))
+        config = source.config(target)
+        source.tensors(config)
+        if config.has_own_vocabulary:
+            raise InputError("a drafter with a vocabulary of its own cannot be fine-tuned")
         return DFlashStudent(read_json(source.folder(weights=True) / "config.json"), source)
 
     @staticmethod

@@ -7,6 +7,7 @@ module `offline`. A request passes through the modules in this order:
     app         routes it, to a thread of `lanes`
     bodies      parses the body, within `limits`
     schema      validates it
+    tools       turn its tools, of whatever type, into plain functions
     jobs        turns the body into prompts and sampling parameters
     worker      runs them in the engine's thread
     routes      turn the outputs into the API's objects, and other APIs' bodies into a chat
@@ -27,7 +28,9 @@ def run(
     port: int,
     model_names: Sequence[str],
     template_defaults: Mapping[str, Any],
+    effort_map: Mapping[str, str],
     api_keys: Sequence[str],
+    origins: Sequence[str],
     queue_limit: int,
     shutdown_timeout: float,
     access_log: bool,
@@ -35,7 +38,9 @@ def run(
     """Bind the port, load the model, and serve until SIGTERM or SIGINT. Return the exit code."""
     from mtp_serve import jobs, server  # FastAPI is slow to import, and `offline` does without it.
 
-    settings = server.Settings(api_keys, queue_limit, shutdown_timeout, access_log)
+    settings = server.Settings(api_keys, queue_limit, shutdown_timeout, access_log, origins)
     with server.bind(host, port) as listener:  # First, so that a port in use is reported at once.
-        reader = jobs.RequestReader(load_model(), model_names, template_defaults, is_seeded)
+        reader = jobs.RequestReader(
+            load_model(), model_names, template_defaults, is_seeded, effort_map
+        )
         return server.serve(reader, settings, listener)

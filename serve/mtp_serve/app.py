@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from mtp_jax import __version__
@@ -58,7 +59,11 @@ class _Route(APIRoute):
 
 
 def build_app(
-    reader: RequestReader, worker: Worker, metrics: Metrics, keys: Sequence[str]
+    reader: RequestReader,
+    worker: Worker,
+    metrics: Metrics,
+    keys: Sequence[str],
+    origins: Sequence[str],
 ) -> FastAPI:
     app = FastAPI(
         title="mtp-jax",
@@ -73,6 +78,10 @@ def build_app(
     app.router.route_class = _Route
     app.add_exception_handler(Exception, _handle_bug)
     app.add_middleware(AuthAndSizeLimit, keys=keys)
+    if origins:  # It goes first, since a browser asks leave without the key.
+        app.add_middleware(
+            CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"]
+        )
     llm = reader.llm
     name = reader.names[0]
     about: Json = {"object": "model", "created": int(time.time()), "owned_by": "mtp-jax"}
@@ -133,6 +142,10 @@ def build_app(
         worker.check()
         reader.check_model(model)
         return JsonResponse({"id": model, **about}) if model else await models()
+
+    @app.get("/version")
+    async def version() -> Response:
+        return JsonResponse({"version": __version__})
 
     @app.get("/health")
     async def health() -> Response:

@@ -6,11 +6,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 from mtp_jax import LLM, InputError, SamplingParams, StructuredOutputsParams
 from mtp_serve import limits, schema
 from mtp_serve.errors import CONTEXT_IS_FULL, ApiError
+from mtp_serve.tools import with_plain_calls
 
 _SAMPLING = schema.Sampling.model_fields.keys() - schema.Body.model_fields.keys()
 _BLAMED = {*_SAMPLING, "response_format", "tool_choice", "tools", "continue_final_message"}
@@ -121,6 +123,7 @@ class RequestReader:
     names: Sequence[str]  # The names that the model is served under. Replies give the first.
     template_defaults: Mapping[str, Any] = field(default_factory=dict)
     engine_is_seeded: bool = False  # Whether `llm` gives a seed to each request that has none.
+    effort_map: Mapping[str, str] = field(default_factory=dict)  # Replaces a request's effort.
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -148,7 +151,7 @@ class RequestReader:
             overrides["max_tokens"] = body.max_completion_tokens
         budget = Budget(body, 1, overrides.get("logprobs"))
         with as_bad_request("messages"):
-            prompts = [self._chat_prompt(body)]
+            prompts = [self._truncated(body, self._chat_prompt(body, self._limit(body)))]
             return self._job(body, prompts, budget, overrides, default_max_tokens=None)
 
     def count_tokens(self, body: schema.Chat) -> int:
@@ -191,29 +194,55 @@ class RequestReader:
         with as_bad_request("tokens"):
             return {"prompt": self.llm.detokenize(body.tokens)}
 
+    def _limit(self, body: schema.Generation) -> int | None:
+        """The most tokens that a prompt may have before it is truncated, if it is to be."""
+        return None if body.truncate_prompt_tokens is None else self._most_tokenized
+
     def _prompt(self, body: schema.Completion, given: str | list[int]) -> dict[str, Any]:
         if isinstance(given, str):
-            ids = self.llm.tokenize(given, add_special_tokens=body.add_special_tokens)
-            return {"prompt": given, "prompt_token_ids": ids}
+            special = body.add_special_tokens
+            ids = self.llm.tokenize(given, add_special_tokens=special, limit=self._limit(body))
+            added = self.llm.tokenize("") if special and self._limit(body) else []
+            return self._truncated(body, {"prompt": given, "prompt_token_ids": ids}, added)
+        ids = self._truncated(body, {"prompt_token_ids": given})["prompt_token_ids"]
         limit = self.llm.max_model_len
-        if len(given) > limit:
-            raise InputError(f"the prompt has {len(given)} tokens, more than max_model_len={limit}")
-        text = self.llm.detokenize(given) if body.echo else None
-        return {"prompt": text, "prompt_token_ids": given}
+        if len(ids) > limit:
+            raise InputError(f"the prompt has {len(ids)} tokens, more than max_model_len={limit}")
+        return {"prompt": self.llm.detokenize(ids) if body.echo else None, "prompt_token_ids": ids}
+
+    def _truncated(
+        self, body: schema.Generation, prompt: dict[str, Any], added: Sequence[int] = ()
+    ) -> dict[str, Any]:
+        """As in vLLM, the tokens that the tokenizer has `added` at the start are kept."""
+        most, ids = body.truncate_prompt_tokens, prompt["prompt_token_ids"]
+        most = self.llm.max_model_len - 1 if most == -1 else most
+        if most is None or len(ids) <= most:
+            return prompt
+        start = list(takewhile(added.__contains__, ids[: min(len(added), most)]))
+        kept = ids[:most]
+        if body.truncation_side == "left":
+            kept = start + ids[len(ids) - most + len(start) :]
+        text = {"prompt": self.llm.detokenize(kept[len(start) :])} if "prompt" in prompt else {}
+        return text | {"prompt_token_ids": kept}
 
     def _chat_prompt(
         self, body: schema.Chat | schema.Tokenize, limit: int | None = None
     ) -> dict[str, Any]:
+        """As in vLLM, the effort and the verbosity are for the template to interpret."""
         variables = dict(self.template_defaults)
-        if effort := body.reasoning_effort:  # As in vLLM, it is for the template to interpret.
+        if asked := body.reasoning_effort:
+            effort = self.effort_map.get(asked, asked)
             variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+        stated = {"verbosity": body.verbosity, "enable_thinking": body.enable_thinking}
+        variables |= {name: value for name, value in stated.items() if value is not None}
         continues = body.continue_final_message
         is_stated = "add_generation_prompt" in body.model_fields_set
         return self.llm.chat_prompt(
-            body.messages or [],
+            list(map(with_plain_calls, body.messages or ())),
             add_generation_prompt=body.add_generation_prompt if is_stated else not continues,
             continue_final_message=continues,
-            tools=body.tools,
+            # Only with some tool at its head does a template teach how to call one.
+            tools=body.toolbox.shown or body.toolbox.callable or None,
             chat_template_kwargs=variables | (body.chat_template_kwargs or {}),
             limit=limit,
         )
@@ -230,22 +259,25 @@ class RequestReader:
             raise ApiError(400, "stream_options needs stream to be true", "stream_options")
         given = {name: getattr(body, name) for name in _SAMPLING & body.model_fields_set}
         given |= overrides
-        given["structured_outputs"] = StructuredOutputsParams.from_request(dict(body))
+        calling = body.calling if isinstance(body, schema.Chat) else {}
+        given["structured_outputs"] = StructuredOutputsParams.from_request(dict(body) | calling)
         defaults = self.llm.get_default_sampling_params(max_tokens=default_max_tokens)
         params = replace(defaults, **given)
-        name = "max_tokens" if "max_tokens" in given else "min_tokens"
-        wanted = getattr(params, name)
+        least = params.min_tokens
         limit = self.llm.max_model_len
         salted = []
+        room = 0  # An answer ends where the context does, whatever `max_tokens` says.
         for prompt in prompts:
             length = len(prompt["prompt_token_ids"])
-            if wanted and length + wanted > limit:
+            if length + least > limit:
                 raise InputError(
-                    f"{name}={wanted} and the prompt's {length} tokens exceed max_model_len={limit}"
+                    f"min_tokens={least} and the prompt's {length} tokens exceed "
+                    f"max_model_len={limit}"
                 )
+            room = max(room, limit - length)
             budget.add_prompt(length)
             salted.append(prompt | {"cache_salt": body.cache_salt})
-        budget.require_room(wanted)
+        budget.require_room(min(given.get("max_tokens", least), room))
         if budget.most_tokens < (params.max_tokens or limit):
             params.max_tokens = budget.most_tokens
         return Job(salted, params, budget.weight, self.engine_is_seeded)

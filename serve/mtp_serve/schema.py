@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NotRequired, TypeVar
 
 from pydantic import (
@@ -27,23 +28,20 @@ from mtp_serve.limits import (
     MAX_TOKENIZED,
     MAX_TOOLS,
 )
+from mtp_serve.tools import Toolbox
 
 # These fields are ignored, since they cannot change an answer.
 _IGNORED = {
-    "cache_control",
-    "client_metadata",
-    "metadata",
-    "prediction",
-    "priority",
-    "prompt_cache_key",
-    "prompt_cache_options",
-    "prompt_cache_retention",
-    "request_id",
-    "safety_identifier",
-    "service_tier",
-    "store",
+    # They concern accounts, billing, routing, storage or a provider's cache.
+    *("access_programs", "betas", "billing_policy", "cache_control", "client_metadata"),
+    *("diagnostics", "inference_geo", "metadata", "prediction", "priority", "prompt_cache_key"),
+    *("prompt_cache_options", "prompt_cache_retention", "request_id", "safety_identifier"),
+    *("server_timeout_minutes", "service_tier", "speed", "storage_routing", "store", "user"),
+    *("user_profile_id", "workspace_id"),
+    # They concern images, hosted tools or a provider's refusals, none of which occur here.
+    *("container", "fallback_credit_token", "fallbacks", "image", "max_tool_calls", "mcp_servers"),
+    "web_search_options",
     "guided_decoding_backend",
-    "user",
     "spaces_between_special_tokens",  # Byte-level tokenizers put none, whatever it says.
 }
 # These fields are not supported, but are accepted with the values that switch them off.
@@ -51,6 +49,7 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "background": [False],
     "bad_words": [[]],
     "best_of": [1],
+    "context_management": [[]],
     "continue_final_message": [False],
     "echo": [False],
     "functions": [[]],
@@ -58,10 +57,12 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "modalities": [["text"]],
     "parallel_tool_calls": [True, False],
     "response_format": [{"type": "text"}],
+    "resumption": [{"type": "disabled"}],
     "suffix": [""],
     "truncation": ["disabled"],
     "use_beam_search": [False],
 }
+_STORED = {"background_options", "conversation", "previous_response_id", "resumption", "thread"}
 
 
 def is_unset(name: object, value: object) -> bool:
@@ -93,7 +94,9 @@ NonEmpty = Annotated[str, Field(min_length=1)]
 Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 Stops = Annotated[Many[Stop], Field(max_length=MAX_STOPS)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+Verbosity = Literal["low", "medium", "high"]
 Json = dict[str, Any]
+Tools = Annotated[Many[Json], Field(max_length=MAX_TOOLS)]
 
 
 @with_config(extra="allow")
@@ -114,8 +117,7 @@ class Function(TypedDict):
 
 @with_config(extra="allow")
 class Tool(TypedDict):
-    type: NotRequired[Literal["function"]]
-    function: Function
+    function: NotRequired[Function]
 
 
 class StreamOptions(BaseModel, strict=True):
@@ -144,7 +146,9 @@ class Body(BaseModel):
             if is_unset(name, value) or neutral or name in _IGNORED:
                 continue
             if not is_known:
-                raise ApiError(400, f"{name:.60} is not a supported parameter", name[:60])
+                advice = "; this server stores no responses, so send the whole conversation"
+                cause = f"{name:.60} is not a supported parameter{advice * (name in _STORED)}"
+                raise ApiError(400, cause, name[:60])
             try:
                 json.dumps([name, value], ensure_ascii=False).encode()
             except TypeError:
@@ -212,6 +216,8 @@ class Generation(Sampling):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: NonEmpty | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1), _FROM_FLOAT] | None = None
+    truncation_side: Literal["left", "right"] = "left"
     # `StructuredOutputsParams.from_request` reads and checks these.
     response_format: Json | None = None
     guided_json: str | Json | None = None
@@ -226,8 +232,17 @@ class Templated(Body):
     tools: Annotated[Many[Annotated[Tool, AS_SENT]], Field(max_length=MAX_TOOLS)] | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False
+    functions: Annotated[Many[Annotated[Function, AS_SENT]], Field(max_length=MAX_TOOLS)] = []
     reasoning_effort: Effort | None = None
+    verbosity: Verbosity | None = None
+    enable_thinking: bool | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+
+    @cached_property
+    def toolbox(self) -> Toolbox:
+        older = [{"type": "function", "function": function} for function in self.functions]
+        tools: list[Any] = [*(self.tools or ()), *older]
+        return Toolbox(tools)
 
 
 class Completion(Generation):
@@ -243,9 +258,24 @@ class Chat(Generation, Templated):
     logprobs: bool = False
     top_logprobs: TopCount = 0
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
+    function_call: Literal["auto", "none"] | Json | None = None  # The older `tool_choice`.
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
     add_special_tokens: Literal[False] = False
+
+    @property
+    def has_older_calls(self) -> bool:
+        """A request with `functions` expects one call, as `function_call`."""
+        return bool(self.functions and not self.tools)
+
+    @cached_property
+    def calling(self) -> Json:
+        """The fields about tools, as they would be if all of those were plain functions."""
+        return {
+            "tools": self.toolbox.callable,
+            "tool_choice": self.toolbox.choice(self.function_call or self.tool_choice),
+            "parallel_tool_calls": self.parallel_tool_calls and not self.has_older_calls,
+        }
 
 
 class Translated(Sampling):
@@ -255,14 +285,17 @@ class Translated(Sampling):
     prompt_logprobs: None = None
     stream: bool = False
     cache_salt: NonEmpty | None = None
+    enable_thinking: bool | None = None
     chat_template_kwargs: Json | None = None
 
-    def chat_with(self, **fields: Any) -> Chat:
+    def chat_with(self, toolbox: Toolbox, **fields: Any) -> Chat:
         """The fields have been validated. Those that are None stand for ones that were left out."""
         shared = self.model_fields_set & Translated.model_fields.keys()
         given = {name: getattr(self, name) for name in shared}
         given |= {name: value for name, value in fields.items() if value is not None}
-        return Chat.model_construct(**given)
+        chat = Chat.model_construct(**given)
+        chat.toolbox = toolbox
+        return chat
 
 
 class Tokenize(Templated):

@@ -37,6 +37,7 @@ class Settings:
     queue_limit: int
     shutdown_timeout: float
     access_log: bool
+    origins: Sequence[str] = ()  # Those of the web pages that may call the server.
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -89,7 +90,7 @@ class Server(uvicorn.Server):
         self._settings = settings
         super().__init__(
             uvicorn.Config(
-                build_app(reader, self.worker, metrics, settings.keys),
+                build_app(reader, self.worker, metrics, settings.keys, settings.origins),
                 http=_Connection,
                 lifespan="off",
                 ws="none",

@@ -8,12 +8,17 @@ from typing import Any
 
 from gguf import TokenType
 
+from mtp_jax.checkpoint.pre_tokenizers import (
+    BYTE_LEVEL,
+    QWEN2_LETTERS,
+    QWEN3_5_LETTERS,
+    split_into_words,
+)
 from mtp_jax.errors import InputError, require_choice, require_int
 
 Metadata = Mapping[str, Any]
 
 _SPACE = "\u2581"  # SentencePiece's.
-_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
 _END_TOKENS = "<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"
 _NAMED_TOKENS = {"bos": "bos", "eos": "eos", "pad": "padding", "unk": "unknown"}
 _SENTENCE_PIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
@@ -26,21 +31,12 @@ _SAMPLING = {
 }
 
 
-def _words(letters: str, digits: str) -> list[dict[str, Any]]:
-    pattern = (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|\p{{N}}{digits}"
-        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"}
-    return [split | {"invert": False}, _BYTES]
-
-
 _LLAMA3 = "llama-bpe", "llama3", "llama-v3"
 PRE_TOKENIZERS: dict[str, list[Any]] = {
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _words(r"\p{L}", "")),
-    "qwen35": _words(r"\p{L}\p{M}", ""),
-    **dict.fromkeys(_LLAMA3, _words(r"\p{L}", "{1,3}")),
-    "smollm": [{"type": "Digits", "individual_digits": True}, _BYTES | {"use_regex": True}],
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), split_into_words(QWEN2_LETTERS)),
+    "qwen35": split_into_words(QWEN3_5_LETTERS),
+    **dict.fromkeys(_LLAMA3, split_into_words(QWEN2_LETTERS, digits="{1,3}")),
+    "smollm": [{"type": "Digits", "individual_digits": True}, BYTE_LEVEL | {"use_regex": True}],
 }
 
 
@@ -95,7 +91,7 @@ def _byte_level(metadata: Metadata) -> dict[str, Any]:
     name = require_choice("tokenizer.ggml.pre", _get(metadata, "pre"), PRE_TOKENIZERS)
     return {
         "pre_tokenizer": {"type": "Sequence", "pretokenizers": PRE_TOKENIZERS[name]},
-        "decoder": _BYTES,
+        "decoder": BYTE_LEVEL,
         "model": {"merges": _list(metadata, "merges", str), "ignore_merges": name in _LLAMA3},
     }
 

@@ -5,24 +5,27 @@ from dataclasses import dataclass
 from typing import Any
 
 from mtp_jax.config import ModelConfig, Rope, parse_rope
+from mtp_jax.drafters.dflash.speculators import as_the_authors_write, is_speculators
 from mtp_jax.errors import InputError, require_bool, require_choice, require_int, require_real
 from mtp_jax.utils.json_fields import optional_object, require_list, without_nulls
 
 ARCHITECTURES = {"dflash": "DFlashDraftModel", "dflash2": "DFlash2DraftModel"}
+OUTPUT_MATRIX = "lm_head.weight"
+ID_OFFSETS = "d2t"  # Row i of a drafter's own output matrix is for the target's token i + d2t[i].
 # Settings with which the authors' package or vLLM would build another network than ours.
 _FIXED = {
     **dict.fromkeys(
         ("attention_bias", "attention_sink_bias", "add_swa_attention_sink_bias"), False
     ),
-    **dict.fromkeys(("sample_from_anchor", "causal_head", "has_own_lm_head"), False),
+    **dict.fromkeys(("causal_head", "has_own_lm_head"), False),
     **dict.fromkeys(("is_neox_style", "use_aux_hidden_state"), True),
     **dict.fromkeys(("attention_value_scale", "logit_scale"), 1),
-    **dict.fromkeys(("quantization_config", "speculators_model_type"), None),
+    "quantization_config": None,
     "hidden_act": "silu",
 }
-_SAME_SIZES = {"draft_vocab_size": "vocab_size", "target_hidden_size": "hidden_size"}
 _OWN_KEYS = {
     *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers"),
+    *("draft_vocab_size", "sample_from_anchor"),
     *("causal", "is_causal", "use_swa", "swa_window_size"),
     *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
     *("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k"),
@@ -56,21 +59,31 @@ class DFlashConfig:
     norm_eps: float
     windows: tuple[int | None, ...]  # For each layer, its sliding window, or None if it has none.
     causal: tuple[bool, ...]  # For each layer, whether a block's tokens see only earlier ones.
-    target_layers: int
+    target_layers: int | None  # If it is stated, the last of them is read after the final norm.
     target_layer_ids: tuple[int, ...]
     block_size: int  # The last token emitted, and the drafts.
     mask_token_id: int
+    from_anchor: bool  # Whether each position predicts the next one's token, and not its own.
+    draft_vocab_size: int  # If it is less than the target's, the drafter has an output matrix.
     embedding_scale: float
     logit_scale: float
     logit_cap: float
     additions: Additions | None
     is_float32: bool
 
+    @property
+    def has_own_vocabulary(self) -> bool:
+        return self.draft_vocab_size < self.vocab_size
+
     def require_fits(self, target: ModelConfig) -> None:
+        if (last := max(self.target_layer_ids)) >= target.num_layers and not self.target_layers:
+            raise InputError(
+                f"it was made for another target: it reads layer {last + 1} of {target.num_layers}"
+            )
         for name, ours, theirs in (
             ("hidden_size", self.hidden_size, target.hidden_size),
             ("vocab_size", self.vocab_size, target.vocab_size),
-            ("num_target_layers", self.target_layers, target.num_layers),
+            ("num_target_layers", self.target_layers or target.num_layers, target.num_layers),
         ):
             if ours != theirs:
                 raise InputError(
@@ -100,6 +113,9 @@ class DFlashConfig:
             "hidden_norm.weight": (hidden,),
             "norm.weight": (hidden,),
         }
+        if self.has_own_vocabulary:
+            shapes[OUTPUT_MATRIX] = (self.draft_vocab_size, hidden)
+            shapes[ID_OFFSETS] = (self.draft_vocab_size,)
         if more := self.additions:
             terms = 2 * more.conv_taps * hidden // more.conv_group
             for conv in ("attention_conv", "mlp_conv"):
@@ -123,7 +139,8 @@ def usual_target_layer_ids(target_layers: int, count: int) -> list[int]:
 
 def parse_dflash_config(published: Mapping[str, Any]) -> DFlashConfig:
     """A missing setting has the value that the authors' package gives it, or is an error."""
-    settings = _settings(published)
+    is_translated = is_speculators(published)
+    settings = _settings(as_the_authors_write(published) if is_translated else published)
     named = settings.get("architectures")
     architecture = named[0] if isinstance(named, list) and named else named
     require_choice("architectures", architecture, list(ARCHITECTURES.values()))
@@ -136,10 +153,9 @@ def parse_dflash_config(published: Mapping[str, Any]) -> DFlashConfig:
 
     layers = size("num_hidden_layers", most=_MAX_LAYERS)
     sliding = _sliding_layers(settings, layers)
-    target_layers = size("num_target_layers")
-    target_layer_ids = settings.get(
-        "target_layer_ids", usual_target_layer_ids(target_layers, layers)
-    )
+    target_layers = None if is_translated else size("num_target_layers")
+    usual_ids = target_layers and usual_target_layer_ids(target_layers, layers)
+    target_layer_ids = settings.get("target_layer_ids", usual_ids)
     if not target_layer_ids:
         raise InputError("target_layer_ids must name a layer")
     if size("num_attention_heads") % size("num_key_value_heads"):
@@ -168,13 +184,15 @@ def parse_dflash_config(published: Mapping[str, Any]) -> DFlashConfig:
         causal=_causality(settings, sliding),
         target_layers=target_layers,
         target_layer_ids=tuple(
-            require_int("each of target_layer_ids", layer_id, 0, target_layers - 1)
+            require_int("each of target_layer_ids", layer_id, 0, (target_layers or 2**31) - 1)
             for layer_id in require_list("target_layer_ids", target_layer_ids)
         ),
         block_size=require_int("block_size", settings.get("block_size", 16), 2),
         mask_token_id=require_int(
             "mask_token_id", settings.get("mask_token_id"), 0, size("vocab_size") - 1
         ),
+        from_anchor=_switch(settings, "sample_from_anchor"),
+        draft_vocab_size=size("draft_vocab_size", size("vocab_size"), most=size("vocab_size")),
         embedding_scale=number("input_embedding_scale", 1.0),
         logit_scale=number("output_multiplier", 1.0),
         logit_cap=number("final_logit_softcapping", 0.0),
@@ -188,8 +206,7 @@ def _settings(published: Mapping[str, Any]) -> dict[str, Any]:
     top = without_nulls(published)
     own = without_nulls(optional_object(published, "dflash_config"))
     settings = top | own
-    same_sizes = {key: settings.get(other) for key, other in _SAME_SIZES.items()}
-    fixed = _FIXED | same_sizes
+    fixed = _FIXED | {"target_hidden_size": settings.get("hidden_size")}
     for level in (top, own):
         for key, value in fixed.items():
             if level.get(key, value) != value:

@@ -13,7 +13,7 @@ from jax import Array
 from jaxtyping import Float32, Int32
 
 from mtp_jax.drafters.block import BlockContext, BlockDrafter, CacheContext, Operations
-from mtp_jax.drafters.dflash.config import DFlashConfig
+from mtp_jax.drafters.dflash.config import ID_OFFSETS, OUTPUT_MATRIX, DFlashConfig
 from mtp_jax.drafters.interface import Draft, DraftContext
 from mtp_jax.limits import MAX_BLOCK_DRAFTS
 from mtp_jax.model.rotary import turns
@@ -48,7 +48,7 @@ class DFlashDrafter(BlockDrafter):
         ops = context.ops
         # The authors take transformers' hidden states, the last of which follows the final norm.
         layers = [
-            context.hidden if layer == config.target_layers - 1 else context.layers[:, index]
+            context.hidden if layer + 1 == config.target_layers else context.layers[:, index]
             for index, layer in enumerate(config.target_layer_ids)
         ]
         (x,) = ops.linears(jnp.concatenate(layers, axis=1), params["fc.weight"])
@@ -77,7 +77,8 @@ class DFlashDrafter(BlockDrafter):
             x, finish = self._convolved(x, _within(weights, "mlp_conv."), ops)
             matrices = (weights[f"mlp.{name}_proj.weight"] for name in ("gate", "up", "down"))
             stream += finish(ops.mlp(x, *matrices))
-        return ops.norm(stream[:, 1:], params["norm.weight"], config.norm_eps)
+        predicting = stream[:, :-1] if config.from_anchor else stream[:, 1:]
+        return ops.norm(predicting, params["norm.weight"], config.norm_eps)
 
     def scaled(self, logits: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
         cap = self.config.logit_cap
@@ -86,7 +87,13 @@ class DFlashDrafter(BlockDrafter):
 
     def draft_block(self, params: Params, state: Any, context: BlockContext) -> Array | Candidates:
         hidden = self.outputs(params, context)
-        logits = self.scaled(context.logits(hidden))
+        if self.config.has_own_vocabulary:
+            (own,) = context.ops.linears(hidden, params[OUTPUT_MATRIX])
+            tokens = jnp.arange(own.shape[-1]) + params[ID_OFFSETS].astype(jnp.int32)
+            nothing = jnp.full((*own.shape[:-1], self.config.vocab_size), -jnp.inf)
+            logits = nothing.at[..., tokens].set(self.scaled(own))
+        else:
+            logits = self.scaled(context.logits(hidden))
         if self.config.additions is None:
             return logits
         best, ids = context.top_k(logits, self.config.additions.selector_top_k)

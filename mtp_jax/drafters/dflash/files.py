@@ -16,8 +16,14 @@ from mtp_jax.checkpoint.convert import write_safetensors
 from mtp_jax.checkpoint.folder import SINGLE_FILE, demo_folder, find_folder, read_json
 from mtp_jax.checkpoint.tensors import Tensor
 from mtp_jax.config import ModelConfig
-from mtp_jax.drafters.dflash.config import DFlashConfig, parse_dflash_config
+from mtp_jax.drafters.dflash.config import (
+    ID_OFFSETS,
+    OUTPUT_MATRIX,
+    DFlashConfig,
+    parse_dflash_config,
+)
 from mtp_jax.drafters.dflash.drafter import PREDECESSORS, SUCCESSORS
+from mtp_jax.drafters.dflash.speculators import UNUSED_TENSORS, is_speculators
 from mtp_jax.errors import CheckpointError, InputError
 from mtp_jax.quant.base import FLOAT_TENSORS
 from mtp_jax.utils.atomic import new_folder
@@ -46,25 +52,41 @@ class DFlashSource:
         return _read_config(self.folder(weights=False), target)
 
     def tensors(self, config: DFlashConfig) -> dict[str, Tensor]:
-        """Check every tensor's name, shape and type. Only headers are read."""
+        """Check every tensor's name, shape and type. No matrix is read."""
         folder = self.folder(weights=True)
         tensors = list_tensors(folder)
         for name in (PREDECESSORS, SUCCESSORS):  # transformers saves them with a suffix.
             if name not in tensors and f"{name}.weight" in tensors:
                 tensors[name] = tensors.pop(f"{name}.weight")
         shapes = config.tensor_shapes
+        if is_speculators(read_json(folder / "config.json")):
+            for name in {*UNUSED_TENSORS, OUTPUT_MATRIX, ID_OFFSETS} - shapes.keys():
+                tensors.pop(name, None)
         if unused := tensors.keys() - shapes.keys():
             raise CheckpointError(f"{folder} has {min(unused):.100}, which DFlash does not use")
         for name, shape in shapes.items():
             if name not in tensors:
                 raise CheckpointError(f"{folder} lacks the tensor {name}")
             found = tensors[name]
-            if found.shape != shape or found.dtype not in FLOAT_TENSORS:
+            if name == ID_OFFSETS:
+                _check_offsets(found, config, folder)
+            elif found.shape != shape or found.dtype not in FLOAT_TENSORS:
                 raise CheckpointError(
                     f"{folder}: {name} must be floats of shape {shape}, "
                     f"not {found.dtype} of shape {found.shape}"
                 )
         return tensors
+
+
+def _check_offsets(offsets: Tensor, config: DFlashConfig, folder: Path) -> None:
+    size = config.draft_vocab_size
+    if offsets.shape == (size,) and offsets.dtype in ("I32", "I64"):
+        tokens = np.unique(np.arange(size) + offsets.whole())
+        if len(tokens) == size and tokens[0] >= 0 and tokens[-1] < config.vocab_size:
+            return
+    raise CheckpointError(
+        f"{folder}: {ID_OFFSETS} must be integers that map {size} rows to different tokens"
+    )
 
 
 def param_shapes(config: DFlashConfig, dtype: str) -> dict[str, jax.ShapeDtypeStruct]:
@@ -83,9 +105,9 @@ def initial_params(config: DFlashConfig, seed: int) -> Iterator[tuple[str, np.nd
         if name.endswith("base_kernel"):
             values = np.zeros(shape, np.float32)
             values[:, 0] = 1
-        elif len(shape) == 1:
+        elif len(shape) == 1 and name != ID_OFFSETS:
             values = np.ones(shape, np.float32)
-        elif name == SUCCESSORS or "kernel_projection" in name:
+        elif name in (SUCCESSORS, ID_OFFSETS) or "kernel_projection" in name:
             values = np.zeros(shape, np.float32)
         else:
             bound = 1 if name == PREDECESSORS else shape[-1] ** -0.5

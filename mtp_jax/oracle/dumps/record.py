@@ -23,7 +23,6 @@ from mtp_jax.engine.scoring import Scorer
 from mtp_jax.limits import BLOCK
 from mtp_jax.model.context import ForwardContext
 from mtp_jax.model.layer_ops import route_top_k
-from mtp_jax.model.layers import mlp_of
 from mtp_jax.model.network import Model, Weights, assemble
 from mtp_jax.model.stacks import LayerCursor
 from mtp_jax.ops.residual import Residual, materialize
@@ -100,7 +99,7 @@ class _Recorder:
         prefix = "mtp" if layer.first == self._config.num_layers else f"layers.{layer.first}"
         array = materialize(value)
         self.tensors[f"{prefix}.{name}"] = array
-        mlp = mlp_of(self._config, layer.first)
+        mlp = self._config.mlp_of(layer.first)
         if name == "router_logits" and isinstance(mlp, Mixture):
             # The fused kernel does not return its choices, so they are derived again here.
             _, chosen = route_top_k(array, mlp.experts_per_token)

@@ -30,11 +30,10 @@ from mtp_jax.oracle.inputs.request import (
     unmodelled,
 )
 from mtp_jax.oracle.inputs.routes import UNKNOWN_EXPERT, Routes, read_routes
-from mtp_jax.quant.declarations import MODELOPT_SETTINGS
 from mtp_jax.sampling.logits import GREEDY_BELOW
 from mtp_jax.sampling.params import SamplingParams
-from mtp_jax.text.chat import with_results_in_order
 from mtp_jax.text.frontend import Frontend
+from mtp_jax.text.messages import with_results_in_order
 from mtp_jax.utils.json_fields import JsonObject, optional_count, optional_object, require_list
 
 _MAX_PERIOD = 1024
@@ -175,7 +174,7 @@ class Reader:
     ) -> None:
         check_sampling(flags)
         self._engine = None if engine is None else require_choice("engine", engine, ENGINES)
-        folder = options.folder(weights=False, also=[MODELOPT_SETTINGS])
+        folder = options.folder(weights=False)
         self.config = read_config(folder, options.hf_overrides)
         self.frontend = Frontend(folder, self.config.vocab_size, options.chat_template)
         self.folder = folder

@@ -53,7 +53,7 @@ class Declared(NamedTuple):
         beside = optional_object(
             read_json(folder / MODELOPT_SETTINGS, optional=True), "quantization"
         )
-        both = config.quantization, beside
+        both = optional_object(config.quantization, "quantization") or config.quantization, beside
         formats = {type(one) for one in expected_formats(config, "bfloat16").values()}
         bits = set().union(*map(activation_bits, both))
         applies = {

@@ -10,6 +10,7 @@ from typing import Literal
 from mtp_jax import LLM, Logprob, ReplyParser, ToolCall
 from mtp_serve import schema
 from mtp_serve.routes.answers import Answer, Delta, Json, Results, top_logprobs
+from mtp_serve.tools import custom_input
 
 Kind = Literal["reasoning", "content", "call"]
 
@@ -44,8 +45,16 @@ class ChatAnswer(Answer):
     def _choice(self, delta: Delta) -> Json:
         choice = super()._choice(delta)
         parts = self._message_parts(delta)
+        is_older = self._body.has_older_calls
         if self._calls[delta.index] and choice["finish_reason"] == "stop":
-            choice["finish_reason"] = "tool_calls"
+            choice["finish_reason"] = "function_call" if is_older else "tool_calls"
+        if is_older and "tool_calls" in parts:
+            parts["function_call"] = parts.pop("tool_calls")[0]["function"]
+        for call in parts.get("tool_calls", ()):
+            if self._body.toolbox.called(call["function"]["name"]).kind == "custom":
+                function = call.pop("function")
+                custom = {"name": function["name"], "input": custom_input(function["arguments"])}
+                call |= {"type": "custom", "custom": custom}
         choice["logprobs"] = self._logprobs(delta) if self._body.logprobs else None
         if self._body.stream:
             return choice | {"delta": parts or {"content": ""}}
@@ -57,13 +66,13 @@ class ChatAnswer(Answer):
         body = self._body
         index = delta.index
         if delta.first:
-            tools = None if body.tool_choice == "none" else body.tools
+            tools = None if body.calling["tool_choice"] == "none" else body.calling["tools"]
             self._parsers[index] = ReplyParser(delta.result.prompt, tools)
         output = delta.output
         reply = self._parsers[index].feed(output.text, last=output.finish_reason is not None)
         calls = []
         for call in reply.tool_calls:
-            if body.parallel_tool_calls or not self._calls[index]:
+            if body.calling["parallel_tool_calls"] or not self._calls[index]:
                 calls.append(self._tool_call(delta, call, self._calls[index]))
                 self._calls[index] += 1
         reasoning = reply.reasoning if body.include_reasoning else ""
@@ -127,6 +136,7 @@ class AnswerInParts(ChatAnswer, ABC):
         self._parts: list[Part] = []
         self._waiting_calls: list[Json] = []
         self._token_ids: list[int] = []
+        self._scores: list[Json] = []  # Of every token so far, if the request asks for them.
         self._whole: Json = {}
 
     def whole(self, results: Results) -> Json:
@@ -137,6 +147,7 @@ class AnswerInParts(ChatAnswer, ABC):
     def chunks(self, results: Results) -> Iterator[Json]:
         for delta in self._deltas(results):
             self._token_ids += delta.output.token_ids
+            self._scores += self._logprobs(delta)["content"] if self._body.logprobs else []
             if delta.first:
                 yield from self._begin(self._usage(results))
             message = self._message_parts(delta)
@@ -168,7 +179,7 @@ class AnswerInParts(ChatAnswer, ABC):
 
     def _extend(self, text: str) -> Iterator[Json]:
         self._parts[-1].pieces.append(text)
-        yield self._grow(self._parts[-1], text)
+        yield from self._grow(self._parts[-1], text)
 
     @abstractmethod
     def _begin(self, usage: Json) -> Iterator[Json]: ...
@@ -177,7 +188,7 @@ class AnswerInParts(ChatAnswer, ABC):
     def _open(self, part: Part) -> Iterator[Json]: ...
 
     @abstractmethod
-    def _grow(self, part: Part, text: str) -> Json: ...
+    def _grow(self, part: Part, text: str) -> Iterator[Json]: ...
 
     @abstractmethod
     def _close(self, part: Part) -> Iterator[Json]: ...

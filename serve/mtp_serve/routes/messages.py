@@ -2,18 +2,18 @@
 
 import json
 from collections.abc import Iterator
-from itertools import groupby
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
-from typing_extensions import TypedDict
 
 from mtp_serve import schema
 from mtp_serve.errors import ApiError
-from mtp_serve.limits import MAX_MESSAGES, MAX_TOOLS
+from mtp_serve.limits import MAX_MESSAGES
 from mtp_serve.routes.answers import Delta
 from mtp_serve.routes.chat import AnswerInParts, Part
+from mtp_serve.routes.messages_input import TextBlock, Transcript, Turn, as_definition
 from mtp_serve.schema import Json, Many
+from mtp_serve.tools import Toolbox
 
 # Claude Code starts its system prompt with a block that is meant for Anthropic's servers. It
 # differs in every request, so no prompt that held it would ever hit the prefix cache.
@@ -29,54 +29,6 @@ _DELTAS = {
 _SIGNATURE = "unsigned"  # Clients drop thinking that has none, and nothing here checks it.
 
 
-@schema.WITH_OTHER_FIELDS
-class _TextBlock(TypedDict):
-    type: Literal["text"]
-    text: str
-
-
-@schema.WITH_OTHER_FIELDS
-class _ThinkingBlock(TypedDict):
-    type: Literal["thinking"]
-    thinking: str
-
-
-@schema.WITH_OTHER_FIELDS
-class _ToolUse(TypedDict):
-    type: Literal["tool_use"]
-    id: str
-    name: str
-    input: Json
-
-
-@schema.WITH_OTHER_FIELDS
-class _ToolResult(TypedDict):
-    type: Literal["tool_result"]
-    tool_use_id: str
-    content: NotRequired[str | Many[_TextBlock] | None]
-
-
-_Block = Annotated[
-    _TextBlock | _ThinkingBlock | _ToolUse | _ToolResult, Field(discriminator="type")
-]
-
-
-@schema.WITH_OTHER_FIELDS
-class _Turn(TypedDict):
-    role: Literal["user", "assistant", "system"]
-    content: str | Many[_Block]
-
-
-@schema.WITH_OTHER_FIELDS
-class _CustomTool(TypedDict):
-    type: NotRequired[Literal["custom"] | None]
-    name: str
-    description: NotRequired[str]
-    input_schema: Json
-    input_examples: NotRequired[Many[Json]]
-    strict: NotRequired[bool]
-
-
 class _ToolChoice(BaseModel, strict=True, extra="forbid"):
     type: Literal["auto", "any", "none", "tool"]
     name: str | None = None
@@ -84,9 +36,10 @@ class _ToolChoice(BaseModel, strict=True, extra="forbid"):
 
 
 class _Thinking(BaseModel, strict=True, extra="forbid"):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     budget_tokens: schema.Count | None = None
     display: str | None = None  # The reasoning is returned whole.
+    block_binding: Json | None = None  # No signature is checked.
 
 
 class _Format(BaseModel, strict=True, extra="forbid"):
@@ -100,38 +53,39 @@ class _OutputConfig(BaseModel, strict=True, extra="forbid"):
 
 
 class Messages(schema.Translated):
-    messages: Annotated[Many[_Turn], Field(max_length=MAX_MESSAGES)]
-    system: str | Many[_TextBlock] | None = None
+    messages: Annotated[Many[Turn], Field(max_length=MAX_MESSAGES)]
+    system: str | Many[TextBlock] | None = None
     stop_sequences: schema.Stops | None = None
-    tools: Annotated[Many[_CustomTool], Field(max_length=MAX_TOOLS)] | None = None
+    tools: schema.Tools = []  # noqa: RUF012
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
     context_management: dict[Literal["edits"], Many[Json]] | None = None
 
     def as_chat(self) -> schema.Chat:
-        for edit in (self.context_management or {}).get("edits", ()):
-            if edit.get("keep") != "all":
-                raise ApiError(400, "context_management must keep all", "context_management")
-        messages = [*_system_messages(self.system)]
-        messages += [message for turn in self.messages for message in _chat_messages(turn)]
-        choice = self.tool_choice or _ToolChoice(type="auto")
+        toolbox = Toolbox(map(as_definition, self.tools))
         config = self.output_config or _OutputConfig()
+        transcript = Transcript(self.messages, toolbox, config.effort)
+        messages = [*_system_messages(self.system), *transcript.messages]
+        for edit in (self.context_management or {}).get("edits", ()):
+            _clear_thinking(messages, edit)
+        choice = self.tool_choice or _ToolChoice(type="auto")
         form = config.format and {"schema": config.format.definition}
         variables = self.chat_template_kwargs or {}
         if self.thinking:
-            variables = {"enable_thinking": self.thinking.type != "disabled", **variables}
+            thinks = self.thinking.type in ("enabled", "adaptive")
+            variables = {"enable_thinking": thinks, **variables}
         return self.chat_with(
+            toolbox,
             messages=messages,
             # A final message of the assistant's is the start of its answer.
             continue_final_message=bool(messages) and messages[-1]["role"] == "assistant",
             stop=self.stop_sequences,
-            tools=self.tools and list(map(_chat_tool, self.tools)),
             tool_choice=_TOOL_CHOICES.get(choice.type) or {"function": {"name": choice.name}},
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             thinking_token_budget=self.thinking and self.thinking.budget_tokens,
             chat_template_kwargs=variables,
-            reasoning_effort=config.effort,
+            reasoning_effort=transcript.effort,
             response_format=form and {"type": "json_schema", "json_schema": form},
         )
 
@@ -142,39 +96,20 @@ def _system_messages(system: Any) -> Iterator[Json]:
         yield {"role": "system", "content": "\n".join(kept)}
 
 
-def _chat_messages(turn: Any) -> Iterator[Json]:
-    """Each tool result is a message of its own in a chat."""
-    role = turn["role"]
-    if isinstance(turn["content"], str):
-        yield {"role": role, "content": turn["content"]}
+def _clear_thinking(messages: list[Json], edit: Json) -> None:
+    """Apply an edit that keeps the reasoning of only the latest turns, by default of one."""
+    keep = edit.get("keep") or {"value": 1}
+    if keep in ("all", {"type": "all"}):
         return
-    for are_results, run in groupby(turn["content"], lambda one: one["type"] == "tool_result"):
-        if not are_results:
-            yield _chat_message(role, list(run))
-            continue
-        for block in run:
-            result = {"tool_call_id": block["tool_use_id"], "content": block.get("content")}
-            yield {"role": "tool", **result}
-
-
-def _chat_message(role: str, blocks: list[Json]) -> Json:
-    texts = [block["text"] for block in blocks if block["type"] == "text"]
-    message: Json = {"role": role, "content": "\n".join(texts)}
-    if role != "assistant" and len(texts) < len(blocks):
-        raise ApiError(400, "only the assistant's messages hold thinking or tool_use", "messages")
-    if thoughts := [block["thinking"] for block in blocks if block["type"] == "thinking"]:
-        message["reasoning"] = "\n".join(thoughts)
-    for block in blocks:
-        if block["type"] == "tool_use":
-            function = {"name": block["name"], "arguments": block["input"]}
-            call = {"id": block["id"], "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(call)
-    return message
-
-
-def _chat_tool(tool: Any) -> Json:
-    function = {key: value for key, value in tool.items() if key not in ("type", "input_schema")}
-    return {"type": "function", "function": function | {"parameters": tool["input_schema"]}}
+    turns = keep.get("value") if isinstance(keep, dict) else None
+    kind = str(edit.get("type"))
+    if not kind.startswith("clear_thinking") or type(turns) is not int or turns < 1:
+        cause = f"context_management can only keep some turns of thinking, and cannot do {kind:.60}"
+        raise ApiError(400, cause, "context_management")
+    for message in reversed(messages):
+        if turns <= 0:
+            message.pop("reasoning", None)
+        turns -= message["role"] == "user"
 
 
 class MessagesAnswer(AnswerInParts):
@@ -189,9 +124,9 @@ class MessagesAnswer(AnswerInParts):
     def _open(self, part: Part) -> Iterator[Json]:
         yield {"type": "content_block_start", "index": part.index, "content_block": _json(part)}
 
-    def _grow(self, part: Part, text: str) -> Json:
+    def _grow(self, part: Part, text: str) -> Iterator[Json]:
         kind, field = _DELTAS[part.kind]
-        return _delta(part, {"type": kind, field: text})
+        yield _delta(part, {"type": kind, field: text})
 
     def _close(self, part: Part) -> Iterator[Json]:
         if part.kind == "reasoning":
@@ -202,7 +137,9 @@ class MessagesAnswer(AnswerInParts):
         output = delta.output
         stop = output.stop_reason if isinstance(output.stop_reason, str) else None
         if output.finish_reason == "length":
-            reason = "max_tokens"
+            is_full = usage["total_tokens"] >= self._llm.max_model_len
+            is_early = usage["completion_tokens"] != self._body.max_tokens
+            reason = "model_context_window_exceeded" if is_full and is_early else "max_tokens"
         elif self._waiting_calls:
             reason = "tool_use"
         else:

@@ -1,165 +1,86 @@
 """`/v1/responses`: its body, the chat that this stands for, and its answer, which is not stored."""
 
+import json
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import count
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Discriminator, Field, Tag
-from typing_extensions import TypedDict
+from pydantic import Field
 
 from mtp_jax import LLM
 from mtp_serve import schema
 from mtp_serve.errors import ApiError
-from mtp_serve.limits import MAX_MESSAGES, MAX_TOOLS
+from mtp_serve.limits import MAX_MESSAGES
 from mtp_serve.routes.answers import Delta
 from mtp_serve.routes.chat import AnswerInParts, Part
+from mtp_serve.routes.responses_input import (
+    CALL_FIELDS,
+    Item,
+    ReasoningOptions,
+    TextOptions,
+    Transcript,
+)
 from mtp_serve.schema import Json, Many
 from mtp_serve.sending import encode
+from mtp_serve.tools import Toolbox, custom_input
 
 _ID_PREFIXES = {"reasoning": "rs", "content": "msg", "call": "fc"}
+# By the kind of a part, or of the tool that it calls. Calls of built-in tools come only whole.
 _EVENTS = {
     "reasoning": "reasoning_text",
     "content": "output_text",
-    "call": "function_call_arguments",
+    "function": "function_call_arguments",
+    "custom": "custom_tool_call_input",
 }
-
-
-@schema.WITH_OTHER_FIELDS
-class _Text(TypedDict):
-    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
-    text: str
-
-
-@schema.WITH_OTHER_FIELDS
-class _Message(TypedDict):
-    role: Literal["user", "assistant", "system", "developer"]
-    content: str | Many[_Text]
-
-
-@schema.WITH_OTHER_FIELDS
-class _Reasoning(TypedDict):
-    content: NotRequired[Many[_Text] | None]
-    summary: NotRequired[Many[_Text] | None]
-
-
-@schema.WITH_OTHER_FIELDS
-class _Call(TypedDict):
-    call_id: str
-    name: str
-    arguments: str
-
-
-@schema.WITH_OTHER_FIELDS
-class _CallOutput(TypedDict):
-    call_id: str
-    output: str | Many[_Text]
-
-
-@schema.WITH_OTHER_FIELDS
-class _Function(TypedDict):
-    type: Literal["function"]
-    name: str
-    parameters: NotRequired[Json | None]
-
-
-def _kind(item: Any) -> str | None:
-    return str(item.get("type") or "message") if isinstance(item, dict) else None
-
-
-_Item = Annotated[
-    Annotated[_Message, Tag("message")]
-    | Annotated[_Reasoning, Tag("reasoning")]
-    | Annotated[_Call, Tag("function_call")]
-    | Annotated[_CallOutput, Tag("function_call_output")],
-    Discriminator(_kind),
-    schema.AS_SENT,
-]
-
-
-class _TextOptions(BaseModel, strict=True, extra="forbid"):
-    format: Json | None = None
-    verbosity: Literal["medium"] | None = None
-
-
-class _ReasoningOptions(BaseModel, strict=True, extra="forbid"):
-    effort: schema.Effort | None = None
-    summary: str | None = None  # The reasoning is returned whole.
+_KEEPS_REASONING = {"current_turn": False, "all_turns": True}
 
 
 class Responses(schema.Translated):
-    input: str | Annotated[Many[_Item], Field(max_length=MAX_MESSAGES)]
+    input: str | Annotated[Many[Item], Field(max_length=MAX_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: schema.Count | None = None
-    tools: Annotated[Many[Annotated[_Function, schema.AS_SENT]], Field(max_length=MAX_TOOLS)] = []  # noqa: RUF012
+    tools: schema.Tools = []  # noqa: RUF012
     tool_choice: Literal["auto", "none", "required"] | Json = "auto"
     parallel_tool_calls: bool = True
-    text: _TextOptions | None = None
-    reasoning: _ReasoningOptions | None = None
-    include: Many[Literal["reasoning.encrypted_content"]] | None = None
-    previous_response_id: str | None = None
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    include: Many[str] = []  # noqa: RUF012  All but one concern what no answer here has.
+    top_logprobs: schema.TopCount = 0
+    stream_options: schema.StreamOptions | None = None
+    truncation: Literal["auto", "disabled"] = "disabled"  # Either way, a long prompt is refused.
 
     def as_chat(self) -> schema.Chat:
-        if self.previous_response_id is not None:
-            raise ApiError(
-                400,
-                "this server stores no responses, so send the whole conversation as input",
-                "previous_response_id",
-            )
-        given: Any = self.input
-        messages = _messages(
-            [{"role": "user", "content": given}] if isinstance(given, str) else given
-        )
+        toolbox = Toolbox(self.tools)
+        transcript = Transcript(toolbox, self.reasoning.effort, self.text.format)
         if self.instructions:
-            messages.insert(0, {"role": "system", "content": self.instructions})
+            transcript.add({"role": "system", "content": self.instructions})
+        given: Any = self.input
+        for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
+            transcript.add(item)
+        variables = self.chat_template_kwargs or {}
+        if (keeps := _KEEPS_REASONING.get(self.reasoning.context or "")) is not None:
+            variables = {"preserve_thinking": keeps, **variables}
         return self.chat_with(
-            messages=messages,
+            toolbox,
+            messages=transcript.messages,
             max_completion_tokens=self.max_output_tokens,
-            tools=[_nested(tool, "function") for tool in self.tools] or None,
             tool_choice=self.tool_choice,
             parallel_tool_calls=self.parallel_tool_calls,
-            response_format=_response_format(self.text.format if self.text else None),
-            reasoning_effort=self.reasoning and self.reasoning.effort,
+            response_format=_response_format(transcript.form),
+            reasoning_effort=transcript.effort,
+            verbosity=self.text.verbosity,
+            chat_template_kwargs=variables,
+            logprobs=bool(self.top_logprobs) or "message.output_text.logprobs" in self.include,
+            top_logprobs=self.top_logprobs,
         )
-
-
-def _messages(items: list[Json]) -> list[Json]:
-    """The reasoning, text and calls of one turn come as separate items, and become one message."""
-    messages: list[Json] = []
-    for item in items:
-        kind = _kind(item)
-        if kind == "function_call_output":
-            result = {"tool_call_id": item["call_id"], "content": item["output"]}
-            messages.append({"role": "tool", **result})
-            continue
-        if kind == "message" and item["role"] != "assistant":
-            messages.append({"role": item["role"], "content": item["content"]})
-            continue
-        turn = messages[-1] if messages else {}
-        is_taken = kind == "reasoning" or (kind == "message" and "content" in turn)
-        if turn.get("role") != "assistant" or is_taken:
-            turn = {"role": "assistant"}
-            messages.append(turn)
-        if kind == "message":
-            turn["content"] = item["content"]
-        elif kind == "reasoning":
-            parts = item.get("content") or item.get("summary") or ()
-            turn["reasoning"] = "\n".join(part["text"] for part in parts)
-        else:
-            function = {"name": item["name"], "arguments": item["arguments"]}
-            call = {"id": item["call_id"], "type": "function", "function": function}
-            turn.setdefault("tool_calls", []).append(call)
-    return messages
 
 
 def _response_format(given: Json | None) -> Json | None:
-    return _nested(given, "json_schema") if given and given.get("type") == "json_schema" else given
-
-
-def _nested(flat: Any, kind: str) -> Json:
-    """A chat has under the name of a type what this API has beside it."""
-    inner = {key: value for key, value in flat.items() if key != "type" and value is not None}
-    return {"type": kind, kind: inner}
+    """A chat has under `json_schema` what this API has beside the type."""
+    if not given or given.get("type") != "json_schema":
+        return given
+    return {"type": "json_schema", "json_schema": given}
 
 
 def _repeated(asked: Responses, name: str) -> Any:
@@ -178,6 +99,7 @@ class ResponsesAnswer(AnswerInParts):
     def __init__(self, asked: Responses, chat: schema.Chat, model: str, llm: LLM) -> None:
         super().__init__(chat, model, llm)
         self._sequence = count()
+        self._num_scores_sent = 0
         repeated = "instructions", "max_output_tokens", "temperature", "top_p", "tools"
         self._response = {
             "id": self.id,
@@ -206,23 +128,44 @@ class ResponsesAnswer(AnswerInParts):
         yield self._event("response.in_progress", response=self._response)
 
     def _open(self, part: Part) -> Iterator[Json]:
-        item = self._item(part, is_done=False)
-        yield self._event("response.output_item.added", output_index=part.index, item=item)
+        if self._events_of(part):
+            yield self._added(part)
         if part.kind != "call":
-            yield self._about(part, "content_part.added", part=_content(part))
+            yield self._about(part, "content_part.added", part=self._content(part, []))
 
-    def _grow(self, part: Part, text: str) -> Json:
-        return self._about(part, f"{_EVENTS[part.kind]}.delta", delta=text)
+    def _grow(self, part: Part, text: str) -> Iterator[Json]:
+        fields: Json = {"delta": custom_input(text) if self._kind(part) == "custom" else text}
+        if part.kind == "content":
+            fields["logprobs"] = self._scores[self._num_scores_sent :]
+            self._num_scores_sent = len(self._scores)
+        events = self._events_of(part)
+        yield self._about(part, f"{events}.delta", **fields) if events else self._added(part)
 
     def _close(self, part: Part) -> Iterator[Json]:
-        done = f"{_EVENTS[part.kind]}.done"
-        if part.kind == "call":
-            yield self._about(part, done, name=part.name, arguments=part.text)
-        else:
-            yield self._about(part, done, text=part.text)
-            yield self._about(part, "content_part.done", part=_content(part))
+        done = f"{self._events_of(part)}.done"
         item = self._item(part, is_done=True)
+        if part.kind != "call":
+            scores = {"logprobs": self._scores} if part.kind == "content" else {}
+            yield self._about(part, done, text=part.text, **scores)
+            yield self._about(part, "content_part.done", part=item["content"][0])
+        elif self._events_of(part):
+            called = {key: item[key] for key in ("name", "arguments", "input") if key in item}
+            yield self._about(part, done, **called)
         yield self._event("response.output_item.done", output_index=part.index, item=item)
+
+    def _added(self, part: Part) -> Json:
+        item = self._item(part, is_done=False)
+        return self._event("response.output_item.added", output_index=part.index, item=item)
+
+    def _kind(self, part: Part) -> str:
+        return self._body.toolbox.called(part.name).kind if part.kind == "call" else part.kind
+
+    def _events_of(self, part: Part) -> str | None:
+        return (
+            None
+            if self._kind(part) in CALL_FIELDS
+            else _EVENTS.get(self._kind(part), _EVENTS["function"])
+        )
 
     def _final(self, delta: Delta, usage: Json) -> Json:
         is_cut = delta.output.finish_reason == "length"
@@ -256,12 +199,31 @@ class ResponsesAnswer(AnswerInParts):
     def _item(self, part: Part, *, is_done: bool) -> Json:
         item = {"id": self._item_id(part), "status": "completed" if is_done else "in_progress"}
         if part.kind == "call":
-            call = {"call_id": part.call_id, "name": part.name, "arguments": part.text}
-            return {"type": "function_call", **item, **call}
-        content = [_content(part)] if is_done else []
+            return {**self._call(part), **item, "call_id": part.call_id}
+        content = [self._content(part, self._scores)] if is_done else []
         if part.kind == "reasoning":
             return {"type": "reasoning", **item, "summary": [], "content": content}
         return {"type": "message", **item, "role": "assistant", "content": content}
+
+    def _call(self, part: Part) -> Json:
+        """The call in the form that goes with the client's own definition of the tool."""
+        tool = self._body.toolbox.called(part.name)
+        if tool.kind in CALL_FIELDS:
+            arguments = json.loads(part.text)
+            if tool.kind == "local_shell":
+                arguments = {"env": {}, **arguments, "type": "exec"}
+            runs = {"execution": "client"} if tool.kind == "tool_search" else {}
+            return {"type": f"{tool.kind}_call", CALL_FIELDS[tool.kind]: arguments, **runs}
+        named = {"name": tool.name, **({"namespace": tool.namespace} if tool.namespace else {})}
+        if tool.kind == "custom":
+            return {"type": "custom_tool_call", **named, "input": custom_input(part.text)}
+        return {"type": "function_call", **named, "arguments": part.text}
+
+    def _content(self, part: Part, scores: list[Json]) -> Json:
+        if part.kind == "reasoning":
+            return {"type": "reasoning_text", "text": part.text}
+        scored = {"logprobs": scores} if self._body.logprobs else {}
+        return {"type": "output_text", "text": part.text, "annotations": [], **scored}
 
     def _item_id(self, part: Part) -> str:
         return f"{_ID_PREFIXES[part.kind]}_{self.id[-32:]}{part.index}"
@@ -270,15 +232,7 @@ class ResponsesAnswer(AnswerInParts):
         fields |= {"item_id": self._item_id(part), "output_index": part.index}
         if part.kind != "call":
             fields["content_index"] = 0
-        if name.startswith("output_text"):
-            fields["logprobs"] = []
         return self._event(f"response.{name}", **fields)
 
     def _event(self, kind: str, /, **fields: object) -> Json:
         return {"type": kind, "sequence_number": next(self._sequence), **fields}
-
-
-def _content(part: Part) -> Json:
-    if part.kind == "reasoning":
-        return {"type": "reasoning_text", "text": part.text}
-    return {"type": "output_text", "text": part.text, "annotations": []}
