@@ -80,7 +80,10 @@ def invalid_body(faults: Sequence[Mapping[str, Any]]) -> ApiError:
             place += f"[{step}]"
         elif step.isidentifier() and step not in ("str", "int"):  # Not a union member's name.
             place += f".{step:.60}"
-    return ApiError(400, f"{name}{place}: {fault['msg']:.300}", name)
+    cause = fault["msg"]
+    if fault["type"] == "union_tag_invalid":
+        cause = f"the type {fault['ctx']['tag']:.60} is not supported"
+    return ApiError(400, f"{name}{place}: {cause:.300}", name)
 
 
 def _depth(fault: Mapping[str, Any]) -> tuple[int, bool]:

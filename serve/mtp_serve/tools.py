@@ -228,6 +228,9 @@ def _function(kind: str, flat: Mapping[str, Any]) -> Json:
     stated = {key: x for key, x in flat.items() if x is not None and key not in _NOT_FOR_THE_MODEL}
     if kind in BUILT_IN:
         own: Json = {key: stated[key] for key in ("strict", "input_examples") if key in stated}
+        environment = stated.get("environment")
+        if isinstance(environment, dict) and environment.get("skills"):
+            own["skills"] = environment["skills"]
         return {"name": kind, **BUILT_IN[kind], **own}
     if kind == "tool_search":
         return {"name": kind} | {key: x for key, x in stated.items() if key != "execution"}

@@ -256,3 +256,43 @@ def test_pandas_reads_every_seed_exactly_beside_failed_rows(batch, tmp_path):
     seeds = [row["seed"] for row in out]
     assert (max(seeds) > 2**53, out[4]["input_seed"], seeds[5]) == (True, "x", 4)
     assert pandas.read_json(tmp_path / "out", lines=True)["seed"].tolist() == seeds
+
+
+def test_scoring_gives_the_bits_that_generation_reported(batch, speaker):
+    _, generated, _ = batch([{"prompt": "abc", "n": 2}], "--max-tokens", 9, "--logprobs", 0)
+    said = [*HELLO, {"role": "assistant", "content": "Hi"}]
+    rows = [
+        *generated,
+        {"prompt": "ab", "completion": "xyz", "label": 1},
+        {"messages": said},
+        {"prompt_token_ids": [1] * speaker.llm.max_model_len},
+        {"prompt_token_ids": [1] * speaker.llm.max_model_len, "completion": "a"},
+        {"prompt": ""},
+    ]
+    code, out, err = batch(rows, "--score", name="scores")
+    assert code == 1, err
+    assert (code, "2 rows failed" in err, "max_model_len" in out[5]["error"]) == (1, True, True)
+    for before, after in zip(generated, out, strict=False):
+        assert after["logprobs"] == before["logprobs"]
+        assert after["cumulative_logprob"] == sum(before["logprobs"])
+    assert (out[2]["label"], out[2]["token_ids"]) == (1, speaker.llm.tokenize("xyz"))
+    chat = speaker.llm.chat_prompt(said, add_generation_prompt=False)
+    expected = speaker.llm.score(chat)[0][1:].tolist()
+    assert out[3]["prompt_logprobs"] == [None, *expected]
+    assert out[3]["cumulative_logprob"] == sum(expected)
+    assert batch(rows, name="scores")[0] == 2  # Generating cannot resume what scoring began.
+    assert "--top-p does not apply" in batch(rows, "--score", "--top-p", 0.5, name="more")[2]
+
+
+def test_one_schema_serves_every_row_that_has_no_form(batch, tmp_path):
+    schema = json.dumps({"enum": ["yes"]})
+    (tmp_path / "schema.json").write_text(schema, encoding="utf-16")
+    own = {"guided_choice": ["no"]}
+    rows = [{"prompt": "a"}, {"prompt": "a", **own}]
+    _, out, _ = batch(rows, "--json-schema", tmp_path / "schema.json")
+    assert [row["text"] for row in out] == ['"yes"', "no"]
+    requests = [{"custom_id": at, "url": COMPLETIONS, "body": x} for at, x in enumerate(rows)]
+    _, out, _ = batch(requests, "--json-schema", schema, name="openai")
+    assert [row["response"]["body"]["choices"][0]["text"] for row in out] == ['"yes"', "no"]
+    code, out, err = batch(rows, "--json-schema", '{"uniqueItems": true}', name="bad")
+    assert (code, out, "uniqueItems" in err) == (2, [], True)

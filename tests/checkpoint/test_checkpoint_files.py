@@ -91,21 +91,24 @@ def test_only_files_that_are_read_are_asked_of_the_hub_at_the_revision(sharded, 
         LLM(sharded, revision="v2")
 
 
-@pytest.mark.filterwarnings("ignore:.*splits words as Qwen2 does")
-@pytest.mark.parametrize("saved_by", ["Qwen2Tokenizer", "Qwen3_5Tokenizer"])
-def test_combining_marks_are_tokenised_as_transformers_does(tmp_path, saved_by):
-    """The vocabulary joins letters to their marks, which Qwen2's pattern would keep apart."""
-    transformers = pytest.importorskip("transformers")
-    tokenizers = pytest.importorskip("tokenizers")
-    text = "नमस्ते दुनिया สวัสดีครับ café"
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe", "qwen3_next", "qwen3"])
+@pytest.mark.parametrize(
+    "named", [None, "Qwen2TokenizerFast", "Qwen3_5Tokenizer", "PreTrainedTokenizerFast"]
+)
+def test_text_is_split_into_words_as_transformers_does(tmp_path, kind, named):
+    """The file neither splits nor normalises, and its tokens span words and combining marks."""
+    import tokenizers
+    import transformers
+
+    text = "नमस्ते दुनिया สวัสดีครับ cafe\u0301 it's 1234"
     trained = tokenizers.ByteLevelBPETokenizer()
     trained.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(False, use_regex=False)
-    trained.train_from_iterator(text.split() * 2, vocab_size=400, show_progress=False)
-    model = json.loads(trained.to_str())["model"]
-    merges = list(map(tuple, model["merges"]))
-    getattr(transformers, saved_by)(vocab=model["vocab"], merges=merges).save_pretrained(tmp_path)
-    (tmp_path / "config.json").write_text(json.dumps(CONFIGS["qwen3_5"]))
+    trained.train_from_iterator([text, *text.split()] * 2, vocab_size=400, show_progress=False)
+    trained.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text(json.dumps(CONFIGS[kind]))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": named}))
     expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode(text)
     assert Tokenizer(tmp_path).encode(text, 999) == expected
-    as_saved = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json")).encode(text).ids
-    assert (as_saved == expected) == (saved_by == "Qwen3_5Tokenizer")
+    is_as_saved = named == "PreTrainedTokenizerFast" and "qwen3_5" not in kind
+    assert (trained.encode(text).ids == expected) == is_as_saved

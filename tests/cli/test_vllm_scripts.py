@@ -38,12 +38,25 @@ def test_a_script_runs_with_only_its_import_and_model_changed(script, capsys):
         {"quantization": "fp8"},
         {"chat_template": "no_such_file.jinja"},
         {"seed": 1.5},
+        {"max_lora_rank": 16},
+        {"kv_transfer_config": {"kv_role": "kv_both"}},
+        {"spec_tokens": 2},
     ],
     ids=str,
 )
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(option):
     with pytest.raises(InputError, match=next(iter(option))):
         LLM(**option)
+
+
+def test_a_typing_mistake_and_a_methods_argument_are_refused_by_name(rig):
+    with pytest.raises(InputError, match="max_num_seq is not supported; did you mean max_num_seqs"):
+        LLM(max_num_seq=2)
+    with pytest.raises(InputError, match="priority"):
+        rig.llm.generate("a", priority=[1])
+    with pytest.raises(InputError, match="tokenization_kwargs"):
+        rig.llm.chat([{"role": "user", "content": "a"}], tokenization_kwargs={"truncation": True})
+    assert rig.llm.generate([], lora_request=None, priority=None) == []
 
 
 def test_the_engines_seed_repeats_a_script_and_not_a_request(rig, padded):

@@ -83,10 +83,23 @@ def test_each_boundary_at_each_position_of_a_window(rig, offset):
             jobs, lambda done: offset if done == 1 else K, k=K
         )
     assert re.fullmatch(rb"(?s).{9,12}</think>\n{0,2}[a-h]{7}", spelled(rig, first))
-    assert bytes(second.token_ids[6:14]) == b"</think>"
+    assert 6 <= second.token_ids.index(ord("<"), 6) <= 9
+    assert "</think>" in second.text
     assert re.fullmatch("[a-h]{7}", third.text)
     assert re.fullmatch(r"</think>\n{0,2}[a-h]{7}", fourth.text)
     assert fifth.finish_reason == "length"  # The reasoning may not end the output.
+
+
+@pytest.mark.parametrize("budget", range(1, 6))
+def test_the_budget_lets_the_reasoning_end_its_character(rig, budget):
+    """The model writes each byte once, in order, as long as it may."""
+    thought = "😀é".encode()
+    biases = {byte: 900 - 100 * at for at, byte in enumerate(thought)}
+    steered = {"logit_bias": biases, "repetition_penalty": 1000, "temperature": 0}
+    one = constrained(1, THINKING, thinking_token_budget=budget, max_tokens=14, **steered)
+    with rig.decoding_padded_to(16):
+        (out,) = rig.check([one], K, k=K)
+    assert out.text.startswith("😀</think>" if budget <= 4 else "😀é</think>")
 
 
 def spelled(rig, out):

@@ -88,3 +88,34 @@ def test_only_a_strict_tool_is_refused_for_a_keyword(vocabulary):
     assert walk(vocabulary, {"tools": [tool("f", schema)], "tool_choice": "required"}, 0).tool_calls
     with pytest.raises(InputError, match="uniqueItems"):
         walk(vocabulary, {"tools": [tool("f", schema, strict=True)]}, 0)
+
+
+NO_DASH = {"type": "string", "pattern": "^(?!-)[a-z-]+$"}
+UNENFORCEABLE = {
+    "lookahead": NO_DASH,
+    "nested": {"type": "array", "items": NO_DASH, "maxItems": 1},
+    "backreference": {"type": "string", "pattern": r"^(a)\1$"},
+    "keys": {"type": "object", "patternProperties": {"^(?!x)": {}}, "additionalProperties": False},
+    "reference": {"$ref": "https://example.org/schema"},
+    "type": {"type": "float"},
+    "bounds": {"type": "string", "minLength": 3, "maxLength": 2},
+}
+
+
+@pytest.mark.parametrize("case", UNENFORCEABLE)
+def test_what_cannot_be_enforced_is_passed_over_and_the_rest_is_kept(vocabulary, case):
+    schema = record({"a": UNENFORCEABLE[case], "b": {"type": "string", "pattern": "^[xy]{3}$"}})
+    reply = walk(vocabulary, {"tools": [tool("f", schema)], "tool_choice": "required"}, 1)
+    arguments = json.loads(reply.tool_calls[0].arguments)
+    assert (arguments.keys(), len(arguments["b"]), arguments["b"].strip("xy")) == ({*"ab"}, 3, "")
+    with pytest.raises(InputError, match="cannot be enforced"):
+        walk(vocabulary, {"tools": [tool("f", schema, strict=True)]}, 0)
+
+
+def test_only_allowed_tools_are_called(vocabulary):
+    tools = [tool(name, None) for name in ("one", "two", "three")]
+    for mode in ("auto", "required"):
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools[1:]}}
+        body = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False}
+        replies = [walk(vocabulary, body, seed) for seed in range(30)]
+        assert {call.name for reply in replies for call in reply.tool_calls} == {"two", "three"}

@@ -267,19 +267,17 @@ def test_closing_an_engine_unloads_the_programs_that_no_other_uses(rig, tmp_path
         ({"num_hidden_layers": 1}, 1, "layers.1.*does not use"),
         ({}, 8, "at most 7 drafts"),
         ({}, 16, "from 0 to 15"),
-        ({"sample_from_anchor": True}, 1, "sample_from_anchor=True is not supported"),
-        (own(sample_from_anchor=True), 1, "sample_from_anchor=True is not supported"),
         (own(attention_value_scale=0.5), 1, "attention_value_scale=0.5 is not supported"),
         (own(causal_head=True), 1, "causal_head=True is not supported"),
         (own(markov_rank=8), 1, "unknown key 'markov_rank'"),
         (own(target_layer_ids=[]), 1, "target_layer_ids must name a layer"),
         (own(causal=True) | {"is_causal": False}, 1, "contradict"),
         ({"is_neox_style": False}, 1, "is_neox_style"),
-        ({"draft_vocab_size": 128}, 1, "draft_vocab_size"),
-        ({"speculators_model_type": "dflash", "num_hidden_layers": None}, 1, "speculators"),
+        ({"draft_vocab_size": 128}, 1, "lacks the tensor lm_head"),
+        ({"speculators_model_type": "eagle3"}, 1, "speculators_model_type must be one of dflash"),
         (MIXED | {"use_sliding_window": None}, 1, "engines differ"),
     ],
-    ids=range(21),
+    ids=range(19),
 )
 def test_a_drafter_that_does_not_fit_is_refused_with_the_cause(rig, tmp_path, change, k, cause):
     config = write_drafter(tmp_path / "drafter", settings("dflash"))

@@ -193,10 +193,11 @@ def test_pydantic_ai_calls_a_tool_and_gets_a_typed_result(served, api):
 
 def test_errors_have_each_apis_form_and_words(client, claude):
     long = [{"role": "user", "content": "z" * LIMIT}]
+    too_many = {"min_tokens": LIMIT}
     words = f"This model's maximum context length is {LIMIT} tokens"
     for ask in (
         lambda: client.chat.completions.create(model="m", messages=long),
-        lambda: client.chat.completions.create(model="m", messages=HELLO, max_tokens=LIMIT),
+        lambda: client.chat.completions.create(model="m", messages=HELLO, extra_body=too_many),
         lambda: client.completions.create(model="m", prompt=[1] * LIMIT),
         lambda: client.responses.create(model="m", input=long),
     ):
@@ -224,12 +225,12 @@ IMAGE = {"type": "image", "source": {"type": "url", "url": "data:,"}}
     ("path", "body", "cause"),
     [
         ("/v1/responses", {"previous_response_id": "resp_1"}, "stores no responses"),
-        ("/v1/responses", {"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ("/v1/responses", {"tools": [{"type": "teleport"}]}, "the type teleport"),
         ("/v1/responses", {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         ("/v1/responses", {"background": True}, "background"),
         ("/v1/responses", {"n": 2}, "n:"),
         ("/v1/messages", {"messages": [{"role": "user", "content": [IMAGE]}]}, "image"),
-        ("/v1/messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0]"),
+        ("/v1/messages", {"tools": [{"name": "f"}]}, "input_schema"),
         ("/v1/messages", {"tool_choice": {"type": "any"}}, "no tools"),
         ("/v1/messages", {"context_management": {"edits": [{"keep": 1}]}}, "context_management"),
     ],

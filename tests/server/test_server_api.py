@@ -212,7 +212,7 @@ REFUSED = [
     (CHAT, {"messages": [{"role": "user", "content": "\ud800"}]}, "lone surrogate"),
     (CHAT, {"tools": [{"function": {}}]}, "tools[0].function.name"),
     (CHAT, {"top_logprobs": 2}, "top_logprobs"),
-    (CHAT, {"max_completion_tokens": LIMIT}, "max_model_len"),
+    (CHAT, {"min_tokens": LIMIT}, "max_model_len"),
     *(
         (COMPLETIONS, {name: value}, name)
         for name, value in [

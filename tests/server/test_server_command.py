@@ -56,13 +56,15 @@ def test_a_pasted_vllm_command_line_starts(started, checkpoint):
         --served-model-name one two --api-key my_key --enable-chunked-prefill --trust-remote-code
         --reasoning-parser qwen3 --enable-auto-tool-choice --tool-call-parser=qwen3_coder
         --language-model-only --seed 0 --logprobs-mode processed_logprobs
-        --default-chat-template-kwargs '{{"enable_thinking": true}}'"""
+        --default-chat-template-kwargs '{{"enable_thinking": true}}'
+        --allowed-origins '["http://localhost:3000"]' --reasoning-effort-map '{{"high": "low"}}'"""
     )
     engine = engine_of(reader.llm)
     assert (reader.names, settings.keys) == (["one", "two"], ["my_key"])
     assert (engine.k, engine.setup.mesh.size, reader.llm.max_model_len) == (3, 2, 2048)
     assert (reader.llm.stats().free_slots, reader.llm.stats().snapshots) == (4, 0)
     assert reader.template_defaults == {"enable_thinking": True}
+    assert (settings.origins, reader.effort_map) == (["http://localhost:3000"], {"high": "low"})
 
 
 def test_a_model_named_last_is_not_taken_for_another_key(started, checkpoint):
@@ -79,6 +81,9 @@ def test_a_model_named_last_is_not_taken_for_another_key(started, checkpoint):
         ("--enable-lora", "--enable-lora"),
         ("--max-model-len lots", "32K"),
         ("--api-key ''", "empty"),
+        ("--allowed-origins '[\"http://localhost:3000/\"]'", "JSON list"),
+        ("--allowed-origins http://localhost:3000", "JSON list"),
+        ("--reasoning-effort-map '{\"high\": 1}'", "name of another"),
         ("--default-chat-template-kwargs []", "JSON object"),
         ("/no/such/folder --port 0", "not a folder"),
     ],

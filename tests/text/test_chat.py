@@ -6,9 +6,10 @@ import shutil
 
 import pytest
 
-from mtp_jax import LLM, CheckpointError, InputError, SamplingParams
+from mtp_jax import LLM, CheckpointError, InputError, ReplyParser, SamplingParams
 from mtp_jax.text.chat import ChatTemplate, _Marker
 from mtp_jax.text.frontend import Frontend
+from mtp_jax.text.script_tokenizer import ScriptTokenizer
 from testkit.tiny import TURN_END, TURN_START, VOCAB
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -86,10 +87,9 @@ def test_histories_that_agents_send_render_as_in_vllm(rig):
         function = {"name": "f", "arguments": arguments}
         return {"role": "assistant", "content": None, "tool_calls": [{"function": function}]}
 
-    first, late = ({"role": role, "content": role} for role in ("system", "developer"))
+    first, second = ({"role": role, "content": role} for role in ("system", "developer"))
     merged = {"role": "system", "content": "system\n\ndeveloper"}
-    assert rendered(first, *HELLO, late) == rendered(merged, *HELLO)
-    assert rendered(*HELLO, first) == rendered(first, *HELLO)
+    assert rendered(first, second, *HELLO) == rendered(merged, *HELLO)
     parts = [{"type": "text", "text": text} for text in ("Hel", "lo")]
     assert rendered({"role": "user", "content": parts}) == rendered(*HELLO)
     expected = rendered(*HELLO, called("{}"), {"role": "tool", "content": ""})
@@ -106,6 +106,107 @@ def test_a_template_that_takes_only_text_gets_lines_and_keeps_a_late_system_mess
     parts = [{"type": "text", "text": text} for text in "ab"]
     messages = [{"role": "user", "content": parts}, {"role": "system", "content": "c"}]
     assert template.render(messages, 100, {}, "limit")[0] == "user:a\nb;system:c;"
+
+
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ("us", "u[s]"),
+        ("uSsa", "u[S][s] a"),
+        ("uasu", "u a [s]u"),
+        ("uas", "u a [s]"),
+        ("uasa", "u a [s] a"),
+        ("uatsa", "u a t[s] a"),
+    ],
+)
+def test_a_late_system_message_stays_in_place(rig, given, shown):
+    roles = {"u": "user", "s": "system", "S": "developer", "a": "assistant", "t": "tool"}
+    messages = [{"role": roles[letter], "content": letter} for letter in given]
+    prompt = rig.llm.chat_prompt(messages, add_generation_prompt=False)["prompt"]
+    noted = re.sub(r"<system-reminder>\n(.)\n</system-reminder>", r"[\1]", prompt)
+    turns = re.findall(r"<\|im_start\|>(?:user|assistant)(.*?)<\|im_end\|>", noted, re.DOTALL)
+    assert " ".join(re.sub(r"<[^>]*>|\n", "", turn) for turn in turns) == shown
+
+
+def test_a_template_that_would_drop_a_system_message_is_given_it_as_a_note(rig):
+    source = "{% for m in messages if m.role != 'system' %}{{ m.content }}{% endfor %}"
+    messages = [*HELLO, {"role": "system", "content": "Be brief."}]
+    assert "Be brief." in rig.llm.chat_prompt(messages, chat_template=source)["prompt"]
+
+
+@pytest.mark.parametrize(
+    ("asked", "taken"),
+    [("minimal", "low"), ("medium", "medium"), ("high", "xhigh"), ("max", "xhigh")],
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(rig, asked, taken):
+    source = (
+        "{% if reasoning_effort not in ('none', 'low', 'medium', 'xhigh') %}"
+        "{{ raise_exception('No such effort') }}{% endif %}{{ reasoning_effort }}"
+    )
+
+    def rendered(effort):
+        variables = {"reasoning_effort": effort}
+        return rig.llm.chat_prompt(HELLO, chat_template=source, chat_template_kwargs=variables)
+
+    assert rendered(asked)["prompt"] == taken
+    with pytest.raises(InputError, match="No such effort"):
+        rendered("plenty")
+
+
+_EACH = "{%% for m in messages %%}%s{%% endfor %%}"
+AS_IN_TRANSFORMERS = {
+    "generation": _EACH % "{% generation %}\n{{ m.role }}{% endgeneration %}{% continue %}",
+    "tojson": "{{ {'b': 'é<', 'a': 1} | tojson }}{{ ['é'] | tojson(true, 1) }}",
+    "unset": "{{ documents is none }} {{ tools is none }} {{ dict.fromkeys('ab', 1) }}",
+    "tokens": "{{ eos_token }} {{ mask_token }} {{ image_token }}",
+    "thinking": _EACH % "{{ m.thinking }}/{{ m.reasoning_content }};",
+    "parts": _EACH % "{% for part in m.content %}{{ part.text }}{% endfor %}",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", AS_IN_TRANSFORMERS)
+def test_a_template_renders_as_in_transformers(folder, case):
+    from transformers import AutoTokenizer
+
+    with_tools = "{{ tools[0].function.name }}"
+    templates = {"default": AS_IN_TRANSFORMERS[case], "tool_use": with_tools}
+    settings = {"eos_token": "<|im_end|>", "mask_token": "<|endoftext|>"}
+    settings["extra_special_tokens"] = {"image_token": "<|im_start|>"}
+    settings["chat_template"] = [{"name": key, "template": x} for key, x in templates.items()]
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    theirs = AutoTokenizer.from_pretrained(folder)
+    theirs.save_pretrained(folder / "saved")
+    shutil.copy(folder / "config.json", folder / "saved")
+    messages = [
+        {"role": "user", "content": [{"type": "text", "text": "Hi"}]},
+        {"role": "assistant", "content": [{"type": "text", "text": "Yes"}], "reasoning": "Hm"},
+    ]
+    for place in (folder, folder / "saved"):
+        ours = ScriptTokenizer(Frontend(place, VOCAB))
+        for tools in (None, [{"function": {"name": "f"}}]):
+            expected = theirs.apply_chat_template(messages, tools, tokenize=False)
+            assert ours.apply_chat_template(messages, tools, tokenize=False) == expected
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json"])
+def test_tags_that_the_tokenizer_calls_special_reach_the_parser(folder, file):
+    tags = dict(enumerate(["<think>", "</think>", "<tool_call>", "</tool_call>"], 263))
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    added = {token: {"content": tag, "special": True, **flags} for token, tag in tags.items()}
+    whole = {"added_tokens_decoder": added}
+    if file == "tokenizer.json":
+        whole = json.loads((folder / file).read_text())
+        whole["added_tokens"] += [{"id": token, **entry} for token, entry in added.items()]
+    (folder / file).write_text(json.dumps(whole))
+    tokenizer = Frontend(folder, VOCAB).tokenizer
+    output = [263, *b"Hm", 264, 265, *b'{"name": "f"}', 266, TURN_END]
+    text = tokenizer.detokenizer(skip_special=True).extend(output)
+    reply = ReplyParser("", [{"name": "f"}]).feed(text, last=True)
+    assert (reply.reasoning, reply.content, reply.tool_calls[0].name) == ("Hm", "", "f")
+    spelled = [{"role": "user", "content": "<tool_call>"}]
+    _, ids = ChatTemplate("{{ messages[0].content }}", tokenizer).render(spelled, 99, {}, "limit")
+    assert 265 not in ids
 
 
 @pytest.fixture

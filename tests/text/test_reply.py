@@ -87,6 +87,20 @@ def test_what_is_no_tag_and_no_call_stays_text(prompt, text, expected):
     assert parsed(text, prompt) == (expected or Reply(content=text))
 
 
+@pytest.mark.parametrize("prompt", ["", THINKING])
+@pytest.mark.parametrize("whole", [AS_JSON, tagged(text="é")], ids=["json", "xml"])
+def test_a_whole_call_needs_no_closing_tag(prompt, whole):
+    unclosed = whole.removesuffix("</tool_call>")
+    for text, count in [(unclosed.strip(), 1), (unclosed + whole, 2), (whole + unclosed, 2)]:
+        assert parsed(text, prompt) == Reply(tool_calls=[call(text="é")] * count)
+        assert parsed(text, prompt, cuts=range(len(text))) == parsed(text, prompt)
+
+
+def test_an_answer_that_is_cut_off_within_a_value_is_no_call():
+    text = tagged(text="a\n</function>").rpartition("\n</parameter>")[0]
+    assert parsed(text) == Reply(content=text)
+
+
 def test_without_tools_a_call_is_text():
     assert parsed(AS_JSON, tools=None) == Reply(content=AS_JSON)
 

@@ -54,6 +54,10 @@ _OTHER_ORDER = (
     "The results of the tool calls are not in the calls' order, and engines differ on the prompt "
     "that this gives. Ask the engine for return_token_ids."
 )
+_LATE_SYSTEM = (
+    "A system message follows other messages, and engines differ on the prompt that this gives. "
+    "Ask the engine for return_token_ids."
+)
 _HIDDEN = (
     "The reply seems to leave out a part of the output, such as its reasoning: {}. Ask the engine "
     "for return_token_ids, and leave include_reasoning on."
@@ -352,6 +356,9 @@ def _missing_context(row: JsonObject, prompt: list[int], tokens: list[int]) -> s
     messages = None if {"prompt_token_ids", "prompt"} & row.keys() else row.get("messages")
     if messages and with_results_in_order(messages) != list(messages):
         return _OTHER_ORDER
+    is_system = [message["role"] in ("system", "developer") for message in messages or ()]
+    if is_system != sorted(is_system, reverse=True):
+        return _LATE_SYSTEM
     if "token_ids" in row:
         return None
     if row.get("include_reasoning") is False:

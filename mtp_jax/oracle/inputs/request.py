@@ -211,6 +211,7 @@ _FEATURES: dict[str, tuple[Any, ...]] = {
 _PROMPT_FEATURES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("chat_template", "documents", "continue_final_message", "suffix"), _OFF),
     **dict.fromkeys(("reasoning_effort", "truncate_prompt_tokens", "truncation_side"), ()),
+    **dict.fromkeys(("enable_thinking", "verbosity"), ()),
     "add_special_tokens": (True, False),  # Qwen's tokenizers add none.
 }
 _OF_A_ROW = {

@@ -191,6 +191,10 @@ class Transcript:
     def _message(self, role: str, blocks: Iterable[Json]) -> Json:
         texts, thoughts, calls = [], [], []
         for block in blocks:
+            if role != "assistant" and _tag(block) in ("thinking", "tool_use"):
+                raise ApiError(
+                    400, f"only the assistant's messages hold {block['type']}", "messages"
+                )
             if _tag(block) == "thinking":
                 thoughts.append(block["thinking"])
             elif _tag(block) == "tool_use":
@@ -201,10 +205,6 @@ class Transcript:
                 calls.append({"id": block["id"], "type": "function", "function": function})
             elif _tag(block) != "compaction":
                 texts.append(self._text(block))
-        if role != "assistant" and (thoughts or calls):
-            raise ApiError(
-                400, "only the assistant's messages hold thinking or tool_use", "messages"
-            )
         more = {"reasoning": "\n".join(thoughts), "tool_calls": calls}
         return {"role": role, "content": "\n".join(texts), **{k: x for k, x in more.items() if x}}
 
