@@ -11,6 +11,7 @@ from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Sta
 from mtp_jax.errors import CheckpointError, InputError
 from mtp_jax.llm import LLM
 from mtp_jax.oracle.verify import verify
+from mtp_jax.policy.policy import Policy
 from mtp_jax.sampling.params import SamplingParams
 from mtp_jax.sampling.structured import StructuredOutputsParams
 from mtp_jax.text.frontend import TextPrompt, TokensPrompt
@@ -33,6 +34,7 @@ __all__ = [
     "MtpDrafter",
     "NgramDrafter",
     "Observed",
+    "Policy",
     "Reply",
     "ReplyParser",
     "RequestOutput",

@@ -13,6 +13,8 @@ from jax.sharding import Mesh
 from mtp_jax.checkpoint.contents import list_tensors
 from mtp_jax.checkpoint.formats import Formats, shard_shapes
 from mtp_jax.checkpoint.layout import Piece, layout
+from mtp_jax.checkpoint.on_device import place_from_devices
+from mtp_jax.quant.dense import DenseFormat
 from mtp_jax.checkpoint.place import place_weight
 from mtp_jax.checkpoint.tensors import Tensor
 from mtp_jax.checkpoint.validate import check_tensors, formats_of, match
@@ -75,15 +77,19 @@ class Checkpoint:
         total = sum(math.prod(shapes[path]) for path in self.pieces)
         with progress_bar("Loading weights", total) as advance:
             for path, parts in self.pieces.items():
-                shape = shapes[path]
-                weight_format = self.formats[path]
-                arrays = read_weight(weight_format, shape, parts, self.tensors)
-                weight = place_weight(
-                    path, shape, weight_format, arrays, abstract[path], self.config, mesh
-                )
-                del arrays  # Or two weights would be in host memory while the next is read.
-                yield path, weight
-                advance(math.prod(shape))
+                yield path, self._placed(path, shapes[path], parts, abstract[path], mesh)
+                advance(math.prod(shapes[path]))
+
+    def _placed(
+        self, path: str, shape: Shape, pieces: list[Piece], like: Any, mesh: Mesh | None
+    ) -> Any:
+        weight_format = self.formats[path]
+        if isinstance(weight_format, DenseFormat):
+            given: Any = {one.tensor: self.tensors[one.tensor].on_device() for one in pieces}
+            if all(array is not None for array in given.values()):
+                return place_from_devices(path, shape, pieces, given, like.dtype, self.config, mesh)
+        arrays = read_weight(weight_format, shape, pieces, self.tensors)
+        return place_weight(path, shape, weight_format, arrays, like, self.config, mesh)
 
 
 def _check_whole(

@@ -54,7 +54,7 @@ def shard_tensors(folder: Path) -> dict[str, ShardTensor]:
     places = weight_map(folder)
     copies: dict[str, list[ShardTensor]] = defaultdict(list)
     for file in _files_for(folder, places):
-        for name, tensor in _header(file):
+        for name, tensor in listed_in(file):
             copies[name].append(tensor)
     tensors = {}
     for name, found in copies.items():
@@ -110,7 +110,7 @@ def shard_metadata(file: Path) -> dict[str, str] | None:
         return checked.metadata()
 
 
-def _header(file: Path) -> Iterator[tuple[str, ShardTensor]]:
+def listed_in(file: Path) -> Iterator[tuple[str, ShardTensor]]:
     if not file.is_file():
         raise CheckpointError(f"shard {file} is missing")
     try:

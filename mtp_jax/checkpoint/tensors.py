@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,6 +49,10 @@ class Tensor(ABC):
         """Slices along the leading axis, each after the index where it starts."""
         yield 0, self.whole()
 
+    def on_device(self) -> jax.Array | None:
+        """The tensor as a JAX array, unless it is in a file or in host memory."""
+        return None
+
 
 @dataclass(frozen=True)
 class ArrayTensor(Tensor):
@@ -57,6 +61,22 @@ class ArrayTensor(Tensor):
     def whole(self) -> np.ndarray:
         return np.asarray(self.array)
 
+    def on_device(self) -> jax.Array | None:
+        return self.array if isinstance(self.array, jax.Array) else None
+
+
+@dataclass(frozen=True)
+class ComputedTensor(Tensor):
+    """One that is made on a device each time that it is read."""
+
+    compute: Callable[[], jax.Array]
+
+    def whole(self) -> np.ndarray:
+        return np.asarray(self.compute())
+
+    def on_device(self) -> jax.Array:
+        return self.compute()
+
 
 def array_tensor(name: str, array: Any) -> Tensor:
     """Wrap a JAX or NumPy array or a torch tensor, which may come from the user."""
@@ -64,8 +84,12 @@ def array_tensor(name: str, array: Any) -> Tensor:
         array = _from_dlpack(name, array)
     if isinstance(array, jax.Array) and array.is_deleted():
         raise InputError(f"{name} has been deleted, or donated to a program")
-    spellings = (spelling for spelling, dtype in DTYPES.items() if array.dtype == dtype)
-    return ArrayTensor(tuple(array.shape), next(spellings, str(array.dtype)), array)
+    return ArrayTensor(tuple(array.shape), spelled(array.dtype), array)
+
+
+def spelled(dtype: Any) -> str:
+    """A dtype as safetensors names it."""
+    return next((spelling for spelling in DTYPES if dtype == DTYPES[spelling]), str(dtype))
 
 
 def _from_dlpack(name: str, tensor: Any) -> jax.Array:

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from mtp_jax.checkpoint.formats import Formats
 from mtp_jax.checkpoint.kv_scales import stored_kv_scales
 from mtp_jax.checkpoint.layout import is_loaded, layout
 from mtp_jax.checkpoint.load import Checkpoint
-from mtp_jax.checkpoint.tensors import Tensor, array_tensor
+from mtp_jax.checkpoint.tensors import ComputedTensor, Tensor, array_tensor, spelled
 from mtp_jax.config import ModelConfig
 from mtp_jax.errors import CheckpointError, InputError
 from mtp_jax.quant.dense import DenseFormat
@@ -110,6 +111,12 @@ def _from_folder(
 
 
 def _from_arrays(arrays: Any) -> dict[str, Tensor]:
+    if hasattr(arrays, "described"):  # From `Policy.weights`, whose tensors may not all fit at once.
+        shapes = {name: arrays.described(name) for name in arrays}
+        return {
+            name: ComputedTensor(like.shape, spelled(like.dtype), partial(arrays.__getitem__, name))
+            for name, like in shapes.items()
+        }
     # Like `dict`, this accepts anything that has keys, or else an iterable of pairs.
     if hasattr(arrays, "keys"):
         pairs = [(name, arrays[name]) for name in arrays.keys()]  # noqa: SIM118

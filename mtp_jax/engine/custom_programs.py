@@ -11,11 +11,13 @@ from mtp_jax.engine.programs.jitted import prefill_with_layers, program
 from mtp_jax.engine.programs.logits import all_logits, logits_of
 from mtp_jax.engine.programs.rows import DecodeBatch, PrefillBatch, window_rows
 from mtp_jax.engine.programs.setup import Setup, recurrent_layers
-from mtp_jax.engine.programs.state import State
+from mtp_jax.engine.programs.state import State, pool_dtype
+from mtp_jax.engine.programs.fused_ops import FusedOps
 
 __all__ = [
     "Cache",
     "DecodeBatch",
+    "FusedOps",
     "Mixer",
     "PrefillBatch",
     "Setup",
@@ -25,6 +27,7 @@ __all__ = [
     "draft_step",
     "init_draft",
     "logits_of",
+    "pool_dtype",
     "prefill_with_layers",
     "program",
     "recurrent_layers",

@@ -170,6 +170,10 @@ class Engine:
             self._asleep.clear()
         return not self._asleep
 
+    def weight(self, path: str) -> Any:
+        """See `WeightStore.read`."""
+        return self._runner.weight_store.read(path)
+
     def update_weights(self, weights: NewWeights) -> None:
         model = self.capacity.footprint
         update = checked_update(

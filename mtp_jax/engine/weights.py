@@ -51,6 +51,14 @@ class WeightStore:
                 "sleep(level=2), or since update_weights was interrupted; call it again"
             )
 
+    def read(self, path: str) -> Any:
+        """One weight as the devices hold it. It may be the engine's own array, and not a copy."""
+        self.require_complete()
+        if path not in self._places:
+            return self.arrays[path]
+        key, index = self._places[path]
+        return jax.tree.map(itemgetter(index), self.arrays[key].values)
+
     def offload(self, *, discard_target: bool) -> None:
         """Move the weights to host memory, or only those that draft, which trainers seldom send."""
         if discard_target:

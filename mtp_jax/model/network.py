@@ -161,3 +161,8 @@ def assemble(config: ModelConfig, weights: Mapping[str, Any]) -> Model:
     stacks = {path: key for path, (key, _) in places(weights).items()}
     leaves = [weights[stacks.get(path, path)] for path in weight_shapes(config)]
     return nnx.merge(graph, jax.tree.unflatten(jax.tree.structure(state), leaves))
+
+
+def assemble_part(config: ModelConfig, weights: Mapping[str, Any]) -> Model:
+    """A model of which only the modules that have these weights can be run."""
+    return assemble(config, dict.fromkeys(weight_shapes(config)) | dict(weights))

@@ -53,7 +53,8 @@ def bfloat16_terms(x: Float32[Array, "*shape"], count: int) -> BFloat16[Array, "
         x = no_fma(x)
         terms.append(lax.reduce_precision(x, 8, 7))
         x -= terms[-1]
-    return jnp.stack([*terms, x]).astype(jnp.bfloat16)
+    # In a caller's own program, XLA may skip a plain cast that a matmul then undoes.
+    return jnp.stack([*terms, lax.reduce_precision(x, 8, 7)]).astype(jnp.bfloat16)
 
 
 def linear(

@@ -11,6 +11,7 @@
     ggml.py          the block types of GGUF files
     nvfp4.py         NVFP4
     layered.py       one layer's weight in a stack of all layers'
+    trainable.py     a rounded weight, and the parameters that get its gradient
     matrix.py        operations on a weight of any format
     storage.py       bfloat16 arrays held as integers, which the KV cache uses too
 

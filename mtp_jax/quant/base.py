@@ -24,6 +24,7 @@ from jax import Array
 from jaxtyping import Float32, Int, Int32, Shaped
 
 from mtp_jax.quant.layered import Layered
+from mtp_jax.quant.trainable import Trainable
 
 Shape = tuple[int, ...]
 RowArrays = Mapping[str, np.ndarray]
@@ -113,7 +114,7 @@ class QuantizedWeight(struct.PyTreeNode):
         return gathered.dequantize().reshape(*rows.shape, self.shape[-1])
 
 
-Matrix = Array | QuantizedWeight | Layered
+Matrix = Array | QuantizedWeight | Layered | Trainable
 """A weight of any format on a device: [outputs, inputs], or such a matrix for each expert."""
 
 

@@ -17,6 +17,9 @@ from mtp_jax.model.layer_ops import Route, route_top_k
 from mtp_jax.model.network import Model
 from mtp_jax.model.stacks import LayerCursor
 from mtp_jax.ops.attention_gates import AttentionGates, Heads
+from mtp_jax.ops.gradients.attention import causal_attention
+from mtp_jax.ops.gradients.experts import routed_experts
+from mtp_jax.ops.gradients.matmul import Matmuls
 from mtp_jax.training.backbone_loss import BALANCE_WEIGHT, LoadBalancing, Metrics
 
 _DEPTH_DECAY = 0.6  # Each depth's weight relative to that of the depth before, as in FastMTP.
@@ -44,30 +47,18 @@ class _ChainAttention:
     def __init__(self, positions: Int32[Array, " T"], precision: str) -> None:
         self._precision = precision
         self._entries: list[tuple[Array, Array]] = []  # The keys and values of each depth.
-        index = jnp.arange(len(positions))
-        distance = index[:, None] - index
-        self._visible = (distance >= 0) & (distance < jnp.maximum(positions, 1)[:, None])
+        self._first = jnp.arange(len(positions)) - jnp.maximum(positions, 1) + 1
 
     def __call__(
         self, layer: LayerCursor, gates: AttentionGates, x: Heads
     ) -> Float32[Array, "T Hq D"]:
         q, k, v = gates.inputs(x, reference.row_sum)
-        length = len(q)
+        self._entries.append((k, v))
+        shared, normaliser = causal_attention(q, *self._entries[0], self._first, self._precision)
         group = q.shape[1] // k.shape[1]
-        self._entries.append((jnp.repeat(k, group, axis=1), jnp.repeat(v, group, axis=1)))
-        shared_keys, shared_values = self._entries[0]
-        own_entries = self._entries[1:]
-
-        shared_scores = reference.einsum("thd,shd->hts", q, shared_keys, self._precision)
-        shared_scores = jnp.where(self._visible, shared_scores, -jnp.inf)
-        own_scores = [(q * key).sum(-1).T[..., None] for key, _ in own_entries]
-        weights = jax.nn.softmax(jnp.concatenate([shared_scores, *own_scores], axis=-1))
-
-        out = reference.einsum(
-            "hts,shd->thd", weights[..., :length], shared_values, self._precision
-        )
-        for depth, (_, value) in enumerate(own_entries):
-            out += weights[..., length + depth].T[..., None] * value
+        own = [[jnp.repeat(one, group, axis=1) for one in entry] for entry in self._entries[1:]]
+        weights = jax.nn.softmax(jnp.stack([normaliser, *((q * key).sum(-1) for key, _ in own)]), 0)
+        out = (weights[..., None] * jnp.stack([shared, *(value for _, value in own)])).sum(0)
         return gates.output(out, x)
 
 
@@ -81,6 +72,8 @@ class HeadLoss:
     exact: bool = True  # Otherwise a GPU may round the inputs of matmuls, as decode does.
     vocab_size: int | None = None  # If it is set, only so many tokens are compared in each row.
     regression: float = 0  # The weight of the hidden states' relative squared error.
+    # Whether an expert runs only on its own tokens. XLA cannot partition that loop over a mesh.
+    routed: bool = False
 
     def chains(
         self, model: Model, row: Packed, route: Route = route_top_k
@@ -90,9 +83,12 @@ class HeadLoss:
         The output at [d, t] predicts `row.hidden[t]`, in the chain that began d tokens earlier.
         """
         precision = "highest" if self.exact else "default"
+        ops = replace(reference.layer_ops(precision), route=route)
+        if self.routed:
+            ops = replace(ops, experts=partial(routed_experts, Matmuls(self.exact)))
         ctx = ForwardContext(
             positions=row.positions,
-            ops=replace(reference.layer_ops(precision), route=route),
+            ops=ops,
             attention=_ChainAttention(row.positions, precision),
         )
         outputs = []

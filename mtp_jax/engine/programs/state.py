@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import struct
 from jax import Array
 from jaxtyping import Float32, Int32, PyTree
@@ -84,6 +85,10 @@ def state_specs() -> PyTree[jax.P]:
     return State(slots, pages=on_axis_2, draft_pages=replicated)
 
 
+def pool_dtype(config: ModelConfig, dtype: str) -> np.dtype:
+    return FP8_BITS if config.kv_scales else stored_dtype(jnp.dtype(dtype))
+
+
 def empty_state(
     config: ModelConfig,
     dtype: str,
@@ -98,7 +103,7 @@ def empty_state(
 
     def pool() -> Array:
         shape = (pages, len(attention_layers(config)), config.kv_heads, BLOCK, config.head_dim)
-        return jnp.zeros(shape, FP8_BITS if config.kv_scales else stored_dtype(jnp.dtype(dtype)))
+        return jnp.zeros(shape, pool_dtype(config, dtype))
 
     draft_pages = None
     if (drafter := drafting.block_drafter) and drafter.cache_shape:
