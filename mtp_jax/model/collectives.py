@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import reduce
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32
@@ -27,7 +28,7 @@ class Collectives:
         """Add up every device's `x`."""
         if not self.sharded:
             return x
-        return reduce(jnp.add, _terms_of_sum(x))
+        return _sum(x)
 
     def sum_residual(self, x: Residual) -> Residual:
         """Like `sum`, but a `LazyResidual` stays lazy: the next norm does the additions."""
@@ -56,6 +57,15 @@ class Collectives:
         if not self.sharded:
             return rows, jnp.ones(rows.shape, bool)
         return rows % shard_rows, rows // shard_rows == lax.axis_index(AXIS)
+
+
+@jax.custom_vjp
+def _sum(x: Float32[Array, "T n"]) -> Float32[Array, "T n"]:
+    return reduce(jnp.add, _terms_of_sum(x))
+
+
+# Each device has a share of a replicated value's cotangent. JAX cannot transpose our `all_to_all`.
+_sum.defvjp(lambda x: (_sum(x), None), lambda _, cotangent: (lax.psum(cotangent, AXIS),))
 
 
 def _terms_of_sum(x: Float32[Array, "T n"]) -> Float32[Array, "_terms T n"]:

@@ -110,14 +110,17 @@ def forward(
     """
 
     def on_device(weights: Weights, blocks: Blocks, temperature: Any) -> tuple[Scored, Array]:
-        ctx = engine_ops.context(setup, blocks, most_blocks)
+        context = partial(engine_ops.context, setup, most_blocks=most_blocks)
+        ctx = context(blocks)
         outer = {path: prepare(x) for path, x in weights.items() if not path.startswith("layers.")}
         model = assemble_part(setup.config, outer)
         tokens = blocks.tokens.ravel()
-        stream = _run(setup.config, plan, prepare, weights, model.embed(tokens, ctx), ctx, ())
+        layers = _Layers(setup.config, prepare, context)
+        stream = layers.run(plan, weights, model.embed(tokens, ctx), blocks)
         hidden = model.norm(stream, ctx)
         table: Any = model.output_matrix
-        return scores(setup, with_entropy, hidden, table, jnp.roll(tokens, -1), temperature), hidden
+        following = jnp.roll(jnp.where(blocks.is_live.ravel(), tokens, -1), -1)
+        return scores(setup, with_entropy, hidden, table, following, temperature), hidden
 
     if setup.mesh is None:
         return on_device(weights, blocks, temperature)
@@ -144,29 +147,58 @@ def _specs(spec: jax.P, weight: Any) -> Any:
     return jax.tree.map(of_part, weight, is_leaf=lambda part: isinstance(part, LowRank))
 
 
-def _run(
-    config: ModelConfig,
-    plan: Plan,
-    prepare: Callable[[Any], Any],
-    weights: Weights,
-    stream: Float32[Array, "T H"],
-    ctx: ForwardContext,
-    loops: tuple[Any, ...],
-) -> Float32[Array, "T H"]:
-    def one_layer(number: int, own: Weights, stream: Array) -> Array:
-        model = assemble_part(config, {path: prepare(weight) for path, weight in own.items()})
-        return model.layers[number](stream, replace(ctx, layer=LayerCursor(number, loops)))
+class _Layers(NamedTuple):
+    """Runs the layers of a plan on one device."""
 
-    def one_turn(loop: Loop, stream: Array, scanned: Any) -> tuple[Array, None]:
-        turn, own = scanned
-        inner = (*loops, (loop.period, turn))
-        return _run(config, loop.body, prepare, own, stream, ctx, inner), None
+    config: ModelConfig
+    prepare: Callable[[Any], Any]
+    context: Callable[[Blocks], ForwardContext]
 
-    for part in plan:
-        prefixes = tuple(f"layers.{first}." for first in _turns((part,)))
-        own = {path: weight for path, weight in weights.items() if path.startswith(prefixes)}
-        if isinstance(part, int):
-            stream = jax.checkpoint(partial(one_layer, part))(own, stream)
-        else:
-            stream, _ = lax.scan(partial(one_turn, part), stream, (jnp.arange(part.times), own))
-    return stream
+    def run(
+        self,
+        plan: Plan,
+        weights: Weights,
+        stream: Float32[Array, "T H"],
+        blocks: Blocks,
+        loops: tuple[tuple[int, Array], ...] = (),
+    ) -> Float32[Array, "T H"]:
+        def one_turn(loop: Loop, stream: Array, scanned: Any) -> tuple[Array, None]:
+            turn, own = scanned
+            return self.run(loop.body, own, stream, blocks, (*loops, (loop.period, turn))), None
+
+        for part in plan:
+            prefixes = tuple(f"layers.{first}." for first in _turns((part,)))
+            own = {path: weight for path, weight in weights.items() if path.startswith(prefixes)}
+            if isinstance(part, int):
+                layer = partial(self._layer, part, [period for period, _ in loops])
+                stream = _recomputed(layer, own, stream, blocks, [turn for _, turn in loops])
+            else:
+                stream, _ = lax.scan(partial(one_turn, part), stream, (jnp.arange(part.times), own))
+        return stream
+
+    def _layer(
+        self,
+        number: int,
+        periods: list[int],
+        weights: Weights,
+        stream: Float32[Array, "T H"],
+        blocks: Blocks,
+        turns: list[Array],
+    ) -> Any:
+        model = assemble_part(self.config, {path: self.prepare(x) for path, x in weights.items()})
+        cursor = LayerCursor(number, tuple(zip(periods, turns, strict=True)))
+        return model.layers[number](stream, replace(self.context(blocks), layer=cursor))
+
+
+def _recomputed(function: Callable[..., Array], *inputs: Any) -> Array:
+    """Like `jax.checkpoint`, which refuses the callbacks with which kernels are interpreted."""
+
+    def backward(inputs: Any, cotangent: Array) -> Any:
+        # The barrier keeps XLA from reusing the first pass's values, and so from holding them.
+        weights, stream, *rest = inputs
+        stream, cotangent = lax.optimization_barrier((stream, cotangent))
+        return jax.vjp(function, weights, stream, *rest)[1](cotangent)
+
+    run = jax.custom_vjp(function)
+    run.defvjp(lambda *inputs: (function(*inputs), inputs), backward)
+    return run(*inputs)

@@ -119,7 +119,7 @@ class Parameters:
         for path in paths:
             weight = self._frozen_weight(path, frozen)
             if path in self.adapted:
-                weight = jax.jit(merged, static_argnums=2)(weight, self._adapter(path, params), self.dtype)
+                weight = merged(weight, self._adapter(path, params), self.dtype)
             weights[path] = weight
         return self.as_tensor(weights).astype(float_dtype(self.stored(paths[0])))
 
@@ -164,6 +164,7 @@ class Parameters:
         return LowRank(a, b * self.lora_scale)
 
 
+@partial(jax.jit, static_argnums=2)
 def merged(base: Shaped[Array, "m n"], adapter: LowRank, dtype: str) -> Shaped[Array, "m n"]:
     """The rank's terms are added in order, since a matmul's order would depend on the program."""
     a, b = lax.optimization_barrier(adapter)

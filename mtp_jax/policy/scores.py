@@ -32,7 +32,10 @@ def scores(
     tokens: Int32[Array, " T"],
     temperature: Float32[Array, ""] | None,
 ) -> Scored:
-    """The log-probability of each of `tokens` after the hidden state in its row, and the entropy."""
+    """The log-probability of each of `tokens` after the hidden state in its row, and the entropy.
+
+    A token of -1 is not wanted, and its results mean nothing.
+    """
     return _forward(setup, with_entropy, hidden, table, tokens, temperature)[0]
 
 
@@ -45,10 +48,11 @@ def _forward(
         logits = scaled = setup.collectives.concatenate(logits)
         if temperature is not None:  # As the sampler does it.
             scaled = (logits - logits.max(1, keepdims=True)) / temperature
-        logprob = setup.kernels.score(scaled, tokens, jnp.ones(len(tokens), bool)).logprob
+        logprob = setup.kernels.score(scaled, tokens, tokens >= 0).logprob
         scale = 1 if temperature is None else temperature
         # A token's log-probability is its logit less this offset, over the temperature.
         offset = logits[jnp.arange(len(tokens)), tokens] - scale * logprob
+        offset = jnp.where(tokens >= 0, offset, logits.max(1))
         if not with_entropy:
             return (logprob, None), offset
         logprobs = (logits - offset[:, None]) / scale
@@ -69,6 +73,7 @@ def _backward(setup: Setup, with_entropy: bool, saved: Any, cotangents: Any) -> 
     rows = table.shape[0]
     size = min(rows, _ROWS_AT_ONCE)
     tokens = tokens - setup.collectives.first_row(rows)
+    by_feature = matmuls.transposed(hidden)
 
     def some_rows(index: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
         """The last part overlaps the one before, whose gradients it writes again but does not add."""
@@ -83,9 +88,10 @@ def _backward(setup: Setup, with_entropy: bool, saved: Any, cotangents: Any) -> 
             of_logits -= of_entropy * probs * (logprobs + entropy)
         of_logits /= scale
         is_new = (ids >= index * size)[:, None]
-        of_hidden += matmuls(jnp.where(is_new, of_logits, 0).T, part.T)
+        by_token = matmuls.transposed(jnp.where(is_new, of_logits, 0), is_left=True)
+        of_hidden += matmuls(by_token, matmuls.transposed(part))
         if of_source is not None:
-            of_part = matmuls(of_logits, hidden.T)
+            of_part = matmuls(of_logits, by_feature)
             of_source = lax.dynamic_update_slice_in_dim(of_source, of_part, start, 0)
         return of_hidden, of_source
 

@@ -35,18 +35,21 @@ class Matmuls:
         x = unpack(x).astype(jnp.bfloat16)
         return jnp.einsum("tn,mn->tm", x, unpack(y), preferred_element_type=jnp.float32)
 
+    def transposed(self, x: Shaped[Array, "m n"], *, is_left: bool = False) -> Shaped[Array, "n m"]:
+        """`x.T`, to be the right operand of a product unless it `is_left`."""
+        return native.transposed(x, rounded=not (is_left or self.exact)) if self.native else x.T
+
     def gradients(
         self, x: Float32[Array, "T n"], weight: Trainable, cotangent: Float32[Array, "T m"]
     ) -> tuple[Float32[Array, "T n"], Any]:
         """Those of `x` and of the weight's source, given that of `x @ weight.T`."""
-        source = weight.source
+        source, turn = weight.source, self.transposed
         if isinstance(source, LowRank):
-            source = LowRank(
-                self(self(source.b.T, cotangent), x.T), self(cotangent.T, self(source.a, x))
-            )
+            of_b = self(self(source.a, x), turn(cotangent)).T
+            source = LowRank(self(self(source.b.T, cotangent), turn(x)), of_b)
         elif source is not None:
-            source = self(cotangent.T, x.T)
-        return self(cotangent, weight.value.T), source
+            source = self(turn(cotangent, is_left=True), turn(x))
+        return self(cotangent, turn(weight.value)), source
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))

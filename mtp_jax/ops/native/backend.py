@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxtyping import Bool, Float32, Int32
+from jaxtyping import Bool, Float32, Int32, Shaped
 
 from mtp_jax.ops import Numerics, attention, dense, experts
 from mtp_jax.ops import delta_rule as reference
@@ -52,6 +52,14 @@ def linear(
     if not has_kernel(weight):
         return dense.linear(x, weight, numerics, outputs)
     return _multiply(x, weight, None, numerics, outputs)
+
+
+def transposed(x: Shaped[Array, "m n"], *, rounded: bool) -> Shaped[Array, "n m"]:
+    """`x` is float32 or bfloat16. The latter, or a `rounded` result, comes as bfloat16's bits."""
+    from_floats = "round_and_transpose" if rounded else "transpose"
+    name = "transpose_bits" if is_bfloat16(x) else from_floats
+    out = jax.ShapeDtypeStruct(x.shape[::-1], jnp.float32 if name == "transpose" else jnp.uint16)
+    return jax.ffi.ffi_call(f"mtp_jax_{name}", out)(x)
 
 
 def row_products(

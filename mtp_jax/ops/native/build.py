@@ -47,6 +47,9 @@ _HANDLERS = (
     "delta_scan",
     "rounded_delta_scan",
     "delta_rule",
+    "transpose",
+    "round_and_transpose",
+    "transpose_bits",
 )
 _TIMEOUT_SECONDS = 120
 _TRIVIAL_PROGRAM = "#include <optional>\nstd::optional<int> nothing;\n"

@@ -60,11 +60,8 @@ class Call {
     return View<uint16_t>(buffer, buffer.element_type() == ffi::U16 ? ffi::U16 : ffi::BF16, rank);
   }
 
-  Array<float> Result(size_t rank) {
-    auto buffer = results_.get<ffi::AnyBuffer>(results_taken_++);
-    Require(buffer.has_value(), "a kernel has too few results");
-    return View<float>(*buffer.value(), ffi::F32, rank);
-  }
+  Array<float> Result(size_t rank) { return View<float>(NextResult(), ffi::F32, rank); }
+  Array<uint16_t> BitsResult(size_t rank) { return View<uint16_t>(NextResult(), ffi::U16, rank); }
 
   int64_t Threads() const { return pool_.num_threads(); }
 
@@ -103,6 +100,12 @@ class Call {
   }
 
  private:
+  ffi::AnyBuffer NextResult() {
+    auto buffer = results_.get<ffi::AnyBuffer>(results_taken_++);
+    Require(buffer.has_value(), "a kernel has too few results");
+    return *buffer.value();
+  }
+
   ffi::AnyBuffer Argument() {
     auto buffer = arguments_.get<ffi::AnyBuffer>(arguments_taken_++);
     Require(buffer.has_value(), "a kernel has too few arguments");

@@ -7,6 +7,7 @@
 #include "matmul.h"
 #include "panel_matmul.h"
 #include "rough_logits.h"
+#include "transpose.h"
 
 // All the handlers have this signature, because each signature takes long to compile.
 template <void Kernel(Call&)>
@@ -36,3 +37,6 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(attention, Run<Attention>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(delta_scan, Run<DeltaScan<false>>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(rounded_delta_scan, Run<DeltaScan<true>>, Binding());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(delta_rule, Run<DeltaRule>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(transpose, Run<TransposeFloats>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(round_and_transpose, Run<RoundAndTranspose>, Binding());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(transpose_bits, Run<TransposeBits>, Binding());
