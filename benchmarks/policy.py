@@ -104,7 +104,9 @@ def main() -> None:
     parser.add_argument("--side", choices=["ours", "float32", "bfloat16"])
     arguments = parser.parse_args()
     if side := arguments.side:
-        print(json.dumps(ours(arguments.model) if side == "ours" else theirs(arguments.model, side)))
+        print(
+            json.dumps(ours(arguments.model) if side == "ours" else theirs(arguments.model, side))
+        )
         return
     for side in ("ours", "float32", "bfloat16"):
         output = subprocess.check_output([sys.executable, *sys.argv, "--side", side])

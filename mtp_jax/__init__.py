@@ -3,6 +3,7 @@
 The names below are the public interface. Every other module is private.
 """
 
+from mtp_jax.checkpoint.model import load_model
 from mtp_jax.drafters.block import BlockContext, BlockDrafter, CacheContext
 from mtp_jax.drafters.interface import Draft, DraftContext, Drafter, Observed
 from mtp_jax.drafters.mtp import MtpDrafter
@@ -10,6 +11,7 @@ from mtp_jax.drafters.ngram import NgramDrafter
 from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Stats, Step
 from mtp_jax.errors import CheckpointError, InputError
 from mtp_jax.llm import LLM
+from mtp_jax.model.network import Model
 from mtp_jax.oracle.verify import verify
 from mtp_jax.policy.policy import Policy
 from mtp_jax.sampling.params import SamplingParams
@@ -31,6 +33,7 @@ __all__ = [
     "Drafter",
     "InputError",
     "Logprob",
+    "Model",
     "MtpDrafter",
     "NgramDrafter",
     "Observed",
@@ -45,5 +48,6 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "ToolCall",
+    "load_model",
     "verify",
 ]

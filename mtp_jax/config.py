@@ -130,6 +130,12 @@ class ModelConfig:
     # If the KV cache is in FP8, the scales of the keys and of the values for each layer, and then
     # for the head. The loader sets them.
     kv_scales: tuple[tuple[float, float], ...] | None = None
+    # Whether the cache also keeps the experts that each token chose. The loader sets it.
+    records_routes: bool = False
+
+    @property
+    def mixture(self) -> Mixture | None:
+        return next((mlp for mlp in self.mlps if isinstance(mlp, Mixture)), None)
 
     @property
     def num_layers(self) -> int:

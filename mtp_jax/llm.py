@@ -314,11 +314,17 @@ class LLM:
                 return [delta for request in advanced if (delta := request.delta())]
             return [request.output() for request in advanced]
 
-    def abort_request(self, request_id: str) -> RequestOutput | None:
-        """End a request and return what it had produced; None if it is not running."""
+    def abort_request(self, request_id: str, *, delta: bool = False) -> RequestOutput | None:
+        """End a request and return what it had produced; None if it is not running.
+
+        With `delta`, the result holds only what is new since the last of `step(deltas=True)`.
+        """
+        require_bool("delta", delta)
         with self._lock:
             request = self._engine.abort(request_id)
-            return request.output() if request else None
+            if request is None:
+                return None
+            return request.delta() if delta else request.output()
 
     def has_unfinished_requests(self) -> bool:
         return self._engine.has_unfinished_requests()
@@ -354,6 +360,10 @@ class LLM:
         """Undo `sleep`, or only its `tags`, "weights" or "kv_cache". Return whether it is awake."""
         with self._lock:
             return self._engine.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        """Whether it needs `wake_up`, or weights that it has dropped, before it can run."""
+        return self._engine.is_sleeping
 
     def warm_up(self) -> None:
         """Compile every program now instead of at its first use, so that no request waits."""

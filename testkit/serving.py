@@ -93,12 +93,12 @@ def compiled():
 class Served(Client):
     """In a thread. It skips the warm-up, which would compile sizes that no test uses."""
 
-    def __init__(self, rig, keys=(), queue_limit=8, shutdown_timeout=30, warm_up=None, origins=()):
+    def __init__(self, rig, keys=(), queue_limit=8, shutdown_timeout=30, warm_up=None, **settings):
         rig.reset(k=2, slots=4, blocks=2, snapshots=16)
         self.rig = rig
         self._warm_up = warm_up
         self._listener = bind("127.0.0.1", 0)
-        settings = Settings(keys, queue_limit, shutdown_timeout, access_log=False, origins=origins)
+        settings = Settings(keys, queue_limit, shutdown_timeout, access_log=False, **settings)
         self.server = Server(RequestReader(rig.llm, ["m", "alias"]), settings)
         self.thread = threading.Thread(target=self.server.run, args=[[self._listener]])
         self.port = self._listener.getsockname()[1]

@@ -36,7 +36,9 @@ class Piece:
     is_gain: bool = False
 
 
-def layout(config: ModelConfig, names: Collection[str] = (), *, fused_experts: bool = False) -> dict[str, list[Piece]]:
+def layout(
+    config: ModelConfig, names: Collection[str] = (), *, fused_experts: bool = False
+) -> dict[str, list[Piece]]:
     """The pieces of each weight, by its path.
 
     The `names` of a checkpoint's tensors show which prefix it uses, and whether each layer's
@@ -47,7 +49,9 @@ def layout(config: ModelConfig, names: Collection[str] = (), *, fused_experts: b
     pieces = {}
     for path, shape in weight_shapes(config).items():
         name = path if path.startswith(("mtp.", "lm_head.")) else prefix + path
-        pieces[path] = list(_pieces(name, shape, config, [name] if fused_experts and ".experts." in name else names))
+        pieces[path] = list(
+            _pieces(name, shape, config, [name] if fused_experts and ".experts." in name else names)
+        )
     return pieces
 
 

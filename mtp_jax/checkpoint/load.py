@@ -14,7 +14,6 @@ from mtp_jax.checkpoint.contents import list_tensors
 from mtp_jax.checkpoint.formats import Formats, shard_shapes
 from mtp_jax.checkpoint.layout import Piece, layout
 from mtp_jax.checkpoint.on_device import place_from_devices
-from mtp_jax.quant.dense import DenseFormat
 from mtp_jax.checkpoint.place import place_weight
 from mtp_jax.checkpoint.tensors import Tensor
 from mtp_jax.checkpoint.validate import check_tensors, formats_of, match
@@ -22,6 +21,7 @@ from mtp_jax.config import ModelConfig
 from mtp_jax.errors import CheckpointError
 from mtp_jax.model.network import weight_shapes
 from mtp_jax.quant.base import RowArrays, Shape, Tensors, WeightFormat
+from mtp_jax.quant.dense import DenseFormat
 from mtp_jax.quant.storage import aligned_empty
 from mtp_jax.utils.progress import progress_bar
 

@@ -80,6 +80,6 @@ def _held(whole: Array, rows: Any, stored: np.dtype) -> Array:
     return jnp.copy(rounded(ordered.astype(jnp.float32), stored))
 
 
-def _uncommitted(array: Array) -> Array:
+def _uncommitted(array: Any) -> Array:
     """The same buffer, not tied to its device. Programs would compile again for one that is."""
     return ArrayImpl(array.aval, array.sharding, array._arrays, committed=False)  # noqa: SLF001

@@ -23,10 +23,10 @@ from mtp_jax.quant.registry import is_stored
 
 NewWeights = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 _OUTPUT = "lm_head.weight"
-# The tensors decide these fields of a config, so a new checkpoint's config may differ in them.
+# The tensors or the options decide these fields of a config, so a new config may differ in them.
 _DECIDED_BY_TENSORS = (
     *("has_head", "head_experts", "expects_head"),
-    *("tied_embeddings", "quantization", "kv_scales"),
+    *("tied_embeddings", "quantization", "kv_scales", "records_routes"),
 )
 
 
@@ -111,7 +111,9 @@ def _from_folder(
 
 
 def _from_arrays(arrays: Any) -> dict[str, Tensor]:
-    if hasattr(arrays, "described"):  # From `Policy.weights`, whose tensors may not all fit at once.
+    if hasattr(
+        arrays, "described"
+    ):  # From `Policy.weights`, whose tensors may not all fit at once.
         shapes = {name: arrays.described(name) for name in arrays}
         return {
             name: ComputedTensor(like.shape, spelled(like.dtype), partial(arrays.__getitem__, name))

@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -43,6 +44,15 @@ def serve(
     allowed_origins: Annotated[
         str, typer.Option(metavar="JSON", help="A list of the origins whose web pages may call.")
     ] = "[]",
+    weights_folder: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            file_okay=False,
+            resolve_path=True,
+            help="Let clients pause the server, and load weights from below this folder.",
+        ),
+    ] = None,
     seed: Annotated[
         int | None, typer.Option(help="Derive the seed of each request that has none from this.")
     ] = None,
@@ -61,6 +71,8 @@ def serve(
         raise InputError(f"the model is named twice: {named} and {engine['model']}")
     if "" in (api_key or ()):
         raise InputError("--api-key is empty")
+    if weights_folder and not api_key:
+        raise InputError("--weights-folder needs --api-key, as its routes affect every client")
     template_defaults = json_object("default_chat_template_kwargs", default_chat_template_kwargs)
     effort_map = json_object("reasoning_effort_map", reasoning_effort_map) or {}
     if not all(isinstance(effort, str) for effort in effort_map.values()):
@@ -78,6 +90,7 @@ def serve(
         effort_map=effort_map,
         api_keys=api_key or (),
         origins=origins,
+        weights_folder=weights_folder,
         queue_limit=max_queued_samples,
         shutdown_timeout=shutdown_timeout,
         access_log=not disable_uvicorn_access_log,

@@ -7,12 +7,12 @@ with `Cache.run`, which takes other mixers if it needs them, and returns the new
 
 from mtp_jax.engine.programs.cache import Cache, Mixer
 from mtp_jax.engine.programs.draft import draft, draft_step, init_draft
+from mtp_jax.engine.programs.fused_ops import FusedOps
 from mtp_jax.engine.programs.jitted import prefill_with_layers, program
 from mtp_jax.engine.programs.logits import all_logits, logits_of
 from mtp_jax.engine.programs.rows import DecodeBatch, PrefillBatch, window_rows
 from mtp_jax.engine.programs.setup import Setup, recurrent_layers
 from mtp_jax.engine.programs.state import State, pool_dtype
-from mtp_jax.engine.programs.fused_ops import FusedOps
 
 __all__ = [
     "Cache",

@@ -170,6 +170,10 @@ class Engine:
             self._asleep.clear()
         return not self._asleep
 
+    @property
+    def is_sleeping(self) -> bool:
+        return bool(self._asleep or self._runner.weight_store.stale)
+
     def weight(self, path: str) -> Any:
         """See `WeightStore.read`."""
         return self._runner.weight_store.read(path)

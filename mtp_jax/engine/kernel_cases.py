@@ -134,7 +134,7 @@ def start_up_cases(footprint: Footprint) -> Iterator[Recipe]:
     output = (1024, hidden)
     heads = (shard.query_heads, shard.kv_heads, shard.head_dim)
     delta = (shard.key_heads, shard.value_heads, shard.key_dim, shard.value_dim)
-    experts = (8, hidden, footprint.mixture.expert_width if footprint.mixture else 0)
+    experts = (8, hidden, footprint.config.mixture.expert_width if footprint.config.mixture else 0)
     router = Router(2, renormalise=True)
     numerics = Numerics(exact=footprint.dtype == "float32")
     # There are fewer than SMS // G KV splits, so each has several pages.

@@ -79,6 +79,7 @@ class StepLoop:
         self.scheduler = self._new_scheduler()
         self.requests: dict[str, Request] = {}  # Those whose last output has yet to be returned.
         self._processed_logprobs = processed_logprobs
+        self._records_routes = runner.capacity.footprint.config.records_routes
         self._interrupted: list[Request] = []
         self._pending: PendingStep | None = None
         self._last_read_at = 0.0
@@ -115,7 +116,7 @@ class StepLoop:
         request = self.requests.pop(request_id, None)
         for seq in request.sequences if request else ():
             if seq.finish_reason is None:
-                self.scheduler.remove(seq)
+                self._remove(seq)
                 seq.finish("abort")
         return request
 
@@ -158,13 +159,24 @@ class StepLoop:
         self._pending = None
         if step is None:
             return []
-        if self.runs_ahead and not (step.may_reach_max_tokens or step.has_constraint):
+        # A sequence that this step ends must still have its pages, if its routes are to be read.
+        may_lose_routes = self._records_routes and self.scheduler.may_preempt
+        if self.runs_ahead and not (
+            step.may_reach_max_tokens or step.has_constraint or may_lose_routes
+        ):
             self._pending = self._dispatch()
         seqs = self._process_prefill(step) if step.plan.blocks else self._process_decode(step)
         for seq in seqs:
             if seq.finish_reason is not None:
-                self.scheduler.remove(seq, failed=seq.finish_reason == "error")
+                self._remove(seq)
         return list(dict.fromkeys(seq.request for seq in seqs))
+
+    def _remove(self, seq: RequestSequence) -> None:
+        failed = seq.finish_reason == "error"
+        if self._records_routes and seq.token_ids and not (failed or seq.in_prefill):
+            start = seq.request.params.routed_experts_prompt_start
+            seq.routed_experts = self.runner.routes(seq, start)
+        self.scheduler.remove(seq, failed)
 
     def _dispatch(self) -> PendingStep | None:
         """Start the next step on the device. None if there is nothing to run."""

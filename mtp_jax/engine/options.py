@@ -171,6 +171,9 @@ class Options:
         "raw_logprobs (the default), or processed_logprobs for those that were sampled from.",
         choices=("raw_logprobs", "processed_logprobs"),
     )
+    enable_return_routed_experts: bool = setting(
+        False, "Return the experts that each token was routed to.", check=_check_switch
+    )
     kernels: str = setting(
         "auto",
         "auto (the default), xla, which on a GPU gives up bit-identical output, or pallas.",
@@ -250,7 +253,11 @@ class Options:
         return replace(config, has_head=is_wanted and not self.drafts_blocks)
 
     def with_kv_cache(self, config: ModelConfig, tensors: Tensors) -> ModelConfig:
-        """Complete a model's config with `kv_cache_dtype`, and the scales among its tensors."""
+        """Complete a model's config with what the cache keeps, and the scales among its tensors."""
+        if self.enable_return_routed_experts:
+            if not config.mixture:
+                raise InputError("enable_return_routed_experts needs a model that has experts")
+            config = replace(config, records_routes=True)
         return with_fp8_kv_cache(config, tensors) if self.kv_cache_dtype == "fp8" else config
 
     def drafting(self, config: ModelConfig) -> Drafting:

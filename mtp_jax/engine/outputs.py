@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+import numpy as np
+from jaxtyping import UInt
+
 from mtp_jax.limits import MAX_BLOCK_DRAFTS
 from mtp_jax.text.reply import Reply
 
@@ -38,6 +41,8 @@ class CompletionOutput:
     cumulative_logprob: float | None
     steps: list[Step] | None
     reply: Reply | None = field(default=None, compare=False)  # From `chat`: the text, parsed.
+    # With `enable_return_routed_experts`, once it has ended: for each token but the last.
+    routed_experts: UInt[np.ndarray, "tokens layers R"] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,9 @@ import time
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+from jaxtyping import UInt
+
 from mtp_jax.constraints.constraint import Constraint
 from mtp_jax.constraints.rules import Rules
 from mtp_jax.constraints.vocabulary import Vocabulary
@@ -50,6 +53,10 @@ class Request:
         if len(self.prompt) == max_model_len:
             raise InputError(
                 f"the prompt fills max_model_len={max_model_len}, leaving no room to answer"
+            )
+        if params.routed_experts_prompt_start > len(self.prompt):
+            raise InputError(
+                f"routed_experts_prompt_start is beyond the prompt's {len(self.prompt)} tokens"
             )
         self.max_tokens = min(params.max_tokens or max_model_len, max_model_len - len(self.prompt))
         for name in ("stop_token_ids", "logit_bias", "allowed_token_ids"):
@@ -166,6 +173,7 @@ class RequestSequence(Sequence):
         self.index = index
         self.seed = seed
         self.prompt_logprobs: list[dict[int, Logprob] | None] = [None]
+        self.routed_experts: UInt[np.ndarray, "tokens layers R"] | None = None  # Once it has ended.
         self.finish_reason: str | None = None
         self._stop_reason: int | str | None = None
         self._error: str | None = None
@@ -323,4 +331,5 @@ class RequestSequence(Sequence):
             logprobs=None if params.logprobs is None else self._logprobs[first_token:],
             cumulative_logprob=None if params.logprobs is None else self._cumulative_logprob,
             steps=self._steps[first_step:] if params.trace else None,
+            routed_experts=self.routed_experts,
         )

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
-from jaxtyping import Float32, Int32
+from jaxtyping import Float32, Int32, UInt
 
 from mtp_jax.engine import batches
 from mtp_jax.engine.batches import MASK_BATCHES, Blocks, PlacedMasks
@@ -26,7 +26,7 @@ from mtp_jax.engine.programs.setup import Setup
 from mtp_jax.engine.programs.state import State
 from mtp_jax.engine.scheduler.sequence import Sequence
 from mtp_jax.engine.weights import WeightStore
-from mtp_jax.limits import BLOCK, SCRATCH
+from mtp_jax.limits import BLOCK, SCRATCH, pages_for
 from mtp_jax.model.network import Weights
 from mtp_jax.ops.logprobs import Scores
 from mtp_jax.ops.selfcheck.native import cpu_kernels
@@ -187,6 +187,12 @@ class Runner:
         padded = np.zeros(BLOCK, np.int32)
         padded[: len(tokens)] = tokens
         return jax.device_get(jitted.block_scores(self.setup, self.weights, hidden, padded))
+
+    def routes(self, seq: Sequence, start: int) -> UInt[np.ndarray, "tokens layers R"]:
+        """The experts of the tokens that it has settled, from position `start`."""
+        end = seq.num_settled_tokens
+        pages = [jitted.take(self.state.routes, page) for page in seq.pages[: pages_for(end)]]
+        return np.concatenate(jax.device_get(pages))[start:end]
 
     def start(self, slot: int, sampler: Sampler) -> None:
         slots = self.state.slots

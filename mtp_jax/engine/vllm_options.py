@@ -62,7 +62,7 @@ WITH_THESE_VALUES = {
 _IF_OFF = {
     # Of the class `LLM`.
     *("chat_template_config", "convert", "enable_extensible_kv_cache", "enable_lora", "hf_token"),
-    *("enable_return_routed_experts", "kv_cache_memory_bytes", "logits_processors"),
+    *("kv_cache_memory_bytes", "logits_processors"),
     *("offload_group_size", "offload_params", "pooler_config", "profiler_config"),
     *("quantization_config", "return_sampling_mask", "skip_tokenizer_init", "spec_method"),
     *("spec_model", "spec_tokens", "structured_outputs_config", "download_dir"),

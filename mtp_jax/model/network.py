@@ -4,16 +4,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array, lax
+from jax.typing import ArrayLike
 from jaxtyping import Float32, Int32
 
 from mtp_jax.config import ModelConfig
+from mtp_jax.errors import InputError, require_int
 from mtp_jax.model.context import ForwardContext
+from mtp_jax.model.layer_ops import route_top_k
 from mtp_jax.model.layers import BareWeight, Layer, Linear, RmsNorm, run_layers
 from mtp_jax.model.stacks import LayerCursor, places
 from mtp_jax.ops.residual import Residual, materialize
@@ -63,6 +67,14 @@ class MtpHead(nnx.Module):
         return self.fc.as_residual(normed.reshape(tokens, -1) * gain, ctx)
 
 
+class Activations(NamedTuple):
+    """The result of `Model.activations`."""
+
+    hidden: Float32[Array, "T H"]  # After the final norm.
+    layers: Float32[Array, "T wanted H"]  # The residual stream after each layer that was asked for.
+    routed_experts: Int32[Array, "T layers R"] | None  # Best first. A dense layer has zeros.
+
+
 class Model(nnx.Module):
     """A model of any supported type, text only. `model(tokens)` is the reference forward pass."""
 
@@ -76,9 +88,37 @@ class Model(nnx.Module):
         if config.has_head:
             self.mtp = MtpHead(config, rngs)
 
-    def __call__(self, tokens: Int32[Array, " T"]) -> Float32[Array, "T vocab"]:
-        ctx = ForwardContext(jnp.arange(len(tokens)))
-        return self.logits(self.hidden(tokens, ctx), ctx)
+    def __call__(self, tokens: ArrayLike | Sequence[int]) -> Float32[Array, "T vocab"]:
+        ids = self._checked(tokens)
+        ctx = ForwardContext(jnp.arange(len(ids)))
+        return self.logits(self.hidden(ids, ctx), ctx)
+
+    def activations(
+        self, tokens: ArrayLike | Sequence[int], layers: Sequence[int] = ()
+    ) -> Activations:
+        """What the reference forward pass computes for one sequence. Layers are counted from 0."""
+        config, ids = self.config, self._checked(tokens)
+        wanted = [require_int("a layer", layer, 0, config.num_layers - 1) for layer in layers]
+        count = config.mixture.experts_per_token if config.mixture else 0
+        routes = [jnp.zeros((len(ids), count), jnp.int32)] * config.num_layers
+
+        def observe(layer: LayerCursor, name: str, value: Any) -> None:
+            if name == "router_logits":
+                routes[layer.first] = route_top_k(value, count)[1]
+
+        ctx = ForwardContext(jnp.arange(len(ids)), observe=observe)
+        hidden, streams = self.hidden_and_layers(ids, wanted, ctx)
+        return Activations(hidden, streams, jnp.stack(routes, axis=1) if count else None)
+
+    def _checked(self, tokens: Any) -> Int32[Array, " T"]:
+        """The values of traced ids cannot be checked."""
+        ids = tokens if isinstance(tokens, jax.Array) else np.asarray(tokens)
+        if ids.ndim != 1 or not len(ids) or ids.dtype.kind not in "iu":
+            raise InputError(f"tokens must be one sequence of ids, not {tokens!r:.60}")
+        if not isinstance(ids, jax.core.Tracer):
+            for extreme in (np.min(np.asarray(ids)), np.max(np.asarray(ids))):
+                require_int("a token's id", int(extreme), 0, self.config.vocab_size - 1)
+        return jnp.asarray(ids, jnp.int32)
 
     @jax.named_scope("embed")
     def embed(self, tokens: Int32[Array, " T"], ctx: ForwardContext) -> Float32[Array, "T H"]:

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 from jax import Array, lax
-from jaxtyping import Float, Float32
+from jaxtyping import Float32, Shaped
 
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.residual import RowSum
 from mtp_jax.quant import Layered, dequantize, one_layer
+from mtp_jax.quant.trainable import Trainable
 
 L2_NORM_EPS = 1e-6
 """This is added to the squared length of a query or a key before it is normalised."""
@@ -35,7 +36,8 @@ class DeltaInputs(struct.PyTreeNode):
 class DeltaGates(struct.PyTreeNode):
     """A DeltaNet layer's weights other than its projections and its norm."""
 
-    taps: Float[Array, "C 1 taps"] | Layered  # The depthwise convolution, oldest tap first.
+    # The depthwise convolution, oldest tap first.
+    taps: Shaped[Array, "C 1 taps"] | Layered | Trainable
     log_rate: Float32[Array, " Hv"] | Layered  # `A_log` in the checkpoint.
     dt_bias: Float32[Array, " Hv"] | Layered
     key_dim: int = struct.field(pytree_node=False)

@@ -15,10 +15,10 @@ from mtp_jax.limits import BLOCK, pages_for
 class Blocks(struct.PyTreeNode):
     """Every block is full. What pads a sequence comes after it, and so cannot affect it."""
 
-    tokens: Int32[Array | np.ndarray, "N L"]
-    starts: Int32[Array | np.ndarray, " N"]  # The position of each block in its sequence.
-    is_scored: Bool[Array | np.ndarray, "N L"]  # As `Batch.mask`.
-    is_live: Bool[Array | np.ndarray, "N L"]  # False for padding.
+    tokens: Int32[Array, "N L"]
+    starts: Int32[Array, " N"]  # The position of each block in its sequence.
+    is_scored: Bool[Array, "N L"]  # As `Batch.mask`.
+    is_live: Bool[Array, "N L"]  # False for padding.
 
     @property
     def first_blocks(self) -> Int32[Array, " N"]:
@@ -37,9 +37,9 @@ class Batch(struct.PyTreeNode):
     has a log-probability, and is not of a prompt. The other fields are private.
     """
 
-    tokens: Int32[Array | np.ndarray, "B width"]
-    mask: Bool[Array | np.ndarray, "B width"]
-    places: Int32[Array | np.ndarray, "B width"]  # The token that predicts each, or else -1.
+    tokens: Int32[Array, "B width"]
+    mask: Bool[Array, "B width"]
+    places: Int32[Array, "B width"]  # The token that predicts each, or else -1.
     blocks: Blocks
     # The weights that are not trained. A jitted function would otherwise hold them as constants.
     frozen: Any
@@ -52,6 +52,9 @@ def padded_size(count: int) -> int:
 
 
 def packed(sequences: Sequence[list[int]], prompt_lengths: Sequence[int], frozen: Any) -> Batch:
+    def by_block(x: np.ndarray) -> Array:
+        return jnp.asarray(x.reshape(-1, BLOCK))
+
     counts = [pages_for(len(tokens)) for tokens in sequences]
     shape = len(sequences), BLOCK << (max(counts) - 1).bit_length()
     tokens, places = np.zeros(shape, np.int32), np.full(shape, -1, np.int32)
@@ -68,5 +71,5 @@ def packed(sequences: Sequence[list[int]], prompt_lengths: Sequence[int], frozen
         is_live[at] = True
         starts[block : block + count] = BLOCK * np.arange(count)
         block += count
-    blocks = Blocks(flat.reshape(-1, BLOCK), starts, *(x.reshape(-1, BLOCK) for x in (is_scored, is_live)))
-    return Batch(tokens, mask, places, blocks, frozen)
+    blocks = Blocks(by_block(flat), jnp.asarray(starts), by_block(is_scored), by_block(is_live))
+    return Batch(jnp.asarray(tokens), jnp.asarray(mask), jnp.asarray(places), blocks, frozen)

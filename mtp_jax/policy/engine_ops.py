@@ -185,7 +185,9 @@ class _Mixers:
         def kernel(blocks: Blocks, gates: AttentionGates, x: Heads) -> Array:
             count = len(blocks.starts)
             pool = jnp.zeros((1 + count, 1, x.k.shape[1], BLOCK, x.k.shape[2]), stored)
-            tables = jnp.minimum(1 + blocks.first_blocks[:, None] + jnp.arange(self.most_blocks), count)
+            tables = jnp.minimum(
+                1 + blocks.first_blocks[:, None] + jnp.arange(self.most_blocks), count
+            )
             rows = tables, blocks.starts, jnp.full(count, BLOCK)
             return setup.kernels.attention_step(
                 Pages(pool, pool), LayerIndex.of(0), gates, x, *rows, 0, setup.numerics

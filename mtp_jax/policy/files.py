@@ -32,7 +32,9 @@ _UNSUPPORTED = (
 )
 
 
-def save_adapter(folder: Path, parameters: Parameters, params: Mapping[str, Any], base: str) -> None:
+def save_adapter(
+    folder: Path, parameters: Parameters, params: Mapping[str, Any], base: str
+) -> None:
     factors = {name: np.asarray(x) for name, x in params.items() if ".lora_" in name}
     settings = {
         "peft_type": "LORA",
@@ -75,7 +77,7 @@ def read_adapter(folder: Path, parameters: Parameters) -> dict[str, np.ndarray]:
         if is_b:
             factors[name] *= np.float32(scale / parameters.lora_scale)
     for name in factors:
-        other = name.replace(*(".lora_A.", ".lora_B.")[:: 1 if ".lora_A." in name else -1])
+        other = re.sub(r"\.lora_[AB]\.", ".lora_B." if ".lora_A." in name else ".lora_A.", name)
         if other not in factors:
             raise CheckpointError(f"{folder} lacks {other}")
     return factors

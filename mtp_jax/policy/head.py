@@ -1,6 +1,5 @@
 """The MTP head's loss on the policy's own hidden states, so that its drafts keep up."""
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float32
@@ -30,6 +29,8 @@ def head_loss(
     tables = {path: unpack(x.value) for path, x in target.items() if path in _TABLES}
     model = assemble_part(parameters.config, head | tables)
     positions = jnp.where(blocks.is_live.ravel(), blocks.positions, 0)
-    row = Packed(blocks.tokens.ravel(), positions, blocks.is_scored.ravel(), lax.stop_gradient(hidden))
+    row = Packed(
+        blocks.tokens.ravel(), positions, blocks.is_scored.ravel(), lax.stop_gradient(hidden)
+    )
     loss = HeadLoss(temperature=temperature, exact=setup.numerics.exact, routed=not setup.mesh)
     return loss(model, row)[0]

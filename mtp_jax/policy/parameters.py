@@ -25,7 +25,8 @@ from mtp_jax.policy.forward import Plan, in_loops, places_in_loops, plan_of, sta
 from mtp_jax.quant.storage import float_dtype, stored_dtype, unpack
 from mtp_jax.quant.trainable import LowRank, Trainable
 
-Params = dict[str, Float32[Array, "..."]]
+Params = dict[str, Any]
+"""Float32 arrays by the names of their tensors."""
 
 
 def adapter_names(tensor: str) -> tuple[str, str]:
@@ -186,7 +187,9 @@ def _as_floats(tensor: Array, stored: np.dtype) -> Array:
 class NewTensors(Mapping[str, Array]):
     """The tensors that some parameters change. Each is computed only when it is read."""
 
-    def __init__(self, parameters: Parameters, params: Params, frozen: Weights, *, everything: bool = False) -> None:
+    def __init__(
+        self, parameters: Parameters, params: Params, frozen: Weights, *, everything: bool = False
+    ) -> None:
         """With `everything`, it also has the frozen tensors that no adapter changes."""
         self._parameters = parameters
         self._params = dict(params)

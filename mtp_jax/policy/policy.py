@@ -61,13 +61,17 @@ class Policy:
         engine = engine_of(llm)
         options, model = engine.options, engine.capacity.footprint
         if any(isinstance(one, QuantizedFormat) for one in model.formats.values()):
-            raise InputError("the checkpoint is quantised, and only unquantised weights can be trained")
+            raise InputError(
+                "the checkpoint is quantised, and only unquantised weights can be trained"
+            )
         if require_bool("train_head", train_head) and not model.config.has_head:
             raise InputError("train_head needs an engine that has an MTP head")
         if lora_rank is None and lora_alpha is not None:
             raise InputError("lora_alpha needs lora_rank")
         rank = None if lora_rank is None else require_int("lora_rank", lora_rank, 1, MAX_LORA_RANK)
-        alpha = rank if lora_alpha is None else require_real("lora_alpha", lora_alpha, 0, above=True)
+        alpha = (
+            rank if lora_alpha is None else require_real("lora_alpha", lora_alpha, 0, above=True)
+        )
         self._source = None if options.load_format == "dummy" else options.folder()
         # These names keep each layer's experts in two tensors, as transformers does in memory.
         names = list(list_tensors(self._source)) if self._source else []
@@ -88,7 +92,7 @@ class Policy:
     def batch(
         self, sequences: Sequence[Sequence[int]], prompt_lengths: Sequence[int] | None = None
     ) -> Batch:
-        """Pad lists of token ids to one of a few shapes. `prompt_lengths` affect only its `mask`."""
+        """Pad lists of ids to one of a few shapes. `prompt_lengths` affect only its `mask`."""
         listed = list(sequences)
         prompts = [0] * len(listed) if prompt_lengths is None else list(prompt_lengths)
         if not listed or len(prompts) != len(listed):
@@ -152,7 +156,7 @@ class Policy:
         files.save_adapter(Path(folder), self._parameters, params, self._name)
 
     def load_adapter(self, folder: str | os.PathLike[str]) -> Params:
-        """The adapters in a folder of PEFT's, as parameters. Their rank may be below the policy's."""
+        """The adapters in a folder of PEFT's, as parameters. Their rank may be lower."""
         params = self._new_adapters()
         for name, factor in files.read_adapter(Path(folder), self._parameters).items():
             params[name] = params[name].at[: factor.shape[0], : factor.shape[1]].set(factor)
@@ -223,9 +227,18 @@ def evaluate(
     weights = parameters.for_loops(params, batch.frozen)
     most_blocks = batch.tokens.shape[1] // BLOCK
     scored, hidden = forward(
-        setup, parameters.plan, parameters.prepared, weights, blocks, most_blocks, temperature, with_entropy
+        setup,
+        parameters.plan,
+        parameters.prepared,
+        weights,
+        blocks,
+        most_blocks,
+        temperature,
+        with_entropy,
     )
-    logprobs, entropy = jax.tree.map(lambda x: jnp.where(batch.places < 0, 0, x[batch.places]), scored)
+    logprobs, entropy = jax.tree.map(
+        lambda x: jnp.where(batch.places < 0, 0, x[batch.places]), scored
+    )
     if drafted_at is None:
         return Evaluation(logprobs, entropy, None)
     loss = head_loss(setup, parameters, params, weights, blocks, hidden, drafted_at)

@@ -40,7 +40,12 @@ def scores(
 
 
 def _forward(
-    setup: Setup, with_entropy: bool, hidden: Array, table: Trainable, tokens: Array, temperature: Any
+    setup: Setup,
+    with_entropy: bool,
+    hidden: Array,
+    table: Trainable,
+    tokens: Array,
+    temperature: Any,
 ) -> tuple[Scored, Any]:
     def some_tokens(part: tuple[Array, Array]) -> tuple[Scored, Array]:
         hidden, tokens = part
@@ -76,7 +81,7 @@ def _backward(setup: Setup, with_entropy: bool, saved: Any, cotangents: Any) -> 
     by_feature = matmuls.transposed(hidden)
 
     def some_rows(index: Array, carry: tuple[Array, Any]) -> tuple[Array, Any]:
-        """The last part overlaps the one before, whose gradients it writes again but does not add."""
+        """The last part overlaps the one before, whose gradients it must not add twice."""
         of_hidden, of_source = carry
         start = jnp.minimum(index * size, rows - size)
         ids = start + jnp.arange(size)

@@ -242,6 +242,9 @@ class SamplingParams:
         ge=0,
         le=MAX_LOGPROBS,
     )
+    routed_experts_prompt_start: int = _parameter(
+        0, Role.REPORT, "Leave so many tokens out of the routed experts.", has_flag=False, ge=0
+    )
     trace: bool = _parameter(
         False, Role.DEBUG, "Record the drafts of each decode step.", has_flag=False
     )

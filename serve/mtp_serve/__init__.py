@@ -15,6 +15,7 @@ module `offline`. A request passes through the modules in this order:
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from mtp_jax import LLM
@@ -31,6 +32,7 @@ def run(
     effort_map: Mapping[str, str],
     api_keys: Sequence[str],
     origins: Sequence[str],
+    weights_folder: Path | None,
     queue_limit: int,
     shutdown_timeout: float,
     access_log: bool,
@@ -38,7 +40,9 @@ def run(
     """Bind the port, load the model, and serve until SIGTERM or SIGINT. Return the exit code."""
     from mtp_serve import jobs, server  # FastAPI is slow to import, and `offline` does without it.
 
-    settings = server.Settings(api_keys, queue_limit, shutdown_timeout, access_log, origins)
+    settings = server.Settings(
+        api_keys, queue_limit, shutdown_timeout, access_log, origins, weights_folder
+    )
     with server.bind(host, port) as listener:  # First, so that a port in use is reported at once.
         reader = jobs.RequestReader(
             load_model(), model_names, template_defaults, is_seeded, effort_map

@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable, Coroutine, Sequence
+from pathlib import Path
 from typing import Any, get_type_hints
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -14,7 +16,7 @@ from starlette.requests import ClientDisconnect
 from mtp_jax import __version__
 from mtp_serve import schema
 from mtp_serve.bodies import parse_body
-from mtp_serve.errors import ApiError, ErrorBody, internal_error
+from mtp_serve.errors import ApiError, ErrorBody, internal_error, invalid_body
 from mtp_serve.jobs import Job, RequestReader
 from mtp_serve.lanes import READERS
 from mtp_serve.limits import BODY_BYTES_PER_ENTRY
@@ -23,6 +25,7 @@ from mtp_serve.middleware import KEY_NUMBER, AuthAndSizeLimit
 from mtp_serve.routes.answers import Answer, Json
 from mtp_serve.routes.chat import ChatAnswer
 from mtp_serve.routes.completions import TextAnswer
+from mtp_serve.routes.control import add_control_routes
 from mtp_serve.routes.messages import Messages, MessagesAnswer
 from mtp_serve.routes.responses import Responses, ResponsesAnswer
 from mtp_serve.sending import GenerationResponse, JsonResponse, error_response
@@ -64,6 +67,7 @@ def build_app(
     metrics: Metrics,
     keys: Sequence[str],
     origins: Sequence[str],
+    weights_folder: Path | None = None,
 ) -> FastAPI:
     app = FastAPI(
         title="mtp-jax",
@@ -72,7 +76,7 @@ def build_app(
         redoc_url=None,
         responses={"4XX": {"model": ErrorBody}, 503: {"model": ErrorBody}},
         exception_handlers=dict.fromkeys(
-            [ApiError, HTTPException, ClientDisconnect], _handle_error
+            [ApiError, HTTPException, ClientDisconnect, RequestValidationError], _handle_error
         ),
     )
     app.router.route_class = _Route
@@ -156,6 +160,8 @@ def build_app(
     async def scrape() -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    if weights_folder:
+        add_control_routes(app, llm, worker, weights_folder)
     return app
 
 
@@ -167,6 +173,8 @@ async def _handle_bug(request: Request, error: Exception) -> Response:
 async def _handle_error(request: Request, error: Any) -> Response:
     if isinstance(error, ClientDisconnect):
         error = ApiError(400, "the body was cut short")
+    if isinstance(error, RequestValidationError):  # Of a query.
+        error = invalid_body([{**one, "loc": one["loc"][1:]} for one in error.errors()])
     if isinstance(error, ApiError):
         return error_response(error, request.scope)
     response = error_response(ApiError(error.status_code, error.detail), request.scope)

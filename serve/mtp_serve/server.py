@@ -10,6 +10,7 @@ import socket
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -38,6 +39,7 @@ class Settings:
     shutdown_timeout: float
     access_log: bool
     origins: Sequence[str] = ()  # Those of the web pages that may call the server.
+    weights_folder: Path | None = None  # With this, it has the routes for a trainer.
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -90,7 +92,14 @@ class Server(uvicorn.Server):
         self._settings = settings
         super().__init__(
             uvicorn.Config(
-                build_app(reader, self.worker, metrics, settings.keys, settings.origins),
+                build_app(
+                    reader,
+                    self.worker,
+                    metrics,
+                    settings.keys,
+                    settings.origins,
+                    settings.weights_folder,
+                ),
                 http=_Connection,
                 lifespan="off",
                 ws="none",

@@ -8,12 +8,17 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import SimpleQueue
+from typing import Literal, TypeVar
 
 from mtp_jax import LLM, CompletionOutput, Logprob, RequestOutput
 from mtp_serve.errors import ApiError, internal_error, log
 from mtp_serve.jobs import Job, as_bad_request
 from mtp_serve.limits import MAX_WEIGHT
 from mtp_serve.metrics import Metrics, Timeline
+
+T = TypeVar("T")
+PauseMode = Literal["abort", "wait", "keep"]
+"""Whether the running requests end at once, run to their end, or go on after the pause."""
 
 
 @dataclass
@@ -129,6 +134,8 @@ class Worker:
         self._running: dict[str, tuple[PendingRequest, int, Timeline]] = {}
         self._changed: list[PendingRequest] = []
         self._stopped = False
+        self._pause: PauseMode | None = None
+        self._held: list[PendingRequest] = []  # Those that came while it was paused or asleep.
         self._compiling: Future[None] | None = None  # The programs that only make steps faster.
 
     def start(self, on_warm: Callable[[], None]) -> None:
@@ -167,6 +174,37 @@ class Worker:
             if request.unfinished:
                 self._inbox.put(partial(self._abort, request))
 
+    @property
+    def is_paused(self) -> bool:
+        return self._pause is not None
+
+    async def call(self, action: Callable[[], T]) -> T:
+        """Run `action` in the engine's thread, between two steps."""
+        self.check()
+        result: Future[T] = Future()
+        result.set_running_or_notify_cancel()
+
+        def command() -> None:
+            try:
+                result.set_result(action())
+            except Exception as error:
+                result.set_exception(error)
+
+        self._inbox.put(command)
+        waiting = asyncio.wrap_future(result)
+        while not (await asyncio.wait([waiting], timeout=1))[0]:
+            self.check()  # The thread may have ended first.
+        return waiting.result()
+
+    async def pause(self, mode: PauseMode) -> None:
+        """Hold new requests back. Return once the running ones have been dealt with."""
+        await self.call(partial(self._set_pause, mode))
+        while await self.call(lambda: self._pause == "wait" and bool(self._running)):
+            await asyncio.sleep(0.01)
+
+    async def resume(self) -> None:
+        await self.call(partial(self._set_pause, None))
+
     def stop(self, reason: str) -> None:
         """Answer every unfinished request with a 503, and accept no more."""
         self.unavailable = reason
@@ -195,8 +233,12 @@ class Worker:
             self._post(self._warmed)
             self._post(self._compiling.add_done_callback, _log_compilation)
             while self._run_commands():
+                if self._held and self._admits:
+                    held, self._held = self._held, []
+                    for request in held:
+                        self._add(request)
                 self._report()
-                if self._running:
+                if self._steps:
                     self._step()
                     self._report()
         except BaseException as error:
@@ -216,7 +258,7 @@ class Worker:
         next step, so that a flood of them cannot starve the running requests.
         """
         count = self._inbox.qsize()
-        if not count and not self._running:
+        if not count and not self._steps:
             count = 1
         for _ in range(count):
             command = self._inbox.get()
@@ -225,7 +267,24 @@ class Worker:
             command()
         return True
 
+    @property
+    def _steps(self) -> bool:
+        return bool(self._running) and self._pause != "keep"
+
+    @property
+    def _admits(self) -> bool:
+        return not (self._pause or self._llm.is_sleeping())
+
+    def _set_pause(self, mode: PauseMode | None) -> None:
+        self._pause = mode
+        if mode == "abort":
+            ended = [self._llm.abort_request(name, delta=True) for name in self._running]
+            self._hand_out(filter(None, ended))
+
     def _add(self, request: PendingRequest) -> None:
+        if self._held or not self._admits:
+            self._held.append(request)
+            return
         try:
             for index, name in enumerate(request.ids):
                 request.queue_calls[index]()
@@ -237,6 +296,8 @@ class Worker:
         self._changed.append(request)
 
     def _abort(self, request: PendingRequest, *, counted: bool = True) -> None:
+        if request in self._held:
+            self._held.remove(request)
         for name in request.ids:
             if name in self._running:
                 _, _, timeline = self._running.pop(name)
@@ -245,7 +306,9 @@ class Worker:
                     self._metrics.aborted(timeline, result)
 
     def _step(self) -> None:
-        results = self._llm.step(deltas=True)
+        self._hand_out(self._llm.step(deltas=True))
+
+    def _hand_out(self, results: Iterable[RequestOutput]) -> None:
         now = time.monotonic()
         for result in results:
             request, index, timeline = self._running[result.request_id]

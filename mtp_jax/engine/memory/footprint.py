@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from mtp_jax.checkpoint.formats import Formats, shard_shapes
-from mtp_jax.config import Mixture, ModelConfig
+from mtp_jax.config import ModelConfig
 from mtp_jax.drafters.auto import Drafts
 from mtp_jax.drafters.block import BlockDrafter
 from mtp_jax.drafters.dflash.drafter import DFlashDrafter
@@ -89,14 +89,10 @@ class Footprint:
         return max(size_in_bytes(self.unit_state.pools), 1)
 
     @cached_property
-    def mixture(self) -> Mixture | None:
-        return next((mlp for mlp in self.config.mlps if isinstance(mlp, Mixture)), None)
-
-    @cached_property
     def token_width(self) -> int:
         """The most values that a token has in any one array of a prefill."""
         config = self.config
-        routed = self.mixture.experts_per_token if self.mixture else 1
+        routed = self.config.mixture.experts_per_token if self.config.mixture else 1
         widest = max(max(x.shape) for path, x in self.weights.items() if "layers." in path)
         return max(widest, config.hidden_size * max(routed, self.devices))
 
@@ -129,7 +125,7 @@ class Footprint:
         compiler's own figure, and the tests hold it below this one.
         """
         config = self.config
-        experts = self.mixture.experts // self.devices if self.mixture else 0
+        experts = self.config.mixture.experts // self.devices if self.config.mixture else 0
         dense_width = max((mlp for mlp in config.mlps if isinstance(mlp, int)), default=0)
         per_token = max(self.token_width, 2 * dense_width // self.devices)  # A gate and its input.
         per_token *= 32 if self.dtype == "float32" else 12
@@ -149,7 +145,7 @@ class Footprint:
         all experts are equally likely.
         """
         weights = self.weights
-        mixture = self.mixture
+        mixture = self.config.mixture
         state = self.unit_state
         output = size_in_bytes(weights[self.output_path])
         cache = size_in_bytes(state.pages) / max(state.pages.keys.shape[1], 1) * context / BLOCK

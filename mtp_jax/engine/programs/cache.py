@@ -19,6 +19,7 @@ from jaxtyping import Bool, Float32, Int32
 
 from mtp_jax.config import ModelConfig
 from mtp_jax.engine.programs.fused_ops import FusedOps
+from mtp_jax.engine.programs.routes import Routes, with_layer
 from mtp_jax.engine.programs.rows import Rows
 from mtp_jax.engine.programs.setup import Setup, attention_layers, recurrent_layers
 from mtp_jax.limits import SCRATCH
@@ -148,6 +149,7 @@ class Cache:
     rows: Rows
     pages: Pages
     deltanet: DeltaState
+    routes: Routes | None = None
 
     @property
     def context(self) -> ForwardContext:
@@ -173,6 +175,7 @@ class Cache:
             self.context,
             attention=partial(running.mix, attention or Cache._attention),
             deltanet=partial(running.mix, deltanet or Cache._deltanet),
+            observe=running.note_routes,
             loop=running.unrolled_loop if unrolled else running.loop,
         )
         result = forward(ctx)
@@ -248,6 +251,12 @@ class _Pass:
         self.cache, out = mixer(self.cache, layer, gates, x)
         return out
 
+    def note_routes(self, layer: LayerCursor, name: str, value: Any) -> None:
+        cache = self.cache
+        if name == "router_logits" and cache.routes is not None:
+            index = layer.index_in(range(cache.setup.config.num_layers))
+            self.cache = replace(cache, routes=with_layer(cache.routes, cache.rows, index, value))
+
     def loop(self, times: int, body: Body, stream: Residual) -> Residual:
         def one_turn(turn: Int32[Array, ""], carry: Any) -> Any:
             stream, *arrays = self._turn(body, turn, carry)
@@ -275,9 +284,9 @@ class _Pass:
         return self._pack(body(turn, self._unpack(carry)))
 
     def _pack(self, stream: Residual) -> Any:
-        return stream, self.cache.pages, self.cache.deltanet
+        return stream, self.cache.pages, self.cache.deltanet, self.cache.routes
 
     def _unpack(self, carry: Any) -> Residual:
-        stream, pages, deltanet = carry
-        self.cache = replace(self.cache, pages=pages, deltanet=deltanet)
+        stream, pages, deltanet, routes = carry
+        self.cache = replace(self.cache, pages=pages, deltanet=deltanet, routes=routes)
         return stream

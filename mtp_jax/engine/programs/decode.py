@@ -46,7 +46,8 @@ def decode(
         rows = window_rows(old.length, slots, batch.tables, 0, width, batch.snapshots)
         window = jnp.concatenate([old.token[slots, None], drafts], axis=1).ravel()
         forward = partial(model.hidden_and_layers, window, setup.drafting.target_layers)
-        cache, (hidden, layers) = Cache(setup, rows, state.pages, old.deltanet).run(forward)
+        cache = Cache(setup, rows, state.pages, old.deltanet, state.routes)
+        cache, (hidden, layers) = cache.run(forward)
         scores = sample(
             old.sampler,
             model.logits(hidden, cache.context),
@@ -83,7 +84,7 @@ def decode(
             token=old.token.at[slots].set(scores.token[jnp.arange(len(slots)), accepted]),
             sampler=old.sampler.counting(slots, scores.token, jnp.arange(width) < kept[:, None]),
         )
-    return State(new, cache.pages, draft_pages), Decoded(drafts, accepted, scores)
+    return State(new, cache.pages, draft_pages, cache.routes), Decoded(drafts, accepted, scores)
 
 
 def _carried(

@@ -45,7 +45,8 @@ def _prefill(
     rows = batch.rows()
 
     forward = partial(model.hidden_and_layers, tokens, setup.drafting.target_layers)
-    cache, (hidden, layers) = Cache(setup, rows, state.pages, old.deltanet).run(forward)
+    cache = Cache(setup, rows, state.pages, old.deltanet, state.routes)
+    cache, (hidden, layers) = cache.run(forward)
     last_hidden, hidden_before = rows.carry(old.hidden, hidden)
     cache = cache.with_head_kv(model, tokens, hidden, hidden_before)
     draft_pages = with_draft_kv(weights, cache, state.draft_pages, tokens, hidden, layers)
@@ -79,7 +80,8 @@ def _prefill(
         deltanet=cache.deltanet.with_nothing_pending(finished),
         sampler=old.sampler.counting(finished, first.token[:, None], batch.last[:, None]),
     )
-    return State(new, cache.pages, draft_pages), first, rows.by_row(hidden), rows.by_row(layers)
+    state = State(new, cache.pages, draft_pages, cache.routes)
+    return state, first, rows.by_row(hidden), rows.by_row(layers)
 
 
 def _show_drafter(

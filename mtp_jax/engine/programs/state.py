@@ -12,6 +12,7 @@ from jaxtyping import Float32, Int32, PyTree
 from mtp_jax.config import ModelConfig
 from mtp_jax.drafters.drafting import HEAD, Drafting
 from mtp_jax.engine.programs.cache import Cache, DeltaState
+from mtp_jax.engine.programs.routes import Routes, empty_routes
 from mtp_jax.engine.programs.setup import attention_layers
 from mtp_jax.limits import BLOCK
 from mtp_jax.model.sharding import AXIS
@@ -56,10 +57,11 @@ class State(struct.PyTreeNode):
     slots: Slots
     pages: Pages
     draft_pages: Pages | None = None  # A block drafter's cache, under the same page numbers.
+    routes: Routes | None = None
 
     @property
-    def pools(self) -> tuple[Pages, Pages | None]:
-        return self.pages, self.draft_pages
+    def pools(self) -> tuple[Pages, Pages | None, Any]:
+        return self.pages, self.draft_pages, self.routes
 
     def with_cache(self, cache: Cache) -> "State":
         """After a prefill that changes nothing else."""
@@ -82,7 +84,7 @@ def state_specs() -> PyTree[jax.P]:
         sampler=replicated,
         drafter=replicated,
     )
-    return State(slots, pages=on_axis_2, draft_pages=replicated)
+    return State(slots, pages=on_axis_2, draft_pages=replicated, routes=replicated)
 
 
 def pool_dtype(config: ModelConfig, dtype: str) -> np.dtype:
@@ -122,4 +124,5 @@ def empty_state(
         ),
         Pages(pool(), pool()),
         draft_pages,
+        empty_routes(config, pages),
     )

@@ -61,6 +61,11 @@ class Scheduler(Generic[S]):
         seq.block_tokens = []
         seq.answer_snapshots = []
 
+    @property
+    def may_preempt(self) -> bool:
+        """False if the next plan admits none, and there is a page for each that runs."""
+        return bool(self.waiting and self.free_slots) or self.pool.available < len(self.running)
+
     def schedule(self, window: int) -> Plan[S]:
         """Plan the next step, in which a sequence that decodes may write `window` positions."""
         self._wake_followers()

@@ -1,4 +1,4 @@
-"""Causal attention a tile at a time, with the backward pass of FlashAttention (arXiv 2205.14135)."""
+"""Causal attention a tile at a time, with FlashAttention's backward pass (arXiv 2205.14135)."""
 
 from collections.abc import Callable
 from functools import partial
@@ -32,7 +32,9 @@ def causal_attention(
 
     def in_tiles(x: Array) -> Array:
         """To [tiles, KV heads, tokens times the heads of a group, width]."""
-        x = jnp.pad(x, ((0, padding), (0, 0), (0, 0))).reshape(-1, tile, k.shape[1], x.size // tokens // k.shape[1])
+        x = jnp.pad(x, ((0, padding), (0, 0), (0, 0))).reshape(
+            -1, tile, k.shape[1], x.size // tokens // k.shape[1]
+        )
         return x.swapaxes(1, 2).reshape(len(x), k.shape[1], -1, width)
 
     def by_token(x: Array) -> Array:
@@ -45,7 +47,13 @@ def causal_attention(
 
 
 def _over_keys(
-    precision: str, index: Array, q: Array, k: Array, first: Array, step: Callable[..., Any], start: Any
+    precision: str,
+    index: Array,
+    q: Array,
+    k: Array,
+    first: Array,
+    step: Callable[..., Any],
+    start: Any,
 ) -> Any:
     """Fold `step(place, scores, carry)` over the tiles of keys that one tile of queries sees."""
     tile = len(first)

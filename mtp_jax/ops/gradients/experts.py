@@ -53,7 +53,9 @@ def _over_tiles(experts: Any, chosen: Array, step: Callable[..., Any], start: An
         own = jax.tree.map(lambda stack: stack[expert], experts)
         return at + is_own.sum(), step(expert, own, choices, so_far)
 
-    return lax.while_loop(lambda carry: wanted[carry[0]] < count, one_tile, (0, start))[1]
+    return lax.while_loop(lambda carry: wanted[carry[0]] < count, one_tile, (jnp.int32(0), start))[
+        1
+    ]
 
 
 def _rows(x: Array, indices: Array) -> Array:

@@ -76,7 +76,7 @@ class EngineTimer:
         self, prompts: Prompts, k: int, steps: int, acceptance: float | None
     ) -> float | None:
         """The mean number of a layer's experts that a step of `decode` reads, if there are any."""
-        mixture = self._engine.capacity.footprint.mixture
+        mixture = self._engine.capacity.footprint.config.mixture
         if mixture is None:
             return None
         counter = ExpertCounter(mixture)

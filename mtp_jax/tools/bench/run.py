@@ -134,7 +134,7 @@ def profile_engine(llm: LLM, workload: Workload) -> list[Profile]:
     for batch in workload.batch_sizes:
         kernels = timer.profile(prompts[:batch], k, _PROFILED_STEPS, workload.acceptance)
         read = timer.experts_read(prompts[:batch], k, workload.steps, workload.acceptance)
-        mixture = footprint.mixture
+        mixture = footprint.config.mixture
         assumed = mixture.experts * mixture.share_chosen(batch * (k + 1)) if mixture else None
         profiles.append(Profile(batch, k, kernels, read, assumed))
     return profiles

@@ -3,11 +3,15 @@
 A whole answer is built like a stream that has one delta for each choice, so the two cannot differ.
 """
 
+import base64
+import io
 import secrets
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from mtp_jax import CompletionOutput, Logprob, RequestOutput
 from mtp_serve import schema
@@ -42,6 +46,7 @@ class Answer:
     whole_object: str
     chunk_object: str
     end_of_stream = "data: [DONE]\n\n"
+    can_say_aborted = True  # Otherwise an answer that was cut short would pass for a whole one.
 
     def __init__(self, body: schema.Generation, model: str) -> None:
         self.id = f"{self.prefix}-{secrets.token_hex(16)}"
@@ -60,6 +65,8 @@ class Answer:
                 size += _entries(result.prompt_token_ids, result.prompt_logprobs)
             if output.finish_reason:
                 size += _SIZE_OF_AN_ENDING
+            if output.routed_experts is not None:
+                size += len(output.routed_experts)
         return size
 
     def error_chunk(self, error: ApiError) -> Json:
@@ -95,12 +102,14 @@ class Answer:
 
     def _choice(self, delta: Delta) -> Json:
         output = delta.output
+        routes = output.routed_experts
         return {
             "index": delta.index,
             "finish_reason": output.finish_reason,
             "stop_reason": output.stop_reason,
             "token_ids": output.token_ids if self._body.return_token_ids else None,
             "seed": output.seed,
+            **({} if routes is None else {"routed_experts": _as_npy(routes)}),
         }
 
     def _chunk_fields(self, delta: Delta) -> Iterator[Json]:
@@ -140,6 +149,8 @@ class Answer:
         for index, result, output in self._choices(results):
             if output.error:
                 raise ApiError(400 if output.stop_reason == "constraint" else 500, output.error)
+            if output.finish_reason == "abort" and not self.can_say_aborted:
+                raise ApiError(503, "the request was aborted, as the server was paused")
             visible = self._visible(output)
             deltas.append(Delta(index, result, visible, first=index not in self._begun))
             self._begun.add(index)
@@ -166,6 +177,12 @@ class Answer:
             "total_tokens": prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": cached_tokens},
         }
+
+
+def _as_npy(array: np.ndarray) -> str:
+    file = io.BytesIO()
+    np.save(file, array)
+    return base64.b64encode(file.getbuffer()).decode()
 
 
 def _entries(tokens: list[int], logprobs: Sequence[dict[int, Logprob] | None] | None) -> int:

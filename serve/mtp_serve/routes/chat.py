@@ -130,6 +130,7 @@ class AnswerInParts(ChatAnswer, ABC):
     """
 
     end_of_stream = ""
+    can_say_aborted = False
 
     def __init__(self, body: schema.Chat, model: str, llm: LLM) -> None:
         super().__init__(body, model, llm)
