@@ -11,12 +11,12 @@ def bits(values):
     return np.asarray(values, np.float32).view(np.uint32).tolist()
 
 
-def assert_on_policy(llm, policy, steps, lengths=(3, 70, 120), temperature=None, rate=1e-3):
+def assert_on_policy(llm, policy, steps, lengths=(3, 70, 120), temperature=None, answer=9):
     """Each step samples other prompts, compares, and then updates the engine.
 
     The compared values are those of the very call that is differentiated, under a plain `jax.jit`.
     """
-    optimiser = optax.adam(rate)
+    optimiser = optax.adam(1e-3)
 
     @jax.jit
     def step(params, moments, batch):
@@ -34,7 +34,11 @@ def assert_on_policy(llm, policy, steps, lengths=(3, 70, 120), temperature=None,
     llm.update_weights(policy.weights(params))
     before = llm.score(job(9).ids)
     for number in range(steps + 1):
-        sampling = {"logprobs": 0, "temperature": temperature or 1, "max_tokens": 9 + number % 4}
+        sampling = {
+            "logprobs": 0,
+            "temperature": temperature or 1,
+            "max_tokens": answer + number % 4,
+        }
         jobs = [job(length, number, **sampling) for length in np.roll(lengths, number).tolist()]
         results = llm.generate([one.ids for one in jobs], [one.params for one in jobs])
         whole = [one.prompt_token_ids + one.outputs[0].token_ids for one in results]

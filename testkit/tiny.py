@@ -107,6 +107,8 @@ CONFIGS["broad"] = CONFIGS["qwen3_next"] | {
     "linear_value_head_dim": 24,
 }
 # The smallest sizes that the kernels take.
+# Its layers run in a loop within a loop.
+CONFIGS["deep"] = CONFIGS["qwen3_next"] | {"num_hidden_layers": 6, "full_attention_interval": 3}
 CONFIGS["for_kernels"] = CONFIGS["qwen3_next"] | {
     "hidden_size": 128,
     "mlp_only_layers": [0],

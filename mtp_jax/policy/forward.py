@@ -190,15 +190,23 @@ class _Layers(NamedTuple):
         return model.layers[number](stream, replace(self.context(blocks), layer=cursor))
 
 
-def _recomputed(function: Callable[..., Array], *inputs: Any) -> Array:
+def _recomputed(
+    layer: Callable[..., Array], weights: Weights, stream: Array, blocks: Blocks, turns: list[Array]
+) -> Array:
     """Like `jax.checkpoint`, which refuses the callbacks with which kernels are interpreted."""
+
+    def first_pass(weights: Weights, stream: Array, blocks: Blocks, turns: list[Array]) -> Array:
+        # JAX moves whatever is constant out of a differentiated loop, and fails if that is a
+        # kernel's mutable array. It leaves a branch whole, so the layer is one that always runs.
+        run = partial(layer, weights, stream, blocks, turns)
+        return lax.cond(sum(turns) >= 0, run, lambda: stream) if turns else run()
 
     def backward(inputs: Any, cotangent: Array) -> Any:
         # The barrier keeps XLA from reusing the first pass's values, and so from holding them.
         weights, stream, *rest = inputs
         stream, cotangent = lax.optimization_barrier((stream, cotangent))
-        return jax.vjp(function, weights, stream, *rest)[1](cotangent)
+        return jax.vjp(layer, weights, stream, *rest)[1](cotangent)
 
-    run = jax.custom_vjp(function)
-    run.defvjp(lambda *inputs: (function(*inputs), inputs), backward)
-    return run(*inputs)
+    run = jax.custom_vjp(layer)
+    run.defvjp(lambda *inputs: (first_pass(*inputs), inputs), backward)
+    return run(weights, stream, blocks, turns)

@@ -222,8 +222,8 @@ def evaluate(
     temperature: Float32[Array, ""] | None,
 ) -> Evaluation:
     """`drafted_at` is the temperature for the head's loss, if that is wanted."""
-    # In the caller's program these may be constants, which XLA would fold with other rounding.
-    blocks, temperature = lax.optimization_barrier((batch.blocks, temperature))
+    # In the caller's program this may be a constant, which XLA would fold with other rounding.
+    blocks = lax.optimization_barrier(batch.blocks)
     weights = parameters.for_loops(params, batch.frozen)
     most_blocks = batch.tokens.shape[1] // BLOCK
     scored, hidden = forward(

@@ -52,7 +52,9 @@ def _forward(
         logits = setup.kernels.linear(hidden, table.value, setup.numerics)
         logits = scaled = setup.collectives.concatenate(logits)
         if temperature is not None:  # As the sampler does it.
-            scaled = (logits - logits.max(1, keepdims=True)) / temperature
+            largest = logits.max(1, keepdims=True)
+            # XLA would multiply by the reciprocal of a constant, even one behind a barrier.
+            scaled = (logits - largest) / jnp.where(jnp.isnan(largest), largest, temperature)
         logprob = setup.kernels.score(scaled, tokens, tokens >= 0).logprob
         scale = 1 if temperature is None else temperature
         # A token's log-probability is its logit less this offset, over the temperature.

@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("routes")]
 
 @pytest.fixture(scope="module")
 def routing(checkpoint):
-    rig = Rig(checkpoint("qwen3_next"), dtype="float32", enable_return_routed_experts=True)
+    rig = Rig(checkpoint("deep"), dtype="float32", enable_return_routed_experts=True)
     with rig.runner.padded(rows=4, blocks=2):
         yield rig
 

@@ -1,5 +1,6 @@
 """The Pallas kernels. Without a GPU they run in the interpreter, with race detection."""
 
+import os
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mtp_jax import LLM, InputError, SamplingParams
+from mtp_jax import LLM, InputError, Policy, SamplingParams
 from mtp_jax.engine.kernel_cases import start_up_cases
 from mtp_jax.engine.kernel_selection import vetted
 from mtp_jax.limits import BLOCK
@@ -25,6 +26,7 @@ from mtp_jax.sampling.logits import Sampler
 from mtp_jax.sampling.sample import sample
 from testkit.kernels import GPU, KERNELS, PALLAS_CASES, ROUNDED
 from testkit.rig import Rig, chosen_logprobs, job, varied
+from testkit.rl import assert_on_policy
 from testkit.tiny import CONFIGS, write_checkpoint
 
 pytestmark = [pytest.mark.hopper, pytest.mark.usefixtures("numpy_callbacks")]
@@ -243,3 +245,12 @@ def test_kernels_that_do_not_compile_are_refused_unless_the_model_only_scores(ch
         kernels = vetted(compiled, start_up_cases(footprint), promise=False)
     warned_of = OPERATIONS - {"routed_experts", "paged_attention"}  # Only the oracle runs these.
     assert (kernels, len(warnings)) == (Kernels(gpu=True), len(warned_of))
+
+
+@pytest.mark.thorough
+def test_a_policy_has_the_bits_of_the_kernels(checkpoint, ordered_sums):
+    """A step takes a minute in the interpreter, so $STEPS asks for more than one."""
+    sizes = {"max_model_len": BLOCK, "max_num_seqs": 2, "max_num_batched_tokens": BLOCK}
+    llm = LLM(checkpoint("for_kernels"), kernels="pallas", num_speculative_tokens=3, **sizes)
+    steps = int(os.environ.get("STEPS", 1))
+    assert_on_policy(llm, Policy(llm, lora_rank=2), steps, lengths=(3, 9), answer=2)

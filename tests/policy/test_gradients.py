@@ -43,7 +43,7 @@ def assert_close(ours, theirs, name):
 @pytest.mark.parametrize(
     ("kind", "devices"),
     [
-        pytest.param("qwen3_next", 1, marks=slow),
+        pytest.param("deep", 1, marks=slow),
         *(pytest.param(kind, 1, marks=thorough) for kind in ("qwen3_5", "qwen3", "llama")),
         pytest.param("qwen3_5_moe", 2, marks=thorough),
     ],

@@ -20,7 +20,8 @@ def engine(folder, **options):
 @pytest.mark.parametrize(
     ("kind", "rank", "options"),
     [
-        pytest.param("qwen3_next", None, {}, marks=slow),
+        pytest.param("deep", None, {}, marks=slow),
+        pytest.param("deep", 4, {}, marks=thorough),
         pytest.param("qwen3_5", 4, {}, marks=slow),
         pytest.param("qwen3_next", 4, {"kernels": "xla"}, marks=thorough),
         pytest.param("qwen3_5", None, {}, marks=thorough),
@@ -37,7 +38,7 @@ def test_no_log_probability_of_a_rollout_differs_in_20_steps(checkpoint, kind, r
     assert_on_policy(llm, Policy(llm, lora_rank=rank), steps=20)
 
 
-@thorough
+@slow
 def test_with_a_temperature_they_are_the_processed_ones(checkpoint):
     llm = engine(checkpoint("qwen3_5"), logprobs_mode="processed_logprobs")
     assert_on_policy(llm, Policy(llm), steps=3, temperature=0.7)

@@ -12,17 +12,26 @@ from unittest.mock import Mock
 
 import jax
 import jax.extend
+import jax.numpy as jnp
+import optax
 import pytest
 
 from mtp_jax.checkpoint.contents import Contents
 from mtp_jax.checkpoint.folder import read_config
+from mtp_jax.checkpoint.layout import layout
 from mtp_jax.drafters.dflash.config import parse_dflash_config
 from mtp_jax.engine.kernel_cases import start_up_cases
+from mtp_jax.engine.options import Options
+from mtp_jax.engine.programs.setup import Setup
 from mtp_jax.errors import InputError
 from mtp_jax.model.stacks import stacked_shapes
 from mtp_jax.ops.pallas import tuning
 from mtp_jax.ops.pallas.architecture import SM_90
 from mtp_jax.ops.selfcheck.checks import jitted, jitted_rerun
+from mtp_jax.policy.batch import packed
+from mtp_jax.policy.forward import in_loops, stacked
+from mtp_jax.policy.parameters import Parameters
+from mtp_jax.policy.policy import evaluate
 from mtp_jax.quant.nvfp4 import Nvfp4Format
 from mtp_jax.quant.storage import size_in_bytes
 from mtp_jax.tools.plan import compiled, deviceless
@@ -367,3 +376,45 @@ def test_a_training_step_for_the_27b_head_fits_an_h200_beside_its_teacher(hlo):
     # Only the two tables are larger than a block's logits, the backbone's and each depth's.
     rows = {size // config.vocab_size for size in sizes}
     assert {count for count in rows if count > 64 * (1 + recipe.depths)} == {config.hidden_size}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "folder", [DENSE, DENSE.with_name("Qwen3.6-35B-A3B")], ids=["27B", "3 layers of the 35B"]
+)
+def test_a_lora_step_fits_an_h200_beside_its_engine(hlo, folder):
+    card = CARDS["h200"]
+    sizes = {"max_num_seqs": 8, "num_gpu_blocks_override": 512, "max_num_batched_tokens": 1024}
+    options = Options(folder, max_model_len=4096, enable_prefix_caching=False, **sizes)
+    engine = capacity_on(card, options)
+    engine = engine if folder == DENSE else cut(engine, (False, False, True))
+    model = engine.footprint
+    pieces = layout(model.config, [], fused_experts=True)
+    parameters = Parameters(model.config, "bfloat16", 1, pieces, 16, 1.0, trains_head=False)
+    setup = Setup(model.shard, "bfloat16", kernels_on(card, options, engine))
+    optimiser = optax.adam(1e-4)
+
+    def inputs():
+        weights = {
+            path: jnp.zeros(parameters.shapes[path], parameters.stored(path))
+            for path in parameters.frozen
+        }
+        params = {name: jnp.zeros(shape) for name, shape in parameters.param_shapes.items()}
+        batch = packed([[0] * 4096], [1], in_loops(parameters.plan, weights, stacked))
+        return params, optimiser.init(params), batch
+
+    def step(params, moments, batch):
+        gradients = jax.grad(
+            lambda x: evaluate(setup, parameters, False, None, x, batch, None).logprobs.mean()
+        )(params)
+        updates, moments = optimiser.update(gradients, moments)
+        return optax.apply_updates(params, updates), moments
+
+    on_card = jax.NamedSharding(gpu_mesh(1, card.memory), jax.P())
+    arguments = jax.tree.map(lambda x: x.update(sharding=on_card), jax.eval_shape(inputs))
+    with lowering_for(SM_90):
+        lowered = jax.jit(step, donate_argnums=(0, 1)).lower(*arguments)
+        memory = compiled.compile_and_report(lowered)[0].memory_analysis()
+    held, temporary = size_in_bytes(arguments), memory.temp_size_in_bytes
+    print(f"engine {sum(engine.parts.values())}, held {held}, temporary {temporary}")
+    assert held + temporary < engine.spare_bytes, engine.available_bytes
