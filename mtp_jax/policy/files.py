@@ -24,7 +24,7 @@ from mtp_jax.quant.base import FLOAT_TENSORS
 from mtp_jax.utils.atomic import new_folder
 
 _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
-_PREFIX = "base_model.model."
+_PREFIX = "base_model.model.model."  # That of the layers of an `AutoModelForCausalLM` in PEFT.
 # With any of these, an adapter is more than two factors of one rank and one scale.
 _UNSUPPORTED = (
     *("use_dora", "use_qalora", "rank_pattern", "alpha_pattern", "fan_in_fan_out", "lora_bias"),
@@ -46,7 +46,7 @@ def save_adapter(
     }
     with new_folder(folder) as new:
         (new / _CONFIG).write_text(json.dumps(settings, indent=2) + "\n")
-        named = {_PREFIX + name: factor for name, factor in factors.items()}
+        named = {_PREFIX + _from_the_layers_on(name): factor for name, factor in factors.items()}
         write_safetensors(named, new / _TENSORS, {"format": "pt"})
 
 
@@ -68,6 +68,8 @@ def read_adapter(folder: Path, parameters: Parameters) -> dict[str, np.ndarray]:
         name = ours.get(_from_the_layers_on(theirs))
         if name is None:
             raise CheckpointError(f"{folder} has {theirs:.120}, for which there is no adapter here")
+        if name in factors:
+            raise CheckpointError(f"{folder} has {theirs:.120} twice, under different prefixes")
         rows, columns = parameters.param_shapes[name]
         is_b = ".lora_B." in name
         shape = (rows, rank) if is_b else (rank, columns)

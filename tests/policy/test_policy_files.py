@@ -26,6 +26,8 @@ def test_adapters_are_saved_as_peft_names_them_and_load_again(adapted, tmp_path)
     settings = json.loads((tmp_path / "a/adapter_config.json").read_text())
     assert (settings["r"], settings["lora_alpha"]) == (4, 8)
     assert {"in_proj_qkv", "in_proj_z", "out_proj", "q_proj"} < set(settings["target_modules"])
+    names = load_file(tmp_path / "a/adapter_model.safetensors")
+    assert "base_model.model.model.layers.0.linear_attn.in_proj_z.lora_A.weight" in names
     loaded = policy.load_adapter(tmp_path / "a")
     assert {k: bits(x) for k, x in loaded.items()} == {k: bits(x) for k, x in params.items()}
     with pytest.raises((InputError, OSError), match=r"exist|empty"):
