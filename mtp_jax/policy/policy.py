@@ -138,7 +138,8 @@ class Policy:
     def weights(self, params: Params) -> Mapping[str, Array]:
         """The tensors for `LLM.update_weights`: rounded, and with any adapters merged in."""
         self._check(params)
-        return NewTensors(self._parameters, params, self._frozen)
+        # Otherwise the wait for a step in flight would be reported as the loading of weights.
+        return NewTensors(self._parameters, jax.block_until_ready(params), self._frozen)
 
     def save(self, params: Params, folder: str | os.PathLike[str]) -> None:
         """Write a new checkpoint: the engine's own, with `weights(params)` in place."""
