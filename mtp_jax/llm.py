@@ -342,7 +342,7 @@ class LLM:
 
         Give a checkpoint of the same model, or any of its tensors from JAX, NumPy or torch under
         their published names. They are copied, and all are checked before the first is swapped.
-        Nothing is compiled, unless a float32 engine gets a matrix of another float type.
+        No step compiles again, unless a float32 engine gets a matrix of another float type.
         """
         with self._lock:
             self._engine.update_weights(weights)

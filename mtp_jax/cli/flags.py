@@ -31,7 +31,8 @@ def with_engine_flags(command: Command, as_text: Collection[str] = ()) -> Comman
 
     The options named in `as_text` are passed on as they were typed, without being parsed.
     """
-    return with_flags(command, "engine", fields(Options), "Engine", as_text)
+    offered = [option for option in fields(Options) if option.metadata.get("has_flag", True)]
+    return with_flags(command, "engine", offered, "Engine", as_text)
 
 
 def with_flags(

@@ -44,6 +44,9 @@ def serve(
     allowed_origins: Annotated[
         str, typer.Option(metavar="JSON", help="A list of the origins whose web pages may call.")
     ] = "[]",
+    enable_return_routed_experts: Annotated[
+        bool, typer.Option("--enable-return-routed-experts", help="Return each token's experts.")
+    ] = False,
     weights_folder: Annotated[
         Path | None,
         typer.Option(
@@ -81,7 +84,9 @@ def serve(
     import mtp_serve  # Imported here, so that `--help` works without the server.
 
     code = mtp_serve.run(
-        partial(LLM, **engine, seed=seed),
+        partial(
+            LLM, **engine, seed=seed, enable_return_routed_experts=enable_return_routed_experts
+        ),
         is_seeded=seed is not None,
         host=host,
         port=port,

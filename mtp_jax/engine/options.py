@@ -172,7 +172,10 @@ class Options:
         choices=("raw_logprobs", "processed_logprobs"),
     )
     enable_return_routed_experts: bool = setting(
-        False, "Return the experts that each token was routed to.", check=_check_switch
+        False,
+        "Return the experts that each token was routed to.",
+        check=_check_switch,
+        has_flag=False,  # Of the commands, only `serve` can return them.
     )
     kernels: str = setting(
         "auto",

@@ -40,6 +40,8 @@ def test_output_and_drafts_equal_a_fresh_engines(tmp_path, given):
     rig = fresh(tmp_path / "old", OLD)
     arrays = {name: jnp.asarray(x) for name, x in changed.items()}
     assert behaviour(rig) != expected
+    if "folder" not in given:  # The first update from a device compiles the copies between arrays.
+        rig.llm.update_weights({name: jnp.asarray(OLD[name]) for name in changed})
     folder = write_checkpoint(tmp_path / "update", CONFIG, changed)
     with compilations() as events:
         if given == "a folder with no head":
