@@ -53,8 +53,7 @@ def bfloat16_terms(x: Float32[Array, "*shape"], count: int) -> BFloat16[Array, "
         x = no_fma(x)
         terms.append(lax.reduce_precision(x, 8, 7))
         x -= terms[-1]
-    # In a caller's own program, XLA may skip a plain cast that a matmul then undoes.
-    return jnp.stack([*terms, lax.reduce_precision(x, 8, 7)]).astype(jnp.bfloat16)
+    return jnp.stack([*terms, x]).astype(jnp.bfloat16)
 
 
 def linear(
@@ -146,7 +145,10 @@ def _by_terms(
     x: Float32[Array, "T n"], numerics: Numerics, product: Callable[[Array], Array]
 ) -> Float32[Array, "T m"]:
     """Apply `product` to the bfloat16 terms of `x`, and add the results from the smallest up."""
-    terms = bfloat16_terms(x, 3 if numerics.exact else 1)
+    # In a caller's own program, XLA may skip a plain cast that a matmul then undoes.
+    terms = (
+        bfloat16_terms(x, 3) if numerics.exact else bfloat16_terms(lax.reduce_precision(x, 8, 7), 1)
+    )
     out = product(terms.reshape(-1, x.shape[1]))
     if not numerics.exact:
         return out
