@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 from jax._src.array import ArrayImpl
 from jax.sharding import Mesh
 from jaxtyping import Float, Float32, Int, Shaped
@@ -21,7 +21,7 @@ from mtp_jax.checkpoint.place import weight_spec
 from mtp_jax.config import ModelConfig
 from mtp_jax.model.sharding import shard_indices, sharded_axis
 from mtp_jax.quant.base import Shape
-from mtp_jax.quant.storage import float_dtype, pack
+from mtp_jax.quant.storage import bfloat16_values, float_dtype, pack
 
 
 def assembled(
@@ -47,9 +47,9 @@ def mesh_order(
 
 
 def rounded(x: Float32[Array, "*shape"], stored: Any) -> Shaped[Array, "*shape"]:
-    """`x` as an array of the dtype `stored`. XLA may skip a plain cast that is later undone."""
+    """`x` as an array of the dtype `stored`."""
     is_narrow = float_dtype(stored) == jnp.bfloat16
-    return pack(lax.reduce_precision(x, 8, 7) if is_narrow else x, np.dtype(stored))
+    return pack(bfloat16_values(x) if is_narrow else x, np.dtype(stored))
 
 
 def place_from_devices(

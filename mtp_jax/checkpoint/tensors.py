@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +76,14 @@ class ComputedTensor(Tensor):
 
     def on_device(self) -> jax.Array:
         return self.compute()
+
+
+class LazyArrays(Mapping[str, jax.Array]):
+    """Arrays that may not all fit at once, and so are computed only when they are read."""
+
+    @abstractmethod
+    def tensor(self, name: str) -> ComputedTensor:
+        """Describes an array without computing it."""
 
 
 def array_tensor(name: str, array: Any) -> Tensor:

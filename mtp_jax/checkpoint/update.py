@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import fields, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from mtp_jax.checkpoint.formats import Formats
 from mtp_jax.checkpoint.kv_scales import stored_kv_scales
 from mtp_jax.checkpoint.layout import is_loaded, layout
 from mtp_jax.checkpoint.load import Checkpoint
-from mtp_jax.checkpoint.tensors import ComputedTensor, Tensor, array_tensor, spelled
+from mtp_jax.checkpoint.tensors import LazyArrays, Tensor, array_tensor
 from mtp_jax.config import ModelConfig
 from mtp_jax.errors import CheckpointError, InputError
 from mtp_jax.quant.dense import DenseFormat
@@ -24,7 +23,7 @@ from mtp_jax.quant.registry import is_stored
 NewWeights = str | os.PathLike[str] | Mapping[str, Any] | Iterable[tuple[str, Any]]
 _OUTPUT = "lm_head.weight"
 # The tensors or the options decide these fields of a config, so a new config may differ in them.
-_DECIDED_BY_TENSORS = (
+_MAY_DIFFER = (
     *("has_head", "head_experts", "expects_head"),
     *("tied_embeddings", "quantization", "kv_scales", "records_routes"),
 )
@@ -102,7 +101,7 @@ def _from_folder(
     for field in fields(config):
         theirs = getattr(new_config, field.name)
         ours = getattr(config, field.name)
-        if field.name not in _DECIDED_BY_TENSORS and theirs != ours:
+        if field.name not in _MAY_DIFFER and theirs != ours:
             raise CheckpointError(
                 f"{folder} holds another model: its {field.name} is {theirs!s:.80}, "
                 f"not {ours!s:.80}"
@@ -111,14 +110,8 @@ def _from_folder(
 
 
 def _from_arrays(arrays: Any) -> dict[str, Tensor]:
-    if hasattr(
-        arrays, "described"
-    ):  # From `Policy.weights`, whose tensors may not all fit at once.
-        shapes = {name: arrays.described(name) for name in arrays}
-        return {
-            name: ComputedTensor(like.shape, spelled(like.dtype), partial(arrays.__getitem__, name))
-            for name, like in shapes.items()
-        }
+    if isinstance(arrays, LazyArrays):
+        return {name: arrays.tensor(name) for name in arrays}
     # Like `dict`, this accepts anything that has keys, or else an iterable of pairs.
     if hasattr(arrays, "keys"):
         pairs = [(name, arrays[name]) for name in arrays.keys()]  # noqa: SIM118

@@ -79,7 +79,10 @@ class Engine:
 
     def new_request(self, request_id: str, prompt: Prompt, params: SamplingParams) -> Request:
         """Check a request in full, without queueing it."""
-        return Request(request_id, prompt, params, self._vocabulary, self.capacity.max_model_len)
+        request = Request(request_id, prompt, params, self._vocabulary, self.capacity.max_model_len)
+        if params.routed_experts_prompt_start and not self._options.enable_return_routed_experts:
+            raise InputError("routed_experts_prompt_start needs enable_return_routed_experts")
+        return request
 
     def add(self, request: Request) -> None:
         self._require_awake()

@@ -12,7 +12,7 @@ from jaxtyping import BFloat16, Bool, Float, Float32, Int32
 from mtp_jax.ops import Numerics
 from mtp_jax.quant import Matrix, QuantizedWeight, fp8, matrix, one_layer
 from mtp_jax.quant.panels import Halves, PanelWeight
-from mtp_jax.quant.storage import unpack
+from mtp_jax.quant.storage import bfloat16_values, unpack
 
 # XLA's CPU backend sums in another order for a matmul with fewer rows or outputs than these.
 _MIN_ROWS = 2
@@ -51,7 +51,7 @@ def bfloat16_terms(x: Float32[Array, "*shape"], count: int) -> BFloat16[Array, "
     terms = []
     for _ in range(count - 1):
         x = no_fma(x)
-        terms.append(lax.reduce_precision(x, 8, 7))
+        terms.append(bfloat16_values(x))
         x -= terms[-1]
     return jnp.stack([*terms, x]).astype(jnp.bfloat16)
 
@@ -146,9 +146,7 @@ def _by_terms(
 ) -> Float32[Array, "T m"]:
     """Apply `product` to the bfloat16 terms of `x`, and add the results from the smallest up."""
     # In a caller's own program, XLA may skip a plain cast that a matmul then undoes.
-    terms = (
-        bfloat16_terms(x, 3) if numerics.exact else bfloat16_terms(lax.reduce_precision(x, 8, 7), 1)
-    )
+    terms = bfloat16_terms(x, 3) if numerics.exact else bfloat16_terms(bfloat16_values(x), 1)
     out = product(terms.reshape(-1, x.shape[1]))
     if not numerics.exact:
         return out
@@ -166,7 +164,7 @@ def _dequantized_linear(
     values = lax.optimization_barrier(weight.dequantize())
     # The kernel for panels rounds `x` far less than bfloat16 would.
     if not numerics.exact and not isinstance(weight, PanelWeight | Halves):
-        x = lax.reduce_precision(x, 8, 7)
+        x = bfloat16_values(x)
     return _product(x, values)
 
 

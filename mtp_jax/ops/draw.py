@@ -77,12 +77,15 @@ def greedy_row(logits: Float32[Array, " vocab"]) -> tuple[Float32[Array, ""], In
 
 
 def draw_row(
-    logits: Float32[Array, " vocab"], params: DrawParams, when: When = only_if
+    logits: Float32[Array, " vocab"],
+    params: DrawParams,
+    when: When = only_if,
+    otherwise: Callable[[], tuple[Array, Array]] | None = None,
 ) -> tuple[Float32[Array, ""], Int32[Array, ""]]:
     """Return what `draw` does for a sampled row.
 
     The filters usually keep so few tokens that the candidates include them all. Then no other
-    token needs to be examined, or given its noise.
+    token needs to be examined, or given its noise. If not, the result comes from `otherwise`.
     """
     vocab = len(logits)
     best, tokens = logprobs.top_k(logits, min(_CANDIDATES, vocab))
@@ -106,10 +109,12 @@ def draw_row(
     def from_whole_vocabulary() -> tuple[Array, Array]:
         kept = truncated(logits, params.top_k, params.top_p, when)
         noisy = kept + gumbel(params.seed, params.position, vocab)
-        return _smallest_kept(kept), first_maximum(noisy, jnp.arange(vocab), vocab)
+        return smallest_kept(kept), first_maximum(noisy, jnp.arange(vocab), vocab)
 
     candidates_suffice = has_all_mass | ((params.top_k <= 0) & (best[-1] == -jnp.inf))
-    return when(~candidates_suffice, from_whole_vocabulary, (_smallest_kept(best), token))
+    return when(
+        ~candidates_suffice, otherwise or from_whole_vocabulary, (smallest_kept(best), token)
+    )
 
 
 def truncated(
@@ -119,21 +124,26 @@ def truncated(
     when: When = only_if,
 ) -> Float32[Array, " vocab"]:
     """Apply top-k and then top-p, setting the logits that they drop to -inf."""
+    logits = with_top_k(logits, top_k, when)
+    return when(top_p < 1, lambda: _keep_top(logits, nucleus_test(logits, top_p)), logits)
 
-    def apply_top_k(x: Array) -> Array:
-        return _keep_top(x, lambda kept: kept.sum() >= top_k)
 
-    def apply_top_p(x: Array) -> Array:
-        mass = jnp.exp(x)
-        needed = top_p * tree_sum(mass)[0]
+def with_top_k(
+    logits: Float32[Array, " vocab"], top_k: Int32[Array, ""], when: When = only_if
+) -> Float32[Array, " vocab"]:
+    def enough(kept: Array) -> Array:
+        return kept.astype(jnp.float32).sum() >= top_k  # Exact, and faster on a CPU than integers.
 
-        def enough(kept: Array) -> Array:
-            return kept.any() & (tree_sum(jnp.where(kept, mass, 0))[0] >= needed)
+    return when(top_k > 0, lambda: _keep_top(logits, enough), logits)
 
-        return _keep_top(x, enough)
 
-    logits = when(top_k > 0, lambda: apply_top_k(logits), logits)
-    return when(top_p < 1, lambda: apply_top_p(logits), logits)
+def nucleus_test(
+    logits: Float32[Array, " vocab"], top_p: Float32[Array, ""]
+) -> Callable[[Bool[Array, " vocab"]], Array]:
+    """Tells whether some tokens have enough mass for top-p. More tokens never have less."""
+    mass = jnp.exp(logits)
+    needed = top_p * tree_sum(mass)[0]
+    return lambda kept: kept.any() & (tree_sum(jnp.where(kept, mass, 0))[0] >= needed)
 
 
 def _keep_top(
@@ -154,7 +164,7 @@ def _keep_top(
     return jnp.where(magnitude <= limit, logits, -jnp.inf)
 
 
-def _smallest_kept(x: Float32[Array, " n"]) -> Float32[Array, ""]:
+def smallest_kept(x: Float32[Array, " n"]) -> Float32[Array, ""]:
     return jnp.where(x == -jnp.inf, 0, x).min()
 
 

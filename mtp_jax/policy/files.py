@@ -17,7 +17,7 @@ from mtp_jax.checkpoint.convert import check_target, convert, write_safetensors
 from mtp_jax.checkpoint.folder import read_json
 from mtp_jax.checkpoint.layout import Piece, layout
 from mtp_jax.checkpoint.shards import listed_in
-from mtp_jax.checkpoint.tensors import ComputedTensor, spelled
+from mtp_jax.checkpoint.tensors import ComputedTensor
 from mtp_jax.errors import CheckpointError, InputError, require_int, require_real
 from mtp_jax.policy.parameters import NewTensors, Parameters
 from mtp_jax.quant.base import FLOAT_TENSORS
@@ -105,6 +105,6 @@ def save_checkpoint(folder: Path, source: Path, parameters: Parameters, new: New
     for path, pieces in layout(parameters.config, tensors).items():
         name = parameters.pieces[path][0].tensor
         for piece in pieces if name in new else ():
-            dtype, compute = spelled(new.described(name).dtype), partial(_part, new, name, piece)
+            dtype, compute = new.tensor(name).dtype, partial(_part, new, name, piece)
             tensors[piece.tensor] = ComputedTensor(piece.tensor_shape, dtype, compute)
     convert(replace(contents, tensors=tensors), folder, "safetensors")

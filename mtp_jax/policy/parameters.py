@@ -17,6 +17,7 @@ from jaxtyping import Float32, Shaped
 
 from mtp_jax.checkpoint.layout import Piece
 from mtp_jax.checkpoint.on_device import assembled, mesh_order, rounded
+from mtp_jax.checkpoint.tensors import ComputedTensor, LazyArrays, spelled
 from mtp_jax.config import ModelConfig
 from mtp_jax.model.network import Weights, weight_shapes
 from mtp_jax.model.sharding import module_of
@@ -184,8 +185,8 @@ def _as_floats(tensor: Array, stored: np.dtype) -> Array:
     return unpack(rounded(tensor, stored))
 
 
-class NewTensors(Mapping[str, Array]):
-    """The tensors that some parameters change. Each is computed only when it is read."""
+class NewTensors(LazyArrays):
+    """The tensors that some parameters change."""
 
     def __init__(
         self, parameters: Parameters, params: Params, frozen: Weights, *, everything: bool = False
@@ -209,8 +210,8 @@ class NewTensors(Mapping[str, Array]):
     def __len__(self) -> int:
         return len(self._paths)
 
-    def described(self, name: str) -> jax.ShapeDtypeStruct:
-        """With this, `update_weights` checks every tensor first and then reads one at a time."""
+    def tensor(self, name: str) -> ComputedTensor:
         path = self._paths[name][0]
         shape = self._parameters.pieces[path][0].tensor_shape
-        return jax.ShapeDtypeStruct(shape, float_dtype(self._parameters.stored(path)))
+        dtype = spelled(float_dtype(self._parameters.stored(path)))
+        return ComputedTensor(shape, dtype, partial(self.__getitem__, name))

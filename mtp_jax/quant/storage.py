@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
-from jaxtyping import Float, Shaped
+from jaxtyping import Float, Float32, Shaped
 
 _ALIGNMENT = 64  # Bytes. JAX's CPU backend adopts an array so aligned without copying it.
 
@@ -33,6 +33,11 @@ def float_dtype(stored: DTypeLike) -> np.dtype:
             "quantised values must be held in a QuantizedWeight"
         )
     return np.dtype(stored)
+
+
+def bfloat16_values(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """Round to bfloat16 and stay in float32. XLA may skip a plain cast that is later undone."""
+    return lax.reduce_precision(x, 8, 7)
 
 
 def pack(x: Float[Array, "*shape"], stored: np.dtype) -> Shaped[Array, "*shape"]:

@@ -6,6 +6,7 @@ the target model's own draw. So the output has the target model's distribution w
 """
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,10 @@ from jax import Array, lax
 from jaxtyping import Bool, Float32, Int32, UInt32
 
 from mtp_jax.limits import MAX_DRAFTS
-from mtp_jax.ops.draw import DrawParams, draw_row, greedy_row, only_if
+from mtp_jax.ops.draw import DrawParams, greedy_row, only_if
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.logprobs import Scores, score_row
+from mtp_jax.ops.quick_draw import quick_draw
 from mtp_jax.sampling.logits import Sampler, apply_penalties, apply_temperature
 from mtp_jax.sampling.masks import unpacked
 
@@ -101,15 +103,18 @@ def _sample_row_by_row(samplers: Sampler, rows: _Row, report: bool) -> Scores:
         sampler = jax.tree.map(lambda x: x[row.slot], samplers)
         counts = sampler.counts.at[row.drafts].add(jnp.arange(most) < row.drafts_before)
         logits, params = _penalise(row, sampler, counts)
-        finite = jnp.isfinite(row.logits).all() & jnp.isfinite(logits.max())
+        largest = logits.max()
+        finite = jnp.isfinite(row.logits).all() & jnp.isfinite(largest)
+        tempered = partial(apply_temperature, logits, sampler, largest)
+        needs_threshold = sampler.wants_logprobs & sampler.processed_logprobs if report else None
         threshold, token = only_if(
             params.sampled,
-            lambda: draw_row(apply_temperature(logits, sampler), params),
+            lambda: quick_draw(tempered(), params, needs_threshold),
             greedy_row(logits),
         )
 
         def scored() -> Scores:
-            scaled = jnp.where(params.sampled, apply_temperature(logits, sampler), logits)
+            scaled = jnp.where(params.sampled, tempered(), logits)
             processed = jnp.where(scaled < threshold, -jnp.inf, scaled)
             return score_row(jnp.where(sampler.processed_logprobs, processed, row.logits), token)
 

@@ -71,3 +71,8 @@ def test_the_server_sends_them_as_vllm_does(routing):
 def test_a_dense_model_has_none_to_return(checkpoint):
     with pytest.raises(InputError, match="has experts"):
         LLM(checkpoint("qwen3_5"), enable_return_routed_experts=True)
+
+
+def test_their_start_is_refused_if_they_are_not_returned(rig):
+    with pytest.raises(InputError, match="needs enable_return_routed_experts"):
+        rig.reference(job(9).having(routed_experts_prompt_start=4))

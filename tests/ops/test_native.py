@@ -37,21 +37,35 @@ def test_they_pass_their_self_check_and_are_the_default(rig):
     ("shape", "numerics"),
     [
         *((shape, EXACT) for shape in [(1, 32), (2, 2048), (97, 1056), (101, 96), (1030, 3584)]),
-        *((shape, ROUNDED) for shape in [(1, 32), (199, 2080)]),
+        *((shape, ROUNDED) for shape in [(1, 32), (48, 96), (199, 2080), (97, 4128)]),
     ],
 )
 def test_a_row_is_correct_and_has_the_same_bits_in_any_batch(shape, numerics):
     weight = cases.noise(shape, jnp.bfloat16, shape[1] ** -0.5)
-    x = cases.noise((140, shape[1]))
+    x = cases.noise((140 if numerics.exact else 530, shape[1]))
     whole = np.asarray(linear(x, weight, numerics))
     rounded = x if numerics.exact else x.astype(weight.dtype)
     np.testing.assert_allclose(whole, rounded.astype(float) @ weight.astype(float).T, atol=1e-5)
-    for rows in (1, 2, 3, 4, 5, 6, 7, 13, 17, 40, 64, 130):
+    for rows in (1, 2, 3, 4, 5, 6, 7, 13, 17, 40, 64, 95, 96, 130):
         np.testing.assert_array_equal(
             linear(x[7 : 7 + rows], weight, numerics), whole[7 : 7 + rows]
         )
     outputs = -(-shape[0] // 3)
     np.testing.assert_array_equal(linear(x, weight, numerics, outputs), whole[:, :outputs])
+
+
+def test_experts_with_many_tokens_and_with_few_give_the_bits_of_a_token_alone():
+    gate_up, down = (cases.noise(shape, jnp.bfloat16) for shape in [(3, 64, 96), (3, 96, 32)])
+    x = cases.noise((230, 96))
+    chosen = np.repeat([[0], [1], [2]], [101, 9, 120], axis=0).astype(np.int32)
+
+    @jax.jit
+    def run(x, chosen):
+        everything = jnp.ones(chosen.shape), jnp.ones(chosen.shape, bool)
+        return backend.routed_experts(x, gate_up, down, chosen, *everything, ROUNDED)
+
+    in_tens = [run(x[at : at + 10], chosen[at : at + 10]) for at in range(0, 230, 10)]
+    np.testing.assert_array_equal(run(x, chosen), np.concatenate(in_tens))
 
 
 @pytest.mark.parametrize("numerics", [EXACT, ROUNDED])

@@ -16,8 +16,10 @@ from scipy.stats import chisquare
 from mtp_jax import SamplingParams
 from mtp_jax.engine.request import sample_seed
 from mtp_jax.limits import BLOCK
+from mtp_jax.ops.draw import DrawParams, draw
 from mtp_jax.ops.kernels import Kernels
-from mtp_jax.ops.noise import gumbel
+from mtp_jax.ops.noise import gumbel, gumbel_bound
+from mtp_jax.ops.quick_draw import quick_draw
 from mtp_jax.sampling.logits import Sampler
 from mtp_jax.sampling.sample import sample
 from testkit.rig import Job, Rig, job, varied
@@ -99,6 +101,36 @@ def test_a_draw_among_the_top_tokens_is_the_draw_among_all(salt, grain, params):
     expected = reference_logprobs(logits, params, [1], np.array([], int))
     np.testing.assert_allclose(scores.top_logprobs[0], np.sort(expected)[:-21:-1], atol=1e-4)
     assert scores.token[0] == (expected + noise(samplers.seed[0], 5, 9000)).argmax()
+
+
+@pytest.mark.parametrize("vocab", [100, 9000])
+def test_the_quick_draw_is_the_reference_draw(vocab):
+    """The logits are flat, so that top-p drops many a winner. Some are tied or banned."""
+    rng = np.random.default_rng(vocab)
+    rows = 600
+    logits = rng.normal(0, rng.choice([0, 0.3, 2], (rows, 1)), (rows, vocab)).astype(np.float32)
+    logits[::3] = logits[::3].round(1)
+    logits[::4, rng.random(vocab) < 0.3] = -np.inf
+    logits -= logits.max(1, keepdims=True)
+    params = DrawParams(
+        sampled=np.ones(rows, bool),
+        top_k=rng.choice([0, 0, 90], rows).astype(np.int32),
+        top_p=rng.choice([0.02, 0.3, 0.9, 1], rows).astype(np.float32),
+        seed=rng.integers(2**32, size=(rows, 2), dtype=np.uint32),
+        position=np.arange(rows, dtype=np.int32),
+    )
+    needed = np.arange(rows) % 2 == 0
+    thresholds, tokens = jax.lax.map(lambda row: quick_draw(*row), (logits, params, needed))
+    expected = jax.jit(draw)(logits, params)
+    np.testing.assert_array_equal(thresholds[needed], expected[0][needed])
+    np.testing.assert_array_equal(tokens, expected[1])
+
+
+def test_the_bound_is_never_below_the_noise():
+    seed = np.array([3, 2**32 - 1], np.uint32)
+    bound = jax.jit(gumbel_bound, static_argnums=2)
+    for position in range(40):  # So many tokens reach the far tail.
+        assert (bound(seed, position, 248320) >= noise(seed, position, 248320)).all()
 
 
 def test_the_noise_is_jaxs_own_for_all_tokens_and_for_some():

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "call.h"
+#include "packed.h"
 #include "tile.h"
 
 namespace {
@@ -69,14 +70,47 @@ struct Matmul {
   std::vector<Run> runs;
 };
 
+#if defined(__AVX512BF16__)
+// Multiplies the runs that have many tokens, and leaves the others in `m`.
+void MultiplyLongRuns(Call& call, Matmul& m, const uint16_t* stack, int64_t each) {
+  using namespace packed;
+  std::vector<Matmul::Run> short_runs;
+  m.LimitRuns(512);  // Packed, so many tokens stay in the L3 cache.
+  for (const Matmul::Run& run : m.runs) {
+    if (run.tokens < kFewestTokens) {
+      short_runs.push_back(run);
+      continue;
+    }
+    const int64_t strips = (run.tokens + kLanes - 1) / kLanes;
+    Floats* x = Scratch(strips * m.inputs / 2);
+    call.InParallel(strips, run.tokens * m.inputs, [&](int64_t strip) {
+      PackTokens(&m.x[(run.token + strip * kLanes) * m.inputs], run.tokens - strip * kLanes,
+                 m.inputs, x + strip * m.inputs / 2);
+    });
+    const int64_t panels = (m.outputs + kRowsAtOnce - 1) / kRowsAtOnce;
+    call.InParallel(panels, run.tokens / kTokens * m.outputs * m.inputs, [&](int64_t panel) {
+      const int64_t first = panel * kRowsAtOnce;
+      packed::Panel({x, &stack[run.matrix * each + first * m.inputs],
+                     &m.out[run.token * m.outputs + first], run.tokens, m.inputs, m.outputs,
+                     std::min(kRowsAtOnce, m.outputs - first)});
+    });
+  }
+  m.runs = short_runs;
+}
+#endif
+
 // Each thread takes so many rows of the weight at a time.
 constexpr int64_t kPanel = 96;
 
 template <typename Precision>
 void Multiply(Call& call) {
-  const Matmul m(call);
+  Matmul m(call);
   const auto stack = call.Bfloat16s(kAnyRank);
   const int64_t each = m.SizeOfEach(stack, 1, m.inputs), stride = Stride<Precision>(m.inputs);
+#if defined(__AVX512BF16__)
+  if (std::is_same_v<Precision, Rounded>) MultiplyLongRuns(call, m, stack.data, each);
+  if (m.runs.empty()) return;
+#endif
   Floats* arranged = Scratch(m.tokens * stride);
   call.InParallel(m.tokens, m.x.size, [&](int64_t t) {
     Arrange<Precision>(&m.x[t * m.inputs], m.inputs, arranged + t * stride);

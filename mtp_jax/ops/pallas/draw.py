@@ -20,7 +20,7 @@ from jaxtyping import Bool, Float32, Int32, UInt32
 
 from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.draw import DrawParams, first_maximum
-from mtp_jax.ops.noise import gumbel_of_bits
+from mtp_jax.ops.noise import gumbel_of_bits, threefry
 from mtp_jax.ops.pallas import mosaic
 from mtp_jax.ops.pallas.jit import jit
 from mtp_jax.ops.pallas.mosaic import Ref, load_strided
@@ -28,8 +28,6 @@ from mtp_jax.ops.pallas.vocabulary import CHUNK, RUN, best_run, padded, run_maxi
 
 _PART = 1024  # Tokens that one program makes noise for.
 _INFINITY_BITS = 0x7F800000
-_ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
-_KEY_PARITY = 0x1BD11BDA
 
 _Gathered = tuple[Float32[Array, " runs"], Int32[Array, ""]]
 """The maxima of the runs not yet gathered, and the number of chunks that the gathered ones fill."""
@@ -194,28 +192,12 @@ def gumbel(
     tokens: Int32[Array, " n"],
 ) -> Float32[Array, " n"]:
     """Compute `noise.gumbel` without JAX's threefry and `log1p`, which Mosaic cannot lower."""
-    key = _threefry(seed, position.astype(jnp.uint32))
+    key = threefry(seed, position.astype(jnp.uint32))
     coarse, fine = (
-        jnp.bitwise_xor(*_threefry(key, counters.astype(jnp.uint32)))
+        jnp.bitwise_xor(*threefry(key, counters.astype(jnp.uint32)))
         for counters in (tokens, vocab + tokens)
     )
     return gumbel_of_bits(coarse, fine, _log1p)
-
-
-def _threefry(
-    key: tuple[UInt32[Array, ""], UInt32[Array, ""]], counter: UInt32[Array, "*shape"]
-) -> tuple[UInt32[Array, "*shape"], UInt32[Array, "*shape"]]:
-    """Encrypt the two words 0 and `counter` with 20 rounds of Threefry-2x32."""
-    schedule = *key, key[0] ^ key[1] ^ _KEY_PARITY
-    high = key[0]
-    low = counter + key[1]
-    for injection in range(1, 6):
-        for bits in _ROTATIONS[(injection - 1) % 2]:
-            high += low
-            low = high ^ ((low << bits) | (low >> (32 - bits)))
-        high += schedule[injection % 3]
-        low += schedule[(injection + 1) % 3] + injection
-    return high, low
 
 
 def _log1p(x: Float32[Array, " n"]) -> Float32[Array, " n"]:

@@ -56,7 +56,7 @@ _Results = tuple[list[np.ndarray], list[np.ndarray], list[np.ndarray]]
 
 
 def _linear() -> _Results:
-    x = noise((13, 2080))
+    x = noise((101, 2080))  # So many tokens are packed, on a processor that packs them.
     stack = noise((2, 101, 2080), jnp.bfloat16)
 
     @jax.jit
