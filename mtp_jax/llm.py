@@ -301,18 +301,30 @@ class LLM:
 
         return queue
 
-    def step(self, *, deltas: bool = False) -> list[RequestOutput]:
+    def step(
+        self, *, deltas: bool = False, until: Callable[[list[str]], bool] | None = None
+    ) -> list[RequestOutput]:
         """Run one prefill or decode; return the output so far of each request that advanced.
 
         With `deltas`, a result holds only what is new since the request's previous delta, so the
-        call takes no longer as the answers grow.
+        call takes no longer as the answers grow. `until` is given the ids of the requests that each
+        step has advanced, and more steps follow until it returns true or a request has ended.
         """
         require_bool("deltas", deltas)
+        if not (until is None or callable(until)):
+            raise InputError(f"until must be a function, not {until!r:.60}")
         with self._lock:
-            advanced = self._engine.step()
+            advanced: dict[str, Request] = {}
+            while True:
+                latest = {request.id: request for request in self._engine.step()}
+                advanced |= latest
+                if until is None or until(list(latest)) or not self.has_unfinished_requests():
+                    break
+                if not all(request.unfinished for request in latest.values()):
+                    break
             if deltas:
-                return [delta for request in advanced if (delta := request.delta())]
-            return [request.output() for request in advanced]
+                return [delta for request in advanced.values() if (delta := request.delta())]
+            return [request.output() for request in advanced.values()]
 
     def abort_request(self, request_id: str, *, delta: bool = False) -> RequestOutput | None:
         """End a request and return what it had produced; None if it is not running.

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from mtp_jax import SamplingParams
+from mtp_jax.engine.programs.decoded import Decoded
 from mtp_jax.engine.programs.jitted import put, take
 from testkit.rig import chosen_logprobs
 
@@ -73,9 +74,9 @@ class Planter:
             for seq in rows.values():
                 if fault == "stale_state" and seq not in self._early:
                     self._early[seq] = self._get("recurrent_state", seq.slot)
-            result = jax.tree.map(np.array, decode(batch))
+            result = np.array(decode(batch))
             victims = {row: seq for row, seq in rows.items() if strikes(seq)}
-            getattr(self, fault)(victims, result)
+            getattr(self, fault)(victims, Decoded.unpacked(result))  # It views the same memory.
             for seq in victims.values():
                 self.onsets.setdefault(seq, len(seq.token_ids))
             return result

@@ -126,9 +126,9 @@ class Served(Client):
         permits = threading.Semaphore(0)
         step = self.rig.llm.step
 
-        def permitted(**options):
+        def permitted(until, **options):
             permits.acquire()
-            return step(**options)
+            return step(until=lambda advanced: until(advanced) or True, **options)
 
         with mock.patch.object(self.rig.llm, "step", permitted):
             try:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import UInt32
 
 from mtp_jax.engine.programs.rows import DecodeBatch, PrefillBatch
-from mtp_jax.engine.scheduler.sequence import Sequence, page_table
+from mtp_jax.engine.scheduler.sequence import Sequence
 from mtp_jax.limits import BLOCK, SCRATCH
 from mtp_jax.sampling.masks import Mask
 
@@ -23,7 +23,8 @@ def prefill_batch(
     blocks: Blocks, snapshots: GenericSequence[int], size: int, table_width: int
 ) -> PrefillBatch:
     """`snapshots` holds the row in which to save the state after each block."""
-    arrays = _places([seq for seq, _ in blocks], size, table_width)
+    arrays: dict[str, Any] = {"slots": np.full(size, SCRATCH, np.int32)}
+    arrays["tables"] = np.full((size, table_width), SCRATCH, np.int32)
     arrays["tokens"] = np.zeros((size, BLOCK), np.int32)
     arrays["starts"] = np.zeros(size, np.int32)
     arrays["lengths"] = np.zeros(size, np.int32)
@@ -35,6 +36,8 @@ def prefill_batch(
     for row, (seq, start) in enumerate(blocks):
         end = min(start + BLOCK, seq.num_prefill_tokens)
         arrays["tokens"][row, : end - start] = seq.tokens(start, end)
+        arrays["slots"][row] = seq.slot
+        arrays["tables"][row, : len(seq.pages)] = seq.pages
         arrays["starts"][row] = start
         arrays["lengths"][row] = end - start
         arrays["last"][row] = end == seq.num_prefill_tokens
@@ -50,18 +53,23 @@ def decode_batch(
     scripts: Mapping[int, GenericSequence[int]],
     size: int,
     table_width: int,
+    drafted: bool = False,
 ) -> DecodeBatch:
     """`scripts` holds, by row, drafts that replace the drafter's."""
-    arrays = _places(seqs, size, table_width)
-    arrays["script"] = np.zeros((size, k), np.int32)
-    arrays["scripted"] = np.zeros(size, bool)
-    arrays["snapshots"] = np.full(size, SCRATCH, np.int32)
-    arrays["snapshots"][: len(seqs)] = [seq.claimed_snapshot for seq in seqs]
+    table = DecodeBatch.SCRIPT + k
+    width = table + table_width
+    memory = bytearray(4 * size * width)  # Zeros, which are what `SCRATCH` is.
+    words = memoryview(memory).cast("i")  # NumPy would take longer for each row.
+    for at, seq in zip(range(0, len(words), width), seqs, strict=False):
+        words[at + DecodeBatch.SLOT] = seq.slot
+        words[at + DecodeBatch.SNAPSHOT] = seq.claimed_snapshot
+        words[at + table : at + table + len(seq.pages)] = seq.pages
+    words[DecodeBatch.DRAFTED] = drafted
+    rows: Any = np.ndarray((size, width), np.int32, memory)
     for row, drafts in scripts.items():
-        arrays["script"][row] = drafts
-        arrays["scripted"][row] = True
-    arrays["drafted"] = np.bool_(False)
-    return DecodeBatch(**arrays)
+        rows[row, DecodeBatch.SCRIPTED] = True
+        rows[row, DecodeBatch.SCRIPT : table] = drafts
+    return DecodeBatch(rows, k)
 
 
 def mask_batches(masks: PlacedMasks) -> Iterator[UInt32[np.ndarray, "N place_and_words"]]:
@@ -74,14 +82,3 @@ def mask_batches(masks: PlacedMasks) -> Iterator[UInt32[np.ndarray, "N place_and
         rows[: len(slots), 1] = positions
         rows[: len(slots), 2:] = allowed
         yield rows
-
-
-def _places(seqs: GenericSequence[Sequence], size: int, table_width: int) -> dict[str, Any]:
-    """The slot and the page table of each row. Padding rows name the scratch ones."""
-    padding = size - len(seqs)
-    slots = np.array([seq.slot for seq in seqs] + [SCRATCH] * padding, np.int32)
-    # Bytes are joined in one call, where NumPy would take a call for each row.
-    empty = memoryview(page_table([SCRATCH]) * table_width)
-    parts = [part for seq in seqs for part in (seq.pages, empty[len(seq.pages) :])]
-    tables = np.frombuffer(bytearray().join(parts + [empty] * padding), np.int32)
-    return {"slots": slots, "tables": tables.reshape(size, table_width)}

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from collections.abc import Sequence as GenericSequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -21,6 +22,7 @@ from jaxtyping import Float32
 from mtp_jax.drafters.auto import AUTO, Chooser, Drafts, usual
 from mtp_jax.engine.constrained_step import draft_and_mask
 from mtp_jax.engine.outputs import Stats
+from mtp_jax.engine.programs.decoded import ACCEPTED, FINITE, TOKEN, Decoded
 from mtp_jax.engine.request import Request, RequestSequence
 from mtp_jax.engine.runner import Runner
 from mtp_jax.engine.scheduler.plan import Plan, Restore, Start, Transfer
@@ -32,6 +34,8 @@ from mtp_jax.text.frontend import Frontend
 
 Script = Callable[[RequestSequence], GenericSequence[int]]
 """Gives a sequence's next drafts in place of the drafter, for benchmarks and tests."""
+_IS_CONSTRAINED = attrgetter("request.is_constrained")
+_READS_DETAILS = attrgetter("request.reads_details")
 
 
 @dataclass
@@ -52,17 +56,18 @@ class PendingStep:
         return [seq for seq in planned if seq.finish_reason is None]
 
     @property
-    def may_reach_max_tokens(self) -> bool:
-        """If so the next step waits for it, so that no window starts beyond a request's end."""
-        return any(
-            not seq.in_prefill and len(seq.token_ids) + self.k + 1 >= seq.request.max_tokens
-            for seq in self.unfinished
-        )
+    def holds_up_the_next(self) -> bool:
+        """The next step waits for this one's tokens if its masks follow from them.
 
-    @property
-    def has_constraint(self) -> bool:
-        """If so the next step waits for it, since its masks follow from this one's tokens."""
-        return any(seq.request.is_constrained and not seq.in_prefill for seq in self.unfinished)
+        It also waits if they may reach `max_tokens`, so that no window starts beyond that.
+        """
+        window = self.k + 1
+        for seq in self.plan.decoding or self.unfinished:
+            request = seq.request
+            waits = request.is_constrained or len(seq.token_ids) + window >= request.max_tokens
+            if waits and seq.finish_reason is None and not seq.in_prefill:
+                return True
+        return False
 
 
 class StepLoop:
@@ -161,15 +166,13 @@ class StepLoop:
             return []
         # A sequence that this step ends must still have its pages, if its routes are to be read.
         may_lose_routes = self._records_routes and self.scheduler.may_preempt
-        if self.runs_ahead and not (
-            step.may_reach_max_tokens or step.has_constraint or may_lose_routes
-        ):
+        if self.runs_ahead and not (may_lose_routes or step.holds_up_the_next):
             self._pending = self._dispatch()
         seqs = self._process_prefill(step) if step.plan.blocks else self._process_decode(step)
         for seq in seqs:
             if seq.finish_reason is not None:
                 self._remove(seq)
-        return list(dict.fromkeys(seq.request for seq in seqs))
+        return list(dict.fromkeys([seq.request for seq in seqs]))
 
     def _remove(self, seq: RequestSequence) -> None:
         failed = seq.finish_reason == "error"
@@ -201,12 +204,11 @@ class StepLoop:
         scripts: dict[int, GenericSequence[int]] = {}
         if self.script:
             scripts = {row: self.script(seq)[:k] for row, seq in enumerate(plan.decoding)}
-        has_constraint = any(seq.request.is_constrained for seq in plan.decoding)
+        has_constraint = any(map(_IS_CONSTRAINED, plan.decoding))
         if has_constraint:
             scripts = draft_and_mask(self.runner, plan.decoding, k, scripts)
-        batch = self.runner.decode_batch(plan.decoding, k, scripts, size)
-        if has_constraint and len(scripts) == len(plan.decoding):
-            batch = batch.replace(drafted=np.bool_(True))
+        drafted = has_constraint and len(scripts) == len(plan.decoding)
+        batch = self.runner.decode_batch(plan.decoding, k, scripts, size, drafted)
         results = self.runner.decode(batch)
         self.scheduler.decode_dispatched(plan, window=k + 1)
         # Drafting and masking are part of what this k costs, so `auto` must count them.
@@ -243,18 +245,16 @@ class StepLoop:
         counts = np.bincount(counted, minlength=self.frontend.vocab_size)
         return sampler.replace(counts=counts.astype(np.int32))
 
-    def _read(self, step: PendingStep, results: Any) -> tuple[Any, float]:
-        """Wait for the results. Also return the seconds since the device could start on them."""
-        if self.runner.setup.kernels.gpu:  # The transfers then overlap.
-            jax.copy_to_host_async(results)
-        results = jax.tree.map(np.asarray, results)
+    def _seconds_for(self, step: PendingStep) -> float:
+        """For a step that has just been read, the time since the device could start on it."""
         started = max(step.dispatched_at, self._last_read_at)
         self._last_read_at = time.perf_counter()
-        return results, self._last_read_at - started
+        return self._last_read_at - started
 
     def _process_prefill(self, step: PendingStep) -> list[RequestSequence]:
         first_tokens, hidden = step.results
-        first_tokens, _ = self._read(step, first_tokens)
+        first_tokens = jax.device_get(first_tokens)
+        self._last_read_at = time.perf_counter()
         # A sequence that has an output was only recomputed, and gains nothing from this step.
         seqs = [seq for seq in step.unfinished if not seq.token_ids]
         for row, (seq, start) in enumerate(step.plan.blocks):
@@ -280,23 +280,22 @@ class StepLoop:
 
     def _process_decode(self, step: PendingStep) -> list[RequestSequence]:
         planned = step.plan.decoding
-        seqs = step.unfinished
-        result = step.results
-        arrays = [result.accepted, result.scores.token, result.scores.finite]
-        (accepted, tokens, finite), seconds = self._read(step, arrays)
-        # Each array costs a transfer, so the rest are read only if some request needs them.
-        details = None
-        if any(seq.request.reads_details for seq in seqs) or not finite[: len(planned)].all():
-            details = jax.device_get(result)
+        words = np.asarray(step.results)
+        seconds = self._seconds_for(step)
+        columns = words[: len(planned), :, : ACCEPTED + 1].transpose(2, 0, 1)
+        tokens, accepted = columns[TOKEN].tolist(), columns[ACCEPTED, :, 0].tolist()
+        needs_details = any(map(_READS_DETAILS, planned)) or not columns[FINITE].all()
+        details = Decoded.unpacked(words) if needs_details else None
 
+        seqs = []
         accepted_counts = []
         emitted = 0
-        rows = zip(planned, accepted.tolist(), tokens.tolist(), strict=False)
-        for row, (seq, count, window) in enumerate(rows):
+        for row, seq in enumerate(planned):
             if seq.finish_reason is None:
-                emitted += seq.append_step(window[: count + 1], details, row)
-                self.scheduler.decode_finished(seq, window=step.k + 1)
-                accepted_counts.append(count)
+                emitted += seq.append_step(tokens[row][: accepted[row] + 1], details, row)
+                seqs.append(seq)
+                accepted_counts.append(accepted[row])
+        self.scheduler.decode_finished(seqs, window=step.k + 1)
         self._count_step(step.k, emitted, accepted_counts)
         if step.auto_size:
             self.chooser.record(

@@ -14,7 +14,7 @@ from mtp_jax.constraints.constraint import Constraint
 from mtp_jax.constraints.rules import Rules
 from mtp_jax.constraints.vocabulary import Vocabulary
 from mtp_jax.engine.outputs import CompletionOutput, Logprob, RequestOutput, Step
-from mtp_jax.engine.programs.decode import Decoded
+from mtp_jax.engine.programs.decoded import Decoded
 from mtp_jax.engine.scheduler.sequence import Sequence
 from mtp_jax.errors import InputError
 from mtp_jax.ops.logprobs import Scores
@@ -186,12 +186,17 @@ class RequestSequence(Sequence):
         self._sent = 0, 0, 0  # How many tokens, pieces of text and steps its deltas have held.
         params = request.params
         tokenizer = request.frontend.tokenizer
-        self._stream = tokenizer and TextStream(
-            tokenizer,
-            params.stop or (),
-            keep_stop=params.include_stop_str_in_output,
-            skip_special=params.skip_special_tokens,
-        )
+        # Up to this length, only a stop token can end it, and nothing but tokens is recorded.
+        self._plain_until = 0 if request.reads_details or params.stop else request.max_tokens
+        self._num_streamed = 0
+        self._stream: TextStream | None = None
+        if tokenizer:
+            self._stream = TextStream(
+                tokenizer,
+                params.stop or (),
+                keep_stop=params.include_stop_str_in_output,
+                skip_special=params.skip_special_tokens,
+            )
 
     @property
     def constraint(self) -> Constraint | None:
@@ -199,6 +204,13 @@ class RequestSequence(Sequence):
         if self._constraint is None and self.request.is_constrained:
             self._constraint = Constraint(self.request.rules)
         return self._constraint
+
+    def _text_so_far(self) -> TextStream | None:
+        """Plain tokens become text only once that is wanted, since many at a time cost less."""
+        if self._stream and self._num_streamed < len(self.token_ids):
+            self._stream.extend(self.token_ids[self._num_streamed :])
+            self._num_streamed = len(self.token_ids)
+        return self._stream
 
     def append_prompt_logprobs(self, scores: Scores, count: int) -> None:
         """Record the scores of the prompt's next `count` tokens."""
@@ -217,11 +229,14 @@ class RequestSequence(Sequence):
         """
         request = self.request
         position = len(self.token_ids)
-        if self._only_grows(tokens) and (details is None or details.scores.finite[row].all()):
-            self._mark_changed()
+        if (
+            position + len(tokens) < self._plain_until
+            and request.stop_tokens.isdisjoint(tokens)
+            and (details is None or details.scores.finite[row].all())
+        ):
+            self._output = None
+            self.has_changed = True
             self.token_ids += tokens
-            if self._stream:
-                self._stream.extend(tokens)
             return len(tokens)
 
         scores = details.scores if details else None
@@ -235,15 +250,6 @@ class RequestSequence(Sequence):
             self._steps.append(Step(position, drafts, min(len(tokens) - 1, emitted)))
         return emitted
 
-    def _only_grows(self, tokens: list[int]) -> bool:
-        """Whether these tokens cannot end it, and nothing but they and their text is recorded."""
-        request = self.request
-        return (
-            not (request.reads_details or request.params.stop)
-            and request.stop_tokens.isdisjoint(tokens)
-            and len(self.token_ids) + len(tokens) < request.max_tokens
-        )
-
     def append_token(self, token: int, finite: bool, scores: Scores | None, at: Any) -> None:
         """Take one token. If its log-probabilities are wanted, they are at `at` in `scores`."""
         request = self.request
@@ -256,16 +262,18 @@ class RequestSequence(Sequence):
                 self._fail_at(len(self.prompt) + len(self.token_ids))
             return
         self._mark_changed()
+        stream = self._text_so_far()
         self.token_ids.append(token)
+        self._num_streamed += 1
         if scores and params.logprobs is not None:
             self._logprobs.append(request.logprobs(scores, at, params.logprobs))
             self._cumulative_logprob += self._logprobs[-1][token].logprob
 
         ended = token in request.frontend.end_tokens and not params.ignore_eos
         stopped = token in request.stop_tokens
-        if self._stream and (not stopped or params.include_stop_str_in_output):
-            self._stream.add(token, may_stop=len(self.token_ids) > params.min_tokens)
-        if stopped or (self._stream and self._stream.stop):
+        if stream and (not stopped or params.include_stop_str_in_output):
+            stream.add(token, may_stop=len(self.token_ids) > params.min_tokens)
+        if stopped or (stream and stream.stop):
             self._stop_reason = None if ended else token
             self.finish("stop")
         elif len(self.token_ids) == request.max_tokens:
@@ -294,11 +302,11 @@ class RequestSequence(Sequence):
         self._constraint = None
         self._mark_changed()
         self.request.mark_finished()
-        if self._stream:
-            self._stream.close()
-            if self._stream.stop and reason in ("stop", "length"):
+        if stream := self._text_so_far():
+            stream.close()
+            if stream.stop and reason in ("stop", "length"):
                 self.finish_reason = "stop"
-                self._stop_reason = self._stream.stop
+                self._stop_reason = stream.stop
 
     def _mark_changed(self) -> None:
         self._output = None
@@ -307,12 +315,14 @@ class RequestSequence(Sequence):
     def output(self) -> CompletionOutput:
         """Everything that it has produced."""
         if self._output is None:
-            self._output = self._completion(self._stream.text if self._stream else "", 0, 0)
+            stream = self._text_so_far()
+            self._output = self._completion(stream.text if stream else "", 0, 0)
         return self._output
 
     def delta(self) -> CompletionOutput:
         """What it has produced since the previous delta."""
-        pieces = self._stream.pieces if self._stream else []
+        stream = self._text_so_far()
+        pieces = stream.pieces if stream else []
         first_token, first_piece, first_step = self._sent
         self._sent = len(self.token_ids), len(pieces), len(self._steps)
         self.has_changed = False

@@ -20,8 +20,9 @@ from mtp_jax.engine.batches import MASK_BATCHES, Blocks, PlacedMasks
 from mtp_jax.engine.compiler import Compiler, Program, Signature, padding_allowance
 from mtp_jax.engine.memory.capacity import Capacity, bucket, buckets
 from mtp_jax.engine.programs import jitted
-from mtp_jax.engine.programs.decode import Decoded
+from mtp_jax.engine.programs.decoded import PackedDecoded
 from mtp_jax.engine.programs.rows import DecodeBatch, PrefillBatch
+from mtp_jax.engine.programs.samplers import Samplers
 from mtp_jax.engine.programs.setup import Setup
 from mtp_jax.engine.programs.state import State
 from mtp_jax.engine.scheduler.sequence import Sequence
@@ -129,8 +130,8 @@ class Runner:
         batch = self.prefill_batch(blocks, snapshots, size)
         return self._step(Program(len(batch.slots)), batch)
 
-    def decode(self, batch: DecodeBatch) -> Decoded:
-        return self._step(Program(len(batch.slots), batch.script.shape[1]), batch)
+    def decode(self, batch: DecodeBatch) -> PackedDecoded:
+        return self._step(Program(len(batch.words), batch.k), batch)
 
     def draft(self, seqs: GenericSequence[Sequence], k: int) -> Int32[np.ndarray, "B k"] | None:
         """Wait for the drafts of the next decode. None if that would mean waiting to compile."""
@@ -142,11 +143,11 @@ class Runner:
 
     def put_masks(self, masks: PlacedMasks) -> None:
         slots = self.state.slots
-        banned = slots.sampler.banned
+        banned = slots.samplers.banned
         for rows in batches.mask_batches(masks):
             banned = jitted.put_masks(banned, rows)
-        sampler = slots.sampler.replace(banned=banned)
-        self._state = self.state.replace(slots=slots.replace(sampler=sampler))
+        samplers = slots.samplers.replace(banned=banned)
+        self._state = self.state.replace(slots=slots.replace(samplers=samplers))
 
     def prefill_size(self, count: int) -> int:
         """The size of the smallest program for a prefill of `count` blocks."""
@@ -177,10 +178,11 @@ class Runner:
         k: int,
         scripts: Mapping[int, GenericSequence[int]],
         size: int = 0,
+        drafted: bool = False,
     ) -> DecodeBatch:
         """`scripts` holds, by row, drafts that replace the drafter's."""
         size = size or self.choose_decode_size(len(seqs), k)
-        return batches.decode_batch(seqs, k, scripts, size, self.capacity.table_width)
+        return batches.decode_batch(seqs, k, scripts, size, self.capacity.table_width, drafted)
 
     def score_block(self, hidden: Float32[np.ndarray, "L H"], tokens: list[int]) -> Scores:
         """The log-probability of each of `tokens` after the hidden state in its row."""
@@ -196,9 +198,9 @@ class Runner:
 
     def start(self, slot: int, sampler: Sampler) -> None:
         slots = self.state.slots
-        sampler = sampler.for_window(slots.sampler.banned.shape[1])
-        samplers = jitted.put(slots.sampler, slot, sampler)
-        self._state = self.state.replace(slots=slots.replace(sampler=samplers))
+        row = Samplers.row(sampler, slots.samplers.banned.shape[1])
+        samplers = jitted.put(slots.samplers, slot, row)
+        self._state = self.state.replace(slots=slots.replace(samplers=samplers))
 
     def restore(self, slot: int, snapshot: int) -> None:
         slots = self.state.slots

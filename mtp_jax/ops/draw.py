@@ -131,10 +131,7 @@ def truncated(
 def with_top_k(
     logits: Float32[Array, " vocab"], top_k: Int32[Array, ""], when: When = only_if
 ) -> Float32[Array, " vocab"]:
-    def enough(kept: Array) -> Array:
-        return kept.astype(jnp.float32).sum() >= top_k  # Exact, and faster on a CPU than integers.
-
-    return when(top_k > 0, lambda: _keep_top(logits, enough), logits)
+    return when(top_k > 0, lambda: _keep_top(logits, lambda kept: kept.sum() >= top_k), logits)
 
 
 def nucleus_test(

@@ -48,8 +48,9 @@ def gumbel_bound(
     key = _key(seed, position)
     first, second = threefry((key[0], key[1]), jnp.arange(vocab, dtype=jnp.uint32))
     coarse = ((first ^ second) >> 9).astype(jnp.int32).astype(jnp.float32) * _ULP
-    log2 = lax.bitcast_convert_type(coarse, jnp.int32).astype(jnp.float32) * _ULP - 127
-    return 1e-3 - math.log(2) * log2  # The margin is far above any rounding error.
+    below_one = 0x3F800000 - lax.bitcast_convert_type(coarse, jnp.int32)
+    # The margin is far above any rounding error.
+    return no_fma(below_one.astype(jnp.float32) * (math.log(2) * _ULP)) + 1e-3
 
 
 def _key(seed: UInt32[Array, " 2"], position: Int32[Array, ""]) -> UInt32[Array, " 2"]:

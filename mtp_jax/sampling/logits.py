@@ -8,7 +8,6 @@ so the order must never change, and a new rule must leave every bit as it is whi
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
@@ -91,22 +90,6 @@ class Sampler(struct.PyTreeNode):
             "banned": np.zeros((MAX_DRAFTS + 1, mask_words(vocab)), np.uint32),
         }
         return Sampler(**fields)
-
-    @staticmethod
-    def empty(slots: int, vocab: int, window: int = MAX_DRAFTS + 1) -> "Sampler":
-        """Zeros in the shape of the samplers of `slots` slots."""
-        one = Sampler.of(SamplingParams(), 0, [], [], vocab, False).for_window(window)
-        return jax.tree.map(lambda x: jnp.zeros((slots, *x.shape), x.dtype), one)
-
-    def for_window(self, window: int) -> "Sampler":
-        """One sequence's sampler, with masks for a wider window."""
-        return self.replace(banned=np.pad(self.banned, ((0, window - len(self.banned)), (0, 0))))
-
-    def counting(
-        self, slots: Int32[Array, " B"], tokens: Int32[Array, "B W"], emitted: Bool[Array, "B W"]
-    ) -> "Sampler":
-        """Return the samplers with the tokens that were `emitted` added to their counts."""
-        return self.replace(counts=self.counts.at[slots[:, None], tokens].add(emitted))
 
 
 def apply_penalties(

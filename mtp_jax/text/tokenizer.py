@@ -50,6 +50,9 @@ class ByteDetokenizer:
         self._held: list[str] = []
 
     def extend(self, tokens: Sequence[int]) -> str:
+        data = b"".join(map(self._token_bytes.__getitem__, tokens))
+        if data.isascii() and not self._held:
+            return data.decode()
         released: list[str] = []
         for token in tokens:
             piece = self._decoder.decode(self._token_bytes[token])

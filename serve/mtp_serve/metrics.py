@@ -97,19 +97,21 @@ class Metrics:
         if tokens := _tokens(stats) - _tokens(before):
             self._observe(iteration_tokens_total=tokens)
 
-    def advanced(self, timeline: Timeline, delta: RequestOutput, now: float) -> None:
+    def stepped(self, timeline: Timeline, now: float) -> None:
         """Record that a step gave a request new tokens."""
+        if timeline.latest is None:
+            timeline.first = now
+            self._observe(time_to_first_token_seconds=now - timeline.arrived)
+        else:
+            self._histograms["inter_token_latency_seconds"].observe(now - timeline.latest)
+        timeline.latest = now
+
+    def advanced(self, timeline: Timeline, delta: RequestOutput) -> None:
         for out in delta.outputs:
             timeline.lengths[out.index] += len(out.token_ids)
             if out.finish_reason:
                 timeline.endings[out.index] = out.finish_reason
             timeline.is_corrupted |= bool(out.error) and out.stop_reason != "constraint"
-        if timeline.latest is None:
-            timeline.first = now
-            self._observe(time_to_first_token_seconds=now - timeline.arrived)
-        else:
-            self._observe(inter_token_latency_seconds=now - timeline.latest)
-        timeline.latest = now
 
     def aborted(self, timeline: Timeline, whole: RequestOutput) -> None:
         """Record a request that was aborted, given all of its output."""

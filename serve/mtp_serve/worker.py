@@ -19,6 +19,8 @@ from mtp_serve.metrics import Metrics, Timeline
 T = TypeVar("T")
 PauseMode = Literal["abort", "wait", "keep"]
 """Whether the running requests end at once, run to their end, or go on after the pause."""
+# Reports are so far apart for each running request, and at most so far in all.
+_SECONDS_EACH, _MOST_SECONDS = 0.003, 0.05
 
 
 @dataclass
@@ -306,14 +308,24 @@ class Worker:
                     self._metrics.aborted(timeline, result)
 
     def _step(self) -> None:
-        self._hand_out(self._llm.step(deltas=True))
+        """Steps follow one another for a moment, since to report each would slow fast ones down."""
+        deadline = time.monotonic() + min(_SECONDS_EACH * len(self._running), _MOST_SECONDS)
+
+        def is_due(advanced: list[str]) -> bool:
+            now = time.monotonic()
+            timelines = [self._running[name][2] for name in advanced]
+            has_first_token = any(timeline.first is None for timeline in timelines)
+            for timeline in timelines:
+                self._metrics.stepped(timeline, now)
+            return has_first_token or now >= deadline or not self._inbox.empty()
+
+        self._hand_out(self._llm.step(deltas=True, until=is_due))
 
     def _hand_out(self, results: Iterable[RequestOutput]) -> None:
-        now = time.monotonic()
         for result in results:
             request, index, timeline = self._running[result.request_id]
             request.unread[index].add(result)
-            self._metrics.advanced(timeline, result, now)
+            self._metrics.advanced(timeline, result)
             if result.finished:
                 del self._running[result.request_id]
                 self._metrics.finished(timeline, result)

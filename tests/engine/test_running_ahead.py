@@ -26,14 +26,18 @@ def test_a_step_is_launched_before_the_last_is_read(rig, monkeypatch):
     rig.begin([one])
 
     def noted(name, call, *given):
-        events.append(name)
+        events.append(name if name == "run" else "read")
         return call(*given)
 
-    for target, name in (rig.runner, "run"), (rig.engine, "_read"):
+    for target, name in (
+        (rig.runner, "run"),
+        (rig.engine, "_process_prefill"),
+        (rig.engine, "_process_decode"),
+    ):
         monkeypatch.setattr(target, name, partial(noted, name, getattr(target, name)))
     rig.add("only", one)
     rig.finish()
-    assert events == ["run", *["run", "_read"] * 3, "_read"]
+    assert events == ["run", *["run", "read"] * 3, "read"]
 
 
 def test_a_step_for_a_request_that_had_ended_is_dropped(rig):
@@ -89,3 +93,22 @@ def test_ends_aborts_and_preemptions_in_flight_change_nothing(rigs, order, pages
             rig.abort(str(aborted))
         rig.finish()
     assert (len(rig.scheduler.free_slots), rig.scheduler.pool.available) == (3, pages)
+
+
+def test_several_steps_give_one_delta_and_stop_when_a_request_ends(rig):
+    short, long = job(5, max_tokens=4), job(7, max_tokens=12)
+    expected = [rig.reference(one).outputs[0] for one in (short, long)]
+    rig.begin([short, long])
+    rig.add("short", short)
+    rig.add("long", long)
+    seen = []
+    first = rig.llm.step(deltas=True, until=seen.append)
+    assert [(one.request_id, one.finished) for one in first] == [("short", True), ("long", False)]
+    assert sum("short" in names for names in seen) == 4
+    (second,) = rig.llm.step(deltas=True, until=lambda names: True)
+    assert len(second.outputs[0].token_ids) == 1
+    (third,) = rig.llm.step(deltas=True, until=seen.append)
+    assert first[0].outputs[0].token_ids == expected[0].token_ids
+    parts = [one.outputs[0] for one in (first[1], second, third)]
+    assert [token for part in parts for token in part.token_ids] == expected[1].token_ids
+    assert "".join(part.text for part in parts) == expected[1].text

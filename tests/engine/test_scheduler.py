@@ -66,7 +66,7 @@ class Device:
             if seq in self.answers and (decoded or not seq.token_ids):
                 seq.token_ids += self.answers[seq][len(seq.token_ids) :][:count]
                 if decoded:
-                    self.scheduler.decode_finished(seq, WINDOW)
+                    self.scheduler.decode_finished([seq], WINDOW)
                 if seq.token_ids == self.answers[seq]:
                     self.remove(seq)
         self.unread = results

@@ -20,6 +20,7 @@ from mtp_jax.engine import kernel_cases
 from mtp_jax.engine.kernel_cases import start_up_cases
 from mtp_jax.engine.options import Options
 from mtp_jax.engine.programs import jitted
+from mtp_jax.engine.programs.samplers import Samplers
 from mtp_jax.model.network import weight_shapes
 from mtp_jax.model.sharding import shard_indices
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
@@ -208,7 +209,7 @@ def test_the_small_programs_around_a_step(model):
 
     from_nothing(lambda: jitted.new_state(setup, *capacity.rows))
     from_nothing(random_weights.normal_run)
-    compiled(jitted.put, state.slots.sampler, index, sampler)
+    compiled(jitted.put, state.slots.samplers, index, Samplers.row(sampler, len(sampler.banned)))
     compiled(jitted.take, state.slots.recurrence, index)
     compiled(jitted.put, state.slots.recurrence, index, snapshot)
     compiled(row_sums, jax.ShapeDtypeStruct((1 << 17, 4096), "f4"))

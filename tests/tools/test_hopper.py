@@ -100,6 +100,30 @@ def readers_of_stacks(hlo):
     return kinds
 
 
+def kernels_with_moving_buffers(hlo):
+    """Those that use the batch or the result, which lie elsewhere in each step.
+
+    XLA would then update the CUDA graph in each step. Weights, state and temporaries stay put.
+    """
+    lines = re.findall(r"%(\S+) = .*? ([\w-]+)\((.*?)\)(.*)", hlo.partition("ENTRY ")[2])
+    moving = {
+        name for name, kind, _, rest in lines if kind == "parameter" and "batch.words" in rest
+    }
+    assert len(moving) == 1
+    operands_of = {name: re.findall(r"%([\w.-]+)", operands) for name, _, operands, _ in lines}
+    kind_of = {name: kind for name, kind, _, _ in lines}
+    found = []
+    for name, operands in operands_of.items():
+        if not moving.isdisjoint(operands) and kind_of[name] == "bitcast":
+            moving.add(name)
+        elif not moving.isdisjoint(operands) and kind_of[name] == "custom-call":
+            found.append(name)
+    result = operands_of[lines[-1][0]][-1]
+    while kind_of[result] in ("bitcast", "get-tuple-element"):
+        (result,) = operands_of[result]
+    return found + [result] * (kind_of[result] == "custom-call")
+
+
 @pytest.fixture
 def hlo(monkeypatch, lowering_audit):
     """The text of each program that gets compiled, without the code of its Pallas kernels."""
@@ -180,6 +204,7 @@ def checked(hlo, card, options, capacity, which):
         assert which == "score" or readers_of_stacks(hlo[-1]) == {"custom-call"}
         if which == "decode":  # With no branch, a sampled step is the same graph as a greedy one.
             assert (program.graphs, program.host_syncs, program.branches) == (1, 0, 0)
+            assert footprint.devices > 1 or not kernels_with_moving_buffers(hlo[-1])
     assert not [use for use in program.kernels if use.spilled_bytes]
     return program
 

@@ -5,37 +5,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 from jax import Array
 from jaxtyping import Float32, Int32
 
 from mtp_jax.engine.programs.block_drafter import with_draft_kv
 from mtp_jax.engine.programs.cache import Cache
+from mtp_jax.engine.programs.decoded import Decoded, PackedDecoded
 from mtp_jax.engine.programs.draft import draft
 from mtp_jax.engine.programs.rows import DecodeBatch, Rows, window_rows
 from mtp_jax.engine.programs.setup import Setup
 from mtp_jax.engine.programs.state import Slots, State
 from mtp_jax.model.network import Weights, assemble
-from mtp_jax.ops.logprobs import Scores
 from mtp_jax.sampling.sample import sample
-
-
-class Decoded(struct.PyTreeNode):
-    """The result of a step. Row i emitted the first `accepted[i] + 1` tokens of `scores`."""
-
-    drafts: Int32[Array, "B k"]
-    accepted: Int32[Array, " B"]
-    scores: Scores
 
 
 def decode(
     setup: Setup, weights: Weights, state: State, batch: DecodeBatch
-) -> tuple[State, Decoded]:
+) -> tuple[State, PackedDecoded]:
     """Advance each sequence by one token, and by one more for each draft that is accepted."""
     model = assemble(setup.config, weights)
     old = state.slots
     slots = batch.slots
-    width = batch.script.shape[1] + 1
+    width = batch.k + 1
 
     # Guess the next k tokens.
     with jax.named_scope("draft"):
@@ -82,9 +73,10 @@ def decode(
             **_carried(setup, weights, old, rows, window, hidden, layers, hidden_before, kept),
             length=old.length.at[slots].add(kept),
             token=old.token.at[slots].set(scores.token[jnp.arange(len(slots)), accepted]),
-            sampler=old.sampler.counting(slots, scores.token, jnp.arange(width) < kept[:, None]),
+            samplers=old.samplers.counting(slots, scores.token, jnp.arange(width) < kept[:, None]),
         )
-    return State(new, cache.pages, draft_pages, cache.routes), Decoded(drafts, accepted, scores)
+    result = Decoded(drafts, accepted, scores).packed()
+    return State(new, cache.pages, draft_pages, cache.routes), result
 
 
 def _carried(

@@ -31,7 +31,7 @@ def draft(
     It is also a program by itself, for steps whose masks the host must compute from the drafts.
     """
     slots = batch.slots
-    k = batch.script.shape[1]
+    k = batch.k
     if k == 0:
         return state, batch.script
 
@@ -93,7 +93,7 @@ def init_draft(
     carry = DraftCarry(state.slots.token[slots], state.slots.hidden[slots, 0], own)
     if not (drafter := setup.drafting.block_drafter):
         return state, carry
-    rows = window_rows(state.slots.length, slots, batch.tables, 0, batch.script.shape[1] + 1)
+    rows = window_rows(state.slots.length, slots, batch.tables, 0, batch.k + 1)
     cache = Cache(setup, rows, state.pages, state.slots.deltanet)
     draft_pages, block = draft_block(weights, drafter, cache, state.draft_pages, carry)
     return state.replace(draft_pages=draft_pages), carry._replace(state=block)

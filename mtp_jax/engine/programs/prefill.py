@@ -78,7 +78,7 @@ def _prefill(
         token=old.token.at[finished].set(first.token),
         hidden=last_hidden,
         deltanet=cache.deltanet.with_nothing_pending(finished),
-        sampler=old.sampler.counting(finished, first.token[:, None], batch.last[:, None]),
+        samplers=old.samplers.counting(finished, first.token[:, None], batch.last[:, None]),
     )
     state = State(new, cache.pages, draft_pages, cache.routes)
     return state, first, rows.by_row(hidden), rows.by_row(layers)

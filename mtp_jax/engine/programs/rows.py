@@ -118,13 +118,42 @@ class PrefillBatch(struct.PyTreeNode):
 
 
 class DecodeBatch(struct.PyTreeNode):
-    """The sequences to advance. Padding rows come last, and name the scratch slot and page."""
+    """The sequences to advance. Padding rows come last, and name the scratch slot and page.
 
-    slots: Int32[Array, " B"]
-    tables: Int32[Array, "B M"]
-    script: Int32[Array, "B k"]  # Drafts to use instead of the drafter's. Its shape also sets k.
-    scripted: Bool[Array, " B"]  # Which rows use `script`, as tests and benchmarks do.
-    # Where to save the recurrent state if the window reaches the end of a block, or scratch.
-    snapshots: Int32[Array, " B"]
-    # Whether `script` holds what `draft` has just returned, so that drafting again is a waste.
-    drafted: Bool[Array, ""]
+    It is one array, so that it takes one transfer. A kernel gets only slices, which XLA keeps in
+    its own memory. If the kernel read the array itself, its CUDA graph would need updating whenever
+    that moved.
+    """
+
+    SLOT, SNAPSHOT, SCRIPTED, DRAFTED, SCRIPT = range(5)  # The columns. The table comes last.
+
+    words: Int32[Array, "B columns"]
+    k: int = struct.field(pytree_node=False)
+
+    @property
+    def slots(self) -> Int32[Array, " B"]:
+        return self.words[:, self.SLOT]
+
+    @property
+    def snapshots(self) -> Int32[Array, " B"]:
+        """Where to save the recurrent state if the window reaches a block's end, or scratch."""
+        return self.words[:, self.SNAPSHOT]
+
+    @property
+    def script(self) -> Int32[Array, "B k"]:
+        """Drafts to use instead of the drafter's."""
+        return self.words[:, self.SCRIPT : self.SCRIPT + self.k]
+
+    @property
+    def scripted(self) -> Bool[Array, " B"]:
+        """Which rows use `script`."""
+        return self.words[:, self.SCRIPTED] != 0
+
+    @property
+    def drafted(self) -> Bool[Array, ""]:
+        """Whether `script` holds what `draft` has just returned, so that drafting is a waste."""
+        return self.words[0, self.DRAFTED] != 0
+
+    @property
+    def tables(self) -> Int32[Array, "B M"]:
+        return self.words[:, self.SCRIPT + self.k :]

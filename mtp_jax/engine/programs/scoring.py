@@ -68,5 +68,5 @@ def greedy_block_drafts(
             guess = jnp.log(jax.nn.one_hot(guess, setup.config.vocab_size))
         return carry._replace(token=guess.argmax(1)), guess
 
-    _, logits = lax.scan(one_depth, carry, jnp.arange(batch.script.shape[1]))
+    _, logits = lax.scan(one_depth, carry, jnp.arange(batch.k))
     return state.replace(slots=old), logits

@@ -13,6 +13,7 @@ from mtp_jax.config import ModelConfig
 from mtp_jax.drafters.drafting import HEAD, Drafting
 from mtp_jax.engine.programs.cache import Cache, DeltaState
 from mtp_jax.engine.programs.routes import Routes, empty_routes
+from mtp_jax.engine.programs.samplers import Samplers
 from mtp_jax.engine.programs.setup import attention_layers
 from mtp_jax.limits import BLOCK
 from mtp_jax.model.sharding import AXIS
@@ -35,8 +36,12 @@ class Slots(struct.PyTreeNode):
     # The target model's hidden state at position `length - 1`.
     hidden: Float32[Array, "state_rows 1 H"]
     deltanet: DeltaState
-    sampler: Sampler
+    samplers: Samplers
     drafter: Any
+
+    @property
+    def sampler(self) -> Sampler:
+        return self.samplers.unpacked()
 
     @property
     def recurrence(self) -> dict[str, Any]:
@@ -81,7 +86,7 @@ def state_specs() -> PyTree[jax.P]:
         token=replicated,
         hidden=replicated,
         deltanet=DeltaState.specs(),
-        sampler=replicated,
+        samplers=replicated,
         drafter=replicated,
     )
     return State(slots, pages=on_axis_2, draft_pages=replicated, routes=replicated)
@@ -119,7 +124,7 @@ def empty_state(
             token=jnp.zeros(slots, jnp.int32),
             hidden=jnp.zeros((rows, 1, config.hidden_size), jnp.float32),
             deltanet=DeltaState.empty(config, slots, snapshots, entries),
-            sampler=Sampler.empty(slots, config.vocab_size, entries),
+            samplers=Samplers.empty(slots, config.vocab_size, entries),
             drafter=drafting.fresh(config, rows),
         ),
         Pages(pool(), pool()),

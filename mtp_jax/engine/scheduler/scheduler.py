@@ -101,17 +101,18 @@ class Scheduler(Generic[S]):
         for seq in plan.decoding:
             seq.num_in_flight += window
 
-    def decode_finished(self, seq: S, window: int) -> None:
-        """The step's result has been read, and the tokens that stand are in `seq.token_ids`.
+    def decode_finished(self, seqs: list[S], window: int) -> None:
+        """The step's result has been read, and the tokens that stand are in their `token_ids`.
 
         The device may have accepted more, beyond the output's end. Those never reach the cache.
         """
-        seq.num_in_flight -= window
-        if seq.slot == SCRATCH:  # It was preempted meanwhile.
-            return
-        seq.num_computed_tokens = seq.num_settled_tokens
-        if self.cache.enabled and seq.num_computed_tokens // BLOCK > len(seq.cached_blocks):
-            self._cache_answer_block(seq)
+        is_cached = self.cache.enabled
+        for seq in seqs:
+            seq.num_in_flight -= window
+            if seq.slot != SCRATCH:  # Otherwise it was preempted meanwhile.
+                seq.num_computed_tokens = computed = seq.num_settled_tokens
+                if is_cached and computed // BLOCK > len(seq.cached_blocks):
+                    self._cache_answer_block(seq)
 
     def preempt(self, seq: S) -> None:
         """Take a running sequence's slot and pages. It resumes before any that has yet to start.
@@ -186,9 +187,11 @@ class Scheduler(Generic[S]):
         """A block of each prompt in turn, so that a short one is not stuck behind a long one."""
         queues = []
         for seq in self.running:
-            if seq.in_prefill and seq not in self._leaders:
+            if seq.num_computed_tokens < seq.num_prefill_tokens and seq not in self._leaders:
                 starts = range(seq.num_computed_tokens, seq.num_prefill_tokens, BLOCK)
                 queues.append([(seq, start) for start in starts[: self._blocks_per_step]])
+        if not queues:
+            return []
         round_robin = filter(None, chain.from_iterable(zip_longest(*queues)))
         return list(islice(round_robin, self._blocks_per_step))
 
@@ -230,11 +233,14 @@ class Scheduler(Generic[S]):
         """The sequences that decode, once each has pages for its window."""
         decoding = []
         for seq in self.running:  # Preemption shortens the list only from its end.
-            if not seq.in_prefill:
+            computed = seq.num_computed_tokens
+            if computed < seq.num_prefill_tokens:
+                continue
+            if computed + seq.num_in_flight + window > BLOCK * len(seq.pages):
                 while seq.slot != SCRATCH and not self.pool.reserve(seq, window):
                     self.preempt(self.running[-1])
-                if seq.slot != SCRATCH:
-                    decoding.append(seq)
+            if seq.slot != SCRATCH:
+                decoding.append(seq)
         return decoding
 
     def _release(self, seq: S) -> None:

@@ -66,12 +66,7 @@ def abstract_call(
     if name == "decode":
         rows = size or capacity.slots
         decode_batch = DecodeBatch(
-            drafted=replicated(dtype=bool),
-            slots=replicated(rows),
-            tables=replicated(rows, capacity.table_width),
-            script=replicated(rows, k),
-            scripted=replicated(rows, dtype=bool),
-            snapshots=replicated(rows),
+            replicated(rows, DecodeBatch.SCRIPT + k + capacity.table_width), k
         )
         return jitted.decode, (setup, weights, state, decode_batch)
 
