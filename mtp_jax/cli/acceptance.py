@@ -105,7 +105,7 @@ def acceptance(
     setup = engine_of(llm).setup
     about = {
         "model": engine.get("model", "demo"),
-        "weights": "random" if engine.get("load_format") == "dummy" else "trained",
+        "weights": "random" if engine.get("load_format") == "dummy" else "loaded",
         "drafter": type(setup.drafting.drafter).__name__,
         "dtype": setup.dtype,
         "batch": entrants[0].options["max_num_seqs"],

@@ -181,7 +181,7 @@ def _bench_engine(
 
     about = {
         "model": options.get("model", "demo"),
-        "weights": "random" if random_weights else "trained",
+        "weights": "random" if random_weights else "loaded",
         "dtype": setup.dtype,
         "kernels": str(setup.kernels),
         "device": _device_name(),

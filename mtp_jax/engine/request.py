@@ -122,7 +122,7 @@ class Request:
         }
         tokenizer = self.frontend.tokenizer
         return {
-            token: Logprob(value, rank, tokenizer.decode([token]) if tokenizer else None)
+            token: Logprob(value, rank, tokenizer.token_texts[token] if tokenizer else None)
             for token, (value, rank) in entries.items()
         }
 

@@ -4,7 +4,7 @@ import codecs
 import json
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -180,6 +180,12 @@ class Tokenizer:
         if len(ids) > _LONG:  # Unlike `decode`, this lets other threads run meanwhile.
             return self._parsed.decode_batch([ids], skip_special_tokens=skip_special)[0]
         return self._parsed.decode(ids, skip_special_tokens=skip_special)
+
+    @cached_property
+    def token_texts(self) -> ByToken[str]:
+        """Each token decoded by itself."""
+        parsed = self._parsed
+        return ByToken(lambda token: parsed.decode([token], skip_special_tokens=False))
 
     def token_bytes(self, token: int) -> bytes:
         """A token's UTF-8. In a byte-level vocabulary it is exact even for part of a character."""
