@@ -6,6 +6,11 @@ from jax import Array
 from jaxtyping import Bool, Int32
 
 
+def most_tiles(choices: int, experts: int, height: int) -> int:
+    """Only the last tile of each expert can have spare rows."""
+    return min(choices, experts + choices // height)
+
+
 class Tiles(struct.PyTreeNode):
     """Each tile holds up to `height` tokens that chose one expert. The tiles in use come first."""
 
@@ -17,7 +22,7 @@ class Tiles(struct.PyTreeNode):
     def of(
         chosen: Int32[Array, "T R"], live: Bool[Array, "T R"], experts: int, height: int
     ) -> "Tiles":
-        max_tiles = min(chosen.size, experts + chosen.size // height)
+        max_tiles = most_tiles(chosen.size, experts, height)
         token_chose = ((chosen[..., None] == jnp.arange(experts)) & live[..., None]).any(1)
         running_count = token_chose.cumsum(0, dtype=jnp.int32)  # [T, E]
         tiles_per_expert = (running_count[-1] + height - 1) // height

@@ -1,8 +1,7 @@
 """The experts for many tokens, which are grouped into tiles of one expert each.
 
 1. `route` normalises a token, and finds its experts and their routing weights. Its grid is (token).
-2. `dispatch` copies each token into a tile of each expert it chose. Its grid is (token, choice).
-   With taller tiles or more tokens, XLA does this.
+2. `dispatch.py` copies each token into a tile of each expert it chose. In a prefill, XLA does this.
 3. `expert_matmul` multiplies the tiles by their experts, and is launched once for the gate and up
    projections and once for the down projection. Its grid is (tile, part of the outputs). The first
    tiles are those of the shared expert.
@@ -25,8 +24,9 @@ from mtp_jax.ops.dense import bfloat16_terms
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.mixture import MixtureWeights
 from mtp_jax.ops.pallas import matmul, mosaic, pipeline, routing, tuning
+from mtp_jax.ops.pallas.dispatch import MAX_DISPATCHED, dispatch
 from mtp_jax.ops.pallas.jit import jit
-from mtp_jax.ops.pallas.mosaic import MIN_TOKENS, ROWS, THREADS, Ref, load_strided
+from mtp_jax.ops.pallas.mosaic import ROWS, THREADS, Ref, load_strided
 from mtp_jax.ops.pallas.multiply import (
     Span,
     Streamed,
@@ -42,9 +42,6 @@ from mtp_jax.ops.pallas.weights import kernel_weight
 from mtp_jax.ops.residual import ExpertOutputs, LazyResidual, SplitK
 from mtp_jax.ops.tiles import Tiles
 from mtp_jax.quant import Layered, Matrix
-
-# `dispatch` reserves a whole tile for each choice. With more choices than this, XLA packs them.
-_MAX_DISPATCHED = 1024
 
 
 class _Work(NamedTuple):
@@ -95,8 +92,9 @@ def run_tiles(
     choices = routing_weights.size
     shape = weights.router.shape[0], *weights.down.shape[1:]
     tiling = fitted(_tiling(choices, shape), weights, numerics, interpret)
-    if tiling.tokens == MIN_TOKENS and choices <= _MAX_DISPATCHED:
-        dispatched, experts, places = _dispatch(terms, chosen, router.count, interpret)
+    if choices <= MAX_DISPATCHED:
+        sizes = router.count, weights.down.shape[0], tiling.tokens
+        dispatched, experts, places = dispatch(terms, chosen, *sizes, interpret)
     else:
         chosen = chosen[:choices].reshape(routing_weights.shape)
         tiles = Tiles.of(chosen, chosen >= 0, weights.down.shape[0], tiling.tokens)
@@ -162,40 +160,6 @@ def _route(
     kernel = mosaic.launch(route, outputs, {"token": tokens}, interpret=interpret)
     normed, chosen, routing_weights, shared = kernel(scored, placement, Layered.of(weights.norm))
     return normed.astype(jnp.float32), chosen, routing_weights, shared
-
-
-def _dispatch(
-    x: BFloat16[Array, "terms T H"], chosen: Int32[Array, " choices"], count: int, interpret: bool
-) -> tuple[BFloat16[Array, "terms rows H"], Int32[Array, " tiles"], Int32[Array, "T R"]]:
-    """Return the rows of all tiles, each tile's expert or -1, and each choice's row or -1.
-
-    There is one tile for each choice, so that the programs need not communicate. A program owns the
-    tile whose index its choice would have if all were sorted by expert. Every eighth choice of an
-    expert uses its own tile, and the next seven join it there and mark their own as unused.
-    """
-    terms, tokens, width = x.shape
-    tiles = tokens * count
-    grid = {"token": tokens, "choice": count}
-
-    def dispatch(x: Ref, chosen: Ref, dispatched: Ref, experts: Ref, places: Ref) -> None:
-        token, choice = map(lax.axis_index, grid)
-        index = token * count + choice
-        all_chosen = load_strided(chosen)
-        expert = chosen[index]
-        indices = mosaic.strided_iota(len(all_chosen))
-        rank = ((all_chosen == expert) & (indices < index)).astype(jnp.int32).sum()
-        tile = rank + ((all_chosen < expert) & (indices < tiles)).astype(jnp.int32).sum()
-        row = lax.rem(rank, MIN_TOKENS)
-        place = (tile - row) * MIN_TOKENS + row
-        experts[tile] = jnp.where(row == 0, expert, -1)
-        places[token, choice] = jnp.where(expert >= 0, place, -1)
-        for term in range(terms):
-            dispatched[term, place] = load_strided(x.at[term, token])
-
-    dispatched = mosaic.floats(terms, tiles * MIN_TOKENS, width, narrow=True)
-    outputs = dispatched, mosaic.integers(tiles), mosaic.integers(tokens, count)
-    kernel = mosaic.launch(dispatch, outputs, grid, interpret=interpret)
-    return kernel(x, chosen)
 
 
 def _run_experts(
