@@ -3,10 +3,13 @@
 from functools import partial
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.selfcheck import cases, step_cases
+from mtp_jax.ops.tiles import Tiles
 from mtp_jax.quant.fp8 import FP8
 from testkit.kernels import KERNELS, ROUNDED, reruns_alike
 
@@ -33,6 +36,23 @@ def test_splits_that_the_kernel_adds_up_have_the_bits_of_separate_ones(monkeypat
 def test_an_expert_gives_the_same_bits_in_a_tall_tile_as_for_a_few_tokens():
     case = step_cases.mixture_case(180, Router(2, True), (2, 128, 128), FP8, ROUNDED)
     assert reruns_alike(case, KERNELS)
+
+
+def test_the_kernels_group_tokens_as_xla_does():
+    """Expert 0 just fills a tile, and the very last choice makes expert 3 need a second one."""
+    from mtp_jax.ops.pallas.dispatch import dispatch
+
+    chosen = np.array([[0, 3], [3, -1], [1, 0], [-1, -1], [-1, 3]], np.int32)
+    x = cases.noise((1, 5, 128), jnp.bfloat16)
+    padded = np.pad(chosen.ravel(), (0, 118), constant_values=1)
+    rows, experts, places = jax.jit(dispatch, static_argnums=(2, 3, 4, 5))(x, padded, 2, 4, 2, True)
+    expected = Tiles.of(jnp.asarray(chosen), jnp.asarray(chosen >= 0), 4, 2)
+    assert experts.tolist() == expected.experts.tolist() == [0, 1, 3, 3, -1, -1, -1, -1, -1]
+    assert places.tolist() == expected.places.tolist()
+    tokens, _ = np.nonzero(chosen >= 0)
+    np.testing.assert_array_equal(
+        np.asarray(rows)[0, np.asarray(places)[chosen >= 0]], x[0, tokens]
+    )
 
 
 def test_the_gated_norm_gives_the_same_bits_inside_the_matmul():

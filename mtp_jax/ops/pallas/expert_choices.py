@@ -57,7 +57,7 @@ def run_choices(
         token, choice, part = map(lax.axis_index, ("token", "choice", "part"))
         is_live = placement.live[token] > 0
         scale = mosaic.rms_scale(load_strided(scored.stream.at[token]), eps)
-        ids, factors = routing.choose(scored, placement, token, scale, experts, router)
+        ids, weigh = routing.choose(scored, placement, token, scale, experts, router)
         expert = sum(jnp.where(choice == at, one, 0) for at, one in enumerate(ids))
 
         def normalise(tile: Ref) -> None:
@@ -70,6 +70,7 @@ def run_choices(
 
         @pl.when((choice == 0) & (part == 0))
         def _() -> None:
+            factors = weigh()
             for at, one in enumerate([*ids, jnp.where(is_live, 0, -1)]):
                 chosen[token, at] = one
                 places[token, at] = jnp.where(one >= 0, token * (count + 1) + at, -1)

@@ -145,7 +145,8 @@ def _route(
         scale = mosaic.rms_scale(x, eps)
         gain = 1 + load_strided(mosaic.layer_of(norm))
         normed[token] = (x * scale * gain).astype(normed.dtype)
-        ids, factors = routing.choose(scored, placement, token, scale, local_experts, router)
+        ids, weigh = routing.choose(scored, placement, token, scale, local_experts, router)
+        factors = weigh()
         for choice, expert in enumerate(ids):
             chosen[token * count + choice] = expert
             routing_weights[token, choice] = factors[choice]

@@ -48,6 +48,9 @@ def tiled(*tiles: tuple[int, ...], warps: tuple[Any, ...], lanes: tuple[Any, ...
 BY_CHANNEL = tiled((1, THREADS), (32,), (1,), warps=(-3,), lanes=(-2,))
 """The layout in which a thread holds the same columns of every row, and any number of rows fit."""
 
+IN_EVERY_WARP = tiled((32,), (1,), warps=(plgpu.Replicated(4),), lanes=(-2,))
+"""The layout in which each warp holds all of a vector."""
+
 
 def launch(
     body: Callable[..., None],

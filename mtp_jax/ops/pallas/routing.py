@@ -5,8 +5,9 @@ logits are divided instead. So each of its programs needs only its own slice of 
 few tokens it adds up that slice itself. Its sum is always split, because it has few outputs.
 """
 
+from collections.abc import Callable
 from functools import reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,10 +20,12 @@ from mtp_jax.ops.dense import no_fma
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.mixture import MixtureWeights
 from mtp_jax.ops.pallas import matmul, mosaic, multiply
-from mtp_jax.ops.pallas.mosaic import BY_CHANNEL, THREADS, Ref, load, load_strided
+from mtp_jax.ops.pallas.mosaic import BY_CHANNEL, IN_EVERY_WARP, THREADS, Ref, load
 from mtp_jax.ops.pallas.weights import kernel_weight
 from mtp_jax.ops.residual import LazyResidual, SplitK
 from mtp_jax.quant import Layered, one_layer
+
+_LARGEST = 2**31 - 1
 
 
 class Scored(NamedTuple):
@@ -88,28 +91,46 @@ def choose(
     scale: Float32[Array, ""],
     local_experts: int,
     router: Router,
-) -> tuple[list[Array], list[Array]]:
-    """In a kernel, return a token's experts, and their routing weights and the shared expert's.
+) -> tuple[list[Array], Callable[[], list[Array]]]:
+    """In a kernel, return a token's experts, and a function that gives their routing weights.
 
+    The last weight is the shared expert's.
     `scale` is the factor of the token's norm. An expert is given by its index among this device's.
     It is -1 if another device holds it, or if the token is padding.
     """
-    parts = (load_strided(part.at[token]) for part in mosaic.planes(scored.logits))
-    logits = no_fma(reduce(jnp.add, parts) * scale)
-    gate = reduce(jnp.add, (part[token, 0] for part in mosaic.planes(scored.gate)))
-    ids = mosaic.strided_iota(len(logits))
-    remaining = logits
-    top_logits = []
-    experts = []
+
+    def logits_in(layout: Any) -> Float32[Array, " padded"]:
+        parts = (load(part.at[token], layout) for part in mosaic.planes(scored.logits))
+        return no_fma(reduce(jnp.add, parts) * scale)
+
+    # Each warp finds the experts by itself. It then waits at no barrier, and one instruction takes
+    # the maximum of its integers.
+    logits = logits_in(IN_EVERY_WARP)
+    padded = len(logits)
+    ids = mosaic.plgpu.broadcasted_iota(jnp.int32, (padded,), 0, layout=IN_EVERY_WARP)
+    bits = lax.bitcast_convert_type(jnp.where(logits == 0, 0.0, logits), jnp.int32)
+    # These integers sort as the floats do, and a NaN comes first.
+    remaining = jnp.where(logits == logits, bits ^ (bits >> 31 & _LARGEST), _LARGEST)
+    best = []
     for _ in range(router.count):
-        top_logits.append(remaining.max())
-        expert = jnp.where(remaining == top_logits[-1], ids, len(logits)).min()
-        remaining = jnp.where(ids == expert, -jnp.inf, remaining)
-        local_id = expert - placement.first[0]  # With a NaN among the logits, no device has it.
+        # Mosaic does not use that instruction for a minimum.
+        best.append(-jnp.where(remaining == remaining.max(), -ids, -padded).max())
+        remaining = jnp.where(ids == best[-1], ~_LARGEST, remaining)
+
+    def local(expert: Array) -> Array:
+        local_id = expert - placement.first[0]
         is_local = (placement.live[token] > 0) & (local_id >= 0) & (local_id < local_experts)
-        experts.append(jnp.where(is_local, local_id, -1))
-    weights = [no_fma(jnp.exp(logit - top_logits[0])) for logit in top_logits]
-    total = sum(weights) if router.renormalise else no_fma(jnp.exp(logits - top_logits[0])).sum()
-    # A NaN must reach the output, although no expert was chosen for it.
-    shared = jnp.where(total > 0, mosaic.sigmoid(no_fma(gate * scale)), jnp.nan)
-    return experts, [*(weight / total for weight in weights), shared]
+        return jnp.where(is_local, local_id, -1)
+
+    def routing_weights() -> list[Array]:
+        tops = [jnp.where(ids == expert, logits, -jnp.inf).max() for expert in best]
+        weights = [no_fma(jnp.exp(logit - tops[0])) for logit in tops]
+        total = sum(weights)
+        if not router.renormalise:
+            total = no_fma(jnp.exp(logits_in(mosaic.strided(padded)) - tops[0])).sum()
+        gate = reduce(jnp.add, (part[token, 0] for part in mosaic.planes(scored.gate)))
+        # A NaN must reach the output, even if another device holds its experts.
+        shared = jnp.where(total > 0, mosaic.sigmoid(no_fma(gate * scale)), jnp.nan)
+        return [*(weight / total for weight in weights), shared]
+
+    return list(map(local, best)), routing_weights
