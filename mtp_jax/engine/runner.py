@@ -139,6 +139,8 @@ class Runner:
         if self.borrows and not self._compiler.may_run_padded(program):
             return None
         program = program._replace(size=self._choose(program))
+        if self._compiler.smallest_ready(program) != program:
+            self._compile([program])  # A jitted function takes longer to call than its executable.
         return np.asarray(self._step(program, self.decode_batch(seqs, k, {}, program.size)))
 
     def put_masks(self, masks: PlacedMasks) -> None:

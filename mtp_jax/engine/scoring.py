@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 import jax
@@ -29,6 +30,7 @@ __all__ = ["Blocks", "Prefill", "Scorer", "Sequence"]
 
 Prefill = Callable[[Blocks, PrefillBatch], Array]
 """Runs one step of blocks in place of the engine's prefill, and returns [N, L, H] hidden states."""
+_BLOCKS_AT_ONCE = 16
 
 
 class Scorer:
@@ -119,13 +121,25 @@ class Scorer:
         """
         for group in self.groups(token_lists):
             results = {seq: np.full(len(seq.prompt), np.nan, np.float32) for seq in group}
-            for seq, start, hidden in self._prefill(group):
-                following = slice(start + 1, start + 1 + BLOCK)
-                if tokens := seq.prompt[following]:
-                    scores = self._runner.score_block(hidden, tokens)
-                    logprobs = np.where(scores.finite, scores.logprob, np.nan)
-                    results[seq][following] = logprobs[: len(tokens)]
+            blocks = (
+                (results[seq][start + 1 :], seq.prompt[start + 1 : start + 1 + BLOCK], hidden)
+                for seq, start, hidden in self._prefill(group)
+                if start + 1 < len(seq.prompt)
+            )
+            while some := list(islice(blocks, _BLOCKS_AT_ONCE)):
+                self._fill_in(some)
             yield from results.values()
+
+    def _fill_in(self, blocks: list[tuple[np.ndarray, list[int], np.ndarray]]) -> None:
+        """Each block is where its results go, its tokens, and the hidden states before those."""
+        hidden = np.zeros((_BLOCKS_AT_ONCE, *blocks[0][2].shape), np.float32)
+        tokens = np.zeros((_BLOCKS_AT_ONCE, BLOCK), np.int32)
+        for row, (_, ids, states) in enumerate(blocks):
+            hidden[row], tokens[row, : len(ids)] = states, ids
+        inputs = hidden, tokens, np.int32(len(blocks))
+        logprobs = np.asarray(jitted.token_logprobs(self.setup, self.weights, *inputs))
+        for row, (results, ids, _) in enumerate(blocks):
+            results[: len(ids)] = logprobs[row, : len(ids)]
 
     def logits(self, tokens: list[int]) -> Float32[np.ndarray, "T vocab"]:
         """Row t scores the token after `tokens[t]`."""

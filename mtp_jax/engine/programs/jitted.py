@@ -136,6 +136,7 @@ greedy_block_drafts = program(scoring.greedy_block_drafts, stateful=True)
 prefill_with_layers = program(prefilling.prefill_with_layers, stateful=True)
 block_logits = program(all_logits)
 block_scores = program(scoring.block_scores)
+token_logprobs = program(scoring.token_logprobs)
 
 
 def _new_state(setup: Setup, slots: int, pages: int, snapshots: int) -> State:

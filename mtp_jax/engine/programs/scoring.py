@@ -24,6 +24,25 @@ def block_scores(
     return setup.kernels.score(logits, tokens, jnp.ones(len(tokens), bool))
 
 
+def token_logprobs(
+    setup: Setup,
+    weights: Weights,
+    hidden: Float32[Array, "N L H"],
+    tokens: Int32[Array, "N L"],
+    count: Int32[Array, ""],
+) -> Float32[Array, "N L"]:
+    """Just the log-probabilities of the first `count` blocks, with NaN for logits not finite.
+
+    On a CPU, a call for each block would spend as long on fresh memory as on its logits.
+    """
+
+    def one_block(index: Array, logprobs: Array) -> Array:
+        scores = block_scores(setup, weights, hidden[index], tokens[index])
+        return logprobs.at[index].set(jnp.where(scores.finite, scores.logprob, jnp.nan))
+
+    return lax.fori_loop(0, count, one_block, jnp.zeros(tokens.shape))
+
+
 def head_step(
     setup: Setup,
     weights: Weights,
