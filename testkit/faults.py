@@ -70,7 +70,9 @@ class Planter:
 
         def faulty(batch):
             running = {seq.slot: seq for seq in self.engine.scheduler.running}
-            rows = {row: running[slot] for row, slot in enumerate(batch.slots) if slot}
+            rows = {
+                row: running[slot] for row, slot in enumerate(batch.words[:, batch.SLOT]) if slot
+            }
             for seq in rows.values():
                 if fault == "stale_state" and seq not in self._early:
                     self._early[seq] = self._get("recurrent_state", seq.slot)

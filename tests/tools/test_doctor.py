@@ -113,7 +113,12 @@ def resuming_forgets_the_penalties(rig, monkeypatch):
 
 def decode_takes_no_snapshot(rig, monkeypatch):
     decode = rig.runner.decode
-    monkeypatch.setattr(rig.runner, "decode", lambda x: decode(x.replace(snapshots=0 * x.slots)))
+
+    def without_snapshots(batch):
+        batch.words[:, batch.SNAPSHOT] = 0
+        return decode(batch)
+
+    monkeypatch.setattr(rig.runner, "decode", without_snapshots)
 
 
 @pytest.mark.parametrize(

@@ -234,6 +234,17 @@ def test_the_27b_with_a_block_drafter_has_no_spill_and_no_copy(hlo, tmp_path, dr
     checked(hlo, *plan, which)
 
 
+@pytest.mark.hopper
+def test_xla_has_few_launches_in_the_mixtures_of_64_requests(hlo):
+    card, options, capacity = planned("80B-FP8-1xH200", max_num_seqs=64)
+    program = compile_on(card, options, cut(capacity), "decode")
+    entry = hlo[-1].partition("ENTRY ")[2]
+    assert 0 < len(re.findall(r" fusion\(.*verify.*/mixture/", entry)) <= 4  # In two layers.
+    assert not kernels_with_moving_buffers(hlo[-1])
+    assert not [use for use in program.kernels if use.spilled_bytes]
+    REPORTED_KERNELS.update(kernel.name for kernel in program.kernels)
+
+
 def test_that_drafter_has_the_published_number_of_parameters():
     shapes = parse_dflash_config(DFLASH2_27B).tensor_shapes.values()
     assert round(sum(map(math.prod, shapes)) / 1e9, 2) == 1.92
