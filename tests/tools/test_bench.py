@@ -9,8 +9,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 import httpx
+import numpy as np
 import pytest
 
+from mtp_jax.engine.programs.decoded import Decoded
 from mtp_jax.errors import InputError
 from mtp_jax.quant.storage import size_in_bytes
 from mtp_jax.tools.bench import server_timer
@@ -65,16 +67,16 @@ def test_bench_simulates_acceptance_and_says_so(run, rig, tmp_path):
 def test_simulated_acceptance_keeps_the_loop_a_step_ahead(rig, monkeypatch, k):
     timer = EngineTimer(rig.llm)
     engine = rig.engine
-    read = engine._read
+    process = engine._process_decode
     reads = []
 
-    def watched(step, results):
-        result, seconds = read(step, results)
-        if engine.script and step.plan.decoding:
-            reads.append((engine._pending is not None, step.k, int(step.results.accepted[0])))
-        return result, seconds
+    def watched(step):
+        if engine.script:
+            accepted = Decoded.unpacked(np.asarray(step.results)).accepted[0]
+            reads.append((engine._pending is not None, step.k, int(accepted)))
+        return process(step)
 
-    monkeypatch.setattr(engine, "_read", watched)
+    monkeypatch.setattr(engine, "_process_decode", watched)
     chosen = cycle([2, 0, 2])
     monkeypatch.setattr(engine.chooser, "choose", lambda size, allowed: next(chosen))
     timer.decode([[1, 2, 3]], k, steps=12, acceptance=0.6)
