@@ -317,6 +317,7 @@ class Worker:
             has_first_token = any(timeline.first is None for timeline in timelines)
             for timeline in timelines:
                 self._metrics.stepped(timeline, now)
+            self._metrics.update(self._llm.stats())
             return has_first_token or now >= deadline or not self._inbox.empty()
 
         self._hand_out(self._llm.step(deltas=True, until=is_due))

@@ -91,7 +91,7 @@ def test_no_index_is_out_of_range(rig, monkeypatch):
         while rig.llm.has_unfinished_requests():
             rig.step()
         stray = rig.runner.decode_batch([], 3, {})
-        stray.tables[:] = rig.runner.capacity.pages + 1
+        stray.words[:, stray.SCRIPT + stray.k :] = rig.runner.capacity.pages + 1
         with pytest.raises(checkify.JaxRuntimeError, match="out-of-bounds"):
             rig.runner.decode(stray)
 

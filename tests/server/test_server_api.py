@@ -172,6 +172,7 @@ def test_cached_tokens_and_metrics(served):
         "spec_decode_num_accepted_tokens_per_pos_total:0": 6,
         "time_to_first_token_seconds_count": 3,
         "inter_token_latency_seconds_count": 6,
+        "iteration_tokens_total_count": 9,
         "request_queue_time_seconds_count": 3,
         "e2e_request_latency_seconds_count": 3,
         "kv_cache_usage_perc": 0,

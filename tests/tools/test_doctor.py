@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from mtp_jax.checkpoint.folder import demo_folder
 from mtp_jax.engine import kernel_cases
 from mtp_jax.engine.kernel_selection import machine_unsupported_reason
+from mtp_jax.engine.programs.decoded import Decoded
 from mtp_jax.ops import Numerics
 from mtp_jax.ops.experts import Router
 from mtp_jax.ops.kernels import OPERATIONS, Kernels
@@ -87,8 +88,9 @@ def test_one_bit_that_depends_on_the_batch_fails(rig, monkeypatch):
 
     def nudged(step):
         if len(step.plan.decoding) > 1:
-            scores = one_bit_lower(step.results.scores)
-            step = replace(step, results=step.results.replace(scores=scores))
+            result = Decoded.unpacked(np.asarray(step.results))
+            result = result.replace(scores=one_bit_lower(result.scores))
+            step = replace(step, results=result.packed())
         return process(step)
 
     monkeypatch.setattr(loop, "_process_decode", nudged)

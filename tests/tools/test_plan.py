@@ -191,5 +191,5 @@ def test_compile_reports_on_each_program_and_kernel(plan, checkpoint):
     assert decode["launches_per_step"] == decode["launches"]
     runner = engine_of(LLM(checkpoint("for_kernels"), max_num_seqs=1))._runner
     weights, state = (len(jax.tree.leaves(tree)) for tree in (runner.weights, runner.state))
-    assert decode["buffers"] == weights + 2 * state + 6 + 8  # With the batch and the result.
+    assert decode["buffers"] == weights + 2 * state + 2  # With the batch and the result.
     assert re.search(r"delta_step 1 \d+ 0 ", out)

@@ -94,9 +94,9 @@ def choose(
 ) -> tuple[list[Array], Callable[[], list[Array]]]:
     """In a kernel, return a token's experts, and a function that gives their routing weights.
 
-    The last weight is the shared expert's.
     `scale` is the factor of the token's norm. An expert is given by its index among this device's.
-    It is -1 if another device holds it, or if the token is padding.
+    It is -1 if another device holds it, or if the token is padding. The shared expert's weight
+    comes last.
     """
 
     def logits_in(layout: Any) -> Float32[Array, " padded"]:
