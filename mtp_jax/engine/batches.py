@@ -60,10 +60,11 @@ def decode_batch(
     width = table + table_width
     memory = bytearray(4 * size * width)  # Zeros, which are what `SCRATCH` is.
     words = memoryview(memory).cast("i")  # NumPy would take longer for each row.
-    for at, seq in zip(range(0, len(words), width), seqs, strict=False):
-        words[at + DecodeBatch.SLOT] = seq.slot
-        words[at + DecodeBatch.SNAPSHOT] = seq.claimed_snapshot
-        words[at + table : at + table + len(seq.pages)] = seq.pages
+    for index, seq in enumerate(seqs):
+        own = words[index * width : (index + 1) * width]  # Nothing can spill into another row.
+        own[DecodeBatch.SLOT] = seq.slot
+        own[DecodeBatch.SNAPSHOT] = seq.claimed_snapshot
+        own[table : table + len(seq.pages)] = seq.pages
     words[DecodeBatch.DRAFTED] = drafted
     rows: Any = np.ndarray((size, width), np.int32, memory)
     for row, drafts in scripts.items():

@@ -234,8 +234,7 @@ class RequestSequence(Sequence):
             and request.stop_tokens.isdisjoint(tokens)
             and (details is None or details.scores.finite[row].all())
         ):
-            self._output = None
-            self.has_changed = True
+            self._mark_changed()
             self.token_ids += tokens
             return len(tokens)
 

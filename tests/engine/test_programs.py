@@ -17,6 +17,7 @@ from mtp_jax.engine.batches import decode_batch
 from mtp_jax.engine.programs import jitted
 from mtp_jax.engine.programs.setup import Setup
 from mtp_jax.engine.programs.state import empty_state
+from mtp_jax.engine.scheduler.sequence import Sequence
 from mtp_jax.model.stacks import stacked_shapes
 from mtp_jax.ops.kernels import Kernels
 from mtp_jax.ops.selfcheck.native import cpu_kernels
@@ -94,6 +95,14 @@ def test_no_index_is_out_of_range(rig, monkeypatch):
         stray.words[:, stray.SCRIPT + stray.k :] = rig.runner.capacity.pages + 1
         with pytest.raises(checkify.JaxRuntimeError, match="out-of-bounds"):
             rig.runner.decode(stray)
+
+
+def test_a_batch_refuses_what_does_not_fit_in_its_rows():
+    seq = Sequence.placed([5], 1, [1, 2, 3])
+    with pytest.raises(ValueError, match="structure"):
+        decode_batch([seq], 0, {}, 2, table_width=2)
+    with pytest.raises(IndexError):
+        decode_batch([seq, seq], 0, {}, 1, table_width=3)
 
 
 _MOVES = {

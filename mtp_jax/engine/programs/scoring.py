@@ -33,7 +33,7 @@ def token_logprobs(
 ) -> Float32[Array, "N L"]:
     """Just the log-probabilities of the first `count` blocks, with NaN for logits not finite.
 
-    On a CPU, a call for each block would spend as long on fresh memory as on its logits.
+    The blocks share one call, and so the memory for their logits, which a CPU is slow to allocate.
     """
 
     def one_block(index: Array, logprobs: Array) -> Array:

@@ -1,4 +1,4 @@
-"""Groups a decode's tokens into tiles of one expert each, as `Tiles` does, in two launches.
+"""Groups a few hundred tokens into tiles of one expert each, as `Tiles` does, in two launches.
 
 1. `count_choices` counts the choices of an expert. Its grid is (expert).
 2. `dispatch` finds the row of a choice, and copies the token there. Its grid is (token, choice).

@@ -1,7 +1,8 @@
 """The experts for many tokens, which are grouped into tiles of one expert each.
 
 1. `route` normalises a token, and finds its experts and their routing weights. Its grid is (token).
-2. `dispatch.py` copies each token into a tile of each expert it chose. In a prefill, XLA does this.
+2. `dispatch.py` copies each token into a tile of each expert it chose. With too many
+   choices, XLA does this.
 3. `expert_matmul` multiplies the tiles by their experts, and is launched once for the gate and up
    projections and once for the down projection. Its grid is (tile, part of the outputs). The first
    tiles are those of the shared expert.
